@@ -1,0 +1,23 @@
+dtensor_tablegen(Dialect/DTensor/IR/DTensorOps.td
+  Dialect/DTensor/IR/DTensorDialect.h.inc "-gen-dialect-decls"
+  Dialect/DTensor/IR/DTensorDialect.cpp.inc "-gen-dialect-defs"
+  Dialect/DTensor/IR/DTensorAttrs.h.inc "-gen-attrdef-decls -attrdefs-dialect=dtensor"
+  Dialect/DTensor/IR/DTensorAttrs.cpp.inc "-gen-attrdef-defs -attrdefs-dialect=dtensor"
+  Dialect/DTensor/IR/DTensorOps.h.inc "-gen-op-decls"
+  Dialect/DTensor/IR/DTensorOps.cpp.inc "-gen-op-defs")
+
+dtensor_tablegen(Dialect/Collective/IR/CollectiveOps.td
+  Dialect/Collective/IR/CollectiveDialect.h.inc "-gen-dialect-decls -dialect=collective"
+  Dialect/Collective/IR/CollectiveDialect.cpp.inc "-gen-dialect-defs -dialect=collective"
+  Dialect/Collective/IR/CollectiveTypes.h.inc "-gen-typedef-decls -typedefs-dialect=collective"
+  Dialect/Collective/IR/CollectiveTypes.cpp.inc "-gen-typedef-defs -typedefs-dialect=collective"
+  Dialect/Collective/IR/CollectiveInterfaces.h.inc "-gen-op-interface-decls"
+  Dialect/Collective/IR/CollectiveInterfaces.cpp.inc "-gen-op-interface-defs"
+  Dialect/Collective/IR/CollectiveOps.h.inc "-gen-op-decls"
+  Dialect/Collective/IR/CollectiveOps.cpp.inc "-gen-op-defs")
+
+dtensor_tablegen(Dialect/Compute/IR/ComputeOps.td
+  Dialect/Compute/IR/ComputeDialect.h.inc "-gen-dialect-decls -dialect=compute"
+  Dialect/Compute/IR/ComputeDialect.cpp.inc "-gen-dialect-defs -dialect=compute"
+  Dialect/Compute/IR/ComputeOps.h.inc "-gen-op-decls"
+  Dialect/Compute/IR/ComputeOps.cpp.inc "-gen-op-defs")

@@ -1,0 +1,180 @@
+//===- CollectiveOps.td - Communication between ranks ------*- tablegen -*-===//
+
+#ifndef DTENSOR_DIALECT_COLLECTIVE_IR_COLLECTIVEOPS_TD
+#define DTENSOR_DIALECT_COLLECTIVE_IR_COLLECTIVEOPS_TD
+
+include "dtensor/Dialect/DTensor/IR/DTensorAttrs.td"
+include "mlir/IR/OpAsmInterface.td"
+include "mlir/Interfaces/InferIntRangeInterface.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Collective_Dialect : Dialect {
+  let name = "collective";
+  let cppNamespace = "::mlir::collective";
+  let summary = "Communication in the program that every rank runs";
+  let description = [{
+    These ops have NCCL's meaning: all ranks of a group pass equal shapes, and
+    the ranks' blocks are stacked along a leading dimension. Any packing or
+    padding is ordinary tensor code around them.
+
+    `axes` names axes of the enclosing function's `dtensor.mesh`, in the mesh's
+    order. A group is the ranks that differ only along them, in row-major order.
+
+    A collective starts and gives a future; `collective.wait` completes it. On
+    tensors the ops are pure, as every rank runs the same program. On memrefs
+    they write the buffer after `into`, which has the future's type.
+  }];
+  let dependentDialects = ["::mlir::dtensor::DTensorDialect"];
+  let useDefaultTypePrinterParser = 1;
+}
+
+def Collective_FutureType : TypeDef<Collective_Dialect, "Future"> {
+  let mnemonic = "future";
+  let summary = "The result of a collective that may still be running";
+  let parameters = (ins "::mlir::ShapedType":$valueType);
+  let assemblyFormat = "`<` $valueType `>`";
+  let builders = [
+    TypeBuilderWithInferredContext<(ins "::mlir::ShapedType":$valueType), [{
+      return $_get(valueType.getContext(), valueType);
+    }]>
+  ];
+}
+
+def Collective_Data : AnyTypeOf<[AnyRankedTensor, AnyMemRef],
+                                "ranked tensor or memref", "::mlir::ShapedType">;
+
+def Collective_StartOpInterface : OpInterface<"StartOpInterface"> {
+  let cppNamespace = "::mlir::collective";
+  let description = "An op that starts a collective.";
+  let methods = [
+    InterfaceMethod<"What this rank sends.",
+                    "::mlir::TypedValue<::mlir::ShapedType>", "getInput">,
+    InterfaceMethod<"The buffer that receives; null on tensors.",
+                    "::mlir::TypedValue<::mlir::MemRefType>", "getOutput">,
+    InterfaceMethod<"The future.",
+                    "::mlir::TypedValue<FutureType>", "getFuture">,
+    InterfaceMethod<"The names of the group's mesh axes.",
+                    "::mlir::ArrayAttr", "getAxes">,
+    InterfaceMethod<"Why the data moves.",
+                    "std::optional<::llvm::StringRef>", "getReason">,
+  ];
+}
+
+class Collective_Op<string mnemonic, list<Trait> traits = []>
+    : Op<Collective_Dialect, mnemonic, traits>;
+
+class Collective_StartOp<string mnemonic, dag extra = (ins), string format = "">
+    : Collective_Op<mnemonic, [Collective_StartOpInterface,
+        DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
+  let arguments = !con((ins Collective_Data:$input, Optional<AnyMemRef>:$output,
+                            StrArrayAttr:$axes),
+                       extra, (ins OptionalAttr<StrAttr>:$reason));
+  let results = (outs Collective_FutureType:$future);
+  let assemblyFormat = format # [{
+    $input (`into` $output^)? `over` $axes (`for` $reason^)? attr-dict `:`
+    type($input) `->`
+    custom<FutureTypes>(ref($output), type($output), type($future))
+  }];
+  let hasVerifier = 1;
+}
+
+def Collective_AllReduceOp : Collective_StartOp<"all_reduce",
+    (ins DTensor_ReductionAttr:$reduction), "$reduction"> {
+  let summary = "Gives every rank the reduction of all ranks' tensors";
+  let description = [{
+    ```mlir
+    %f = collective.all_reduce <sum> %x over ["tp"] : tensor<8xf32> -> tensor<8xf32>
+    ```
+  }];
+}
+
+def Collective_AllGatherOp : Collective_StartOp<"all_gather"> {
+  let summary = "Gives every rank the stack of all ranks' tensors";
+  let description = [{
+    ```mlir
+    %f = collective.all_gather %x over ["tp"] : tensor<8xf32> -> tensor<2x8xf32>
+    ```
+  }];
+}
+
+def Collective_ReduceScatterOp : Collective_StartOp<"reduce_scatter",
+    (ins DTensor_ReductionAttr:$reduction), "$reduction"> {
+  let summary = "Gives rank `i` the reduction of all ranks' block `i`";
+  let description = [{
+    ```mlir
+    %f = collective.reduce_scatter <sum> %x over ["tp"] : tensor<2x8xf32> -> tensor<8xf32>
+    ```
+  }];
+}
+
+def Collective_AllToAllOp : Collective_StartOp<"all_to_all"> {
+  let summary = "Gives rank `i` the stack of all ranks' block `i`";
+  let description = [{
+    ```mlir
+    %f = collective.all_to_all %x over ["tp"] : tensor<2x8xf32> -> tensor<2x8xf32>
+    ```
+  }];
+}
+
+def Collective_PermuteOp : Collective_StartOp<"permute",
+    (ins DenseI64ArrayAttr:$sources), "$sources"> {
+  let summary = "Gives rank `i` the tensor of rank `sources[i]`";
+  let description = [{
+    `sources` is a permutation of the group's ranks.
+
+    ```mlir
+    %f = collective.permute [0, 2, 1, 3] %x over ["dp", "tp"] : tensor<8xf32> -> tensor<8xf32>
+    ```
+  }];
+}
+
+def Collective_WaitOp : Collective_Op<"wait", [
+    DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
+  let summary = "Completes a collective";
+  let description = [{
+    On tensors it gives the collective's value, and folds to the input of an
+    `all_reduce` or a `permute` that changes nothing. On memrefs it has no result,
+    and the collective's buffers must be left alone until it has run. Listing
+    them after `keeping` tells bufferization and memory planning so.
+
+    ```mlir
+    %y = collective.wait %f : tensor<8xf32>
+    collective.wait %g keeping(%in, %out : memref<8xf32>, memref<8xf32>) : memref<8xf32>
+    ```
+
+    The future comes straight from a collective.
+  }];
+  let arguments = (ins Collective_FutureType:$future,
+                       Variadic<Collective_Data>:$kept);
+  let results = (outs Optional<AnyRankedTensor>:$result);
+  let builders = [OpBuilder<(ins "::mlir::Value":$future,
+                                 CArg<"::mlir::ValueRange", "{}">:$kept)>];
+  let assemblyFormat = [{
+    $future (`keeping` `(` $kept^ `:` type($kept) `)`)? attr-dict `:`
+    custom<WaitTypes>(type($future), type($result))
+  }];
+  let hasVerifier = 1;
+  let hasFolder = 1;
+  let extraClassDeclaration = [{
+    StartOpInterface getStart() {
+      return getFuture().getDefiningOp<StartOpInterface>();
+    }
+  }];
+}
+
+def Collective_CoordinateOp : Collective_Op<"coordinate", [Pure,
+    DeclareOpInterfaceMethods<InferIntRangeInterface, ["inferResultRanges"]>]> {
+  let summary = "This rank's position along a mesh axis";
+  let description = [{
+    ```mlir
+    %i = collective.coordinate "tp"
+    ```
+  }];
+  let arguments = (ins StrAttr:$axis);
+  let results = (outs Index:$result);
+  let assemblyFormat = "$axis attr-dict";
+  let hasVerifier = 1;
+}
+
+#endif // DTENSOR_DIALECT_COLLECTIVE_IR_COLLECTIVEOPS_TD

@@ -1,0 +1,128 @@
+//===- DTensorAttrs.td - Meshes, layouts and settings ------*- tablegen -*-===//
+
+#ifndef DTENSOR_DIALECT_DTENSOR_IR_DTENSORATTRS_TD
+#define DTENSOR_DIALECT_DTENSOR_IR_DTENSORATTRS_TD
+
+include "dtensor/Dialect/DTensor/IR/DTensorBase.td"
+include "mlir/IR/TensorEncoding.td"
+
+def DTensor_MeshAttr : DTensor_Attr<"Mesh", "mesh"> {
+  let summary = "A grid of ranks with named axes";
+  let description = [{
+    A program knows only its coordinates; which process sits at which is decided
+    when it is loaded.
+
+    ```mlir
+    #dtensor.mesh<dp = 2, "tensor parallel" = 4>
+    ```
+
+    Names are distinct and not empty, and sizes are positive. There are at most
+    8 axes and 2^20 ranks.
+  }];
+  let parameters = (ins ArrayRefParameter<"::mlir::StringAttr">:$names,
+                        ArrayRefParameter<"int64_t">:$shape);
+  let hasCustomAssemblyFormat = 1;
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    size_t getNumAxes() const { return getShape().size(); }
+    std::optional<unsigned> findAxis(::llvm::StringRef name) const;
+  }];
+}
+
+def DTensor_PlacementsAttr : DTensor_Attr<"Placements", "placements"> {
+  let summary = "One placement for each axis of a mesh";
+  let description = [{
+    | Placement | Along that axis |
+    | --- | --- |
+    | `replicate` | All ranks hold the same values |
+    | `shard(d)` | Dimension `d` is split as `torch.chunk` splits it |
+    | `shard(d, outer = 3)` | Each third of the dimension is split, as for a fused QKV |
+    | `shard(d, unit = 64)` | The dimension is split between blocks of 64 |
+    | `shard(d, order = 1)` | This axis splits what axes of a lower order left; 0 by default |
+    | `partial(sum)` | The value is the `sum`, `avg`, `max`, `min` or `product` of the ranks' terms |
+
+    In a plan, a negative dimension counts from the last.
+
+    ```mlir
+    #dtensor.placements[shard(-1), partial(sum)]
+    ```
+  }];
+  let parameters = (ins ArrayRefParameter<"::mlir::dtensor::Placement">:$value);
+  let hasCustomAssemblyFormat = 1;
+  let genVerifyDecl = 1;
+}
+
+def DTensor_LayoutAttr : DTensor_Attr<"Layout", "layout", [
+    DeclareAttrInterfaceMethods<VerifiableTensorEncoding>]> {
+  let summary = "The encoding of a placed tensor";
+  let description = [{
+    ```mlir
+    tensor<4x8xf32, #dtensor.layout<#mesh, [shard(1)]>>
+    ```
+
+    There is one placement for each mesh axis. A sharded dimension exists, and
+    its size is a multiple of `outer * unit`. Only floating-point tensors are
+    `partial(avg)`.
+  }];
+  let parameters = (ins DTensor_MeshAttr:$mesh,
+                        DTensor_PlacementsAttr:$placements);
+  let assemblyFormat = "`<` $mesh `,` $placements `>`";
+  let genVerifyDecl = 1;
+  let builders = [
+    AttrBuilderWithInferredContext<(ins "MeshAttr":$mesh,
+                                        "const Layout &":$layout), [{
+      return $_get(mesh.getContext(), mesh,
+                   PlacementsAttr::get(mesh.getContext(),
+                                       layout.toPlacements()));
+    }]>
+  ];
+}
+
+def DTensor_PieceAttr : DTensor_Attr<"Piece", "piece"> {
+  let summary = "The encoding of one rank's piece of a placed tensor";
+  let description = [{
+    The tensor's shape is the local one, with `?` where ranks differ. Only
+    `from_local`, `local_map` and `func.return` accept a piece.
+
+    ```mlir
+    tensor<4x?xf32, #dtensor.piece<#dtensor.layout<#mesh, [shard(1)]>>>
+    ```
+  }];
+  let parameters = (ins DTensor_LayoutAttr:$layout);
+  let assemblyFormat = "`<` $layout `>`";
+}
+
+def DTensor_LeafAttr : DTensor_Attr<"Leaf", "leaf"> {
+  let summary = "What a boundary does with one input or output";
+  let description = [{
+    | Field | Meaning |
+    | --- | --- |
+    | `declared` | The layout that the plan claims a plain tensor has; it is checked |
+    | `wanted` | The layout to move it to |
+    | `local` | It goes on as a plain tensor, not as a DTensor |
+    | `gradient` | The layout that the plan claims its gradient has |
+
+    Each is optional, and `<>` leaves a value untouched.
+
+    ```mlir
+    #dtensor.leaf<declared [shard(1)] wanted [replicate] local gradient [partial(sum)]>
+    ```
+  }];
+  let parameters = (ins OptionalParameter<"PlacementsAttr">:$declared,
+                        OptionalParameter<"PlacementsAttr">:$wanted,
+                        "bool":$local,
+                        OptionalParameter<"PlacementsAttr">:$gradient);
+  let hasCustomAssemblyFormat = 1;
+}
+
+def DTensor_ReductionAttr : DTensor_Attr<"Reduction", "reduction"> {
+  let summary = "`sum`, `avg`, `max`, `min` or `product`";
+  let parameters = (ins "::mlir::dtensor::Reduction":$value);
+  let returnType = "::mlir::dtensor::Reduction";
+  let convertFromStorage = "$_self.getValue()";
+  let constBuilderCall =
+      "::mlir::dtensor::ReductionAttr::get($_builder.getContext(), $0)";
+  let hasCustomAssemblyFormat = 1;
+}
+
+#endif // DTENSOR_DIALECT_DTENSOR_IR_DTENSORATTRS_TD

@@ -1,0 +1,54 @@
+//===- DTensorBase.td - The dtensor dialect ----------------*- tablegen -*-===//
+
+#ifndef DTENSOR_DIALECT_DTENSOR_IR_DTENSORBASE_TD
+#define DTENSOR_DIALECT_DTENSOR_IR_DTENSORBASE_TD
+
+include "mlir/IR/DialectBase.td"
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/OpBase.td"
+
+def DTensor_Dialect : Dialect {
+  let name = "dtensor";
+  let cppNamespace = "::mlir::dtensor";
+  let summary = "Tensors that are spread over a mesh of ranks";
+  let description = [{
+    A graph in this dialect is written for one device, with global shapes. Its
+    tensors are of three kinds:
+
+    | Kind | Type | Meaning |
+    | --- | --- | --- |
+    | unplaced | `tensor<4x8xf32>` | A global value with no layout yet |
+    | placed | `tensor<4x8xf32, #dtensor.layout<...>>` | A global value and where its elements live |
+    | piece | `tensor<4x4xf32, #dtensor.piece<...>>` | What one rank holds of a placed tensor |
+
+    A function's arguments and results may carry these attributes:
+
+    | Attribute | On | Meaning |
+    | --- | --- | --- |
+    | `dtensor.name = "x"` | both | Its name in messages and manifests |
+    | `dtensor.parameter = ["head.weight"]` | argument | A parameter, with each of its paths if it is tied |
+    | `dtensor.layout = #dtensor.layout<...>` | both | The layout that it arrives or must leave in |
+    | `dtensor.distributed` | both | The caller sees a DTensor, not a plain tensor |
+    | `dtensor.range = array<i64: 0, 100>` | argument | Valid integers, for generated inputs |
+    | `dtensor.writes = 2` | result | The new value of that argument, in its layout |
+    | `dtensor.global = tensor<4x8xf32, #dtensor.layout<...>>` | both | After partitioning, the tensor that it is a piece of |
+
+    Once its boundaries are inserted, a function names its mesh in
+    `dtensor.mesh`, and `dtensor.strict` makes a wrong claim an error.
+    `dtensor.per_rank` marks a function that has been partitioned.
+  }];
+  let useDefaultAttributePrinterParser = 1;
+  let hasOperationAttrVerify = 1;
+  let hasRegionArgAttrVerify = 1;
+  let hasRegionResultAttrVerify = 1;
+  let extraClassDeclaration = [{
+    void registerAttributes();
+  }];
+}
+
+class DTensor_Attr<string name, string attrMnemonic, list<Trait> traits = []>
+    : AttrDef<DTensor_Dialect, name, traits> {
+  let mnemonic = attrMnemonic;
+}
+
+#endif // DTENSOR_DIALECT_DTENSOR_IR_DTENSORBASE_TD

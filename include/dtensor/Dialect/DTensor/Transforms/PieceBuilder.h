@@ -1,0 +1,62 @@
+//===- PieceBuilder.h - Index arithmetic on pieces, as IR -------*- C++ -*-===//
+//
+// One program serves all ranks, so what Layout.h computes from known
+// coordinates is computed here from `collective.coordinate`. Sizes that are the
+// same on all ranks stay attributes. The rest is `arith` on `index`, which
+// integer range analysis can bound.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_DIALECT_DTENSOR_TRANSFORMS_PIECEBUILDER_H
+#define DTENSOR_DIALECT_DTENSOR_TRANSFORMS_PIECEBUILDER_H
+
+#include "dtensor/Dialect/DTensor/IR/DTensor.h"
+#include "mlir/IR/Builders.h"
+
+namespace mlir::dtensor {
+
+/// Builds index arithmetic for the rank at some coordinates.
+class PieceBuilder {
+public:
+  /// For the rank that runs the code.
+  PieceBuilder(OpBuilder &builder, Location loc, MeshAttr mesh);
+
+  /// For the `member`th rank of this rank's group over `axes`.
+  PieceBuilder forMember(ArrayRef<unsigned> axes, Value member);
+
+  Value coordinate(unsigned axis);
+  /// This rank's position in its group over `axes`.
+  Value member(ArrayRef<unsigned> axes);
+
+  /// The piece's extent along a dimension of `size`.
+  OpFoldResult extent(const DimSplit &split, int64_t size);
+  /// The shape of the piece of a placed tensor.
+  SmallVector<OpFoldResult> shape(RankedTensorType placed);
+
+  /// The global index of the piece's element `local`.
+  Value toGlobal(const DimSplit &split, int64_t size, Value local);
+  /// Where the element `global` is in this piece, if `holds` it.
+  Value toLocal(const DimSplit &split, int64_t size, Value global);
+  Value holds(const DimSplit &split, int64_t size, Value global);
+  /// Moves along `split`'s axes to the rank that holds the element `global`.
+  void moveToOwner(const DimSplit &split, int64_t size, Value global);
+
+private:
+  /// The first index and the extent of the piece within each outer slab.
+  std::pair<Value, Value> span(const DimSplit &split, int64_t size);
+  Value constant(int64_t value);
+  template <typename OpT>
+  Value make(Value lhs, Value rhs) {
+    return builder.createOrFold<OpT>(loc, lhs, rhs);
+  }
+
+  OpBuilder &builder;
+  Location loc;
+  MeshAttr mesh;
+  /// Null for this rank's own, until it is needed.
+  SmallVector<Value> coordinates;
+};
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_DIALECT_DTENSOR_TRANSFORMS_PIECEBUILDER_H

@@ -1,0 +1,2 @@
+dtensor_library(DTensorSharding
+  Layout.cpp)
