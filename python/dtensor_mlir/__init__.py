@@ -1,0 +1,1 @@
+"""Tensor parallelism for PyTorch, compiled with MLIR."""
