@@ -1,1 +1,5 @@
 add_subdirectory(Sharding)
+add_subdirectory(Dialect)
+add_subdirectory(Pipelines)
+
+dtensor_library(DTensorInitAll InitAll.cpp LINK DTensorPipelines)

@@ -1,0 +1,2 @@
+add_subdirectory(dtensor-opt)
+add_subdirectory(plugin)

@@ -21,3 +21,6 @@ dtensor_tablegen(Dialect/Compute/IR/ComputeOps.td
   Dialect/Compute/IR/ComputeDialect.cpp.inc "-gen-dialect-defs -dialect=compute"
   Dialect/Compute/IR/ComputeOps.h.inc "-gen-op-decls"
   Dialect/Compute/IR/ComputeOps.cpp.inc "-gen-op-defs")
+
+dtensor_tablegen(Dialect/DTensor/Transforms/Passes.td
+  Dialect/DTensor/Transforms/Passes.h.inc "-gen-pass-decls -name Sharding")

@@ -103,9 +103,12 @@ DimSplit canonicalize(DimSplit split, int64_t size, MeshShape mesh) {
   erase_if(split.axes, [&](unsigned axis) { return mesh[axis] == 1; });
   if (split.isWhole())
     return {};
-  if (size >= 0 && isEven(split, size, mesh))
-    split.unit = 1;
-  return split;
+  if (size < 0)
+    return split;
+  DimSplit plain = {split.axes, split.outer, 1};
+  bool sameChunks = split.axes.size() == 1 && maxExtent(split, size, mesh) ==
+                                                  maxExtent(plain, size, mesh);
+  return sameChunks || isEven(split, size, mesh) ? plain : split;
 }
 
 Layout Layout::replicated(size_t rank, size_t numAxes) {
@@ -128,8 +131,9 @@ Layout Layout::fromPlacements(ArrayRef<Placement> placements, size_t rank) {
     split.unit = placement.unit;
   }
   for (DimSplit &split : layout.dims)
-    stable_sort(split.axes, [&](unsigned lhs, unsigned rhs) {
-      return placements[lhs].order < placements[rhs].order;
+    sort(split.axes, [&](unsigned lhs, unsigned rhs) {
+      return std::pair(placements[lhs].order, lhs) <
+             std::pair(placements[rhs].order, rhs);
     });
   return layout;
 }

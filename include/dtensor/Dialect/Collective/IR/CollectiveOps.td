@@ -133,8 +133,8 @@ def Collective_WaitOp : Collective_Op<"wait", [
     DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
   let summary = "Completes a collective";
   let description = [{
-    On tensors it gives the collective's value, and folds to the input of an
-    `all_reduce` or a `permute` that changes nothing. On memrefs it has no result,
+    On tensors it gives the collective's value, and simplifies to the input of a
+    collective that changes nothing. On memrefs it has no result,
     and the collective's buffers must be left alone until it has run. Listing
     them after `keeping` tells bufferization and memory planning so.
 
@@ -155,7 +155,7 @@ def Collective_WaitOp : Collective_Op<"wait", [
     custom<WaitTypes>(type($future), type($result))
   }];
   let hasVerifier = 1;
-  let hasFolder = 1;
+  let hasCanonicalizeMethod = 1;
   let extraClassDeclaration = [{
     StartOpInterface getStart() {
       return getFuture().getDefiningOp<StartOpInterface>();

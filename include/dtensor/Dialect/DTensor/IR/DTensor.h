@@ -61,6 +61,9 @@ RankedTensorType getPieceType(Type placed);
 /// The mesh of the function that is or holds `op`, or null.
 MeshAttr getEnclosingMesh(Operation *op);
 
+/// For messages: "shard(0)", or "[shard(0), replicate]" on several axes.
+std::string toString(ArrayRef<Placement> placements);
+
 /// Why `placements` cannot be those of a tensor of this shape and element type,
 /// as in "it has 2 dimensions (16x8)"; nothing if they can. Negative dimensions
 /// count from the last.

@@ -44,7 +44,7 @@ def DTensor_PlacementsAttr : DTensor_Attr<"Placements", "placements"> {
     In a plan, a negative dimension counts from the last.
 
     ```mlir
-    #dtensor.placements[shard(-1), partial(sum)]
+    #dtensor<placements[shard(-1), partial(sum)]>
     ```
   }];
   let parameters = (ins ArrayRefParameter<"::mlir::dtensor::Placement">:$value);

@@ -146,7 +146,7 @@ def DTensor_YieldOp : DTensor_Op<"yield", [Pure, ReturnLike, Terminator,
     ParentOneOf<["CallOp", "LocalMapOp"]>]> {
   let summary = "Gives the results of a `call` or a `local_map`";
   let arguments = (ins Variadic<AnyType>:$values);
-  let builders = [OpBuilder<(ins), [{}]>];
+  let builders = [OpBuilder<(ins), [{ /* Nothing is yielded. */ }]>];
   let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
 }
 

@@ -44,6 +44,9 @@ public:
 private:
   /// The first index and the extent of the piece within each outer slab.
   std::pair<Value, Value> span(const DimSplit &split, int64_t size);
+  Value withinSlab(const DimSplit &split, int64_t size, Value global);
+  /// The length of the chunks into which `axis` cuts `blocks`.
+  Value chunk(Value blocks, unsigned axis);
   Value constant(int64_t value);
   template <typename OpT>
   Value make(Value lhs, Value rhs) {

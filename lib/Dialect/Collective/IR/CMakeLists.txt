@@ -1,0 +1,1 @@
+dtensor_library(DTensorCollectiveDialect CollectiveOps.cpp LINK DTensorDialect)

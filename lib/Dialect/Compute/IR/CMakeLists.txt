@@ -1,0 +1,1 @@
+dtensor_library(DTensorComputeDialect ComputeOps.cpp LINK DTensorDialect)

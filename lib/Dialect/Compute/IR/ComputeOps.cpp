@@ -1,0 +1,125 @@
+//===- ComputeOps.cpp - Tensor ops that linalg cannot say -----------------===//
+
+#include "dtensor/Dialect/Compute/IR/Compute.h"
+
+#include "mlir/IR/Builders.h"
+#include "mlir/IR/TypeUtilities.h"
+
+using namespace mlir;
+using namespace mlir::compute;
+
+#include "dtensor/Dialect/Compute/IR/ComputeDialect.cpp.inc"
+
+#define GET_OP_CLASSES
+#include "dtensor/Dialect/Compute/IR/ComputeOps.cpp.inc"
+
+void ComputeDialect::initialize() {
+  addOperations<
+#define GET_OP_LIST
+#include "dtensor/Dialect/Compute/IR/ComputeOps.cpp.inc"
+      >();
+}
+
+static ShapedType typeOf(Value value) {
+  return cast<ShapedType>(value.getType());
+}
+
+/// Checks an op that works along `dim`: its operands agree in all other sizes.
+template <typename OpT>
+static LogicalResult verifyRows(OpT op, size_t numInputs, size_t numOutputs) {
+  if (op.getInputs().size() != numInputs ||
+      op.getOutputs().size() != numOutputs)
+    return op.emitOpError("takes ")
+           << numInputs << " ins and " << numOutputs << " outs";
+  ShapedType first = typeOf(op.getInputs().front());
+  if (op.getDim() >= first.getShape().size())
+    return op.emitOpError("works along dimension ")
+           << op.getDimAttr().getInt() << ", which " << first
+           << " does not have";
+  for (Value operand : op->getOperands()) {
+    SmallVector<int64_t> shape(typeOf(operand).getShape());
+    if (op.getDim() < shape.size())
+      shape[op.getDim()] = ShapedType::kDynamic;
+    if (failed(verifyCompatibleShape(shape, first.getShape())))
+      return op.emitOpError("has operands that differ outside dimension ")
+             << op.getDim() << ": " << first << " and " << operand.getType();
+    if (!typeOf(operand).getElementType().isSignlessIntOrFloat())
+      return op.emitOpError("cannot work on ") << operand.getType();
+  }
+  return success();
+}
+
+static LogicalResult verifySameShape(Operation *op, Value lhs, Value rhs) {
+  if (succeeded(verifyCompatibleShape(lhs.getType(), rhs.getType())))
+    return success();
+  return op->emitOpError("needs one shape for ")
+         << lhs.getType() << " and " << rhs.getType();
+}
+
+static LogicalResult verifyElements(Operation *op, Value value, Type expected) {
+  if (getElementTypeOrSelf(value) == expected)
+    return success();
+  return op->emitOpError("needs elements of type ")
+         << expected << " in " << value.getType();
+}
+
+LogicalResult TopKOp::verify() {
+  if (failed(verifyRows(*this, 1, 2)))
+    return failure();
+  Value input = getInputs()[0], values = getOutputs()[0],
+        indices = getOutputs()[1];
+  int64_t size = typeOf(input).getDimSize(getDim());
+  int64_t k = typeOf(values).getDimSize(getDim());
+  if (ShapedType::isStatic(size) && k > size)
+    return emitOpError("cannot take ") << k << " of " << size << " values";
+  return failure(
+      failed(verifySameShape(*this, values, indices)) ||
+      failed(verifyElements(*this, values, getElementTypeOrSelf(input))) ||
+      failed(verifyElements(*this, indices, Builder(*this).getI64Type())));
+}
+
+LogicalResult ScanOp::verify() {
+  if (failed(verifyRows(*this, 1, 1)))
+    return failure();
+  if (dtensor::isIdempotent(getReduction()))
+    return emitOpError("takes a sum or a product, not ")
+           << stringifyReduction(getReduction());
+  Value input = getInputs()[0], output = getOutputs()[0];
+  return failure(
+      failed(verifySameShape(*this, input, output)) ||
+      failed(verifyElements(*this, output, getElementTypeOrSelf(input))));
+}
+
+LogicalResult ScatterOp::verify() {
+  if (failed(verifyRows(*this, 2, 1)))
+    return failure();
+  Value indices = getInputs()[0], updates = getInputs()[1];
+  return failure(
+      failed(verifySameShape(*this, indices, updates)) ||
+      failed(verifyElements(*this, indices, Builder(*this).getI64Type())) ||
+      failed(verifyElements(*this, updates,
+                            getElementTypeOrSelf(getOutputs()[0]))));
+}
+
+LogicalResult FallbackOp::verify() {
+  if (getIdAttr().getInt() < 0)
+    return emitOpError("has the negative id ") << getIdAttr().getInt();
+  return success();
+}
+
+using Effects = SmallVectorImpl<MemoryEffects::EffectInstance>;
+
+static void getBufferEffects(DestinationStyleOpInterface op, Effects &effects) {
+  for (OpOperand &operand : op->getOpOperands()) {
+    if (!isa<MemRefType>(operand.get().getType()))
+      continue;
+    effects.emplace_back(MemoryEffects::Read::get(), &operand);
+    if (op.isDpsInit(&operand))
+      effects.emplace_back(MemoryEffects::Write::get(), &operand);
+  }
+}
+
+void TopKOp::getEffects(Effects &out) { getBufferEffects(*this, out); }
+void ScanOp::getEffects(Effects &out) { getBufferEffects(*this, out); }
+void ScatterOp::getEffects(Effects &out) { getBufferEffects(*this, out); }
+void FallbackOp::getEffects(Effects &out) { getBufferEffects(*this, out); }

@@ -1,0 +1,254 @@
+//===- DTensorAttrs.cpp - Meshes, layouts and settings --------------------===//
+
+#include "dtensor/Dialect/DTensor/IR/DTensor.h"
+
+#include "mlir/IR/Builders.h"
+#include "mlir/IR/DialectImplementation.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+#define GET_ATTRDEF_CLASSES
+#include "dtensor/Dialect/DTensor/IR/DTensorAttrs.cpp.inc"
+
+void DTensorDialect::registerAttributes() {
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "dtensor/Dialect/DTensor/IR/DTensorAttrs.cpp.inc"
+      >();
+}
+
+using ErrorEmitter = function_ref<InFlightDiagnostic()>;
+
+//===----------------------------------------------------------------------===//
+// MeshAttr
+//===----------------------------------------------------------------------===//
+
+static constexpr size_t maxMeshAxes = 8;
+static constexpr int64_t maxMeshRanks = 1 << 20;
+
+LogicalResult MeshAttr::verify(ErrorEmitter emitError,
+                               ArrayRef<StringAttr> names,
+                               ArrayRef<int64_t> shape) {
+  if (names.size() != shape.size())
+    return emitError() << "a mesh needs one name for each axis";
+  if (shape.size() > maxMeshAxes)
+    return emitError() << "a mesh has at most " << maxMeshAxes << " axes, not "
+                       << shape.size();
+  int64_t ranks = 1;
+  for (auto [name, size] : llvm::zip_equal(names, shape)) {
+    if (name.empty())
+      return emitError() << "a mesh axis needs a name";
+    if (llvm::count(names, name) > 1)
+      return emitError() << "the mesh has two axes named " << name;
+    if (size < 1)
+      return emitError() << "mesh axis " << name << " has size " << size
+                         << "; it must be at least 1";
+    if (size > maxMeshRanks / ranks)
+      return emitError() << "a mesh has at most " << maxMeshRanks << " ranks";
+    ranks *= size;
+  }
+  return success();
+}
+
+std::optional<unsigned> MeshAttr::findAxis(StringRef name) const {
+  for (auto [axis, axisName] : llvm::enumerate(getNames()))
+    if (axisName == name)
+      return axis;
+  return std::nullopt;
+}
+
+Attribute MeshAttr::parse(AsmParser &parser, Type) {
+  SMLoc loc = parser.getCurrentLocation();
+  SmallVector<StringAttr> names;
+  SmallVector<int64_t> shape;
+  auto parseAxis = [&]() -> ParseResult {
+    std::string name;
+    if (parser.parseKeywordOrString(&name) || parser.parseEqual())
+      return failure();
+    names.push_back(parser.getBuilder().getStringAttr(name));
+    return parser.parseInteger(shape.emplace_back());
+  };
+  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::LessGreater,
+                                     parseAxis))
+    return {};
+  return parser.getChecked<MeshAttr>(loc, parser.getContext(), names, shape);
+}
+
+void MeshAttr::print(AsmPrinter &printer) const {
+  printer << "<";
+  llvm::interleaveComma(llvm::zip_equal(getNames(), getShape()), printer,
+                        [&](auto axis) {
+                          printer.printKeywordOrString(std::get<0>(axis));
+                          printer << " = " << std::get<1>(axis);
+                        });
+  printer << ">";
+}
+
+//===----------------------------------------------------------------------===//
+// ReductionAttr and PlacementsAttr
+//===----------------------------------------------------------------------===//
+
+static ParseResult parseReduction(AsmParser &parser, Reduction &reduction) {
+  SMLoc loc = parser.getCurrentLocation();
+  StringRef name;
+  if (parser.parseKeyword(&name))
+    return failure();
+  std::optional<Reduction> parsed = symbolizeReduction(name);
+  if (!parsed)
+    return parser.emitError(loc,
+                            "expected sum, avg, max, min or product, not '")
+           << name << "'";
+  reduction = *parsed;
+  return success();
+}
+
+Attribute ReductionAttr::parse(AsmParser &parser, Type) {
+  Reduction reduction = Reduction::Sum;
+  if (parser.parseLess() || parseReduction(parser, reduction) ||
+      parser.parseGreater())
+    return {};
+  return get(parser.getContext(), reduction);
+}
+
+void ReductionAttr::print(AsmPrinter &printer) const {
+  printer << "<" << stringifyReduction(getValue()) << ">";
+}
+
+static ParseResult parseShardOptions(AsmParser &parser, Placement &placement) {
+  while (succeeded(parser.parseOptionalComma())) {
+    SMLoc loc = parser.getCurrentLocation();
+    StringRef name;
+    if (parser.parseKeyword(&name))
+      return failure();
+    int64_t *field = StringSwitch<int64_t *>(name)
+                         .Case("outer", &placement.outer)
+                         .Case("unit", &placement.unit)
+                         .Case("order", &placement.order)
+                         .Default(nullptr);
+    if (!field)
+      return parser.emitError(loc, "expected outer, unit or order, not '")
+             << name << "'";
+    if (parser.parseEqual() || parser.parseInteger(*field))
+      return failure();
+  }
+  return success();
+}
+
+static ParseResult parsePlacement(AsmParser &parser, Placement &placement) {
+  SMLoc loc = parser.getCurrentLocation();
+  StringRef kind;
+  if (parser.parseKeyword(&kind))
+    return failure();
+  if (kind == "replicate")
+    return success();
+  if (kind == "partial") {
+    placement = Placement::partial();
+    return failure(parser.parseLParen() ||
+                   parseReduction(parser, placement.reduction) ||
+                   parser.parseRParen());
+  }
+  if (kind != "shard")
+    return parser.emitError(loc, "expected replicate, shard or partial, not '")
+           << kind << "'";
+  placement = Placement::shard(0);
+  return failure(parser.parseLParen() || parser.parseInteger(placement.dim) ||
+                 parseShardOptions(parser, placement) || parser.parseRParen());
+}
+
+Attribute PlacementsAttr::parse(AsmParser &parser, Type) {
+  SMLoc loc = parser.getCurrentLocation();
+  SmallVector<Placement> placements;
+  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, [&] {
+        return parsePlacement(parser, placements.emplace_back());
+      }))
+    return {};
+  return parser.getChecked<PlacementsAttr>(loc, parser.getContext(),
+                                           placements);
+}
+
+void PlacementsAttr::print(AsmPrinter &printer) const {
+  printer << "[";
+  llvm::interleaveComma(getValue(), printer.getStream());
+  printer << "]";
+}
+
+LogicalResult PlacementsAttr::verify(ErrorEmitter emitError,
+                                     ArrayRef<Placement> placements) {
+  constexpr int64_t maxFactor = int64_t{1} << 31;
+  for (const Placement &placement : placements) {
+    for (int64_t factor : {placement.outer, placement.unit})
+      if (factor < 1 || factor >= maxFactor)
+        return emitError() << "a shard's outer and unit are in [1, 2^31), not "
+                           << factor;
+    if (placement.order < 0)
+      return emitError() << "a shard's order cannot be " << placement.order;
+  }
+  return success();
+}
+
+//===----------------------------------------------------------------------===//
+// LayoutAttr
+//===----------------------------------------------------------------------===//
+
+LogicalResult LayoutAttr::verify(ErrorEmitter emitError, MeshAttr mesh,
+                                 PlacementsAttr placements) {
+  if (placements.getValue().size() != mesh.getNumAxes())
+    return emitError() << "the layout has " << placements.getValue().size()
+                       << " placements, but its mesh has " << mesh.getNumAxes()
+                       << " axes";
+  for (const Placement &placement : placements.getValue())
+    if (placement.dim < 0)
+      return emitError() << "a layout cannot shard dimension " << placement.dim
+                         << "; only a plan counts from the last";
+  return success();
+}
+
+LogicalResult LayoutAttr::verifyEncoding(ArrayRef<int64_t> shape,
+                                         Type elementType,
+                                         ErrorEmitter emitError) const {
+  ArrayRef<Placement> placements = getPlacements().getValue();
+  if (auto misfit = explainMisfit(placements, shape, elementType))
+    return emitError() << "the tensor cannot be " << toString(placements)
+                       << ": " << *misfit;
+  return success();
+}
+
+//===----------------------------------------------------------------------===//
+// LeafAttr
+//===----------------------------------------------------------------------===//
+
+Attribute LeafAttr::parse(AsmParser &parser, Type) {
+  PlacementsAttr declared, wanted, gradient;
+  auto parseField = [&](StringRef name, PlacementsAttr &field) -> ParseResult {
+    if (failed(parser.parseOptionalKeyword(name)))
+      return success();
+    return parser.parseCustomAttributeWithFallback(field);
+  };
+  if (parser.parseLess() || parseField("declared", declared) ||
+      parseField("wanted", wanted))
+    return {};
+  bool local = succeeded(parser.parseOptionalKeyword("local"));
+  if (parseField("gradient", gradient) || parser.parseGreater())
+    return {};
+  return get(parser.getContext(), declared, wanted, local, gradient);
+}
+
+void LeafAttr::print(AsmPrinter &printer) const {
+  llvm::ListSeparator space(" ");
+  auto printField = [&](StringRef name, PlacementsAttr field) {
+    if (!field)
+      return;
+    printer << StringRef(space) << name << " ";
+    field.print(printer);
+  };
+  printer << "<";
+  printField("declared", getDeclared());
+  printField("wanted", getWanted());
+  if (getLocal())
+    printer << StringRef(space) << "local";
+  printField("gradient", getGradient());
+  printer << ">";
+}

@@ -1,0 +1,152 @@
+//===- DTensorDialect.cpp - The dialect and its attributes on functions ---===//
+
+#include "dtensor/Dialect/DTensor/IR/DTensor.h"
+
+#include "mlir/IR/TypeUtilities.h"
+#include "mlir/Interfaces/FunctionInterfaces.h"
+#include "llvm/ADT/StringExtras.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+#include "dtensor/Dialect/DTensor/IR/DTensorDialect.cpp.inc"
+
+namespace {
+/// Names layouts by what they say: #shard1, #partial, #shard0_replicate.
+struct AliasInterface : OpAsmDialectInterface {
+  using OpAsmDialectInterface::OpAsmDialectInterface;
+
+  AliasResult getAlias(Attribute attr, raw_ostream &os) const override {
+    if (isa<MeshAttr>(attr)) {
+      os << "mesh";
+      return AliasResult::FinalAlias;
+    }
+    auto layout = dyn_cast<LayoutAttr>(attr);
+    if (!layout || layout.getPlacements().getValue().empty())
+      return AliasResult::NoAlias;
+    llvm::ListSeparator separator("_");
+    for (const Placement &placement : layout.getPlacements().getValue()) {
+      os << separator;
+      if (placement.isShard())
+        os << "shard" << placement.dim;
+      else
+        os << (placement.isPartial() ? "partial" : "replicate");
+    }
+    return AliasResult::FinalAlias;
+  }
+};
+} // namespace
+
+void DTensorDialect::initialize() {
+  registerAttributes();
+  addOperations<
+#define GET_OP_LIST
+#include "dtensor/Dialect/DTensor/IR/DTensorOps.cpp.inc"
+      >();
+  addInterfaces<AliasInterface>();
+}
+
+LogicalResult DTensorDialect::verifyOperationAttribute(Operation *op,
+                                                       NamedAttribute attr) {
+  StringRef name = attr.getName();
+  if (name != attr_names::mesh && name != attr_names::strict &&
+      name != attr_names::perRank)
+    return op->emitOpError("has the unknown attribute '") << name << "'";
+  if (!isa<FunctionOpInterface>(op))
+    return op->emitOpError("is not a function, but has '") << name << "'";
+  if (name == attr_names::mesh && !isa<MeshAttr>(attr.getValue()))
+    return op->emitOpError("needs a #dtensor.mesh in '") << name << "'";
+  if (name == attr_names::perRank && !op->hasAttr(attr_names::mesh))
+    return op->emitOpError("is per-rank, but has no 'dtensor.mesh'");
+  return success();
+}
+
+/// What is wrong with an attribute that arguments and results may both carry.
+static std::string checkValueAttribute(StringRef name, Attribute value,
+                                       Type type) {
+  if (name == attr_names::name)
+    return isa<StringAttr>(value) ? "" : "must be a string";
+  if (name == attr_names::distributed)
+    return isa<UnitAttr>(value) ? "" : "takes no value";
+  if (name == attr_names::layout) {
+    auto layout = dyn_cast<LayoutAttr>(value);
+    if (!layout || !isUnplaced(type))
+      return "must be a #dtensor.layout on a tensor with no encoding";
+    auto tensor = cast<RankedTensorType>(type);
+    ArrayRef<Placement> placements = layout.getPlacements().getValue();
+    auto misfit =
+        explainMisfit(placements, tensor.getShape(), tensor.getElementType());
+    return misfit ? "cannot be " + toString(placements) + ": " + *misfit : "";
+  }
+  if (name == attr_names::global) {
+    auto global = dyn_cast<TypeAttr>(value);
+    if (!global || !isPlaced(global.getValue()))
+      return "must be the type of a placed tensor";
+    RankedTensorType piece = getPieceType(global.getValue());
+    auto shaped = dyn_cast<ShapedType>(type);
+    bool matches = shaped && shaped.hasRank() &&
+                   shaped.getShape() == piece.getShape() &&
+                   shaped.getElementType() == piece.getElementType();
+    return matches ? "" : "has pieces of another shape or element type";
+  }
+  return "is not an attribute that it can have";
+}
+
+static std::string checkArgumentAttribute(StringRef name, Attribute value,
+                                          Type type) {
+  if (name == attr_names::parameter) {
+    auto paths = dyn_cast<ArrayAttr>(value);
+    bool valid = paths && !paths.empty() &&
+                 llvm::all_of(paths, llvm::IsaPred<StringAttr>);
+    return valid ? "" : "must be a list of one or more paths";
+  }
+  if (name == attr_names::range) {
+    auto range = dyn_cast<DenseI64ArrayAttr>(value);
+    bool valid = range && range.size() == 2 && range[0] < range[1];
+    return valid ? "" : "must be array<i64: low, high> with low < high";
+  }
+  return checkValueAttribute(name, value, type);
+}
+
+static std::string checkWrites(FunctionOpInterface function, Attribute value,
+                               Type type) {
+  auto index = dyn_cast<IntegerAttr>(value);
+  if (!index || index.getValue().uge(function.getNumArguments()))
+    return "must be the index of an argument";
+  Type written = function.getArgumentTypes()[index.getValue().getZExtValue()];
+  if (!isa<ShapedType>(written) || !isa<ShapedType>(type))
+    return "must tie a tensor to a tensor";
+  bool fits = cast<ShapedType>(written).getElementType() ==
+                  cast<ShapedType>(type).getElementType() &&
+              (isPiece(written) != isPiece(type) ||
+               succeeded(verifyCompatibleShape(written, type)));
+  return fits ? "" : "names an argument of another shape or element type";
+}
+
+LogicalResult DTensorDialect::verifyRegionArgAttribute(Operation *op, unsigned,
+                                                       unsigned index,
+                                                       NamedAttribute attr) {
+  Type type = cast<FunctionOpInterface>(op).getArgumentTypes()[index];
+  std::string problem =
+      checkArgumentAttribute(attr.getName(), attr.getValue(), type);
+  if (problem.empty())
+    return success();
+  return op->emitOpError("argument ")
+         << index << ": '" << attr.getName().getValue() << "' " << problem;
+}
+
+LogicalResult DTensorDialect::verifyRegionResultAttribute(Operation *op,
+                                                          unsigned,
+                                                          unsigned index,
+                                                          NamedAttribute attr) {
+  auto function = cast<FunctionOpInterface>(op);
+  Type type = function.getResultTypes()[index];
+  std::string problem =
+      attr.getName() == attr_names::writes
+          ? checkWrites(function, attr.getValue(), type)
+          : checkValueAttribute(attr.getName(), attr.getValue(), type);
+  if (problem.empty())
+    return success();
+  return op->emitOpError("result ")
+         << index << ": '" << attr.getName().getValue() << "' " << problem;
+}

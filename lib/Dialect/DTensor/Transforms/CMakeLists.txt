@@ -1,0 +1,4 @@
+dtensor_library(DTensorTransforms
+  PieceBuilder.cpp
+  StripPlan.cpp
+  LINK DTensorCollectiveDialect DTensorComputeDialect)

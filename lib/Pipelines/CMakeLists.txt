@@ -1,0 +1,3 @@
+dtensor_library(DTensorPipelines
+  Pipelines.cpp
+  LINK DTensorTransforms)

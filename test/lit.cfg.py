@@ -1,0 +1,20 @@
+# ruff: noqa: F821
+# lit provides `config`.
+import os
+from pathlib import Path
+
+import lit.formats
+
+build = Path(config.dtensor_build_dir)
+
+config.name = "dtensor-mlir"
+config.test_format = lit.formats.ShTest()
+config.suffixes = [".mlir", ".test"]
+config.excludes = ["Inputs", "python", "unit"]
+config.test_source_root = str(Path(__file__).parent)
+config.test_exec_root = str(build / "test")
+config.substitutions.append(("%plugin", str(build / "lib" / "libDTensorPlugin.so")))
+config.environment["PATH"] = os.pathsep.join(
+    [str(build / "bin"), config.llvm_tools_dir, os.environ["PATH"]]
+)
+config.environment["OMP_NUM_THREADS"] = "1"
