@@ -3,3 +3,4 @@ add_subdirectory(Dialect)
 add_subdirectory(Pipelines)
 
 dtensor_library(DTensorInitAll InitAll.cpp LINK DTensorPipelines)
+add_subdirectory(Runtime)

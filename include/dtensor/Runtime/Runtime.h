@@ -28,6 +28,7 @@ const char *dtensorLastError(void);
 /// Joins the other ranks, which all call this with the same `id` (letters,
 /// digits and dashes, unique on the host). `rank` is the row-major position in
 /// the mesh. No wait for another rank lasts more than `timeoutSeconds`.
+/// The shared memory is named "/dtensor-<id>" until all ranks have joined.
 int dtensorWorldCreate(const char *id, int64_t size, int64_t rank,
                        double timeoutSeconds, DTensorWorld **world);
 void dtensorWorldDestroy(DTensorWorld *world);
@@ -41,6 +42,10 @@ int dtensorWorldAllGather(DTensorWorld *world, const void *send, void *receive,
 int dtensorProgramLoad(const char *path, DTensorProgram **program);
 void dtensorProgramDestroy(DTensorProgram *program);
 const char *dtensorProgramManifest(const DTensorProgram *program);
+/// The path of the library that provides the `index`th of the manifest's
+/// "imports", or null if there are fewer.
+const char *dtensorProgramImportLibrary(const DTensorProgram *program,
+                                        int64_t index);
 
 /// All ranks of `world` call this together. `world` and `program` must outlive
 /// the instance. `world` may be null if the program's mesh has one rank.

@@ -1,0 +1,32 @@
+find_package(nlohmann_json 3.9 REQUIRED)
+find_path(DTENSOR_DNNL_INCLUDE_DIR dnnl.h REQUIRED)
+find_library(DTENSOR_DNNL_LIBRARY dnnl REQUIRED)
+
+# Unit tests and benchmarks link this, to reach what the library hides.
+add_library(DTensorRuntimeInternals STATIC
+  Channel.cpp
+  Communicator.cpp
+  DotProducts.cpp
+  Gemm.cpp
+  HostNccl.cpp
+  Imports.cpp
+  Instance.cpp
+  Manifest.cpp
+  Peers.cpp
+  Program.cpp
+  Reduce.cpp
+  SharedFile.cpp
+  World.cpp)
+target_include_directories(DTensorRuntimeInternals
+  INTERFACE ${CMAKE_CURRENT_SOURCE_DIR}
+  PRIVATE ${DTENSOR_DNNL_INCLUDE_DIR})
+target_compile_definitions(DTensorRuntimeInternals PRIVATE
+  DTENSOR_CUDA_ROOT="${DTENSOR_CUDA_ROOT}")
+target_link_libraries(DTensorRuntimeInternals
+  PUBLIC dtensor-cuda-headers
+  PRIVATE nlohmann_json::nlohmann_json ${DTENSOR_DNNL_LIBRARY} ${CMAKE_DL_LIBS})
+
+add_library(DTensorRuntime SHARED Runtime.cpp)
+target_link_libraries(DTensorRuntime PRIVATE DTensorRuntimeInternals)
+target_link_options(DTensorRuntime PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/Exports.map)

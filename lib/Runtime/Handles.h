@@ -1,0 +1,43 @@
+//===- Handles.h - Owners of descriptors and mappings -----------*- C++ -*-===//
+//
+// What the runtime gets from the kernel, released when it goes out of scope.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_RUNTIME_HANDLES_H
+#define DTENSOR_LIB_RUNTIME_HANDLES_H
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstddef>
+#include <memory>
+
+namespace dtensor::runtime {
+
+class Descriptor {
+public:
+  /// `number` is negative after a failed call.
+  explicit Descriptor(int number) : number(number) {}
+  Descriptor(const Descriptor &) = delete;
+  Descriptor &operator=(const Descriptor &) = delete;
+  ~Descriptor() {
+    if (number >= 0)
+      close(number);
+  }
+
+  int get() const { return number; }
+
+private:
+  int number;
+};
+
+struct Unmap {
+  void operator()(std::byte *data) const { munmap(data, bytes); }
+  size_t bytes;
+};
+using Mapping = std::unique_ptr<std::byte, Unmap>;
+
+} // namespace dtensor::runtime
+
+#endif // DTENSOR_LIB_RUNTIME_HANDLES_H

@@ -1,0 +1,91 @@
+//===- Instance.cpp - A program on one rank -------------------------------===//
+
+#include "Instance.h"
+
+#include "Error.h"
+#include "HostNccl.h"
+
+#include <random>
+
+using namespace dtensor::runtime;
+
+static Mapping allocateWorkspace(size_t bytes) {
+  static_assert(DTENSOR_WORKSPACE_ALIGNMENT <= 4096, "pages align it");
+  if (bytes == 0)
+    return {};
+  void *data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED)
+    fail("cannot allocate a workspace of ", bytes, " bytes: ", describeErrno());
+  madvise(data, bytes, MADV_HUGEPAGE);
+  return {static_cast<std::byte *>(data), Unmap{bytes}};
+}
+
+Instance::Instance(const Program &program, World *givenWorld)
+    : program(program), world(givenWorld) {
+  const Manifest &manifest = program.getManifest();
+  if (manifest.isForGpu)
+    fail("this runtime loads GPU programs but cannot run them; compile the "
+         "graph with --target=cpu");
+  int size = world ? world->getSize() : 1;
+  if (size != manifest.numRanks)
+    fail("the program is for ", manifest.numRanks, " ranks, but the world has ",
+         size);
+  if (!world && !manifest.groups.empty()) {
+    ownWorld = std::make_unique<World>(
+        concat(getpid(), "-", std::random_device()()), 1, 0, Seconds(1));
+    world = ownWorld.get();
+  }
+
+  coordinates = coordinatesIn(manifest.mesh, world ? world->getRank() : 0);
+  for (const std::vector<size_t> &axes : manifest.groups) {
+    std::lock_guard lock(world->getMutex());
+    communicators.push_back(&world->getCommunicator(manifest.mesh, axes));
+  }
+  workspace = allocateWorkspace(manifest.workspaceBytes);
+}
+
+void Instance::run(void *const *buffers, int64_t numBuffers) {
+  const Manifest &manifest = program.getManifest();
+  if (static_cast<size_t>(numBuffers) !=
+      manifest.numArguments + manifest.numResults)
+    fail("the program has ", manifest.numArguments, " arguments and ",
+         manifest.numResults, " results, but got ", numBuffers, " buffers");
+
+  std::lock_guard lock(world ? world->getMutex() : mutex);
+  DTensorFrame frame = {};
+  frame.buffers = buffers;
+  frame.workspace = workspace.get();
+  frame.constants = program.getConstants();
+  frame.coordinates = coordinates.data();
+  frame.communicators = communicators.data();
+  frame.runtime = this;
+  frame.failedSite = -1;
+  bool endedEarly = program.call(frame) != 0;
+  if (endedEarly || frame.failedSite != -1)
+    reportFailure(frame, endedEarly);
+}
+
+void Instance::reportFailure(const DTensorFrame &frame, bool endedEarly) {
+  const std::vector<Site> &sites = program.getManifest().sites;
+  auto index = static_cast<size_t>(frame.failedSite);
+  Site site = index < sites.size() ? sites[index] : Site{"the program", {}, {}};
+  if (!endedEarly)
+    fail(site.locate(site.what));
+
+  // Every function that a CPU program imports leaves its reason in lastError.
+  std::string message = site.locate(concat(site.what, " failed: ", lastError));
+  host::abandonGroup();
+  if (world)
+    world->reportFailure(index);
+  fail(message);
+}
+
+void Instance::runFallback(int64_t id, const DTensorBuffer *buffers,
+                           int64_t numBuffers) const {
+  if (!handler)
+    fail("the program has an op that runs through PyTorch, and no fallback "
+         "handler is set");
+  if (int32_t status = handler(handlerData, id, buffers, numBuffers))
+    fail("the fallback handler returned ", status);
+}

@@ -1,0 +1,40 @@
+//===- Manifest.h - What a program says about itself ------------*- C++ -*-===//
+//
+// The part of the manifest (docs/programs.md) that running a program needs.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_RUNTIME_MANIFEST_H
+#define DTENSOR_LIB_RUNTIME_MANIFEST_H
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace dtensor::runtime {
+
+/// A place in a program that can fail.
+struct Site {
+  /// Puts the user's line before `problem` and the module after it.
+  std::string locate(const std::string &problem) const;
+
+  std::string what, module, source;
+};
+
+struct Manifest {
+  /// Fails unless `text` is a consistent manifest of our format.
+  static Manifest parse(const char *text);
+
+  bool isForGpu = false;
+  std::vector<int64_t> mesh;
+  int64_t numRanks = 1;
+  size_t numArguments = 0, numResults = 0;
+  size_t workspaceBytes = 0, constantBytes = 0;
+  std::vector<std::vector<size_t>> groups;
+  std::vector<std::string> imports;
+  std::vector<Site> sites;
+};
+
+} // namespace dtensor::runtime
+
+#endif // DTENSOR_LIB_RUNTIME_MANIFEST_H

@@ -1,0 +1,52 @@
+//===- Program.h - A compiled program, loaded -------------------*- C++ -*-===//
+//
+// A program runs from a private copy of its file. The dynamic loader would
+// answer a reused path with the old code, and crash if the file were rewritten.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_RUNTIME_PROGRAM_H
+#define DTENSOR_LIB_RUNTIME_PROGRAM_H
+
+#include "Handles.h"
+#include "Manifest.h"
+#include "dtensor/Runtime/ProgramABI.h"
+
+#include <span>
+
+namespace dtensor::runtime {
+
+class Program {
+public:
+  /// Loads the program and fills its table of imports.
+  explicit Program(const std::string &path);
+
+  const Manifest &getManifest() const { return manifest; }
+  const char *getManifestText() const { return manifestText; }
+  const void *getConstants() const { return constants; }
+  std::span<void *const> getImports() const { return imports; }
+
+  int32_t call(DTensorFrame &frame) const { return entry(&frame); }
+
+private:
+  struct Unload {
+    void operator()(void *handle) const;
+  };
+
+  void load(const std::string &path);
+  void resolveImports();
+  void *getSymbol(const char *name) const;
+
+  /// Open for as long as the library is, so that its name stays unique.
+  Descriptor copy;
+  std::unique_ptr<void, Unload> library;
+  const char *manifestText = nullptr;
+  Manifest manifest;
+  const void *constants = nullptr;
+  std::span<void *> imports;
+  int32_t (*entry)(DTensorFrame *) = nullptr;
+};
+
+} // namespace dtensor::runtime
+
+#endif // DTENSOR_LIB_RUNTIME_PROGRAM_H
