@@ -5,3 +5,4 @@ add_custom_target(check-dtensor-lit
   COMMAND ${DTENSOR_LIT} -sv ${CMAKE_CURRENT_BINARY_DIR}
   DEPENDS dtensor-opt DTensorPlugin
   USES_TERMINAL)
+add_subdirectory(unit)

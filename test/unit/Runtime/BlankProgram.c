@@ -1,0 +1,18 @@
+//===- BlankProgram.c - A program for tests to fill in --------------------===//
+//
+// A test writes a manifest over the marker in a copy of this library, and
+// passes the program's body as its first buffer.
+//
+//===----------------------------------------------------------------------===//
+
+#include "dtensor/Runtime/ProgramABI.h"
+
+typedef int32_t Body(DTensorFrame *frame, void *const *imports);
+
+const char dtensor_manifest[4096] = "the manifest goes here";
+const char dtensor_constants[4] = "abc";
+void *dtensor_imports[8];
+
+int32_t dtensor_main(DTensorFrame *frame) {
+  return ((Body *)frame->buffers[0])(frame, dtensor_imports);
+}

@@ -1,0 +1,13 @@
+dtensor_unit_test(TransportTests CollectivesTest.cpp ReduceTest.cpp WorldTest.cpp
+  LINK DTensorRuntimeInternals)
+dtensor_unit_test(GemmTests GemmTest.cpp LINK DTensorRuntimeInternals)
+
+find_package(nlohmann_json 3.9 REQUIRED)
+add_library(BlankProgram MODULE BlankProgram.c)
+set_target_properties(BlankProgram PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+dtensor_unit_test(ProgramTests ProgramTest.cpp
+  LINK DTensorRuntime dtensor-cuda-headers nlohmann_json::nlohmann_json)
+target_compile_definitions(ProgramTests PRIVATE
+  BLANK_PROGRAM="$<TARGET_FILE:BlankProgram>")
+add_dependencies(ProgramTests BlankProgram)
