@@ -1,0 +1,43 @@
+# The daily commands. Each installs what it needs and says so; none needs a GPU.
+
+BIN := .venv/bin
+SOURCES = git ls-files --cached --others --exclude-standard -z --
+CXX_SOURCES = $(SOURCES) '*.c' '*.cpp' '*.h'
+TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
+
+.PHONY: build demo test lint format bench packages python
+.NOTPARALLEL:
+
+build: packages
+	@cuda=$$(scripts/install-cuda.sh) && \
+	  cmake --preset default --log-level=WARNING -DDTENSOR_CUDA_ROOT="$$cuda" >/dev/null
+	@cmake --build build
+
+demo: build python
+	@$(TWO_RANKS) examples/demo.py
+
+test: build python
+	cmake --build build --target check-dtensor-lit
+	ctest --test-dir build --output-on-failure --no-tests=error
+	$(BIN)/pytest
+
+lint: build python
+	$(CXX_SOURCES) | xargs -0 clang-format-22 --dry-run --Werror
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	$(BIN)/python scripts/tidy.py
+
+format: packages python
+	$(CXX_SOURCES) | xargs -0 clang-format-22 -i
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+
+bench: build python
+	@$(TWO_RANKS) benchmarks/step.py
+
+packages:
+	@scripts/install-packages.sh
+
+python: packages
+	@scripts/install-python.sh
