@@ -1,0 +1,73 @@
+"""The arguments of a traced function, and where a call finds each."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from ..ir.graph import Graph, Value
+from ..ir.types import commas, quote
+from ..layouts import Layout
+from .cells import Root
+from .tensors import Geometry
+
+
+class Input(NamedTuple):
+    """The tensor at this position among the caller's."""
+
+    position: int
+
+
+class Slot(NamedTuple):
+    """A parameter, buffer or attribute of a module."""
+
+    table: dict[str, Any]
+    key: str
+
+
+class Captured(NamedTuple):
+    """A tensor that the code reached in some other way."""
+
+    tensor: torch.Tensor
+
+
+class Seed(NamedTuple):
+    """A number that each call draws from this generator, or from the default one."""
+
+    generator: torch.Generator | None
+
+
+Origin = Input | Slot | Captured | Seed
+
+
+class Distribution(NamedTuple):
+    """How the caller's tensor is spread. With no layout, that is left to the plan."""
+
+    geometry: Geometry
+    layout: Layout | None
+    is_dtensor: bool = False
+
+
+@dataclass(eq=False)
+class Argument:
+    name: str
+    origin: Origin
+    distribution: Distribution
+    value: Value
+    cell: Root
+    # Each path of a parameter, which has several if it is tied.
+    paths: list[str] = field(default_factory=list)
+    valid: range | None = None
+
+    def attributes(self, graph: Graph) -> list[str]:
+        _, layout, is_dtensor = self.distribution
+        result = [f"dtensor.name = {quote(self.name)}"]
+        if self.paths:
+            result = [f"dtensor.parameter = [{commas(map(quote, self.paths))}]"]
+        if layout is not None:
+            result.append(f"dtensor.layout = {graph.layout(layout)}")
+        if is_dtensor and not self.paths:
+            result.append("dtensor.distributed")
+        if self.valid is not None:
+            result.append(f"dtensor.range = array<i64: {self.valid.start}, {self.valid.stop}>")
+        return result

@@ -1,0 +1,58 @@
+"""Ops that are said in terms of others, mostly by PyTorch's own definitions."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .. import torch_internals
+from ..lowering.registry import aten
+
+_BEYOND_CORE = (
+    *("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
+    *("_batch_norm_with_update", "_batch_norm_no_update", "native_group_norm", "_fused_rms_norm"),
+    *("_adaptive_avg_pool2d", "reflection_pad1d", "reflection_pad2d", "replication_pad1d"),
+    *("replication_pad2d", "upsample_nearest1d", "upsample_nearest2d", "upsample_bilinear2d"),
+    *("upsample_bicubic2d", "_upsample_nearest_exact2d", "im2col", "pixel_shuffle"),
+    *("pixel_unshuffle", "nll_loss_forward", "nll_loss2d_forward", "log_sigmoid_forward"),
+)
+
+
+# PyTorch defines these by `as_strided`, through which no layout passes.
+def _split_with_sizes(x: torch.Tensor, sizes: Sequence[int], dim: int = 0) -> list[torch.Tensor]:
+    if sum(sizes) != x.shape[dim] or min(sizes, default=0) < 0:
+        raise RuntimeError(f"cannot split {x.shape[dim]} elements into parts of {list(sizes)}")
+    ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [aten.slice.Tensor(x, dim, start, end) for start, end in ends]
+
+
+def _split(x: torch.Tensor, size: int, dim: int = 0) -> list[torch.Tensor]:
+    starts = range(0, x.shape[dim], size) if x.shape[dim] else [0]
+    return [aten.slice.Tensor(x, dim, start, start + size) for start in starts]
+
+
+def _unbind(x: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:
+    return [x.select(dim, row) for row in range(x.shape[dim])]
+
+
+def _roll(x: torch.Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> torch.Tensor:
+    if not dims:
+        return _roll(x.flatten(), shifts, [0]).view(x.shape)
+    for shift, dim in zip(shifts, dims, strict=True):
+        cut = -shift % max(x.shape[dim], 1)
+        x = torch.cat([aten.slice.Tensor(x, dim, cut), aten.slice.Tensor(x, dim, 0, cut)], dim)
+    return x
+
+
+@functools.cache
+def table() -> dict[Any, Callable[..., Any]]:
+    return {
+        **torch_internals.decompositions([getattr(aten, name) for name in _BEYOND_CORE]),
+        aten.split_with_sizes.default: _split_with_sizes,
+        aten.split.Tensor: _split,
+        aten.unbind.int: _unbind,
+        aten.roll.default: _roll,
+        aten._assert_tensor_metadata.default: lambda *args, **kwargs: None,
+    }

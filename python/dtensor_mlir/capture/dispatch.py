@@ -1,0 +1,280 @@
+"""Turns each op that traced code runs into IR: by its lowering, by other ops, or as a fallback."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import torch_internals, trees
+from ..errors import error_here, user_source
+from ..ir.graph import TensorType, Value
+from ..lowering import complex_numbers, factories, indexing, registry, views
+from ..lowering.registry import Context, Lowered, Unsupported, aten
+from ..torch_internals import OpOverload
+from . import decompositions, fallbacks, schemas
+from .cells import Root, View, from_parts, parts
+from .tensors import Geometry, NeedsValues, Traced, needs_values
+
+if TYPE_CHECKING:
+    from .trace import Trace
+
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+
+_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+
+
+def _tensors(value: Any) -> list[Any]:
+    found: list[torch.Tensor] = []
+    trees.structure(value, found)
+    return found
+
+
+class Dispatcher(torch_internals.TorchDispatchMode):
+    def __init__(self, trace: "Trace") -> None:
+        super().__init__()
+        self.trace, self.graph = trace, trace.graph
+        self._inferred: dict[Hashable, tuple[Callable[..., Any], list[Geometry]]] = {}
+        self._decomposing = False
+        self._alias: View | None = None
+
+    def alias(self, tensor: Traced, value: Lowered) -> Traced:
+        """A view of `tensor`, to autograd too, that is known to hold `value`."""
+        self._alias = View(tensor.cell, value)
+        try:
+            with torch.enable_grad():
+                result: Traced = aten.alias(tensor)
+            return result
+        finally:
+            self._alias = None
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._alias is not None:
+            return Traced(self.trace, Geometry.of(args[0]), self._alias)
+        if op.namespace == "profiler":
+            return op(*args, **kwargs)
+        if op.namespace in _COLLECTIVES:
+            raise NeedsValues(
+                f"{user_source()}: a hand-written collective ({op}) has no meaning in code that "
+                "is traced for one device; use dtm.redistribute, or put it in a dtm.local_map"
+            )
+        if torch_internals.is_composite(op) and op not in registry.WHOLE:
+            with self:
+                return op.decompose(*args, **kwargs)
+        self.graph.source = user_source()
+        if op is aten.lift_fresh.default and not isinstance(args[0], Traced):
+            return self.trace.literal(args[0])
+
+        written = schemas.written(op, args, kwargs)
+        args, kwargs = trees.replace(
+            (args, kwargs), map(self.trace.traced, _tensors((args, kwargs)))
+        )
+        if not written:
+            return self._run(op, args, kwargs)
+        result = self._run_writing(op, args, kwargs)
+        # An in-place op returns the very tensor that it was given, which may be a real one.
+        given = {id(self.trace.traced(tensor)): tensor for tensor in written}
+        return trees.replace(result, (given.get(id(tensor), tensor) for tensor in _tensors(result)))
+
+    def _infer(self, op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Any, list[Geometry]]:
+        """A template of what `op` returns, and its tensors' geometry. PyTorch checks the call."""
+        tensors: list[torch.Tensor] = []
+        key = op, trees.structure((args, kwargs), tensors), *map(Geometry.of, tensors)
+        if key not in self._inferred:
+            result = self._try_out(op, args, kwargs, key[2:])
+            self._inferred[key] = trees.template(result), list(map(Geometry.of, _tensors(result)))
+        return self._inferred[key]
+
+    def _try_out(
+        self, op: OpOverload, args: Args, kwargs: Kwargs, given: Sequence[Geometry]
+    ) -> Any:
+        def run_on(device: str) -> Any:
+            new_args, options = trees.replace((args, kwargs), (each.on(device) for each in given))
+            if schemas.takes(op, "device"):
+                options = {**options, "device": torch.device(device)}
+            return op(*new_args, **options)
+
+        if (device := kwargs.get("device")) is not None and device.type != "cpu":
+            raise error_here(f"compiled code runs on the CPU, and cannot make a tensor on {device}")
+        if op is aten.view.default:
+            # Our strides are not always those of PyTorch's kernels, which the user went by.
+            return given[0].on("meta").reshape(args[1])
+        if torch.Tag.data_dependent_output in op.tags:
+            raise needs_values(f"the result of {op}")
+        try:
+            return run_on("meta")
+        except (RuntimeError, NotImplementedError) as error:
+            masks = op is not aten.index.Tensor or any(g.dtype.itemsize == 1 for g in given[1:])
+            if (torch.Tag.dynamic_output_shape in op.tags and masks) or "item()" in str(error):
+                raise needs_values(f"the shape of what {op} returns") from None
+            if not isinstance(error, NotImplementedError) and "fake impl" not in str(error):
+                raise
+        # The op cannot tell its results' shapes without running. Each call checks them again.
+        with torch.random.fork_rng(devices=[]):
+            return run_on("cpu")
+
+    def _context(self, results: Sequence[TensorType]) -> Context:
+        return Context(self.graph, results, self.trace.seed)
+
+    def _attempt(self, emit: Callable[[], Any]) -> Any:
+        """What `emit` gives, or NotImplemented with nothing left of what it emitted."""
+        ops, mark = self.graph.block.ops, len(self.graph.block.ops)
+        try:
+            result = emit()
+        except Unsupported:
+            result = NotImplemented
+        if result is NotImplemented:
+            del ops[mark:]
+        return result
+
+    def _lower(
+        self, op: OpOverload, call: Any, operands: list[Lowered], types: list[TensorType]
+    ) -> list[Lowered] | None:
+        is_complex = any(len(parts(operand)) > 1 for operand in operands)
+        lowering = registry.find(op, is_complex or any(dtype.is_complex for _, dtype in types))
+        if lowering is None or not types:
+            return None
+        args, kwargs = call(iter(operands))
+        result = self._attempt(lambda: lowering(self._context(types), *args, **kwargs))
+        if result is NotImplemented:
+            return None
+        values = result if isinstance(result, list) else [result]
+        for value, (shape, dtype) in zip(values, types, strict=True):
+            got = parts(value)[0]
+            if (got.shape, got.dtype) != (shape, dtype.to_real()):
+                raise error_here(f"the lowering of {op} gave {got.type}, not {dtype} {shape}")
+        return values
+
+    def _decompose(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        """NotImplemented unless every op that `op` is made of can be lowered."""
+        define = op.decompose if op in registry.WHOLE else decompositions.table().get(op)
+        if define is None:
+            return NotImplemented
+        outer, self._decomposing = self._decomposing, True
+        try:
+            with self:
+                return self._attempt(lambda: define(*args, **kwargs))
+        finally:
+            self._decomposing = outer
+
+    def _fall_back(
+        self,
+        op: OpOverload,
+        run: Callable[..., Any],
+        operands: list[Lowered],
+        types: list[TensorType],
+    ) -> list[Lowered]:
+        if self._decomposing:
+            raise Unsupported
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            seed, number = self.trace.seed(None)
+            run, operands = fallbacks.seeded(run, number), [seed, *operands]
+        return self.trace.fall_back(str(op), run, operands, types)
+
+    def _run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        if op is aten.as_strided.default:
+            args, kwargs = self._within_input(*args, **kwargs), {}
+        rebuild, geometry = self._infer(op, args, kwargs)
+        tensors, types = _tensors((args, kwargs)), [each.type for each in geometry]
+        call, operands = trees.template((args, kwargs)), [t.cell.read() for t in tensors]
+        values = self._lower(op, call, operands, types)
+        if values is None:
+            result = self._decompose(op, args, kwargs)
+            if result is not NotImplemented:
+                return result
+            if kwargs.get("generator") is not None:
+                raise error_here(f"{op} runs through PyTorch, and cannot have its own generator")
+            values = self._fall_back(op, fallbacks.operator_call(op, args, kwargs), operands, types)
+        if schemas.is_view(op) and len(values) == len(tensors) == 1:
+            view = self._view(op, args, kwargs, values[0], types[0])
+            return Traced(self.trace, geometry[0], view)
+        pairs = zip(geometry, values, strict=True)
+        return rebuild(Traced(self.trace, each, Root(self.graph, value)) for each, value in pairs)
+
+    def _within_input(
+        self, x: Traced, size: Args, stride: Args, storage_offset: int | None = None
+    ) -> Args:
+        """The arguments of `as_strided`, given that the program's tensors are all dense."""
+        if not x.is_contiguous() or (storage_offset is not None and x.storage_offset()):
+            raise error_here("as_strided needs a contiguous tensor that starts its storage")
+        return x, size, stride, storage_offset or 0
+
+    def _view(
+        self, op: OpOverload, args: Args, kwargs: Kwargs, value: Lowered, result: TensorType
+    ) -> View:
+        parent, *options = args
+        call, run = trees.template((args, kwargs)), fallbacks.operator_call(op, args, kwargs)
+        keeps_elements = parent.dtype == result.dtype and op is not aten._conj.default
+
+        def forward(base: Lowered, dtype: torch.dtype = result.dtype) -> Lowered:
+            types = [TensorType(result.shape, dtype)]
+            return (
+                self._lower(op, call, [base], types) or self._fall_back(op, run, [base], types)
+            )[0]
+
+        def scatter(b: Context, base: Value, new: Value, *_: Any, **__: Any) -> Value:
+            """Any view: see where it puts each position of its parent, and write there."""
+            numbers = factories.arange(self._context([TensorType((base.numel,), torch.int64)]), 0)
+            positions = parts(forward(b.reshape(numbers, base.shape), torch.int64))[0]
+            flat, index, updates = (b.reshape(v, [v.numel]) for v in (base, positions, new))
+            return b.reshape(indexing.scatter(b, flat, 0, index, updates), base.shape)
+
+        def inverse(base: Lowered, new: Any) -> Lowered:
+            b = self._context([result])
+            if op is aten.view_as_real.default:
+                return complex_numbers.unpack(b, new)
+            if op is aten.view_as_complex.default:
+                return complex_numbers.pack(b, new)
+            if not keeps_elements:
+                raise error_here(f"cannot write through the view that {op} gives")
+            undo, pairs = views.inverse_of(op) or scatter, zip(parts(base), parts(new), strict=True)
+            return from_parts([undo(b, old, part, *options, **kwargs) for old, part in pairs])
+
+        return View(parent.cell, value, forward, inverse)
+
+    def _run_writing(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        targets: list[Any] = schemas.written(op, args, kwargs)
+        functional = schemas.functional_form(op)
+        if torch.Tag.inplace_view in op.tags:
+            if functional is None or not schemas.is_view(functional):
+                raise error_here(f"{op} changes a tensor's storage, which compiled code cannot do")
+            self._rebind(targets[0], self._run(functional, args, kwargs))
+            return targets[0]
+
+        rebuild, geometry = self._infer(op, args, kwargs)
+        if functional is not None:
+            options = {k: v for k, v in kwargs.items() if k not in schemas.out_names(op)}
+            with self:
+                results = _tensors(functional(*args, **options))
+            for target, result in zip(targets, results, strict=True):
+                if target.shape != result.shape and schemas.out_names(op):
+                    self._rebind(
+                        target, self._run(aten._to_copy.default, [result], {"dtype": target.dtype})
+                    )
+                else:
+                    target.cell.write(
+                        self._run(aten.copy.default, [target, result], {}).cell.read()
+                    )
+            return rebuild(iter(targets))
+
+        result = self._decompose(op, args, kwargs)
+        if result is not NotImplemented:
+            return result
+        operands = [tensor.cell.read() for tensor in _tensors((args, kwargs))]
+        types = [each.type for each in (*geometry, *map(Geometry.of, targets))]
+        values = self._fall_back(op, fallbacks.operator_call(op, args, kwargs), operands, types)
+        for target, value in zip(targets, values[len(geometry) :], strict=True):
+            target.cell.write(value)
+        if any(result.alias_info for result in torch_internals.schema(op).returns):
+            return rebuild(iter(targets))
+        pairs = zip(geometry, values, strict=False)
+        return rebuild(Traced(self.trace, each, Root(self.graph, value)) for each, value in pairs)
+
+    def _rebind(self, target: Traced, other: Traced) -> None:
+        if any(target.cell is argument.cell for argument in self.trace.arguments):
+            raise error_here("compiled code cannot reshape its caller's tensor in place")
+        torch_internals.restride(target, Geometry.of(other).on("meta"))
+        target.cell, target.straight_from = other.cell, None

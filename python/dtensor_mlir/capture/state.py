@@ -1,0 +1,91 @@
+"""Modules' state while tracing: traced tensors stand in for the real ones, then make way."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from .. import plans, torch_internals, trees
+from .arguments import Slot
+from .tensors import Traced
+
+if TYPE_CHECKING:
+    from .trace import Trace
+
+Table = dict[Any, Any]
+
+
+class State:
+    def __init__(self, trace: "Trace") -> None:
+        self._trace = trace
+        self.paths: dict[nn.Module, str] = {}
+        # Each dict of each module, with its contents from before tracing.
+        self.snapshots: list[tuple[Table, Table]] = []
+        self._tables: list[tuple[str, Table, Table]] = []
+        self._stand_ins: dict[tuple[int, str], Any] = {}
+        self.slots: list[Slot] = []
+
+    def adopt(self, root: nn.Module, path: str | None = None) -> None:
+        """Makes arguments of the tensors in and below `root`, which any code may have called."""
+        if root in self.paths:
+            return
+        if path is None:
+            path, taken = type(root).__name__, set(self.paths.values())
+            path += f"_{len(self.paths)}" * (path in taken)
+        members = list(root.named_modules(prefix=path, remove_duplicate=False))
+        tensors = []
+        for below, module in members:
+            tables = torch_internals.module_tables(module)
+            for table in (tables.parameters, tables.buffers, tables.attributes):
+                tensors += [
+                    (plans.join(below, key), Slot(table, key), value, table is tables.parameters)
+                    for key, value in table.items()
+                    if isinstance(value, torch.Tensor)
+                ]
+            if module not in self.paths:
+                self.paths[module] = below
+                copies = [(table, dict(table)) for table in tables]
+                self.snapshots += copies
+                self._tables += [(below, *copy) for copy in copies[:3]]
+        for name, slot, tensor, is_parameter in tensors:
+            self.slots.append(slot)
+            self.stand_in(*slot, self._trace.state_tensor(tensor, name, slot, is_parameter))
+
+    def stand_in(self, table: Table, key: str, value: Any) -> None:
+        table[key] = self._stand_ins[id(table), key] = value
+
+    def _changes(self) -> Iterator[tuple[str, Slot, Table]]:
+        for path, table, before in self._tables:
+            for key, value in list(table.items()):
+                if key not in before or value is not before[key]:
+                    yield plans.join(path, key), Slot(table, key), before
+
+    def _is_stand_in(self, slot: Slot) -> bool:
+        return self._stand_ins.get((id(slot.table), slot.key), self) is slot.table[slot.key]
+
+    def assigned(self) -> list[tuple[str, Slot, Any]]:
+        """The attributes that traced code set to something with a traced tensor in it."""
+        return [
+            (name, slot, slot.table[slot.key])
+            for name, slot, _ in self._changes()
+            if not self._is_stand_in(slot)
+            and any(isinstance(t, Traced) for _, t in trees.named_tensors(slot.table[slot.key]))
+        ]
+
+    def restore(self, everything: bool) -> None:
+        """Removes our stand-ins and what was assigned from them, or undoes every change."""
+        assigned = {(id(table), key) for _, (table, key), _ in self.assigned()}
+        for _, slot, before in self._changes():
+            table, key = slot
+            if everything or self._is_stand_in(slot) or (id(table), key) in assigned:
+                if key in before:
+                    table[key] = before[key]
+                else:
+                    del table[key]
+        self._stand_ins.clear()
+
+    def holders(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Each tensor that the modules' attributes hold, with its path."""
+        for module, path in self.paths.items():
+            yield from trees.named_tensors(dict(vars(module)), path)

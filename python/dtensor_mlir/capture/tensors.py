@@ -1,0 +1,120 @@
+"""The tensor that traced code sees: a global shape and a dtype, with no data."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from .. import torch_internals
+from ..errors import Error, Source, error_here
+from ..ir.graph import TensorType
+from ..layouts import Placements, Shape
+from .cells import Cell
+
+if TYPE_CHECKING:
+    from .trace import Trace
+
+
+class Geometry(NamedTuple):
+    """Strides do not reach the graph, but they decide which ops give views."""
+
+    shape: Shape
+    strides: Shape
+    offset: int
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "Geometry":
+        offset = int(tensor.storage_offset())
+        return Geometry(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype)
+
+    @staticmethod
+    def dense(shape: Sequence[int], dtype: torch.dtype) -> "Geometry":
+        strides = [1] * len(shape)
+        for dim in reversed(range(len(shape) - 1)):
+            strides[dim] = strides[dim + 1] * max(shape[dim + 1], 1)
+        return Geometry(tuple(shape), tuple(strides), 0, dtype)
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(self.shape, self.dtype)
+
+    def on(self, device: str) -> torch.Tensor:
+        """A real tensor of zeros."""
+        steps = zip(self.shape, self.strides, strict=True)
+        size = self.offset + 1 + sum(max(size - 1, 0) * stride for size, stride in steps)
+        storage = torch.zeros(size, dtype=self.dtype, device=device)
+        return storage.as_strided(self.shape, self.strides, self.offset)
+
+
+class NeedsValues(Error):
+    """Traced code asked for something that only running it would tell."""
+
+
+def needs_values(what: str) -> NeedsValues:
+    return NeedsValues(
+        *error_here(
+            f"{what} depends on a tensor's values, which are not known while compiling; use "
+            "torch.where or a mask, or move this code out of the compiled module"
+        ).args
+    )
+
+
+class Traced(torch.Tensor):
+    owner: "Trace"
+    cell: Cell
+    source: Source
+    # The caller's argument that this is, until it crosses a boundary that says anything of it.
+    straight_from: int | None = None
+
+    __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls: Any, trace: "Trace", geometry: Geometry, cell: Cell) -> "Traced":
+        self: Traced = torch_internals.make_wrapper(cls, *geometry)
+        self.owner, self.cell, self.source = trace, cell, trace.graph.source
+        trace.alive[id(self)] = self
+        return self
+
+    @classmethod
+    def __torch_dispatch__(
+        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> NoReturn:  # type: ignore[override]
+        raise error_here(f"{op} got a tensor that exists only while its model is compiled")
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"Traced(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    def __format__(self, spec: str) -> str:
+        return repr(self)
+
+    def tolist(self) -> NoReturn:
+        raise needs_values("tolist()")
+
+    def numpy(self, **_: Any) -> NoReturn:
+        raise needs_values("numpy()")
+
+    # Code that was written for DTensors finds their methods here.
+
+    @property
+    def device_mesh(self) -> DeviceMesh | None:
+        return self.owner.device_mesh
+
+    @property
+    def placements(self) -> NoReturn:
+        raise error_here(
+            "layouts are chosen after tracing; ask for one with dtm.redistribute(x, placements)"
+        )
+
+    def redistribute(
+        self, device_mesh: DeviceMesh | None = None, placements: Placements = (), **options: Any
+    ) -> torch.Tensor:
+        converted = self.to(options.get("forward_dtype") or self.dtype)
+        return self.owner.redistribute(converted, placements, device_mesh)
+
+    def full_tensor(self, **_: Any) -> torch.Tensor:
+        return self.owner.calls.unwrap(self, "full_tensor", self.owner.mesh.replicated())
+
+    def to_local(self, **_: Any) -> torch.Tensor:
+        return self.owner.calls.unwrap(self, "to_local", None)

@@ -1,0 +1,442 @@
+"""One run of a function under tracing, and the graph that comes of it."""
+
+import contextlib
+import functools
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from .. import layouts, plans, torch_internals, trees
+from ..errors import Error, error_here, user_source
+from ..ir.builder import Builder
+from ..ir.graph import Graph, TensorType, Value
+from ..ir.types import quote
+from ..layouts import Layout, Mesh, Placements, Shape
+from ..lowering import complex_numbers, registry
+from ..lowering.registry import Complex, Lowered, aten
+from ..plans import Rule
+from . import global_view
+from .arguments import Argument, Captured, Distribution, Input, Origin, Seed, Slot
+from .calls import Calls, Parameters, named_outputs
+from .cells import Root, from_parts, parts
+from .dispatch import Dispatcher
+from .fallbacks import Fallback
+from .state import State, Table
+from .tensors import Geometry, Traced
+
+_thread = threading.local()
+
+
+def current() -> "Trace | None":
+    """The trace that this thread is running code for."""
+    return getattr(_thread, "trace", None)
+
+
+class Ranks(Protocol):
+    """The ranks that a graph is traced for."""
+
+    mesh: Mesh
+    device_mesh: DeviceMesh | None
+    coordinates: Shape
+
+    def gather(self, value: Any) -> list[Any]:
+        """Each rank's `value`, in row-major order."""
+
+
+class Restart(BaseException):
+    """Tracing learned what it had to know beforehand. No `except Exception` may swallow it."""
+
+
+class FoundPiece(Restart):
+    """The caller's tensor at `position` is this rank's piece of a larger one."""
+
+    def __init__(self, position: int, layout: Layout, what: str) -> None:
+        self.position, self.layout, self.what = position, layout, what
+
+
+class FoundMesh(Restart):
+    """The code uses a mesh that none of its arguments is on."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self.mesh = mesh
+
+
+class Result(NamedTuple):
+    type: TensorType
+    requires_grad: bool = False
+    # The argument whose new value this is.
+    writes: int | None = None
+
+
+@dataclass
+class Capture:
+    """A graph, and how a call's tensors relate to its arguments and results."""
+
+    text: str
+    # The text that all ranks must agree on.
+    outline: str
+    arguments: list[Argument]
+    results: list[Result]
+    # Builds the returned value and then what goes in each of `assigned`, from `leaves`.
+    rebuild: Callable[[Iterator[Any]], Any]
+    leaves: list[int | Input]
+    assigned: list[Slot]
+    fallbacks: list[Fallback]
+    slots: list[Slot]
+    snapshots: list[tuple[Table, Table]]
+
+
+def _in_memory(shape: Shape, dtype: torch.dtype) -> TensorType:
+    return (
+        TensorType((*shape, 2), dtype.to_real()) if dtype.is_complex else TensorType(shape, dtype)
+    )
+
+
+class Trace:
+    """With `exported`, every call is marked and parameters are left for `rules` to place."""
+
+    def __init__(
+        self,
+        ranks: Ranks,
+        strict: bool,
+        exported: bool = False,
+        rules: Mapping[nn.Module, list[Rule]] = {},
+    ) -> None:
+        self.ranks, self.mesh, self.device_mesh = ranks, ranks.mesh, ranks.device_mesh
+        self.strict, self.exported, self._rules = strict, exported, rules
+        self.graph = Graph(ranks.mesh, ranks.coordinates)
+        self.graph.source = user_source()
+        self.dispatcher, self.calls, self.state = Dispatcher(self), Calls(self), State(self)
+        self.arguments: list[Argument] = []
+        self.fallbacks: list[Fallback] = []
+        self.alive: weakref.WeakValueDictionary[int, Traced] = weakref.WeakValueDictionary()
+        self._builder = Builder(self.graph)
+        self._known: dict[int, tuple[torch.Tensor, Traced, Argument]] = {}
+        self._claims: dict[int, tuple[Layout, str]] = {}
+        self._inputs: dict[int, Argument] = {}
+        self._seeds: dict[torch.Generator | None, Argument] = {}
+        self._random_ops = 0
+
+    def is_current(self) -> bool:
+        return current() is self
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Code in here runs on real tensors."""
+        outer, _thread.trace = current(), None
+        try:
+            with torch_internals.not_tracing():
+                yield
+        finally:
+            _thread.trace = outer
+
+    def use_mesh(self, mesh: DeviceMesh, what: str) -> None:
+        if self.device_mesh is None and not self.exported:
+            raise FoundMesh(mesh)
+        if mesh != self.device_mesh if self.device_mesh else Mesh.of(mesh) != self.mesh:
+            raise error_here(
+                f"{what} is on the mesh ({Mesh.of(mesh)}), but the code is compiled for "
+                f"another ({self.mesh}); one compiled call has one mesh"
+            )
+
+    def _declare(self, name: str, origin: Origin, distribution: Distribution) -> Argument:
+        graph = self.graph
+        value = graph.value(*_in_memory(*distribution.geometry.type), graph.body)
+        outer, graph.block, graph.local_map = (graph.block, graph.local_map), graph.body, None
+        cell = Root(graph, self._unpack(value, distribution.geometry.dtype))
+        graph.block, graph.local_map = outer
+        self.arguments.append(Argument(name, origin, distribution, value, cell))
+        return self.arguments[-1]
+
+    def _unpack(self, value: Value, dtype: torch.dtype) -> Lowered:
+        return complex_numbers.unpack(self._builder, value) if dtype.is_complex else value
+
+    def _pack(self, value: Lowered) -> Value:
+        return complex_numbers.pack(self._builder, value) if isinstance(value, Complex) else value
+
+    def _distribution(self, tensor: torch.Tensor, name: str) -> Distribution:
+        dense = Geometry.dense(tensor.shape, tensor.dtype)
+        if isinstance(tensor, DTensor):
+            self.use_mesh(tensor.device_mesh, repr(name))
+            return Distribution(dense, layouts.of_dtensor(tensor), is_dtensor=True)
+        geometry = dense if tensor.is_contiguous() else Geometry.of(tensor)._replace(offset=0)
+        return Distribution(geometry, None if self.exported else self.mesh.replicated())
+
+    def _lift(
+        self, tensor: torch.Tensor, name: str, origin: Origin, given: Distribution | None = None
+    ) -> tuple[Traced, Argument]:
+        """The argument that stands for a real tensor, of which there is one however it is reached."""
+        if id(tensor) not in self._known:
+            if tensor.layout != torch.strided or tensor.is_nested:
+                raise error_here(f"{name!r} is not a dense tensor")
+            with self.paused():
+                argument = self._declare(name, origin, given or self._distribution(tensor, name))
+                traced = Traced(self, argument.distribution.geometry, argument.cell)
+                traced.requires_grad_(tensor.requires_grad)
+                if isinstance(tensor, nn.Parameter):
+                    torch_internals.mark_as_parameter(traced)
+                if self.exported and tensor.dtype in _INDEX_TYPES:
+                    argument.valid = _values_in(torch_internals.local_of(tensor))
+            self._known[id(tensor)] = tensor, traced, argument
+        return self._known[id(tensor)][1:]
+
+    def traced(self, tensor: torch.Tensor) -> Traced:
+        if not isinstance(tensor, Traced):
+            return self._lift(tensor, f"tensor at {user_source()}", Captured(tensor))[0]
+        if tensor.owner is not self:
+            raise error_here(f"the tensor from {tensor.source} is left from an earlier compilation")
+        return tensor
+
+    def state_tensor(
+        self, tensor: torch.Tensor, name: str, slot: Slot, is_parameter: bool
+    ) -> Traced:
+        if isinstance(tensor, Traced):
+            return tensor
+        traced, argument = self._lift(tensor, name, slot)
+        if is_parameter and not isinstance(argument.origin, Input):
+            argument.paths.append(name)
+        return traced
+
+    def literal(self, tensor: torch.Tensor) -> Traced:
+        """The result of `torch.tensor(...)`, which is new in each call."""
+        if tensor.numel() == 1 and not tensor.is_complex():
+            value: Lowered = self._builder.full(tensor.shape, tensor.item(), tensor.dtype)
+        else:
+            value = self.traced(tensor).cell.read()
+        return Traced(self, Geometry.of(tensor), Root(self.graph, value))
+
+    def seed(self, generator: torch.Generator | None) -> tuple[Value, int]:
+        if generator not in self._seeds:
+            scalar = Distribution(Geometry.dense((), torch.int64), self.mesh.replicated())
+            self._seeds[generator] = self._declare("seed", Seed(generator), scalar)
+        self._random_ops += 1
+        return parts(self._seeds[generator].cell.read())[0], self._random_ops
+
+    def fall_back(
+        self, name: str, run: Callable[..., Any], operands: list[Lowered], types: list[TensorType]
+    ) -> list[Lowered]:
+        given = [
+            TensorType(first.shape, first.dtype.to_complex() if rest else first.dtype)
+            for first, *rest in map(parts, operands)
+        ]
+        op = f"fallback {quote(name)} id {len(self.fallbacks)}"
+        self.fallbacks.append(Fallback(name, self.graph.source, run, given, types))
+        outputs = [_in_memory(*each) for each in types]
+        results = self._builder.compute(op, list(map(self._pack, operands)), outputs)
+        return [
+            self._unpack(value, dtype) for value, (_, dtype) in zip(results, types, strict=True)
+        ]
+
+    def layout_for(self, tensor: torch.Tensor, placements: Placements, what: str) -> Layout:
+        if self.device_mesh is None and not self.exported:
+            raise error_here("no argument is a DTensor, so say the mesh: dtm.compile(fn, mesh=...)")
+        try:
+            layout = layouts.from_placements(placements, self.mesh, tensor.ndim)
+        except Error as error:
+            raise error_here(str(error)) from None
+        if why := layouts.misfit(layout, tensor.ndim, tensor.dtype):
+            raise error_here(f"{what} cannot be {layouts.spell(layout)}: {why}")
+        return layout
+
+    def redistribute(
+        self, tensor: torch.Tensor, placements: Placements, mesh: DeviceMesh | None
+    ) -> Traced:
+        if self.graph.local_map is not None:
+            raise error_here("inside a local_map tensors are plain, and cannot be redistributed")
+        if mesh is not None:
+            self.use_mesh(mesh, "the layout")
+        traced = self.traced(tensor)
+        layout = self.layout_for(traced, placements, "the tensor")
+        if why := layouts.misfit(layout, traced.shape, traced.dtype):
+            raise error_here(f"the tensor cannot be {layouts.spell(layout)}: {why}")
+        result: Traced = aten.clone(traced)
+        moved = [self.graph.redistribute(part, layout) for part in parts(result.cell.read())]
+        result.cell = Root(self.graph, from_parts(moved))
+        return result
+
+    def claim(self, tensor: Traced, declared: Layout, what: str) -> None:
+        """A boundary declares the layout of `tensor`. For a plain argument, that is taken as fact."""
+        position = tensor.straight_from
+        if position is None or tensor.cell.root.writes or self.exported:
+            return
+        if layouts.misfit(declared, tensor.ndim, tensor.dtype):
+            return
+        layout = tuple(p._replace(dim=p.dim % max(tensor.ndim, 1)) for p in declared)
+        argument = self._inputs[position]
+        first, by = self._claims.setdefault(position, (layout, what))
+        if first != layout:
+            raise error_here(
+                f"the argument {argument.name!r} is declared {layouts.spell(first)} as {by}, "
+                f"but {layouts.spell(layout)} as {what}; pass a DTensor, or declare one layout"
+            )
+        if layout != argument.distribution.layout:
+            raise FoundPiece(position, layout, f"the argument {argument.name!r}, as {what},")
+
+    def _rules_of(self, module: nn.Module) -> list[Rule]:
+        return [*plans.rules_of(module), *self._rules.get(module, ())]
+
+    def call_module(
+        self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.state.adopt(module)
+        rules = self._rules_of(module)
+        if self.graph.local_map is not None or not (rules or self.exported):
+            return forward(*args, **kwargs)
+        return self.calls.call(self.state.paths[module], rules, forward, args, kwargs)
+
+    def run(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        module: nn.Module | None = None,
+        pieces: Mapping[int, tuple[Distribution, bool]] = {},
+    ) -> Capture:
+        """Traces `function`, which calls `module` if there is one.
+
+        `pieces` gives the inputs that are part of a larger tensor, each with whether a
+        boundary's declaration is all that says so.
+        """
+        outer, _thread.trace, finished = current(), self, False
+        try:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(torch_internals.tracing(self.dispatcher, registry.WHOLE))
+                stack.enter_context(global_view.enforced(self))
+                stack.enter_context(nn.modules.module.register_module_forward_pre_hook(self._adopt))
+                capture = self._run(function, args, kwargs, module, pieces)
+            finished = True
+        finally:
+            _thread.trace = outer
+            self.state.restore(everything=not finished)
+            self._known.clear()
+        self._refuse_escapes()
+        return capture
+
+    def _adopt(self, module: nn.Module, _: Any) -> None:
+        if self.is_current():
+            self.state.adopt(module)
+
+    def _run(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        module: nn.Module | None,
+        pieces: Mapping[int, tuple[Distribution, bool]],
+    ) -> Capture:
+        source, inputs = self.graph.source, []
+        named = Parameters(module.forward if module is not None else function).tensors(args, kwargs)
+        for position, (name, tensor) in enumerate(named):
+            given, is_declared = pieces.get(position, (None, True))
+            traced, argument = self._lift(tensor, name, Input(position), given)
+            if (
+                argument.origin == Input(position)
+                and is_declared
+                and not isinstance(tensor, DTensor)
+            ):
+                traced.straight_from, self._inputs[position] = position, argument
+            inputs.append(traced)
+        if module is not None:
+            self.state.adopt(module, "")
+        if self.exported:
+            for each in self.state.paths:
+                forward = getattr(each.forward, "uncompiled", each.forward)
+                marked = functools.partial(self.call_module, each, forward)
+                self.state.stand_in(vars(each), "forward", functools.wraps(forward)(marked))
+
+        args, kwargs = trees.replace((args, kwargs), iter(inputs))
+        before = [(name, id(leaf)) for name, leaf in trees.named_leaves((args, kwargs))]
+        returned = function(*args, **kwargs)
+        if before != [(name, id(leaf)) for name, leaf in trees.named_leaves((args, kwargs))]:
+            raise Error(
+                f"{source}: the compiled code changes a list or dict that it was given, "
+                "which would happen only once; return the new values"
+            )
+        self.graph.source = source
+        return self._finish(returned, inputs)
+
+    def _finish(self, returned: Any, inputs: list[Traced]) -> Capture:
+        assigned = self.state.assigned()
+        named = named_outputs(returned)
+        named += [leaf for name, _, value in assigned for leaf in trees.named_tensors(value, name)]
+        values: list[tuple[Value, list[str]]] = []
+        results: list[Result] = []
+        places: dict[int, int | Input] = {}
+        if not self.exported:
+            places = {id(tensor): Input(position) for position, tensor in enumerate(inputs)}
+        for name, tensor in named:
+            if id(tensor) not in places:
+                places[id(tensor)], traced = len(results), self.traced(tensor)
+                values.append((self._pack(traced.cell.read()), [f"dtensor.name = {quote(name)}"]))
+                results.append(Result(Geometry.of(traced).type, traced.requires_grad))
+
+        arguments = [
+            argument
+            for argument in self.arguments
+            if argument.cell.was_read
+            or isinstance(argument.origin, Input)
+            or (self.exported and argument.paths)
+        ]
+        for index, argument in enumerate(arguments):
+            if argument.cell.writes:
+                attributes = [f"dtensor.name = {quote(argument.name)}", f"dtensor.writes = {index}"]
+                values.append((self._pack(argument.cell.read()), attributes))
+                results.append(Result(argument.distribution.geometry.type, writes=index))
+
+        planned = [
+            (path, rule) for m, path in self.state.paths.items() for rule in self._rules_of(m)
+        ]
+        unplaced = [p for a in arguments if a.distribution.layout is None for p in a.paths]
+        entries = self.calls.plan(planned, unplaced)
+        plan = [
+            f"dtensor.plan #mesh{' strict' * self.strict} {{",
+            *(f"  {e} {self.graph.loc}" for e in entries),
+            "}",
+        ]
+        signature = [(argument.value, argument.attributes(self.graph)) for argument in arguments]
+        return Capture(
+            self.graph.text(plan, signature, values),
+            self.graph.text(plan, signature, values, bodies=False),
+            arguments,
+            results,
+            trees.template([returned, *(value for _, _, value in assigned)]),
+            [places[id(tensor)] for _, tensor in named],
+            [slot for _, slot, _ in assigned],
+            self.fallbacks,
+            self.state.slots,
+            self.state.snapshots,
+        )
+
+    def _refuse_escapes(self) -> None:
+        """Any traced tensor that is still alive is held by state that a call would not update."""
+        if self.alive:
+            gc.collect()
+        if not (escaped := list(self.alive.values())):
+            return
+        names = {id(tensor): name for name, tensor in self.state.holders()}
+        tensor = next((each for each in escaped if id(each) in names), escaped[-1])
+        where = (
+            repr(names[id(tensor)]) if id(tensor) in names else "a list, a cache or another object"
+        )
+        raise Error(
+            f"{tensor.source}: this tensor is kept in {where}, which compiled calls would not "
+            "update; return it, or assign it to an attribute of the module "
+            "(for a Hugging Face model, pass use_cache=False)"
+        )
+
+
+_INDEX_TYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def _values_in(tensor: torch.Tensor) -> range:
+    if tensor.is_meta or tensor.numel() == 0:
+        return range(1)
+    return range(int(tensor.min()), min(int(tensor.max()) + 1, 2**63 - 1))

@@ -1,0 +1,52 @@
+"""Our errors and warnings, and the user's line that they point to."""
+
+import functools
+import itertools
+import os
+import sys
+from types import CodeType
+from typing import NamedTuple
+
+import torch
+
+
+class Error(RuntimeError):
+    """The base of every error that dtensor_mlir raises."""
+
+
+class PlanWarning(UserWarning):
+    """The result is right, but the plan says something that does not hold."""
+
+
+class Source(NamedTuple):
+    file: str
+    line: int
+    column: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}"
+
+
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(__file__) + os.sep,
+    os.path.join(os.path.dirname(functools.__file__), "contextlib.py"),
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def _position(file: str, code: CodeType, offset: int) -> Source:
+    line, _, column, _ = next(itertools.islice(code.co_positions(), offset // 2, None))
+    return Source(file, line or code.co_firstlineno, (column or 0) + 1)
+
+
+def user_source() -> Source:
+    """The innermost running line that is neither PyTorch's nor ours."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return _position(frame.f_code.co_filename, frame.f_code, frame.f_lasti)
+
+
+def error_here(message: str) -> Error:
+    return Error(f"{user_source()}: {message}")

@@ -1,0 +1,64 @@
+"""A model and its plan as MLIR, with no process group."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from . import plans
+from .capture.trace import Trace
+from .layouts import Mesh
+
+
+@dataclass(frozen=True)
+class Exported:
+    """A graph for `dtensor-opt`, `dtensor-compile` and `dtensor-run`; `str` gives its text."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_text(self.text)
+
+
+class _FirstRank:
+    """Stands for all the ranks of a mesh, of which there are none here."""
+
+    device_mesh: DeviceMesh | None = None
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh, self.coordinates = mesh, (0,) * len(mesh.shape)
+
+    def gather(self, value: Any) -> list[Any]:
+        return [value for _ in self.mesh.coordinates()]
+
+
+def export(
+    model: nn.Module | Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    mesh: Mapping[str, int] | DeviceMesh,
+    plan: plans.Plan = None,
+    strict: bool = False,
+) -> Exported:
+    """Traces `model(*args, **kwargs)` for one device, and sets `plan` beside the graph.
+
+    The arguments have their global shapes. They and the model's weights may be on `meta`,
+    and the model is left as it was.
+    """
+    ranks = _FirstRank(Mesh.of(mesh))
+    rules: dict[nn.Module, list[plans.Rule]] = {}
+    root = model if isinstance(model, nn.Module) else None
+    if plan is not None:
+        for module, rule in plans.resolve(model, plan, ranks.mesh):
+            rules.setdefault(module, []).append(rule)
+    args = args if isinstance(args, tuple | list) else (args,)
+    trace = Trace(ranks, strict, exported=True, rules=rules)
+    return Exported(trace.run(model, tuple(args), dict(kwargs or {}), root).text)

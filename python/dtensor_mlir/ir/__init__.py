@@ -1,0 +1,1 @@
+"""Writes MLIR as text: the compiler is another process, and has no Python bindings."""

@@ -1,0 +1,264 @@
+"""A function under construction: its values, its nested regions and its text."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from .. import layouts
+from ..errors import Source, error_here
+from ..layouts import Layout, Mesh, Shape
+from .types import commas, quote, tensor_type
+
+
+class TensorType(NamedTuple):
+    shape: Shape
+    dtype: torch.dtype
+
+
+@dataclass(eq=False)
+class Value:
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+    block: "Block"
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def type(self) -> str:
+        return tensor_type(self.shape, self.dtype)
+
+
+def typed(values: Sequence[Value]) -> str:
+    """As in `%a, %b : tensor<f32>, tensor<i1>`."""
+    return f"{commas(values)} : {commas(value.type for value in values)}" if values else ""
+
+
+@dataclass(eq=False)
+class Block:
+    """The function's body, or that of an op with a region."""
+
+    parent: "Block | None" = None
+    loc: str = ""
+    ops: "list[str | Block]" = field(default_factory=list)
+    closed: bool = False
+
+    def lines(self, bodies: bool) -> Iterator[str]:
+        for op in self.ops:
+            for line in op.split("\n") if isinstance(op, str) else op.lines(bodies):
+                yield "  " + line
+
+    def within(self, other: "Block") -> bool:
+        return self is other or (self.parent is not None and self.parent.within(other))
+
+
+@dataclass(eq=False)
+class Call(Block):
+    """A `dtensor.call`. Inputs and outputs are by name, each as (outside, inside)."""
+
+    path: str = ""
+    inputs: list[tuple[str, Value, Value]] = field(default_factory=list)
+    outputs: list[tuple[str, Value, Value]] = field(default_factory=list)
+    interior: dict[Value, Value] = field(default_factory=dict)
+
+    def lines(self, bodies: bool) -> Iterator[str]:
+        results = [outside for _, outside, _ in self.outputs] + list(self.interior.values())
+        yielded = [inside for _, _, inside in self.outputs] + list(self.interior)
+        operands = (f"{inside} = {typed([outside])}" for _, outside, inside in self.inputs)
+        attributes = [
+            f"input_names = [{commas(quote(name) for name, _, _ in self.inputs)}]",
+            f"output_names = [{commas(quote(name) for name, _, _ in self.outputs)}]",
+            *[f"interior = {len(self.interior)}"] * bool(self.interior),
+        ]
+        call = f"dtensor.call {quote(self.path)}({commas(operands)})"
+        if results:
+            call = f"{commas(results)} = {call} -> ({commas(r.type for r in results)})"
+        yield f"{call} attributes {{{commas(attributes)}}} {{"
+        yield from super().lines(bodies)
+        yield f"  dtensor.yield {typed(yielded)} {self.loc}"
+        yield f"}} {self.loc}"
+
+
+@dataclass(eq=False)
+class LocalMap(Block):
+    """A `dtensor.local_map`. Operands and results are (piece, its type, the value inside)."""
+
+    operands: list[tuple[str, str, Value]] = field(default_factory=list)
+    results: list[tuple[str, str, Value]] = field(default_factory=list)
+    captured: dict[Value, Value] = field(default_factory=dict)
+
+    def lines(self, bodies: bool) -> Iterator[str]:
+        def column(rows: list[tuple[str, str, Value]], index: int) -> str:
+            return commas(row[index] for row in rows)
+
+        yield (
+            f"{column(self.results, 0)}{' = ' * bool(self.results)}dtensor.local_map "
+            f"{column(self.operands, 0)} : ({column(self.operands, 1)}) -> "
+            f"({column(self.results, 1)}) {{"
+        )
+        if bodies:
+            yield f"^bb0({commas(f'{value}: {value.type}' for _, _, value in self.operands)}):"
+            yield from super().lines(bodies)
+            yield f"  dtensor.yield {typed([value for _, _, value in self.results])} {self.loc}"
+        yield f"}} {self.loc}"
+
+
+class Graph:
+    """Ops are appended to `block`, at the position `source`."""
+
+    def __init__(self, mesh: Mesh, coordinates: Shape) -> None:
+        self.mesh = mesh
+        self.coordinates = coordinates
+        self.body = self.block = Block()
+        self.source = Source("", 0, 0)
+        self.local_map: LocalMap | None = None
+        self._aliases: dict[str, dict[str, str]] = {}
+        # A local_map's body may differ by rank, and must not renumber the values after it.
+        self._numbers = {False: itertools.count(), True: itertools.count()}
+
+    def alias(self, kind: str, attribute: str) -> str:
+        aliases = self._aliases.setdefault(kind, {})
+        return aliases.setdefault(attribute, f"#{kind}{len(aliases)}")
+
+    @property
+    def loc(self) -> str:
+        file, line, column = self.source
+        return f"loc({self.alias('loc', f'loc({quote(file)}:{line}:{column})')})"
+
+    def layout(self, layout: Layout) -> str:
+        return self.alias("layout", f"#dtensor.layout<#mesh, {layouts.spell(layout)}>")
+
+    def name(self) -> str:
+        local = self.local_map is not None
+        return f"%{'local' * local}{next(self._numbers[local])}"
+
+    def value(self, shape: Sequence[int], dtype: torch.dtype, block: Block | None = None) -> Value:
+        return Value(self.name(), tuple(shape), dtype, block or self.block)
+
+    def append(self, text: str) -> None:
+        self.block.ops.append(f"{text} {self.loc}")
+
+    def emit(self, text: str, shape: Sequence[int], dtype: torch.dtype) -> Value:
+        """Appends an op with one result, whose type follows `text`."""
+        result = self.value(shape, dtype)
+        self.append(f"{result} = {text} {result.type}")
+        return result
+
+    def visible(self, value: Value) -> Value:
+        """`value` as the current block can name it, adding results and operands to regions."""
+        while value.block.closed:
+            call = value.block
+            if not isinstance(call, Call):
+                raise error_here("a tensor from inside a local_map is used outside it; return it")
+            if value not in call.interior:
+                call.interior[value] = self.value(value.shape, value.dtype, call.parent)
+            value = call.interior[value]
+        region = self.local_map
+        if region is None or value.block.within(region):
+            return value
+        if value not in region.captured:
+            region.captured[value] = self.pass_piece(value, self.mesh.replicated())
+        return region.captured[value]
+
+    def open_call(self, path: str, inputs: Sequence[tuple[str, Value]]) -> Call:
+        call = Call(self.block, self.loc, path=path)
+        call.inputs = [(name, v, self.value(v.shape, v.dtype, call)) for name, v in inputs]
+        self.block = call
+        return call
+
+    def close_call(self, call: Call, outputs: Sequence[tuple[str, Value]]) -> None:
+        self._close(call)
+        call.outputs = [(name, self.value(v.shape, v.dtype), v) for name, v in outputs]
+
+    def _close(self, block: Block) -> None:
+        assert block.parent is not None
+        block.closed, self.block = True, block.parent
+        self.block.ops.append(block)
+
+    def _place(self, value: Value, layout: Layout) -> tuple[str, str]:
+        name, placed = self.name(), tensor_type(value.shape, value.dtype, self.layout(layout))
+        self.append(f"{name} = dtensor.redistribute {typed([value])} to {self.layout(layout)}")
+        return name, placed
+
+    def redistribute(self, value: Value, layout: Layout) -> Value:
+        name, placed = self._place(value, layout)
+        return self.emit(f"tensor.cast {name} : {placed} to", value.shape, value.dtype)
+
+    def _piece_type(self, shape: Shape, dtype: torch.dtype, layout: Layout) -> str:
+        # The first rank has the largest piece, and the last the smallest.
+        ends = (0,) * len(self.mesh.shape), tuple(size - 1 for size in self.mesh.shape)
+        first, last = (layouts.piece_shape(shape, layout, self.mesh, at) for at in ends)
+        sizes = [a if a == b else "?" for a, b in zip(first, last, strict=True)]
+        return tensor_type(sizes, dtype, f"#dtensor.piece<{self.layout(layout)}>")
+
+    def open_local_map(self) -> LocalMap:
+        self.block = self.local_map = LocalMap(self.block, self.loc)
+        return self.local_map
+
+    def pass_piece(self, value: Value, layout: Layout) -> Value:
+        """Gives the open local_map this rank's piece of a value from above it."""
+        region, block = self.local_map, self.block
+        assert region is not None and region.parent is not None
+        self.block, self.local_map = region.parent, None
+        name, placed = self._place(value, layout)
+        piece = self.name()
+        self.append(f"{piece} = dtensor.to_local {name} : {placed}")
+        self.block, self.local_map = block, region
+        shape = layouts.piece_shape(value.shape, layout, self.mesh, self.coordinates)
+        inside = self.value(shape, value.dtype, region)
+        region.operands.append((piece, self._piece_type(value.shape, value.dtype, layout), inside))
+        return inside
+
+    def close_local_map(self, results: Sequence[tuple[Value, Shape, Layout]]) -> list[Value]:
+        """`results` are pieces, each with the shape and layout of the whole."""
+        region, self.local_map = self.local_map, None
+        assert region is not None
+        self._close(region)
+        wholes = []
+        for value, shape, layout in results:
+            piece, whole = self.name(), self.name()
+            piece_type = self._piece_type(shape, value.dtype, layout)
+            placed = tensor_type(shape, value.dtype, self.layout(layout))
+            region.results.append((piece, piece_type, value))
+            self.append(f"{whole} = dtensor.from_local {piece} : {piece_type} -> {placed}")
+            wholes.append(self.emit(f"tensor.cast {whole} : {placed} to", shape, value.dtype))
+        return wholes
+
+    def text(
+        self,
+        plan: Sequence[str],
+        arguments: Sequence[tuple[Value, Sequence[str]]],
+        results: Sequence[tuple[Value, Sequence[str]]],
+        bodies: bool = True,
+    ) -> str:
+        """The whole module. Arguments and results come with their attributes.
+
+        Without `bodies`, local_maps are left empty and the text does not parse.
+        """
+        loc = self.loc
+        axes = zip(self.mesh.names, self.mesh.shape, strict=True)
+        inputs = (f"\n    {v}: {v.type} {{{commas(attrs)}}} {loc}" for v, attrs in arguments)
+        outputs = (f"\n    {v.type} {{{commas(attrs)}}}" for v, attrs in results)
+        lines = [
+            f"#mesh = #dtensor.mesh<{commas(f'{quote(name)} = {size}' for name, size in axes)}>",
+            *(f"{name} = {text}" for kind in self._aliases.values() for text, name in kind.items()),
+            *plan,
+            f"func.func @forward({','.join(inputs)}) -> ({','.join(outputs)}) {{",
+            *self.body.lines(bodies),
+            f"  return {typed([value for value, _ in results])} {loc}",
+            f"}} {loc}\n",
+        ]
+        return "\n".join(lines)

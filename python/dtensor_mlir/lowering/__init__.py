@@ -1,0 +1,27 @@
+"""ATen ops as linalg, one family a file. Each op is lowered on its own; the compiler fuses."""
+
+from . import (
+    attention,
+    complex_numbers,
+    factories,
+    indexing,
+    pointwise,
+    products,
+    random,
+    reductions,
+    views,
+    windows,
+)
+
+__all__ = [
+    "attention",
+    "complex_numbers",
+    "factories",
+    "indexing",
+    "pointwise",
+    "products",
+    "random",
+    "reductions",
+    "views",
+    "windows",
+]

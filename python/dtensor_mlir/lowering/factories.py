@@ -1,0 +1,52 @@
+"""Ops that make a tensor out of numbers."""
+
+from typing import Any
+
+import torch
+
+from ..ir.graph import Value
+from ..ir.scalars import Body, Scalar
+from ..ir.types import Number
+from .registry import Context, aten, lowers, prims
+
+
+# Uninitialized memory would differ between replicas, so `empty` is zeros.
+@lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten.empty, aten.empty_like)
+@lowers(aten.new_empty, aten.empty_strided, aten.new_empty_strided, aten.empty_permuted)
+def zeros(b: Context, *_: Any, **options: Any) -> Value:
+    return b.full(b.shape, 0, b.dtype)
+
+
+@lowers(aten.ones, aten.ones_like, aten.new_ones)
+def ones(b: Context, *_: Any, **options: Any) -> Value:
+    return b.full(b.shape, 1, b.dtype)
+
+
+@lowers(aten.full, aten.full_like, aten.new_full, aten.scalar_tensor, aten.fill.Scalar)
+def full(b: Context, *args: Any, **options: Any) -> Value:
+    return b.full(b.shape, args[-1], b.dtype)
+
+
+def _steps(b: Context, start: Number, step: Number) -> Value:
+    wide = torch.float64 if b.dtype.is_floating_point else torch.int64
+
+    def element(ops: Body) -> Scalar:
+        position = ops.position(0)
+        return position if (start, step) == (0, 1) else position.to(wide) * step + start
+
+    return b.generic(b.shape, b.dtype, [], element)
+
+
+@lowers(aten.arange)
+def arange(b: Context, *bounds: Number, **options: Any) -> Value:
+    return _steps(b, bounds[0] if len(bounds) > 1 else 0, bounds[2] if len(bounds) > 2 else 1)
+
+
+@lowers(prims.iota)
+def iota(b: Context, _: int, start: int, step: int, **options: Any) -> Value:
+    return _steps(b, start, step)
+
+
+@lowers(aten.eye)
+def eye(b: Context, *_: int, **options: Any) -> Value:
+    return b.generic(b.shape, b.dtype, [], lambda ops: ops.position(0).eq(ops.position(1)))

@@ -1,0 +1,209 @@
+"""Every use of PyTorch's private APIs. Supporting another version of torch starts here."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch._decomp
+import torch.distributed as dist
+from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
+from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.utils import _python_dispatch, _pytree
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = [
+    "AsyncCollectiveTensor",
+    "DTensorSpec",
+    "OpOverload",
+    "OpOverloadPacket",
+    "StridedShard",
+    "TorchDispatchMode",
+]
+
+_T = TypeVar("_T", bound=torch.Tensor)
+_Key = torch._C.DispatchKey
+
+# Tracing changes the state of the whole process, so one thread traces at a time.
+_tracing_lock = threading.RLock()
+
+no_torch_function = torch._C._disabled_torch_function_impl
+
+
+def current_mesh() -> DeviceMesh | None:
+    return _mesh_resources.mesh_stack[-1] if _mesh_resources.mesh_stack else None
+
+
+def timeout_seconds(group: dist.ProcessGroup) -> float:
+    backend: Any = group._get_backend(torch.device("cpu"))
+    return float(backend.options._timeout.total_seconds())
+
+
+def shard_orders(tensor: DTensor) -> list[Sequence[int]]:
+    """The mesh axes of each sharded dimension in order, unless strided shards say so."""
+    if any(isinstance(placement, StridedShard) for placement in tensor.placements):
+        return []
+    return [entry.mesh_dims for entry in tensor._spec.shard_order or ()]
+
+
+def dtensor_spec(
+    mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype
+) -> DTensorSpec:
+    meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), dtype)
+    spec = DTensorSpec(mesh, tuple(placements), meta)
+    if spec.use_strided_shard_as_shard_order and (
+        DTensorSpec._maybe_convert_StridedShard_to_shard_order(spec.placements, mesh) is None
+    ):
+        return DTensorSpec(mesh, spec.placements, meta, use_strided_shard_as_shard_order=False)
+    return spec
+
+
+def make_dtensor(piece: torch.Tensor, spec: DTensorSpec) -> DTensor:
+    return DTensor(piece, spec, requires_grad=False)
+
+
+def spec_of(tensor: DTensor) -> DTensorSpec:
+    return tensor._spec
+
+
+def local_of(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's data, outside autograd and with any collective on it complete."""
+    if isinstance(tensor, DTensor):
+        tensor = tensor._local_tensor
+    return tensor.trigger_wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+def locals_in(slots: Iterable[tuple[dict[str, Any], str]]) -> list[torch.Tensor]:
+    """The data of the DTensors in `slots`, as quickly as it can be had."""
+    return [table[name]._local_tensor for table, name in slots]
+
+
+class ModuleTables(NamedTuple):
+    """The dicts in which a module keeps its state."""
+
+    attributes: dict[str, Any]
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    children: dict[str, Any]
+    pre_hooks: dict[Any, Any]
+    hooks: dict[Any, Any]
+
+
+def module_tables(m: torch.nn.Module) -> ModuleTables:
+    return ModuleTables(
+        vars(m), m._parameters, m._buffers, m._modules, m._forward_pre_hooks, m._forward_hooks
+    )
+
+
+def split_pytree_node(value: Any) -> tuple[list[Any], Any, Callable[..., Any]] | None:
+    """The children, context and unflatten function of a type that is registered with pytree."""
+    node = _pytree.SUPPORTED_NODES.get(type(value))
+    return None if node is None else (*node.flatten_fn(value), node.unflatten_fn)
+
+
+def make_wrapper(
+    cls: type[_T], shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype
+) -> _T:
+    """A CPU tensor with no data."""
+    return torch.Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+        cls, shape, strides=strides, storage_offset=offset, dtype=dtype, device=torch.device("cpu")
+    )
+
+
+def restride(wrapper: torch.Tensor, like: torch.Tensor) -> None:
+    """Gives a tensor from `make_wrapper` the shape and strides of another."""
+    geometry = like.storage_offset(), like.shape, like.stride()
+    with no_dispatch(), no_python_dispatcher(), torch._C._PreserveDispatchKeyGuard():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        torch.ops.aten.set_.source_Storage_storage_offset(
+            wrapper, like.untyped_storage(), *geometry
+        )
+
+
+def schema(op: OpOverload) -> torch.FunctionSchema:
+    return op._schema
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether PyTorch itself defines `op` by other ops, which `op.decompose` calls."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _Key.CompositeImplicitAutograd)
+
+
+def decompositions(more: Sequence[OpOverloadPacket]) -> dict[Any, Callable[..., Any]]:
+    """PyTorch's decompositions into the core ATen ops, and those of `more`."""
+    core = torch._decomp._core_aten_decompositions_post_autograd()
+    return {**core, **torch._decomp.get_decompositions(more)}
+
+
+class _Whole(torch.autograd.Function):
+    """Passes a composite op to the dispatch mode in one piece."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Callable[[], torch.Tensor], *operands: Any) -> torch.Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            return call()
+
+
+@contextlib.contextmanager
+def _keeping_whole(op: OpOverload) -> Iterator[None]:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        return _Whole.apply(lambda: op(*args, **kwargs), *_pytree.tree_leaves((args, kwargs)))
+
+    op.py_kernels[_Key.AutogradCPU] = kernel
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        del op.py_kernels[_Key.AutogradCPU]
+        op._dispatch_cache.clear()
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = vars(owner)[name]
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def tracing(mode: TorchDispatchMode, whole: Iterable[OpOverload]) -> Iterator[None]:
+    """Sends every op to `mode`, after autocast and autograd.
+
+    Composite ops arrive decomposed, but for those in `whole`.
+    """
+    grad = torch.is_grad_enabled()
+    with _tracing_lock, contextlib.ExitStack() as stack:
+        for op in whole:
+            stack.enter_context(_keeping_whole(op))
+        # Libraries avoid control flow on values when this is set.
+        stack.enter_context(patched(torch.compiler, "_is_compiling_flag", True))
+        # The fast path of torch.nn's transformer layers is one opaque op that calls no module.
+        stack.enter_context(patched(torch.backends.mha, "_is_fastpath_enabled", False))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.set_grad_enabled(grad))
+        stack.enter_context(enable_python_dispatcher())
+        stack.callback(torch.clear_autocast_cache)
+        torch.clear_autocast_cache()
+        with mode:
+            yield
+
+
+@contextlib.contextmanager
+def not_tracing() -> Iterator[None]:
+    with _python_dispatch._disable_current_modes(), no_python_dispatcher():
+        yield
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """Makes `isinstance(tensor, nn.Parameter)` hold for a subclass."""
+    tensor._is_param = True  # type: ignore[attr-defined]
