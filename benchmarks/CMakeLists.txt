@@ -1,4 +1,7 @@
-# Built on request, where the libraries that it compares with are installed.
+add_executable(benchmark-transport EXCLUDE_FROM_ALL transport.cpp)
+target_link_libraries(benchmark-transport PRIVATE DTensorRuntimeInternals)
+
+# Only where the libraries that it compares with are installed.
 find_library(DTENSOR_OPENBLAS_LIBRARY openblas)
 find_library(DTENSOR_XSMM_LIBRARY xsmm)
 if(DTENSOR_OPENBLAS_LIBRARY AND DTENSOR_XSMM_LIBRARY)

@@ -1,0 +1,84 @@
+//===- Inputs.cpp - Seeded random arguments -------------------------------===//
+
+#include "Inputs.h"
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/Sequence.h"
+#include "llvm/Support/xxhash.h"
+
+#include <cmath>
+
+using namespace llvm;
+using namespace mlir::dtensor;
+
+/// Random bits that depend on `key` and `part` alone.
+static uint64_t mix(uint64_t key, uint64_t part) {
+  uint64_t words[] = {key, part};
+  return xxh3_64bits({reinterpret_cast<const uint8_t *>(words), sizeof(words)});
+}
+
+/// In [-1, 1).
+static double toSignedUnit(uint64_t bits) {
+  return static_cast<double>(static_cast<int64_t>(bits) >> 11) * 0x1p-52;
+}
+
+static Number sample(const TensorSpec &spec, uint64_t bits) {
+  if (!spec.type.isFloat()) {
+    auto begin = static_cast<uint64_t>(spec.range.begin);
+    return static_cast<int64_t>(begin + bits % (spec.range.end - begin));
+  }
+  if (spec.shape.size() < 2)
+    return 1 + toSignedUnit(bits) / 2;
+  return toSignedUnit(bits) *
+         std::sqrt(3 / static_cast<double>(spec.shape.back()));
+}
+
+/// The `term`th of `count` terms that `reduction` combines to `value`.
+static Number termOf(const TensorSpec &spec, Number value, Reduction reduction,
+                     int64_t term, int64_t count, uint64_t key) {
+  if (spec.type.isBool())
+    reduction = reduction == Reduction::Product || reduction == Reduction::Min
+                    ? Reduction::Min
+                    : Reduction::Max;
+  // One term carries the value. What each term adds, the one before takes away.
+  bool carries = static_cast<int64_t>(key % count) == term;
+  uint64_t mine = mix(key, term), next = mix(key, (term + 1) % count);
+  Number step = static_cast<Number>(mine % 3) - static_cast<Number>(next % 3);
+  Number noise = spec.type.isFloat() ? step * value / 4 : step;
+  switch (reduction) {
+  case Reduction::Sum:
+    return (carries ? value : 0) + noise;
+  case Reduction::Avg:
+    return value + noise;
+  case Reduction::Product:
+    return (carries ? value : 1) * ((mine ^ next) & 1 ? -1 : 1) *
+           (spec.type.isFloat() ? std::exp2(step) : 1);
+  case Reduction::Max:
+    return carries ? value : std::min(value, sample(spec, mine));
+  case Reduction::Min:
+    return carries ? value : std::max(value, sample(spec, mine));
+  }
+  llvm_unreachable("unknown reduction");
+}
+
+Expected<Tensor> mlir::dtensor::makeArgument(const Signature &signature,
+                                             size_t index, int64_t rank,
+                                             uint64_t seed) {
+  const TensorSpec &spec = signature.arguments[index];
+  SmallVector<int64_t> coordinates = coordinatesOf(signature.mesh, rank);
+  Expected<Tensor> piece = spec.allocatePiece(signature.mesh, coordinates);
+  if (!piece)
+    return piece;
+  for (auto [i, position] :
+       enumerate(spec.positionsOf(signature.mesh, coordinates))) {
+    uint64_t key = mix(mix(seed, index), position);
+    Number value = sample(spec, key);
+    // The last axis is completed last, so it is split first.
+    for (size_t axis : reverse(seq(coordinates.size())))
+      if (std::optional<Reduction> reduction = spec.layout.partials[axis])
+        value = termOf(spec, value, *reduction, coordinates[axis],
+                       signature.mesh[axis], mix(key, axis));
+    piece->set(static_cast<int64_t>(i), value);
+  }
+  return piece;
+}

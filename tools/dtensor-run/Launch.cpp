@@ -1,0 +1,143 @@
+//===- Launch.cpp - Running a program on local ranks ----------------------===//
+
+#include "Launch.h"
+
+#include "Inputs.h"
+#include "llvm/ADT/DenseMap.h"
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/ScopeExit.h"
+#include "llvm/ADT/Sequence.h"
+#include "llvm/Support/Errno.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/Process.h"
+#include "llvm/Support/Signals.h"
+#include "llvm/Support/Threading.h"
+
+#include <dlfcn.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+
+using namespace llvm;
+using namespace mlir::dtensor;
+
+static constexpr int64_t maxRanks = 1024;
+
+/// Runs `body(rank)` in a child for each rank, and gives the first failure.
+static Error forkRanks(int64_t size, function_ref<Error(int64_t)> body) {
+  constexpr int64_t messageBytes = 4096;
+  Expected<Tensor> messages =
+      Tensor::allocate(*ElementType::find("i8"), size * messageBytes);
+  if (!messages)
+    return messages.takeError();
+  auto messageOf = [&](int64_t rank) {
+    return reinterpret_cast<char *>(messages->data()) + rank * messageBytes;
+  };
+
+  DenseMap<pid_t, int64_t> running;
+  scope_exit stopTheRest([&] {
+    for (pid_t child : running.keys()) {
+      kill(child, SIGKILL);
+      sys::RetryAfterSignal(-1, waitpid, child, nullptr, 0);
+    }
+  });
+  pid_t parent = getpid();
+  for (int64_t rank : seq(size)) {
+    pid_t child = fork();
+    if (child < 0)
+      return createStringError("cannot start a rank: " + sys::StrError());
+    if (child == 0) {
+      prctl(PR_SET_PDEATHSIG, SIGKILL);
+      if (getppid() != parent)
+        _exit(1);
+      Error error = body(rank);
+      bool failed = static_cast<bool>(error);
+      toString(std::move(error)).copy(messageOf(rank), messageBytes - 1);
+      _exit(failed ? 1 : 0);
+    }
+    running[child] = rank;
+  }
+
+  while (!running.empty()) {
+    int status = 0;
+    pid_t child = sys::RetryAfterSignal(-1, waitpid, -1, &status, 0);
+    if (child < 0)
+      return createStringError("cannot wait for a rank: " + sys::StrError());
+    int64_t rank = running.lookup(child);
+    if (!running.erase(child) || status == 0)
+      continue;
+    if (WIFSIGNALED(status))
+      return createStringError(
+          formatv("rank {0} died: {1}", rank, strsignal(WTERMSIG(status))));
+    return createStringError(formatv("rank {0}: {1}", rank, messageOf(rank)));
+  }
+  return Error::success();
+}
+
+/// Gives this rank its share of the cores, unless the user chose a number.
+static void limitThreads(int64_t numRanks) {
+  void *setThreads = dlsym(RTLD_DEFAULT, "omp_set_num_threads");
+  int64_t share = hardware_concurrency().compute_thread_count() / numRanks;
+  if (setThreads && !sys::Process::GetEnv("OMP_NUM_THREADS"))
+    reinterpret_cast<void (*)(int)>(setThreads)(std::max<int>(share, 1));
+}
+
+Expected<std::vector<Pieces>>
+mlir::dtensor::launch(const DTensorProgram *program, const Signature &signature,
+                      const LaunchOptions &options) {
+  int64_t size = signature.getNumRanks();
+  if (size > maxRanks)
+    return createStringError(
+        formatv("the mesh has {0} ranks, and at most {1} run on one host", size,
+                maxRanks));
+  if (!signature.fallbacks.empty())
+    return createStringError(
+        formatv("the program needs PyTorch for {0}; run it from Python",
+                iterator_range(signature.fallbacks)));
+
+  std::vector<Pieces> results(signature.results.size());
+  for (auto [spec, pieces] : zip_equal(signature.results, results)) {
+    for (int64_t rank : seq(size)) {
+      Expected<Tensor> piece = spec.allocatePiece(
+          signature.mesh, coordinatesOf(signature.mesh, rank));
+      if (!piece)
+        return piece.takeError();
+      fill(piece->getBytes(), options.filler);
+      pieces.push_back(std::move(*piece));
+    }
+  }
+
+  // Ranks that are stopped before they have all met cannot remove this name.
+  std::string id =
+      formatv("run-{0}-{1}", getpid(), sys::Process::GetRandomNumber());
+  std::string name = "/dtensor-" + id;
+  sys::RemoveFileOnSignal("/dev/shm" + name);
+  scope_exit removeName([&] { shm_unlink(name.c_str()); });
+
+  // The end of its process frees what a rank holds.
+  auto runRank = [&](int64_t rank) -> Error {
+    limitThreads(size);
+    DTensorWorld *world = nullptr;
+    DTensorInstance *instance = nullptr;
+    if (dtensorWorldCreate(id.c_str(), size, rank, options.timeoutSeconds,
+                           &world) ||
+        dtensorInstanceCreate(program, world, &instance))
+      return createStringError(Twine(dtensorLastError()));
+
+    std::vector<Tensor> arguments;
+    std::vector<void *> buffers;
+    for (size_t i : seq(signature.arguments.size())) {
+      Expected<Tensor> piece = makeArgument(signature, i, rank, options.seed);
+      if (!piece)
+        return piece.takeError();
+      buffers.push_back(arguments.emplace_back(std::move(*piece)).data());
+    }
+    for (const Pieces &pieces : results)
+      buffers.push_back(pieces[rank].data());
+    if (dtensorInstanceRun(instance, buffers.data(), std::ssize(buffers)))
+      return createStringError(Twine(dtensorLastError()));
+    return Error::success();
+  };
+  if (Error error = forkRanks(size, runRank))
+    return error;
+  return results;
+}

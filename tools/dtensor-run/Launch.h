@@ -1,0 +1,32 @@
+//===- Launch.h - Running a program on local ranks --------------*- C++ -*-===//
+//
+// Each rank is a child process. The first to fail or die ends them all.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_TOOLS_DTENSOR_RUN_LAUNCH_H
+#define DTENSOR_TOOLS_DTENSOR_RUN_LAUNCH_H
+
+#include "Signature.h"
+#include "dtensor/Runtime/Runtime.h"
+
+namespace mlir::dtensor {
+
+/// Every rank's piece of one tensor, in rank order.
+using Pieces = std::vector<Tensor>;
+
+struct LaunchOptions {
+  uint64_t seed;
+  double timeoutSeconds;
+  /// What results hold before the program writes them.
+  std::byte filler;
+};
+
+/// Runs `program` on random arguments, and gives the pieces of each result.
+llvm::Expected<std::vector<Pieces>> launch(const DTensorProgram *program,
+                                           const Signature &signature,
+                                           const LaunchOptions &options);
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_TOOLS_DTENSOR_RUN_LAUNCH_H

@@ -1,0 +1,53 @@
+//===- Signature.h - A program's arguments and results ----------*- C++ -*-===//
+//
+// What the manifest says about the tensors that a program takes and gives.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_TOOLS_DTENSOR_RUN_SIGNATURE_H
+#define DTENSOR_TOOLS_DTENSOR_RUN_SIGNATURE_H
+
+#include "Tensor.h"
+#include "dtensor/Sharding/Layout.h"
+
+#include <string>
+#include <vector>
+
+namespace mlir::dtensor {
+
+struct TensorSpec {
+  int64_t getSize() const;
+
+  llvm::Expected<Tensor>
+  allocatePiece(MeshShape mesh, llvm::ArrayRef<int64_t> coordinates) const;
+
+  /// The row-major position in the whole tensor of each element of the piece at
+  /// `coordinates`.
+  std::vector<int64_t> positionsOf(MeshShape mesh,
+                                   llvm::ArrayRef<int64_t> coordinates) const;
+
+  /// As in "result 1 'logits'".
+  std::string title;
+  ElementType type{};
+  std::vector<int64_t> shape;
+  Layout layout;
+  /// The integers that are valid.
+  Interval range{0, 2};
+};
+
+/// Prints the type and layout, as in `4x8xf32 [shard(1)]`.
+llvm::raw_ostream &operator<<(llvm::raw_ostream &os, const TensorSpec &spec);
+
+struct Signature {
+  static llvm::Expected<Signature> parse(llvm::StringRef manifest);
+
+  int64_t getNumRanks() const;
+
+  std::vector<int64_t> mesh;
+  std::vector<TensorSpec> arguments, results;
+  std::vector<std::string> imports, fallbacks;
+};
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_TOOLS_DTENSOR_RUN_SIGNATURE_H

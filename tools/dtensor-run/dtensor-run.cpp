@@ -1,0 +1,208 @@
+//===- dtensor-run.cpp - Runs a graph or a program on local ranks ---------===//
+
+#include "Results.h"
+
+#include "llvm/ADT/STLExtras.h"
+#include "llvm/BinaryFormat/Magic.h"
+#include "llvm/Support/CommandLine.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FileUtilities.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/Path.h"
+#include "llvm/Support/Program.h"
+#include "llvm/Support/Signals.h"
+#include "llvm/Support/WithColor.h"
+
+using namespace llvm;
+using namespace mlir::dtensor;
+
+static cl::OptionCategory category("dtensor-run options");
+static cl::opt<std::string> inputPath(cl::Positional, cl::Required,
+                                      cl::desc("<graph or program>"),
+                                      cl::cat(category));
+static cl::opt<bool> shouldCheck(
+    "check", cl::desc("Compare every rank's results with the unsharded ones"),
+    cl::cat(category));
+static cl::opt<std::string> referencePath(
+    "reference",
+    cl::desc("Check against this graph, unsharded, or this one-rank program"),
+    cl::value_desc("file"), cl::cat(category));
+static cl::opt<double> tolerance(
+    "tolerance",
+    cl::desc("The relative error allowed (default: by the narrowest float)"),
+    cl::cat(category));
+static cl::opt<bool> allowNaN("allow-nan", cl::desc("Let NaN match NaN"),
+                              cl::cat(category));
+static cl::opt<uint64_t> seed("seed", cl::desc("The seed of the arguments"),
+                              cl::cat(category));
+static cl::opt<double> timeout("timeout",
+                               cl::desc("How long a rank may wait for another"),
+                               cl::value_desc("seconds"), cl::init(300),
+                               cl::cat(category));
+static cl::opt<bool> shouldResolve(
+    "resolve",
+    cl::desc("Only load the program, and list the library of each call"),
+    cl::cat(category));
+
+namespace {
+struct LoadedProgram {
+  std::unique_ptr<DTensorProgram, void (*)(DTensorProgram *)> handle;
+  Signature signature;
+};
+} // namespace
+
+static Expected<LoadedProgram> load(const std::string &path) {
+  DTensorProgram *program = nullptr;
+  if (dtensorProgramLoad(path.c_str(), &program))
+    return createStringError(Twine(dtensorLastError()));
+  LoadedProgram loaded{{program, dtensorProgramDestroy}, {}};
+  if (Error error = Signature::parse(dtensorProgramManifest(program))
+                        .moveInto(loaded.signature))
+    return createFileError(path, std::move(error));
+  return loaded;
+}
+
+static Error compile(StringRef graph, StringRef output, bool unsharded) {
+  SmallString<128> compiler(
+      sys::path::parent_path(sys::fs::getMainExecutable(nullptr, nullptr)));
+  sys::path::append(compiler, "dtensor-compile");
+  SmallVector<StringRef> command{compiler, "-o", output};
+  if (unsharded)
+    command.push_back("--unsharded");
+  command.append({"--", graph});
+  std::string problem;
+  if (sys::ExecuteAndWait(compiler, command, {}, {}, 0, 0, &problem) == 0)
+    return Error::success();
+  return createStringError(formatv(
+      "cannot compile '{0}'{1}", graph,
+      problem.empty() ? "" : ": " + compiler.str().str() + ": " + problem));
+}
+
+static Expected<LoadedProgram> loadOrCompile(const std::string &path,
+                                             bool unsharded) {
+  file_magic magic;
+  if (std::error_code code = identify_magic(path, magic))
+    return createFileError(path, code);
+  if (magic == file_magic::elf_shared_object)
+    return load(path);
+
+  SmallString<128> output;
+  if (std::error_code code =
+          sys::fs::createTemporaryFile("dtensor-run", "so", output))
+    return createStringError("cannot create a temporary file: " +
+                             code.message());
+  FileRemover remover(output);
+  sys::RemoveFileOnSignal(output);
+  if (Error error = compile(path, output, unsharded))
+    return error;
+  return load(std::string(output));
+}
+
+static Error checkSameTypes(ArrayRef<TensorSpec> specs,
+                            ArrayRef<TensorSpec> references, StringRef role) {
+  if (specs.size() != references.size())
+    return createStringError(
+        formatv("the program has {0} {1}, but the reference has {2}",
+                specs.size(), role, references.size()));
+  for (auto [spec, reference] : zip_equal(specs, references))
+    if (spec.type.code != reference.type.code || spec.shape != reference.shape)
+      return createStringError(formatv("{0} is {1}, but {2} in the reference",
+                                       spec.title, spec, reference));
+  return Error::success();
+}
+
+static Expected<std::vector<Pieces>> runReference(const Signature &signature) {
+  Expected<LoadedProgram> program = loadOrCompile(
+      referencePath.empty() ? inputPath : referencePath, /*unsharded=*/true);
+  if (!program)
+    return program.takeError();
+  Signature &reference = program->signature;
+  if (reference.getNumRanks() != 1)
+    return createStringError("a compiled program has no unsharded form; name "
+                             "its graph with --reference");
+  if (Error error = joinErrors(
+          checkSameTypes(signature.arguments, reference.arguments, "arguments"),
+          checkSameTypes(signature.results, reference.results, "results")))
+    return error;
+  for (auto [from, to] : zip_equal(signature.arguments, reference.arguments))
+    to.range = from.range;
+  // Another filler, so that what neither program writes does not match.
+  return launch(program->handle.get(), reference,
+                {seed, timeout, std::byte{0xee}});
+}
+
+static double toleranceFor(const Signature &signature) {
+  if (tolerance.getNumOccurrences() > 0)
+    return tolerance;
+  double coarsest = 0;
+  for (const TensorSpec &spec :
+       concat<const TensorSpec>(signature.arguments, signature.results))
+    coarsest = std::max(coarsest, spec.type.tolerance);
+  return coarsest;
+}
+
+static Error checkResults(const Signature &signature,
+                          ArrayRef<Pieces> results) {
+  Expected<std::vector<Pieces>> expected = runReference(signature);
+  if (!expected)
+    return expected.takeError();
+  Error mismatches = Error::success();
+  double largestError = 0;
+  for (auto [spec, pieces, whole] :
+       zip_equal(signature.results, results, *expected)) {
+    Expected<double> error = check(spec, signature.mesh, pieces, whole.front(),
+                                   {toleranceFor(signature), allowNaN});
+    if (error)
+      largestError = std::max(largestError, *error);
+    else
+      mismatches = joinErrors(std::move(mismatches), error.takeError());
+  }
+  if (!mismatches)
+    outs() << "check passed: " << signature.getNumRanks()
+           << " rank(s) match the unsharded results, largest error "
+           << format("%.2g", largestError) << '\n';
+  return mismatches;
+}
+
+static Error run() {
+  Expected<LoadedProgram> program =
+      loadOrCompile(inputPath, /*unsharded=*/false);
+  if (!program)
+    return program.takeError();
+  const Signature &signature = program->signature;
+  if (shouldResolve) {
+    for (auto [index, name] : enumerate(signature.imports))
+      outs() << name << " => "
+             << dtensorProgramImportLibrary(program->handle.get(), index)
+             << '\n';
+    return Error::success();
+  }
+
+  Expected<std::vector<Pieces>> results = launch(
+      program->handle.get(), signature, {seed, timeout, std::byte{0x7b}});
+  if (!results)
+    return results.takeError();
+  for (auto [spec, pieces] : zip_equal(signature.results, *results)) {
+    outs() << spec.title << ": " << spec << " = ";
+    printElements(outs(), spec, signature.mesh, pieces);
+    outs() << '\n';
+  }
+  outs().flush();
+  if (shouldCheck || !referencePath.empty())
+    return checkResults(signature, *results);
+  return Error::success();
+}
+
+int main(int argc, char **argv) {
+  cl::HideUnrelatedOptions(category);
+  cl::ParseCommandLineOptions(
+      argc, argv,
+      "Runs a graph or a compiled program on random arguments, with a local "
+      "process for each rank of its mesh\n");
+  int status = 0;
+  handleAllErrors(run(), [&](const ErrorInfoBase &error) {
+    WithColor::error(errs(), "dtensor-run") << error.message() << '\n';
+    status = 1;
+  });
+  return status;
+}
