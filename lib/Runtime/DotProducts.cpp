@@ -126,11 +126,19 @@ void dtensor::runtime::dotProducts(int64_t m, int64_t n, int64_t k,
   });
 }
 
-#define DTENSOR_INSTANTIATE(T)                                                 \
-  template void dtensor::runtime::dotProducts(                                 \
-      int64_t, int64_t, int64_t, Rows<const Wide<T>>, Rows<const T>,           \
-      Rows<Wide<T>>, bool)
-DTENSOR_INSTANTIATE(Float16);
-DTENSOR_INSTANTIATE(BFloat16);
-DTENSOR_INSTANTIATE(float);
-DTENSOR_INSTANTIATE(double);
+template void dtensor::runtime::dotProducts(int64_t, int64_t, int64_t,
+                                            Rows<const float>,
+                                            Rows<const Float16>, Rows<float>,
+                                            bool);
+template void dtensor::runtime::dotProducts(int64_t, int64_t, int64_t,
+                                            Rows<const float>,
+                                            Rows<const BFloat16>, Rows<float>,
+                                            bool);
+template void dtensor::runtime::dotProducts(int64_t, int64_t, int64_t,
+                                            Rows<const float>,
+                                            Rows<const float>, Rows<float>,
+                                            bool);
+template void dtensor::runtime::dotProducts(int64_t, int64_t, int64_t,
+                                            Rows<const double>,
+                                            Rows<const double>, Rows<double>,
+                                            bool);

@@ -17,7 +17,7 @@ DTENSOR_INLINE static inline T combine(T x, T y) {
     return keep || std::isnan(x) ? x : y;
   } else if constexpr (std::is_integral_v<T>) {
     // Signed overflow is undefined, and unsigned overflow wraps.
-    auto left = static_cast<uint64_t>(x), right = static_cast<uint64_t>(y);
+    std::make_unsigned_t<T> left = x, right = y;
     return static_cast<T>(Op == ncclProd ? left * right : left + right);
   } else {
     return Op == ncclProd ? x * y : x + y;
