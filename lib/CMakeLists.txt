@@ -1,5 +1,6 @@
 add_subdirectory(Sharding)
 add_subdirectory(Dialect)
+add_subdirectory(Conversion)
 add_subdirectory(Pipelines)
 
 dtensor_library(DTensorInitAll InitAll.cpp LINK DTensorPipelines)

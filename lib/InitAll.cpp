@@ -2,21 +2,28 @@
 
 #include "dtensor/InitAll.h"
 
+#include "dtensor/Conversion/Passes.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "dtensor/Pipelines/Pipelines.h"
+#include "dtensor/Pipelines/Targets.h"
 
 namespace mlir::dtensor {
 
 void registerDialects(DialectRegistry &registry) {
   registry.insert<DTensorDialect, collective::CollectiveDialect,
                   compute::ComputeDialect>();
+  registerBufferizationModels(registry);
 }
 
 void registerPasses() {
   registerShardingPasses();
+  registerBufferPasses();
+  registerCodegenPasses();
   registerPipelines();
+  registerTargetPipelines();
 }
 
 } // namespace mlir::dtensor

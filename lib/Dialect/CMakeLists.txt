@@ -1,4 +1,5 @@
 add_subdirectory(Collective/IR)
 add_subdirectory(Compute/IR)
+add_subdirectory(Compute/Transforms)
 add_subdirectory(DTensor/IR)
 add_subdirectory(DTensor/Transforms)

@@ -1,3 +1,4 @@
 dtensor_library(DTensorPipelines
   Pipelines.cpp
-  LINK DTensorTransforms)
+  Targets.cpp
+  LINK DTensorConversion DTensorTransforms)

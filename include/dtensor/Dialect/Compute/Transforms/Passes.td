@@ -1,0 +1,122 @@
+//===- Passes.td - From tensors to planned buffers ---------*- tablegen -*-===//
+
+#ifndef DTENSOR_DIALECT_COMPUTE_TRANSFORMS_PASSES_TD
+#define DTENSOR_DIALECT_COMPUTE_TRANSFORMS_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+def ResolveSizesPass : Pass<"dtensor-resolve-sizes", "::mlir::func::FuncOp"> {
+  let summary = "Computes every `dim` from the rank's coordinates";
+  let description = [{
+    Afterwards no size depends on a tensor, so a query keeps nothing alive and
+    integer range analysis can bound it. For a piece of 5 rows on 2 ranks:
+
+    ```mlir
+    %n = tensor.dim %piece, %c0 : tensor<?xf32>
+    ```
+    becomes
+    ```mlir
+    %i = collective.coordinate "tp"
+    %n = ... // min(3, 5 - 3 * %i)
+    ```
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::collective::CollectiveDialect"];
+}
+
+def DecomposePass : Pass<"dtensor-decompose", "::mlir::func::FuncOp"> {
+  let summary = "Spells all arithmetic and data movement as `linalg.generic`";
+  let description = [{
+    Named ops, arithmetic on tensors and splats become generics. Concatenation,
+    padding and slice insertion become copies into a slice of the destination,
+    which fusion then merges with their producers:
+
+    ```mlir
+    %y = tensor.insert_slice %x into %t[4] [4] [1]
+    ```
+    becomes
+    ```mlir
+    %slice = tensor.extract_slice %t[4] [4] [1]
+    %copy = linalg.generic ins(%x) outs(%slice)
+    %y = tensor.insert_slice %copy into %t[4] [4] [1]
+    ```
+
+    Each op gets its own copy of an empty or constant init, and reductions of
+    `i16`, which NCCL lacks, are widened.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::collective::CollectiveDialect",
+                           "::mlir::linalg::LinalgDialect",
+                           "::mlir::tensor::TensorDialect"];
+}
+
+def FusePass : Pass<"dtensor-fuse", "::mlir::func::FuncOp"> {
+  let summary = "Merges elementwise generics into their consumers";
+  let description = [{
+    ```mlir
+    %e = linalg.generic ins(%x) { math.exp }
+    %s = linalg.generic ins(%e) outs(%zero) { arith.addf }
+    ```
+    becomes
+    ```mlir
+    %s = linalg.generic ins(%x) outs(%zero) { math.exp, arith.addf }
+    ```
+
+    No arithmetic is done twice. A transpose, broadcast or fill goes into the
+    maps of all its consumers, and only those go into a matrix product. Any other
+    producer goes into its only consumer, unless that broadcasts it, or into a
+    reduction that is its first consumer, which then also stores its value.
+  }];
+}
+
+def BufferizePass : Pass<"dtensor-bufferize", "::mlir::ModuleOp"> {
+  let summary = "Turns tensors into buffers";
+  let description = [{
+    This is One-Shot Bufferize under the rules of a compiled program. Arguments
+    are only read, each result is a dense allocation of its own, and collectives
+    and fallbacks get dense buffers.
+
+    ```mlir
+    %f = collective.all_reduce <sum> %x over ["tp"] : tensor<8xf32> -> tensor<8xf32>
+    %y = collective.wait %f : tensor<8xf32>
+    ```
+    becomes
+    ```mlir
+    %y = memref.alloc() : memref<8xf32>
+    %f = collective.all_reduce <sum> %x into %y over ["tp"] : memref<8xf32> -> memref<8xf32>
+    collective.wait %f keeping(%x, %y : memref<8xf32>, memref<8xf32>) : memref<8xf32>
+    ```
+  }];
+  let dependentDialects = ["::mlir::affine::AffineDialect",
+                           "::mlir::arith::ArithDialect",
+                           "::mlir::bufferization::BufferizationDialect",
+                           "::mlir::collective::CollectiveDialect",
+                           "::mlir::linalg::LinalgDialect",
+                           "::mlir::memref::MemRefDialect"];
+}
+
+def PlanMemoryPass : Pass<"dtensor-plan-memory", "::mlir::func::FuncOp"> {
+  let summary = "Places all temporary buffers in one workspace";
+  let description = [{
+    Buffers that are never live together share bytes. One whose size differs
+    between ranks gets room for the largest.
+
+    ```mlir
+    %a = memref.alloc() : memref<64xf32>
+    %b = memref.alloc() : memref<64xf32>
+    ```
+    becomes
+    ```mlir
+    %workspace = memref.alloc() : memref<512xi8>
+    %a = memref.view %workspace[%c0][] : memref<512xi8> to memref<64xf32>
+    %b = memref.view %workspace[%c256][] : memref<512xi8> to memref<64xf32>
+    ```
+
+    The allocations that remain, the workspace and the results, stand for memory
+    that the program's caller provides.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::memref::MemRefDialect"];
+}
+
+#endif // DTENSOR_DIALECT_COMPUTE_TRANSFORMS_PASSES_TD

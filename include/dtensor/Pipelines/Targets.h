@@ -1,0 +1,22 @@
+//===- Targets.h - From an exported graph to a program ----------*- C++ -*-===//
+//
+// The whole compiler, for each target. Both end in the LLVM dialect.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_PIPELINES_TARGETS_H
+#define DTENSOR_PIPELINES_TARGETS_H
+
+#include "mlir/Pass/PassManager.h"
+
+namespace mlir::dtensor {
+
+/// A `vectorBits` of 0 stands for this CPU's.
+void buildCpuPipeline(OpPassManager &pm, int64_t vectorBits = 0);
+void buildGpuPipeline(OpPassManager &pm, StringRef chip);
+
+void registerTargetPipelines();
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_PIPELINES_TARGETS_H

@@ -1,0 +1,25 @@
+dtensor_library(DTensorConversion
+  CPU/CpuMath.cpp
+  CPU/EmitCpu.cpp
+  CPU/VectorKernel.cpp
+  GPU/AssembleKernels.cpp
+  GPU/CublasLt.cpp
+  GPU/EmitGpu.cpp
+  GPU/ThreadKernel.cpp
+  LowerToLLVM.cpp
+  Program/BodyTranslator.cpp
+  Program/CodeBuilder.cpp
+  Program/HostBuilder.cpp
+  Program/KernelTable.cpp
+  Program/LoopNest.cpp
+  Program/Manifest.cpp
+  Program/MatrixProduct.cpp
+  Program/Nccl.cpp
+  Program/NestBuilder.cpp
+  Program/ProgramEmitter.cpp
+  Program/RowKernels.cpp
+  Program/Views.cpp
+  LINK DTensorComputeTransforms dtensor-cuda-headers)
+target_include_directories(DTensorConversion PRIVATE .)
+set_source_files_properties(GPU/AssembleKernels.cpp PROPERTIES
+  COMPILE_DEFINITIONS DTENSOR_CUDA_ROOT="${DTENSOR_CUDA_ROOT}")

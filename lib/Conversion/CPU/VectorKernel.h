@@ -1,0 +1,23 @@
+//===- VectorKernel.h - A loop nest as vector code --------------*- C++ -*-===//
+//
+// One loop of the nest is spread over the lanes of a vector, with a masked
+// tail. If it is a parallel loop, each lane does its own reductions in order.
+// If it is a reduction, each lane has a partial result, and they are combined
+// at the end.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_CONVERSION_CPU_VECTORKERNEL_H
+#define DTENSOR_LIB_CONVERSION_CPU_VECTORKERNEL_H
+
+#include "Program/NestBuilder.h"
+
+namespace mlir::dtensor {
+
+/// For a CPU whose vector registers have `vectorBits` bits.
+void emitVectorKernel(CodeBuilder &builder, KernelContext &context,
+                      const LoopNest &nest, int64_t vectorBits);
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_LIB_CONVERSION_CPU_VECTORKERNEL_H

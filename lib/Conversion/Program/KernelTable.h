@@ -1,0 +1,37 @@
+//===- KernelTable.h - One function for each distinct kernel ----*- C++ -*-===//
+//
+// A kernel is built as if it could see the host's values, which then become its
+// arguments. The layers of a model differ only in those, so they share kernels.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_KERNELTABLE_H
+#define DTENSOR_LIB_CONVERSION_PROGRAM_KERNELTABLE_H
+
+#include "Program/CodeBuilder.h"
+
+#include <unordered_map>
+
+namespace mlir::dtensor {
+
+struct KernelCall {
+  LLVM::LLVMFuncOp function;
+  /// Kernels are numbered in the order of their first use.
+  int64_t number = 0;
+  Values arguments;
+};
+
+class KernelTable {
+public:
+  /// The kernel that `build` emits. If it is new, it is added to `parent`.
+  KernelCall getOrCreate(Block *parent, Location loc,
+                         function_ref<void(CodeBuilder &)> build);
+
+private:
+  /// By the hash of their bodies.
+  std::unordered_multimap<size_t, std::pair<LLVM::LLVMFuncOp, int64_t>> kernels;
+};
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_LIB_CONVERSION_PROGRAM_KERNELTABLE_H

@@ -1,0 +1,175 @@
+//===- Manifest.cpp - What a program says about itself --------------------===//
+
+#include "Program/Manifest.h"
+
+#include "dtensor/Dialect/DTensor/IR/Locations.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+namespace json = llvm::json;
+
+std::optional<DTensorElementType> dtensor::getAbiType(Type element) {
+  Builder builder(element.getContext());
+  const std::pair<Type, DTensorElementType> types[] = {
+      {builder.getI1Type(), DTENSOR_BOOL},
+      {builder.getI8Type(), DTENSOR_I8},
+      {builder.getI16Type(), DTENSOR_I16},
+      {builder.getI32Type(), DTENSOR_I32},
+      {builder.getI64Type(), DTENSOR_I64},
+      {builder.getF16Type(), DTENSOR_F16},
+      {builder.getBF16Type(), DTENSOR_BF16},
+      {builder.getF32Type(), DTENSOR_F32},
+      {builder.getF64Type(), DTENSOR_F64}};
+  for (auto [type, code] : types)
+    if (type == element)
+      return code;
+  return std::nullopt;
+}
+
+/// An MLIR string may hold any bytes, but JSON is UTF-8.
+static json::Value text(StringRef bytes) {
+  return json::isUTF8(bytes) ? bytes.str() : json::fixUTF8(bytes);
+}
+
+static json::Value describePlacement(const Placement &placement) {
+  if (placement.isReplicate())
+    return json::Object{{"kind", "replicate"}};
+  if (placement.isPartial())
+    return json::Object{{"kind", "partial"},
+                        {"reduction", stringifyReduction(placement.reduction)}};
+  return json::Object{{"kind", "shard"},
+                      {"dim", placement.dim},
+                      {"outer", placement.outer},
+                      {"unit", placement.unit},
+                      {"order", placement.order}};
+}
+
+static FailureOr<json::Object> describeTensor(func::FuncOp function,
+                                              const Twine &which, Type type,
+                                              DictionaryAttr attributes) {
+  auto global =
+      attributes ? attributes.getAs<TypeAttr>(attr_names::global) : nullptr;
+  if (!global)
+    return function.emitError(which)
+           << " of a per-rank function needs a 'dtensor.global'";
+  auto placed = cast<RankedTensorType>(global.getValue());
+  if (getLayoutAttr(placed).getMesh() != getEnclosingMesh(function))
+    return function.emitError(which) << " is on another mesh than its function";
+  auto buffer = dyn_cast<MemRefType>(type);
+  if (!buffer || !buffer.getLayout().isIdentity())
+    return function.emitError(which)
+           << " must be a dense memref; run --dtensor-bufferize first";
+  Type element = placed.getElementType();
+  if (!getAbiType(element))
+    return function.emitError(which)
+           << " has elements of type " << element
+           << ", which a program cannot take or return";
+
+  StringRef name;
+  auto paths = attributes.getAs<ArrayAttr>(attr_names::parameter);
+  if (auto given = attributes.getAs<StringAttr>(attr_names::name))
+    name = given;
+  else if (paths && !paths.empty())
+    name = cast<StringAttr>(paths[0]);
+  std::string dtype;
+  llvm::raw_string_ostream(dtype) << element;
+  json::Object record{
+      {"name", text(name)},
+      {"dtype", element.isInteger(1) ? "bool" : dtype},
+      {"shape", json::Array(placed.getShape())},
+      {"placements", json::Array(llvm::map_range(
+                         getLayoutAttr(placed).getPlacements().getValue(),
+                         describePlacement))}};
+  if (auto range = attributes.getAs<DenseI64ArrayAttr>(attr_names::range))
+    record["range"] = json::Array(range.asArrayRef());
+  if (auto writes = attributes.getAs<IntegerAttr>(attr_names::writes))
+    record["writes"] = writes.getValue().getSExtValue();
+  return record;
+}
+
+Manifest::Manifest(StringRef target, StringRef chip) {
+  set("format", int64_t{DTENSOR_PROGRAM_FORMAT});
+  set("target", text(target));
+  set("chip", text(chip));
+  for (StringRef count : {"workspace_bytes", "constant_bytes", "events"})
+    set(count, 0);
+  for (StringRef list :
+       {"mesh", "arguments", "results", "groups", "imports", "kernels", "sites",
+        "collectives", "fallbacks", "warnings"})
+    set(list, json::Array());
+}
+
+LogicalResult Manifest::describe(func::FuncOp function) {
+  MeshAttr mesh = getEnclosingMesh(function);
+  for (auto [name, size] : llvm::zip_equal(mesh.getNames(), mesh.getShape()))
+    append("mesh", json::Object{{"name", text(name)}, {"size", size}});
+
+  for (auto [index, type] : llvm::enumerate(function.getArgumentTypes())) {
+    FailureOr<json::Object> record =
+        describeTensor(function, "argument " + Twine(index), type,
+                       function.getArgAttrDict(index));
+    if (failed(record))
+      return failure();
+    append("arguments", std::move(*record));
+  }
+  for (auto [index, type] : llvm::enumerate(function.getResultTypes())) {
+    DictionaryAttr attributes = function.getResultAttrDict(index);
+    FailureOr<json::Object> record =
+        describeTensor(function, "result " + Twine(index), type, attributes);
+    if (failed(record))
+      return failure();
+    (*record)["distributed"] = attributes.contains(attr_names::distributed);
+    append("results", std::move(*record));
+  }
+  return success();
+}
+
+void Manifest::set(StringRef key, json::Value value) {
+  root[key.str()] = std::move(value);
+}
+
+int64_t Manifest::append(StringRef key, json::Value value) {
+  json::Array &list = *root.getArray(key);
+  list.push_back(std::move(value));
+  return static_cast<int64_t>(list.size()) - 1;
+}
+
+int64_t Manifest::intern(StringRef key, json::Value value) {
+  json::Array &list = *root.getArray(key);
+  auto known = llvm::find(list, value);
+  return known == list.end() ? append(key, std::move(value))
+                             : known - list.begin();
+}
+
+static json::Object describeOrigin(Location loc) {
+  return json::Object{{"module", text(getModulePath(loc).value_or(""))},
+                      {"source", text(getSourcePosition(loc))}};
+}
+
+int64_t Manifest::addSite(Location loc, StringRef what) {
+  json::Object site = describeOrigin(loc);
+  site["what"] = text(what);
+  return append("sites", std::move(site));
+}
+
+void Manifest::addCollective(collective::StartOpInterface start,
+                             int64_t bytes) {
+  json::Object record = describeOrigin(start.getLoc());
+  record["kind"] = text(start->getName().stripDialect());
+  record["axes"] = json::Array(
+      llvm::map_range(start.getAxes().getAsValueRange<StringAttr>(), text));
+  record["bytes"] = bytes;
+  record["reason"] = text(start.getReason().value_or(""));
+  record["phase"] = "forward";
+  append("collectives", std::move(record));
+}
+
+void Manifest::addFallback(StringRef callee) {
+  append("fallbacks", text(callee));
+}
+
+std::string Manifest::str() const {
+  std::string result;
+  llvm::raw_string_ostream(result) << json::Value(json::Object(root));
+  return result;
+}

@@ -1,0 +1,22 @@
+//===- Nccl.h - Collectives as NCCL calls -----------------------*- C++ -*-===//
+//
+// The one lowering of collectives. A CPU program makes the same calls as a GPU
+// program, and the runtime decides what they resolve to.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_NCCL_H
+#define DTENSOR_LIB_CONVERSION_PROGRAM_NCCL_H
+
+#include "Program/HostBuilder.h"
+
+namespace mlir::dtensor {
+
+/// Enqueues `start`, whose buffers are dense, on `stream`.
+LogicalResult emitNcclCall(HostBuilder &host, Manifest &manifest,
+                           const HostValues &values,
+                           collective::StartOpInterface start, Value stream);
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_LIB_CONVERSION_PROGRAM_NCCL_H

@@ -1,0 +1,86 @@
+//===- ProgramEmitter.h - From a planned function to a program --*- C++ -*-===//
+//
+// Walks the per-rank function once, after memory planning, and emits what
+// ProgramABI.h describes. A target supplies how to run a kernel, multiply
+// matrices and order a collective; everything else is shared.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_PROGRAMEMITTER_H
+#define DTENSOR_LIB_CONVERSION_PROGRAM_PROGRAMEMITTER_H
+
+#include "Program/BodyTranslator.h"
+#include "Program/HostBuilder.h"
+#include "Program/KernelTable.h"
+#include "Program/MatrixProduct.h"
+#include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/Compute/Transforms/Buffers.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+
+namespace mlir::dtensor {
+
+/// The one function of `module`; or a message, if that is not per-rank.
+FailureOr<func::FuncOp> findProgram(ModuleOp module);
+
+class ProgramEmitter : public KernelContext {
+public:
+  ProgramEmitter(func::FuncOp function, StringRef target, StringRef chip);
+
+  /// Replaces the contents of the function's module with the program.
+  LogicalResult run();
+
+  const HostValues &getHostValues() const final { return values; }
+
+protected:
+  using PointBody = function_ref<void(CodeBuilder &, const Position &)>;
+
+  virtual void emitNest(const LoopNest &nest) = 0;
+  /// Runs `body` at each position of `loops`, in any order.
+  virtual void emitPoints(ArrayRef<Loop> loops, size_t numAccesses,
+                          PointBody body) = 0;
+  virtual void emitGemm(const Gemm &gemm) = 0;
+  /// Whether `emitGemm` stores zeros where `k` turns out to be 0.
+  virtual bool handlesEmptyReduction() const = 0;
+  /// Calls `enqueue` with the stream for the collective.
+  virtual LogicalResult
+  emitStart(collective::StartOpInterface start,
+            function_ref<LogicalResult(Value stream)> enqueue) = 0;
+  virtual void emitWait(collective::WaitOp wait) = 0;
+  /// Fails with a message if the host cannot run `op`, which is scalar code.
+  virtual LogicalResult verifyHostAccess(Operation *op) = 0;
+
+  ModuleOp module;
+  Manifest manifest;
+  HostBuilder host;
+  KernelTable kernels;
+
+private:
+  LogicalResult bindArguments();
+  LogicalResult bindAllocation(memref::AllocOp alloc);
+  LogicalResult bindConstant(memref::GetGlobalOp op);
+  LogicalResult emit(Operation *op);
+  LogicalResult emitGeneric(linalg::GenericOp op);
+  /// Emits the fills that have been put off.
+  LogicalResult flushFills();
+  /// The scalar of the last fill that was put off, if it fills an `output`
+  /// that the reduction `op` writes all of.
+  Value peekFill(linalg::GenericOp op, size_t output);
+  LogicalResult emitCollective(collective::StartOpInterface start);
+  LogicalResult emitFallback(compute::FallbackOp op);
+  LogicalResult emitScalar(Operation *op);
+
+  func::FuncOp function;
+  HostValues values;
+  BufferBounds bounds;
+  SymbolTableCollection symbols;
+  /// For each allocation that is a result, its position among the buffers.
+  DenseMap<Operation *, int64_t> resultBuffers;
+  bool hasWorkspace = false;
+  std::string constants;
+  /// Fills that the next op may do along the way, in program order.
+  SmallVector<linalg::GenericOp> pendingFills;
+};
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_LIB_CONVERSION_PROGRAM_PROGRAMEMITTER_H

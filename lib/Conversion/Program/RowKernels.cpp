@@ -1,0 +1,217 @@
+//===- RowKernels.cpp - Code for top_k, scan and scatter ------------------===//
+
+#include "Program/RowKernels.h"
+
+#include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+namespace {
+
+struct Row {
+  Value load(Value index) const { return builder.load(at(index), element); }
+  void store(Value index, Value value) const {
+    builder.store(value, at(index), element);
+  }
+  Value at(Value index) const {
+    return builder.address(start, element, builder.mul(index, stride));
+  }
+
+  CodeBuilder &builder;
+  Type element;
+  Value start, length, stride;
+};
+
+/// Keeps the best k elements so far as a heap in the outputs, with the worst at
+/// the root, and then sorts that in place: n log k steps and no other memory.
+class TopK {
+public:
+  TopK(CodeBuilder &builder, ArrayRef<Row> rows, bool smallest)
+      : builder(builder), input(rows[0]), values(rows[1]), indices(rows[2]),
+        smallest(smallest) {}
+
+  void emit();
+
+private:
+  struct Entry {
+    Value value, index;
+  };
+  Entry get(Value slot) { return {values.load(slot), indices.load(slot)}; }
+  void set(Value slot, Entry entry) {
+    values.store(slot, entry.value);
+    indices.store(slot, entry.index);
+  }
+  Value isGreater(Value a, Value b);
+  Value isBetter(Entry a, Entry b);
+  /// Puts `entry` at or below the free `slot` of a heap of `size`.
+  void siftDown(Value slot, Value size, Entry entry);
+
+  CodeBuilder &builder;
+  const Row &input, &values, &indices;
+  bool smallest;
+};
+
+} // namespace
+
+Value TopK::isGreater(Value a, Value b) {
+  using namespace arith;
+  if (a.getType().isInteger())
+    return CmpIOp::create(builder,
+                          a.getType().isInteger(1) ? CmpIPredicate::ugt
+                                                   : CmpIPredicate::sgt,
+                          a, b);
+  Value greaterOrNan = CmpFOp::create(builder, CmpFPredicate::UGT, a, b);
+  return builder.both(greaterOrNan,
+                      CmpFOp::create(builder, CmpFPredicate::ORD, b, b));
+}
+
+Value TopK::isBetter(Entry a, Entry b) {
+  Value wins = isGreater(a.value, b.value), loses = isGreater(b.value, a.value);
+  if (smallest)
+    std::swap(wins, loses);
+  Value isEarlier = builder.less(a.index, b.index);
+  return builder.either(wins, builder.both(builder.negate(loses), isEarlier));
+}
+
+void TopK::siftDown(Value slot, Value size, Entry entry) {
+  Value one = builder.i64(1);
+  auto descend = [&](OpBuilder &nested, Location, ValueRange state) {
+    OpBuilder::InsertionGuard guard(builder);
+    builder.restoreInsertionPoint(nested.saveInsertionPoint());
+    Value hole = state[0];
+    Value left = builder.add(builder.add(hole, hole), one);
+    Value hasChild = builder.less(left, size);
+    left = builder.select(hasChild, left, hole);
+    Value right = builder.add(left, one);
+    right = builder.select(builder.less(right, size), right, left);
+    Entry leftEntry = get(left);
+    Value worse = builder.select(isBetter(leftEntry, get(right)), right, left);
+    Value sinks = builder.both(hasChild, isBetter(entry, get(worse)));
+    scf::ConditionOp::create(builder, sinks, ValueRange{hole, worse});
+  };
+  auto lift = [&](OpBuilder &nested, Location, ValueRange state) {
+    OpBuilder::InsertionGuard guard(builder);
+    builder.restoreInsertionPoint(nested.saveInsertionPoint());
+    set(state[0], get(state[1]));
+    scf::YieldOp::create(builder, state[1]);
+  };
+  SmallVector<Type> types(2, builder.getI64Type());
+  set(scf::WhileOp::create(builder, types, slot, descend, lift).getResult(0),
+      entry);
+}
+
+void TopK::emit() {
+  Value zero = builder.i64(0), one = builder.i64(1), k = values.length;
+  Value last = builder.sub(k, one);
+  builder.when(builder.less(zero, k), [&] {
+    builder.loop(zero, k, [&](Value count) {
+      Value slot = builder.sub(last, count);
+      Entry entry{input.load(slot), slot};
+      set(slot, entry);
+      siftDown(slot, k, entry);
+    });
+    builder.loop(k, input.length, [&](Value index) {
+      Entry entry{input.load(index), index};
+      builder.when(isBetter(entry, get(zero)),
+                   [&] { siftDown(zero, k, entry); });
+    });
+    builder.loop(zero, last, [&](Value count) {
+      Value end = builder.sub(last, count);
+      Entry entry = get(end);
+      set(end, get(zero));
+      siftDown(zero, end, entry);
+    });
+  });
+}
+
+static arith::AtomicRMWKind getArithKind(Reduction reduction, Type type) {
+  using Kind = arith::AtomicRMWKind;
+  auto choose = [&](Kind boolean, Kind integer, Kind real) {
+    if (type.isInteger(1))
+      return boolean;
+    return type.isInteger() ? integer : real;
+  };
+  if (reduction == Reduction::Product)
+    return choose(Kind::andi, Kind::muli, Kind::mulf);
+  return choose(Kind::ori, Kind::addi, Kind::addf);
+}
+
+static void emitScan(CodeBuilder &builder, const Row &input, const Row &output,
+                     Reduction reduction) {
+  Type type = CodeBuilder::getRegisterType(input.element);
+  arith::AtomicRMWKind kind = getArithKind(reduction, type);
+  Location loc = builder.getLoc();
+  Value identity = arith::getIdentityValue(kind, type, builder, loc);
+  Value zero = builder.i64(0), one = builder.i64(1);
+  builder.loop(zero, input.length, one, identity,
+               [&](Value index, ValueRange state) {
+                 Value total = arith::getReductionOp(
+                     kind, builder, loc, state[0], input.load(index));
+                 output.store(index, builder.roundTo(total, output.element));
+                 return Values{total};
+               });
+}
+
+static void emitScatter(CodeBuilder &builder, KernelContext &context,
+                        compute::ScatterOp op, ArrayRef<Row> rows) {
+  const Row &indices = rows[0], &updates = rows[1], &output = rows[2];
+  builder.loop(builder.i64(0), indices.length, [&](Value index) {
+    Value target = indices.load(index);
+    Value isValid = builder.inRange(target, output.length);
+    context.reportIf(builder, builder.negate(isValid), op,
+                     "scatter index out of range");
+    builder.when(isValid, [&] {
+      Value value = updates.load(index);
+      if (op.getAccumulate())
+        value = builder.roundTo(
+            arith::getReductionOp(getArithKind(Reduction::Sum, value.getType()),
+                                  builder, builder.getLoc(),
+                                  output.load(target), value),
+            output.element);
+      output.store(target, value);
+    });
+  });
+}
+
+static size_t getRowDim(Operation *op) {
+  return TypeSwitch<Operation *, size_t>(op)
+      .Case<compute::TopKOp, compute::ScanOp, compute::ScatterOp>(
+          [](auto rowOp) { return rowOp.getDim(); });
+}
+
+SmallVector<Loop> dtensor::getRowLoops(Operation *op,
+                                       const HostValues &values) {
+  SmallVector<Loop> loops;
+  for (auto [dim, size] :
+       llvm::enumerate(values.getView(op->getOperand(0)).sizes)) {
+    if (dim == getRowDim(op))
+      continue;
+    Loop &loop = loops.emplace_back();
+    loop.extent = size;
+    for (Value operand : op->getOperands())
+      loop.strides.push_back(values.getView(operand).strides[dim]);
+  }
+  return loops;
+}
+
+void dtensor::emitRow(CodeBuilder &builder, KernelContext &context,
+                      Operation *op, const Position &position) {
+  size_t dim = getRowDim(op);
+  SmallVector<Row, 3> rows;
+  for (auto [operand, offset] : llvm::zip_equal(op->getOperands(), position)) {
+    const View &view = context.getHostValues().getView(operand);
+    rows.push_back({builder, view.element,
+                    builder.address(view.pointer, view.element, offset),
+                    builder.i64(view.sizes[dim]),
+                    builder.i64(view.strides[dim])});
+  }
+  if (auto topK = dyn_cast<compute::TopKOp>(op))
+    TopK(builder, rows, topK.getSmallest()).emit();
+  else if (auto scan = dyn_cast<compute::ScanOp>(op))
+    emitScan(builder, rows[0], rows[1], scan.getReduction());
+  else
+    emitScatter(builder, context, cast<compute::ScatterOp>(op), rows);
+}

@@ -1,0 +1,143 @@
+//===- BufferizationModels.cpp - Our ops, for One-Shot Bufferize ----------===//
+
+#include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/Compute/Transforms/Buffers.h"
+#include "dtensor/Dialect/Compute/Transforms/Passes.h"
+#include "mlir/Dialect/Bufferization/IR/DstBufferizableOpInterfaceImpl.h"
+
+using namespace mlir;
+using namespace mlir::bufferization;
+using namespace mlir::dtensor;
+
+static bool isDenseBuffer(Value buffer) {
+  return isDense(cast<MemRefType>(buffer.getType()));
+}
+
+namespace {
+
+/// An op that reads its tensor operands and returns none of them.
+template <typename Model, typename OpT>
+struct ReadingModel : BufferizableOpInterface::ExternalModel<Model, OpT> {
+  bool bufferizesToMemoryRead(Operation *, OpOperand &,
+                              const bufferization::AnalysisState &) const {
+    return true;
+  }
+  bool bufferizesToMemoryWrite(Operation *, OpOperand &,
+                               const bufferization::AnalysisState &) const {
+    return false;
+  }
+  AliasingValueList
+  getAliasingValues(Operation *, OpOperand &,
+                    const bufferization::AnalysisState &) const {
+    return {};
+  }
+};
+
+/// Bufferizes a start together with its wait, as the future's type changes.
+template <typename OpT>
+struct StartModel : ReadingModel<StartModel<OpT>, OpT> {
+  LogicalResult bufferize(Operation *op, RewriterBase &rewriter,
+                          const BufferizationOptions &options,
+                          BufferizationState &state) const {
+    auto start = cast<OpT>(op);
+    auto wait = op->hasOneUse()
+                    ? dyn_cast<collective::WaitOp>(*op->user_begin())
+                    : nullptr;
+    if (!wait || !llvm::is_contained(wait.getKept(), start.getInput()))
+      return op->emitOpError("needs exactly one wait, which keeps its input");
+    FailureOr<Value> buffer =
+        getBuffer(rewriter, start.getInput(), options, state);
+    if (failed(buffer))
+      return failure();
+
+    Location loc = op->getLoc();
+    Value input =
+        isDenseBuffer(*buffer) ? *buffer : copyToDense(rewriter, loc, *buffer);
+    SmallVector<Value> sizes;
+    for (auto [dim, size] :
+         llvm::enumerate(start.getInput().getType().getShape()))
+      if (ShapedType::isDynamic(size))
+        sizes.push_back(memref::DimOp::create(rewriter, loc, input, dim));
+    ShapedType tensor = start.getFuture().getType().getValueType();
+    auto type = MemRefType::get(tensor.getShape(), tensor.getElementType());
+    Value output = memref::AllocOp::create(rewriter, loc, type, sizes);
+    Value future =
+        OpT::create(rewriter, loc, TypeRange{collective::FutureType::get(type)},
+                    ValueRange{input, output}, start.getProperties());
+
+    rewriter.setInsertionPoint(wait);
+    collective::WaitOp::create(rewriter, wait.getLoc(), future,
+                               ValueRange{input, output});
+    replaceOpWithBufferizedValues(rewriter, wait, output);
+    rewriter.eraseOp(op);
+    return success();
+  }
+};
+
+struct WaitModel : ReadingModel<WaitModel, collective::WaitOp> {
+  bool bufferizesToAllocation(Operation *, Value) const { return true; }
+  LogicalResult bufferize(Operation *op, RewriterBase &,
+                          const BufferizationOptions &,
+                          BufferizationState &) const {
+    return op->emitOpError("can only be bufferized with its collective");
+  }
+};
+
+template <typename OpT>
+struct ComputeModel
+    : DstBufferizableOpInterfaceExternalModel<ComputeModel<OpT>, OpT> {
+  bool bufferizesToMemoryRead(Operation *op, OpOperand &operand,
+                              const bufferization::AnalysisState &) const {
+    return isa<compute::ScatterOp>(op) || !cast<OpT>(op).isDpsInit(&operand);
+  }
+
+  LogicalResult bufferize(Operation *op, RewriterBase &rewriter,
+                          const BufferizationOptions &options,
+                          BufferizationState &state) const {
+    Location loc = op->getLoc();
+    SmallVector<Value> buffers, operands;
+    for (OpOperand &operand : op->getOpOperands()) {
+      FailureOr<Value> buffer =
+          getBuffer(rewriter, operand.get(), options, state);
+      if (failed(buffer))
+        return failure();
+      buffers.push_back(*buffer);
+      bool needsCopy = isa<compute::FallbackOp>(op) && !isDenseBuffer(*buffer);
+      operands.push_back(needsCopy ? copyToDense(rewriter, loc, *buffer)
+                                   : *buffer);
+    }
+    OpT::create(rewriter, loc, TypeRange(), operands,
+                cast<OpT>(op).getProperties());
+
+    size_t numResults = op->getNumResults();
+    ArrayRef<Value> results = ArrayRef(buffers).take_back(numResults);
+    for (auto [written, result] :
+         llvm::zip_equal(ArrayRef(operands).take_back(numResults), results))
+      if (written != result)
+        memref::CopyOp::create(rewriter, loc, written, result);
+    replaceOpWithBufferizedValues(rewriter, op, results);
+    return success();
+  }
+};
+
+} // namespace
+
+template <template <typename> class Model, typename... OpTs>
+static void attach(MLIRContext *context) {
+  (OpTs::template attachInterface<Model<OpTs>>(*context), ...);
+}
+
+void dtensor::registerBufferizationModels(DialectRegistry &registry) {
+  registry.addExtension(
+      +[](MLIRContext *context, collective::CollectiveDialect *) {
+        using namespace collective;
+        attach<StartModel, AllReduceOp, AllGatherOp, ReduceScatterOp,
+               AllToAllOp, PermuteOp>(context);
+        WaitOp::attachInterface<WaitModel>(*context);
+      });
+  registry.addExtension(+[](MLIRContext *context, compute::ComputeDialect *) {
+    using namespace compute;
+    attach<ComputeModel, TopKOp, ScanOp, ScatterOp, FallbackOp>(context);
+  });
+}

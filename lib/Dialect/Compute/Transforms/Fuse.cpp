@@ -1,0 +1,179 @@
+//===- Fuse.cpp - Merging elementwise generics into their consumers -------===//
+//
+// Upstream does the rewriting. This decides where it pays, in one sweep.
+//
+//===----------------------------------------------------------------------===//
+
+#include "dtensor/Dialect/Compute/Transforms/Buffers.h"
+#include "dtensor/Dialect/Compute/Transforms/Generics.h"
+#include "dtensor/Dialect/Compute/Transforms/Passes.h"
+#include "mlir/Dialect/Linalg/Transforms/Transforms.h"
+
+namespace mlir::dtensor {
+#define GEN_PASS_DEF_FUSEPASS
+#include "dtensor/Dialect/Compute/Transforms/Passes.h.inc"
+} // namespace mlir::dtensor
+
+using namespace mlir;
+using namespace mlir::dtensor;
+using linalg::GenericOp;
+
+/// Limits on a fused op, which keep this pass linear and a kernel's pointers
+/// mostly in registers.
+static constexpr size_t maxBodyOps = 128;
+static constexpr size_t maxOperands = 24;
+
+/// The loops that step through `operand`.
+static llvm::SmallBitVector getLoopsOf(GenericOp op, OpOperand *operand) {
+  return ~getUnusedDimsBitVector(op.getMatchingIndexingMap(operand));
+}
+
+/// The loops of `op` that may run more than once.
+static llvm::SmallBitVector getRepeatingLoops(GenericOp op) {
+  llvm::SmallBitVector loops(op.getNumLoops());
+  for (auto [loop, extent] : llvm::enumerate(op.getStaticLoopRanges()))
+    loops[loop] = extent != 1;
+  return loops;
+}
+
+static bool isMatrixProduct(GenericOp op) {
+  return isMultiplyAdd(op) && op.getNumReductionLoops() > 0 &&
+         getLoopsOf(op, op.getDpsInputOperand(0)) !=
+             getLoopsOf(op, op.getDpsInputOperand(1));
+}
+
+/// Whether a GEMM library could read the operand `use` of a matrix product
+/// straight from the input of `move`, a transpose or a broadcast.
+static bool suitsMatrixProduct(GenericOp move, OpOperand *use) {
+  if (move.getNumDpsInputs() != 1 || getFillValue(move))
+    return false;
+  auto product = cast<GenericOp>(use->getOwner());
+  OpOperand *source = move.getDpsInputOperand(0);
+  AffineMap map =
+      move.getMatchingIndexingMap(source)
+          .compose(inversePermutation(move.getIndexingMapsArray().back()))
+          .compose(product.getMatchingIndexingMap(use));
+  if (!map.isProjectedPermutation(/*allowZeroInResults=*/true))
+    return false;
+
+  llvm::SmallBitVector repeating = getRepeatingLoops(product);
+  llvm::SmallBitVector inResult =
+      getLoopsOf(product, product.getDpsInitOperand(0));
+  if ((repeating & ~inResult & getUnusedDimsBitVector(map)).any())
+    return false;
+  // The elements that are next to each other must not be in different batches.
+  llvm::SmallBitVector batch =
+      inResult & getLoopsOf(product, product.getDpsInputOperand(
+                                         1 - use->getOperandNumber()));
+  for (AffineExpr expr : llvm::reverse(map.getResults()))
+    if (auto loop = dyn_cast<AffineDimExpr>(expr);
+        loop && repeating[loop.getPosition()])
+      return !batch[loop.getPosition()];
+  return true;
+}
+
+namespace {
+enum class Fusion : uint8_t {
+  None,
+  /// The consumer computes the value for itself.
+  Recompute,
+  /// The consumer computes the value, and stores it for later users.
+  Share,
+};
+} // namespace
+
+static Fusion chooseFusion(OpOperand *use) {
+  auto consumer = cast<GenericOp>(use->getOwner());
+  auto producer = use->get().getDefiningOp<GenericOp>();
+  if (!producer || producer.getNumResults() != 1 ||
+      producer.payloadUsesValueFromOperand(producer.getDpsInitOperand(0)) ||
+      !linalg::areElementwiseOpsFusable(use))
+    return Fusion::None;
+
+  if (llvm::hasSingleElement(*producer.getBody()))
+    return !isMatrixProduct(consumer) || suitsMatrixProduct(producer, use)
+               ? Fusion::Recompute
+               : Fusion::None;
+
+  bool isBroadcast =
+      (getRepeatingLoops(consumer) & ~getLoopsOf(consumer, use)).any();
+  if (isBroadcast || isMatrixProduct(consumer) ||
+      producer->getNumOperands() + consumer->getNumOperands() > maxOperands ||
+      producer.getBody()->getOperations().size() +
+              consumer.getBody()->getOperations().size() >
+          maxBodyOps)
+    return Fusion::None;
+  if (producer->hasOneUse())
+    return Fusion::Recompute;
+
+  bool isFirstUse = llvm::all_of(producer->getUses(), [&](OpOperand &other) {
+    return &other == use ||
+           consumer->isBeforeInBlock(
+               consumer->getBlock()->findAncestorOpInBlock(*other.getOwner()));
+  });
+  return isFirstUse && consumer.getNumReductionLoops() > 0 &&
+                 consumer.getMatchingIndexingMap(use).isPermutation()
+             ? Fusion::Share
+             : Fusion::None;
+}
+
+/// Returns the op that replaces the owner of `use`, or null if nothing changed.
+static GenericOp fuse(RewriterBase &rewriter, OpOperand *use, Fusion fusion) {
+  auto consumer = cast<GenericOp>(use->getOwner());
+  auto original = use->get().getDefiningOp<GenericOp>();
+  rewriter.setInsertionPoint(consumer);
+  // Upstream keeps the result of a producer that has other users.
+  GenericOp producer = original;
+  if (fusion == Fusion::Recompute) {
+    producer = cast<GenericOp>(rewriter.clone(*original));
+    use->set(producer.getResult(0));
+  }
+
+  // It also keeps one whose shape is all that gives a loop its extent.
+  FailureOr<linalg::ElementwiseOpFusionResult> fused = failure();
+  if (fusion == Fusion::Share ||
+      linalg::getPreservedProducerResults(producer, consumer, use).empty())
+    fused = linalg::fuseElementwiseOps(rewriter, use);
+  if (succeeded(fused)) {
+    for (auto [from, to] : fused->replacements)
+      rewriter.replaceAllUsesWith(from, to);
+    rewriter.eraseOp(consumer);
+  } else {
+    use->set(original.getResult(0));
+  }
+  if (producer != original)
+    rewriter.eraseOp(producer);
+  if (original->use_empty())
+    rewriter.eraseOp(original);
+  return succeeded(fused) ? cast<GenericOp>(fused->fusedOp) : nullptr;
+}
+
+/// Fuses one producer into `op`, and returns the new op; or null.
+static GenericOp fuseOneProducer(RewriterBase &rewriter, GenericOp op) {
+  // Once `x * x` has a single operand, x may have a single use.
+  rewriter.setInsertionPoint(op);
+  if (!isMatrixProduct(op))
+    op = linalg::deduplicateOperandsAndRemoveDeadResults(
+             rewriter, op, /*removeOutputs=*/false)
+             .value_or(op);
+  for (OpOperand *use : op.getDpsInputOperands())
+    if (Fusion fusion = chooseFusion(use); fusion != Fusion::None)
+      if (GenericOp fused = fuse(rewriter, use, fusion))
+        return fused;
+  return nullptr;
+}
+
+namespace {
+struct Fuse : dtensor::impl::FusePassBase<Fuse> {
+  void runOnOperation() override {
+    func::FuncOp function = getOperation();
+    if (failed(verifyStraightLine(function)))
+      return signalPassFailure();
+    IRRewriter rewriter(&getContext());
+    for (GenericOp op : llvm::to_vector(function.getOps<GenericOp>()))
+      while (op && op.hasPureTensorSemantics())
+        op = fuseOneProducer(rewriter, op);
+    eraseDeadOps(function);
+  }
+};
+} // namespace

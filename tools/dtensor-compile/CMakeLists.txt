@@ -1,0 +1,8 @@
+add_executable(dtensor-compile
+  dtensor-compile.cpp
+  Link.cpp
+  ObjectFile.cpp)
+target_link_libraries(dtensor-compile PRIVATE DTensorInitAll ${CMAKE_DL_LIBS})
+target_compile_definitions(dtensor-compile PRIVATE
+  DTENSOR_LLVM_TOOLS_DIR="${LLVM_TOOLS_BINARY_DIR}")
+target_compile_options(dtensor-compile PRIVATE $<$<CONFIG:Release>:-O1>)

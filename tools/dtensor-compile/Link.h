@@ -1,0 +1,16 @@
+//===- Link.h - From an object file to a program ----------------*- C++ -*-===//
+
+#ifndef DTENSOR_TOOLS_COMPILE_LINK_H
+#define DTENSOR_TOOLS_COMPILE_LINK_H
+
+#include "llvm/Support/Error.h"
+
+namespace mlir::dtensor {
+
+/// Links `object` into a shared object at `path`, which appears whole or not at
+/// all. The linker is $DTENSOR_LINKER, or else ld.lld.
+llvm::Error linkProgram(llvm::StringRef object, llvm::StringRef path);
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_TOOLS_COMPILE_LINK_H

@@ -1,0 +1,123 @@
+//===- ObjectFile.cpp - From LLVM IR to machine code ----------------------===//
+
+#include "ObjectFile.h"
+
+#include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/LegacyPassManager.h"
+#include "llvm/MC/TargetRegistry.h"
+#include "llvm/Passes/PassBuilder.h"
+#include "llvm/Support/TargetSelect.h"
+#include "llvm/Target/TargetMachine.h"
+#include "llvm/TargetParser/Host.h"
+#include "llvm/TargetParser/SubtargetFeature.h"
+
+using namespace llvm;
+
+/// Kernels arrive vectorized, and only need cleaning up. -O2 would take several
+/// times as long.
+static constexpr StringLiteral kernelPasses =
+    "early-cse,instcombine<no-verify-fixpoint>,simplifycfg,"
+    "loop-mssa(loop-rotate,licm),early-cse,simplifycfg";
+
+static void replaceManifest(GlobalVariable *old, const json::Value &manifest) {
+  Constant *text = ConstantDataArray::getString(old->getContext(),
+                                                formatv("{0}", manifest).str());
+  old->replaceInitializer(text);
+}
+
+static void callThroughTable(Module &program, const json::Array &imports) {
+  PointerType *pointer = PointerType::getUnqual(program.getContext());
+  ArrayType *type = ArrayType::get(pointer, imports.size());
+  auto *table =
+      cast<GlobalVariable>(program.getOrInsertGlobal("dtensor_imports", type));
+  table->setInitializer(Constant::getNullValue(type));
+  table->setVisibility(GlobalValue::ProtectedVisibility);
+  for (auto [slot, name] : enumerate(imports)) {
+    Function *import = program.getFunction(name.getAsString().value_or(""));
+    for (User *user : make_early_inc_range(import->users())) {
+      auto *call = cast<CallInst>(user);
+      IRBuilder<> builder(call);
+      call->setCalledOperand(builder.CreateLoad(
+          pointer, builder.CreateConstGEP1_64(pointer, table, slot)));
+    }
+    import->eraseFromParent();
+  }
+}
+
+static Expected<std::unique_ptr<TargetMachine>> createMachine(bool forThisCpu) {
+  InitializeNativeTarget();
+  InitializeNativeTargetAsmPrinter();
+  Triple triple(sys::getProcessTriple());
+  std::string error;
+  const Target *target = TargetRegistry::lookupTarget(triple, error);
+  if (!target)
+    return createStringError(error);
+  SubtargetFeatures features;
+  if (forThisCpu)
+    for (const auto &feature : sys::getHostCPUFeatures())
+      features.AddFeature(feature.getKey(), feature.getValue());
+  return std::unique_ptr<TargetMachine>(target->createTargetMachine(
+      triple, forThisCpu ? sys::getHostCPUName() : "", features.getString(),
+      TargetOptions(), Reloc::PIC_));
+}
+
+static Error optimize(Module &program, TargetMachine &machine) {
+  LoopAnalysisManager loops;
+  FunctionAnalysisManager functions;
+  CGSCCAnalysisManager components;
+  ModuleAnalysisManager modules;
+  PassBuilder builder(&machine);
+  builder.registerModuleAnalyses(modules);
+  builder.registerCGSCCAnalyses(components);
+  builder.registerFunctionAnalyses(functions);
+  builder.registerLoopAnalyses(loops);
+  builder.crossRegisterProxies(loops, functions, components, modules);
+  FunctionPassManager passes;
+  if (Error error = builder.parsePassPipeline(passes, kernelPasses))
+    return error;
+
+  for (Function &function : program) {
+    if (function.isDeclaration())
+      continue;
+    function.setDoesNotThrow();
+    if (function.hasInternalLinkage()) {
+      passes.run(function, functions);
+      continue;
+    }
+    // The entry point is a long list of calls. Optimizing it gains nothing, and
+    // takes more than linear time.
+    function.addFnAttr(Attribute::NoInline);
+    function.addFnAttr(Attribute::OptimizeNone);
+  }
+  return Error::success();
+}
+
+Expected<SmallString<0>> mlir::dtensor::emitObjectFile(Module &program,
+                                                       json::Array warnings) {
+  GlobalVariable *text = program.getNamedGlobal("dtensor_manifest");
+  Expected<json::Value> parsed = json::parse(
+      cast<ConstantDataArray>(text->getInitializer())->getAsCString());
+  if (!parsed)
+    return parsed.takeError();
+  json::Object &manifest = *parsed->getAsObject();
+  manifest["warnings"] = std::move(warnings);
+  replaceManifest(text, *parsed);
+
+  auto machine = createMachine(manifest.getString("target") == "cpu");
+  if (!machine)
+    return machine.takeError();
+  program.setTargetTriple((*machine)->getTargetTriple());
+  program.setDataLayout((*machine)->createDataLayout());
+  callThroughTable(program, *manifest.getArray("imports"));
+  if (Error error = optimize(program, **machine))
+    return error;
+
+  SmallString<0> object;
+  raw_svector_ostream stream(object);
+  legacy::PassManager codegen;
+  if ((*machine)->addPassesToEmitFile(codegen, stream, nullptr,
+                                      CodeGenFileType::ObjectFile))
+    return createStringError("LLVM cannot write object files for this machine");
+  codegen.run(program);
+  return object;
+}

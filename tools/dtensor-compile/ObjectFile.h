@@ -1,0 +1,19 @@
+//===- ObjectFile.h - From LLVM IR to machine code --------------*- C++ -*-===//
+
+#ifndef DTENSOR_TOOLS_COMPILE_OBJECTFILE_H
+#define DTENSOR_TOOLS_COMPILE_OBJECTFILE_H
+
+#include "llvm/IR/Module.h"
+#include "llvm/Support/JSON.h"
+
+namespace mlir::dtensor {
+
+/// Compiles the result of a target's pipeline, with `warnings` in its manifest
+/// and with its imports called through `dtensor_imports`. The code is for this
+/// CPU if it has kernels to run, and for any of its family if a GPU runs them.
+llvm::Expected<llvm::SmallString<0>> emitObjectFile(llvm::Module &program,
+                                                    llvm::json::Array warnings);
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_TOOLS_COMPILE_OBJECTFILE_H

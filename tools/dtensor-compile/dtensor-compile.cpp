@@ -1,0 +1,154 @@
+//===- dtensor-compile.cpp - From an exported graph to a program ----------===//
+
+#include "Link.h"
+#include "ObjectFile.h"
+#include "dtensor/Conversion/Passes.h"
+#include "dtensor/Dialect/DTensor/IR/Locations.h"
+#include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/InitAll.h"
+#include "dtensor/Pipelines/Targets.h"
+#include "mlir/InitAllDialects.h"
+#include "mlir/InitAllExtensions.h"
+#include "mlir/Parser/Parser.h"
+#include "mlir/Support/FileUtilities.h"
+#include "mlir/Support/Timing.h"
+#include "mlir/Target/LLVMIR/Dialect/All.h"
+#include "mlir/Target/LLVMIR/Export.h"
+#include "llvm/Support/CommandLine.h"
+#include "llvm/Support/InitLLVM.h"
+#include "llvm/Support/SourceMgr.h"
+#include "llvm/Support/WithColor.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+namespace cl = llvm::cl;
+
+namespace {
+enum class Target : uint8_t { Cpu, Gpu };
+
+struct Options {
+  cl::OptionCategory category{"Options"};
+  cl::opt<std::string> input{cl::Positional, cl::desc("<graph.mlir>"),
+                             cl::Required, cl::cat(category)};
+  cl::opt<std::string> output{"o", cl::desc("The program to write"),
+                              cl::value_desc("file"), cl::Required,
+                              cl::cat(category)};
+  cl::opt<Target> target{
+      "target", cl::desc("What runs the program"),
+      cl::values(clEnumValN(Target::Cpu, "cpu", "This CPU (the default)"),
+                 clEnumValN(Target::Gpu, "gpu", "An NVIDIA GPU")),
+      cl::init(Target::Cpu), cl::cat(category)};
+  cl::opt<std::string> chip{
+      "chip", cl::desc("The GPU's architecture; sm_90 by default"),
+      cl::init(EmitGpuPassOptions().chip), cl::cat(category)};
+  cl::opt<int64_t> vectorBits{
+      "vector-bits",
+      cl::desc("The width of the CPU's vectors: 128, 256 or 512"),
+      cl::cat(category)};
+  cl::opt<bool> unsharded{"unsharded",
+                          cl::desc("Ignore the plan and all layouts"),
+                          cl::cat(category)};
+};
+} // namespace
+
+static LogicalResult fail(const Twine &message) {
+  llvm::WithColor::error(llvm::errs(), "dtensor-compile") << message << "\n";
+  return failure();
+}
+
+static llvm::json::Object describeWarning(Diagnostic &warning) {
+  auto text = [](const std::string &bytes) {
+    return llvm::json::isUTF8(bytes) ? bytes : llvm::json::fixUTF8(bytes);
+  };
+  std::string message = warning.str();
+  for (Diagnostic &note : warning.getNotes())
+    message += "\nnote: " + note.str();
+  return llvm::json::Object{
+      {"message", text(message)},
+      {"source", text(getSourcePosition(warning.getLocation()))}};
+}
+
+static LogicalResult lower(ModuleOp module, const Options &options,
+                           TimingScope &timing) {
+  PassManager pm(module.getContext());
+  if (failed(applyPassManagerCLOptions(pm)))
+    return failure();
+  pm.enableTiming(timing);
+  if (options.unsharded)
+    pm.addPass(createStripPlanPass());
+  if (options.target == Target::Cpu)
+    buildCpuPipeline(pm, options.vectorBits);
+  else
+    buildGpuPipeline(pm, options.chip);
+  return pm.run(module);
+}
+
+static LogicalResult compile(const Options &options) {
+  if (options.target == Target::Cpu && options.chip.getNumOccurrences() > 0)
+    return fail("--chip needs --target=gpu");
+  if (options.target == Target::Gpu &&
+      options.vectorBits.getNumOccurrences() > 0)
+    return fail("--vector-bits needs --target=cpu");
+  std::string error;
+  std::unique_ptr<llvm::MemoryBuffer> input =
+      openInputFile(options.input, &error);
+  if (!input)
+    return fail(error);
+
+  DialectRegistry registry;
+  registerAllDialects(registry);
+  registerAllExtensions(registry);
+  registerAllToLLVMIRTranslations(registry);
+  registerDialects(registry);
+  // Every rank of a job may be compiling, each on the cores that it was given.
+  MLIRContext context(registry, MLIRContext::Threading::DISABLED);
+  context.printOpOnDiagnostic(false);
+
+  llvm::SourceMgr sources;
+  sources.AddNewSourceBuffer(std::move(input), llvm::SMLoc());
+  SourceMgrDiagnosticHandler printer(sources, &context);
+  llvm::json::Array warnings;
+  ScopedDiagnosticHandler collector(&context, [&](Diagnostic &diagnostic) {
+    if (diagnostic.getSeverity() == DiagnosticSeverity::Warning)
+      warnings.push_back(describeWarning(diagnostic));
+    return failure(); // On to the printer.
+  });
+
+  DefaultTimingManager timer;
+  applyDefaultTimingManagerCLOptions(timer);
+  TimingScope timing = timer.getRootScope();
+  TimingScope step = timing.nest("Parse");
+  OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
+  step.stop();
+  if (!module || failed(lower(*module, options, timing)))
+    return failure();
+
+  step = timing.nest("LLVM");
+  llvm::LLVMContext llvmContext;
+  std::unique_ptr<llvm::Module> program =
+      translateModuleToLLVMIR(*module, llvmContext);
+  if (!program)
+    return failure();
+  llvm::Expected<llvm::SmallString<0>> object =
+      emitObjectFile(*program, std::move(warnings));
+  if (!object)
+    return fail(toString(object.takeError()));
+
+  step = timing.nest("Link");
+  if (llvm::Error linkError = linkProgram(*object, options.output))
+    return fail(toString(std::move(linkError)));
+  return success();
+}
+
+int main(int argc, char **argv) {
+  llvm::InitLLVM init(argc, argv);
+  Options options;
+  registerAsmPrinterCLOptions();
+  registerPassManagerCLOptions();
+  registerDefaultTimingManagerCLOptions();
+  cl::HideUnrelatedOptions(options.category);
+  cl::ParseCommandLineOptions(
+      argc, argv,
+      "Compiles an exported graph into one program for all ranks\n");
+  return failed(compile(options)) ? EXIT_FAILURE : EXIT_SUCCESS;
+}
