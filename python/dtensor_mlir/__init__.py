@@ -11,10 +11,14 @@ from torch.distributed.tensor.parallel import (
 
 from .errors import Error, PlanWarning
 from .exporting import Exported, export
+from .functions import compile, explain, local_map, redistribute
+from .regions import parallelize_module
+from .report import Collective, Report
 from .styles import Boundary, Leaf, NoParallel
 
 __all__ = [
     "Boundary",
+    "Collective",
     "ColwiseParallel",
     "Error",
     "Exported",
@@ -24,7 +28,13 @@ __all__ = [
     "PrepareModuleInput",
     "PrepareModuleInputOutput",
     "PrepareModuleOutput",
+    "Report",
     "RowwiseParallel",
     "SequenceParallel",
+    "compile",
+    "explain",
     "export",
+    "local_map",
+    "parallelize_module",
+    "redistribute",
 ]

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from . import plans
 from .capture.trace import Trace
+from .errors import Error
 from .layouts import Mesh
 
 
@@ -35,7 +36,7 @@ class _FirstRank:
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self.coordinates = mesh, (0,) * len(mesh.shape)
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: Any, topic: str) -> list[Any]:
         return [value for _ in self.mesh.coordinates()]
 
 
@@ -56,8 +57,10 @@ def export(
     ranks = _FirstRank(Mesh.of(mesh))
     rules: dict[nn.Module, list[plans.Rule]] = {}
     root = model if isinstance(model, nn.Module) else None
-    if plan is not None:
-        for module, rule in plans.resolve(model, plan, ranks.mesh):
+    if not callable(model) or (root is None and plan is not None):
+        raise Error(f"dtm.export takes a module, or a function with no plan, not {model!r}")
+    if root is not None:
+        for module, rule in plans.resolve(root, plan, ranks.mesh):
             rules.setdefault(module, []).append(rule)
     args = args if isinstance(args, tuple | list) else (args,)
     trace = Trace(ranks, strict, exported=True, rules=rules)

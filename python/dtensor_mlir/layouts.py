@@ -77,6 +77,11 @@ def spell(layout: Layout) -> str:
     return f"[{', '.join(map(str, layout))}]"
 
 
+def normalized(layout: Layout, rank: int) -> Layout:
+    """`layout` with no negative dimension, for a tensor that it fits."""
+    return tuple(place._replace(dim=place.dim % max(rank, 1)) for place in layout)
+
+
 def is_replicated(layout: Layout) -> bool:
     return all(place.kind == "replicate" for place in layout)
 
@@ -201,6 +206,14 @@ def _blocks(layout: Layout, dim: int, size: int, mesh: Mesh, at: Shape) -> tuple
 def piece_shape(shape: Sequence[int], layout: Layout, mesh: Mesh, at: Shape) -> Shape:
     splits = (_blocks(layout, dim, size, mesh, at) for dim, size in enumerate(shape))
     return tuple(outer * len(held) * unit for (outer, _, unit), held in splits)
+
+
+def local_sizes(shape: Sequence[int], layout: Layout, mesh: Mesh) -> list[int | None]:
+    """The sizes that all pieces have, and None where they differ."""
+    # The first rank has the largest piece, and the last the smallest.
+    ends = (0,) * len(mesh.shape), tuple(size - 1 for size in mesh.shape)
+    first, last = (piece_shape(shape, layout, mesh, at) for at in ends)
+    return [a if a == b else None for a, b in zip(first, last, strict=True)]
 
 
 def piece_of(whole: torch.Tensor, layout: Layout, mesh: Mesh, at: Shape) -> torch.Tensor:

@@ -112,7 +112,7 @@ def make_wrapper(
     cls: type[_T], shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype
 ) -> _T:
     """A CPU tensor with no data."""
-    return torch.Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+    return torch.Tensor._make_wrapper_subclass(
         cls, shape, strides=strides, storage_offset=offset, dtype=dtype, device=torch.device("cpu")
     )
 
@@ -149,6 +149,11 @@ class _Whole(torch.autograd.Function):
     def forward(ctx: Any, call: Callable[[], torch.Tensor], *operands: Any) -> torch.Tensor:
         with torch._C._AutoDispatchBelowAutograd():
             return call()
+
+
+def depending(result: _T, *operands: Any) -> _T:
+    """`result`, which requires grad if one of `operands` does."""
+    return _Whole.apply(lambda: result, *operands)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager
@@ -206,4 +211,9 @@ def not_tracing() -> Iterator[None]:
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:
     """Makes `isinstance(tensor, nn.Parameter)` hold for a subclass."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Grows with each in-place write, unless the tensor was made in inference mode."""
+    return 0 if tensor.is_inference() else int(tensor._version)

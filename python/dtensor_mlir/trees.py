@@ -30,7 +30,7 @@ class Node(NamedTuple):
 
 
 def _split_object(value: Any, keys: list[str]) -> Node:
-    kind = type(value)
+    kind: Any = type(value)
 
     def rebuild(children: list[Any]) -> Any:
         result = kind.__new__(kind)
@@ -159,7 +159,7 @@ class _Identity:
 
 def _fingerprint(value: Any, depth: int = 4) -> Hashable:
     """Stands for an object that a graph is specialized on, and changes when it does."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _ATOMS or isinstance(value, enum.Enum):
         return kind, value
     if isinstance(value, float | complex | slice):
@@ -184,4 +184,5 @@ def structure(value: Any, tensors: list[torch.Tensor]) -> Hashable:
     if (node := split(value)) is None:
         return _fingerprint(value)
     children = [structure(child, tensors) for child in node.children]
-    return type(value), tuple(node.keys), node.context, *children
+    kind: Any = type(value)
+    return kind, tuple(node.keys), node.context, *children

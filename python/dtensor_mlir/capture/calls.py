@@ -56,7 +56,7 @@ def _covers(name: str, leaf: str) -> bool:
 
 @dataclass
 class _Side:
-    """A rule's settings for the inputs or the outputs, by the names that calls turned out to have."""
+    """A rule's settings for the inputs or the outputs, by the names that its calls have."""
 
     every: Setting | None
     named: dict[str, Setting] = field(default_factory=dict)
@@ -142,6 +142,7 @@ class Calls:
                 crossed[id(tensor), settings] = alias = self._trace.dispatcher.alias(tensor, value)
                 if not settings:
                     alias.straight_from = tensor.straight_from
+                    alias.known_layout = tensor.known_layout
                 elif settings[0].declared is not None:
                     self._trace.claim(tensor, settings[0].declared, f"{name!r} of {path!r}")
             result.append(crossed[id(tensor), settings])

@@ -32,7 +32,7 @@ def _tensors(value: Any) -> list[Any]:
 
 class Dispatcher(torch_internals.TorchDispatchMode):
     def __init__(self, trace: "Trace") -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.trace, self.graph = trace, trace.graph
         self._inferred: dict[Hashable, tuple[Callable[..., Any], list[Geometry]]] = {}
         self._decomposing = False
@@ -82,9 +82,9 @@ class Dispatcher(torch_internals.TorchDispatchMode):
     def _infer(self, op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Any, list[Geometry]]:
         """A template of what `op` returns, and its tensors' geometry. PyTorch checks the call."""
         tensors: list[torch.Tensor] = []
-        key = op, trees.structure((args, kwargs), tensors), *map(Geometry.of, tensors)
+        key = op, trees.structure((args, kwargs), tensors), tuple(map(Geometry.of, tensors))
         if key not in self._inferred:
-            result = self._try_out(op, args, kwargs, key[2:])
+            result = self._try_out(op, args, kwargs, key[2])
             self._inferred[key] = trees.template(result), list(map(Geometry.of, _tensors(result)))
         return self._inferred[key]
 
@@ -276,5 +276,5 @@ class Dispatcher(torch_internals.TorchDispatchMode):
     def _rebind(self, target: Traced, other: Traced) -> None:
         if any(target.cell is argument.cell for argument in self.trace.arguments):
             raise error_here("compiled code cannot reshape its caller's tensor in place")
-        torch_internals.restride(target, Geometry.of(other).on("meta"))
+        torch_internals.restride(target, other)
         target.cell, target.straight_from = other.cell, None

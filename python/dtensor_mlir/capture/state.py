@@ -24,7 +24,6 @@ class State:
         self.snapshots: list[tuple[Table, Table]] = []
         self._tables: list[tuple[str, Table, Table]] = []
         self._stand_ins: dict[tuple[int, str], Any] = {}
-        self.slots: list[Slot] = []
 
     def adopt(self, root: nn.Module, path: str | None = None) -> None:
         """Makes arguments of the tensors in and below `root`, which any code may have called."""
@@ -49,7 +48,6 @@ class State:
                 self.snapshots += copies
                 self._tables += [(below, *copy) for copy in copies[:3]]
         for name, slot, tensor, is_parameter in tensors:
-            self.slots.append(slot)
             self.stand_in(*slot, self._trace.state_tensor(tensor, name, slot, is_parameter))
 
     def stand_in(self, table: Table, key: str, value: Any) -> None:

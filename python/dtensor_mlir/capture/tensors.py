@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement
 
-from .. import torch_internals
+from .. import layouts, torch_internals
 from ..errors import Error, Source, error_here
 from ..ir.graph import TensorType
-from ..layouts import Placements, Shape
+from ..layouts import Layout, Placements, Shape
 from .cells import Cell
 
 if TYPE_CHECKING:
@@ -67,6 +68,8 @@ class Traced(torch.Tensor):
     source: Source
     # The caller's argument that this is, until it crosses a boundary that says anything of it.
     straight_from: int | None = None
+    # Layouts are chosen after tracing, but those of arguments and requests are given.
+    known_layout: Layout | None = None
 
     __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
 
@@ -78,9 +81,7 @@ class Traced(torch.Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(
-        cls, op: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
         raise error_here(f"{op} got a tensor that exists only while its model is compiled")
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
@@ -102,7 +103,9 @@ class Traced(torch.Tensor):
         return self.owner.device_mesh
 
     @property
-    def placements(self) -> NoReturn:
+    def placements(self) -> tuple[Placement, ...]:
+        if self.known_layout is not None:
+            return layouts.to_placements(self.known_layout, self.owner.mesh)
         raise error_here(
             "layouts are chosen after tracing; ask for one with dtm.redistribute(x, placements)"
         )

@@ -47,7 +47,7 @@ class Ranks(Protocol):
     device_mesh: DeviceMesh | None
     coordinates: Shape
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: Any, topic: str) -> list[Any]:
         """Each rank's `value`, in row-major order."""
 
 
@@ -90,7 +90,6 @@ class Capture:
     leaves: list[int | Input]
     assigned: list[Slot]
     fallbacks: list[Fallback]
-    slots: list[Slot]
     snapshots: list[tuple[Table, Table]]
 
 
@@ -119,7 +118,7 @@ class Trace:
         self.fallbacks: list[Fallback] = []
         self.alive: weakref.WeakValueDictionary[int, Traced] = weakref.WeakValueDictionary()
         self._builder = Builder(self.graph)
-        self._known: dict[int, tuple[torch.Tensor, Traced, Argument]] = {}
+        self._known: dict[tuple[int, bool], tuple[torch.Tensor, Traced, Argument]] = {}
         self._claims: dict[int, tuple[Layout, str]] = {}
         self._inputs: dict[int, Argument] = {}
         self._seeds: dict[torch.Generator | None, Argument] = {}
@@ -173,20 +172,26 @@ class Trace:
     def _lift(
         self, tensor: torch.Tensor, name: str, origin: Origin, given: Distribution | None = None
     ) -> tuple[Traced, Argument]:
-        """The argument that stands for a real tensor, of which there is one however it is reached."""
-        if id(tensor) not in self._known:
+        """The argument that stands for a real tensor, one however often it is reached."""
+        # An input that is also a parameter in this call may not be in the next.
+        key = id(tensor), isinstance(origin, Input)
+        if key not in self._known:
             if tensor.layout != torch.strided or tensor.is_nested:
                 raise error_here(f"{name!r} is not a dense tensor")
             with self.paused():
                 argument = self._declare(name, origin, given or self._distribution(tensor, name))
                 traced = Traced(self, argument.distribution.geometry, argument.cell)
-                traced.requires_grad_(tensor.requires_grad)
+                traced.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+                if tensor.requires_grad and not tensor.is_leaf:
+                    with torch.enable_grad():
+                        traced = torch_internals.depending(traced, tensor)
+                traced.known_layout = argument.distribution.layout
                 if isinstance(tensor, nn.Parameter):
                     torch_internals.mark_as_parameter(traced)
                 if self.exported and tensor.dtype in _INDEX_TYPES:
                     argument.valid = _values_in(torch_internals.local_of(tensor))
-            self._known[id(tensor)] = tensor, traced, argument
-        return self._known[id(tensor)][1:]
+            self._known[key] = tensor, traced, argument
+        return self._known[key][1:]
 
     def traced(self, tensor: torch.Tensor) -> Traced:
         if not isinstance(tensor, Traced):
@@ -201,7 +206,7 @@ class Trace:
         if isinstance(tensor, Traced):
             return tensor
         traced, argument = self._lift(tensor, name, slot)
-        if is_parameter and not isinstance(argument.origin, Input):
+        if is_parameter:
             argument.paths.append(name)
         return traced
 
@@ -259,17 +264,17 @@ class Trace:
             raise error_here(f"the tensor cannot be {layouts.spell(layout)}: {why}")
         result: Traced = aten.clone(traced)
         moved = [self.graph.redistribute(part, layout) for part in parts(result.cell.read())]
-        result.cell = Root(self.graph, from_parts(moved))
+        result.cell, result.known_layout = Root(self.graph, from_parts(moved)), layout
         return result
 
     def claim(self, tensor: Traced, declared: Layout, what: str) -> None:
-        """A boundary declares the layout of `tensor`. For a plain argument, that is taken as fact."""
+        """A boundary declares the layout of `tensor`, which is a fact for a plain argument."""
         position = tensor.straight_from
         if position is None or tensor.cell.root.writes or self.exported:
             return
         if layouts.misfit(declared, tensor.ndim, tensor.dtype):
             return
-        layout = tuple(p._replace(dim=p.dim % max(tensor.ndim, 1)) for p in declared)
+        layout = layouts.normalized(declared, tensor.ndim)
         argument = self._inputs[position]
         first, by = self._claims.setdefault(position, (layout, what))
         if first != layout:
@@ -385,11 +390,14 @@ class Trace:
             or isinstance(argument.origin, Input)
             or (self.exported and argument.paths)
         ]
+        in_autograd = {a for _, traced, a in self._known.values() if traced.grad_fn is not None}
         for index, argument in enumerate(arguments):
             if argument.cell.writes:
                 attributes = [f"dtensor.name = {quote(argument.name)}", f"dtensor.writes = {index}"]
                 values.append((self._pack(argument.cell.read()), attributes))
-                results.append(Result(argument.distribution.geometry.type, writes=index))
+                results.append(
+                    Result(argument.distribution.geometry.type, argument in in_autograd, index)
+                )
 
         planned = [
             (path, rule) for m, path in self.state.paths.items() for rule in self._rules_of(m)
@@ -411,7 +419,6 @@ class Trace:
             [places[id(tensor)] for _, tensor in named],
             [slot for _, slot, _ in assigned],
             self.fallbacks,
-            self.state.slots,
             self.state.snapshots,
         )
 

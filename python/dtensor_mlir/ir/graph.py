@@ -198,10 +198,7 @@ class Graph:
         return self.emit(f"tensor.cast {name} : {placed} to", value.shape, value.dtype)
 
     def _piece_type(self, shape: Shape, dtype: torch.dtype, layout: Layout) -> str:
-        # The first rank has the largest piece, and the last the smallest.
-        ends = (0,) * len(self.mesh.shape), tuple(size - 1 for size in self.mesh.shape)
-        first, last = (layouts.piece_shape(shape, layout, self.mesh, at) for at in ends)
-        sizes = [a if a == b else "?" for a, b in zip(first, last, strict=True)]
+        sizes = ["?" if n is None else n for n in layouts.local_sizes(shape, layout, self.mesh)]
         return tensor_type(sizes, dtype, f"#dtensor.piece<{self.layout(layout)}>")
 
     def open_local_map(self) -> LocalMap:

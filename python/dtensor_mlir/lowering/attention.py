@@ -7,9 +7,9 @@ import torch
 from ..ir.builder import broadcast
 from ..ir.graph import Value
 from ..ir.scalars import Body, Scalar
+from .normalization import softmax
 from .products import batch_labels, contract
 from .random import dropout
-from .reductions import softmax
 from .registry import Context, Unsupported, aten, lowers
 
 

@@ -1,0 +1,169 @@
+"""Traces code that runs on each rank's pieces."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.distributed.tensor import Placement
+
+from .. import layouts, torch_internals, trees
+from ..errors import Error, error_here, user_source
+from ..ir.graph import LocalMap
+from ..layouts import Layout, Placements
+from ..lowering.registry import Lowered
+from .cells import Root, from_parts, parts
+from .tensors import Geometry, NeedsValues, Traced
+from .trace import Trace
+
+Specs = Sequence[Placements | None]
+# What the body returned, with each tensor in it, then the pieces that it wrote, by position.
+_Outcome = tuple[Any, list[tuple[Geometry, Lowered]], dict[int, Lowered]]
+
+
+def _leaves(value: Any) -> list[Any]:
+    return [leaf for _, leaf in trees.named_leaves(value)]
+
+
+def _input_layouts(trace: Trace, leaves: list[Any], given: Specs | None) -> list[Layout]:
+    if given is not None and len(given) != len(leaves):
+        raise error_here(f"local_map has {len(given)} in_placements for {len(leaves)} inputs")
+    result = []
+    for index, leaf in enumerate(leaves):
+        if not isinstance(leaf, torch.Tensor):
+            continue
+        layout: Layout | None
+        if given is not None:
+            placements, what = given[index], f"input {index} of local_map"
+            layout = (
+                trace.layout_for(leaf, placements, what) if placements else trace.mesh.replicated()
+            )
+        else:
+            layout = trace.traced(leaf).known_layout
+        if layout is None:
+            raise error_here("local_map needs in_placements, as layouts are chosen after tracing")
+        if trace.exported and None in layouts.local_sizes(leaf.shape, layout, trace.mesh):
+            raise error_here(f"input {index} of local_map has uneven pieces, so has no one graph")
+        result.append(layout)
+    return result
+
+
+def _traced_body(trace: Trace, body: Callable[..., Any], pieces: list[Traced]) -> _Outcome:
+    cells = [piece.cell for piece in pieces]
+    returned = body(*pieces)
+    outputs = [trace.traced(tensor) for _, tensor in trees.named_tensors(returned)]
+    written = {index: cell.read() for index, cell in enumerate(cells) if cell.root.writes}
+    return returned, [(Geometry.of(out), out.cell.read()) for out in outputs], written
+
+
+def _eager_body(
+    trace: Trace, body: Callable[..., Any], types: list[Geometry], values: list[Lowered]
+) -> _Outcome:
+    """The body as one fallback. It runs once on zeros, to show the shapes of its results."""
+    with trace.paused(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        samples = [each.on("cpu") for each in types]
+        returned = body(*samples)
+        written = [i for i, sample in enumerate(samples) if torch_internals.version(sample)]
+        outputs = [torch_internals.local_of(t) for _, t in trees.named_tensors(returned)]
+
+    def run(*operands: torch.Tensor) -> list[torch.Tensor]:
+        copies = [operand.clone() for operand in operands]
+        results = [torch_internals.local_of(t) for _, t in trees.named_tensors(body(*copies))]
+        return results + [copies[index] for index in written]
+
+    dense = [Geometry.dense(out.shape, out.dtype) for out in outputs]
+    kinds = [each.type for each in (*dense, *(types[index] for index in written))]
+    results = trace.fall_back("local_map", run, values, kinds)
+    updates = dict(zip(written, results[len(dense) :], strict=True))
+    return returned, list(zip(dense, results, strict=False)), updates
+
+
+def _run_body(
+    trace: Trace,
+    region: LocalMap,
+    body: Callable[..., Any],
+    inputs: list[Traced],
+    values: list[Lowered],
+) -> _Outcome:
+    types = [
+        Geometry.dense(parts(v)[0].shape, t.dtype) for t, v in zip(inputs, values, strict=True)
+    ]
+    pieces = [Traced(trace, t, Root(trace.graph, v)) for t, v in zip(types, values, strict=True)]
+    pieces = [
+        torch_internals.depending(piece, on) for piece, on in zip(pieces, inputs, strict=True)
+    ]
+    try:
+        return _traced_body(trace, body, pieces)
+    except NeedsValues:
+        if trace.exported:
+            raise
+    region.ops.clear()
+    return _eager_body(trace, body, types, values)
+
+
+def trace_local_map(
+    trace: Trace,
+    function: Callable[..., Any],
+    out_placements: Any,
+    in_placements: Specs | None,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> Any:
+    graph, source = trace.graph, user_source()
+    if graph.local_map is not None:
+        return function(*args, **kwargs)
+    in_layouts = _input_layouts(trace, _leaves(args), in_placements)
+    inputs = [trace.traced(tensor) for _, tensor in trees.named_tensors((args, kwargs))]
+    in_layouts += [trace.mesh.replicated()] * (len(inputs) - len(in_layouts))
+    wholes = [tensor.cell.read() for tensor in inputs]
+    body = functools.partial(_call, function, trees.template((args, kwargs)))
+
+    graph.source = source
+    region = graph.open_local_map()
+    values = [
+        from_parts([graph.pass_piece(part, layout) for part in parts(whole)])
+        for whole, layout in zip(wholes, in_layouts, strict=True)
+    ]
+    returned, outputs, written = _run_body(trace, region, body, inputs, values)
+
+    leaves = _leaves(returned)
+    several = isinstance(out_placements, tuple) and not any(
+        isinstance(each, Placement) for each in out_placements
+    )
+    specs = out_placements if several else (out_placements,)
+    if len(specs) != len(leaves):
+        raise error_here(f"local_map has {len(specs)} out_placements for {len(leaves)} outputs")
+    shapes = trace.ranks.gather([each.shape for each, _ in outputs], f"the local_map at {source}")
+    results = []
+    pairs = (
+        (leaf, spec)
+        for leaf, spec in zip(leaves, specs, strict=True)
+        if isinstance(leaf, torch.Tensor)
+    )
+    for index, ((leaf, spec), (_, value)) in enumerate(zip(pairs, outputs, strict=True)):
+        what = f"output {index} of local_map"
+        layout = trace.layout_for(leaf, spec, what) if spec else trace.mesh.replicated()
+        try:
+            shape = layouts.global_shape([each[index] for each in shapes], layout, trace.mesh, what)
+        except Error as error:
+            raise error_here(str(error)) from None
+        results.append((value, shape, layout))
+    results += [(value, tuple(inputs[i].shape), in_layouts[i]) for i, value in written.items()]
+
+    graph.source = source
+    pieces = [(part, shape, layout) for value, shape, layout in results for part in parts(value)]
+    flat = iter(graph.close_local_map(pieces))
+    joined = [from_parts([next(flat) for _ in parts(value)]) for value, _, _ in results]
+    for index, value in zip(written, joined[len(outputs) :], strict=True):
+        inputs[index].cell.write(value)
+    tensors = []
+    for (piece, _), value, (_, shape, layout) in zip(outputs, joined, results, strict=False):
+        whole = Traced(trace, Geometry.dense(shape, piece.dtype), Root(graph, value))
+        tensors.append(torch_internals.depending(whole, *inputs, *leaves))
+        tensors[-1].known_layout = layout
+    return trees.replace(returned, iter(tensors))
+
+
+def _call(function: Callable[..., Any], rebuild: Callable[..., Any], *pieces: torch.Tensor) -> Any:
+    args, kwargs = rebuild(iter(pieces))
+    return function(*args, **kwargs)

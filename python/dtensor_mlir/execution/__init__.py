@@ -1,0 +1,1 @@
+"""Compiles graphs in a child process, and runs the programs on the caller's tensors."""

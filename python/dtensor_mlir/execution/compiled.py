@@ -1,0 +1,126 @@
+"""A function that is compiled anew for each kind of call that it gets."""
+
+import struct
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from .. import layouts, trees
+from ..capture.arguments import Distribution
+from ..capture.tensors import Geometry
+from ..capture.trace import Capture, FoundMesh, FoundPiece, Trace
+from ..errors import PlanWarning, user_source
+from ..report import Report
+from . import tensors
+from .binding import Binding, check_arguments
+from .guards import VariableGuard
+from .program import Program
+from .world import World, world_of
+
+# How many states of the modules, such as train and eval, keep their programs for one kind of call.
+_STATES_KEPT = 8
+
+
+def _modes() -> Hashable:
+    autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return torch.is_grad_enabled(), autocast, torch.get_default_dtype()
+
+
+def _warn(message: str, source: str) -> None:
+    file, line, _ = source.rsplit(":", 2) if source else user_source()
+    warnings.warn_explicit(message, PlanWarning, file, int(line))
+
+
+class Compiled:
+    """`function` is traced with `module`, if there is one, as the root of the plan's paths."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        module: nn.Module | None,
+        mesh: DeviceMesh | None,
+        strict: bool,
+    ) -> None:
+        self._function, self._module, self._mesh, self._strict = function, module, mesh, strict
+        self._bindings: dict[Hashable, list[tuple[VariableGuard, Binding]]] = {}
+        # The world in which a plain argument has turned out to be a piece.
+        self._takes_pieces: World | None = None
+        self.report: Report | None = None
+
+    def _key(self, structure: Hashable, inputs: Sequence[torch.Tensor]) -> Hashable:
+        signatures = tuple(map(tensors.signature, inputs))
+        ids = list(map(id, inputs))
+        sizes = None
+        if self._takes_pieces:
+            # Another rank's piece may have changed its size, while this one's has not.
+            ours = hash(tuple((tuple(tensor.shape), tensor.stride()) for tensor in inputs))
+            sizes = self._takes_pieces.gather_bytes(struct.pack("q", ours))
+        pieces = tuple(map(tensors.known_piece, inputs))
+        return structure, signatures, pieces, tuple(map(ids.index, ids)), sizes, _modes()
+
+    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        inputs: list[torch.Tensor] = []
+        structure = trees.structure(args, inputs), trees.structure(kwargs, inputs)
+        took_pieces, key = self._takes_pieces, self._key(structure, inputs)
+        for variables, binding in self._bindings.get(key, ()):
+            if variables.holds() and binding.is_valid():
+                return binding(inputs)
+
+        variables = VariableGuard(self._function)
+        binding, manifest = self._compile(args, kwargs, inputs)
+        if self._takes_pieces is not took_pieces:
+            key = self._key(structure, inputs)
+        self._bindings[key] = [(variables, binding), *self._bindings.get(key, ())][:_STATES_KEPT]
+        self.report = Report.of(manifest, self.report.compilations + 1 if self.report else 1)
+        for warning in manifest["warnings"]:
+            _warn(warning["message"], warning["source"])
+        return binding(inputs)
+
+    def _compile(
+        self, args: Sequence[Any], kwargs: dict[str, Any], inputs: Sequence[torch.Tensor]
+    ) -> tuple[Binding, dict[str, Any]]:
+        meshes = [
+            self._mesh,
+            *(tensor.device_mesh for tensor in inputs if isinstance(tensor, DTensor)),
+            *(piece.world.device_mesh for piece in map(tensors.known_piece, inputs) if piece),
+        ]
+        mesh = next(filter(None, meshes), None)
+        while True:
+            world = world_of(mesh)
+            try:
+                with world.together():
+                    capture = self._trace(world, args, kwargs, inputs)
+                    program = Program(capture, world)
+                    check_arguments(capture.arguments, inputs, world)
+                    return Binding(capture, program, world, self._strict), program.manifest
+            except FoundMesh as found:
+                mesh = found.mesh
+
+    def _trace(
+        self,
+        world: World,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        inputs: Sequence[torch.Tensor],
+    ) -> Capture:
+        pieces: dict[int, tuple[Distribution, bool]] = {}
+        for position, tensor in enumerate(inputs):
+            if (piece := tensors.known_piece(tensor)) and piece.world is world:
+                whole = Geometry.dense(piece.shape, tensor.dtype)
+                pieces[position] = Distribution(whole, piece.layout), False
+        while True:
+            try:
+                trace = Trace(world, self._strict)
+                return trace.run(self._function, args, kwargs, self._module, pieces)
+            except FoundPiece as found:
+                tensor = inputs[found.position]
+                shapes = world.gather(tuple(tensor.shape), f"the size of {found.what}")
+                shape = layouts.global_shape(shapes, found.layout, world.mesh, found.what)
+                whole = Geometry.dense(shape, tensor.dtype)
+                pieces[found.position] = Distribution(whole, found.layout), True
+                self._takes_pieces = world

@@ -1,0 +1,64 @@
+"""Finds the tools, and declares the C interface of Runtime.h."""
+
+import ctypes
+import functools
+import os
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_double, c_int32, c_int64, c_void_p
+from pathlib import Path
+
+from ..errors import Error
+
+_VARIABLE = "DTENSOR_MLIR_BUILD"
+
+
+def find(relative: str) -> Path:
+    """A file such as "bin/dtensor-compile" in the build that we use."""
+    build = os.environ.get(_VARIABLE) or Path(__file__).resolve().parents[3] / "build"
+    path = Path(build, relative)
+    if not path.is_file():
+        raise Error(f"{path} is missing; run `make build`, or set {_VARIABLE} to a build folder")
+    return path
+
+
+class Buffer(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("element_type", c_int64),
+        ("rank", c_int64),
+        ("shape", POINTER(c_int64)),
+    )
+
+
+FallbackHandler = CFUNCTYPE(c_int32, c_void_p, c_int64, POINTER(Buffer), c_int64)
+
+_Handle = POINTER(c_void_p)
+_FUNCTIONS = {
+    "dtensorLastError": (c_char_p,),
+    "dtensorWorldCreate": (c_int32, c_char_p, c_int64, c_int64, c_double, _Handle),
+    "dtensorWorldDestroy": (None, c_void_p),
+    "dtensorWorldAllGather": (c_int32, c_void_p, c_char_p, c_char_p, c_int64),
+    "dtensorProgramLoad": (c_int32, c_char_p, _Handle),
+    "dtensorProgramDestroy": (None, c_void_p),
+    "dtensorProgramManifest": (c_char_p, c_void_p),
+    "dtensorInstanceCreate": (c_int32, c_void_p, c_void_p, _Handle),
+    "dtensorInstanceDestroy": (None, c_void_p),
+    "dtensorInstanceSetFallbackHandler": (None, c_void_p, FallbackHandler, c_void_p),
+    "dtensorInstanceRun": (c_int32, c_void_p, c_void_p, c_int64),
+}
+
+
+@functools.cache
+def runtime() -> ctypes.CDLL:
+    try:
+        library = ctypes.CDLL(str(find("lib/libDTensorRuntime.so")))
+        for name, (result, *arguments) in _FUNCTIONS.items():
+            function = getattr(library, name)
+            function.restype, function.argtypes = result, arguments
+    except (OSError, AttributeError) as error:
+        raise Error(f"cannot load the runtime: {error}") from None
+    return library
+
+
+def check(status: int) -> None:
+    if status:
+        raise Error(runtime().dtensorLastError().decode(errors="replace"))

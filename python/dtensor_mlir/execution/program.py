@@ -1,0 +1,136 @@
+"""A graph compiled and loaded on all ranks."""
+
+import ctypes
+import difflib
+import hashlib
+import json
+import math
+import os
+import re
+import subprocess
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..capture.fallbacks import Fallback
+from ..capture.trace import Capture
+from ..errors import Error
+from ..ir.graph import TensorType
+from . import native
+from .world import World
+
+
+def _compile(text: str) -> bytes:
+    tool = native.find("bin/dtensor-compile")
+    with tempfile.TemporaryDirectory(prefix="dtensor-mlir-") as folder:
+        graph, output = Path(folder, "graph.mlir"), Path(folder, "program.so")
+        graph.write_text(text)
+        try:
+            run = subprocess.run([tool, graph, "-o", output], capture_output=True, check=False)
+        except OSError as error:
+            raise Error(f"cannot run {tool}: {error}") from None
+        if run.returncode:
+            ending = f"{tool.name} ended with status {run.returncode}"
+            raise Error(run.stderr.decode(errors="replace").strip() or ending)
+        return output.read_bytes()
+
+
+def _without_positions(text: str) -> str:
+    return re.sub(r"(?m)^#loc\d+ = .*\n| loc\(#loc\d+\)", "", text)
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode()).digest()
+
+
+def _require_one_graph(outline: str, world: World) -> None:
+    digests = world.gather(_digest(outline), "the end of tracing")
+    if len(set(digests)) == 1:
+        return
+    other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
+    outlines = world.gather(outline if world.rank in (0, other) else "", "comparing graphs")
+    first, second = (outlines[rank].split("\n") for rank in (0, other))
+    names = f"rank {world.names[0]}", f"rank {world.names[other]}"
+    lines = difflib.unified_diff(first, second, *names, n=0)
+    shown = [line.strip()[:160] for line, _ in zip(lines, range(12), strict=False)]
+    raise Error("the ranks compile different graphs:\n" + "\n".join(shown))
+
+
+def _binary(capture: Capture, world: World) -> bytes:
+    """Ranks whose graphs are equal, as they are without a local_map, share one compilation."""
+    _require_one_graph(_without_positions(capture.outline), world)
+    digests = world.gather(_digest(_without_positions(capture.text)), "choosing who compiles")
+    first = digests.index(digests[world.rank])
+    binary = _compile(capture.text) if first == world.rank else b""
+    binaries: list[bytes] = world.gather(binary, "the end of compiling")
+    return binaries[first]
+
+
+def _borrow(buffer: native.Buffer, kind: TensorType) -> torch.Tensor:
+    if 0 in kind.shape:
+        return torch.empty(kind.shape, dtype=kind.dtype)
+    memory = ctypes.c_byte * (math.prod(kind.shape) * kind.dtype.itemsize)
+    return torch.frombuffer(memory.from_address(buffer.data), dtype=kind.dtype).view(kind.shape)
+
+
+def _run_fallback(fallback: Fallback, buffers: Sequence[native.Buffer]) -> None:
+    tensors = list(map(_borrow, buffers, [*fallback.operands, *fallback.results]))
+    count = len(fallback.operands)
+    # Autocast was applied when tracing.
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        results = fallback.run(*tensors[:count])
+        if (got := [TensorType(tuple(r.shape), r.dtype) for r in results]) != fallback.results:
+            raise Error(f"it gave {got}, but was compiled to give {fallback.results}")
+        for target, result in zip(tensors[count:], results, strict=True):
+            target.copy_(result)
+
+
+def _release(program: ctypes.c_void_p, instance: ctypes.c_void_p) -> None:
+    if instance:
+        native.runtime().dtensorInstanceDestroy(instance)
+    native.runtime().dtensorProgramDestroy(program)
+
+
+class Program:
+    """All ranks make it at once, inside `world.together()`."""
+
+    def __init__(self, capture: Capture, world: World) -> None:
+        runtime = native.runtime()
+        program, self._instance = ctypes.c_void_p(), ctypes.c_void_p()
+        binary = _binary(capture, world)
+        with tempfile.NamedTemporaryFile(prefix="dtensor-mlir-", suffix=".so") as file:
+            file.write(binary)
+            file.flush()
+            native.check(runtime.dtensorProgramLoad(os.fsencode(file.name), program))
+        weakref.finalize(self, _release, program, self._instance).atexit = False
+        self.manifest: dict[str, Any] = json.loads(runtime.dtensorProgramManifest(program))
+        world.gather(None, "the end of loading")
+        native.check(runtime.dtensorInstanceCreate(program, world.handle, self._instance))
+
+        fallbacks = capture.fallbacks
+        failures: list[tuple[Fallback, BaseException]] = []
+
+        def handle(_: int, index: int, buffers: Any, count: int) -> int:
+            try:
+                _run_fallback(fallbacks[index], buffers[:count])
+            except BaseException as error:  # Nothing may unwind through the program.
+                failures.append((fallbacks[index], error))
+                return 1
+            return 0
+
+        self._failures, self._handler = failures, native.FallbackHandler(handle)
+        runtime.dtensorInstanceSetFallbackHandler(self._instance, self._handler, None)
+        self._run = runtime.dtensorInstanceRun
+
+    def run(self, buffers: "ctypes.Array[ctypes.c_void_p]") -> None:
+        status = self._run(self._instance, buffers, len(buffers))
+        if status and self._failures:
+            fallback, error = self._failures.pop()
+            if not isinstance(error, Exception):
+                raise error
+            raise Error(f"{fallback.source}: {fallback.name} failed: {error}") from error
+        native.check(status)

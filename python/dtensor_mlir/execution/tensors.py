@@ -1,0 +1,102 @@
+"""What a call needs to know of the caller's tensors: their data, their kind, their layout."""
+
+import ctypes
+import zlib
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .. import layouts, torch_internals
+from ..errors import Error
+from ..layouts import Layout, Shape
+from .world import World
+
+
+class Piece(NamedTuple):
+    """What a plain result of ours is part of."""
+
+    world: World
+    layout: Layout
+    shape: Shape
+
+
+# Beside the tensors, not on them, so that they pickle as any other.
+_pieces = WeakIdKeyDictionary()
+
+
+def remember_piece(tensor: torch.Tensor, piece: Piece) -> None:
+    _pieces[tensor] = piece, torch_internals.version(tensor), tensor.shape
+
+
+def known_piece(tensor: torch.Tensor) -> Piece | None:
+    piece: Piece | None
+    piece, version, shape = _pieces.get(tensor, (None, 0, None))
+    if piece is None or tensor.shape != shape:
+        return None
+    # A caller who writes to a partial result is most likely completing the reduction.
+    written = torch_internals.version(tensor) != version
+    return None if written and any(place.kind == "partial" for place in piece.layout) else piece
+
+
+def signature(tensor: torch.Tensor) -> Hashable:
+    """Everything about a tensor that a program is specialized on."""
+    if isinstance(tensor, DTensor):
+        local = torch_internals.local_of(tensor)
+        return torch_internals.spec_of(tensor), tensor.requires_grad, local.shape, local.dtype
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise Error("compiled code takes dense tensors, not sparse or nested ones")
+    strides = None if tensor.is_contiguous() else tensor.stride()
+    return tensor.shape, strides, tensor.dtype, tensor.requires_grad
+
+
+def dense(tensor: torch.Tensor, name: str) -> torch.Tensor:
+    """This rank's data as a program reads it; a copy only if need be."""
+    local = torch_internals.local_of(tensor)
+    if not local.is_cpu:
+        raise Error(f"{name!r} is on {local.device}, but compiled code runs on the CPU")
+    if local.is_conj() or local.is_neg() or not local.is_contiguous():
+        local = local.detach().resolve_conj().resolve_neg().contiguous()
+    if not local.data_ptr() and local.numel():
+        raise Error(f"{name!r}, a {type(local).__name__}, has no data of its own")
+    return local
+
+
+def _checksum(data: torch.Tensor) -> int:
+    return zlib.crc32((ctypes.c_byte * data.nbytes).from_address(data.data_ptr()))
+
+
+def require_equal_replicas(
+    tensors: Sequence[tuple[str, torch.Tensor, Layout]], world: World
+) -> None:
+    """Ranks that differ only along a tensor's replicated axes must hold the same data."""
+    if world.size == 1:
+        return
+    copied = [
+        (name, tensor, layout)
+        for name, tensor, layout in tensors
+        if any(
+            p.kind == "replicate" and n > 1 for p, n in zip(layout, world.mesh.shape, strict=True)
+        )
+    ]
+    sums = world.gather([_checksum(dense(t, name)) for name, t, _ in copied], "comparing replicas")
+    for index, (name, _, layout) in enumerate(copied):
+        holders: dict[Shape, int] = {}
+        for rank, at in enumerate(world.mesh.coordinates()):
+            which = tuple(c for c, p in zip(at, layout, strict=True) if p.kind != "replicate")
+            first = holders.setdefault(which, rank)
+            if sums[rank][index] != sums[first][index]:
+                raise Error(
+                    f"{name!r} is taken to be {layouts.spell(layout)}, but ranks "
+                    f"{world.names[first]} and {world.names[rank]} hold different values; if these "
+                    "are pieces, pass a DTensor or declare the layout where the tensor enters"
+                )
+
+
+def span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses between which this rank's data lies."""
+    local = torch_internals.local_of(tensor)
+    last = sum((size - 1) * step for size, step in zip(local.shape, local.stride(), strict=True))
+    return local.data_ptr(), local.data_ptr() + (last + 1) * local.itemsize * bool(local.numel())

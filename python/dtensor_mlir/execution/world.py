@@ -1,0 +1,141 @@
+"""The processes of a mesh, and how they keep in step outside compiled programs."""
+
+import contextlib
+import ctypes
+import itertools
+import math
+import pickle
+import socket
+import struct
+import threading
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from .. import torch_internals
+from ..errors import Error
+from ..layouts import Mesh, Shape
+from . import native
+
+
+class _FailedElsewhere(Error):
+    """All ranks know of this failure already."""
+
+
+def require_cpu(mesh: DeviceMesh) -> None:
+    if not isinstance(mesh, DeviceMesh):
+        raise Error(f"the mesh must be a DeviceMesh, not {type(mesh).__name__}")
+    if mesh.device_type != "cpu":
+        raise Error(
+            f"a mesh on {mesh.device_type!r} cannot be run from Python yet; use a 'cpu' mesh, "
+            "or dtm.export and `dtensor-compile --target=gpu`"
+        )
+
+
+def _gather_through_torch(value: Any, mesh: DeviceMesh) -> list[Any]:
+    values = [value]
+    for axis in range(mesh.ndim):
+        lists: list[Any] = [None] * mesh.size(axis)
+        dist.all_gather_object(lists, values, group=mesh.get_group(axis))
+        values = list(itertools.chain(*lists))
+    return values
+
+
+class World:
+    """Without a mesh, this process alone."""
+
+    def __init__(self, device_mesh: DeviceMesh | None) -> None:
+        self.device_mesh = device_mesh
+        self.mesh = Mesh.of(device_mesh) if device_mesh else Mesh(("rank",), (1,))
+        position = device_mesh.get_coordinate() if device_mesh else (0,)
+        if position is None:
+            raise Error(f"rank {dist.get_rank()} calls code whose mesh it is not in: {device_mesh}")
+        self.coordinates: Shape = tuple(position)
+        self.size = math.prod(self.mesh.shape)
+        self.rank = list(self.mesh.coordinates()).index(self.coordinates)
+        # What torch.distributed calls each rank, for messages.
+        self.names: list[int] = device_mesh.mesh.flatten().tolist() if device_mesh else [0]
+        self.handle = ctypes.c_void_p()
+        # Ranks must see a world's calls in one order.
+        self.lock = threading.RLock()
+        if device_mesh and self.size > 1:
+            self._connect(device_mesh)
+
+    def _connect(self, mesh: DeviceMesh) -> None:
+        problem = None
+        try:
+            native.runtime()
+        except Error as error:
+            problem = f"on rank {dist.get_rank()}: {error}"
+        ours = self.rank, uuid.uuid4().hex, socket.gethostname(), problem
+        _, names, hosts, problems = zip(*sorted(_gather_through_torch(ours, mesh)), strict=True)
+        if any(problems):
+            raise Error(next(filter(None, problems)))
+        if len(set(hosts)) > 1:
+            raise Error(f"a mesh's ranks must share one host, but are on {sorted(set(hosts))}")
+        timeout = torch_internals.timeout_seconds(mesh.get_group(0))
+        create = native.runtime().dtensorWorldCreate
+        native.check(create(names[0].encode(), self.size, self.rank, timeout, self.handle))
+
+    def gather_bytes(self, data: bytes) -> bytes:
+        """All ranks' `data`, which has one length, in row-major order."""
+        if self.size == 1:
+            return data
+        result = ctypes.create_string_buffer(len(data) * self.size)
+        with self.lock:
+            native.check(
+                native.runtime().dtensorWorldAllGather(self.handle, data, result, len(data))
+            )
+        return result.raw
+
+    def _exchange(self, message: tuple[str | None, Any]) -> list[tuple[str | None, Any]]:
+        data = pickle.dumps(message)
+        lengths = self.gather_bytes(struct.pack("q", len(data)))
+        length = max(struct.unpack(f"{self.size}q", lengths))
+        joined = self.gather_bytes(data.ljust(length))
+        return [pickle.loads(joined[at : at + length]) for at in range(0, len(joined), length)]
+
+    def gather(self, value: Any, topic: str) -> list[Any]:
+        """Each rank's `value`, in row-major order. Raises if a rank failed in `together`."""
+        try:
+            messages = self._exchange((topic, value))
+        except Error as error:
+            raise _FailedElsewhere(*error.args) from None
+        for name, (theirs, content) in zip(self.names, messages, strict=True):
+            if theirs is None:
+                raise _FailedElsewhere(f"rank {name} failed: {content}")
+        for name, (theirs, _) in zip(self.names, messages, strict=True):
+            if theirs != topic:
+                raise _FailedElsewhere(
+                    f"the ranks run different code: this one is at {topic}, rank {name} at {theirs}"
+                )
+        return [content for _, content in messages]
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """All ranks get through this block, or all raise."""
+        with self.lock:
+            try:
+                yield
+                self.gather(None, "the end of a step")
+            except _FailedElsewhere as error:
+                raise Error(*error.args) from None
+            except Exception as error:
+                with contextlib.suppress(Error):
+                    self._exchange((None, f"{type(error).__name__}: {error}"))
+                raise
+
+
+_worlds: dict[DeviceMesh | None, World] = {}
+
+
+def world_of(mesh: DeviceMesh | None) -> World:
+    """The first call for a mesh is collective. A world lasts as long as the process."""
+    if mesh not in _worlds:
+        if mesh is not None:
+            require_cpu(mesh)
+        _worlds[mesh] = World(mesh)
+    return _worlds[mesh]

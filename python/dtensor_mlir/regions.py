@@ -1,0 +1,120 @@
+"""`parallelize_module`, and the `forward` that it leaves on a model's modules."""
+
+import inspect
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
+
+from . import parameters, plans, torch_internals
+from .capture.trace import current
+from .errors import Error
+from .execution.compiled import Compiled
+from .execution.world import require_cpu
+from .layouts import Mesh
+
+_M = TypeVar("_M", bound=nn.Module)
+
+
+class Region:
+    """Stands in for a module's `forward`. The outermost that is called compiles all below it."""
+
+    def __init__(self, module: nn.Module, mesh: DeviceMesh, strict: bool) -> None:
+        self.module, self.mesh, self.strict = module, mesh, strict
+        own = vars(module).get("forward")
+        self._own: Callable[..., Any] | None = own._own if isinstance(own, Region) else own
+        self.compiled: Compiled | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "compiled": None}
+
+    @property
+    def uncompiled(self) -> Callable[..., Any]:
+        return self._own or types.MethodType(type(self.module).forward, self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.uncompiled)
+
+    def _runs_eagerly(self) -> bool:
+        """Code above an FSDP unit, or above a module on another mesh, is not compiled."""
+        for path, below in self.module.named_modules():
+            region = region_of(below)
+            if path and (isinstance(below, FSDPModule) or (region and region.mesh != self.mesh)):
+                rules = plans.rules_of(self.module)
+                if any(any(side) for rule in rules for side in (rule.inputs, rule.outputs)):
+                    raise Error(
+                        f"a {type(self.module).__name__} has a style, but runs eagerly since "
+                        f"{path!r} is an FSDP unit or on another mesh; plan its children instead"
+                    )
+                return True
+        return False
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if trace := current():
+            trace.use_mesh(self.mesh, f"a {type(self.module).__name__}")
+            return trace.call_module(self.module, self.uncompiled, *args, **kwargs)
+        if self.compiled is None:
+            if self._runs_eagerly():
+                return self.uncompiled(*args, **kwargs)
+            self.compiled = Compiled(self, self.module, self.mesh, self.strict)
+        return self.compiled(args, kwargs)
+
+
+def region_of(module: nn.Module) -> Region | None:
+    forward = vars(module).get("forward")
+    return forward if isinstance(forward, Region) else None
+
+
+def _members(module: nn.Module, mesh: DeviceMesh, planned: set[nn.Module]) -> Iterator[nn.Module]:
+    """`module` and those below it, but for any that an earlier call put on another mesh."""
+    yield module
+    for child in module.children():
+        region = region_of(child)
+        if region is None or region.mesh == mesh or not planned.isdisjoint(child.modules()):
+            yield from _members(child, mesh, planned)
+
+
+def parallelize_module(
+    module: _M,
+    device_mesh: DeviceMesh | None = None,
+    parallelize_plan: plans.Plan = None,
+    src_data_rank: int | None = 0,
+    strict: bool = False,
+) -> _M:
+    """Spreads `module` over a mesh, in place. It is compiled at its first call.
+
+    Args:
+        module: a model written for one device.
+        device_mesh: by default, that of the enclosing `with mesh:`.
+        parallelize_plan: a style for `module`, or styles by path, with `*` as in a shell.
+        src_data_rank: the position along each axis of the rank whose parameters and buffers
+            all start from. With None, each rank takes its pieces from its own.
+        strict: makes a wrong declared layout an error, and compares replicas in every call.
+    """
+    mesh = device_mesh or torch_internals.current_mesh()
+    if mesh is None:
+        raise Error("parallelize_module needs a mesh")
+    require_cpu(mesh)
+    rules = list(plans.resolve(module, parallelize_plan, Mesh.of(mesh)))
+    planned = {each for each, _ in rules}
+    members = list(dict.fromkeys(_members(module, mesh, planned)))
+    for member in members:
+        region = region_of(member)
+        if region and region.mesh != mesh and plans.rules_of(member):
+            raise Error(
+                f"a {type(member).__name__} is planned on another mesh ({Mesh.of(region.mesh)}); "
+                "to use several axes at once, give one plan of dtm.Boundary on the whole mesh"
+            )
+    parameters.distribute(rules, members, mesh, src_data_rank)
+    for each, rule in rules:
+        plans.attach(each, rule)
+    for member in members:
+        region = region_of(member)
+        holds_plan = any(plans.rules_of(below) for below in member.modules())
+        if member is module or holds_plan or next(member.parameters(), None) is not None:
+            vars(member)["forward"] = Region(member, mesh, strict or bool(region and region.strict))
+    return module

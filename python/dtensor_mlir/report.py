@@ -1,0 +1,66 @@
+"""What the compiler made of a model."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One collective of each call.
+
+    Attributes:
+        kind: "all_reduce", "all_gather", "reduce_scatter", "all_to_all" or "permute".
+        axes: the mesh axes of its group.
+        bytes: the larger of what a rank sends and what it receives.
+        module: the path of the module that it is in.
+        source: "file:line:column".
+        reason: why the data moves.
+        phase: "forward" or "backward".
+    """
+
+    kind: str
+    axes: list[str]
+    bytes: int
+    module: str
+    source: str
+    reason: str
+    phase: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """Of the last compilation.
+
+    Attributes:
+        collectives: in the order in which they start.
+        fallbacks: the names of the ops that run through PyTorch.
+        warnings: the compiler's, each after its position.
+        compilations: how many there have been.
+    """
+
+    collectives: list[Collective]
+    fallbacks: list[str]
+    warnings: list[str]
+    compilations: int
+
+    @staticmethod
+    def of(manifest: dict[str, Any], compilations: int) -> "Report":
+        names = [field.name for field in fields(Collective)]
+        return Report(
+            [Collective(*(record[name] for name in names)) for record in manifest["collectives"]],
+            list(dict.fromkeys(manifest["fallbacks"])),
+            [f"{w['source']}: {w['message']}".removeprefix(": ") for w in manifest["warnings"]],
+            compilations,
+        )
+
+    def __str__(self) -> str:
+        rows = [("collective", "axes", "bytes", "module", "reason")] * bool(self.collectives)
+        rows += [
+            (c.kind, ",".join(c.axes), f"{c.bytes:,}", c.module, c.reason) for c in self.collectives
+        ]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines = lines or ["no collectives"]
+        if self.fallbacks:
+            lines.append(f"run through PyTorch: {', '.join(self.fallbacks)}")
+        return "\n".join([*lines, *(f"warning: {warning}" for warning in self.warnings)])

@@ -1,0 +1,143 @@
+"""A pool of Gloo ranks that outlives each test, since importing torch takes seconds.
+
+@on("two_ranks")                 # every rank runs the body
+def test_something():
+    mesh = mesh_of(tp=2)
+
+def test_other(four_ranks):      # or runs a top-level function, and gives its result
+    results = four_ranks.run(function, argument)
+"""
+
+import datetime
+import functools
+import inspect
+import multiprocessing
+import pickle
+import tempfile
+import time
+import traceback
+import warnings
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+import dtensor_mlir as dtm
+
+TIMEOUT_SECONDS = 240
+# How long the other ranks get to finish once one has failed.
+GRACE_SECONDS = 10
+
+
+def mesh_of(**sizes):
+    """On a rank: the mesh of all ranks with these axes, as in `mesh_of(dp=2, tp=2)`."""
+    return _mesh(tuple(sizes), tuple(sizes.values()))
+
+
+@functools.cache
+def _mesh(names, shape):
+    return init_device_mesh("cpu", shape, mesh_dim_names=names)
+
+
+def _serve(rank, size, store, connection):
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
+    dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
+    while job := connection.recv_bytes():
+        try:
+            function, args, kwargs = pickle.loads(job)
+            torch.manual_seed(0)
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", dtm.PlanWarning)
+                reply = pickle.dumps((None, function(*args, **kwargs)))
+        except BaseException:  # pytest's own failures are not Exceptions.
+            reply = pickle.dumps((traceback.format_exc(), None))
+        connection.send_bytes(reply)
+    dist.destroy_process_group()
+
+
+class Pool:
+    def __init__(self, size):
+        self.size = size
+        self._ranks = []
+
+    def _start(self):
+        # Ranks fork from a server that has done the slow imports and nothing else.
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(["torch.distributed.tensor.parallel", "torch._dynamo"])
+        self._folder = tempfile.TemporaryDirectory()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            args = rank, self.size, f"{self._folder.name}/store", theirs
+            process = context.Process(target=_serve, args=args, daemon=True)
+            process.start()
+            theirs.close()
+            self._ranks.append((process, ours))
+
+    def stop(self, kill=False):
+        for process, connection in self._ranks:
+            if kill:
+                process.kill()
+            else:
+                connection.send_bytes(b"")
+        for process, connection in self._ranks:
+            process.join()
+            connection.close()
+        if self._ranks:
+            self._folder.cleanup()
+        self._ranks = []
+
+    def run(self, function, *args, **kwargs):
+        """Calls `function` on every rank, after `manual_seed(0)`, and gives each one's result.
+
+        A `dtm.PlanWarning` that the function does not expect fails the test.
+        """
+        if not self._ranks:
+            self._start()
+        pending = {connection: rank for rank, (_, connection) in enumerate(self._ranks)}
+        for connection in pending:
+            connection.send_bytes(pickle.dumps((function, args, kwargs)))
+        results, failures = [None] * self.size, {}
+        deadline = time.monotonic() + TIMEOUT_SECONDS
+        while pending and (ready := wait(pending, max(deadline - time.monotonic(), 0))):
+            for connection in ready:
+                rank = pending.pop(connection)
+                try:
+                    failure, results[rank] = pickle.loads(connection.recv_bytes())
+                except (EOFError, ConnectionError):
+                    self._ranks[rank][0].join()
+                    failure = f"died with status {self._ranks[rank][0].exitcode}"
+                if failure:
+                    failures[rank] = failure
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+        failures.update(dict.fromkeys(pending.values(), "did not finish"))
+        if failures:
+            # The ranks may be out of step, so the next test gets new ones.
+            self.stop(kill=True)
+            ranks = {
+                text: [r for r in failures if failures[r] == text] for text in failures.values()
+            }
+            pytest.fail("\n".join(f"ranks {r}: {text}" for text, r in ranks.items()), pytrace=False)
+        return results
+
+
+def on(fixture):
+    """Makes a test of a function that every rank runs: `@on("two_ranks")`."""
+
+    def decorate(function):
+        @functools.wraps(function)
+        def test(request, **parameters):
+            request.getfixturevalue(fixture).run(_call, test, parameters)
+
+        signature = inspect.signature(function)
+        request = inspect.Parameter("request", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        test.__signature__ = signature.replace(parameters=[request, *signature.parameters.values()])
+        return test
+
+    return decorate
+
+
+def _call(test, parameters):
+    test.__wrapped__(**parameters)
