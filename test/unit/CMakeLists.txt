@@ -13,3 +13,4 @@ function(dtensor_unit_test name)
 endfunction()
 
 add_subdirectory(Runtime)
+add_subdirectory(Sharding)

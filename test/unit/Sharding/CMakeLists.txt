@@ -1,0 +1,1 @@
+dtensor_unit_test(ShardingTests LayoutTest.cpp PlannerTest.cpp LINK DTensorSharding)
