@@ -30,3 +30,7 @@ dtensor_tablegen(Dialect/Compute/Transforms/Passes.td
 
 dtensor_tablegen(Conversion/Passes.td
   Conversion/Passes.h.inc "-gen-pass-decls -name Codegen")
+
+dtensor_tablegen(Dialect/DTensor/IR/ShardingRule.td
+  Dialect/DTensor/IR/ShardingRule.h.inc "-gen-op-interface-decls"
+  Dialect/DTensor/IR/ShardingRule.cpp.inc "-gen-op-interface-defs")

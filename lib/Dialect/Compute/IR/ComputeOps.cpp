@@ -107,6 +107,40 @@ LogicalResult FallbackOp::verify() {
   return success();
 }
 
+/// Rows may go to different ranks, but each stays whole.
+template <typename OpT>
+static dtensor::ShardingRule getRowRule(OpT op, bool readsOutputs) {
+  dtensor::ShardingRule rule;
+  auto dims = rule.addFactors(typeOf(op.getInputs().front()).getShape());
+  dims[op.getDim()].clear();
+  for (OpOperand &input : op.getInputsMutable())
+    rule.operands.push_back({&input, dims});
+  for (OpOperand &output : op.getOutputsMutable()) {
+    rule.operands.push_back({&output, dims, rule.results.size(), readsOutputs});
+    rule.results.push_back({dims});
+  }
+  return rule;
+}
+
+dtensor::ShardingRule TopKOp::getShardingRule() {
+  return getRowRule(*this, /*readsOutputs=*/false);
+}
+
+dtensor::ShardingRule ScanOp::getShardingRule() {
+  return getRowRule(*this, /*readsOutputs=*/false);
+}
+
+dtensor::ShardingRule ScatterOp::getShardingRule() {
+  dtensor::ShardingRule rule = getRowRule(*this, /*readsOutputs=*/true);
+  rule.isLinear = [adds = getAccumulate()](dtensor::Reduction kind,
+                                           const llvm::SmallBitVector &terms) {
+    bool commutes = !adds || kind == dtensor::Reduction::Sum ||
+                    kind == dtensor::Reduction::Avg;
+    return commutes && !terms[0] && terms[1] && terms[2];
+  };
+  return rule;
+}
+
 using Effects = SmallVectorImpl<MemoryEffects::EffectInstance>;
 
 static void getBufferEffects(DestinationStyleOpInterface op, Effects &effects) {

@@ -7,6 +7,8 @@
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/TypeSwitch.h"
 
+#include <cmath>
+
 using namespace mlir;
 using namespace mlir::dtensor;
 
@@ -251,4 +253,23 @@ void LeafAttr::print(AsmPrinter &printer) const {
     printer << StringRef(space) << "local";
   printField("gradient", getGradient());
   printer << ">";
+}
+
+//===----------------------------------------------------------------------===//
+// CostModelAttr
+//===----------------------------------------------------------------------===//
+
+LogicalResult CostModelAttr::verify(ErrorEmitter emitError,
+                                    DenseF64ArrayAttr latency,
+                                    DenseF64ArrayAttr bandwidth,
+                                    std::optional<int64_t> memoryLimit) {
+  for (double seconds : latency ? latency.asArrayRef() : ArrayRef<double>())
+    if (!std::isfinite(seconds) || seconds < 0)
+      return emitError() << "a latency cannot be " << seconds;
+  for (double rate : bandwidth ? bandwidth.asArrayRef() : ArrayRef<double>())
+    if (!std::isnormal(rate) || rate < 0)
+      return emitError() << "a bandwidth cannot be " << rate;
+  if (memoryLimit && *memoryLimit < 0)
+    return emitError() << "a memory limit cannot be " << *memoryLimit;
+  return success();
 }

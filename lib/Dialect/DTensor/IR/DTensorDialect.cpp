@@ -2,14 +2,17 @@
 
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
 
+#include "dtensor/Dialect/DTensor/IR/ShardingRule.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "mlir/Interfaces/FunctionInterfaces.h"
+#include "mlir/Transforms/InliningUtils.h"
 #include "llvm/ADT/StringExtras.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
 
 #include "dtensor/Dialect/DTensor/IR/DTensorDialect.cpp.inc"
+#include "dtensor/Dialect/DTensor/IR/ShardingRule.cpp.inc"
 
 namespace {
 /// Names layouts by what they say: #shard1, #partial, #shard0_replicate.
@@ -35,6 +38,18 @@ struct AliasInterface : OpAsmDialectInterface {
     return AliasResult::FinalAlias;
   }
 };
+
+struct Inliner : DialectInlinerInterface {
+  using DialectInlinerInterface::DialectInlinerInterface;
+
+  bool isLegalToInline(Region *, Region *, bool, IRMapping &) const override {
+    return true;
+  }
+  bool isLegalToInline(Operation *, Region *, bool,
+                       IRMapping &) const override {
+    return true;
+  }
+};
 } // namespace
 
 void DTensorDialect::initialize() {
@@ -43,12 +58,17 @@ void DTensorDialect::initialize() {
 #define GET_OP_LIST
 #include "dtensor/Dialect/DTensor/IR/DTensorOps.cpp.inc"
       >();
-  addInterfaces<AliasInterface>();
+  addInterfaces<AliasInterface, Inliner>();
 }
 
 LogicalResult DTensorDialect::verifyOperationAttribute(Operation *op,
                                                        NamedAttribute attr) {
   StringRef name = attr.getName();
+  if (name == attr_names::costModel) {
+    if (!isa<CostModelAttr>(attr.getValue()))
+      return op->emitOpError("needs a #dtensor.cost_model in '") << name << "'";
+    return success();
+  }
   if (name != attr_names::mesh && name != attr_names::strict &&
       name != attr_names::perRank)
     return op->emitOpError("has the unknown attribute '") << name << "'";

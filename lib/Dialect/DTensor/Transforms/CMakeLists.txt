@@ -1,4 +1,19 @@
 dtensor_library(DTensorTransforms
+  Expansions.cpp
+  Graph.cpp
+  InsertBoundaries.cpp
+  LinalgRule.cpp
+  LowerStep.cpp
+  Moves.cpp
+  Normalize.cpp
+  Partition.cpp
   PieceBuilder.cpp
+  PlanIndex.cpp
+  PlanMoves.cpp
+  Propagate.cpp
+  Rules.cpp
+  Simplify.cpp
   StripPlan.cpp
+  TensorRule.cpp
+  VerifyLayouts.cpp
   LINK DTensorCollectiveDialect DTensorComputeDialect)

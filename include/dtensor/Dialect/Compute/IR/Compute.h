@@ -8,6 +8,7 @@
 #define DTENSOR_DIALECT_COMPUTE_IR_COMPUTE_H
 
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
+#include "dtensor/Dialect/DTensor/IR/ShardingRule.h"
 #include "mlir/Interfaces/DestinationStyleOpInterface.h"
 
 #include "dtensor/Dialect/Compute/IR/ComputeDialect.h.inc"

@@ -4,6 +4,7 @@
 #define DTENSOR_DIALECT_COMPUTE_IR_COMPUTEOPS_TD
 
 include "dtensor/Dialect/DTensor/IR/DTensorAttrs.td"
+include "dtensor/Dialect/DTensor/IR/ShardingRule.td"
 include "mlir/Interfaces/DestinationStyleOpInterface.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 
@@ -41,7 +42,12 @@ class Compute_Op<string mnemonic, dag attributes, string format,
   }];
 }
 
-def Compute_TopKOp : Compute_Op<"top_k",
+// An op that works on each row along `dim` by itself.
+class Compute_RowOp<string mnemonic, dag attributes, string format>
+    : Compute_Op<mnemonic, attributes, format,
+                 [DeclareOpInterfaceMethods<ShardingRuleOpInterface>]>;
+
+def Compute_TopKOp : Compute_RowOp<"top_k",
     (ins I64Attr:$dim, UnitAttr:$smallest),
     "(`smallest` $smallest^)? `dim` $dim"> {
   let summary = "The largest or smallest values along a dimension, in order";
@@ -59,7 +65,7 @@ def Compute_TopKOp : Compute_Op<"top_k",
   }];
 }
 
-def Compute_ScanOp : Compute_Op<"scan",
+def Compute_ScanOp : Compute_RowOp<"scan",
     (ins DTensor_ReductionAttr:$reduction, I64Attr:$dim),
     "$reduction `dim` $dim"> {
   let summary = "The running sum or product along a dimension";
@@ -73,7 +79,7 @@ def Compute_ScanOp : Compute_Op<"scan",
   }];
 }
 
-def Compute_ScatterOp : Compute_Op<"scatter",
+def Compute_ScatterOp : Compute_RowOp<"scatter",
     (ins I64Attr:$dim, UnitAttr:$accumulate),
     "(`accumulate` $accumulate^)? `dim` $dim"> {
   let summary = "Writes or adds values at indices along a dimension";

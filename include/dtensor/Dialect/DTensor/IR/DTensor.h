@@ -32,6 +32,7 @@ namespace attr_names {
 inline constexpr StringLiteral mesh = "dtensor.mesh";
 inline constexpr StringLiteral strict = "dtensor.strict";
 inline constexpr StringLiteral perRank = "dtensor.per_rank";
+inline constexpr StringLiteral costModel = "dtensor.cost_model";
 inline constexpr StringLiteral name = "dtensor.name";
 inline constexpr StringLiteral parameter = "dtensor.parameter";
 inline constexpr StringLiteral layout = "dtensor.layout";

@@ -115,6 +115,30 @@ def DTensor_LeafAttr : DTensor_Attr<"Leaf", "leaf"> {
   let hasCustomAssemblyFormat = 1;
 }
 
+def DTensor_CostModelAttr : DTensor_Attr<"CostModel", "cost_model"> {
+  let summary = "What communication costs, for choosing layouts and moves";
+  let description = [{
+    | Field | Meaning | Default |
+    | --- | --- | --- |
+    | `latency` | Seconds to start a collective, for each mesh axis | 1e-5 |
+    | `bandwidth` | Bytes a second, for each mesh axis | 1e10 |
+    | `memory_limit` | The most bytes in a move's buffer, unless its ends need more | Less than the whole tensor |
+
+    It goes on a function or its module, as `dtensor.cost_model`.
+
+    ```mlir
+    #dtensor.cost_model<latency = [2.0e-5, 5.0e-6], bandwidth = [2.5e10, 4.0e11]>
+    ```
+
+    All numbers are finite; bandwidths are positive, and no other is negative.
+  }];
+  let parameters = (ins OptionalParameter<"::mlir::DenseF64ArrayAttr">:$latency,
+      OptionalParameter<"::mlir::DenseF64ArrayAttr">:$bandwidth,
+      OptionalParameter<"std::optional<int64_t>">:$memory_limit);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+}
+
 def DTensor_ReductionAttr : DTensor_Attr<"Reduction", "reduction"> {
   let summary = "`sum`, `avg`, `max`, `min` or `product`";
   let parameters = (ins "::mlir::dtensor::Reduction":$value);

@@ -5,6 +5,165 @@
 
 include "mlir/Pass/PassBase.td"
 
+def InsertBoundariesPass : Pass<"dtensor-insert-boundaries", "::mlir::ModuleOp"> {
+  let summary = "Converts every operand and result of every planned module";
+  let description = [{
+    For each tensor that crosses the edge of a planned module, nested ones too:
+
+    1. `from_local` claims its `declared` layout, unless it is a DTensor already;
+    2. `redistribute` asks for its `wanted` layout, unless it is known to have it;
+    3. if it is `local`, `to_local` unwraps it. Where global code goes on to use
+       it, a `from_local` brings it back in the layout that it left with.
+
+    Other values pass untouched. A setting for several leaves that one of them
+    cannot have leaves that one replicated, with a remark; a setting for that
+    leaf alone is an error. Parameters get their layouts, the calls are inlined
+    with their paths kept in locations, and the plan is removed.
+
+    ```mlir
+    dtensor.plan #mesh { dtensor.boundary "gate" outputs <wanted [replicate] local> }
+    %r:2 = dtensor.call "gate"(...) -> (tensor<4x8xf32>, tensor<4x2xi64>) {...}
+    return %r#0, %r#1
+    // becomes
+    %0 = dtensor.redistribute %logits : tensor<4x8xf32> to #replicate
+    %1 = dtensor.to_local %0 : tensor<4x8xf32, #replicate>
+    %2 = dtensor.redistribute %experts : tensor<4x2xi64> to #replicate
+    %3 = dtensor.to_local %2 : tensor<4x2xi64, #replicate>
+    return %1, %3
+    ```
+
+    A tensor that a module computes has no layout until propagation, which drops
+    its `redistribute` if the layout turns out to fit.
+
+    The pass also settles what the caller gets, as eager hooks would: a result
+    that comes from a DTensor is `dtensor.distributed`, one that comes from a
+    local piece stays a piece, and any other is replicated.
+  }];
+  let dependentDialects = ["::mlir::dtensor::DTensorDialect",
+                           "::mlir::tensor::TensorDialect"];
+}
+
+def NormalizePass : Pass<"dtensor-normalize", "::mlir::func::FuncOp"> {
+  let summary = "Spells tensor ops in ways that have sharding rules";
+  let description = [{
+    Elementwise ops on tensors, splat constants, `linalg.softmax` and `tensor.pad`
+    become structured ops and slices, and static `tensor.dim`s become constants.
+
+    ```mlir
+    %y = math.exp %x : tensor<4xf32>
+    // becomes
+    %y = linalg.generic ... ins(%x : tensor<4xf32>) ... { math.exp ... }
+    ```
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+      "::mlir::linalg::LinalgDialect", "::mlir::math::MathDialect",
+      "::mlir::tensor::TensorDialect"];
+}
+
+def PropagatePass : Pass<"dtensor-propagate", "::mlir::func::FuncOp"> {
+  let summary = "Gives every tensor a layout and checks the plan's claims";
+  let description = [{
+    Each op takes the cheapest sharding that its rule allows, preferring those
+    that move no shard. An operand in another layout gets a `redistribute`, which
+    is shared with the value's other users. A reduction over a split loop becomes
+    partial and stays so through linear ops. An op with no rule moves into a
+    `local_map` and runs replicated, with a remark. A `from_local` whose claim is
+    wrong becomes a move and a warning.
+
+    ```mlir
+    %y = linalg.matmul ins(%x, %w : tensor<4x8xf32>, tensor<8x2xf32, #shard0>) ...
+    // becomes
+    %0 = dtensor.redistribute %x : tensor<4x8xf32, #replicate> to #shard1
+    %y = linalg.matmul ins(%0, %w : ...) ... -> tensor<4x2xf32, #partial>
+    ```
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+      "::mlir::collective::CollectiveDialect", "::mlir::linalg::LinalgDialect",
+      "::mlir::tensor::TensorDialect"];
+}
+
+def VerifyLayoutsPass : Pass<"dtensor-verify-layouts", "::mlir::func::FuncOp"> {
+  let summary = "Checks each op's layouts against its sharding rule";
+  let description = [{
+    Upstream's ops verify with any mix of encodings, and their folds can change a
+    layout with no move. Partitioning makes this check itself.
+
+    ```mlir
+    // error: linalg.exp cannot give (partial(sum)) from (partial(sum), ...)
+    %y = linalg.exp ins(%x : tensor<4xf32, #partial>) outs(%e : tensor<4xf32, #partial>)
+    ```
+  }];
+  let dependentDialects = ["::mlir::dtensor::DTensorDialect"];
+}
+
+def SimplifyPass : Pass<"dtensor-simplify", "::mlir::func::FuncOp"> {
+  let summary = "Makes moves fewer and smaller";
+  let description = [{
+    Folds pairs of moves, drops those of unused values, and lets one move serve
+    all users that it can. Two rewrites change the layouts that ops run in:
+
+    - A reduction is postponed through linear ops to where it merges with
+      another, shrinks, or is not needed.
+    - A slice is hoisted through the ops that produce it, so layouts travel
+      backward, and an all-reduce before it becomes a reduce-scatter.
+
+    ```mlir
+    %0 = dtensor.redistribute %a : tensor<4xf32, #partial> to #replicate
+    %1 = dtensor.redistribute %b : tensor<4xf32, #partial> to #replicate
+    %y = linalg.add ins(%0, %1 : ...)
+    // becomes
+    %0 = linalg.add ins(%a, %b : ...)
+    %y = dtensor.redistribute %0 : tensor<4xf32, #partial> to #replicate
+    ```
+  }];
+  let options = [
+    Option<"postpone", "postpone-reductions", "bool", "true",
+           "Postpone reductions through linear ops">,
+    Option<"hoist", "hoist-slices", "bool", "true",
+           "Hoist slices through the ops that produce them">,
+  ];
+  let dependentDialects = ["::mlir::dtensor::DTensorDialect",
+                           "::mlir::tensor::TensorDialect"];
+}
+
+def PlanMovesPass : Pass<"dtensor-plan-moves", "::mlir::func::FuncOp"> {
+  let summary = "Splits each redistribute into its cheapest steps";
+  let description = [{
+    Each step is local or takes one collective. The costs come from the
+    `dtensor.cost_model` of the function or its module, and an independent checker
+    passes the steps before they are used.
+
+    ```mlir
+    %y = dtensor.redistribute %x : tensor<8x8xf32, #partial_partial> to #shard0_replicate
+    // becomes a reduce-scatter, and an all-reduce of the half that it leaves
+    %0 = dtensor.redistribute %x : tensor<8x8xf32, #partial_partial> to #shard0_partial
+    %y = dtensor.redistribute %0 : tensor<8x8xf32, #shard0_partial> to #shard0_replicate
+    ```
+  }];
+  let dependentDialects = ["::mlir::dtensor::DTensorDialect"];
+}
+
+def PartitionPass : Pass<"dtensor-partition", "::mlir::func::FuncOp"> {
+  let summary = "Turns a placed graph into the program that every rank runs";
+  let description = [{
+    Each tensor becomes this rank's piece. Even sizes stay static; a prologue
+    computes the others from the rank's coordinates. `linalg.index` keeps its
+    global value. Each step of a move becomes a collective and its wait, with
+    uneven pieces padded, as NCCL needs equal counts.
+
+    ```mlir
+    %y = dtensor.redistribute %x : tensor<8xf32, #shard0> to #replicate
+    // becomes
+    %f = collective.all_gather %x over ["tp"] : tensor<4xf32> -> tensor<2x4xf32>
+    %0 = collective.wait %f : tensor<2x4xf32>
+    %y = tensor.collapse_shape %0 [[0, 1]] : tensor<2x4xf32> into tensor<8xf32>
+    ```
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+      "::mlir::collective::CollectiveDialect", "::mlir::linalg::LinalgDialect",
+      "::mlir::scf::SCFDialect", "::mlir::tensor::TensorDialect"];
+}
+
 def StripPlanPass : Pass<"dtensor-strip-plan", "::mlir::ModuleOp"> {
   let summary = "Removes the plan and all layouts, leaving the one-device graph";
   let description = [{

@@ -1,0 +1,221 @@
+//===- Expansions.cpp - Rewrites for ops that no rule serves --------------===//
+
+#include "Expansions.h"
+
+#include "Graph.h"
+#include "Rules.h"
+#include "dtensor/Dialect/DTensor/Transforms/PieceBuilder.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/IRMapping.h"
+#include "mlir/Transforms/RegionUtils.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+using BodyBuilder = function_ref<SmallVector<Value>(ValueRange pieces)>;
+
+/// Runs `buildBody` on the pieces of the placed `inputs`. The results are
+/// placed again as `resultTypes`, but for those that are no tensors.
+static SmallVector<Value> mapPieces(ImplicitLocOpBuilder &b, ValueRange inputs,
+                                    TypeRange resultTypes,
+                                    BodyBuilder buildBody) {
+  auto pieces = llvm::map_to_vector(inputs, [&](Value input) -> Value {
+    return ToLocalOp::create(b, getPieceType(input.getType()), input,
+                             PlacementsAttr());
+  });
+  auto pieceTypes = llvm::map_to_vector(resultTypes, [](Type type) {
+    return isPlaced(type) ? getPieceType(type) : type;
+  });
+  auto map = LocalMapOp::create(b, pieceTypes, pieces);
+  Block *body = b.createBlock(&map.getRegion());
+  for (Value piece : pieces)
+    body->addArgument(getPlainType(piece.getType()), b.getLoc());
+  YieldOp::create(b, buildBody(body->getArguments()));
+
+  b.setInsertionPointAfter(map);
+  SmallVector<Value> results(map.getResults());
+  for (auto [result, type] : llvm::zip_equal(results, resultTypes))
+    if (isPlaced(type))
+      result = FromLocalOp::create(b, type, result, StringAttr());
+  return results;
+}
+
+/// Replaces `op`. A result whose type asked for a layout is moved there.
+static void replaceWith(ImplicitLocOpBuilder &b, Operation *op,
+                        ValueRange values) {
+  for (auto [result, value] : llvm::zip_equal(op->getResults(), values))
+    result.replaceAllUsesWith(
+        isPlaced(result.getType())
+            ? RedistributeOp::create(b, result.getType(), value, StringAttr())
+            : value);
+  op->erase();
+}
+
+LogicalResult dtensor::runReplicated(Operation *op, MeshAttr mesh) {
+  WalkResult walk = op->walk([&](Operation *nested) -> WalkResult {
+    if (nested == op || llvm::none_of(nested->getResultTypes(), getLayoutAttr))
+      return WalkResult::advance();
+    return emitError(nested->getLoc())
+           << "a layout cannot be asked for inside " << op->getName();
+  });
+  if (walk.wasInterrupted())
+    return failure();
+
+  SetVector<Value> tensors(op->operand_begin(), op->operand_end());
+  getUsedValuesDefinedAbove(op->getRegions(), tensors);
+  tensors.remove_if([](Value v) { return !isa<TensorType>(v.getType()); });
+
+  ImplicitLocOpBuilder b(op->getLoc(), op);
+  StringAttr reason =
+      b.getStringAttr(op->getName().getStringRef() + " has no sharding rule");
+  SmallVector<Value> inputs;
+  for (Value tensor : tensors)
+    inputs.push_back(RedistributeOp::create(
+        b, getReplicatedType(tensor.getType(), mesh), tensor, reason));
+  if (llvm::any_of(tensors,
+                   [](Value v) { return getLayout(v.getType()).isSharded(); }))
+    emitRemark(op->getLoc()) << reason.getValue() << ", so it runs replicated";
+
+  auto resultTypes = llvm::map_to_vector(op->getResultTypes(), [&](Type type) {
+    return isGlobal(type) ? getReplicatedType(type, mesh) : type;
+  });
+  replaceWith(b, op, mapPieces(b, inputs, resultTypes, [&](ValueRange pieces) {
+                IRMapping mapping;
+                mapping.map(tensors.getArrayRef(), pieces);
+                Operation *clone = b.clone(*op, mapping);
+                for (Value result : clone->getResults())
+                  if (isPlaced(result.getType()))
+                    result.setType(getPlainType(result.getType()));
+                return SmallVector<Value>(clone->getResults());
+              }));
+  return success();
+}
+
+//===----------------------------------------------------------------------===//
+// Top-k
+//===----------------------------------------------------------------------===//
+
+static RankedTensorType withSize(Type type, unsigned dim, int64_t size) {
+  SmallVector<int64_t> shape(cast<ShapedType>(type).getShape());
+  shape[dim] = size;
+  return getPlainType(type).clone(shape);
+}
+
+/// Pads each rank's piece along `dim` to the largest, with values that lose.
+static Value padPieces(ImplicitLocOpBuilder &b, Value input, unsigned dim,
+                       int64_t paddedSize, bool smallest, MeshAttr mesh) {
+  auto type = cast<RankedTensorType>(input.getType());
+  Layout layout = getLayout(type).reduced();
+  RankedTensorType reduced = getPlacedType(type, mesh, layout);
+  RankedTensorType padded =
+      getPlacedType(withSize(type, dim, paddedSize), mesh, layout);
+  Type element = type.getElementType();
+  TypedAttr loser =
+      getIdentity(smallest ? Reduction::Min : Reduction::Max, element);
+  if (auto real = dyn_cast<FloatType>(element); real && smallest)
+    loser = FloatAttr::get(real, APFloat::getQNaN(real.getFloatSemantics()));
+
+  input = RedistributeOp::create(b, reduced, input,
+                                 b.getStringAttr("the operand of a top-k"));
+  return mapPieces(b, input, padded,
+                   [&](ValueRange pieces) {
+                     PieceBuilder piece(b, b.getLoc(), mesh);
+                     Value empty = tensor::EmptyOp::create(
+                         b, piece.shape(padded), element);
+                     Value scalar = arith::ConstantOp::create(b, loser);
+                     Value filled =
+                         linalg::FillOp::create(b, scalar, empty).result();
+                     SmallVector<OpFoldResult> zeros(type.getRank(),
+                                                     b.getIndexAttr(0));
+                     SmallVector<OpFoldResult> ones(type.getRank(),
+                                                    b.getIndexAttr(1));
+                     return SmallVector<Value>{tensor::InsertSliceOp::create(
+                         b, pieces.front(), filled, zeros, piece.shape(reduced),
+                         ones)};
+                   })
+      .front();
+}
+
+static ResultRange createTopK(ImplicitLocOpBuilder &b, Value input,
+                              unsigned dim, int64_t k, bool smallest) {
+  RankedTensorType values = withSize(input.getType(), dim, k);
+  SmallVector<Type> types = {values, values.clone(b.getI64Type())};
+  auto outputs = llvm::map_to_vector(types, [&](Type type) -> Value {
+    return tensor::EmptyOp::create(b, type, ValueRange());
+  });
+  return compute::TopKOp::create(b, types, input, outputs, dim, smallest)
+      .getResults();
+}
+
+/// An elementwise op on `inputs` that gives integers.
+static Value mapIndices(ImplicitLocOpBuilder &b, ValueRange inputs,
+                        function_ref<Value(ValueRange)> compute) {
+  RankedTensorType type = getPlainType(inputs.front().getType());
+  Value empty = tensor::EmptyOp::create(b, type, ValueRange());
+  return linalg::GenericOp::create(
+             b, type, inputs, empty,
+             SmallVector<AffineMap>(inputs.size() + 1,
+                                    b.getMultiDimIdentityMap(type.getRank())),
+             SmallVector<utils::IteratorType>(type.getRank(),
+                                              utils::IteratorType::parallel),
+             [&](OpBuilder &, Location, ValueRange elements) {
+               linalg::YieldOp::create(b, compute(elements));
+             })
+      .getResult(0);
+}
+
+LogicalResult dtensor::splitTopK(compute::TopKOp op, MeshAttr mesh) {
+  Value input = op.getInputs().front();
+  if (!op.hasPureTensorSemantics())
+    return failure();
+  auto type = cast<RankedTensorType>(input.getType());
+  unsigned dim = op.getDim();
+  DimSplit split = getLayout(type).dims[dim];
+  int64_t size = type.getDimSize(dim);
+  int64_t k = cast<ShapedType>(op.getType(0)).getDimSize(dim);
+  int64_t ranks = groupSize(mesh.getShape(), split.axes);
+  int64_t chunk = maxExtent(split, size, mesh.getShape());
+  bool even = isEven(split, size, mesh.getShape());
+  // Padding must come after all real elements, or it could win a tie with one.
+  if (split.isWhole() || split.outer != 1 || k == 0 || ranks * k >= size ||
+      (!even && split.axes.size() > 1))
+    return failure();
+
+  ImplicitLocOpBuilder b(op.getLoc(), op);
+  bool smallest = op.getSmallest();
+  if (!even)
+    input = padPieces(b, input, dim, ranks * chunk, smallest, mesh);
+  SmallVector<int64_t> byRank(type.getShape());
+  byRank[dim] = chunk;
+  byRank.insert(byRank.begin() + dim, ranks);
+  SmallVector<ReassociationIndices> groups(type.getRank());
+  for (int64_t i : llvm::seq(type.getRank() + 1))
+    groups[i > dim ? i - 1 : i].push_back(i);
+  Value rows = tensor::ExpandShapeOp::create(
+      b, getPlainType(type).clone(byRank), input, groups);
+
+  auto candidates = llvm::map_to_vector(
+      createTopK(b, rows, dim + 1, k, smallest), [&](Value result) -> Value {
+        return tensor::CollapseShapeOp::create(b, result, groups);
+      });
+  ResultRange winners = createTopK(b, candidates[0], dim, k, smallest);
+  Value withinPiece = mapIndices(b, winners[1], [&](ValueRange elements) {
+    SmallVector<Value> at;
+    for (int64_t loop : llvm::seq(type.getRank()))
+      at.push_back(linalg::IndexOp::create(b, loop));
+    at[dim] = arith::IndexCastOp::create(b, b.getIndexType(), elements[0]);
+    return tensor::ExtractOp::create(b, candidates[1], at);
+  });
+  Value indices =
+      mapIndices(b, {winners[1], withinPiece}, [&](ValueRange elements) {
+        Value rank = arith::DivSIOp::create(
+            b, elements[0], arith::ConstantIntOp::create(b, k, 64));
+        Value offset = arith::MulIOp::create(
+            b, rank, arith::ConstantIntOp::create(b, chunk, 64));
+        return arith::AddIOp::create(b, offset, elements[1]);
+      });
+  replaceWith(b, op, {winners[0], indices});
+  return success();
+}

@@ -1,0 +1,24 @@
+//===- Expansions.h - Rewrites for ops that no rule serves ------*- C++ -*-===//
+//
+// Each replaces an op whose operands are placed by ops that are yet to be
+// placed, in front of it, and erases it.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_EXPANSIONS_H
+#define DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_EXPANSIONS_H
+
+#include "dtensor/Dialect/Compute/IR/Compute.h"
+
+namespace mlir::dtensor {
+
+/// Moves `op` into a `local_map` whose pieces are all replicated.
+LogicalResult runReplicated(Operation *op, MeshAttr mesh);
+
+/// Turns a top-k along a sharded dimension into a top-k of each rank's top-k.
+/// Fails, changing nothing, if that would not move less.
+LogicalResult splitTopK(compute::TopKOp op, MeshAttr mesh);
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_EXPANSIONS_H

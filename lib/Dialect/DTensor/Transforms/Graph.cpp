@@ -1,0 +1,121 @@
+//===- Graph.cpp - What the passes over a global graph share --------------===//
+
+#include "Graph.h"
+
+namespace mlir::dtensor {
+
+bool isGlobalGraph(func::FuncOp function) {
+  return function.isPublic() && !function.isExternal() &&
+         !function->hasAttr(attr_names::perRank);
+}
+
+static LogicalResult verifyOneBlock(func::FuncOp function) {
+  if (function.getBody().hasOneBlock() &&
+      isa<func::ReturnOp>(function.front().back()))
+    return success();
+  return emitError(function.getLoc())
+         << "'" << function.getName() << "' has branches; a graph is one block";
+}
+
+FailureOr<MeshAttr> settleMesh(func::FuncOp function, MeshAttr planned) {
+  if (failed(verifyOneBlock(function)))
+    return failure();
+  MeshAttr mesh = planned;
+  AttrTypeWalker walker;
+  MeshAttr other;
+  walker.addWalk([&](MeshAttr found) {
+    mesh = mesh ? mesh : found;
+    other = found;
+    return found == mesh ? WalkResult::advance() : WalkResult::interrupt();
+  });
+  WalkResult walk =
+      function->walk<WalkOrder::PreOrder>([&](Operation *op) -> WalkResult {
+        auto differs = [&](auto element) {
+          return walker.walk(element).wasInterrupted();
+        };
+        if (!llvm::any_of(op->getResultTypes(), differs) &&
+            (op != function || !differs(op->getAttrDictionary())))
+          return WalkResult::advance();
+        return emitError(op->getLoc())
+               << "this is on " << other << ", but the graph is on " << mesh;
+      });
+  if (walk.wasInterrupted())
+    return failure();
+  if (!mesh)
+    mesh = MeshAttr::get(function.getContext(), {}, {});
+  function->setAttr(attr_names::mesh, mesh);
+  return mesh;
+}
+
+LogicalResult verifyPlaced(func::FuncOp function) {
+  auto lacksLayout = [](Type type) {
+    return isa<TensorType>(type) && !getLayoutAttr(type);
+  };
+  auto report =
+      [](Location loc) {
+        return emitError(loc)
+               << "a tensor here has no layout; run --dtensor-propagate first";
+      };
+  if (failed(settleMesh(function)))
+    return failure();
+  if (llvm::any_of(function.getArgumentTypes(), lacksLayout))
+    return report(function.getLoc());
+  for (Operation &op : function.front())
+    if (llvm::any_of(op.getResultTypes(), lacksLayout))
+      return report(op.getLoc());
+  return verifyStaticShapes(function);
+}
+
+LogicalResult verifyStaticShapes(func::FuncOp function) {
+  auto check = [](Value value) -> LogicalResult {
+    auto type = dyn_cast<TensorType>(value.getType());
+    if (!type || isPiece(type))
+      return success();
+    if (!type.hasStaticShape())
+      return emitError(value.getLoc())
+             << type
+             << " has a size that is not static, which is not supported";
+    if (!isGlobal(type))
+      return emitError(value.getLoc())
+             << type << " has an encoding that is not a layout";
+    return success();
+  };
+  for (Value argument : function.getArguments())
+    if (failed(check(argument)))
+      return failure();
+  for (Operation &op : function.front())
+    for (Value result : op.getResults())
+      if (failed(check(result)))
+        return failure();
+  return success();
+}
+
+void updateSignature(func::FuncOp function) {
+  Block &body = function.front();
+  function.setFunctionType(
+      FunctionType::get(function.getContext(), body.getArgumentTypes(),
+                        body.getTerminator()->getOperandTypes()));
+}
+
+RankedTensorType getReplicatedType(Type type, MeshAttr mesh) {
+  return getPlacedType(
+      type, mesh,
+      Layout::replicated(cast<ShapedType>(type).getRank(), mesh.getNumAxes()));
+}
+
+std::string describeLayout(Type placed) {
+  return toString(getLayoutAttr(placed).getPlacements().getValue());
+}
+
+bool touchesTensors(Operation *op) {
+  return op
+      ->walk([](Operation *nested) {
+        auto isTensor = llvm::IsaPred<TensorType>;
+        bool touches = llvm::any_of(nested->getOperandTypes(), isTensor) ||
+                       llvm::any_of(nested->getResultTypes(), isTensor);
+        return touches ? WalkResult::interrupt() : WalkResult::advance();
+      })
+      .wasInterrupted();
+}
+
+} // namespace mlir::dtensor

@@ -1,0 +1,40 @@
+//===- Graph.h - What the passes over a global graph share ------*- C++ -*-===//
+
+#ifndef DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_GRAPH_H
+#define DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_GRAPH_H
+
+#include "dtensor/Dialect/DTensor/IR/DTensor.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+
+namespace mlir::dtensor {
+
+/// Whether `function` is an entry point that is not yet partitioned.
+bool isGlobalGraph(func::FuncOp function);
+
+/// Checks that `function` has one block and that all its layouts are on one
+/// mesh, which is `planned` if that is not null, and records the mesh on it.
+FailureOr<MeshAttr> settleMesh(func::FuncOp function, MeshAttr planned = {});
+
+/// Checks that propagation has given every tensor of `function` a layout.
+LogicalResult verifyPlaced(func::FuncOp function);
+
+/// Checks that, and that each op obeys its rule.
+LogicalResult verifyLayouts(func::FuncOp function);
+
+/// Checks that the global tensors of `function` have static shapes.
+LogicalResult verifyStaticShapes(func::FuncOp function);
+
+/// Sets the function's type from its arguments and what it returns.
+void updateSignature(func::FuncOp function);
+
+RankedTensorType getReplicatedType(Type type, MeshAttr mesh);
+
+/// For messages: the placements of a placed tensor.
+std::string describeLayout(Type placed);
+
+/// Whether `op` or its body takes or gives a tensor.
+bool touchesTensors(Operation *op);
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_GRAPH_H

@@ -1,0 +1,231 @@
+//===- LinalgRule.cpp - The sharding rule of a structured op --------------===//
+//
+// The loops are the factors and the indexing maps say who has them. The body
+// says the rest: each result's combiner, which tensors are gathered from, and
+// in which operands the op is linear.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Rules.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/Matchers.h"
+#include "mlir/Transforms/RegionUtils.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+using linalg::LinalgOp;
+
+/// The reduction that `op` is one step of.
+static std::optional<Reduction> getCombinerKind(Operation *op) {
+  if (op->getNumResults() != 1 || !op->getResult(0).getType().isIntOrFloat())
+    return std::nullopt;
+  if (op->getResult(0).getType().isInteger(1)) {
+    if (isa<arith::OrIOp, arith::MaxUIOp>(op))
+      return Reduction::Max;
+    if (isa<arith::AndIOp, arith::MinUIOp>(op))
+      return Reduction::Min;
+    return std::nullopt;
+  }
+  if (isa<arith::AddFOp, arith::AddIOp>(op))
+    return Reduction::Sum;
+  if (isa<arith::MulFOp, arith::MulIOp>(op))
+    return Reduction::Product;
+  if (isa<arith::MaximumFOp, arith::MaxSIOp>(op))
+    return Reduction::Max;
+  if (isa<arith::MinimumFOp, arith::MinSIOp>(op))
+    return Reduction::Min;
+  return std::nullopt;
+}
+
+/// The combiner of a result that is `combine(accumulator, term)`, where nothing
+/// else sees the accumulator.
+static std::optional<Reduction> getCombiner(LinalgOp op, unsigned result) {
+  Value yielded = op.getBlock()->getTerminator()->getOperand(result);
+  Value accumulator = op.getRegionOutputArgs()[result];
+  Operation *combiner = yielded.getDefiningOp();
+  if (!yielded.hasOneUse() || !accumulator.hasOneUse() ||
+      *accumulator.user_begin() != combiner)
+    return std::nullopt;
+  return getCombinerKind(combiner);
+}
+
+//===----------------------------------------------------------------------===//
+// Linearity
+//===----------------------------------------------------------------------===//
+
+namespace {
+/// Follows the terms of a pending reduction through a body.
+class TermTracker {
+public:
+  TermTracker(LinalgOp op, Reduction kind) : op(op), kind(kind) {}
+
+  bool isLinearIn(ArrayRef<OpOperand *> uses) {
+    for (OpOperand *use : uses) {
+      if (use->getOwner() == op)
+        terms.insert(op.getMatchingBlockArgument(use));
+      else
+        gathers.insert(use->getOwner());
+    }
+    Operation *yield = op.getBlock()->getTerminator();
+    WalkResult walk = op.getBlock()->walk([&](Operation *inner) {
+      if (inner == yield || (!gathers.contains(inner) &&
+                             llvm::none_of(inner->getOperands(), isTerm())))
+        return WalkResult::advance();
+      if (!commutesWith(inner))
+        return WalkResult::interrupt();
+      terms.insert(inner->getResult(0));
+      return WalkResult::advance();
+    });
+    return !walk.wasInterrupted() && canBeTerms(yield->getOperands());
+  }
+
+private:
+  std::function<bool(Value)> isTerm() const {
+    return [this](Value value) { return terms.contains(value); };
+  }
+
+  /// A value that all ranks share is a term too if its copies reduce to it.
+  bool canBeTerms(ValueRange values) {
+    return isIdempotent(kind) || llvm::all_of(values, [&](Value value) {
+             return terms.contains(value) || isIdentity(value);
+           });
+  }
+
+  bool isIdentity(Value value) {
+    auto argument = dyn_cast<BlockArgument>(value);
+    if (argument && argument.getOwner() == op.getBlock())
+      value = op.getMatchingOpOperand(argument)->get();
+    TypedAttr constant;
+    return matchPattern(value, m_Constant(&constant)) &&
+           constant == getIdentity(kind, constant.getType());
+  }
+
+  bool commutesWith(Operation *inner) {
+    ValueRange operands = inner->getOperands();
+    if (gathers.contains(inner))
+      return llvm::none_of(operands, isTerm());
+    if (isa<arith::SelectOp>(inner))
+      return !terms.contains(operands[0]) && canBeTerms(operands.drop_front());
+    if (isa<arith::ExtFOp, arith::TruncFOp>(inner))
+      return true;
+    std::optional<Reduction> combines = getCombinerKind(inner);
+    if (kind != Reduction::Sum && kind != Reduction::Avg)
+      return combines == kind && canBeTerms(operands);
+    if (inner->getNumResults() != 1 ||
+        inner->getResult(0).getType().isInteger(1))
+      return false;
+    if (combines == Reduction::Sum ||
+        isa<arith::SubFOp, arith::SubIOp, arith::NegFOp>(inner))
+      return canBeTerms(operands);
+    if (combines == Reduction::Product)
+      return llvm::count_if(operands, isTerm()) == 1;
+    return isa<arith::DivFOp>(inner) && !terms.contains(operands[1]);
+  }
+
+  LinalgOp op;
+  Reduction kind;
+  DenseSet<Value> terms;
+  DenseSet<Operation *> gathers;
+};
+} // namespace
+
+//===----------------------------------------------------------------------===//
+// Factors
+//===----------------------------------------------------------------------===//
+
+/// A loop that a map uses twice, or in arithmetic, cannot be split.
+static ShardingRule::Dims mapLoops(AffineMap map, ShardingRule &rule) {
+  ShardingRule::Dims dims(map.getNumResults());
+  for (auto [factors, expr] : llvm::zip_equal(dims, map.getResults())) {
+    auto loop = dyn_cast<AffineDimExpr>(expr);
+    if (loop && llvm::count(map.getResults(), expr) == 1) {
+      factors.push_back(loop.getPosition());
+      continue;
+    }
+    expr.walk([&](AffineExpr part) {
+      if (auto used = dyn_cast<AffineDimExpr>(part))
+        rule.factors[used.getPosition()].canSplit = false;
+    });
+  }
+  return dims;
+}
+
+/// A dimension that is read at a loop's own index shares that loop's factor.
+/// One that is read at a computed index gets a factor of its own if
+/// `givesElement`: then the rank that has the element gives it, and the others
+/// give zero.
+static ShardingRule::Dims mapGather(tensor::ExtractOp extract,
+                                    bool givesElement, ShardingRule &rule) {
+  ShardingRule::Dims dims;
+  for (auto [index, size] : llvm::zip_equal(
+           extract.getIndices(), extract.getTensor().getType().getShape())) {
+    auto loop = index.getDefiningOp<linalg::IndexOp>();
+    SmallVector<unsigned, 2> factors;
+    if (loop && rule.factors[loop.getDim()].size == size)
+      factors.push_back(loop.getDim());
+    if (factors.empty() || llvm::is_contained(dims, factors))
+      factors = {rule.addFactor(size, givesElement)};
+    dims.push_back(factors);
+  }
+  return dims;
+}
+
+std::optional<ShardingRule> dtensor::deriveLinalgRule(Operation *operation) {
+  auto op = dyn_cast<LinalgOp>(operation);
+  if (!op || !op.hasPureTensorSemantics())
+    return std::nullopt;
+
+  ShardingRule rule;
+  rule.addFactors(op.getStaticLoopRanges());
+  for (OpOperand &use : op->getOpOperands()) {
+    if (!isa<TensorType>(use.get().getType()))
+      continue;
+    ShardingRule::Operand operand = {
+        &use, mapLoops(op.getMatchingIndexingMap(&use), rule)};
+    if (op.isDpsInit(&use)) {
+      operand.tiedResult = rule.results.size();
+      // What the loops do not reach keeps the destination's values.
+      operand.isRead = op.payloadUsesValueFromOperand(&use) ||
+                       !op.getMatchingIndexingMap(&use).isPermutation();
+      bool coversResult =
+          op.getMatchingIndexingMap(&use).isProjectedPermutation(true);
+      rule.results.push_back(
+          {operand.dims,
+           coversResult ? getCombiner(op, rule.results.size()) : std::nullopt});
+    }
+    rule.operands.push_back(operand);
+  }
+
+  bool onlyGathers = true;
+  bool writesEachOnce =
+      op->getNumResults() == 1 && !rule.operands.back().isRead;
+  Value yielded = op.getBlock()->getTerminator()->getOperand(0);
+  visitUsedValuesDefinedAbove(op->getRegions(), [&](OpOperand *use) {
+    if (!isa<TensorType>(use->get().getType()))
+      return;
+    auto extract = dyn_cast<tensor::ExtractOp>(use->getOwner());
+    onlyGathers &= extract && extract->getParentOfType<LinalgOp>() == op;
+    if (!extract)
+      return;
+    bool givesElement =
+        writesEachOnce && extract.getResult() == yielded && yielded.hasOneUse();
+    rule.operands.push_back({use, mapGather(extract, givesElement, rule)});
+    if (givesElement)
+      rule.results.front().combiner = Reduction::Sum;
+  });
+  if (!onlyGathers)
+    return std::nullopt;
+
+  auto uses = llvm::map_to_vector(
+      rule.operands, [](const auto &operand) { return operand.use; });
+  rule.isLinear = [op, uses](Reduction kind, const llvm::SmallBitVector &in) {
+    SmallVector<OpOperand *> termUses;
+    for (int index : in.set_bits())
+      termUses.push_back(uses[index]);
+    return TermTracker(op, kind).isLinearIn(termUses);
+  };
+  return rule;
+}

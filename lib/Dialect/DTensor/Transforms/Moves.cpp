@@ -1,0 +1,104 @@
+//===- Moves.cpp - Pricing and making redistributes -----------------------===//
+
+#include "Moves.h"
+
+#include "Rules.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
+namespace mlir::dtensor {
+
+TensorOnMesh getTensorOnMesh(RankedTensorType placed) {
+  Type element = placed.getElementType();
+  unsigned bits = element.isIntOrFloat() ? element.getIntOrFloatBitWidth() : 64;
+  return {placed.getShape(), getLayoutAttr(placed).getMesh().getShape(),
+          llvm::divideCeilSigned(std::max(bits, 1U), 8)};
+}
+
+std::optional<Step> identifyStep(Type from, Type to) {
+  TensorOnMesh tensor = getTensorOnMesh(cast<RankedTensorType>(from));
+  return identifyStep(getLayout(from).canonical(tensor.shape, tensor.mesh),
+                      getLayout(to).canonical(tensor.shape, tensor.mesh),
+                      tensor);
+}
+
+bool isLocalMove(Type from, Type to) {
+  if (from == to)
+    return true;
+  std::optional<Step> step = identifyStep(from, to);
+  return step && step->kind == StepKind::Local;
+}
+
+FailureOr<MovePlanner> MovePlanner::create(Operation *function) {
+  MovePlanner planner;
+  CostModelAttr costs;
+  for (Operation *op = function; op && !costs; op = op->getParentOp())
+    costs = op->getAttrOfType<CostModelAttr>(attr_names::costModel);
+  if (!costs)
+    return planner;
+
+  MeshAttr mesh = getEnclosingMesh(function);
+  for (auto [given, field] :
+       {std::pair(costs.getLatency(), &planner.model.latency),
+        std::pair(costs.getBandwidth(), &planner.model.bandwidth)}) {
+    if (!given)
+      continue;
+    llvm::append_range(*field, given.asArrayRef());
+    if (field->size() != mesh.getNumAxes())
+      return emitError(function->getLoc())
+             << costs << " needs one number for each axis of " << mesh;
+  }
+  planner.model.memoryLimit = costs.getMemoryLimit();
+  return planner;
+}
+
+const MovePlan *MovePlanner::plan(Type from, Type to) {
+  auto [entry, isNew] = plans.try_emplace({from, to});
+  if (isNew)
+    if (std::optional<MovePlan> plan =
+            planMove(getLayout(from), getLayout(to),
+                     getTensorOnMesh(cast<RankedTensorType>(from)), model))
+      entry->second = std::make_unique<MovePlan>(std::move(*plan));
+  return entry->second.get();
+}
+
+double MovePlanner::seconds(Type from, Type to) {
+  constexpr double localCopy = 1e-12, impossible = 1e30;
+  if (from == to)
+    return 0;
+  const MovePlan *found = plan(from, to);
+  return found ? found->seconds + localCopy : impossible;
+}
+
+double MovePlanner::secondsToReduce(Type placed) {
+  return seconds(placed, getReducedType(placed));
+}
+
+RankedTensorType getReducedType(Type placed) {
+  return getPlacedType(placed, getLayoutAttr(placed).getMesh(),
+                       getLayout(placed).reduced());
+}
+
+Value rematerialize(OpBuilder &builder, Value value, RankedTensorType type) {
+  auto makeEmpty = [&] {
+    return tensor::EmptyOp::create(builder, value.getLoc(), type, ValueRange());
+  };
+  if (value.getDefiningOp<tensor::EmptyOp>())
+    return makeEmpty();
+  auto fill = value.getDefiningOp<linalg::FillOp>();
+  std::optional<ShardingRule> rule =
+      fill ? getShardingRule(fill) : std::nullopt;
+  if (!rule)
+    return {};
+  bool isAllowed = false;
+  forEachSharding(fill, *rule, type, [&](const OpSharding &sharding) {
+    isAllowed |= sharding.results.front() == type;
+  });
+  if (!isAllowed)
+    return {};
+  return linalg::FillOp::create(builder, value.getLoc(), fill.value(),
+                                makeEmpty().getResult())
+      .result();
+}
+
+} // namespace mlir::dtensor

@@ -1,0 +1,47 @@
+//===- Moves.h - Pricing and making redistributes ---------------*- C++ -*-===//
+
+#ifndef DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_MOVES_H
+#define DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_MOVES_H
+
+#include "dtensor/Dialect/DTensor/IR/DTensor.h"
+#include "dtensor/Sharding/Planner.h"
+#include "mlir/IR/Builders.h"
+
+namespace mlir::dtensor {
+
+TensorOnMesh getTensorOnMesh(RankedTensorType placed);
+
+/// The one step between two placed types of a tensor, if there is one.
+std::optional<Step> identifyStep(Type from, Type to);
+
+/// Whether the move needs no communication.
+bool isLocalMove(Type from, Type to);
+
+/// The planner under a function's cost model, with a memory of its answers.
+class MovePlanner {
+public:
+  /// Fails if the `dtensor.cost_model` in force does not suit the mesh.
+  static FailureOr<MovePlanner> create(Operation *function);
+
+  /// Null if the memory limit rules out every way.
+  const MovePlan *plan(Type from, Type to);
+  /// Zero only if the types are equal.
+  double seconds(Type from, Type to);
+  /// The cost of completing the reductions that are pending in `placed`.
+  double secondsToReduce(Type placed);
+
+private:
+  CostModel model;
+  DenseMap<std::pair<Type, Type>, std::unique_ptr<MovePlan>> plans;
+};
+
+/// `placed` once its pending reductions are complete.
+RankedTensorType getReducedType(Type placed);
+
+/// Makes `value` anew as `type`, if it is an empty tensor or a fill that is the
+/// same in that layout; otherwise null.
+Value rematerialize(OpBuilder &builder, Value value, RankedTensorType type);
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_MOVES_H

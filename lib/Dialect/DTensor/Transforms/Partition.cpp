@@ -1,0 +1,338 @@
+//===- Partition.cpp - From placed tensors to each rank's pieces ----------===//
+
+#include "Graph.h"
+#include "LowerStep.h"
+#include "Moves.h"
+#include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/Dialect/DTensor/Transforms/PieceBuilder.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/IRMapping.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+namespace mlir::dtensor {
+#define GEN_PASS_DEF_PARTITIONPASS
+#include "dtensor/Dialect/DTensor/Transforms/Passes.h.inc"
+} // namespace mlir::dtensor
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+static Type getLocalType(Type type) {
+  if (isPlaced(type))
+    type = getPieceType(type);
+  return isPiece(type) ? getPlainType(type) : type;
+}
+
+/// The placed tensor that an argument or result is, or is a piece of.
+static Type findGlobalType(Value value) {
+  if (!isPiece(value.getType()))
+    return value.getType();
+  if (auto toLocal = value.getDefiningOp<ToLocalOp>())
+    return toLocal.getInput().getType();
+  for (Operation *user : value.getUsers())
+    if (auto fromLocal = dyn_cast<FromLocalOp>(user))
+      return fromLocal.getType();
+  auto piece = cast<RankedTensorType>(value.getType());
+  if (!piece.hasStaticShape())
+    return {};
+  LayoutAttr layout = getLayoutAttr(piece);
+  SmallVector<int64_t> shape(piece.getShape());
+  for (auto [placement, parts] : llvm::zip_equal(
+           layout.getPlacements().getValue(), layout.getMesh().getShape())) {
+    if (placement.isShard() && placement.dim >= piece.getRank())
+      return {};
+    if (placement.isShard())
+      shape[placement.dim] *= parts;
+  }
+  return RankedTensorType::getChecked([&] { return emitError(value.getLoc()); },
+                                      ArrayRef(shape), piece.getElementType(),
+                                      layout);
+}
+
+namespace {
+/// Builds the per-rank body in a second block, then drops the global one.
+class Partitioner {
+public:
+  explicit Partitioner(func::FuncOp function)
+      : function(function), mesh(getEnclosingMesh(function)),
+        b(function.getLoc(), function) {}
+
+  LogicalResult run();
+
+private:
+  PieceBuilder self() { return {b, b.getLoc(), mesh}; }
+  Value cast(Value value, Type type) {
+    return value.getType() == type ? value
+                                   : tensor::CastOp::create(b, type, value);
+  }
+  LogicalResult recordGlobalTypes();
+  LogicalResult partition(Operation *op);
+  LogicalResult partitionMove(RedistributeOp op);
+  void inlineLocalMap(LocalMapOp op);
+  Operation *cloneOnPieces(Operation *op);
+  void offsetIndices(linalg::LinalgOp op);
+  void localizeGather(tensor::ExtractOp extract);
+  template <typename OpT>
+  std::pair<SmallVector<OpFoldResult>, SmallVector<OpFoldResult>>
+  localizeSlice(OpT op, RankedTensorType whole);
+
+  func::FuncOp function;
+  MeshAttr mesh;
+  ImplicitLocOpBuilder b;
+  IRMapping pieces;
+};
+} // namespace
+
+LogicalResult Partitioner::recordGlobalTypes() {
+  Block &body = function.front();
+  for (auto [values, areArguments] :
+       {std::pair(ValueRange(body.getArguments()), true),
+        std::pair(ValueRange(body.getTerminator()->getOperands()), false)}) {
+    for (auto [index, value] : llvm::enumerate(values)) {
+      if (!isa<TensorType>(value.getType()))
+        continue;
+      Type global = findGlobalType(value);
+      if (!global)
+        return emitError(value.getLoc())
+               << "cannot tell which tensor " << value.getType()
+               << " is a piece of; pass it to a from_local";
+      if (areArguments)
+        function.setArgAttr(index, attr_names::global, TypeAttr::get(global));
+      else
+        function.setResultAttr(index, attr_names::global,
+                               TypeAttr::get(global));
+    }
+  }
+  return success();
+}
+
+LogicalResult Partitioner::partitionMove(RedistributeOp op) {
+  RankedTensorType from = op.getInput().getType();
+  std::optional<Step> step = identifyStep(from, op.getType());
+  if (!step)
+    return emitError(op.getLoc())
+           << "the move from " << describeLayout(from) << " to "
+           << describeLayout(op.getType())
+           << " takes several steps; run --dtensor-plan-moves first";
+  Value moved = lowerStep(b, pieces.lookup(op.getInput()), from, *step,
+                          op.getReasonAttr());
+  pieces.map(op.getResult(), cast(moved, getLocalType(op.getType())));
+  return success();
+}
+
+void Partitioner::inlineLocalMap(LocalMapOp op) {
+  Block &body = *op.getBody();
+  for (auto [argument, input] :
+       llvm::zip_equal(body.getArguments(), op.getInputs()))
+    pieces.map(argument, cast(pieces.lookup(input), argument.getType()));
+  for (Operation &inner : body.without_terminator())
+    b.clone(inner, pieces);
+  for (auto [result, yielded] :
+       llvm::zip_equal(op.getResults(), body.getTerminator()->getOperands()))
+    pieces.map(result,
+               cast(pieces.lookup(yielded), getLocalType(result.getType())));
+}
+
+Operation *Partitioner::cloneOnPieces(Operation *op) {
+  Operation *clone = b.clone(*op, pieces);
+  for (Value result : clone->getResults())
+    result.setType(getLocalType(result.getType()));
+  return clone;
+}
+
+/// The split of the `loop`th loop, which is that of any dimension it runs over.
+static std::pair<DimSplit, int64_t> getLoopSplit(linalg::LinalgOp op,
+                                                 unsigned loop) {
+  Value operand;
+  unsigned dim = 0;
+  if (failed(op.mapIterationSpaceDimToOperandDim(loop, operand, dim)))
+    return {};
+  auto type = cast<RankedTensorType>(operand.getType());
+  return {getLayout(type).dims[dim], type.getDimSize(dim)};
+}
+
+/// Makes the clone of `op` see the indices that `op` saw.
+void Partitioner::offsetIndices(linalg::LinalgOp op) {
+  op.getBlock()->walk([&](linalg::IndexOp index) {
+    auto [split, size] = getLoopSplit(op, index.getDim());
+    if (split.isWhole() || index->getParentOfType<linalg::LinalgOp>() != op)
+      return;
+    Operation *clone = pieces.lookup(index.getOperation());
+    b.setInsertionPoint(clone);
+    Value local = linalg::IndexOp::create(b, index.getDim());
+    Value global = self().toGlobal(split, size, local);
+    clone->getResult(0).replaceAllUsesWith(global);
+    clone->erase();
+  });
+}
+
+/// Makes the clone of `extract` read this rank's piece, and give zero for an
+/// element that another rank holds.
+void Partitioner::localizeGather(tensor::ExtractOp extract) {
+  RankedTensorType type = extract.getTensor().getType();
+  if (!isPlaced(type) || !getLayout(type).isSharded())
+    return;
+  auto clone = llvm::cast<tensor::ExtractOp>(pieces.lookup(&*extract));
+  auto owner = extract->getParentOfType<linalg::LinalgOp>();
+  b.setInsertionPoint(clone);
+  PieceBuilder me = self();
+  Layout layout = getLayout(type);
+  SmallVector<Value> indices(clone.getIndices());
+  Value isHeld;
+  for (auto [index, original, split, size] : llvm::zip_equal(
+           indices, extract.getIndices(), layout.dims, type.getShape())) {
+    if (split.isWhole())
+      continue;
+    auto loop = original.getDefiningOp<linalg::IndexOp>();
+    if (loop && getLoopSplit(owner, loop.getDim()) == std::pair(split, size)) {
+      index = linalg::IndexOp::create(b, loop.getDim());
+      continue;
+    }
+    Value holds = me.holds(split, size, index);
+    isHeld = isHeld ? arith::AndIOp::create(b, isHeld, holds) : holds;
+    index = me.toLocal(split, size, index);
+  }
+  auto read = [&]() -> Value {
+    return tensor::ExtractOp::create(b, clone.getTensor(), indices);
+  };
+  clone.getResult().replaceAllUsesWith(
+      buildGuarded(b, isHeld, read, b.getZeroAttr(type.getElementType())));
+  clone.erase();
+}
+
+/// The offsets and sizes of a slice within the piece of `whole`. The rule lets
+/// a dimension be split only if the slice takes whole slabs of it.
+template <typename OpT>
+std::pair<SmallVector<OpFoldResult>, SmallVector<OpFoldResult>>
+Partitioner::localizeSlice(OpT op, RankedTensorType whole) {
+  SmallVector<OpFoldResult> offsets = op.getMixedOffsets();
+  SmallVector<OpFoldResult> sizes = op.getMixedSizes();
+  PieceBuilder me = self();
+  Layout layout = getLayout(whole);
+  for (auto [dim, split] : llvm::enumerate(layout.dims)) {
+    for (OpFoldResult *bound : {&offsets[dim], &sizes[dim]}) {
+      if (auto value = dyn_cast<Value>(*bound)) {
+        *bound = pieces.lookup(value);
+      } else if (!split.isWhole()) {
+        int64_t slab = whole.getDimSize(dim) / split.outer;
+        int64_t length =
+            llvm::cast<IntegerAttr>(llvm::cast<Attribute>(*bound)).getInt();
+        *bound =
+            length == 0
+                ? b.getIndexAttr(0)
+                : me.extent({split.axes, length / slab, split.unit}, length);
+      }
+    }
+  }
+  return {offsets, sizes};
+}
+
+LogicalResult Partitioner::partition(Operation *op) {
+  if (auto move = dyn_cast<RedistributeOp>(op))
+    return partitionMove(move);
+  auto strides = [&](auto slice) {
+    SmallVector<OpFoldResult> mapped = slice.getMixedStrides();
+    for (OpFoldResult &stride : mapped)
+      if (auto value = dyn_cast<Value>(stride))
+        stride = pieces.lookup(value);
+    return mapped;
+  };
+  auto replaceBy = [&](Value piece) { pieces.map(op->getResult(0), piece); };
+  auto localType = [&] {
+    return llvm::cast<RankedTensorType>(getLocalType(op->getResultTypes()[0]));
+  };
+  TypeSwitch<Operation *>(op)
+      .Case<FromLocalOp, ToLocalOp>(
+          [&](auto same) { replaceBy(pieces.lookup(same.getInput())); })
+      .Case([&](LocalMapOp map) { inlineLocalMap(map); })
+      .Case([&](tensor::EmptyOp empty) {
+        replaceBy(tensor::EmptyOp::create(b, self().shape(empty.getType()),
+                                          empty.getType().getElementType()));
+      })
+      .Case([&](tensor::ExpandShapeOp expand) {
+        replaceBy(tensor::ExpandShapeOp::create(
+            b, localType(), pieces.lookup(expand.getSrc()),
+            expand.getReassociationIndices(),
+            self().shape(expand.getResultType())));
+      })
+      .Case([&](tensor::ExtractSliceOp slice) {
+        auto [offsets, sizes] = localizeSlice(slice, slice.getSourceType());
+        replaceBy(tensor::ExtractSliceOp::create(
+            b, localType(), pieces.lookup(slice.getSource()), offsets, sizes,
+            strides(slice)));
+      })
+      .Case([&](tensor::InsertSliceOp slice) {
+        auto [offsets, sizes] = localizeSlice(slice, slice.getDestType());
+        replaceBy(tensor::InsertSliceOp::create(
+            b, pieces.lookup(slice.getSource()), pieces.lookup(slice.getDest()),
+            offsets, sizes, strides(slice)));
+      })
+      .Case([&](linalg::LinalgOp structured) {
+        cloneOnPieces(op);
+        OpBuilder::InsertionGuard guard(b);
+        offsetIndices(structured);
+        op->walk([&](tensor::ExtractOp extract) { localizeGather(extract); });
+      })
+      .Default([&](Operation *) { cloneOnPieces(op); });
+  return success();
+}
+
+/// Moves what depends only on the coordinates to the front, out of all bodies.
+static void gatherPrologue(Block &body) {
+  DenseSet<Operation *> prologue;
+  SmallVector<Operation *> order;
+  body.walk([&](Operation *op) {
+    bool isIndexMath =
+        isa<collective::CoordinateOp>(op) ||
+        (isa_and_present<arith::ArithDialect>(op->getDialect()) && isPure(op) &&
+         (isa<arith::CmpIOp>(op) || op->getResultTypes().front().isIndex()));
+    if (isIndexMath && llvm::all_of(op->getOperands(), [&](Value operand) {
+          return prologue.contains(operand.getDefiningOp());
+        })) {
+      prologue.insert(op);
+      order.push_back(op);
+    }
+  });
+  for (Operation *op : llvm::reverse(order)) {
+    if (op->use_empty())
+      op->erase();
+    else
+      op->moveBefore(&body, body.begin());
+  }
+}
+
+LogicalResult Partitioner::run() {
+  if (failed(recordGlobalTypes()))
+    return failure();
+  Block &global = function.front();
+  Block *local = b.createBlock(&function.getBody(), function.end());
+  for (BlockArgument argument : global.getArguments())
+    pieces.map(argument, local->addArgument(getLocalType(argument.getType()),
+                                            argument.getLoc()));
+  for (Operation &op : global) {
+    b.setLoc(op.getLoc());
+    if (failed(partition(&op)))
+      return failure();
+  }
+  global.erase();
+  gatherPrologue(*local);
+  updateSignature(function);
+  function->setAttr(attr_names::perRank, b.getUnitAttr());
+  function->removeAttr(attr_names::strict);
+  return success();
+}
+
+namespace {
+struct PartitionPass : dtensor::impl::PartitionPassBase<PartitionPass> {
+  void runOnOperation() override {
+    func::FuncOp function = getOperation();
+    if (isGlobalGraph(function) && (failed(verifyLayouts(function)) ||
+                                    failed(Partitioner(function).run())))
+      signalPassFailure();
+  }
+};
+} // namespace

@@ -1,0 +1,63 @@
+//===- PlanMoves.cpp - Each redistribute as its cheapest checked steps ----===//
+
+#include "Graph.h"
+#include "Moves.h"
+#include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/Sharding/Checker.h"
+
+namespace mlir::dtensor {
+#define GEN_PASS_DEF_PLANMOVESPASS
+#include "dtensor/Dialect/DTensor/Transforms/Passes.h.inc"
+} // namespace mlir::dtensor
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+static LogicalResult expandMove(RedistributeOp op, MovePlanner &planner,
+                                DenseSet<const MovePlan *> &checked) {
+  RankedTensorType from = op.getInput().getType(), to = op.getType();
+  auto fail = [&]() {
+    return emitError(op.getLoc())
+           << "cannot move " << getPlainType(from) << " from "
+           << describeLayout(from) << " to " << describeLayout(to) << ": ";
+  };
+  const MovePlan *plan = planner.plan(from, to);
+  if (!plan)
+    return fail() << "every way needs a buffer above the cost model's "
+                     "memory_limit";
+  if (checked.insert(plan).second)
+    if (llvm::Error error = checkMove(getLayout(from), getLayout(to),
+                                      plan->steps, getTensorOnMesh(from)))
+      return fail() << "the checker refused the planner's steps, which is a "
+                       "fault in the compiler: "
+                    << llvm::toString(std::move(error));
+  if (plan->steps.empty())
+    return success();
+
+  OpBuilder builder(op);
+  MeshAttr mesh = getLayoutAttr(to).getMesh();
+  for (const Step &step : ArrayRef(plan->steps).drop_back())
+    op.getInputMutable().assign(RedistributeOp::create(
+        builder, op.getLoc(), getPlacedType(from, mesh, step.to), op.getInput(),
+        op.getReasonAttr()));
+  return success();
+}
+
+namespace {
+struct PlanMovesPass : dtensor::impl::PlanMovesPassBase<PlanMovesPass> {
+  void runOnOperation() override {
+    func::FuncOp function = getOperation();
+    if (!isGlobalGraph(function))
+      return;
+    if (failed(verifyPlaced(function)))
+      return signalPassFailure();
+    FailureOr<MovePlanner> planner = MovePlanner::create(function);
+    if (failed(planner))
+      return signalPassFailure();
+    DenseSet<const MovePlan *> checked;
+    for (RedistributeOp op : function.getOps<RedistributeOp>())
+      if (failed(expandMove(op, *planner, checked)))
+        return signalPassFailure();
+  }
+};
+} // namespace

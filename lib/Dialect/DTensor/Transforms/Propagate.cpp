@@ -1,0 +1,372 @@
+//===- Propagate.cpp - Giving every tensor a layout -----------------------===//
+//
+// One walk in program order. Each op takes the cheapest sharding that its rule
+// allows for the layouts that reach it, and nothing is folded on the way. So a
+// tensor's layout here is the one that eager DTensor would reach, which is what
+// claims are checked against and what results leave in.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Expansions.h"
+#include "Graph.h"
+#include "Moves.h"
+#include "Rules.h"
+#include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "llvm/Support/FormatVariadic.h"
+
+namespace mlir::dtensor {
+#define GEN_PASS_DEF_PROPAGATEPASS
+#include "dtensor/Dialect/DTensor/Transforms/Passes.h.inc"
+} // namespace mlir::dtensor
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+namespace {
+
+/// A sharding that leaves all shards where they are beats any that does not.
+struct Price {
+  auto operator<=>(const Price &) const = default;
+  bool movesShards = false;
+  double seconds = 0;
+};
+
+class Propagator {
+public:
+  Propagator(func::FuncOp function, MeshAttr mesh, MovePlanner &planner)
+      : function(function), mesh(mesh), planner(planner), builder(function) {}
+
+  LogicalResult run();
+
+private:
+  RankedTensorType canonical(Type placed) {
+    return getPlacedType(placed, mesh, getLayout(placed));
+  }
+  Value findNearestCopy(Value value, Type type);
+  Value move(Value value, RankedTensorType type, Location loc,
+             const Twine &reason);
+  void replaceByMove(Operation *op, const Twine &reason);
+
+  Price priceOf(const ShardingRule &rule, const OpSharding &sharding,
+                ArrayRef<Type> hints);
+  void applyRule(Operation *op, const ShardingRule &rule);
+  LogicalResult checkClaim(FromLocalOp op);
+  RankedTensorType chooseResultType(unsigned index, Value value);
+  void placeArguments();
+  void placeResults(func::ReturnOp op);
+  /// Fails after an error. May replace `op` by ops that are not yet placed.
+  LogicalResult place(Operation *op, bool &expanded);
+
+  func::FuncOp function;
+  MeshAttr mesh;
+  MovePlanner &planner;
+  OpBuilder builder;
+  /// The values that are one tensor in different layouts, by the first of them.
+  DenseMap<Value, SmallVector<Value, 2>> copies;
+  DenseMap<Value, Value> originals;
+  /// Values that come from shards which we, not the plan, chose to move.
+  DenseSet<Value> rearranged;
+};
+
+} // namespace
+
+Value Propagator::findNearestCopy(Value value, Type type) {
+  auto known = copies.find(originals.lookup_or(value, value));
+  if (value.getType() == type || known == copies.end())
+    return value;
+  return *llvm::min_element(known->second, [&](Value lhs, Value rhs) {
+    return planner.seconds(lhs.getType(), type) <
+           planner.seconds(rhs.getType(), type);
+  });
+}
+
+Value Propagator::move(Value value, RankedTensorType type, Location loc,
+                       const Twine &reason) {
+  Value source = findNearestCopy(value, type);
+  if (source.getType() == type)
+    return source;
+  if (Value remade = rematerialize(builder, source, type))
+    return remade;
+  Value moved = RedistributeOp::create(
+      builder, loc, type, source,
+      reason.str().empty() ? StringAttr() : builder.getStringAttr(reason));
+  Value original = originals.lookup_or(value, value);
+  copies.try_emplace(original, SmallVector<Value, 2>{original})
+      .first->second.push_back(moved);
+  originals[moved] = original;
+  return moved;
+}
+
+/// Replaces an op that only changes the type of its operand.
+void Propagator::replaceByMove(Operation *op, const Twine &reason) {
+  Value value = op->getOperand(0);
+  if (Type wanted = op->getResult(0).getType(); isPlaced(wanted))
+    value = move(value, canonical(wanted), op->getLoc(), reason);
+  op->getResult(0).replaceAllUsesWith(value);
+  op->erase();
+}
+
+Price Propagator::priceOf(const ShardingRule &rule, const OpSharding &sharding,
+                          ArrayRef<Type> hints) {
+  constexpr double secondsPerIteration = 1e-11;
+  Price price = {false, sharding.work * secondsPerIteration};
+  bool splitsIntoTerms = false;
+  for (auto [operand, type] :
+       llvm::zip_equal(rule.operands, sharding.operands)) {
+    Value value = operand.use->get();
+    if (!operand.isRead || value.getDefiningOp<linalg::FillOp>())
+      continue;
+    Type from = findNearestCopy(value, type).getType();
+    price.movesShards |=
+        !keepsShards(getLayout(from), getLayout(type), getTensorOnMesh(type));
+    splitsIntoTerms |=
+        getLayout(type).isPartial() && !getLayout(from).isPartial();
+    // The value's other users may well want the same move.
+    constexpr unsigned mostSharers = 8;
+    unsigned sharers = 1;
+    while (sharers < mostSharers && value.hasNUsesOrMore(sharers + 1))
+      ++sharers;
+    price.seconds += planner.seconds(from, type) / sharers;
+  }
+  // A reduction that costs the same later waits, as it may meet another.
+  double discount = splitsIntoTerms ? 1 : 0.999;
+  for (auto [type, hint] : llvm::zip_equal(sharding.results, hints))
+    price.seconds += discount * (hint && getLayout(type).isPartial()
+                                     ? planner.seconds(type, hint)
+                                     : planner.secondsToReduce(type));
+  return price;
+}
+
+void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
+  // A result's type, or its only user, may say where it is going.
+  SmallVector<Type> asked, hints;
+  for (Value result : op->getResults()) {
+    Type type = result.getType();
+    asked.push_back(isPlaced(type) ? canonical(type) : Type());
+    auto user = result.hasOneUse()
+                    ? dyn_cast<RedistributeOp>(*result.user_begin())
+                    : RedistributeOp();
+    hints.push_back(user && !asked.back() ? canonical(user.getType())
+                                          : asked.back());
+  }
+
+  OpSharding best;
+  std::optional<std::pair<bool, Price>> lowest;
+  forEachSharding(op, rule, asked, [&](const OpSharding &sharding) {
+    bool differs = !llvm::equal(asked, sharding.results,
+                                [](Type a, Type b) { return !a || a == b; });
+    std::pair<bool, Price> price = {differs, priceOf(rule, sharding, hints)};
+    if (!lowest || price < *lowest) {
+      lowest = price;
+      best = sharding;
+    }
+  });
+
+  bool isRearranged = lowest && lowest->second.movesShards;
+  for (auto [operand, type] : llvm::zip_equal(rule.operands, best.operands)) {
+    Value value = operand.use->get();
+    if (!operand.isRead) {
+      if (value.getType() != type)
+        operand.use->set(
+            tensor::EmptyOp::create(builder, op->getLoc(), type, ValueRange()));
+      continue;
+    }
+    isRearranged |= rearranged.contains(value);
+    if (value.getType() != type)
+      operand.use->set(move(value, type, op->getLoc(),
+                            op->getName().getStringRef() + " cannot take " +
+                                describeLayout(value.getType())));
+  }
+
+  builder.setInsertionPointAfter(op);
+  for (auto [result, type, wanted] :
+       llvm::zip_equal(op->getResults(), best.results, asked)) {
+    result.setType(type);
+    if (isRearranged)
+      rearranged.insert(result);
+    if (wanted && wanted != type) {
+      auto moved = RedistributeOp::create(builder, op->getLoc(), wanted, result,
+                                          StringAttr());
+      result.replaceAllUsesExcept(moved, moved);
+    }
+  }
+}
+
+LogicalResult Propagator::checkClaim(FromLocalOp op) {
+  // A plan cannot know where a unit or a move of ours has left a tensor.
+  auto spell = [](Type type) {
+    Layout layout = getLayout(type);
+    for (DimSplit &split : layout.dims)
+      split.unit = 1;
+    return layout;
+  };
+  Type actual = op.getInput().getType();
+  if (spell(actual) == spell(canonical(op.getType())) ||
+      rearranged.contains(op.getInput()))
+    return success();
+  bool isStrict = function->hasAttr(attr_names::strict);
+  InFlightDiagnostic diagnostic =
+      isStrict ? emitError(op.getLoc()) : emitWarning(op.getLoc());
+  diagnostic << op.getReason().value_or("this tensor") << " is declared "
+             << describeLayout(op.getType()) << ", but it is "
+             << describeLayout(actual);
+  if (!isStrict)
+    diagnostic << "; it is moved, so the result stays right";
+  return failure(isStrict);
+}
+
+RankedTensorType Propagator::chooseResultType(unsigned index, Value value) {
+  auto type = cast<RankedTensorType>(value.getType());
+  if (auto writes = function.getResultAttrOfType<IntegerAttr>(
+          index, attr_names::writes)) {
+    Type written =
+        function.getArgument(writes.getValue().getZExtValue()).getType();
+    return canonical(type.cloneWithEncoding(getLayoutAttr(written)));
+  }
+  if (Attribute layout = function.getResultAttr(index, attr_names::layout))
+    return canonical(type.cloneWithEncoding(layout));
+  if (Type declared = function.getResultTypes()[index]; isPlaced(declared))
+    return canonical(declared);
+
+  Layout layout = getLayout(type);
+  if (!function.getResultAttr(index, attr_names::distributed)) {
+    if (layout.isPartial())
+      emitWarning(value.getLoc())
+          << "result " << index << " is reduced over all ranks here, while "
+          << "eager PyTorch returns each rank's own term; do not reduce it "
+             "again";
+    return getReducedType(type);
+  }
+  // A DTensor gets plain shards, or a split that the caller has used itself.
+  for (DimSplit &split : layout.dims) {
+    bool isFamiliar = llvm::any_of(function.getArguments(), [&](Value arg) {
+      return isPlaced(arg.getType()) &&
+             llvm::is_contained(getLayout(arg.getType()).dims, split);
+    });
+    if (!isFamiliar) {
+      split = {split.axes};
+      llvm::sort(split.axes);
+    }
+  }
+  return getPlacedType(type, mesh, layout);
+}
+
+void Propagator::placeResults(func::ReturnOp op) {
+  for (OpOperand &result : op->getOpOperands()) {
+    unsigned index = result.getOperandNumber();
+    Value value = result.get();
+    if (!isPlaced(value.getType()))
+      continue;
+    result.set(move(value, chooseResultType(index, value), value.getLoc(),
+                    "result " + Twine(index) + " of the graph"));
+    function.removeResultAttr(index, builder.getStringAttr(attr_names::layout));
+  }
+}
+
+void Propagator::placeArguments() {
+  for (BlockArgument argument : function.getArguments()) {
+    auto type = dyn_cast<RankedTensorType>(argument.getType());
+    if (!isGlobal(argument.getType()))
+      continue;
+    if (Attribute layout = function.removeArgAttr(
+            argument.getArgNumber(), builder.getStringAttr(attr_names::layout)))
+      type = type.cloneWithEncoding(layout);
+    argument.setType(isPlaced(type) ? canonical(type)
+                                    : getReplicatedType(type, mesh));
+  }
+}
+
+LogicalResult Propagator::place(Operation *op, bool &expanded) {
+  builder.setInsertionPoint(op);
+  if (isa<CallOp>(op))
+    return emitError(op->getLoc()) << "a module call is left; run "
+                                      "--dtensor-insert-boundaries first";
+  if (auto result = dyn_cast<func::ReturnOp>(op)) {
+    placeResults(result);
+  } else if (auto toLocal = dyn_cast<ToLocalOp>(op)) {
+    toLocal.getResult().setType(getPieceType(toLocal.getInput().getType()));
+  } else if (auto fromLocal = dyn_cast<FromLocalOp>(op)) {
+    Value input = fromLocal.getInput();
+    if (isPlaced(input.getType())) {
+      if (failed(checkClaim(fromLocal)))
+        return failure();
+      replaceByMove(op, "the declared layout of " +
+                            fromLocal.getReason().value_or("a tensor"));
+      return success();
+    }
+    RankedTensorType type = canonical(fromLocal.getType());
+    auto left = input.getDefiningOp<ToLocalOp>();
+    if (left && left.getInput().getType() == type) {
+      fromLocal.getResult().replaceAllUsesWith(left.getInput());
+      op->erase();
+      if (left->use_empty())
+        left.erase();
+    } else {
+      fromLocal.getResult().setType(type);
+      input.setType(getPieceType(type));
+    }
+  } else if (auto request = dyn_cast<RedistributeOp>(op)) {
+    if (request.getInput().getType() == canonical(request.getType()))
+      rearranged.erase(request.getInput());
+    replaceByMove(op, request.getReason().value_or(""));
+  } else if (!isa<LocalMapOp>(op) && touchesTensors(op)) {
+    if (llvm::any_of(op->getOperandTypes(), isPiece))
+      return op->emitOpError("cannot use a piece; only from_local, local_map "
+                             "and return can");
+    if (isa<tensor::CastOp>(op)) {
+      replaceByMove(op, "");
+      return success();
+    }
+    auto topK = dyn_cast<compute::TopKOp>(op);
+    expanded = topK && succeeded(splitTopK(topK, mesh));
+    if (expanded)
+      return success();
+    if (std::optional<ShardingRule> rule = getShardingRule(op)) {
+      applyRule(op, *rule);
+      return success();
+    }
+    expanded = true;
+    return runReplicated(op, mesh);
+  }
+  return success();
+}
+
+LogicalResult Propagator::run() {
+  placeArguments();
+  Block &body = function.front();
+  for (Operation *op = &body.front(); op;) {
+    Operation *previous = op->getPrevNode(), *next = op->getNextNode();
+    bool expanded = false;
+    if (failed(place(op, expanded)))
+      return failure();
+    if (expanded)
+      next = previous ? previous->getNextNode() : &body.front();
+    op = next;
+  }
+  updateSignature(function);
+  // Destinations and fills that were made anew in another layout.
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
+    if (isa<tensor::EmptyOp, linalg::FillOp>(op) && isOpTriviallyDead(&op))
+      op.erase();
+  return success();
+}
+
+namespace {
+struct PropagatePass : dtensor::impl::PropagatePassBase<PropagatePass> {
+  void runOnOperation() override {
+    func::FuncOp function = getOperation();
+    if (!isGlobalGraph(function))
+      return;
+    FailureOr<MeshAttr> mesh = settleMesh(function);
+    if (failed(mesh) || failed(verifyStaticShapes(function)))
+      return signalPassFailure();
+    FailureOr<MovePlanner> planner = MovePlanner::create(function);
+    if (failed(planner) || failed(Propagator(function, *mesh, *planner).run()))
+      return signalPassFailure();
+  }
+};
+} // namespace

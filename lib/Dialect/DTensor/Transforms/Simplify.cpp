@@ -1,0 +1,303 @@
+//===- Simplify.cpp - Fewer and smaller moves -----------------------------===//
+//
+// Propagation has fixed what the caller sees. Inside the graph, layouts are now
+// ours to change.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Graph.h"
+#include "Moves.h"
+#include "Rules.h"
+#include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
+namespace mlir::dtensor {
+#define GEN_PASS_DEF_SIMPLIFYPASS
+#include "dtensor/Dialect/DTensor/Transforms/Passes.h.inc"
+} // namespace mlir::dtensor
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+/// Folds our own ops, and no others, and erases what is dead.
+static void foldMoves(Block &body) {
+  auto eraseDeadOps = [&] {
+    for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
+      if (isOpTriviallyDead(&op))
+        op.erase();
+  };
+  eraseDeadOps();
+  for (Operation &op : llvm::make_early_inc_range(body)) {
+    if (!isa<FromLocalOp, ToLocalOp, RedistributeOp>(op))
+      continue;
+    // A fold that gives no result has changed the op in place.
+    SmallVector<OpFoldResult> folded;
+    while (folded.empty() && succeeded(op.fold(folded)))
+      ;
+    if (folded.empty())
+      continue;
+    op.getResult(0).replaceAllUsesWith(cast<Value>(folded.front()));
+    op.erase();
+  }
+  eraseDeadOps();
+}
+
+/// Runs `op` as `sharding`, with moves around it that keep the types that its
+/// operands and users have.
+static void reshard(Operation *op, const ShardingRule &rule,
+                    const OpSharding &sharding, StringAttr reason = {}) {
+  OpBuilder builder(op);
+  Location loc = op->getLoc();
+  for (auto [operand, type] :
+       llvm::zip_equal(rule.operands, sharding.operands)) {
+    Value value = operand.use->get();
+    if (value.getType() == type)
+      continue;
+    Value remade = operand.isRead ? rematerialize(builder, value, type)
+                                  : tensor::EmptyOp::create(builder, loc, type,
+                                                            ValueRange());
+    operand.use->set(remade ? remade
+                            : RedistributeOp::create(builder, loc, type, value,
+                                                     StringAttr()));
+  }
+  builder.setInsertionPointAfter(op);
+  for (auto [result, type] :
+       llvm::zip_equal(op->getResults(), sharding.results)) {
+    if (result.getType() == type)
+      continue;
+    // A user that is a move can start from any layout.
+    if (!llvm::all_of(result.getUsers(), llvm::IsaPred<RedistributeOp>)) {
+      auto back = RedistributeOp::create(builder, loc, result.getType(), result,
+                                         reason);
+      result.replaceAllUsesExcept(back, back);
+    }
+    result.setType(type);
+  }
+}
+
+//===----------------------------------------------------------------------===//
+// Postponing reductions
+//===----------------------------------------------------------------------===//
+
+namespace {
+/// A value that has been reduced, and could be had as terms instead.
+struct Postponable {
+  /// Its type as terms.
+  RankedTensorType pending;
+  /// The least that the reductions behind it cost if it is needed reduced.
+  double seconds = 0;
+  /// Whether that is reached by reducing it, not its operands.
+  bool isBestPlace = false;
+  /// How its op would run; empty for the reduction itself.
+  OpSharding sharding = {};
+  /// Why the first of those reductions is made.
+  StringAttr reason;
+};
+} // namespace
+
+/// What reducing `pending` adds to the cost of giving `value` to its users.
+static double priceReduction(Value value, Type pending, MovePlanner &planner) {
+  auto move = value.hasOneUse() ? dyn_cast<RedistributeOp>(*value.user_begin())
+                                : RedistributeOp();
+  if (!move)
+    return planner.seconds(pending, value.getType());
+  return planner.seconds(pending, move.getType()) -
+         planner.seconds(value.getType(), move.getType());
+}
+
+/// The way to run `op` on terms that takes over the most reductions.
+static std::optional<Postponable>
+findPostponable(Operation *op, const DenseMap<Value, Postponable> &known,
+                MovePlanner &planner) {
+  std::optional<ShardingRule> rule;
+  if (op->getNumResults() == 1 && llvm::any_of(op->getOperands(), [&](Value v) {
+        return known.contains(v);
+      }))
+    rule = getShardingRule(op);
+  if (!rule)
+    return std::nullopt;
+
+  Value result = op->getResult(0);
+  MeshAttr mesh = getLayoutAttr(result.getType()).getMesh();
+  std::optional<Postponable> best;
+  auto consider = [&](const OpSharding &sharding, Type hint) {
+    if (sharding.results.front() != hint)
+      return;
+    Postponable option = {sharding.results.front(), 0, false, sharding, {}};
+    for (auto [operand, type] :
+         llvm::zip_equal(rule->operands, sharding.operands)) {
+      Value value = operand.use->get();
+      auto source = known.find(value);
+      if (source != known.end() && source->second.pending == type) {
+        option.seconds += source->second.seconds;
+        option.reason = option.reason ? option.reason : source->second.reason;
+      } else if (operand.isRead && !isLocalMove(value.getType(), type)) {
+        return;
+      }
+    }
+    if (option.seconds > (best ? best->seconds : 0))
+      best = option;
+  };
+  for (Value operand : op->getOperands()) {
+    auto source = known.find(operand);
+    Layout layout = getLayout(result.getType());
+    if (source == known.end() || layout.isPartial())
+      continue;
+    layout.partials = getLayout(source->second.pending).partials;
+    if (llvm::any_of(llvm::enumerate(layout.partials), [&](auto axis) {
+          return axis.value() && layout.dimOf(axis.index());
+        }))
+      continue;
+    Type hint = getPlacedType(result.getType(), mesh, layout);
+    forEachSharding(op, *rule, hint, [&](const OpSharding &sharding) {
+      consider(sharding, hint);
+    });
+  }
+  if (best) {
+    double here = priceReduction(result, best->pending, planner);
+    best->isBestPlace = here < best->seconds * 0.999;
+    best->seconds = std::min(best->seconds, here);
+  }
+  return best;
+}
+
+/// Reductions that flow through linear ops into one value form a tree. This
+/// finds the cheapest places to cut it, from the leaves up, and then rewrites
+/// from the roots down.
+static void postponeReductions(Block &body, MovePlanner &planner) {
+  DenseMap<Value, Postponable> known;
+  SmallVector<std::pair<Operation *, Postponable>> candidates;
+  for (Operation &op : body) {
+    std::optional<Postponable> found;
+    if (auto move = dyn_cast<RedistributeOp>(op)) {
+      RankedTensorType from = move.getInput().getType();
+      if (from != move.getType() && getReducedType(from) == move.getType())
+        found = {from,
+                 planner.secondsToReduce(from),
+                 false,
+                 {},
+                 move.getReasonAttr()};
+    } else if ((found = findPostponable(&op, known, planner))) {
+      candidates.emplace_back(&op, *found);
+    }
+    if (found && op.getResult(0).hasOneUse())
+      known[op.getResult(0)] = *found;
+  }
+
+  DenseSet<Value> wantedAsTerms;
+  for (auto &[op, option] : llvm::reverse(candidates)) {
+    std::optional<ShardingRule> rule = getShardingRule(op);
+    if (!rule ||
+        (!option.isBestPlace && !wantedAsTerms.contains(op->getResult(0))))
+      continue;
+    for (auto [operand, type] :
+         llvm::zip_equal(rule->operands, option.sharding.operands))
+      if (known.lookup(operand.use->get()).pending == type)
+        wantedAsTerms.insert(operand.use->get());
+    reshard(op, *rule, option.sharding, option.reason);
+  }
+}
+
+//===----------------------------------------------------------------------===//
+// Hoisting slices and sharing moves
+//===----------------------------------------------------------------------===//
+
+/// If all users slice an op's results, the op computes only those slices. This
+/// is how layouts travel backward.
+static void hoistSlices(Operation *op) {
+  SmallVector<Type> hints(op->getNumResults());
+  for (OpOperand &use : op->getUses()) {
+    auto move = dyn_cast<RedistributeOp>(use.getOwner());
+    if (!move || !isLocalMove(use.get().getType(), move.getType()))
+      return;
+    // Splitting into terms saves no work, so that stays where it is.
+    hints[cast<OpResult>(use.get()).getResultNumber()] =
+        getReducedType(move.getType());
+  }
+  std::optional<ShardingRule> rule =
+      op->use_empty() ? std::nullopt : getShardingRule(op);
+  if (!rule)
+    return;
+
+  auto isFree = [&](const OpSharding &sharding) {
+    for (auto [operand, type] :
+         llvm::zip_equal(rule->operands, sharding.operands))
+      if (operand.isRead && !isLocalMove(operand.use->get().getType(), type))
+        return false;
+    for (auto [result, type] :
+         llvm::zip_equal(op->getResults(), sharding.results))
+      for (Operation *user : result.getUsers())
+        if (!isLocalMove(result.getType(), type) ||
+            !isLocalMove(type, user->getResult(0).getType()))
+          return false;
+    return true;
+  };
+  std::optional<OpSharding> best;
+  forEachSharding(op, *rule, hints, [&](const OpSharding &sharding) {
+    if ((!best || sharding.work < best->work) && isFree(sharding))
+      best = sharding;
+  });
+  if (!best || llvm::equal(best->results, op->getResultTypes()))
+    return;
+
+  reshard(op, *rule, *best);
+}
+
+/// Where one move of `value` gives what another needs, or more, the other takes
+/// it from there.
+static void shareMoves(Value value) {
+  SmallVector<RedistributeOp> moves;
+  for (Operation *user : value.getUsers())
+    if (auto move = dyn_cast<RedistributeOp>(user))
+      moves.push_back(move);
+  llvm::sort(moves, [](Operation *lhs, Operation *rhs) {
+    return lhs->isBeforeInBlock(rhs);
+  });
+  for (RedistributeOp move : llvm::reverse(moves)) {
+    bool isFree = isLocalMove(value.getType(), move.getType());
+    auto *source = llvm::find_if(moves, [&](RedistributeOp other) {
+      return other != move && other.getInput() == value &&
+             (isFree ? other.getType() == move.getType()
+                     : isLocalMove(other.getType(), move.getType()));
+    });
+    if (source == moves.end())
+      continue;
+    if (move->isBeforeInBlock(*source))
+      (*source)->moveBefore(move);
+    move.getInputMutable().assign(*source);
+  }
+}
+
+namespace {
+struct SimplifyPass : dtensor::impl::SimplifyPassBase<SimplifyPass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    func::FuncOp function = getOperation();
+    if (!isGlobalGraph(function))
+      return;
+    if (failed(verifyLayouts(function)))
+      return signalPassFailure();
+    FailureOr<MovePlanner> planner = MovePlanner::create(function);
+    if (failed(planner))
+      return signalPassFailure();
+
+    Block &body = function.front();
+    foldMoves(body);
+    if (postpone) {
+      postponeReductions(body, *planner);
+      foldMoves(body);
+    }
+    if (hoist)
+      for (Operation *op :
+           llvm::to_vector(llvm::make_pointer_range(llvm::reverse(body))))
+        hoistSlices(op);
+    foldMoves(body);
+    llvm::for_each(body.getArguments(), shareMoves);
+    for (Operation *op : llvm::to_vector(llvm::make_pointer_range(body)))
+      llvm::for_each(op->getResults(), shareMoves);
+    foldMoves(body);
+  }
+};
+} // namespace

@@ -1,0 +1,142 @@
+//===- TensorRule.cpp - The sharding rules of views -----------------------===//
+//
+// Reshapes, slices and concatenation only rearrange factors. A slice of a fused
+// QKV dimension of 12 sees it as [3, 4], takes one of the 3, and lets the 4 be
+// split.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Rules.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+#include <numeric>
+
+using namespace mlir;
+using namespace mlir::dtensor;
+using Dims = ShardingRule::Dims;
+
+/// The rule of an op that moves elements and computes nothing.
+static ShardingRule startViewRule() {
+  ShardingRule rule;
+  rule.isLinear = [](Reduction, const llvm::SmallBitVector &terms) {
+    return terms.all();
+  };
+  return rule;
+}
+
+static Dims collapse(const Dims &expanded,
+                     ArrayRef<ReassociationIndices> groups) {
+  Dims collapsed(groups.size());
+  for (auto [factors, group] : llvm::zip_equal(collapsed, groups))
+    for (int64_t dim : group)
+      llvm::append_range(factors, expanded[dim]);
+  return collapsed;
+}
+
+static ShardingRule derive(tensor::CollapseShapeOp op) {
+  ShardingRule rule = startViewRule();
+  Dims expanded = rule.addFactors(op.getSrcType().getShape());
+  rule.operands.push_back({&op.getSrcMutable(), expanded});
+  rule.results.push_back({collapse(expanded, op.getReassociationIndices())});
+  return rule;
+}
+
+static ShardingRule derive(tensor::ExpandShapeOp op) {
+  ShardingRule rule = startViewRule();
+  Dims expanded = rule.addFactors(op.getResultType().getShape());
+  rule.operands.push_back(
+      {&op.getSrcMutable(), collapse(expanded, op.getReassociationIndices())});
+  rule.results.push_back({expanded});
+  return rule;
+}
+
+/// A dimension of `size` as whole repeats of `factor`.
+static SmallVector<unsigned, 2> repeat(unsigned factor, int64_t size,
+                                       ShardingRule &rule) {
+  int64_t block = rule.factors[factor].size;
+  if (size == block)
+    return {factor};
+  return {rule.addFactor(size / block, /*canSplit=*/false), factor};
+}
+
+/// The dimensions of the tensor that `op` slices, and of the slice.
+template <typename OpT>
+static std::pair<Dims, Dims> mapSlice(OpT op, ArrayRef<int64_t> shape,
+                                      ShardingRule &rule) {
+  llvm::SmallBitVector dropped = op.getDroppedDims();
+  Dims whole(shape.size()), slice;
+  for (auto [dim, size, offset, length, stride] :
+       llvm::enumerate(shape, op.getStaticOffsets(), op.getStaticSizes(),
+                       op.getStaticStrides())) {
+    if (dropped[dim])
+      continue;
+    slice.emplace_back();
+    if (offset < 0 || length <= 0 || stride != 1)
+      continue;
+    int64_t block = std::gcd(std::gcd(size, length), offset);
+    if (block == 1 && size != 1)
+      continue;
+    unsigned factor = rule.addFactor(block);
+    whole[dim] = repeat(factor, size, rule);
+    slice.back() = repeat(factor, length, rule);
+  }
+  return {whole, slice};
+}
+
+static ShardingRule derive(tensor::ExtractSliceOp op) {
+  ShardingRule rule = startViewRule();
+  auto [whole, slice] = mapSlice(op, op.getSourceType().getShape(), rule);
+  rule.operands.push_back({&op.getSourceMutable(), whole});
+  rule.results.push_back({slice});
+  return rule;
+}
+
+static ShardingRule derive(tensor::InsertSliceOp op) {
+  ShardingRule rule = startViewRule();
+  auto [whole, slice] = mapSlice(op, op.getDestType().getShape(), rule);
+  rule.operands.push_back({&op.getSourceMutable(), slice});
+  rule.operands.push_back({&op.getDestMutable(), whole, /*tiedResult=*/0});
+  rule.results.push_back({whole});
+  return rule;
+}
+
+static ShardingRule derive(tensor::ConcatOp op) {
+  ShardingRule rule = startViewRule();
+  uint64_t dim = op.getDim();
+  auto sizeOf = [&](Value value) {
+    return cast<RankedTensorType>(value.getType()).getDimSize(dim);
+  };
+  int64_t block = 0;
+  for (Value input : op.getInputs())
+    block = std::gcd(block, sizeOf(input));
+
+  SmallVector<int64_t> blockShape(op.getResultType().getShape());
+  blockShape[dim] = block;
+  Dims blockDims = rule.addFactors(blockShape);
+  auto mapValue = [&](Value value) {
+    Dims dims = blockDims;
+    dims[dim] = repeat(blockDims[dim].front(), sizeOf(value), rule);
+    return dims;
+  };
+  for (OpOperand &input : op.getInputsMutable())
+    rule.operands.push_back({&input, mapValue(input.get())});
+  rule.results.push_back({mapValue(op)});
+  return rule;
+}
+
+static ShardingRule derive(tensor::EmptyOp op) {
+  ShardingRule rule = startViewRule();
+  rule.results.push_back({rule.addFactors(op.getType().getShape())});
+  return rule;
+}
+
+std::optional<ShardingRule> dtensor::deriveTensorRule(Operation *op) {
+  return TypeSwitch<Operation *, std::optional<ShardingRule>>(op)
+      .Case<tensor::CollapseShapeOp, tensor::ExpandShapeOp,
+            tensor::ExtractSliceOp, tensor::InsertSliceOp, tensor::ConcatOp,
+            tensor::EmptyOp>([](auto view) { return derive(view); })
+      .Default(std::nullopt);
+}

@@ -1,0 +1,71 @@
+//===- VerifyLayouts.cpp - Checking each op against its rule --------------===//
+
+#include "Graph.h"
+#include "Rules.h"
+#include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+
+namespace mlir::dtensor {
+#define GEN_PASS_DEF_VERIFYLAYOUTSPASS
+#include "dtensor/Dialect/DTensor/Transforms/Passes.h.inc"
+} // namespace mlir::dtensor
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+static LogicalResult verifyOp(Operation *op, MeshAttr mesh) {
+  if (auto fromLocal = dyn_cast<FromLocalOp>(op)) {
+    if (isPiece(fromLocal.getInput().getType()))
+      return success();
+    return emitError(op->getLoc())
+           << "this claim is unchecked; run --dtensor-propagate first";
+  }
+  if (isa<ToLocalOp, RedistributeOp, LocalMapOp, func::ReturnOp>(op) ||
+      !touchesTensors(op))
+    return success();
+  std::optional<ShardingRule> rule = getShardingRule(op);
+  if (!rule)
+    return emitError(op->getLoc())
+           << op->getName() << " has no sharding rule, so it can only run in a "
+           << "local_map; run --dtensor-propagate first";
+
+  SmallVector<Type> results(op->getResultTypes());
+  auto operands = llvm::map_to_vector(rule->operands, [](const auto &operand) {
+    return operand.use->get().getType();
+  });
+  if (!llvm::all_of(operands, isPlaced) || !llvm::all_of(results, isPlaced))
+    return op->emitOpError("cannot work on pieces outside a local_map");
+  auto isSame = [&](Type actual, Type allowed) {
+    return getPlacedType(actual, mesh, getLayout(actual)) == allowed;
+  };
+  bool isAllowed = false;
+  forEachSharding(op, *rule, results, [&](const OpSharding &sharding) {
+    isAllowed |= llvm::equal(operands, sharding.operands, isSame) &&
+                 llvm::equal(results, sharding.results, isSame);
+  });
+  if (isAllowed)
+    return success();
+  return emitError(op->getLoc())
+         << op->getName() << " cannot give ("
+         << llvm::map_to_vector(results, describeLayout) << ") from ("
+         << llvm::map_to_vector(operands, describeLayout)
+         << ") without a redistribute";
+}
+
+LogicalResult dtensor::verifyLayouts(func::FuncOp function) {
+  if (failed(verifyPlaced(function)))
+    return failure();
+  MeshAttr mesh = getEnclosingMesh(function);
+  return success(llvm::all_of(function.front(), [&](Operation &op) {
+    return succeeded(verifyOp(&op, mesh));
+  }));
+}
+
+namespace {
+struct VerifyLayoutsPass
+    : dtensor::impl::VerifyLayoutsPassBase<VerifyLayoutsPass> {
+  void runOnOperation() override {
+    if (isGlobalGraph(getOperation()) && failed(verifyLayouts(getOperation())))
+      signalPassFailure();
+  }
+};
+} // namespace
