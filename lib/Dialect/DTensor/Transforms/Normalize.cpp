@@ -54,6 +54,20 @@ static LogicalResult foldStaticDim(tensor::DimOp op,
   return success();
 }
 
+/// A tensor that only lends its shape to a result should not count as used.
+static void detachDestinations(linalg::LinalgOp op) {
+  OpBuilder builder(op);
+  for (OpOperand &init : op.getDpsInitsMutable()) {
+    auto type = dyn_cast<RankedTensorType>(init.get().getType());
+    if (type && type.hasStaticShape() &&
+        !op.payloadUsesValueFromOperand(&init) &&
+        op.getMatchingIndexingMap(&init).isPermutation() &&
+        !init.get().getDefiningOp<tensor::EmptyOp>())
+      init.set(
+          tensor::EmptyOp::create(builder, op.getLoc(), type, ValueRange()));
+  }
+}
+
 namespace {
 struct NormalizePass : dtensor::impl::NormalizePassBase<NormalizePass> {
   LogicalResult initialize(MLIRContext *context) override {
@@ -67,8 +81,10 @@ struct NormalizePass : dtensor::impl::NormalizePassBase<NormalizePass> {
 
   // The greedy driver would fold, and upstream's folds do not mind layouts.
   void runOnOperation() override {
-    if (isGlobalGraph(getOperation()))
-      walkAndApplyPatterns(getOperation(), patterns);
+    if (!isGlobalGraph(getOperation()))
+      return;
+    walkAndApplyPatterns(getOperation(), patterns);
+    getOperation().walk(detachDestinations);
   }
 
   FrozenRewritePatternSet patterns;

@@ -65,7 +65,7 @@ private:
   MeshAttr mesh;
   MovePlanner &planner;
   OpBuilder builder;
-  /// The values that are one tensor in different layouts, by the first of them.
+  /// The other layouts that a value has been moved to, and the way back.
   DenseMap<Value, SmallVector<Value, 2>> copies;
   DenseMap<Value, Value> originals;
   /// Values that come from shards which we, not the plan, chose to move.
@@ -78,10 +78,16 @@ Value Propagator::findNearestCopy(Value value, Type type) {
   auto known = copies.find(originals.lookup_or(value, value));
   if (value.getType() == type || known == copies.end())
     return value;
-  return *llvm::min_element(known->second, [&](Value lhs, Value rhs) {
-    return planner.seconds(lhs.getType(), type) <
-           planner.seconds(rhs.getType(), type);
-  });
+  Value nearest = known->first;
+  for (Value copy : known->second) {
+    // A copy that is only a part of this one will be cut from it instead.
+    if (!isLocalMove(copy.getType(), type) && isLocalMove(type, copy.getType()))
+      continue;
+    if (planner.seconds(copy.getType(), type) <
+        planner.seconds(nearest.getType(), type))
+      nearest = copy;
+  }
+  return nearest;
 }
 
 Value Propagator::move(Value value, RankedTensorType type, Location loc,
@@ -95,8 +101,7 @@ Value Propagator::move(Value value, RankedTensorType type, Location loc,
       builder, loc, type, source,
       reason.str().empty() ? StringAttr() : builder.getStringAttr(reason));
   Value original = originals.lookup_or(value, value);
-  copies.try_emplace(original, SmallVector<Value, 2>{original})
-      .first->second.push_back(moved);
+  copies[original].push_back(moved);
   originals[moved] = original;
   return moved;
 }
