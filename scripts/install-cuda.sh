@@ -7,7 +7,8 @@ cd "$(dirname "$0")/.."
 
 is_complete() {
   [[ $("$1/bin/ptxas" --version 2>&1) == *"release 13."* &&
-    -f $1/nvvm/libdevice/libdevice.10.bc && -f $1/include/cublasLt.h ]] &&
+    -x $1/bin/fatbinary && -f $1/nvvm/libdevice/libdevice.10.bc &&
+    -f $1/include/cublasLt.h ]] &&
     grep -qs ncclAlltoAll "$1/include/nccl.h" /usr/include/nccl.h
 }
 
