@@ -1,0 +1,55 @@
+// RUN: dtensor-opt %s --dtensor-to-buffers --dtensor-emit-cpu=vector-bits=256 --split-input-file \
+// RUN:   | FileCheck %s
+
+// Two dense loops become one, of two whole vectors and a masked tail.
+// CHECK-LABEL: llvm.func @dtensor_main
+// CHECK:       llvm.func internal @kernel_0
+// CHECK:       scf.for %{{.*}} = %c0{{.*}} to %c16{{.*}} step %c8
+// CHECK-NOT:   scf.for
+// CHECK:         arith.negf %{{.*}} : vector<8xf32>
+// CHECK:       llvm.intr.masked.load
+// CHECK:       llvm.intr.masked.store
+#whole = #dtensor.layout<#dtensor.mesh<tp = 1>, [replicate]>
+func.func @tail(%x: tensor<3x7xf32> {dtensor.global = tensor<3x7xf32, #whole>})
+    -> (tensor<3x7xf32> {dtensor.global = tensor<3x7xf32, #whole>})
+    attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp = 1>} {
+  %y = arith.negf %x : tensor<3x7xf32>
+  return %y : tensor<3x7xf32>
+}
+
+// -----
+
+// A sum has a vector of partial sums, and needs no kernel to zero its result.
+// CHECK-LABEL: llvm.func @dtensor_main
+// CHECK:       llvm.func internal @kernel_0
+// CHECK:       scf.for {{.*}} iter_args({{.*}}) -> (vector<32xf32>)
+// CHECK:       vector.shuffle
+// CHECK-NOT:   @kernel_1
+#whole = #dtensor.layout<#dtensor.mesh<tp = 1>, [replicate]>
+func.func @rows(%x: tensor<4x256xf32> {dtensor.global = tensor<4x256xf32, #whole>})
+    -> (tensor<4xf32> {dtensor.global = tensor<4xf32, #whole>})
+    attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp = 1>} {
+  %zero = arith.constant dense<0.0> : tensor<4xf32>
+  %y = linalg.reduce { arith.addf } ins(%x : tensor<4x256xf32>) outs(%zero : tensor<4xf32>) dimensions = [1]
+  return %y : tensor<4xf32>
+}
+
+// -----
+
+// Two layers share a kernel, and a product needs none to zero its result.
+// CHECK-LABEL: llvm.func @dtensor_main
+// CHECK:       llvm.call @kernel_0
+// CHECK:       llvm.call @dtensorGemm
+// CHECK:       llvm.call @kernel_0
+// CHECK-NOT:   @kernel_1
+#whole = #dtensor.layout<#dtensor.mesh<tp = 1>, [replicate]>
+!matrix = tensor<16x16xf32>
+func.func @layers(%x: !matrix {dtensor.global = tensor<16x16xf32, #whole>})
+    -> (!matrix {dtensor.global = tensor<16x16xf32, #whole>})
+    attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp = 1>} {
+  %zero = arith.constant dense<0.0> : !matrix
+  %a = math.tanh %x : !matrix
+  %b = linalg.matmul ins(%a, %x : !matrix, !matrix) outs(%zero : !matrix) -> !matrix
+  %y = math.tanh %b : !matrix
+  return %y : !matrix
+}

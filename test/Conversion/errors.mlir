@@ -1,0 +1,53 @@
+// RUN: dtensor-opt %s --dtensor-emit-cpu --split-input-file --verify-diagnostics
+// RUN: dtensor-opt %s --dtensor-emit-gpu --split-input-file --verify-diagnostics
+
+// expected-error @+1 {{a program needs exactly one public function, not 0}}
+module {}
+
+// -----
+
+// expected-error @+1 {{'main' is not a per-rank function with a mesh; run --dtensor-spmd first}}
+func.func @main() {
+  return
+}
+
+// -----
+
+// expected-error @+1 {{argument 0 of a per-rank function needs a 'dtensor.global'}}
+func.func @main(%x: f32) attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp = 2>} {
+  return
+}
+
+// -----
+
+#mesh = #dtensor.mesh<tp = 2>
+// expected-error @+1 {{argument 0 must be a dense memref; run --dtensor-bufferize first}}
+func.func @main(%x: tensor<f32> {dtensor.global = tensor<f32, #dtensor.layout<#mesh, [replicate]>>})
+    attributes {dtensor.per_rank, dtensor.mesh = #mesh} {
+  return
+}
+
+// -----
+
+func.func @main() attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp = 2>} {
+  // expected-error @+1 {{a program allocates no memory; run --dtensor-plan-memory first}}
+  %a = memref.alloc() : memref<4xf32>
+  return
+}
+
+// -----
+
+func.func @main() attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp = 2>} {
+  // expected-error @+1 {{cannot generate code for values of type 'f128'}}
+  %a = arith.constant 1.0 : f128
+  return
+}
+
+// -----
+
+func.func private @elsewhere()
+func.func @main() attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp = 2>} {
+  // expected-error @+1 {{cannot generate code for 'func.call'}}
+  call @elsewhere() : () -> ()
+  return
+}

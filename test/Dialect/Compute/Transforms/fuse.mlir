@@ -1,0 +1,64 @@
+// RUN: dtensor-opt %s --dtensor-decompose --dtensor-fuse --mlir-print-local-scope | FileCheck %s
+
+!matrix = tensor<8x8xf32>
+
+// CHECK-LABEL: @a_diamond_is_one_op_with_one_exp
+// CHECK:       linalg.generic
+// CHECK-NEXT:  ^bb0
+// CHECK-NEXT:  math.exp
+// CHECK-NEXT:  arith.negf
+// CHECK-NEXT:  arith.mulf
+// CHECK-NOT:   linalg.generic
+func.func @a_diamond_is_one_op_with_one_exp(%x: !matrix) -> !matrix {
+  %e = math.exp %x : !matrix
+  %n = arith.negf %e : !matrix
+  %y = arith.mulf %e, %n : !matrix
+  return %y : !matrix
+}
+
+// CHECK-LABEL: @a_broadcast_value_is_computed_once
+// CHECK:       %[[ROW:.*]] = linalg.generic
+// CHECK:         math.rsqrt
+// CHECK:       linalg.generic {{.*}} -> (d0)>{{.*}} ins(%arg0, %[[ROW]]
+// CHECK-NOT:   linalg.generic
+func.func @a_broadcast_value_is_computed_once(%x: !matrix, %v: tensor<8xf32>) -> !matrix {
+  %r = math.rsqrt %v : tensor<8xf32>
+  %b = linalg.broadcast ins(%r : tensor<8xf32>) outs(%x : !matrix) dimensions = [1]
+  %y = arith.mulf %x, %b : !matrix
+  return %y : !matrix
+}
+
+// CHECK-LABEL: @a_reduction_stores_what_others_need
+// CHECK:       %[[BOTH:.*]]:2 = linalg.generic {{.*}} ["parallel", "reduction"]
+// CHECK-NEXT:  ^bb0
+// CHECK-NEXT:  math.exp
+// CHECK:       return %[[BOTH]]#0, %[[BOTH]]#1
+func.func @a_reduction_stores_what_others_need(%x: !matrix, %init: tensor<8xf32>)
+    -> (!matrix, tensor<8xf32>) {
+  %e = math.exp %x : !matrix
+  %s = linalg.reduce { arith.addf } ins(%e : !matrix) outs(%init : tensor<8xf32>) dimensions = [1]
+  return %e, %s : !matrix, tensor<8xf32>
+}
+
+// CHECK-LABEL: @a_product_takes_transposes_and_no_arithmetic
+// CHECK:       %[[EXP:.*]] = linalg.generic
+// CHECK:         math.exp
+// CHECK:       linalg.generic {{.*}} -> (d0, d2)>, {{.*}} -> (d1, d2)>, {{.*}} ins(%[[EXP]], %arg1
+// CHECK-NOT:   linalg.generic
+func.func @a_product_takes_transposes_and_no_arithmetic(%x: !matrix, %w: !matrix, %init: !matrix) -> !matrix {
+  %e = math.exp %x : !matrix
+  %t = linalg.transpose ins(%w : !matrix) outs(%init : !matrix) permutation = [1, 0]
+  %y = linalg.matmul ins(%e, %t : !matrix, !matrix) outs(%init : !matrix) -> !matrix
+  return %y : !matrix
+}
+
+!batch = tensor<8x8x8xf32>
+
+// CHECK-LABEL: @no_library_takes_a_batch_with_stride_one
+// CHECK:       %[[COPY:.*]] = linalg.generic
+// CHECK:       linalg.generic {{.*}} ins(%[[COPY]], %arg1
+func.func @no_library_takes_a_batch_with_stride_one(%x: !batch, %w: !batch, %init: !batch) -> !batch {
+  %t = linalg.transpose ins(%x : !batch) outs(%init : !batch) permutation = [2, 0, 1]
+  %y = linalg.batch_matmul ins(%t, %w : !batch, !batch) outs(%init : !batch) -> !batch
+  return %y : !batch
+}
