@@ -4,14 +4,14 @@
 
 #mesh = #dtensor.mesh<dp = 3, tp = 2>
 #whole = #dtensor.layout<#mesh, [replicate, replicate]>
-!flags = tensor<2x5xi1>
+!flags = tensor<2x50xi1>
 
 // CHECK-LABEL: llvm.func @dtensor_main
-func.func @main(%x: !flags {dtensor.global = tensor<2x5xi1, #whole>})
-    -> (!flags {dtensor.global = tensor<2x5xi1, #whole>})
+func.func @main(%x: !flags {dtensor.global = tensor<2x50xi1, #whole>})
+    -> (!flags {dtensor.global = tensor<2x50xi1, #whole>})
     attributes {dtensor.per_rank, dtensor.mesh = #mesh} {
   // A sum of booleans is ncclMax of ncclUint8.
-  // CHECK:      %[[COUNT:.*]] = llvm.mlir.constant(10 : i64)
+  // CHECK:      %[[COUNT:.*]] = llvm.mlir.constant(100 : i64)
   // CHECK-NEXT: %[[TYPE:.*]] = llvm.mlir.constant(1 : i32)
   // CHECK:      %[[MAX:.*]] = llvm.mlir.constant(2 : i32)
   // CHECK-NEXT: %[[STATUS:.*]] = llvm.call @ncclAllReduce(%{{[0-9]+}}, %{{[0-9]+}}, %[[COUNT]], %[[TYPE]], %[[MAX]],
@@ -20,12 +20,12 @@ func.func @main(%x: !flags {dtensor.global = tensor<2x5xi1, #whole>})
   %0 = collective.all_reduce <sum> %x over ["dp", "tp"] : !flags -> !flags
   %a = collective.wait %0 : !flags
   // The others count one rank's block.
-  // CHECK:      %[[BLOCK:.*]] = llvm.mlir.constant(5 : i64)
+  // CHECK:      %[[BLOCK:.*]] = llvm.mlir.constant(50 : i64)
   // CHECK:      llvm.call @ncclReduceScatter(%{{[0-9]+}}, %{{[0-9]+}}, %[[BLOCK]],
-  %1 = collective.reduce_scatter <min> %a over ["tp"] : !flags -> tensor<5xi1>
-  %b = collective.wait %1 : tensor<5xi1>
+  %1 = collective.reduce_scatter <min> %a over ["tp"] : !flags -> tensor<50xi1>
+  %b = collective.wait %1 : tensor<50xi1>
   // CHECK:      llvm.call @ncclAllGather
-  %2 = collective.all_gather %b over ["tp"] : tensor<5xi1> -> !flags
+  %2 = collective.all_gather %b over ["tp"] : tensor<50xi1> -> !flags
   %c = collective.wait %2 : !flags
   // CHECK:      llvm.call @ncclAlltoAll
   %3 = collective.all_to_all %c over ["tp"] : !flags -> !flags

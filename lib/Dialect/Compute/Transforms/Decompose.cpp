@@ -109,6 +109,21 @@ static void widenReduction(RewriterBase &rewriter,
   }
 }
 
+/// An init that is all overwritten and never read only lends its shape. As a
+/// use, it would keep its producer from being fused.
+static void dropUnreadInits(RewriterBase &rewriter, linalg::GenericOp op) {
+  rewriter.setInsertionPoint(op);
+  for (OpOperand &init : op.getDpsInitsMutable()) {
+    Value tensor = init.get();
+    if (isa<RankedTensorType>(tensor.getType()) &&
+        !op.payloadUsesValueFromOperand(&init) &&
+        op.getMatchingIndexingMap(&init).isPermutation())
+      init.set(tensor::EmptyOp::create(
+          rewriter, op.getLoc(), tensor.getType(),
+          tensor::createDynamicDimValues(rewriter, op.getLoc(), tensor)));
+  }
+}
+
 /// Puts a copy of an empty or filled `init` right before its user. That way no
 /// two ops compete for one buffer, and a fill can become part of its user.
 static void privatize(RewriterBase &rewriter, OpOperand &init) {
@@ -160,6 +175,8 @@ struct Decompose : dtensor::impl::DecomposePassBase<Decompose> {
     linalg::populateElementwiseToLinalgConversionPatterns(patterns);
     walkAndApplyPatterns(function, std::move(patterns));
     normalizeLinalgOps(function);
+    for (auto generic : function.getOps<linalg::GenericOp>())
+      dropUnreadInits(rewriter, generic);
     if (failed(resolveSizes(function)))
       return signalPassFailure();
 

@@ -6,7 +6,7 @@
 // CHECK:       %[[ALL:.*]] = memref.alloc() : memref<512xi8>
 // CHECK:       memref.view %[[ALL]][%c0]
 // CHECK:       memref.view %[[ALL]][%c256]
-// CHECK:       memref.view %[[ALL]][%c0_0]
+// CHECK:       memref.view %[[ALL]][%c0_{{[0-9]+}}]
 // CHECK:       %[[Y:.*]] = memref.alloc() : memref<64xf32>
 // CHECK:       return %[[Y]]
 func.func @dead_buffers_are_reused_and_results_stay_out(%x: !row) -> !row {
