@@ -5,7 +5,7 @@ SOURCES = git ls-files --cached --others --exclude-standard -z --
 CXX_SOURCES = $(SOURCES) '*.c' '*.cpp' '*.h'
 TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
 
-.PHONY: build demo test lint format bench packages python
+.PHONY: build demo test lint format bench docs packages python
 .NOTPARALLEL:
 
 build: packages
@@ -25,7 +25,7 @@ lint: build python
 	$(CXX_SOURCES) | xargs -0 clang-format-22 --dry-run --Werror
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
-	$(BIN)/mypy
+	$(BIN)/mypy python benchmarks examples scripts
 	$(BIN)/python scripts/tidy.py
 
 format: packages python
@@ -35,6 +35,9 @@ format: packages python
 
 bench: build python
 	@$(TWO_RANKS) benchmarks/step.py
+
+docs: packages
+	@scripts/write-reference.sh
 
 packages:
 	@scripts/install-packages.sh

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor.parallel import parallelize_module
+from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from torch.nn import functional as F
 
 import dtensor_mlir as dtm
@@ -20,9 +20,13 @@ WIDTH, HIDDEN, HEAD_SIZE, EXPERTS, TOKENS = 256, 512, 32, 8, 16
 BUILD = Path(__file__).resolve().parent.parent / "build"
 
 
-class Gate(nn.Linear):
+class Gate(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.score = nn.Linear(WIDTH, EXPERTS)
+
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = super().forward(x)
+        logits = self.score(x)
         best, experts = logits.topk(2, dim=-1)
         return logits, best.softmax(dim=-1), experts
 
@@ -33,7 +37,8 @@ class Expert(nn.Module):
         self.up, self.down = nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, WIDTH)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.silu(self.up(x)))
+        x = self.down(F.silu(self.up(x)))
+        return x
 
 
 class Block(nn.Module):
@@ -41,7 +46,7 @@ class Block(nn.Module):
         super().__init__()
         self.attention_norm, self.experts_norm = nn.RMSNorm(WIDTH), nn.RMSNorm(WIDTH)
         self.q, self.k, self.v, self.out = (nn.Linear(WIDTH, WIDTH) for _ in range(4))
-        self.gate = Gate(WIDTH, EXPERTS)
+        self.gate = Gate()
         self.experts = nn.ModuleList(Expert() for _ in range(EXPERTS))
 
     def forward(self, x: Tensor) -> Tensor:
@@ -56,7 +61,8 @@ class Block(nn.Module):
         h = self.experts_norm(x)
         logits, weights, experts = self.gate(h)
         mix = torch.zeros_like(logits).scatter(-1, experts, weights)
-        return x + sum(mix[..., i, None] * expert(h) for i, expert in enumerate(self.experts))
+        x = x + sum(mix[..., i, None] * expert(h) for i, expert in enumerate(self.experts))
+        return x
 
 
 # PyTorch's hooks cannot wrap a module with several results, so its plan leaves out the gate.
@@ -66,7 +72,10 @@ EAGER_PLAN = {
     "experts.*.up": dtm.ColwiseParallel(),
     "experts.*.down": dtm.RowwiseParallel(),
 }
-PLAN = {**EAGER_PLAN, "gate": dtm.NoParallel(use_local_output=True)}
+PLAN: dict[str, ParallelStyle | dtm.NoParallel] = {
+    **EAGER_PLAN,
+    "gate": dtm.NoParallel(use_local_output=True),
+}
 
 
 def say(*lines: object) -> None:

@@ -1,0 +1,91 @@
+"""What `make demo` and `make bench` run, and dtensor-run when a process is killed."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from dtensor_mlir.execution import native
+
+ROOT = Path(__file__).parents[2]
+
+# Runs for hours: 2^44 sines.
+ENDLESS = """
+#rows = #dtensor.layout<#dtensor.mesh<tp = 2>, [shard(0)]>
+!vector = tensor<4194304xf32>
+func.func @forward(%x: !vector {dtensor.layout = #rows}, %y: !vector) -> !vector {
+  %sums = linalg.generic {
+      indexing_maps = [affine_map<(i, j) -> (i)>, affine_map<(i, j) -> (j)>,
+                       affine_map<(i, j) -> (i)>],
+      iterator_types = ["parallel", "reduction"]}
+      ins(%x, %y : !vector, !vector) outs(%x : !vector) {
+  ^bb0(%a: f32, %b: f32, %sum: f32):
+    %product = arith.mulf %a, %b : f32
+    %sine = math.sin %product : f32
+    %next = arith.addf %sum, %sine : f32
+    linalg.yield %next : f32
+  } -> !vector
+  return %sums : !vector
+}
+"""
+
+
+def torchrun(script, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT / "python")}
+    return subprocess.check_output(
+        [*launcher, ROOT / script, *arguments], env=environment, text=True, timeout=900
+    )
+
+
+def test_demo():
+    output = torchrun("examples/demo.py")
+    assert re.findall(r"redistribute .* \"result (\d) of 'gate'", output) == ["0", "1", "2"]
+    assert output.count("dtensor.to_local") == 3
+    assert len(re.findall(r"^all_reduce", output, re.MULTILINE)) == 2
+    assert "matches the single-device model" in output
+    assert "libcublasLt.so.13, libcudart.so.13, libnccl.so.2" in output
+    assert len(output.splitlines()) < 50
+
+
+def test_benchmark_checks_every_system_and_states_each_target():
+    output = torchrun("benchmarks/step.py", "--only", "decode", "--rounds", "1")
+    assert re.search(r"eager DTensor .* target 5x: (met|MISSED)", output)
+    assert re.search(r"torch.compile .* target 3x: (met|MISSED)", output)
+
+
+@pytest.fixture
+def endless_run(tmp_path):
+    """dtensor-run, and the process ids of its two ranks."""
+    graph = tmp_path / "endless.mlir"
+    graph.write_text(ENDLESS)
+    command = [native.find("bin/dtensor-run"), graph]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
+        children = Path(f"/proc/{run.pid}/task/{run.pid}/children")
+        while len(ranks := children.read_text().split()) < 2:
+            assert run.poll() is None, run.stderr.read()
+            time.sleep(0.01)
+        yield run, [int(rank) for rank in ranks]
+        run.kill()
+    assert not list(Path("/dev/shm").glob(f"dtensor-run-{run.pid}-*"))
+
+
+def test_a_rank_that_dies_ends_the_run(endless_run):
+    run, ranks = endless_run
+    os.kill(ranks[1], signal.SIGKILL)
+    # The pipe closes only when the other rank has gone too.
+    _, errors = run.communicate(timeout=60)
+    assert run.returncode == 1
+    assert re.search(r"rank 1 .*died", errors)
+
+
+def test_the_ranks_end_with_the_run(endless_run):
+    run, _ = endless_run
+    run.terminate()
+    run.communicate(timeout=60)
+    assert run.returncode == -signal.SIGTERM
