@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import (
 from .errors import Error, PlanWarning
 from .exporting import Exported, export
 from .functions import compile, explain, local_map, redistribute
+from .options import CostModel
 from .regions import parallelize_module
 from .report import Collective, Report
 from .styles import Boundary, Leaf, NoParallel
@@ -20,6 +21,7 @@ __all__ = [
     "Boundary",
     "Collective",
     "ColwiseParallel",
+    "CostModel",
     "Error",
     "Exported",
     "Leaf",

@@ -13,6 +13,7 @@ from . import plans
 from .capture.trace import Trace
 from .errors import Error
 from .layouts import Mesh
+from .options import CostModel, Options
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ def export(
     mesh: Mapping[str, int] | DeviceMesh,
     plan: plans.Plan = None,
     strict: bool = False,
+    cost_model: CostModel | None = None,
 ) -> Exported:
     """Traces `model(*args, **kwargs)` for one device, and sets `plan` beside the graph.
 
@@ -63,5 +65,5 @@ def export(
         for module, rule in plans.resolve(root, plan, ranks.mesh):
             rules.setdefault(module, []).append(rule)
     args = args if isinstance(args, tuple | list) else (args,)
-    trace = Trace(ranks, strict, exported=True, rules=rules)
+    trace = Trace(ranks, Options(strict, cost_model), exported=True, rules=rules)
     return Exported(trace.run(model, tuple(args), dict(kwargs or {}), root).text)

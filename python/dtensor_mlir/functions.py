@@ -13,9 +13,10 @@ from . import layouts, torch_internals
 from .capture.local_maps import trace_local_map
 from .capture.trace import current
 from .errors import Error, error_here
-from .execution import tensors
 from .execution.compiled import Compiled
 from .layouts import Mesh, Placements
+from .options import CostModel, Options
+from .pieces import known_piece
 from .regions import region_of
 from .report import Report
 
@@ -26,7 +27,11 @@ _COMPILED = "_dtensor_mlir_compiled"
 
 
 def compile(
-    fn: Callable[_P, _R], *, mesh: DeviceMesh | None = None, strict: bool = False
+    fn: Callable[_P, _R],
+    *,
+    mesh: DeviceMesh | None = None,
+    strict: bool = False,
+    cost_model: CostModel | None = None,
 ) -> Callable[_P, _R]:
     """Compiles a function of Tensors and DTensors, written as if for one device.
 
@@ -36,7 +41,9 @@ def compile(
     if not callable(fn):
         raise Error(f"dtm.compile takes a function, not {type(fn).__name__}")
     module = fn if isinstance(fn, nn.Module) else None
-    compiled = Compiled(fn, module, mesh or torch_internals.current_mesh(), strict)
+    compiled = Compiled(
+        fn, module, mesh or torch_internals.current_mesh(), Options(strict, cost_model)
+    )
 
     @functools.wraps(fn, updated=())
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
@@ -60,8 +67,8 @@ def redistribute(
         raise error_here(f"dtm.redistribute takes a tensor, not {type(x).__name__}")
     if trace := current():
         return trace.redistribute(x, placements, mesh)
-    piece = tensors.known_piece(x)
-    own = x.device_mesh if isinstance(x, DTensor) else piece.world.device_mesh if piece else None
+    piece = known_piece(x)
+    own = x.device_mesh if isinstance(x, DTensor) else piece.mesh if piece else None
     mesh = mesh or own or torch_internals.current_mesh()
     if mesh is None:
         raise error_here("a plain tensor has no mesh; call dtm.redistribute(x, placements, mesh)")

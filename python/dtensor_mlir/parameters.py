@@ -24,11 +24,28 @@ class _Shared:
     holders: list[tuple["weakref.ref[nn.Module]", str]] = field(default_factory=list)
     # Whether a plan has named it. If not, it is replicated until one does.
     is_placed: bool = False
-    latest: "weakref.ref[torch.Tensor] | None" = None
+    # The id of its DTensor, which `Module.to` could not swap if we held a weak reference.
+    latest: int | None = None
+
+    def slots(self) -> list[tuple[nn.Module, str]]:
+        """Those that still hold its DTensor."""
+        alive = ((module, name) for held, name in self.holders if (module := held()) is not None)
+        return [(m, name) for m, name in alive if id(getattr(m, name, None)) == self.latest]
 
 
-# Has each version of a parameter, since modules that no call has reached keep the first.
-_shared = WeakIdKeyDictionary()
+# By the plain tensor, which a module that no call has reached yet still holds.
+_by_original = WeakIdKeyDictionary()
+_by_module: "weakref.WeakKeyDictionary[nn.Module, dict[str, _Shared]]" = weakref.WeakKeyDictionary()
+
+
+def _shared_of(module: nn.Module, name: str, parameter: torch.Tensor) -> _Shared | None:
+    """Nothing for a DTensor that is not of our making."""
+    known = _by_module.setdefault(module, {})
+    if not isinstance(parameter, DTensor):
+        known[name] = _by_original.setdefault(parameter, _Shared())
+    elif name not in known or known[name].latest != id(parameter):
+        return None
+    return known[name]
 
 
 def _from_source(tensor: torch.Tensor, mesh: DeviceMesh, source: int | None) -> torch.Tensor:
@@ -103,27 +120,23 @@ def distribute(
         raise Error(f"src_data_rank={source} is not a position in the mesh ({Mesh.of(mesh)})")
     wanted = _wanted(rules)
     found = [
-        (module, name, parameter)
+        (module, name, parameter, _shared_of(module, name, parameter))
         for module in modules
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
     ]
-    for module, name, parameter in found:
-        if isinstance(parameter, nn.UninitializedParameter):
-            raise Error(f"{name!r} of a {type(module).__name__} is lazy; run the model once first")
-        shared = _shared.setdefault(parameter, _Shared(is_placed=isinstance(parameter, DTensor)))
-        if (weakref.ref(module), name) not in shared.holders:
-            shared.holders.append((weakref.ref(module), name))
-    for _, _, parameter in found:
-        shared = _shared[parameter]
-        latest = shared.latest and shared.latest()
-        placed = _place(
-            parameter if latest is None else latest, shared, wanted.get(id(parameter)), mesh, source
-        )
-        _shared[placed], shared.latest = shared, weakref.ref(placed)
-        for reference, name in shared.holders:
-            holder = reference()
-            if holder is not None and _shared.get(getattr(holder, name, placed)) is shared:
-                setattr(holder, name, placed)
+    if any(isinstance(parameter, nn.UninitializedParameter) for _, _, parameter, _ in found):
+        raise Error("the model has a lazy parameter; run it once first")
+    # Each whole tensor is let go as soon as it has been replaced.
+    while found:
+        module, name, parameter, shared = found.pop()
+        if shared is None:
+            continue
+        slots, layout = shared.slots(), wanted.pop(id(parameter), None)
+        placed = _place(getattr(*slots[0]) if slots else parameter, shared, layout, mesh, source)
+        slots = list(dict.fromkeys([*slots, (module, name)]))
+        shared.holders, shared.latest = [(weakref.ref(m), key) for m, key in slots], id(placed)
+        for holder, key in slots:
+            setattr(holder, key, placed)
     for module in modules:
         for buffer in module.buffers(recurse=False):
             if not isinstance(buffer, DTensor):

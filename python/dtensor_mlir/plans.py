@@ -106,6 +106,10 @@ def _settings(leaves: Leaves, mesh: Mesh) -> Settings:
         if not isinstance(leaf, Leaf):
             raise Error(f"the inputs and outputs of a Boundary take dtm.Leaf, not {leaf!r}")
         local = bool(leaf.local)
+        if local and leaf.declared is None and leaf.wanted is None:
+            raise Error("a local Leaf needs a declared or a wanted layout to leave in")
+        if leaf.gradient is not None and not local:
+            raise Error("only a local Leaf takes a gradient layout")
         return Setting(layout(leaf.declared), layout(leaf.wanted), local, layout(leaf.gradient))
 
     if isinstance(leaves, Mapping):

@@ -15,6 +15,7 @@ from .errors import Error
 from .execution.compiled import Compiled
 from .execution.world import require_cpu
 from .layouts import Mesh
+from .options import CostModel, Options
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -22,8 +23,8 @@ _M = TypeVar("_M", bound=nn.Module)
 class Region:
     """Stands in for a module's `forward`. The outermost that is called compiles all below it."""
 
-    def __init__(self, module: nn.Module, mesh: DeviceMesh, strict: bool) -> None:
-        self.module, self.mesh, self.strict = module, mesh, strict
+    def __init__(self, module: nn.Module, mesh: DeviceMesh, options: Options) -> None:
+        self.module, self.mesh, self.options = module, mesh, options
         own = vars(module).get("forward")
         self._own: Callable[..., Any] | None = own._own if isinstance(own, Region) else own
         self.compiled: Compiled | None = None
@@ -60,7 +61,7 @@ class Region:
         if self.compiled is None:
             if self._runs_eagerly():
                 return self.uncompiled(*args, **kwargs)
-            self.compiled = Compiled(self, self.module, self.mesh, self.strict)
+            self.compiled = Compiled(self, self.module, self.mesh, self.options)
         return self.compiled(args, kwargs)
 
 
@@ -84,6 +85,7 @@ def parallelize_module(
     parallelize_plan: plans.Plan = None,
     src_data_rank: int | None = 0,
     strict: bool = False,
+    cost_model: CostModel | None = None,
 ) -> _M:
     """Spreads `module` over a mesh, in place. It is compiled at its first call.
 
@@ -94,11 +96,14 @@ def parallelize_module(
         src_data_rank: the position along each axis of the rank whose parameters and buffers
             all start from. With None, each rank takes its pieces from its own.
         strict: makes a wrong declared layout an error, and compares replicas in every call.
+        cost_model: what communication costs on this mesh.
     """
     mesh = device_mesh or torch_internals.current_mesh()
     if mesh is None:
         raise Error("parallelize_module needs a mesh")
     require_cpu(mesh)
+    # A bad option is an error before the model changes.
+    Options(strict, cost_model).function_attributes(Mesh.of(mesh))
     rules = list(plans.resolve(module, parallelize_plan, Mesh.of(mesh)))
     planned = {each for each, _ in rules}
     members = list(dict.fromkeys(_members(module, mesh, planned)))
@@ -116,5 +121,7 @@ def parallelize_module(
         region = region_of(member)
         holds_plan = any(plans.rules_of(below) for below in member.modules())
         if member is module or holds_plan or next(member.parameters(), None) is not None:
-            vars(member)["forward"] = Region(member, mesh, strict or bool(region and region.strict))
+            earlier = region.options if region and region.mesh == mesh else Options()
+            options = Options(strict or earlier.strict, cost_model or earlier.cost_model)
+            vars(member)["forward"] = Region(member, mesh, options)
     return module

@@ -147,7 +147,7 @@ def to_boundary(style: Style, module: nn.Module) -> Boundary:
                 Leaf(wanted=style.output_layouts, local=style.use_local_output),
             )
         case SequenceParallel(sequence_sharding=layout):
-            outputs = Leaf(local=True) if style.use_local_output else None
+            outputs = Leaf(wanted=layout, local=True) if style.use_local_output else None
             return Boundary({"*": Replicate()}, Leaf(layout, layout), outputs)
         case PrepareModuleInput():
             return Boundary(inputs=_prepared_inputs(style))

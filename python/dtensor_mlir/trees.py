@@ -94,6 +94,13 @@ def named_tensors(value: Any, name: str = "") -> list[tuple[str, torch.Tensor]]:
     return [(n, leaf) for n, leaf in named_leaves(value, name) if isinstance(leaf, torch.Tensor)]
 
 
+def tensors(value: Any) -> list[Any]:
+    if isinstance(value, torch.Tensor):
+        return [value]
+    node = split(value)
+    return [] if node is None else [tensor for child in node.children for tensor in tensors(child)]
+
+
 def template(value: Any) -> Callable[[Iterator[Any]], Any]:
     """A function that builds `value` anew around other tensors, and holds none of its own."""
     if isinstance(value, torch.Tensor):

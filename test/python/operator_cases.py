@@ -74,7 +74,7 @@ TYPES = {
         for what, function, tensor in [
             ("arithmetic", lambda x: (x * 0.1, x + x, F.silu(x), x == 0.1, x.max()), X),
             ("long sums", lambda x: (x.sum(), x.mean(), x.cumsum(0), x @ x), torch.ones(3000)),
-            ("layers", lambda x: (F.linear(x, x[0], x[0, :, 0]), F.layer_norm(x, [4])), X),
+            ("layers", lambda x: (F.linear(x, x[0, :4], x[1, 0]), F.layer_norm(x, [4])), X),
             ("softmax and top-k", lambda x: (x.softmax(-1), x.topk(2), x.argmax(1)), X),
             ("limits", lambda x: torch.full_like(x, torch.finfo(x.dtype).min), M),
         ]

@@ -156,7 +156,7 @@ def test_random_ops_have_their_distributions_and_follow_the_generator():
     assert 0 <= uniform.min() <= uniform.max() < 1
     moments = [(t.mean().item(), t.var().item()) for t in first]
     expected = [(1, 1 / 3), (0.5, 1 / 12), (0, 1), (4, 2), (1, 1)]
-    torch.testing.assert_close(moments, expected, rtol=0, atol=0.04)
+    torch.testing.assert_close(torch.tensor(moments), torch.tensor(expected), rtol=0, atol=0.04)
     samples = torch.stack([t.flatten() for t in (dropped, uniform, normal, uniform.roll(1))])
     torch.testing.assert_close(samples.corrcoef(), torch.eye(4), rtol=0, atol=0.03)
 

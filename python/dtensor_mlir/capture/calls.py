@@ -143,8 +143,12 @@ class Calls:
                 if not settings:
                     alias.straight_from = tensor.straight_from
                     alias.known_layout = tensor.known_layout
-                elif settings[0].declared is not None:
-                    self._trace.claim(tensor, settings[0].declared, f"{name!r} of {path!r}")
+                else:
+                    if settings[0].declared is not None:
+                        self._trace.claim(tensor, settings[0].declared, f"{name!r} of {path!r}")
+                    wanted = settings[-1].wanted
+                    if wanted and not layouts.misfit(wanted, tensor.shape, tensor.dtype):
+                        alias.known_layout = layouts.normalized(wanted, tensor.ndim)
             result.append(crossed[id(tensor), settings])
         return result
 
@@ -189,11 +193,11 @@ class Calls:
         outside = self._cross(path, leaves, [v for _, v, _ in call.outputs], [s for _, s in sides])
         return trees.replace(result, iter(outside))
 
-    def unwrap(self, tensor: Traced, method: str, wanted: Layout | None) -> torch.Tensor:
+    def unwrap(self, tensor: Traced, method: str, wanted: Layout) -> torch.Tensor:
         """`to_local` and `full_tensor` are boundaries around nothing, whose output is local."""
         if self._graph.local_map is not None:
             raise error_here(f"inside a local_map tensors are plain, and have no {method}()")
-        path = f"{method}()"
+        path = f"{method}({layouts.spell(wanted)})"
         rule = Rule(path, {}, Settings(), Settings(Setting(wanted=wanted, local=True)))
         rule = next((known for at, known in self._sides if at == path), rule)
         result: torch.Tensor = self.call(path, [rule], lambda x: x, [tensor], {})

@@ -48,11 +48,14 @@ def _roll(x: torch.Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> t
 
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
+    theirs = torch_internals.decompositions([getattr(aten, name) for name in _BEYOND_CORE])
+    # Its definition gives another second result than its kernel.
+    del theirs[aten._scaled_dot_product_flash_attention_for_cpu.default]
     return {
-        **torch_internals.decompositions([getattr(aten, name) for name in _BEYOND_CORE]),
+        **theirs,
         aten.split_with_sizes.default: _split_with_sizes,
         aten.split.Tensor: _split,
         aten.unbind.int: _unbind,
         aten.roll.default: _roll,
-        aten._assert_tensor_metadata.default: lambda *args, **kwargs: None,
+        aten.take.default: lambda x, index: x.reshape(-1)[index],
     }

@@ -1,6 +1,7 @@
 """Turns each op that traced code runs into IR: by its lowering, by other ops, or as a fallback."""
 
-from collections.abc import Callable, Hashable, Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,6 +14,7 @@ from ..lowering.registry import Context, Lowered, Unsupported, aten
 from ..torch_internals import OpOverload
 from . import decompositions, fallbacks, schemas
 from .cells import Root, View, from_parts, parts
+from .inference import Inference
 from .tensors import Geometry, NeedsValues, Traced, needs_values
 
 if TYPE_CHECKING:
@@ -24,17 +26,11 @@ Kwargs = dict[str, Any]
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 
 
-def _tensors(value: Any) -> list[Any]:
-    found: list[torch.Tensor] = []
-    trees.structure(value, found)
-    return found
-
-
 class Dispatcher(torch_internals.TorchDispatchMode):
     def __init__(self, trace: "Trace") -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace, self.graph = trace, trace.graph
-        self._inferred: dict[Hashable, tuple[Callable[..., Any], list[Geometry]]] = {}
+        self._infer = Inference()
         self._decomposing = False
         self._alias: View | None = None
 
@@ -70,51 +66,16 @@ class Dispatcher(torch_internals.TorchDispatchMode):
 
         written = schemas.written(op, args, kwargs)
         args, kwargs = trees.replace(
-            (args, kwargs), map(self.trace.traced, _tensors((args, kwargs)))
+            (args, kwargs), map(self.trace.traced, trees.tensors((args, kwargs)))
         )
         if not written:
             return self._run(op, args, kwargs)
         result = self._run_writing(op, args, kwargs)
         # An in-place op returns the very tensor that it was given, which may be a real one.
         given = {id(self.trace.traced(tensor)): tensor for tensor in written}
-        return trees.replace(result, (given.get(id(tensor), tensor) for tensor in _tensors(result)))
-
-    def _infer(self, op: OpOverload, args: Args, kwargs: Kwargs) -> tuple[Any, list[Geometry]]:
-        """A template of what `op` returns, and its tensors' geometry. PyTorch checks the call."""
-        tensors: list[torch.Tensor] = []
-        key = op, trees.structure((args, kwargs), tensors), tuple(map(Geometry.of, tensors))
-        if key not in self._inferred:
-            result = self._try_out(op, args, kwargs, key[2])
-            self._inferred[key] = trees.template(result), list(map(Geometry.of, _tensors(result)))
-        return self._inferred[key]
-
-    def _try_out(
-        self, op: OpOverload, args: Args, kwargs: Kwargs, given: Sequence[Geometry]
-    ) -> Any:
-        def run_on(device: str) -> Any:
-            new_args, options = trees.replace((args, kwargs), (each.on(device) for each in given))
-            if schemas.takes(op, "device"):
-                options = {**options, "device": torch.device(device)}
-            return op(*new_args, **options)
-
-        if (device := kwargs.get("device")) is not None and device.type != "cpu":
-            raise error_here(f"compiled code runs on the CPU, and cannot make a tensor on {device}")
-        if op is aten.view.default:
-            # Our strides are not always those of PyTorch's kernels, which the user went by.
-            return given[0].on("meta").reshape(args[1])
-        if torch.Tag.data_dependent_output in op.tags:
-            raise needs_values(f"the result of {op}")
-        try:
-            return run_on("meta")
-        except (RuntimeError, NotImplementedError) as error:
-            masks = op is not aten.index.Tensor or any(g.dtype.itemsize == 1 for g in given[1:])
-            if (torch.Tag.dynamic_output_shape in op.tags and masks) or "item()" in str(error):
-                raise needs_values(f"the shape of what {op} returns") from None
-            if not isinstance(error, NotImplementedError) and "fake impl" not in str(error):
-                raise
-        # The op cannot tell its results' shapes without running. Each call checks them again.
-        with torch.random.fork_rng(devices=[]):
-            return run_on("cpu")
+        return trees.replace(
+            result, (given.get(id(tensor), tensor) for tensor in trees.tensors(result))
+        )
 
     def _context(self, results: Sequence[TensorType]) -> Context:
         return Context(self.graph, results, self.trace.seed)
@@ -135,7 +96,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
     ) -> list[Lowered] | None:
         is_complex = any(len(parts(operand)) > 1 for operand in operands)
         lowering = registry.find(op, is_complex or any(dtype.is_complex for _, dtype in types))
-        if lowering is None or not types:
+        if lowering is None:
             return None
         args, kwargs = call(iter(operands))
         result = self._attempt(lambda: lowering(self._context(types), *args, **kwargs))
@@ -153,10 +114,15 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         define = op.decompose if op in registry.WHOLE else decompositions.table().get(op)
         if define is None:
             return NotImplemented
+
+        def run() -> Any:
+            with self, contextlib.suppress(NeedsValues):
+                return define(*args, **kwargs)
+            return NotImplemented
+
         outer, self._decomposing = self._decomposing, True
         try:
-            with self:
-                return self._attempt(lambda: define(*args, **kwargs))
+            return self._attempt(run)
         finally:
             self._decomposing = outer
 
@@ -178,8 +144,11 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         if op is aten.as_strided.default:
             args, kwargs = self._within_input(*args, **kwargs), {}
         rebuild, geometry = self._infer(op, args, kwargs)
-        tensors, types = _tensors((args, kwargs)), [each.type for each in geometry]
+        tensors, types = trees.tensors((args, kwargs)), [each.type for each in geometry]
         call, operands = trees.template((args, kwargs)), [t.cell.read() for t in tensors]
+        if not types:
+            self._run_for_effect(op, args, kwargs, operands)
+            return rebuild(iter(()))
         values = self._lower(op, call, operands, types)
         if values is None:
             result = self._decompose(op, args, kwargs)
@@ -193,6 +162,23 @@ class Dispatcher(torch_internals.TorchDispatchMode):
             return Traced(self.trace, geometry[0], view)
         pairs = zip(geometry, values, strict=True)
         return rebuild(Traced(self.trace, each, Root(self.graph, value)) for each, value in pairs)
+
+    def _run_for_effect(
+        self, op: OpOverload, args: Args, kwargs: Kwargs, operands: list[Lowered]
+    ) -> None:
+        """An op that returns no tensor, such as an assertion, gets a result that keeps it alive."""
+        if op is aten._assert_tensor_metadata.default:
+            return
+        run, outcome = fallbacks.operator_call(op, args, kwargs), Geometry.dense((), torch.bool)
+        values = self._lower(op, trees.template((args, kwargs)), operands, [outcome.type])
+        if values is None:
+            if self.graph.local_map is not None:
+                raise needs_values(str(op))
+            values = self._fall_back(op, fallbacks.for_effect(run), operands, [outcome.type])
+        if self.graph.local_map is None and not self._decomposing:
+            self.trace.effects.append(
+                (str(op), Traced(self.trace, outcome, Root(self.graph, values[0])))
+            )
 
     def _within_input(
         self, x: Traced, size: Args, stride: Args, storage_offset: int | None = None
@@ -248,7 +234,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         if functional is not None:
             options = {k: v for k, v in kwargs.items() if k not in schemas.out_names(op)}
             with self:
-                results = _tensors(functional(*args, **options))
+                results = trees.tensors(functional(*args, **options))
             for target, result in zip(targets, results, strict=True):
                 if target.shape != result.shape and schemas.out_names(op):
                     self._rebind(
@@ -263,7 +249,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         result = self._decompose(op, args, kwargs)
         if result is not NotImplemented:
             return result
-        operands = [tensor.cell.read() for tensor in _tensors((args, kwargs))]
+        operands = [tensor.cell.read() for tensor in trees.tensors((args, kwargs))]
         types = [each.type for each in (*geometry, *map(Geometry.of, targets))]
         values = self._fall_back(op, fallbacks.operator_call(op, args, kwargs), operands, types)
         for target, value in zip(targets, values[len(geometry) :], strict=True):

@@ -39,6 +39,14 @@ def operator_call(
     return run
 
 
+def for_effect(run: Callable[..., Any]) -> Callable[..., list[torch.Tensor]]:
+    def run_for_effect(*operands: torch.Tensor) -> list[torch.Tensor]:
+        run(*operands)
+        return [torch.tensor(True)]
+
+    return run_for_effect
+
+
 def seeded(run: Callable[..., Sequence[torch.Tensor]], number: int) -> Callable[..., Any]:
     """`run` with the call's seed as a first operand, so that all ranks draw the same numbers."""
 

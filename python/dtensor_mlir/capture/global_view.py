@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from ..errors import error_here
 from ..torch_internals import patched
+from .tensors import NeedsValues
 
 if TYPE_CHECKING:
     from .trace import Trace
@@ -30,6 +32,8 @@ def enforced(trace: "Trace") -> Iterator[None]:
         @functools.wraps(original)
         def either(*args: Any, **kwargs: Any) -> Any:
             is_global = trace.is_current() and trace.graph.local_map is None
+            # torch.distributed asks for the rank to log an error of ours.
+            is_global &= not isinstance(sys.exception(), NeedsValues)
             return (traced if is_global else original)(*args, **kwargs)
 
         return either

@@ -96,6 +96,14 @@ class Traced(torch.Tensor):
     def numpy(self, **_: Any) -> NoReturn:
         raise needs_values("numpy()")
 
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, _: torch.Tensor) -> None:
+        raise error_here("compiled code cannot assign to a tensor's .data; use .data.copy_(...)")
+
     # Code that was written for DTensors finds their methods here.
 
     @property
@@ -104,8 +112,11 @@ class Traced(torch.Tensor):
 
     @property
     def placements(self) -> tuple[Placement, ...]:
+        return layouts.to_placements(self._layout(), self.owner.mesh)
+
+    def _layout(self) -> Layout:
         if self.known_layout is not None:
-            return layouts.to_placements(self.known_layout, self.owner.mesh)
+            return self.known_layout
         raise error_here(
             "layouts are chosen after tracing; ask for one with dtm.redistribute(x, placements)"
         )
@@ -120,4 +131,4 @@ class Traced(torch.Tensor):
         return self.owner.calls.unwrap(self, "full_tensor", self.owner.mesh.replicated())
 
     def to_local(self, **_: Any) -> torch.Tensor:
-        return self.owner.calls.unwrap(self, "to_local", None)
+        return self.owner.calls.unwrap(self, "to_local", self._layout())

@@ -2,12 +2,10 @@
 
 import contextlib
 import functools
-import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -22,14 +20,17 @@ from ..ir.types import quote
 from ..layouts import Layout, Mesh, Placements, Shape
 from ..lowering import complex_numbers, registry
 from ..lowering.registry import Complex, Lowered, aten
+from ..options import Options
+from ..pieces import known_piece
 from ..plans import Rule
-from . import global_view
+from . import global_view, results
 from .arguments import Argument, Captured, Distribution, Input, Origin, Seed, Slot
-from .calls import Calls, Parameters, named_outputs
+from .calls import Calls, Parameters
 from .cells import Root, from_parts, parts
 from .dispatch import Dispatcher
 from .fallbacks import Fallback
-from .state import State, Table
+from .results import Capture
+from .state import State
 from .tensors import Geometry, Traced
 
 _thread = threading.local()
@@ -69,30 +70,6 @@ class FoundMesh(Restart):
         self.mesh = mesh
 
 
-class Result(NamedTuple):
-    type: TensorType
-    requires_grad: bool = False
-    # The argument whose new value this is.
-    writes: int | None = None
-
-
-@dataclass
-class Capture:
-    """A graph, and how a call's tensors relate to its arguments and results."""
-
-    text: str
-    # The text that all ranks must agree on.
-    outline: str
-    arguments: list[Argument]
-    results: list[Result]
-    # Builds the returned value and then what goes in each of `assigned`, from `leaves`.
-    rebuild: Callable[[Iterator[Any]], Any]
-    leaves: list[int | Input]
-    assigned: list[Slot]
-    fallbacks: list[Fallback]
-    snapshots: list[tuple[Table, Table]]
-
-
 def _in_memory(shape: Shape, dtype: torch.dtype) -> TensorType:
     return (
         TensorType((*shape, 2), dtype.to_real()) if dtype.is_complex else TensorType(shape, dtype)
@@ -105,12 +82,12 @@ class Trace:
     def __init__(
         self,
         ranks: Ranks,
-        strict: bool,
+        options: Options,
         exported: bool = False,
         rules: Mapping[nn.Module, list[Rule]] = {},
     ) -> None:
         self.ranks, self.mesh, self.device_mesh = ranks, ranks.mesh, ranks.device_mesh
-        self.strict, self.exported, self._rules = strict, exported, rules
+        self.options, self.exported, self._rules = options, exported, rules
         self.graph = Graph(ranks.mesh, ranks.coordinates)
         self.graph.source = user_source()
         self.dispatcher, self.calls, self.state = Dispatcher(self), Calls(self), State(self)
@@ -118,7 +95,10 @@ class Trace:
         self.fallbacks: list[Fallback] = []
         self.alive: weakref.WeakValueDictionary[int, Traced] = weakref.WeakValueDictionary()
         self._builder = Builder(self.graph)
-        self._known: dict[tuple[int, bool], tuple[torch.Tensor, Traced, Argument]] = {}
+        self.stand_ins: dict[Argument, Traced] = {}
+        # Ops that are run for their effect, each with a result that says so.
+        self.effects: list[tuple[str, Traced]] = []
+        self._known: dict[tuple[int, bool], tuple[torch.Tensor, Argument]] = {}
         self._claims: dict[int, tuple[Layout, str]] = {}
         self._inputs: dict[int, Argument] = {}
         self._seeds: dict[torch.Generator | None, Argument] = {}
@@ -158,7 +138,7 @@ class Trace:
     def _unpack(self, value: Value, dtype: torch.dtype) -> Lowered:
         return complex_numbers.unpack(self._builder, value) if dtype.is_complex else value
 
-    def _pack(self, value: Lowered) -> Value:
+    def pack(self, value: Lowered) -> Value:
         return complex_numbers.pack(self._builder, value) if isinstance(value, Complex) else value
 
     def _distribution(self, tensor: torch.Tensor, name: str) -> Distribution:
@@ -166,6 +146,9 @@ class Trace:
         if isinstance(tensor, DTensor):
             self.use_mesh(tensor.device_mesh, repr(name))
             return Distribution(dense, layouts.of_dtensor(tensor), is_dtensor=True)
+        if piece := known_piece(tensor):
+            self.use_mesh(piece.mesh, f"{name!r}, a piece from an earlier call,")
+            return Distribution(Geometry.dense(piece.shape, tensor.dtype), piece.layout)
         geometry = dense if tensor.is_contiguous() else Geometry.of(tensor)._replace(offset=0)
         return Distribution(geometry, None if self.exported else self.mesh.replicated())
 
@@ -190,8 +173,9 @@ class Trace:
                     torch_internals.mark_as_parameter(traced)
                 if self.exported and tensor.dtype in _INDEX_TYPES:
                     argument.valid = _values_in(torch_internals.local_of(tensor))
-            self._known[key] = tensor, traced, argument
-        return self._known[key][1:]
+            self._known[key], self.stand_ins[argument] = (tensor, argument), traced
+        _, argument = self._known[key]
+        return self.stand_ins[argument], argument
 
     def traced(self, tensor: torch.Tensor) -> Traced:
         if not isinstance(tensor, Traced):
@@ -235,10 +219,8 @@ class Trace:
         op = f"fallback {quote(name)} id {len(self.fallbacks)}"
         self.fallbacks.append(Fallback(name, self.graph.source, run, given, types))
         outputs = [_in_memory(*each) for each in types]
-        results = self._builder.compute(op, list(map(self._pack, operands)), outputs)
-        return [
-            self._unpack(value, dtype) for value, (_, dtype) in zip(results, types, strict=True)
-        ]
+        values = self._builder.compute(op, list(map(self.pack, operands)), outputs)
+        return [self._unpack(value, dtype) for value, (_, dtype) in zip(values, types, strict=True)]
 
     def layout_for(self, tensor: torch.Tensor, placements: Placements, what: str) -> Layout:
         if self.device_mesh is None and not self.exported:
@@ -285,14 +267,14 @@ class Trace:
         if layout != argument.distribution.layout:
             raise FoundPiece(position, layout, f"the argument {argument.name!r}, as {what},")
 
-    def _rules_of(self, module: nn.Module) -> list[Rule]:
+    def rules_of(self, module: nn.Module) -> list[Rule]:
         return [*plans.rules_of(module), *self._rules.get(module, ())]
 
     def call_module(
         self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         self.state.adopt(module)
-        rules = self._rules_of(module)
+        rules = self.rules_of(module)
         if self.graph.local_map is not None or not (rules or self.exported):
             return forward(*args, **kwargs)
         return self.calls.call(self.state.paths[module], rules, forward, args, kwargs)
@@ -303,12 +285,11 @@ class Trace:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         module: nn.Module | None = None,
-        pieces: Mapping[int, tuple[Distribution, bool]] = {},
+        pieces: Mapping[int, Distribution] = {},
     ) -> Capture:
         """Traces `function`, which calls `module` if there is one.
 
-        `pieces` gives the inputs that are part of a larger tensor, each with whether a
-        boundary's declaration is all that says so.
+        `pieces` gives the inputs that an earlier attempt found to be part of a larger tensor.
         """
         outer, _thread.trace, finished = current(), self, False
         try:
@@ -321,8 +302,9 @@ class Trace:
         finally:
             _thread.trace = outer
             self.state.restore(everything=not finished)
-            self._known.clear()
-        self._refuse_escapes()
+            self.stand_ins.clear()
+            self.effects.clear()
+        results.refuse_escapes(self)
         return capture
 
     def _adopt(self, module: nn.Module, _: Any) -> None:
@@ -335,18 +317,14 @@ class Trace:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         module: nn.Module | None,
-        pieces: Mapping[int, tuple[Distribution, bool]],
+        pieces: Mapping[int, Distribution],
     ) -> Capture:
         source, inputs = self.graph.source, []
         named = Parameters(module.forward if module is not None else function).tensors(args, kwargs)
         for position, (name, tensor) in enumerate(named):
-            given, is_declared = pieces.get(position, (None, True))
-            traced, argument = self._lift(tensor, name, Input(position), given)
-            if (
-                argument.origin == Input(position)
-                and is_declared
-                and not isinstance(tensor, DTensor)
-            ):
+            traced, argument = self._lift(tensor, name, Input(position), pieces.get(position))
+            has_layout = isinstance(tensor, DTensor) or known_piece(tensor)
+            if argument.origin == Input(position) and not has_layout:
                 traced.straight_from, self._inputs[position] = position, argument
             inputs.append(traced)
         if module is not None:
@@ -366,78 +344,7 @@ class Trace:
                 "which would happen only once; return the new values"
             )
         self.graph.source = source
-        return self._finish(returned, inputs)
-
-    def _finish(self, returned: Any, inputs: list[Traced]) -> Capture:
-        assigned = self.state.assigned()
-        named = named_outputs(returned)
-        named += [leaf for name, _, value in assigned for leaf in trees.named_tensors(value, name)]
-        values: list[tuple[Value, list[str]]] = []
-        results: list[Result] = []
-        places: dict[int, int | Input] = {}
-        if not self.exported:
-            places = {id(tensor): Input(position) for position, tensor in enumerate(inputs)}
-        for name, tensor in named:
-            if id(tensor) not in places:
-                places[id(tensor)], traced = len(results), self.traced(tensor)
-                values.append((self._pack(traced.cell.read()), [f"dtensor.name = {quote(name)}"]))
-                results.append(Result(Geometry.of(traced).type, traced.requires_grad))
-
-        arguments = [
-            argument
-            for argument in self.arguments
-            if argument.cell.was_read
-            or isinstance(argument.origin, Input)
-            or (self.exported and argument.paths)
-        ]
-        in_autograd = {a for _, traced, a in self._known.values() if traced.grad_fn is not None}
-        for index, argument in enumerate(arguments):
-            if argument.cell.writes:
-                attributes = [f"dtensor.name = {quote(argument.name)}", f"dtensor.writes = {index}"]
-                values.append((self._pack(argument.cell.read()), attributes))
-                results.append(
-                    Result(argument.distribution.geometry.type, argument in in_autograd, index)
-                )
-
-        planned = [
-            (path, rule) for m, path in self.state.paths.items() for rule in self._rules_of(m)
-        ]
-        unplaced = [p for a in arguments if a.distribution.layout is None for p in a.paths]
-        entries = self.calls.plan(planned, unplaced)
-        plan = [
-            f"dtensor.plan #mesh{' strict' * self.strict} {{",
-            *(f"  {e} {self.graph.loc}" for e in entries),
-            "}",
-        ]
-        signature = [(argument.value, argument.attributes(self.graph)) for argument in arguments]
-        return Capture(
-            self.graph.text(plan, signature, values),
-            self.graph.text(plan, signature, values, bodies=False),
-            arguments,
-            results,
-            trees.template([returned, *(value for _, _, value in assigned)]),
-            [places[id(tensor)] for _, tensor in named],
-            [slot for _, slot, _ in assigned],
-            self.fallbacks,
-            self.state.snapshots,
-        )
-
-    def _refuse_escapes(self) -> None:
-        """Any traced tensor that is still alive is held by state that a call would not update."""
-        if self.alive:
-            gc.collect()
-        if not (escaped := list(self.alive.values())):
-            return
-        names = {id(tensor): name for name, tensor in self.state.holders()}
-        tensor = next((each for each in escaped if id(each) in names), escaped[-1])
-        where = (
-            repr(names[id(tensor)]) if id(tensor) in names else "a list, a cache or another object"
-        )
-        raise Error(
-            f"{tensor.source}: this tensor is kept in {where}, which compiled calls would not "
-            "update; return it, or assign it to an attribute of the module "
-            "(for a Hugging Face model, pass use_cache=False)"
-        )
+        return results.finish(self, returned, inputs)
 
 
 _INDEX_TYPES = (torch.int8, torch.int16, torch.int32, torch.int64)

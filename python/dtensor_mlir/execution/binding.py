@@ -11,9 +11,10 @@ from torch.distributed.tensor import DTensor
 
 from .. import layouts, torch_internals
 from ..capture.arguments import Argument, Captured, Input, Seed, Slot
-from ..capture.trace import Capture, Result
+from ..capture.results import Capture, Result
 from ..errors import Error
 from ..layouts import Place, Shape
+from ..pieces import Piece, remember_piece
 from . import tensors
 from .guards import StateGuard
 from .program import Program
@@ -39,26 +40,26 @@ class _Output(NamedTuple):
     shape: Shape
     dtype: torch.dtype
     spec: torch_internals.DTensorSpec | None = None
-    piece: tensors.Piece | None = None
+    piece: Piece | None = None
 
     @staticmethod
     def of(result: Result, record: dict[str, Any], world: World) -> "_Output":
         whole, dtype = result.type
         layout = tuple(Place(**place) for place in record["placements"]) or world.mesh.replicated()
         output = _Output(layouts.piece_shape(whole, layout, world.mesh, world.coordinates), dtype)
-        if result.writes is not None:
+        if result.writes is not None or world.device_mesh is None:
             return output
-        if record["distributed"] and world.device_mesh is not None:
+        if record["distributed"]:
             placements = layouts.to_placements(layout, world.mesh)
             spec = torch_internals.dtensor_spec(world.device_mesh, placements, whole, dtype)
             return output._replace(spec=spec)
         if layouts.is_replicated(layout):
             return output
-        return output._replace(piece=tensors.Piece(world, layout, whole))
+        return output._replace(piece=Piece(world.device_mesh, layout, whole))
 
     def wrap(self, data: torch.Tensor) -> torch.Tensor:
         if self.piece is not None:
-            tensors.remember_piece(data, self.piece)
+            remember_piece(data, self.piece)
         return data if self.spec is None else torch_internals.make_dtensor(data, self.spec)
 
 

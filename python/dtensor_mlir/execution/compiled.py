@@ -12,9 +12,12 @@ from torch.distributed.tensor import DTensor
 
 from .. import layouts, trees
 from ..capture.arguments import Distribution
+from ..capture.results import Capture
 from ..capture.tensors import Geometry
-from ..capture.trace import Capture, FoundMesh, FoundPiece, Trace
+from ..capture.trace import FoundMesh, FoundPiece, Trace
 from ..errors import PlanWarning, user_source
+from ..options import Options
+from ..pieces import known_piece
 from ..report import Report
 from . import tensors
 from .binding import Binding, check_arguments
@@ -44,9 +47,9 @@ class Compiled:
         function: Callable[..., Any],
         module: nn.Module | None,
         mesh: DeviceMesh | None,
-        strict: bool,
+        options: Options,
     ) -> None:
-        self._function, self._module, self._mesh, self._strict = function, module, mesh, strict
+        self._function, self._module, self._mesh, self._options = function, module, mesh, options
         self._bindings: dict[Hashable, list[tuple[VariableGuard, Binding]]] = {}
         # The world in which a plain argument has turned out to be a piece.
         self._takes_pieces: World | None = None
@@ -60,12 +63,12 @@ class Compiled:
             # Another rank's piece may have changed its size, while this one's has not.
             ours = hash(tuple((tuple(tensor.shape), tensor.stride()) for tensor in inputs))
             sizes = self._takes_pieces.gather_bytes(struct.pack("q", ours))
-        pieces = tuple(map(tensors.known_piece, inputs))
-        return structure, signatures, pieces, tuple(map(ids.index, ids)), sizes, _modes()
+        return structure, signatures, tuple(map(ids.index, ids)), sizes, _modes()
 
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inputs: list[torch.Tensor] = []
         structure = trees.structure(args, inputs), trees.structure(kwargs, inputs)
+        tensors.forget_completed_partials(inputs)
         took_pieces, key = self._takes_pieces, self._key(structure, inputs)
         for variables, binding in self._bindings.get(key, ()):
             if variables.holds() and binding.is_valid():
@@ -87,7 +90,7 @@ class Compiled:
         meshes = [
             self._mesh,
             *(tensor.device_mesh for tensor in inputs if isinstance(tensor, DTensor)),
-            *(piece.world.device_mesh for piece in map(tensors.known_piece, inputs) if piece),
+            *(piece.mesh for piece in map(known_piece, inputs) if piece),
         ]
         mesh = next(filter(None, meshes), None)
         while True:
@@ -97,7 +100,7 @@ class Compiled:
                     capture = self._trace(world, args, kwargs, inputs)
                     program = Program(capture, world)
                     check_arguments(capture.arguments, inputs, world)
-                    return Binding(capture, program, world, self._strict), program.manifest
+                    return Binding(capture, program, world, self._options.strict), program.manifest
             except FoundMesh as found:
                 mesh = found.mesh
 
@@ -108,19 +111,15 @@ class Compiled:
         kwargs: dict[str, Any],
         inputs: Sequence[torch.Tensor],
     ) -> Capture:
-        pieces: dict[int, tuple[Distribution, bool]] = {}
-        for position, tensor in enumerate(inputs):
-            if (piece := tensors.known_piece(tensor)) and piece.world is world:
-                whole = Geometry.dense(piece.shape, tensor.dtype)
-                pieces[position] = Distribution(whole, piece.layout), False
+        pieces: dict[int, Distribution] = {}
         while True:
             try:
-                trace = Trace(world, self._strict)
+                trace = Trace(world, self._options)
                 return trace.run(self._function, args, kwargs, self._module, pieces)
             except FoundPiece as found:
                 tensor = inputs[found.position]
                 shapes = world.gather(tuple(tensor.shape), f"the size of {found.what}")
                 shape = layouts.global_shape(shapes, found.layout, world.mesh, found.what)
                 whole = Geometry.dense(shape, tensor.dtype)
-                pieces[found.position] = Distribution(whole, found.layout), True
+                pieces[found.position] = Distribution(whole, found.layout)
                 self._takes_pieces = world

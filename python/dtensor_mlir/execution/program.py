@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from ..capture.fallbacks import Fallback
-from ..capture.trace import Capture
+from ..capture.results import Capture
 from ..errors import Error
 from ..ir.graph import TensorType
 from . import native

@@ -1,44 +1,15 @@
 """What a call needs to know of the caller's tensors: their data, their kind, their layout."""
 
-import ctypes
-import zlib
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import layouts, torch_internals
 from ..errors import Error
 from ..layouts import Layout, Shape
-from .world import World
-
-
-class Piece(NamedTuple):
-    """What a plain result of ours is part of."""
-
-    world: World
-    layout: Layout
-    shape: Shape
-
-
-# Beside the tensors, not on them, so that they pickle as any other.
-_pieces = WeakIdKeyDictionary()
-
-
-def remember_piece(tensor: torch.Tensor, piece: Piece) -> None:
-    _pieces[tensor] = piece, torch_internals.version(tensor), tensor.shape
-
-
-def known_piece(tensor: torch.Tensor) -> Piece | None:
-    piece: Piece | None
-    piece, version, shape = _pieces.get(tensor, (None, 0, None))
-    if piece is None or tensor.shape != shape:
-        return None
-    # A caller who writes to a partial result is most likely completing the reduction.
-    written = torch_internals.version(tensor) != version
-    return None if written and any(place.kind == "partial" for place in piece.layout) else piece
+from ..pieces import checksum, forget_piece, known_piece, was_written
+from .world import World, world_of
 
 
 def signature(tensor: torch.Tensor) -> Hashable:
@@ -49,7 +20,19 @@ def signature(tensor: torch.Tensor) -> Hashable:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise Error("compiled code takes dense tensors, not sparse or nested ones")
     strides = None if tensor.is_contiguous() else tensor.stride()
-    return tensor.shape, strides, tensor.dtype, tensor.requires_grad
+    return tensor.shape, strides, tensor.dtype, tensor.requires_grad, known_piece(tensor)
+
+
+def forget_completed_partials(inputs: Sequence[torch.Tensor]) -> None:
+    """A partial result that any rank has written to is no longer known to be partial.
+
+    Its caller has most likely completed the reduction.
+    """
+    for tensor in inputs:
+        if (piece := known_piece(tensor)) and piece.is_partial:
+            verdicts = world_of(piece.mesh).gather_bytes(bytes([was_written(tensor)]))
+            if any(verdicts):
+                forget_piece(tensor)
 
 
 def dense(tensor: torch.Tensor, name: str) -> torch.Tensor:
@@ -62,10 +45,6 @@ def dense(tensor: torch.Tensor, name: str) -> torch.Tensor:
     if not local.data_ptr() and local.numel():
         raise Error(f"{name!r}, a {type(local).__name__}, has no data of its own")
     return local
-
-
-def _checksum(data: torch.Tensor) -> int:
-    return zlib.crc32((ctypes.c_byte * data.nbytes).from_address(data.data_ptr()))
 
 
 def require_equal_replicas(
@@ -81,7 +60,7 @@ def require_equal_replicas(
             p.kind == "replicate" and n > 1 for p, n in zip(layout, world.mesh.shape, strict=True)
         )
     ]
-    sums = world.gather([_checksum(dense(t, name)) for name, t, _ in copied], "comparing replicas")
+    sums = world.gather([checksum(dense(t, name)) for name, t, _ in copied], "comparing replicas")
     for index, (name, _, layout) in enumerate(copied):
         holders: dict[Shape, int] = {}
         for rank, at in enumerate(world.mesh.coordinates()):

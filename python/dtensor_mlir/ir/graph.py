@@ -237,6 +237,7 @@ class Graph:
     def text(
         self,
         plan: Sequence[str],
+        attributes: Sequence[str],
         arguments: Sequence[tuple[Value, Sequence[str]]],
         results: Sequence[tuple[Value, Sequence[str]]],
         bodies: bool = True,
@@ -249,11 +250,12 @@ class Graph:
         axes = zip(self.mesh.names, self.mesh.shape, strict=True)
         inputs = (f"\n    {v}: {v.type} {{{commas(attrs)}}} {loc}" for v, attrs in arguments)
         outputs = (f"\n    {v.type} {{{commas(attrs)}}}" for v, attrs in results)
+        suffix = f" attributes {{{commas(attributes)}}}" if attributes else ""
         lines = [
             f"#mesh = #dtensor.mesh<{commas(f'{quote(name)} = {size}' for name, size in axes)}>",
             *(f"{name} = {text}" for kind in self._aliases.values() for text, name in kind.items()),
             *plan,
-            f"func.func @forward({','.join(inputs)}) -> ({','.join(outputs)}) {{",
+            f"func.func @forward({','.join(inputs)}) -> ({','.join(outputs)}){suffix} {{",
             *self.body.lines(bodies),
             f"  return {typed([value for value, _ in results])} {loc}",
             f"}} {loc}\n",

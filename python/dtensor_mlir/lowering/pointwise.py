@@ -270,3 +270,12 @@ def copy(b: Context, _: Value, source: Operand, non_blocking: bool = False) -> V
     if not isinstance(source, Value):
         return b.full(b.shape, source, b.dtype)
     return b.expand(b.cast(source, b.dtype), b.shape)
+
+
+@lowers(aten._assert_async)
+def assertion(b: Context, x: Value, message: str = "an assertion failed") -> Value:
+    def element(ops: Body, holds: Scalar) -> Scalar:
+        ops.check(holds.to(torch.bool), message)
+        return holds
+
+    return b.generic((), torch.bool, [(b.reshape(x, ()), ())], element)

@@ -1,0 +1,65 @@
+"""What a user may tell the compiler besides the plan."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .errors import Error
+from .layouts import Mesh
+
+# One number for all mesh axes, or one for each: in the mesh's order, or by name.
+PerAxis = float | Sequence[float] | Mapping[str, float]
+
+
+def _per_axis(given: PerAxis, mesh: Mesh, what: str) -> list[float]:
+    if isinstance(given, Mapping):
+        numbers = [given[name] for name in mesh.names] if set(given) == set(mesh.names) else []
+    else:
+        numbers = list(given) if isinstance(given, Sequence) else [given] * len(mesh.names)
+    if len(numbers) != len(mesh.names):
+        raise Error(f"the {what} {given!r} is not one number for each axis of the mesh ({mesh})")
+    for number in numbers:
+        valid = isinstance(number, int | float) and 0 <= number < math.inf
+        if not valid or (number == 0 and what == "bandwidth"):
+            raise Error(f"a {what} cannot be {number!r}")
+    return numbers
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostModel:
+    """What communication costs. The compiler chooses layouts and moves by it.
+
+    Attributes:
+        latency: seconds to start a collective.
+        bandwidth: bytes a second.
+        memory_limit: the most bytes in a move's buffer, unless its ends need more.
+    """
+
+    latency: PerAxis | None = None
+    bandwidth: PerAxis | None = None
+    memory_limit: int | None = None
+
+    def attribute(self, mesh: Mesh) -> str:
+        fields = [
+            f"{what} = [{', '.join(f'{number:.9e}' for number in _per_axis(given, mesh, what))}]"
+            for what, given in (("latency", self.latency), ("bandwidth", self.bandwidth))
+            if given is not None
+        ]
+        if (limit := self.memory_limit) is not None:
+            if not isinstance(limit, int) or not 0 <= limit < 2**63:
+                raise Error(f"a memory limit is a number of bytes, not {limit!r}")
+            fields.append(f"memory_limit = {limit}")
+        return f"#dtensor.cost_model<{', '.join(fields)}>"
+
+
+class Options(NamedTuple):
+    strict: bool = False
+    cost_model: CostModel | None = None
+
+    def function_attributes(self, mesh: Mesh) -> list[str]:
+        if self.cost_model is None:
+            return []
+        if not isinstance(self.cost_model, CostModel):
+            raise Error(f"cost_model takes a dtm.CostModel, not {self.cost_model!r}")
+        return [f"dtensor.cost_model = {self.cost_model.attribute(mesh)}"]
