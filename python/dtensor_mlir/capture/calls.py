@@ -143,6 +143,7 @@ class Calls:
                 if not settings:
                     alias.straight_from = tensor.straight_from
                     alias.known_layout = tensor.known_layout
+                    alias.is_requested = tensor.is_requested
                 else:
                     if settings[0].declared is not None:
                         self._trace.claim(tensor, settings[0].declared, f"{name!r} of {path!r}")

@@ -263,4 +263,4 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         if any(target.cell is argument.cell for argument in self.trace.arguments):
             raise error_here("compiled code cannot reshape its caller's tensor in place")
         torch_internals.restride(target, other)
-        target.cell, target.straight_from = other.cell, None
+        target.cell, target.straight_from, target.known_layout = other.cell, None, None

@@ -160,7 +160,7 @@ def trace_local_map(
     for (piece, _), value, (_, shape, layout) in zip(outputs, joined, results, strict=False):
         whole = Traced(trace, Geometry.dense(shape, piece.dtype), Root(graph, value))
         tensors.append(torch_internals.depending(whole, *inputs, *leaves))
-        tensors[-1].known_layout = layout
+        tensors[-1].known_layout, tensors[-1].is_requested = layout, True
     return trees.replace(returned, iter(tensors))
 
 

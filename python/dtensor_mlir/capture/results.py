@@ -56,6 +56,8 @@ def finish(trace: "Trace", returned: Any, inputs: Sequence[Traced]) -> Capture:
     def add(name: str, tensor: Traced, writes: int | None = None) -> None:
         attributes = [f"dtensor.name = {quote(name)}"]
         attributes += [f"dtensor.writes = {writes}"] * (writes is not None)
+        if tensor.is_requested and tensor.known_layout:
+            attributes.append(f"dtensor.layout = {trace.graph.layout(tensor.known_layout)}")
         values.append((trace.pack(tensor.cell.read()), attributes))
         differentiable = tensor.requires_grad and (writes is None or not tensor.is_leaf)
         results.append(Result(Geometry.of(tensor).type, differentiable, writes))

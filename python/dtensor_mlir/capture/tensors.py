@@ -70,6 +70,8 @@ class Traced(torch.Tensor):
     straight_from: int | None = None
     # Layouts are chosen after tracing, but those of arguments and requests are given.
     known_layout: Layout | None = None
+    # Whether the code itself asked for that layout, which a result then keeps to the letter.
+    is_requested = False
 
     __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
 

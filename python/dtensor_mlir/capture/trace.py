@@ -247,6 +247,7 @@ class Trace:
         result: Traced = aten.clone(traced)
         moved = [self.graph.redistribute(part, layout) for part in parts(result.cell.read())]
         result.cell, result.known_layout = Root(self.graph, from_parts(moved)), layout
+        result.is_requested = True
         return result
 
     def claim(self, tensor: Traced, declared: Layout, what: str) -> None:
