@@ -36,8 +36,8 @@ class Layer(nn.Module):
         )
         x = x + self.output(attended.transpose(1, 2).flatten(2))
         h = self.mlp_norm(x)
-        x = x + self.down(F.silu(self.gate(h)) * self.up(h))
-        return x
+        result: Tensor = x + self.down(F.silu(self.gate(h)) * self.up(h))
+        return result
 
 
 class Decoder(nn.Module):

@@ -37,8 +37,8 @@ class Expert(nn.Module):
         self.up, self.down = nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, WIDTH)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.down(F.silu(self.up(x)))
-        return x
+        result: Tensor = self.down(F.silu(self.up(x)))
+        return result
 
 
 class Block(nn.Module):
@@ -61,8 +61,10 @@ class Block(nn.Module):
         h = self.experts_norm(x)
         logits, weights, experts = self.gate(h)
         mix = torch.zeros_like(logits).scatter(-1, experts, weights)
-        x = x + sum(mix[..., i, None] * expert(h) for i, expert in enumerate(self.experts))
-        return x
+        result: Tensor = x + sum(
+            mix[..., i, None] * expert(h) for i, expert in enumerate(self.experts)
+        )
+        return result
 
 
 # PyTorch's hooks cannot wrap a module with several results, so its plan leaves out the gate.
