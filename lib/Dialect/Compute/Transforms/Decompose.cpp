@@ -41,12 +41,12 @@ static void replaceValueOf(Value result, Value replacement) {
 
 static Value insertAt(OpBuilder &builder, Value source, Value dest,
                       ArrayRef<OpFoldResult> offsets) {
+  // Upstream's verifier takes an empty slice at the end to be out of bounds.
+  if (llvm::is_contained(cast<ShapedType>(source.getType()).getShape(), 0))
+    return dest;
   Location loc = dest.getLoc();
   SmallVector<OpFoldResult> strides(offsets.size(), builder.getIndexAttr(1));
-  SmallVector<OpFoldResult> sizes;
-  auto type = cast<RankedTensorType>(source.getType());
-  for (int64_t dim : llvm::seq(type.getRank()))
-    sizes.push_back(tensor::getMixedSize(builder, loc, source, dim));
+  SmallVector<OpFoldResult> sizes = tensor::getMixedSizes(builder, loc, source);
   return tensor::InsertSliceOp::create(builder, loc, source, dest, offsets,
                                        sizes, strides);
 }

@@ -1,0 +1,137 @@
+"""Random dataflow, in which values are shared, viewed and overwritten, against PyTorch.
+
+It is what fusion, bufferization and the memory plan could get wrong together. Set
+DTENSOR_RANDOM_PROGRAMS to try more seeds.
+"""
+
+import math
+import os
+import random
+
+import pytest
+import torch
+from per_rank import Program, sample
+from test_reduction_kernels import contract, reduce
+
+INDICES = "ijklmn"
+
+
+class Generator:
+    """Each step takes a pair of a value and its tensor, and gives another pair or None."""
+
+    def __init__(self, program, seed):
+        self.program, self.random, self.pool = program, random.Random(seed), []
+
+    def extent(self):
+        return self.random.choice([1, 1, 2, 3, 4, 6, 17, 20] * 6 + [0])
+
+    def shaped(self, shape):
+        matches = [pair for pair in self.pool if pair[1].shape == tuple(shape)]
+        if matches:
+            return self.random.choice(matches)
+        tensor = sample(tuple(shape), "f64")
+        return self.program.argument(tensor), tensor
+
+    def viewed(self, text, value, expected):
+        return self.program.op(text.replace("$source", value.type), expected.shape, "f64"), expected
+
+    def arithmetic(self, value, x):
+        indices = INDICES[: x.ndim]
+        some = self.random.sample(range(x.ndim), self.random.choice([x.ndim, x.ndim // 2]))
+        other, y = self.shaped([x.shape[dim] for dim in some])
+        y = y.permute(sorted(range(len(some)), key=some.__getitem__))
+        y = y.reshape([size if dim in some else 1 for dim, size in enumerate(x.shape)])
+        op, function = self.random.choice([("subf", torch.sub), ("maximumf", torch.maximum)])
+        equation = f"{indices},{''.join(indices[dim] for dim in some)}->{indices}"
+        body = f"%r = arith.{op} %a, %b : f64\nlinalg.yield %r : f64"
+        return self.program.generic(equation, [value, other], ["f64"], body), function(x, y)
+
+    def transpose(self, value, x):
+        indices = INDICES[: x.ndim]
+        equation = f"{indices}->{''.join(self.random.sample(indices, x.ndim))}"
+        moved = self.program.generic(equation, [value], ["f64"], "linalg.yield %a : f64")
+        return moved, torch.einsum(equation, x)
+
+    def sum(self, value, x):
+        indices = INDICES[: x.ndim]
+        equation = f"{indices}->{''.join(self.random.sample(indices, x.ndim - 1))}"
+        return reduce(self.program, equation, value, "arith.addf", "1.0"), torch.einsum(
+            equation, x
+        ) + 1
+
+    def product(self, value, x):
+        left = INDICES[: x.ndim]
+        reduced, *batch = self.random.sample(left, min(x.ndim, self.random.randint(1, 2)))
+        sizes = dict(zip(left, x.shape, strict=True), w=self.extent())
+        right = self.random.sample([reduced, *batch, "w"], len(batch) + 2)
+        result = self.random.sample(left.replace(reduced, "w"), x.ndim)
+        other, y = self.shaped([sizes[index] for index in right])
+        equation = f"{left},{''.join(right)}->{''.join(result)}"
+        expected = torch.einsum(equation, x, y)
+        init, bias = self.shaped(expected.shape) if self.random.random() < 0.4 else (None, 0)
+        return contract(self.program, equation, value, other, init), expected + bias
+
+    def reshape(self, value, x):
+        dim = self.random.randrange(x.ndim)
+        groups = [[d] for d in range(dim)] + [[dim, dim + 1]]
+        if dim + 1 < x.ndim:
+            groups += [[d] for d in range(dim + 2, x.ndim)]
+            text = f"tensor.collapse_shape {value} {groups} : $source into $type"
+            return self.viewed(text, value, x.flatten(dim, dim + 1))
+        inner = math.gcd(x.shape[dim], self.random.choice([1, 2, 6]))
+        y = x.unflatten(dim, (x.shape[dim] // inner, inner))
+        text = f"tensor.expand_shape {value} {groups} output_shape {list(y.shape)}"
+        return self.viewed(f"{text} : $source into $type", value, y) if y.ndim < 5 else None
+
+    def window(self, x):
+        cuts = [slice(0, None, 1)] * x.ndim
+        dim = self.random.randrange(x.ndim)
+        cuts[dim] = slice(
+            self.random.randint(0, x.shape[dim] // 2), None, self.random.randint(1, 2)
+        )
+        sizes = list(x[tuple(cuts)].shape)
+        return tuple(cuts), f"{[c.start for c in cuts]} {sizes} {[c.step for c in cuts]}"
+
+    def extract(self, value, x):
+        if x.numel() == 0:  # Upstream's verifier refuses these slices.
+            return None
+        cuts, spec = self.window(x)
+        return self.viewed(f"tensor.extract_slice {value}{spec} : $source to $type", value, x[cuts])
+
+    def insert(self, value, x):
+        if x.numel() == 0:
+            return None
+        cuts, spec = self.window(x)
+        expected = x.clone()
+        source, expected[cuts] = self.shaped(x[cuts].shape)
+        text = f"tensor.insert_slice {source} into {value}{spec} : $source into $type"
+        return self.viewed(text, source, expected)
+
+    def concat(self, value, x):
+        dim, (other, y) = self.random.randrange(x.ndim), self.shaped(x.shape)
+        text = f"tensor.concat dim({dim}) {value}, {other} : ($source, $source) -> $type"
+        return self.viewed(text, value, torch.cat([x, y], dim))
+
+    def all_reduce(self, value, x):
+        return self.program.collective("all_reduce <sum>", value, x.shape), 2 * x
+
+    def generate(self, count):
+        steps = [self.arithmetic] * 3 + [self.transpose, self.reshape] * 2
+        steps += [self.sum, self.product, self.extract, self.insert, self.concat, self.all_reduce]
+        while len(self.pool) < count:
+            usable = [pair for pair in self.pool[-6:] if pair[1].ndim > 0]
+            if not usable or self.random.random() < 0.1:
+                usable = [self.shaped([self.extent() for _ in range(self.random.randint(1, 3))])]
+            pair = self.random.choice(steps)(*self.random.choice(usable))
+            # Integers this small have exact sums of products.
+            if pair and pair[1].numel() < 20_000 and (pair[1].abs() < 2**20).all():
+                self.pool.append(pair)
+        for value, tensor in self.random.sample(self.pool, count // 4):
+            self.program.expect(value, tensor)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DTENSOR_RANDOM_PROGRAMS", "12"))))
+def test_random_program(tmp_path, seed):
+    program = Program(tmp_path, ranks=2)
+    Generator(program, seed).generate(60)
+    program.check()
