@@ -196,10 +196,10 @@ double CostModel::seconds(StepKind kind, ArrayRef<unsigned> axes,
                           MeshShape mesh, double blockBytes) const {
   if (kind == StepKind::Local)
     return 0;
-  double slowestStart = 0, secondsPerByte = 0;
+  double start = 0, secondsPerByte = 0;
   for (unsigned axis : axes) {
-    slowestStart = std::max(slowestStart,
-                            latency.empty() ? defaultLatency : latency[axis]);
+    double hop = latency.empty() ? defaultLatency : latency[axis];
+    start = kind == StepKind::Permute ? std::max(start, hop) : start + hop;
     secondsPerByte =
         std::max(secondsPerByte,
                  1 / (bandwidth.empty() ? defaultBandwidth : bandwidth[axis]));
@@ -210,7 +210,7 @@ double CostModel::seconds(StepKind kind, ArrayRef<unsigned> axes,
     blocks = 2 * (ranks - 1) / ranks;
   else if (kind == StepKind::Permute)
     blocks = 1;
-  return slowestStart + blocks * blockBytes * secondsPerByte;
+  return start + blocks * blockBytes * secondsPerByte;
 }
 
 double CostModel::seconds(const Layout &from, const Step &step,

@@ -58,8 +58,9 @@ std::optional<Step> identifyStep(const Layout &from, const Layout &to,
 llvm::SmallVector<int64_t> getPermuteSources(const Layout &from,
                                              const Step &step, MeshShape mesh);
 
-/// What each mesh axis charges. A collective over several axes has the highest
-/// of their latencies and the lowest of their bandwidths.
+/// What each mesh axis charges. A collective over several axes has the lowest
+/// of their bandwidths and the sum of their latencies; a permute, being one
+/// hop, has the highest latency.
 struct CostModel {
   static constexpr double defaultLatency = 1e-5;
   static constexpr double defaultBandwidth = 1e10;

@@ -217,8 +217,7 @@ std::optional<StackViews> StepLowering::findViews(const Layout &coarse,
       llvm::to_vector(llvm::seq<int64_t>(step.axes.size())));
   for (auto [wide, narrow, size, extent] :
        llvm::zip_equal(coarse.dims, fine.dims, tensor.shape, block)) {
-    if (size == 0 || !isEven(wide, size, tensor.mesh) ||
-        !isEven(narrow, size, tensor.mesh))
+    if (!isEven(wide, size, tensor.mesh) || !isEven(narrow, size, tensor.mesh))
       return std::nullopt;
     ReassociationIndices &pieceGroup = views.pieceGroups.emplace_back();
     ReassociationIndices &stackGroup = views.stackGroups.emplace_back();
@@ -319,6 +318,8 @@ Value StepLowering::unstack(Value stack) {
 
 Value StepLowering::lower(Value piece) {
   using namespace collective;
+  if (llvm::is_contained(tensor.shape, 0))
+    return tensor::EmptyOp::create(b, shapeOf(to), element);
   auto reduction = [&] {
     return ReductionAttr::get(
         b.getContext(),

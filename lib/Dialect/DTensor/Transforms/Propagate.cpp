@@ -56,6 +56,7 @@ private:
   void applyRule(Operation *op, const ShardingRule &rule);
   LogicalResult checkClaim(FromLocalOp op);
   RankedTensorType chooseResultType(unsigned index, Value value);
+  void collectCallersSplits();
   void placeArguments();
   void placeResults(func::ReturnOp op);
   /// Fails after an error. May replace `op` by ops that are not yet placed.
@@ -70,6 +71,7 @@ private:
   DenseMap<Value, Value> originals;
   /// Values that come from shards which we, not the plan, chose to move.
   DenseSet<Value> rearranged;
+  SmallVector<DimSplit> callersSplits;
 };
 
 } // namespace
@@ -248,11 +250,7 @@ RankedTensorType Propagator::chooseResultType(unsigned index, Value value) {
   }
   // A DTensor gets plain shards, or a split that the caller has used itself.
   for (DimSplit &split : layout.dims) {
-    bool isFamiliar = llvm::any_of(function.getArguments(), [&](Value arg) {
-      return isPlaced(arg.getType()) &&
-             llvm::is_contained(getLayout(arg.getType()).dims, split);
-    });
-    if (!isFamiliar) {
+    if (split.unit != 1 || !llvm::is_contained(callersSplits, split)) {
       split = {split.axes};
       llvm::sort(split.axes);
     }
@@ -270,6 +268,16 @@ void Propagator::placeResults(func::ReturnOp op) {
                     "result " + Twine(index) + " of the graph"));
     function.removeResultAttr(index, builder.getStringAttr(attr_names::layout));
   }
+}
+
+void Propagator::collectCallersSplits() {
+  SmallVector<Type> types(function.front().getArgumentTypes());
+  for (Operation &op : function.front())
+    llvm::append_range(types, op.getResultTypes());
+  for (Type type : llvm::make_filter_range(types, isPlaced))
+    for (const DimSplit &split : getLayout(type).dims)
+      if (!llvm::is_contained(callersSplits, split))
+        callersSplits.push_back(split);
 }
 
 void Propagator::placeArguments() {
@@ -342,6 +350,7 @@ LogicalResult Propagator::place(Operation *op, bool &expanded) {
 
 LogicalResult Propagator::run() {
   placeArguments();
+  collectCallersSplits();
   Block &body = function.front();
   for (Operation *op = &body.front(); op;) {
     Operation *previous = op->getPrevNode(), *next = op->getNextNode();

@@ -47,6 +47,9 @@ static ShardingRule derive(tensor::CollapseShapeOp op) {
 static ShardingRule derive(tensor::ExpandShapeOp op) {
   ShardingRule rule = startViewRule();
   Dims expanded = rule.addFactors(op.getResultType().getShape());
+  // A scalar has no dimension that could be empty on some ranks.
+  if (op.getSrcType().getRank() == 0)
+    expanded.assign(expanded.size(), {});
   rule.operands.push_back(
       {&op.getSrcMutable(), collapse(expanded, op.getReassociationIndices())});
   rule.results.push_back({expanded});

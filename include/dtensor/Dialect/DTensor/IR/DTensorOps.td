@@ -56,13 +56,14 @@ def DTensor_BoundaryOp : DTensor_Op<"boundary", [HasParent<"PlanOp">]> {
     // One setting for every leaf.
     dtensor.boundary "gate" outputs <wanted [replicate] local>
     // One for each operand or result.
-    dtensor.boundary "gate" outputs [<wanted [shard(0)]>, <>, <local>]
+    dtensor.boundary "gate" outputs [<wanted [shard(0)]>, <>, <wanted [replicate] local>]
     // By name. A name also covers the leaves below it, as "rope.0".
     dtensor.boundary "attn" inputs {x = <declared [shard(1)] wanted [replicate]>}
     ```
 
     Entries that match the same module apply in their order.
-    All placements have one entry for each axis of the plan's mesh.
+    All placements have one entry for each axis of the plan's mesh. A `local`
+    leaf has a layout, and only a `local` one has a `gradient`.
   }];
   let arguments = (ins StrAttr:$pattern,
                        OptionalAttr<DictionaryAttr>:$parameters,

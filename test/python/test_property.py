@@ -1,0 +1,51 @@
+"""Any plan gives the single-device answer: random models, plans, meshes and shapes.
+
+DTENSOR_MLIR_SEEDS=first:last runs other seeds, or more.
+"""
+
+import os
+import subprocess
+
+import pytest
+import torch
+
+import dtensor_mlir as dtm
+from dtensor_mlir.execution import native
+from random_models import random_model
+from ranks import mesh_of
+from spreading import assert_matches, spread
+
+SEEDS = range(*map(int, os.environ.get("DTENSOR_MLIR_SEEDS", "0:24").split(":")))
+RANK_MESHES = [{"tp": 2}, {"dp": 2, "tp": 2}, {"tp": 2}, {"tp": 4}]
+LARGER_MESHES = [{"tp": 3}, {"dp": 2, "tp": 3}, {"a": 2, "b": 2, "c": 2}, {"dp": 1, "tp": 2}]
+
+
+@torch.no_grad()
+def compare_with_pytorch(seed, axes):
+    mesh = mesh_of(**axes)
+    model, plan, inputs = random_model(seed, mesh.shape)
+    expected = model(*(x for x, _ in inputs))
+    dtm.parallelize_module(model, mesh, plan)
+    actual = model(*(spread(x, mesh, *placements) for x, placements in inputs))
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert_matches(ours, theirs, rtol=1e-9, atol=1e-9)
+    assert dtm.explain(model).fallbacks == []
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_matches_pytorch(request, seed):
+    axes = RANK_MESHES[seed % len(RANK_MESHES)]
+    ranks = request.getfixturevalue("two_ranks" if axes == {"tp": 2} else "four_ranks")
+    ranks.run(compare_with_pytorch, seed, axes)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_matches_the_unsharded_program_on_larger_meshes(tmp_path, seed):
+    axes = LARGER_MESHES[seed % len(LARGER_MESHES)]
+    model, plan, inputs = random_model(1_000_000 + seed, tuple(axes.values()))
+    graph = tmp_path / "graph.mlir"
+    dtm.export(model, [x for x, _ in inputs], mesh=axes, plan=plan).save(graph)
+    command = [native.find("bin/dtensor-run"), "--check", graph]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, run.stderr
+    assert "check passed" in run.stdout
