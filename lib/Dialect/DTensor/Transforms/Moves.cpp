@@ -74,6 +74,11 @@ double MovePlanner::secondsToReduce(Type placed) {
   return seconds(placed, getReducedType(placed));
 }
 
+RedistributeOp getOnlyMove(Value value) {
+  return value.hasOneUse() ? dyn_cast<RedistributeOp>(*value.user_begin())
+                           : RedistributeOp();
+}
+
 RankedTensorType getReducedType(Type placed) {
   return getPlacedType(placed, getLayoutAttr(placed).getMesh(),
                        getLayout(placed).reduced());

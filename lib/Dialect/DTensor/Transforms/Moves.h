@@ -35,6 +35,9 @@ private:
   DenseMap<std::pair<Type, Type>, std::unique_ptr<MovePlan>> plans;
 };
 
+/// The user of `value`, if it has just one and that is a move.
+RedistributeOp getOnlyMove(Value value);
+
 /// `placed` once its pending reductions are complete.
 RankedTensorType getReducedType(Type placed);
 

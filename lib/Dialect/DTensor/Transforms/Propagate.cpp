@@ -148,15 +148,22 @@ Price Propagator::priceOf(const ShardingRule &rule, const OpSharding &sharding,
   return price;
 }
 
+static std::string explainMove(Operation *op, Value operand, Type to) {
+  // A reduction just before a boundary, as for a bias, is that boundary's.
+  RedistributeOp next =
+      op->getNumResults() == 1 ? getOnlyMove(op->getResult(0)) : nullptr;
+  if (next && next.getReason() && getReducedType(operand.getType()) == to)
+    return next.getReason()->str();
+  return "an op cannot take " + describeLayout(operand.getType());
+}
+
 void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
   // A result's type, or its only user, may say where it is going.
   SmallVector<Type> asked, hints;
   for (Value result : op->getResults()) {
     Type type = result.getType();
     asked.push_back(isPlaced(type) ? canonical(type) : Type());
-    auto user = result.hasOneUse()
-                    ? dyn_cast<RedistributeOp>(*result.user_begin())
-                    : RedistributeOp();
+    RedistributeOp user = getOnlyMove(result);
     hints.push_back(user && !asked.back() ? canonical(user.getType())
                                           : asked.back());
   }
@@ -184,9 +191,8 @@ void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
     }
     isRearranged |= rearranged.contains(value);
     if (value.getType() != type)
-      operand.use->set(move(value, type, op->getLoc(),
-                            op->getName().getStringRef() + " cannot take " +
-                                describeLayout(value.getType())));
+      operand.use->set(
+          move(value, type, op->getLoc(), explainMove(op, value, type)));
   }
 
   builder.setInsertionPointAfter(op);

@@ -44,9 +44,9 @@ static void foldMoves(Block &body) {
 }
 
 /// Runs `op` as `sharding`, with moves around it that keep the types that its
-/// operands and users have.
-static void reshard(Operation *op, const ShardingRule &rule,
-                    const OpSharding &sharding, StringAttr reason = {}) {
+/// operands and users have. Gives the moves after it.
+static SmallVector<RedistributeOp>
+reshard(Operation *op, const ShardingRule &rule, const OpSharding &sharding) {
   OpBuilder builder(op);
   Location loc = op->getLoc();
   for (auto [operand, type] :
@@ -62,6 +62,7 @@ static void reshard(Operation *op, const ShardingRule &rule,
                                                      StringAttr()));
   }
   builder.setInsertionPointAfter(op);
+  SmallVector<RedistributeOp> movesBack;
   for (auto [result, type] :
        llvm::zip_equal(op->getResults(), sharding.results)) {
     if (result.getType() == type)
@@ -69,11 +70,13 @@ static void reshard(Operation *op, const ShardingRule &rule,
     // A user that is a move can start from any layout.
     if (!llvm::all_of(result.getUsers(), llvm::IsaPred<RedistributeOp>)) {
       auto back = RedistributeOp::create(builder, loc, result.getType(), result,
-                                         reason);
+                                         StringAttr());
       result.replaceAllUsesExcept(back, back);
+      movesBack.push_back(back);
     }
     result.setType(type);
   }
+  return movesBack;
 }
 
 //===----------------------------------------------------------------------===//
@@ -91,15 +94,15 @@ struct Postponable {
   bool isBestPlace = false;
   /// How its op would run; empty for the reduction itself.
   OpSharding sharding = {};
-  /// Why the first of those reductions is made.
-  StringAttr reason;
+  /// The first of those reductions, and how many there are.
+  RedistributeOp first = {};
+  unsigned count = 0;
 };
 } // namespace
 
 /// What reducing `pending` adds to the cost of giving `value` to its users.
 static double priceReduction(Value value, Type pending, MovePlanner &planner) {
-  auto move = value.hasOneUse() ? dyn_cast<RedistributeOp>(*value.user_begin())
-                                : RedistributeOp();
+  RedistributeOp move = getOnlyMove(value);
   if (!move)
     return planner.seconds(pending, value.getType());
   return planner.seconds(pending, move.getType()) -
@@ -124,14 +127,15 @@ findPostponable(Operation *op, const DenseMap<Value, Postponable> &known,
   auto consider = [&](const OpSharding &sharding, Type hint) {
     if (sharding.results.front() != hint)
       return;
-    Postponable option = {sharding.results.front(), 0, false, sharding, {}};
+    Postponable option = {sharding.results.front(), 0, false, sharding};
     for (auto [operand, type] :
          llvm::zip_equal(rule->operands, sharding.operands)) {
       Value value = operand.use->get();
       auto source = known.find(value);
       if (source != known.end() && source->second.pending == type) {
         option.seconds += source->second.seconds;
-        option.reason = option.reason ? option.reason : source->second.reason;
+        option.first = option.first ? option.first : source->second.first;
+        option.count += source->second.count;
       } else if (operand.isRead && !isLocalMove(value.getType(), type)) {
         return;
       }
@@ -173,11 +177,7 @@ static void postponeReductions(Block &body, MovePlanner &planner) {
     if (auto move = dyn_cast<RedistributeOp>(op)) {
       RankedTensorType from = move.getInput().getType();
       if (from != move.getType() && getReducedType(from) == move.getType())
-        found = {from,
-                 planner.secondsToReduce(from),
-                 false,
-                 {},
-                 move.getReasonAttr()};
+        found = {from, planner.secondsToReduce(from), false, {}, move, 1};
     } else if ((found = findPostponable(&op, known, planner))) {
       candidates.emplace_back(&op, *found);
     }
@@ -195,7 +195,13 @@ static void postponeReductions(Block &body, MovePlanner &planner) {
          llvm::zip_equal(rule->operands, option.sharding.operands))
       if (known.lookup(operand.use->get()).pending == type)
         wantedAsTerms.insert(operand.use->get());
-    reshard(op, *rule, option.sharding, option.reason);
+    std::string reason = option.first.getReason().value_or("a reduction").str();
+    if (option.count > 1)
+      reason += ", merged with " + std::to_string(option.count - 1) + " more";
+    for (RedistributeOp reduction : reshard(op, *rule, option.sharding)) {
+      reduction.setReason(reason);
+      reduction->setLoc(option.first.getLoc());
+    }
   }
 }
 

@@ -14,7 +14,7 @@
 // CHECK-LABEL: @summed_reductions_merge
 // CHECK: dtensor.redistribute %arg3 : tensor<8xf32, #replicate> to #partial
 // CHECK-NOT: to #replicate
-// CHECK: %[[ALL:.*]] = dtensor.redistribute %{{.*}} for "expert 0" : tensor<8xf32, #partial> to #replicate
+// CHECK: %[[ALL:.*]] = dtensor.redistribute %{{.*}} for "expert 0, merged with 1 more" : tensor<8xf32, #partial> to #replicate
 // CHECK-NEXT: return %[[ALL]]
 // OFF-LABEL: @summed_reductions_merge
 // OFF-COUNT-2: tensor<8xf32, #partial> to #replicate
