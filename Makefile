@@ -5,7 +5,7 @@ SOURCES = git ls-files --cached --others --exclude-standard -z --
 CXX_SOURCES = $(SOURCES) '*.c' '*.cpp' '*.h'
 TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
 
-.PHONY: build demo test lint format bench docs packages python
+.PHONY: build demo test test-long lint format bench docs packages python
 .NOTPARALLEL:
 
 build: packages
@@ -21,6 +21,10 @@ test: build python
 	ctest --test-dir build --output-on-failure --no-tests=error
 	$(BIN)/pytest
 
+test-long: build python
+	DTENSOR_MLIR_SEEDS=0:500 $(BIN)/pytest test/python/test_property.py
+	$(BIN)/python scripts/break_rules.py
+
 lint: build python
 	$(CXX_SOURCES) | xargs -0 clang-format-22 --dry-run --Werror
 	$(BIN)/ruff format --check
@@ -35,6 +39,7 @@ format: packages python
 
 bench: build python
 	@$(TWO_RANKS) benchmarks/step.py
+	@$(BIN)/python benchmarks/moves.py
 
 docs: packages
 	@scripts/write-reference.sh
