@@ -15,7 +15,7 @@ class Error(RuntimeError):
 
 
 class PlanWarning(UserWarning):
-    """The result is right, but the plan says something that does not hold."""
+    """The result is right, but something in the plan or the model deserves a look."""
 
 
 class Source(NamedTuple):

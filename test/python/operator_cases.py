@@ -54,6 +54,7 @@ POINTWISE = {
     "lerp and addcmul": (lambda x, y: (x.lerp(y, 0.3), x.addcmul(y, y, value=2)), X, M),
     "booleans": (lambda a: (a + a[:, None], a * a[:, None], ~a, a > a[:, None], a + 1), TRUTHS),
     "empty": (lambda x: x.exp() + 1, EMPTY),
+    "a number from a constant": (lambda x: x / torch.tensor(9).float().sqrt().item(), X),
     "scalar": (lambda x: x.exp() + 1, SCALAR),
     "not contiguous": (lambda x, y: x + y, X.transpose(0, 2)[::2], X[:, 0, 0].expand(5, 3)),
 }
@@ -173,6 +174,8 @@ VIEWS = {
     "pads": (lambda x: (F.pad(x, (1, 2, -1, 1), value=3), F.pad(x, (2, 1), "reflect")), X),
     "flip and roll": (lambda x: (x.flip(0, -1), x.roll(2, 1), x.roll(-7)), X),
     "triangles": (lambda x: (x.tril(), x.triu(1), x.tril(-2), x.diagonal(-1, 1, 2)), X),
+    "as_strided": (lambda x: x[1].as_strided((3, 2, 2), (5, 1, 2)), X),
+    "take": (lambda x, i: x.take(i), X, SIGNED[:-1]),
     "unfold": (lambda x: x.unfold(1, 3, 2), X),
     "writes through views": (_written, X),
     "writes across types": (_written_across_types, X),

@@ -135,3 +135,17 @@ def test_a_tensor_that_escapes_is_an_error_that_names_it():
         kept[0] + 1
     with pytest.raises(dtm.Error, match="changes a list or dict that it was given"):
         export(lambda xs: xs.append(xs[0] + 1), args=([X],))
+
+
+def test_a_cost_model_goes_with_the_graph(tmp_path):
+    def with_costs(**costs):
+        mesh = {"dp": 2, "tp": 2}
+        return dtm.export(Block(), (X,), mesh=mesh, cost_model=dtm.CostModel(**costs))
+
+    exported = with_costs(latency=0, bandwidth={"tp": 4e11, "dp": 2.5e10}, memory_limit=64)
+    assert "bandwidth = [2.500000000e+10, 4.000000000e+11], memory_limit = 64>" in str(exported)
+    check_with_the_tools(exported, tmp_path)
+    with pytest.raises(dtm.Error, match="not one number for each axis"):
+        with_costs(latency={"tp": 1e-6})
+    with pytest.raises(dtm.Error, match="a bandwidth cannot be 0"):
+        with_costs(bandwidth=[1, 0])

@@ -170,3 +170,16 @@ def test_random_values_are_the_first_ranks_on_any_mesh():
         torch.manual_seed(torch.distributed.get_rank())
         actual = dtm.compile(lambda x: [t.full_tensor() for t in draw(x)])(x)
         torch.testing.assert_close(actual, list(expected), rtol=0, atol=0)
+
+
+def test_ops_that_only_check_their_operands_still_run():
+    @dtm.compile
+    def invert(x):
+        torch._assert_async(x.isfinite().all(), 'not "finite"')
+        return torch.linalg.inv(x)
+
+    torch.testing.assert_close(invert(M[:4]), M[:4].inverse())
+    with pytest.raises(dtm.Error, match="singular"):
+        invert(torch.zeros(4, 4))
+    with pytest.raises(dtm.Error, match='not "finite"'):
+        invert(torch.diag(torch.tensor([1, 1, 1, torch.inf])))

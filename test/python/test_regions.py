@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.testing import assert_close
 
@@ -238,3 +239,41 @@ def test_code_above_a_module_on_another_mesh_runs_eagerly():
     dtm.parallelize_module(model, mesh["tp"], {f"0.{key}": style for key, style in PLAN.items()})
     assert_close(model(x), reference(x))
     assert [dtm.explain(model[i]).collectives[0].axes for i in (0, 2)] == [["tp"], ["dp"]]
+
+
+@on("two_ranks")
+def test_a_piece_that_is_kept_in_an_attribute_comes_back_as_one():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.state = nn.Linear(4, 5), torch.zeros(5)
+
+        def forward(self, x):
+            self.state = (self.state + self.linear(x)).tanh().detach()
+            return self.state
+
+    model, reference = planned(Recurrent(), {"linear": dtm.ColwiseParallel()})
+    for x in torch.randn(3, 4):
+        assert_close(model(x), piece(reference(x), 0))
+
+
+@on("two_ranks")
+def test_a_counter_in_forward_stays_right_and_gets_a_warning():
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) * min(self.calls, 2)
+
+    model, reference = planned(Counting(4, 4), None)
+    x = torch.randn(4)
+    with pytest.warns(dtm.PlanWarning, match="again and again"):
+        assert_close([model(x) for _ in range(9)], [reference(x) for _ in range(9)])
+
+
+@on("two_ranks")
+def test_a_cuda_mesh_is_refused_for_now():
+    mesh = DeviceMesh("cuda", [0, 1], _init_backend=False)
+    with pytest.raises(dtm.Error, match="'cuda' cannot be run from Python yet"):
+        dtm.parallelize_module(mlp(), mesh, PLAN)

@@ -6,6 +6,8 @@ the root. Other views of that root are then computed again when they are next re
 
 from collections.abc import Callable
 
+import torch
+
 from ..errors import error_here
 from ..ir.graph import Block, Graph, LocalMap, Value
 from ..lowering.registry import Complex, Lowered
@@ -32,10 +34,14 @@ def _is_gone(value: Lowered) -> bool:
 
 
 class Root:
-    """The contents of a tensor that views no other."""
+    """The contents of a tensor that views no other.
 
-    def __init__(self, graph: Graph, value: Lowered) -> None:
+    `constant` is its value if that is one number, and is known without running the program.
+    """
+
+    def __init__(self, graph: Graph, value: Lowered, constant: torch.Tensor | None = None) -> None:
         self.graph, self.value, self.root = graph, value, self
+        self.constant = constant
         self.writes = 0
         self.was_read = False
         self._local_map = graph.local_map
@@ -47,12 +53,14 @@ class Root:
     def write(self, value: Lowered) -> None:
         if self.graph.local_map is not self._local_map:
             raise error_here("a local_map writes to a tensor from outside it; return the new value")
-        self.value = value
+        self.value, self.constant = value, None
         self.writes += 1
 
 
 class View:
     """`forward` computes it from its parent; `inverse(parent, new)` gives the new parent."""
+
+    constant = None
 
     def __init__(
         self,

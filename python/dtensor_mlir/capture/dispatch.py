@@ -143,8 +143,14 @@ class Dispatcher(torch_internals.TorchDispatchMode):
     def _run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if op is aten.as_strided.default:
             args, kwargs = self._within_input(*args, **kwargs), {}
+        tensors = trees.tensors((args, kwargs))
+        constants = [tensor.cell.constant for tensor in tensors]
+        if tensors and all(constant is not None for constant in constants) and schemas.folds(op):
+            args, kwargs = trees.replace((args, kwargs), iter(constants))
+            result = op(*args, **kwargs)
+            return trees.replace(result, map(self.trace.literal, trees.tensors(result)))
         rebuild, geometry = self._infer(op, args, kwargs)
-        tensors, types = trees.tensors((args, kwargs)), [each.type for each in geometry]
+        types = [each.type for each in geometry]
         call, operands = trees.template((args, kwargs)), [t.cell.read() for t in tensors]
         if not types:
             self._run_for_effect(op, args, kwargs, operands)

@@ -26,7 +26,7 @@ def _run(op: OpOverload, args: Any, kwargs: Any, given: Sequence[Geometry]) -> A
             options = {**options, "device": torch.device(device)}
         return op(*new_args, **options)
 
-    if (device := kwargs.get("device")) is not None and device.type != "cpu":
+    if (device := kwargs.get("device")) is not None and device.type not in ("cpu", "meta"):
         raise error_here(f"compiled code runs on the CPU, and cannot make a tensor on {device}")
     if op is aten.view.default:
         # Our strides are not always those of PyTorch's kernels, which the user went by.

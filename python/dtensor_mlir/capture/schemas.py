@@ -38,6 +38,16 @@ def is_view(op: OpOverload) -> bool:
 
 
 @functools.cache
+def folds(op: OpOverload) -> bool:
+    """Whether `op` of constants may run while tracing, so that code can branch on the result."""
+    tags = set(op.tags) if op.namespace == "aten" else set()
+    is_simple = bool(tags & {torch.Tag.pointwise, torch.Tag.data_dependent_output})
+    return (
+        is_simple or op is aten._to_copy.default
+    ) and torch.Tag.nondeterministic_seeded not in tags
+
+
+@functools.cache
 def takes(op: OpOverload, name: str) -> bool:
     return any(argument.name == name for argument in schema(op).arguments)
 

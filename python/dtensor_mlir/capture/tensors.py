@@ -84,7 +84,10 @@ class Traced(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
-        raise error_here(f"{op} got a tensor that exists only while its model is compiled")
+        raise error_here(
+            f"{op} got a tensor that exists only while its model is compiled; return it from "
+            "compiled code, and pass it to a local_map as an argument"
+        )
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Traced(shape={tuple(self.shape)}, dtype={self.dtype})"

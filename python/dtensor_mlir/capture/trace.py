@@ -197,10 +197,9 @@ class Trace:
     def literal(self, tensor: torch.Tensor) -> Traced:
         """The result of `torch.tensor(...)`, which is new in each call."""
         if tensor.numel() == 1 and not tensor.is_complex():
-            value: Lowered = self._builder.full(tensor.shape, tensor.item(), tensor.dtype)
-        else:
-            value = self.traced(tensor).cell.read()
-        return Traced(self, Geometry.of(tensor), Root(self.graph, value))
+            value = self._builder.full(tensor.shape, tensor.item(), tensor.dtype)
+            return Traced(self, Geometry.of(tensor), Root(self.graph, value, tensor))
+        return Traced(self, Geometry.of(tensor), Root(self.graph, self.traced(tensor).cell.read()))
 
     def seed(self, generator: torch.Generator | None) -> tuple[Value, int]:
         if generator not in self._seeds:
@@ -330,6 +329,8 @@ class Trace:
             inputs.append(traced)
         if module is not None:
             self.state.adopt(module, "")
+        elif isinstance(owner := getattr(function, "__self__", None), nn.Module):
+            self.state.adopt(owner)
         if self.exported:
             for each in self.state.paths:
                 forward = getattr(each.forward, "uncompiled", each.forward)

@@ -78,8 +78,13 @@ class Compiled:
         binding, manifest = self._compile(args, kwargs, inputs)
         if self._takes_pieces is not took_pieces:
             key = self._key(structure, inputs)
-        self._bindings[key] = [(variables, binding), *self._bindings.get(key, ())][:_STATES_KEPT]
+        states = [(variables, binding), *self._bindings.get(key, ())]
+        self._bindings[key] = states[:_STATES_KEPT]
         self.report = Report.of(manifest, self.report.compilations + 1 if self.report else 1)
+        if len(states) > _STATES_KEPT:
+            _warn(
+                "this call is compiled again and again, as an attribute or a variable changes", ""
+            )
         for warning in manifest["warnings"]:
             _warn(warning["message"], warning["source"])
         return binding(inputs)

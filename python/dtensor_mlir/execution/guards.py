@@ -28,7 +28,10 @@ class StateGuard:
 
     def __init__(self, snapshots: Sequence[tuple[Table, Table]]) -> None:
         mixed = [pair for pair in snapshots if any(map(_is_tensor, pair[1].values()))]
-        plain = [pair for pair in snapshots if not any(map(_is_tensor, pair[1].values()))]
+        plain = [
+            pair for pair in snapshots if pair[1] and not any(map(_is_tensor, pair[1].values()))
+        ]
+        self._empty = [now for now, then in snapshots if not then]
         self._plain, self._plain_then = [now for now, _ in plain], [then for _, then in plain]
         # Comparing these with == would compare tensors.
         self._mixed, self._keys = [now for now, _ in mixed], [list(then) for _, then in mixed]
@@ -49,10 +52,9 @@ class StateGuard:
         return itertools.chain.from_iterable(map(dict.values, self._mixed))
 
     def holds(self) -> bool:
-        if (
-            not _equal(self._plain_then, self._plain)
-            or list(map(len, self._mixed)) != self._lengths
-        ):
+        if any(self._empty) or not _equal(self._plain_then, self._plain):
+            return False
+        if list(map(len, self._mixed)) != self._lengths:
             return False
         if all(map(operator.is_, self._current(), self._values)):
             return True

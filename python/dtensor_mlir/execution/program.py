@@ -2,6 +2,7 @@
 
 import ctypes
 import difflib
+import functools
 import hashlib
 import json
 import math
@@ -24,8 +25,9 @@ from . import native
 from .world import World
 
 
-def _compile(text: str) -> bytes:
-    tool = native.find("bin/dtensor-compile")
+# Code is traced again for changes that often leave its graph as it was.
+@functools.lru_cache(maxsize=16)
+def _compile(tool: Path, text: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="dtensor-mlir-") as folder:
         graph, output = Path(folder, "graph.mlir"), Path(folder, "program.so")
         graph.write_text(text)
@@ -65,7 +67,8 @@ def _binary(capture: Capture, world: World) -> bytes:
     _require_one_graph(_without_positions(capture.outline), world)
     digests = world.gather(_digest(_without_positions(capture.text)), "choosing who compiles")
     first = digests.index(digests[world.rank])
-    binary = _compile(capture.text) if first == world.rank else b""
+    tool = native.find("bin/dtensor-compile")
+    binary = _compile(tool, capture.text) if first == world.rank else b""
     binaries: list[bytes] = world.gather(binary, "the end of compiling")
     return binaries[first]
 

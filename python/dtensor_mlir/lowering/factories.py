@@ -47,6 +47,21 @@ def iota(b: Context, _: int, start: int, step: int, **options: Any) -> Value:
     return _steps(b, start, step)
 
 
+@lowers(aten.linspace.default)
+def linspace(b: Context, start: Number, end: Number, count: int, **options: Any) -> Value:
+    if not b.dtype.is_floating_point:
+        start, end = int(start), int(end)
+    step = (end - start) / max(count - 1, 1)
+
+    def element(ops: Body) -> Scalar:
+        # Each half is measured from its own end, so that both ends are exact.
+        position = ops.position(0).to(torch.float64)
+        early = position < max(count // 2, 1)
+        return early.where(position * step + start, end - (count - 1 - position) * step)
+
+    return b.generic(b.shape, b.dtype, [], element)
+
+
 @lowers(aten.eye)
 def eye(b: Context, *_: int, **options: Any) -> Value:
     return b.generic(b.shape, b.dtype, [], lambda ops: ops.position(0).eq(ops.position(1)))

@@ -1,10 +1,12 @@
 """Ops that rearrange elements, and how a write to a view reaches the tensor that it views."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from ..errors import error_here
 from ..ir.builder import Builder
 from ..ir.graph import Value
 from ..ir.scalars import Body, Scalar
@@ -145,6 +147,25 @@ def diagonal(b: Context, x: Value, offset: int = 0, first: int = 0, second: int 
         return ops.extract(x, [along + starts[d] if d in starts else next(loops) for d in dims])
 
     return b.generic(b.shape, x.dtype, [], element)
+
+
+@lowers(aten.as_strided, moves=True)
+def as_strided(
+    b: Context, x: Value, shape: Sequence[int], strides: Sequence[int], start: int
+) -> Value:
+    """`x` stands for its storage, so it is dense, and `start` counts from its first element."""
+    steps = [(dim, step) for dim, step in enumerate(strides) if shape[dim] > 1]
+    if start + sum((shape[dim] - 1) * step for dim, step in steps) >= x.numel and 0 not in shape:
+        raise error_here("as_strided reaches outside the tensor that it is given")
+    if math.prod(shape) == x.numel and all(step == math.prod(shape[d + 1 :]) for d, step in steps):
+        return b.reshape(x, shape)
+    flat = b.reshape(x, [x.numel])
+
+    def element(ops: Body) -> Scalar:
+        terms = (ops.position(dim) * step for dim, step in steps)
+        return ops.extract(flat, [sum(terms, ops.constant(start, torch.int64))])
+
+    return b.generic(shape, x.dtype, [], element)
 
 
 def _triangle(keeps: Callable[[Scalar, int], Scalar]) -> Callable[..., Value]:
