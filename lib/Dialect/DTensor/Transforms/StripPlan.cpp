@@ -42,6 +42,7 @@ static LogicalResult stripLayouts(func::FuncOp function) {
   for (unsigned i : llvm::seq(function.getNumResults()))
     function.removeResultAttr(i, layout);
   function->removeAttr(attr_names::mesh);
+  function->removeAttr(attr_names::costModel);
   return success();
 }
 
@@ -51,6 +52,7 @@ struct StripPlanPass : dtensor::impl::StripPlanPassBase<StripPlanPass> {
     ModuleOp module = getOperation();
     for (PlanOp plan : llvm::make_early_inc_range(module.getOps<PlanOp>()))
       plan.erase();
+    module->removeAttr(attr_names::costModel);
     for (func::FuncOp function : module.getOps<func::FuncOp>())
       if (function.getBody().hasOneBlock() && failed(stripLayouts(function)))
         return signalPassFailure();
