@@ -3,17 +3,20 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch._decomp
 import torch.distributed as dist
+from torch._compile import _disable_dynamo
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.experimental import _func_map
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._mode_utils import no_dispatch
@@ -35,6 +38,8 @@ _Key = torch._C.DispatchKey
 _tracing_lock = threading.RLock()
 
 no_torch_function = torch._C._disabled_torch_function_impl
+# A decorator, which unlike torch.compiler.disable does not import Dynamo before the first call.
+opaque_to_torch_compile = _disable_dynamo
 
 
 def current_mesh() -> DeviceMesh | None:
@@ -180,6 +185,14 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, original)
 
 
+def on_local_map(
+    wrap: Callable[[Callable[..., Any]], Callable[..., Any]],
+) -> contextlib.AbstractContextManager[None]:
+    """Wraps the first thing that any function from torch's `local_map` calls."""
+    proxy = SimpleNamespace(**{**vars(_pytree), "tree_flatten": wrap(_pytree.tree_flatten)})
+    return patched(_func_map, "pytree", proxy)
+
+
 @contextlib.contextmanager
 def tracing(mode: TorchDispatchMode, whole: Iterable[OpOverload]) -> Iterator[None]:
     """Sends every op to `mode`, after autocast and autograd.
@@ -194,6 +207,9 @@ def tracing(mode: TorchDispatchMode, whole: Iterable[OpOverload]) -> Iterator[No
         stack.enter_context(patched(torch.compiler, "_is_compiling_flag", True))
         # The fast path of torch.nn's transformer layers is one opaque op that calls no module.
         stack.enter_context(patched(torch.backends.mha, "_is_fastpath_enabled", False))
+        # oneDNN's recurrent layers are opaque too, and do not tell their results' shapes.
+        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
+        torch._C._set_mkldnn_enabled(False)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad))
         stack.enter_context(enable_python_dispatcher())

@@ -7,7 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    experimental,
+)
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing import assert_close
 
@@ -145,6 +152,7 @@ def test_code_about_ranks_is_an_error_outside_local_map():
         (lambda x: x + mesh.get_local_rank(), "asking for the rank"),
         (lambda x: dist.all_reduce(x), "a hand-written collective"),
         (lambda x: DTensor.from_local(x, mesh, [Shard(0)]), "DTensor.from_local"),
+        (lambda x: experimental.local_map(torch.sum, [Partial()])(x), "torch's own local_map"),
     ]:
         line = function.__code__.co_firstlineno
         with pytest.raises(dtm.Error, match=rf"test_functions\.py:{line}:\d+: {why}.*local_map"):

@@ -277,3 +277,10 @@ def test_a_cuda_mesh_is_refused_for_now():
     mesh = DeviceMesh("cuda", [0, 1], _init_backend=False)
     with pytest.raises(dtm.Error, match="'cuda' cannot be run from Python yet"):
         dtm.parallelize_module(mlp(), mesh, PLAN)
+
+
+@on("two_ranks")
+def test_an_outer_torch_compile_calls_the_region_as_it_is():
+    model, reference = planned(mlp(), PLAN)
+    x = torch.randn(3, 4)
+    assert_close(torch.compile(lambda x: model(x + 1), backend="eager")(x), reference(x + 1))

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from ..errors import error_here
-from ..torch_internals import patched
+from ..torch_internals import on_local_map, patched
 from .tensors import NeedsValues
 
 if TYPE_CHECKING:
@@ -56,4 +56,7 @@ def enforced(trace: "Trace") -> Iterator[None]:
             stack.enter_context(patched(DTensor, name, method))
         from_local = instead(DTensor.from_local, functools.partial(refuse, "DTensor.from_local"))
         stack.enter_context(patched(DTensor, "from_local", staticmethod(from_local)))
+        # It would see no DTensor, and so run its function on whole tensors.
+        theirs = functools.partial(refuse, "torch's own local_map")
+        stack.enter_context(on_local_map(lambda original: instead(original, theirs)))
         yield

@@ -95,6 +95,12 @@ class Traced(torch.Tensor):
     def __format__(self, spec: str) -> str:
         return repr(self)
 
+    def __copy__(self) -> torch.Tensor:
+        return self.detach()
+
+    def __deepcopy__(self, memo: Any) -> torch.Tensor:
+        return self.detach().clone()
+
     def tolist(self) -> NoReturn:
         raise needs_values("tolist()")
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from .. import layouts, trees
+from .. import layouts, torch_internals, trees
 from ..capture.arguments import Distribution
 from ..capture.results import Capture
 from ..capture.tensors import Geometry
@@ -65,6 +65,7 @@ class Compiled:
             sizes = self._takes_pieces.gather_bytes(struct.pack("q", ours))
         return structure, signatures, tuple(map(ids.index, ids)), sizes, _modes()
 
+    @torch_internals.opaque_to_torch_compile
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inputs: list[torch.Tensor] = []
         structure = trees.structure(args, inputs), trees.structure(kwargs, inputs)
