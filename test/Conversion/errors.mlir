@@ -51,3 +51,16 @@ func.func @main() attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp 
   call @elsewhere() : () -> ()
   return
 }
+
+// -----
+
+func.func @main() attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp = 2>} {
+  %a = memref.alloc() : memref<4xi8>
+  // expected-error @+1 {{cannot generate code for the indexing map affine_map<(d0) -> (d0 mod 2)>: it is not linear}}
+  linalg.generic {indexing_maps = [affine_map<(i) -> (i mod 2)>, affine_map<(i) -> (i)>], iterator_types = ["parallel"]}
+      ins(%a : memref<4xi8>) outs(%a : memref<4xi8>) {
+  ^bb0(%x: i8, %y: i8):
+    linalg.yield %x : i8
+  }
+  return
+}
