@@ -74,6 +74,7 @@ TYPES = {
         for dtype in HALVES
         for what, function, tensor in [
             ("arithmetic", lambda x: (x * 0.1, x + x, F.silu(x), x == 0.1, x.max()), X),
+            ("truncation", lambda x: x.div(x[0, 0], rounding_mode="trunc"), X * 10),
             ("long sums", lambda x: (x.sum(), x.mean(), x.cumsum(0), x @ x), torch.ones(3000)),
             ("layers", lambda x: (F.linear(x, x[0, :4], x[1, 0]), F.layer_norm(x, [4])), X),
             ("softmax and top-k", lambda x: (x.softmax(-1), x.topk(2), x.argmax(1)), X),

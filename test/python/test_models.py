@@ -15,6 +15,15 @@ from torch.testing import assert_close
 import dtensor_mlir as dtm
 from ranks import mesh_of, on
 
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 45,
+    "vocab_size": 51,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "use_cache": False,
+}
 LLAMA_PLAN = {
     "model.layers.*.self_attn.[qkv]_proj": ColwiseParallel(),
     "model.layers.*.self_attn.o_proj": RowwiseParallel(),
@@ -27,9 +36,7 @@ LLAMA_PLAN = {
 def llama(plan):
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"hidden_size": 32, "intermediate_size": 45, "vocab_size": 51, "num_hidden_layers": 2}
-    config = LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, use_cache=False)
-    reference = LlamaForCausalLM(config).eval()
+    reference = LlamaForCausalLM(LlamaConfig(**SIZES)).eval()
     return dtm.parallelize_module(copy.deepcopy(reference), mesh_of(tp=2), plan), reference
 
 
@@ -77,6 +84,39 @@ def test_llama_with_sequence_and_vocabulary_parallelism():
     assert_close(logits.full_tensor(), reference(tokens).logits)
     kinds = [collective.kind for collective in dtm.explain(model).collectives]
     assert kinds == ["reduce_scatter", "all_gather"] * 5
+
+
+@on("two_ranks")
+def test_mixtral_with_its_router_of_three_outputs_and_sharded_experts():
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    config = MixtralConfig(**SIZES, num_local_experts=3, experts_implementation="batched_mm")
+    reference, tokens = MixtralForCausalLM(config).eval(), torch.randint(51, (2, 7))
+    whole = dtm.Leaf(wanted=Replicate(), local=True)
+    plan = {
+        "model.layers.*.mlp.gate": dtm.NoParallel(use_local_output=True),
+        "model.layers.*.mlp.experts": dtm.Boundary({"*": Shard(0)}, outputs=whole),
+    }
+    model = dtm.parallelize_module(copy.deepcopy(reference), mesh_of(tp=2), plan)
+    actual, expected = (each(tokens, output_router_logits=True) for each in (model, reference))
+    assert_close(dict(actual), dict(expected))
+    assert dtm.explain(model).fallbacks == []
+
+
+@on("two_ranks")
+def test_gpt2_with_its_transposed_weights():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_embd=16, n_layer=1, n_head=2, use_cache=False)
+    reference, tokens = GPT2LMHeadModel(config).eval(), torch.randint(51, (2, 7))
+    plan = {
+        "transformer.h.*.mlp.c_fc": ColwiseParallel(),
+        "transformer.h.*.mlp.c_proj": RowwiseParallel(),
+    }
+    model = dtm.parallelize_module(copy.deepcopy(reference), mesh_of(tp=2), plan)
+    assert model.transformer.h[0].mlp.c_fc.weight.placements == (Shard(1),)
+    assert_close(model(tokens).logits, reference(tokens).logits)
+    assert [collective.kind for collective in dtm.explain(model).collectives] == ["all_reduce"]
 
 
 @on("two_ranks")

@@ -49,8 +49,9 @@ def _roll(x: torch.Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> t
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
     theirs = torch_internals.decompositions([getattr(aten, name) for name in _BEYOND_CORE])
-    # Its definition gives another second result than its kernel.
+    # These definitions give other results than their kernels.
     del theirs[aten._scaled_dot_product_flash_attention_for_cpu.default]
+    theirs = {op: define for op, define in theirs.items() if op.overloadpacket != aten.linspace}
     return {
         **theirs,
         aten.split_with_sizes.default: _split_with_sizes,

@@ -159,10 +159,6 @@ def _floor_divide(x: Scalar, y: Scalar) -> Scalar:
     return y.eq(0).where(x / y, _rounds_up(rest, y).where(quotient - 1, quotient))
 
 
-def _trunc_divide(x: Scalar, y: Scalar) -> Scalar:
-    return (x / y).math("trunc") if x.is_float else _divide_integers(x, y)[0]
-
-
 _pointwise(_fmod, aten.fmod)
 _pointwise(_remainder, aten.remainder)
 _pointwise(_floor_divide, aten.floor_divide)
@@ -170,7 +166,15 @@ _pointwise(_floor_divide, aten.floor_divide)
 
 @lowers(aten.div)
 def div(b: Context, x: Operand, y: Operand, rounding_mode: str | None = None) -> Value:
-    modes = {None: operator.truediv, "floor": _floor_divide, "trunc": _trunc_divide}
+    def truncated(x: Scalar, y: Scalar) -> Scalar:
+        # PyTorch rounds a quotient of halves before it truncates.
+        return (
+            (x / y).to(b.dtype).to(x.dtype).math("trunc")
+            if x.is_float
+            else _divide_integers(x, y)[0]
+        )
+
+    modes = {None: operator.truediv, "floor": _floor_divide, "trunc": truncated}
     return elementwise(b, modes[rounding_mode], x, y)
 
 

@@ -162,7 +162,7 @@ lowers(aten.min.dim, aten.argmin)(_with_index("min"))
 
 @lowers(aten.histc)
 def histc(b: Context, x: Value, bins: int = 100, low: Number = 0, high: Number = 0) -> Value:
-    if low == high:
+    if low == high or x.dtype in (torch.float16, torch.bfloat16):
         raise Unsupported
 
     def falls_in(ops: Body, value: Scalar) -> Scalar:
