@@ -9,14 +9,15 @@
 
 namespace mlir::dtensor {
 
-void buildSpmdPipeline(OpPassManager &pm) {
+void buildSpmdPipeline(OpPassManager &pm, StringRef entry) {
   // No upstream pass may fold before partitioning, so the inliner runs none.
   pm.addPass(createInlinerPass({}, [](OpPassManager &) {}));
   pm.addPass(createSymbolDCEPass());
   pm.addPass(createInsertBoundariesPass());
+  pm.addNestedPass<func::FuncOp>(createNormalizePass());
+  pm.addNestedPass<func::FuncOp>(createPropagatePass());
+  pm.addPass(createSplitBackwardPass({entry.str()}));
   OpPassManager &graph = pm.nest<func::FuncOp>();
-  graph.addPass(createNormalizePass());
-  graph.addPass(createPropagatePass());
   graph.addPass(createSimplifyPass());
   graph.addPass(createPlanMovesPass());
   graph.addPass(createPartitionPass());
@@ -26,7 +27,7 @@ void buildSpmdPipeline(OpPassManager &pm) {
 void registerPipelines() {
   PassPipelineRegistration<>(
       "dtensor-spmd", "Turns an exported graph into the per-rank program",
-      buildSpmdPipeline);
+      [](OpPassManager &pm) { buildSpmdPipeline(pm); });
 }
 
 } // namespace mlir::dtensor

@@ -24,16 +24,18 @@ static void buildBufferPipeline(OpPassManager &pm) {
   pm.addNestedPass<func::FuncOp>(createPlanMemoryPass());
 }
 
-void dtensor::buildCpuPipeline(OpPassManager &pm, int64_t vectorBits) {
-  buildSpmdPipeline(pm);
+void dtensor::buildCpuPipeline(OpPassManager &pm, int64_t vectorBits,
+                               StringRef entry) {
+  buildSpmdPipeline(pm, entry);
   buildBufferPipeline(pm);
   pm.addPass(createEmitCpuPass({vectorBits}));
   pm.addPass(createCpuMathPass());
   pm.addPass(createLowerToLLVMPass());
 }
 
-void dtensor::buildGpuPipeline(OpPassManager &pm, StringRef chip) {
-  buildSpmdPipeline(pm);
+void dtensor::buildGpuPipeline(OpPassManager &pm, StringRef chip,
+                               StringRef entry) {
+  buildSpmdPipeline(pm, entry);
   buildBufferPipeline(pm);
   pm.addPass(createEmitGpuPass({chip.str()}));
   pm.addPass(createLowerToLLVMPass());
@@ -41,7 +43,17 @@ void dtensor::buildGpuPipeline(OpPassManager &pm, StringRef chip) {
 }
 
 namespace {
-struct GpuOptions : PassPipelineOptions<GpuOptions> {
+template <typename Derived>
+struct EntryOptions : PassPipelineOptions<Derived> {
+  detail::PassOptions::Option<std::string> entry{
+      *this, "entry",
+      llvm::cl::desc("'forward', or the 'backward' of a joint graph"),
+      llvm::cl::init("forward")};
+};
+
+struct CpuOptions : EntryOptions<CpuOptions> {};
+
+struct GpuOptions : EntryOptions<GpuOptions> {
   Option<std::string> chip{*this, "chip",
                            llvm::cl::desc("The GPU's architecture"),
                            llvm::cl::init(dtensor::EmitGpuPassOptions().chip)};
@@ -52,13 +64,15 @@ void dtensor::registerTargetPipelines() {
   PassPipelineRegistration<>("dtensor-to-buffers",
                              "Fuses the per-rank program and plans its buffers",
                              buildBufferPipeline);
-  PassPipelineRegistration<>(
+  PassPipelineRegistration<CpuOptions>(
       "dtensor-to-cpu", "Turns an exported graph into a program for this CPU",
-      [](OpPassManager &pm) { buildCpuPipeline(pm); });
+      [](OpPassManager &pm, const CpuOptions &options) {
+        buildCpuPipeline(pm, /*vectorBits=*/0, options.entry);
+      });
   PassPipelineRegistration<GpuOptions>(
       "dtensor-to-gpu",
       "Turns an exported graph into a program for an NVIDIA GPU",
       [](OpPassManager &pm, const GpuOptions &options) {
-        buildGpuPipeline(pm, options.chip);
+        buildGpuPipeline(pm, options.chip, options.entry);
       });
 }

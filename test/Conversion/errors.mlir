@@ -13,7 +13,7 @@ func.func @main() {
 
 // -----
 
-// expected-error @+1 {{argument 0 of a per-rank function needs a 'dtensor.global'}}
+// expected-error @+1 {{argument 0 is 'f32', but a program takes and gives only tensors}}
 func.func @main(%x: f32) attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp = 2>} {
   return
 }

@@ -11,7 +11,13 @@
 // RUN: dtensor-run --check %t/arg_max_in_one_op.mlir | FileCheck %s
 // RUN: dtensor-run --check %t/orders_and_units.mlir | FileCheck %s
 // RUN: dtensor-run --check %t/upstream_ops.mlir | FileCheck %s
+// RUN: dtensor-run --check %t/diagonal.mlir | FileCheck %s --check-prefixes=DIAGONAL,CHECK
+// RUN: dtensor-run --check %t/computed_offset.mlir | FileCheck %s
+// RUN: sed 's/constant 3 : index/constant 4 : index/' %t/computed_offset.mlir > %t/past_the_end.mlir
+// RUN: not dtensor-run %t/past_the_end.mlir 2>&1 | FileCheck %s --check-prefix=OFFSET
 
+// DIAGONAL: = [7, 2, 3, 7]
+// OFFSET: the offset of a slice is out of range
 // CHECK: check passed
 // COMBINERS: collective.all_reduce <sum>
 // COMBINERS: collective.all_reduce <max>
@@ -131,4 +137,24 @@ func.func @f(%x: !M {dtensor.layout = #dtensor.layout<<tp = 2>, [shard(0)]>}) ->
   %column = tensor.extract_slice %r#1[0, 2] [5, 1] [1, 1] : !M to tensor<5xf32>
   %scaled = arith.mulf %column, %table : tensor<5xf32>
   return %padded, %scaled : tensor<5x6xf32>, tensor<5xf32>
+}
+
+//--- diagonal.mlir
+// What the loops do not reach keeps the destination's values.
+func.func @f() -> tensor<2x2xf32> {
+  %x = arith.constant dense<[[1.0, 2.0], [3.0, 4.0]]> : tensor<2x2xf32>
+  %seven = arith.constant 7.0 : f32
+  %y = linalg.generic {indexing_maps = [affine_map<(i) -> (i, i)>], iterator_types = ["parallel"]}
+      outs(%x : tensor<2x2xf32>) {
+  ^bb0(%old: f32):
+    linalg.yield %seven : f32
+  } -> tensor<2x2xf32>
+  return %y : tensor<2x2xf32>
+}
+
+//--- computed_offset.mlir
+func.func @f(%x: tensor<5x4xf32> {dtensor.layout = #dtensor.layout<<tp = 3>, [shard(1)]>}) -> tensor<2x4xf32> {
+  %row = arith.constant 3 : index
+  %y = tensor.extract_slice %x[%row, 0] [2, 4] [1, 1] : tensor<5x4xf32> to tensor<2x4xf32>
+  return %y : tensor<2x4xf32>
 }

@@ -73,6 +73,14 @@ def test_reduction_stays_pending_through_linear_ops():
     assert (result.placements, kinds(report)) == ((P,), [])
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@on("four_ranks")
+def test_terms_cancel_before_they_are_rounded(dtype):
+    x = torch.tensor([1e5 + 3, -1e5, 0, 1])
+    result, _ = run(lambda x: x.sum().to(dtype), (x, Shard(0)), mesh=mesh_of(tp=4))
+    assert result.full_tensor() == 4
+
+
 @on("two_ranks")
 def test_rowwise_bias_is_added_once():
     model = nn.Sequential(nn.Linear(6, 4))

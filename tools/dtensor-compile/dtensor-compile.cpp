@@ -45,6 +45,10 @@ struct Options {
       "vector-bits",
       cl::desc("The width of the CPU's vectors: 128, 256 or 512"),
       cl::cat(category)};
+  cl::opt<std::string> entry{
+      "entry",
+      cl::desc("'forward' (the default), or the 'backward' of a joint graph"),
+      cl::init("forward"), cl::cat(category)};
   cl::opt<bool> unsharded{"unsharded",
                           cl::desc("Ignore the plan and all layouts"),
                           cl::cat(category)};
@@ -77,9 +81,9 @@ static LogicalResult lower(ModuleOp module, const Options &options,
   if (options.unsharded)
     pm.addPass(createStripPlanPass());
   if (options.target == Target::Cpu)
-    buildCpuPipeline(pm, options.vectorBits);
+    buildCpuPipeline(pm, options.vectorBits, options.entry);
   else
-    buildGpuPipeline(pm, options.chip);
+    buildGpuPipeline(pm, options.chip, options.entry);
   return pm.run(module);
 }
 

@@ -8,8 +8,9 @@
 namespace mlir::dtensor {
 
 /// From an exported graph to the program that every rank runs. A function that
-/// is per-rank already is left alone.
-void buildSpmdPipeline(OpPassManager &pm);
+/// is per-rank already is left alone. Of a joint graph this keeps the `entry`,
+/// "forward" or "backward", or both if that is empty.
+void buildSpmdPipeline(OpPassManager &pm, StringRef entry = "");
 
 void registerPipelines();
 

@@ -11,9 +11,12 @@
 
 namespace mlir::dtensor {
 
-/// A `vectorBits` of 0 stands for this CPU's.
-void buildCpuPipeline(OpPassManager &pm, int64_t vectorBits = 0);
-void buildGpuPipeline(OpPassManager &pm, StringRef chip);
+/// A `vectorBits` of 0 stands for this CPU's. A program has one `entry`: the
+/// "forward", or the "backward" of a joint graph.
+void buildCpuPipeline(OpPassManager &pm, int64_t vectorBits = 0,
+                      StringRef entry = "forward");
+void buildGpuPipeline(OpPassManager &pm, StringRef chip,
+                      StringRef entry = "forward");
 
 void registerTargetPipelines();
 

@@ -49,6 +49,9 @@ static FailureOr<json::Object> describeTensor(func::FuncOp function,
                                               DictionaryAttr attributes) {
   auto global =
       attributes ? attributes.getAs<TypeAttr>(attr_names::global) : nullptr;
+  if (!isa<ShapedType>(type))
+    return function.emitError(which)
+           << " is " << type << ", but a program takes and gives only tensors";
   if (!global)
     return function.emitError(which)
            << " of a per-rank function needs a 'dtensor.global'";
@@ -82,8 +85,11 @@ static FailureOr<json::Object> describeTensor(func::FuncOp function,
                          describePlacement))}};
   if (auto range = attributes.getAs<DenseI64ArrayAttr>(attr_names::range))
     record["range"] = json::Array(range.asArrayRef());
-  if (auto writes = attributes.getAs<IntegerAttr>(attr_names::writes))
-    record["writes"] = writes.getValue().getSExtValue();
+  for (StringRef link :
+       {attr_names::writes, attr_names::tangentOf, attr_names::gradientOf,
+        attr_names::primal, attr_names::saved})
+    if (std::optional<unsigned> index = getIndex(attributes.get(link)))
+      record[link.split('.').second] = *index;
   return record;
 }
 
@@ -160,7 +166,10 @@ void Manifest::addCollective(collective::StartOpInterface start,
       llvm::map_range(start.getAxes().getAsValueRange<StringAttr>(), text));
   record["bytes"] = bytes;
   record["reason"] = text(start.getReason().value_or(""));
-  record["phase"] = "forward";
+  record["phase"] =
+      start->getParentOfType<func::FuncOp>()->hasAttr(attr_names::backward)
+          ? "backward"
+          : "forward";
   append("collectives", std::move(record));
 }
 

@@ -9,10 +9,9 @@ using testing::ElementsAre;
 
 static std::vector<size_t> extents(const DimSplit &split, int64_t size,
                                    MeshShape mesh) {
-  std::vector<size_t> result;
-  for (int64_t rank = 0; rank < llvm::product_of(mesh); ++rank)
-    result.push_back(
-        indicesOf(split, size, mesh, coordinatesOf(mesh, rank)).size());
+  std::vector<size_t> result(llvm::product_of(mesh));
+  for (auto [rank, extent] : llvm::enumerate(result))
+    extent = indicesOf(split, size, mesh, coordinatesOf(mesh, rank)).size();
   return result;
 }
 

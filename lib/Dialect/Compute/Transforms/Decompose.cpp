@@ -5,6 +5,7 @@
 #include "dtensor/Dialect/Compute/Transforms/Generics.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
+#include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
 #include "mlir/Dialect/Tensor/Utils/Utils.h"
 #include "mlir/Transforms/WalkPatternRewriteDriver.h"
@@ -110,17 +111,22 @@ static void widenReduction(RewriterBase &rewriter,
 }
 
 /// An init that is all overwritten and never read only lends its shape. As a
-/// use, it would keep its producer from being fused.
-static void dropUnreadInits(RewriterBase &rewriter, linalg::GenericOp op) {
+/// use, it would keep its producer from being fused. One that may be only
+/// partly overwritten is copied, since bufferization would take it to be dead.
+static void settleUnreadInits(RewriterBase &rewriter, linalg::GenericOp op) {
   rewriter.setInsertionPoint(op);
   for (OpOperand &init : op.getDpsInitsMutable()) {
     Value tensor = init.get();
-    if (isa<RankedTensorType>(tensor.getType()) &&
-        !op.payloadUsesValueFromOperand(&init) &&
-        op.getMatchingIndexingMap(&init).isPermutation())
+    auto type = dyn_cast<RankedTensorType>(tensor.getType());
+    if (!type || op.payloadUsesValueFromOperand(&init))
+      continue;
+    if (op.getMatchingIndexingMap(&init).isPermutation())
       init.set(tensor::EmptyOp::create(
-          rewriter, op.getLoc(), tensor.getType(),
+          rewriter, op.getLoc(), type,
           tensor::createDynamicDimValues(rewriter, op.getLoc(), tensor)));
+    else if (!tensor.getDefiningOp<tensor::EmptyOp>())
+      init.set(bufferization::AllocTensorOp::create(rewriter, op.getLoc(), type,
+                                                    ValueRange(), tensor));
   }
 }
 
@@ -176,7 +182,7 @@ struct Decompose : dtensor::impl::DecomposePassBase<Decompose> {
     walkAndApplyPatterns(function, std::move(patterns));
     normalizeLinalgOps(function);
     for (auto generic : function.getOps<linalg::GenericOp>())
-      dropUnreadInits(rewriter, generic);
+      settleUnreadInits(rewriter, generic);
     if (failed(resolveSizes(function)))
       return signalPassFailure();
 

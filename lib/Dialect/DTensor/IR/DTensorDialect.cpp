@@ -70,7 +70,7 @@ LogicalResult DTensorDialect::verifyOperationAttribute(Operation *op,
     return success();
   }
   if (name != attr_names::mesh && name != attr_names::strict &&
-      name != attr_names::perRank)
+      name != attr_names::perRank && name != attr_names::backward)
     return op->emitOpError("has the unknown attribute '") << name << "'";
   if (!isa<FunctionOpInterface>(op))
     return op->emitOpError("is not a function, but has '") << name << "'";
@@ -79,6 +79,13 @@ LogicalResult DTensorDialect::verifyOperationAttribute(Operation *op,
   if (name == attr_names::perRank && !op->hasAttr(attr_names::mesh))
     return op->emitOpError("is per-rank, but has no 'dtensor.mesh'");
   return success();
+}
+
+std::optional<unsigned> dtensor::getIndex(Attribute attr) {
+  auto index = dyn_cast_if_present<IntegerAttr>(attr);
+  if (!index || !index.getValue().isIntN(31))
+    return std::nullopt;
+  return index.getValue().getZExtValue();
 }
 
 /// What is wrong with an attribute that arguments and results may both carry.
@@ -120,6 +127,11 @@ static std::string checkArgumentAttribute(StringRef name, Attribute value,
                  llvm::all_of(paths, llvm::IsaPred<StringAttr>);
     return valid ? "" : "must be a list of one or more paths";
   }
+  if (name == attr_names::tangentOf || name == attr_names::primal ||
+      name == attr_names::saved)
+    return getIndex(value) ? "" : "must be an index";
+  if (name == attr_names::absent)
+    return isa<UnitAttr>(value) ? "" : "takes no value";
   if (name == attr_names::range) {
     auto range = dyn_cast<DenseI64ArrayAttr>(value);
     bool valid = range && range.size() == 2 && range[0] < range[1];
@@ -130,10 +142,10 @@ static std::string checkArgumentAttribute(StringRef name, Attribute value,
 
 static std::string checkWrites(FunctionOpInterface function, Attribute value,
                                Type type) {
-  auto index = dyn_cast<IntegerAttr>(value);
-  if (!index || index.getValue().uge(function.getNumArguments()))
+  std::optional<unsigned> index = getIndex(value);
+  if (!index || *index >= function.getNumArguments())
     return "must be the index of an argument";
-  Type written = function.getArgumentTypes()[index.getValue().getZExtValue()];
+  Type written = function.getArgumentTypes()[*index];
   if (!isa<ShapedType>(written) || !isa<ShapedType>(type))
     return "must tie a tensor to a tensor";
   bool fits = cast<ShapedType>(written).getElementType() ==
@@ -141,6 +153,16 @@ static std::string checkWrites(FunctionOpInterface function, Attribute value,
               (isPiece(written) != isPiece(type) ||
                succeeded(verifyCompatibleShape(written, type)));
   return fits ? "" : "names an argument of another shape or element type";
+}
+
+static std::string checkResultAttribute(FunctionOpInterface function,
+                                        StringRef name, Attribute value,
+                                        Type type) {
+  if (name == attr_names::writes)
+    return checkWrites(function, value, type);
+  if (name == attr_names::gradientOf)
+    return getIndex(value) ? "" : "must be an index";
+  return checkValueAttribute(name, value, type);
 }
 
 LogicalResult DTensorDialect::verifyRegionArgAttribute(Operation *op, unsigned,
@@ -162,9 +184,7 @@ LogicalResult DTensorDialect::verifyRegionResultAttribute(Operation *op,
   auto function = cast<FunctionOpInterface>(op);
   Type type = function.getResultTypes()[index];
   std::string problem =
-      attr.getName() == attr_names::writes
-          ? checkWrites(function, attr.getValue(), type)
-          : checkValueAttribute(attr.getName(), attr.getValue(), type);
+      checkResultAttribute(function, attr.getName(), attr.getValue(), type);
   if (problem.empty())
     return success();
   return op->emitOpError("result ")

@@ -13,6 +13,7 @@ dtensor_library(DTensorTransforms
   Propagate.cpp
   Rules.cpp
   Simplify.cpp
+  SplitBackward.cpp
   StripPlan.cpp
   TensorRule.cpp
   VerifyLayouts.cpp

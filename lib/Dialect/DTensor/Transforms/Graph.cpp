@@ -90,6 +90,55 @@ LogicalResult verifyStaticShapes(func::FuncOp function) {
   return success();
 }
 
+/// How many of `types` come before those that have the attribute `name`, which
+/// is the index of a like tensor among `others`.
+static FailureOr<unsigned> countLeading(func::FuncOp function, StringRef name,
+                                        ArrayAttr attrs, TypeRange types,
+                                        TypeRange others) {
+  unsigned count = types.size();
+  for (auto [index, type] : llvm::enumerate(types)) {
+    std::optional<unsigned> other =
+        attrs ? getIndex(cast<DictionaryAttr>(attrs[index]).get(name))
+              : std::nullopt;
+    if (!other && count == types.size())
+      continue;
+    if (!other)
+      return emitError(function.getLoc())
+             << "all that have '" << name << "' must come last";
+    count = std::min<unsigned>(count, index);
+    auto isLike = [&](Type tensor) {
+      return isPiece(tensor) ||
+             (isGlobal(tensor) && getPlainType(tensor) == getPlainType(type));
+    };
+    if (*other >= others.size() || !isGlobal(type) || !isLike(others[*other]))
+      return emitError(function.getLoc())
+             << "'" << name << " = " << *other
+             << "' does not name a tensor like " << type;
+  }
+  return count;
+}
+
+FailureOr<JointSignature> getJointSignature(func::FuncOp function) {
+  TypeRange arguments = function.getArgumentTypes(),
+            results = function.getResultTypes();
+  if (function->hasAttr(attr_names::backward))
+    return JointSignature{function.getNumArguments(), function.getNumResults()};
+  FailureOr<unsigned> primals =
+      countLeading(function, attr_names::tangentOf, function.getArgAttrsAttr(),
+                   arguments, results);
+  if (failed(primals))
+    return failure();
+  FailureOr<unsigned> outputs =
+      countLeading(function, attr_names::gradientOf, function.getResAttrsAttr(),
+                   results, arguments.take_front(*primals));
+  if (failed(outputs) ||
+      failed(countLeading(function, attr_names::tangentOf,
+                          function.getArgAttrsAttr(), arguments,
+                          results.take_front(*outputs))))
+    return failure();
+  return JointSignature{*primals, *outputs};
+}
+
 void updateSignature(func::FuncOp function) {
   Block &body = function.front();
   function.setFunctionType(

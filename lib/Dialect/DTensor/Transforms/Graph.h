@@ -24,6 +24,15 @@ LogicalResult verifyLayouts(func::FuncOp function);
 /// Checks that the global tensors of `function` have static shapes.
 LogicalResult verifyStaticShapes(func::FuncOp function);
 
+/// Where the tangents and the gradients of a joint graph begin.
+struct JointSignature {
+  unsigned numPrimals;
+  unsigned numOutputs;
+};
+
+/// Checks that they come last, and that each is like the tensor it is of.
+FailureOr<JointSignature> getJointSignature(func::FuncOp function);
+
 /// Sets the function's type from its arguments and what it returns.
 void updateSignature(func::FuncOp function);
 

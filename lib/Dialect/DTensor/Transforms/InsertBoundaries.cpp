@@ -10,6 +10,7 @@
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
 namespace mlir::dtensor {
@@ -246,10 +247,13 @@ LogicalResult BoundaryInserter::convertSide(CallOp call, Side side,
     if (failed(settings))
       return failure();
     for (auto [index, setting] : llvm::enumerate(*settings)) {
-      StringRef name = names ? cast<StringAttr>(names[index]).getValue() : "";
+      std::string name = names ? cast<StringAttr>(names[index]).str() : "";
+      if (name.empty())
+        name = std::to_string(index);
+      else if (!llvm::isDigit(name.front()))
+        name = llvm::formatv("'{0}'", name).str();
       std::string description = llvm::formatv(
-          "{0} {1} of {2}", isInputs ? "input" : "result",
-          name.empty() ? std::to_string(index) : name.str(), module);
+          "{0} {1} of {2}", isInputs ? "input" : "result", name, module);
       FailureOr<Value> converted =
           convert(leaves[index], setting.leaf,
                   {entry, inModule(call.getLoc(), call.getPath()), description,
@@ -357,7 +361,8 @@ void BoundaryInserter::settleResults() {
   for (OpOperand &result : function.front().getTerminator()->getOpOperands()) {
     unsigned index = result.getOperandNumber();
     Value value = result.get();
-    if (!isGlobal(value.getType()))
+    if (!isGlobal(value.getType()) ||
+        function.getResultAttr(index, attr_names::gradientOf))
       continue;
     EagerKind kind = kinds.lookup(value);
     if (kind == EagerKind::DTensor)

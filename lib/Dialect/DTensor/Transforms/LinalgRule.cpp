@@ -109,8 +109,14 @@ private:
       return llvm::none_of(operands, isTerm());
     if (isa<arith::SelectOp>(inner))
       return !terms.contains(operands[0]) && canBeTerms(operands.drop_front());
-    if (isa<arith::ExtFOp, arith::TruncFOp>(inner))
+    if (isa<arith::ExtFOp>(inner))
       return true;
+    // Terms that are rounded, or overflow, no longer cancel.
+    if (auto narrow = dyn_cast<arith::TruncFOp>(inner))
+      return kind == Reduction::Max || kind == Reduction::Min ||
+             arith::bitEnumContainsAll(
+                 narrow.getFastmath().value_or(arith::FastMathFlags::none),
+                 arith::FastMathFlags::reassoc);
     std::optional<Reduction> combines = getCombinerKind(inner);
     if (kind != Reduction::Sum && kind != Reduction::Avg)
       return combines == kind && canBeTerms(operands);

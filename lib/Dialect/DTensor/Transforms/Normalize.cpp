@@ -3,6 +3,7 @@
 #include "Graph.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -68,6 +69,46 @@ static void detachDestinations(linalg::LinalgOp op) {
   }
 }
 
+/// Makes a computed offset that is out of range an error when the program runs,
+/// and not a stray access.
+static LogicalResult guardOffsets(OffsetSizeAndStrideOpInterface op,
+                                  ShapedType whole) {
+  if (op.getOffsets().empty() && op.getStrides().empty())
+    return success();
+  if (!op.getStrides().empty() || !op.getSizes().empty() ||
+      !whole.hasStaticShape())
+    return emitError(op.getLoc())
+           << "only the offsets of a slice may be computed";
+  ImplicitLocOpBuilder b(op.getLoc(), op);
+  for (auto [dim, length, stride] :
+       llvm::enumerate(op.getStaticSizes(), op.getStaticStrides())) {
+    if (!op.isDynamicOffset(dim))
+      continue;
+    int64_t last =
+        whole.getDimSize(dim) - (length == 0 ? 0 : (length - 1) * stride + 1);
+    if (stride < 1 || last < 0)
+      return emitError(op.getLoc())
+             << "this slice fits " << whole << " at no offset";
+    OpOperand &offset = op->getOpOperand(op.getIndexOfDynamicOffset(dim));
+    Value clamped = arith::MinUIOp::create(
+        b, offset.get(), arith::ConstantIndexOp::create(b, last));
+    Value empty =
+        tensor::EmptyOp::create(b, ArrayRef<int64_t>(), b.getI1Type());
+    linalg::GenericOp::create(
+        b, empty.getType(), ValueRange(), empty, b.getEmptyAffineMap(),
+        ArrayRef<utils::IteratorType>(),
+        [&](OpBuilder &, Location, ValueRange) {
+          Value fits = arith::CmpIOp::create(b, arith::CmpIPredicate::eq,
+                                             offset.get(), clamped);
+          cf::AssertOp::create(b, fits,
+                               "the offset of a slice is out of range");
+          linalg::YieldOp::create(b, fits);
+        });
+    offset.set(clamped);
+  }
+  return success();
+}
+
 namespace {
 struct NormalizePass : dtensor::impl::NormalizePassBase<NormalizePass> {
   LogicalResult initialize(MLIRContext *context) override {
@@ -85,6 +126,16 @@ struct NormalizePass : dtensor::impl::NormalizePassBase<NormalizePass> {
       return;
     walkAndApplyPatterns(getOperation(), patterns);
     getOperation().walk(detachDestinations);
+    for (Operation &op : getOperation().front()) {
+      ShapedType whole;
+      if (auto extract = dyn_cast<tensor::ExtractSliceOp>(op))
+        whole = extract.getSourceType();
+      else if (auto insert = dyn_cast<tensor::InsertSliceOp>(op))
+        whole = insert.getDestType();
+      if (whole &&
+          failed(guardOffsets(cast<OffsetSizeAndStrideOpInterface>(op), whole)))
+        return signalPassFailure();
+    }
   }
 
   FrozenRewritePatternSet patterns;

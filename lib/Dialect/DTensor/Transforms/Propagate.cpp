@@ -37,8 +37,10 @@ struct Price {
 
 class Propagator {
 public:
-  Propagator(func::FuncOp function, MeshAttr mesh, MovePlanner &planner)
-      : function(function), mesh(mesh), planner(planner), builder(function) {}
+  Propagator(func::FuncOp function, JointSignature signature, MeshAttr mesh,
+             MovePlanner &planner)
+      : function(function), signature(signature), mesh(mesh), planner(planner),
+        builder(function) {}
 
   LogicalResult run();
 
@@ -58,11 +60,14 @@ private:
   RankedTensorType chooseResultType(unsigned index, Value value);
   void collectCallersSplits();
   void placeArguments();
-  void placeResults(func::ReturnOp op);
+  void placeResults(MutableArrayRef<OpOperand> results);
+  Operation *findStartOfBackward();
+  LogicalResult finishForward(Operation *next);
   /// Fails after an error. May replace `op` by ops that are not yet placed.
   LogicalResult place(Operation *op, bool &expanded);
 
   func::FuncOp function;
+  JointSignature signature;
   MeshAttr mesh;
   MovePlanner &planner;
   OpBuilder builder;
@@ -234,12 +239,16 @@ LogicalResult Propagator::checkClaim(FromLocalOp op) {
 
 RankedTensorType Propagator::chooseResultType(unsigned index, Value value) {
   auto type = cast<RankedTensorType>(value.getType());
-  if (auto writes = function.getResultAttrOfType<IntegerAttr>(
-          index, attr_names::writes)) {
-    Type written =
-        function.getArgument(writes.getValue().getZExtValue()).getType();
-    return canonical(type.cloneWithEncoding(getLayoutAttr(written)));
-  }
+  auto likeArgument = [&](unsigned argument) {
+    return canonical(type.cloneWithEncoding(
+        getLayoutAttr(function.getArgument(argument).getType())));
+  };
+  if (auto written =
+          getIndex(function.getResultAttr(index, attr_names::writes)))
+    return likeArgument(*written);
+  if (index >= signature.numOutputs)
+    return getReducedType(likeArgument(
+        *getIndex(function.getResultAttr(index, attr_names::gradientOf))));
   if (Attribute layout = function.getResultAttr(index, attr_names::layout))
     return canonical(type.cloneWithEncoding(layout));
   if (Type declared = function.getResultTypes()[index]; isPlaced(declared))
@@ -264,16 +273,81 @@ RankedTensorType Propagator::chooseResultType(unsigned index, Value value) {
   return getPlacedType(type, mesh, layout);
 }
 
-void Propagator::placeResults(func::ReturnOp op) {
-  for (OpOperand &result : op->getOpOperands()) {
+static std::string describeResult(func::FuncOp function, unsigned index) {
+  std::optional<unsigned> argument =
+      getIndex(function.getResultAttr(index, attr_names::gradientOf));
+  if (!argument)
+    return llvm::formatv("result {0} of the graph", index);
+  if (auto paths = function.getArgAttrOfType<ArrayAttr>(*argument,
+                                                        attr_names::parameter))
+    return llvm::formatv("the gradient of '{0}'",
+                         cast<StringAttr>(paths[0]).getValue());
+  return llvm::formatv("the gradient of argument {0}", *argument);
+}
+
+void Propagator::placeResults(MutableArrayRef<OpOperand> results) {
+  for (OpOperand &result : results) {
     unsigned index = result.getOperandNumber();
     Value value = result.get();
     if (!isPlaced(value.getType()))
       continue;
     result.set(move(value, chooseResultType(index, value), value.getLoc(),
-                    "result " + Twine(index) + " of the graph"));
+                    describeResult(function, index)));
     function.removeResultAttr(index, builder.getStringAttr(attr_names::layout));
   }
+}
+
+/// The first op that uses a tangent, or else the return.
+Operation *Propagator::findStartOfBackward() {
+  Block &body = function.front();
+  Operation *first = body.getTerminator();
+  for (Value tangent : body.getArguments().drop_front(signature.numPrimals)) {
+    for (Operation *user : tangent.getUsers()) {
+      user = body.findAncestorOpInBlock(*user);
+      first = user->isBeforeInBlock(first) ? user : first;
+    }
+  }
+  return first;
+}
+
+/// Places the forward's results, and then the tangents that arrive for them.
+LogicalResult Propagator::finishForward(Operation *next) {
+  MutableArrayRef<OpOperand> outputs =
+      function.front().getTerminator()->getOpOperands().take_front(
+          signature.numOutputs);
+  for (OpOperand &output : outputs)
+    if (Operation *op = output.get().getDefiningOp();
+        op && !op->isBeforeInBlock(next))
+      return emitError(next->getLoc())
+             << "a tangent is used before result " << output.getOperandNumber()
+             << " is computed";
+  builder.setInsertionPoint(next);
+  placeResults(outputs);
+
+  for (BlockArgument tangent :
+       function.getArguments().drop_front(signature.numPrimals)) {
+    Value output = outputs[*getIndex(function.getArgAttr(
+                               tangent.getArgNumber(), attr_names::tangentOf))]
+                       .get();
+    LayoutAttr layout = getLayoutAttr(output.getType());
+    auto local = output.getDefiningOp<ToLocalOp>();
+    bool isDeclared = local && local.getGradient();
+    auto type = cast<RankedTensorType>(tangent.getType());
+    SmallVector<Placement> placements(
+        (isDeclared ? local.getGradientAttr() : layout.getPlacements())
+            .getValue());
+    if (auto misfit =
+            explainMisfit(placements, type.getShape(), type.getElementType()))
+      return emitError(tangent.getLoc())
+             << "a tangent cannot be " << toString(placements) << ": "
+             << *misfit;
+    for (Placement &placement : placements)
+      placement.dim += placement.dim < 0 ? type.getRank() : 0;
+    Layout arriving = Layout::fromPlacements(placements, type.getRank());
+    tangent.setType(
+        getPlacedType(type, mesh, isDeclared ? arriving : arriving.reduced()));
+  }
+  return success();
 }
 
 void Propagator::collectCallersSplits() {
@@ -304,8 +378,8 @@ LogicalResult Propagator::place(Operation *op, bool &expanded) {
   if (isa<CallOp>(op))
     return emitError(op->getLoc()) << "a module call is left; run "
                                       "--dtensor-insert-boundaries first";
-  if (auto result = dyn_cast<func::ReturnOp>(op)) {
-    placeResults(result);
+  if (isa<func::ReturnOp>(op)) {
+    placeResults(op->getOpOperands().drop_front(signature.numOutputs));
   } else if (auto toLocal = dyn_cast<ToLocalOp>(op)) {
     toLocal.getResult().setType(getPieceType(toLocal.getInput().getType()));
   } else if (auto fromLocal = dyn_cast<FromLocalOp>(op)) {
@@ -358,7 +432,11 @@ LogicalResult Propagator::run() {
   placeArguments();
   collectCallersSplits();
   Block &body = function.front();
+  Operation *startOfBackward = findStartOfBackward();
   for (Operation *op = &body.front(); op;) {
+    if (op == startOfBackward &&
+        failed(finishForward(std::exchange(startOfBackward, nullptr))))
+      return failure();
     Operation *previous = op->getPrevNode(), *next = op->getNextNode();
     bool expanded = false;
     if (failed(place(op, expanded)))
@@ -385,7 +463,9 @@ struct PropagatePass : dtensor::impl::PropagatePassBase<PropagatePass> {
     if (failed(mesh) || failed(verifyStaticShapes(function)))
       return signalPassFailure();
     FailureOr<MovePlanner> planner = MovePlanner::create(function);
-    if (failed(planner) || failed(Propagator(function, *mesh, *planner).run()))
+    FailureOr<JointSignature> signature = getJointSignature(function);
+    if (failed(planner) || failed(signature) ||
+        failed(Propagator(function, *signature, *mesh, *planner).run()))
       return signalPassFailure();
   }
 };

@@ -52,8 +52,8 @@ dtensor.plan #dtensor.mesh<tp = 2> {
 }
 
 // CHECK-LABEL: @settings_by_name
-// CHECK-NEXT: dtensor.redistribute %arg0 for "input rope.0 of 'm'" : tensor<4x8xf32> to #shard0
-// CHECK-NEXT: dtensor.redistribute %arg0 for "input rope.1 of 'm'" : tensor<4x8xf32> to #shard1
+// CHECK-NEXT: dtensor.redistribute %arg0 for "input 'rope.0' of 'm'" : tensor<4x8xf32> to #shard0
+// CHECK-NEXT: dtensor.redistribute %arg0 for "input 'rope.1' of 'm'" : tensor<4x8xf32> to #shard1
 // CHECK-NEXT: return
 func.func @settings_by_name(%x: !T) {
   dtensor.call "m"(%a = %x : !T, %b = %x : !T, %c = %x : !T)

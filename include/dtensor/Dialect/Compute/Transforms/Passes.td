@@ -45,6 +45,7 @@ def DecomposePass : Pass<"dtensor-decompose", "::mlir::func::FuncOp"> {
     `i16`, which NCCL lacks, are widened.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::bufferization::BufferizationDialect",
                            "::mlir::collective::CollectiveDialect",
                            "::mlir::linalg::LinalgDialect",
                            "::mlir::tensor::TensorDialect"];

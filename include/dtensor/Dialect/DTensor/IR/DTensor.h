@@ -40,7 +40,16 @@ inline constexpr StringLiteral distributed = "dtensor.distributed";
 inline constexpr StringLiteral range = "dtensor.range";
 inline constexpr StringLiteral writes = "dtensor.writes";
 inline constexpr StringLiteral global = "dtensor.global";
+inline constexpr StringLiteral backward = "dtensor.backward";
+inline constexpr StringLiteral tangentOf = "dtensor.tangent_of";
+inline constexpr StringLiteral gradientOf = "dtensor.gradient_of";
+inline constexpr StringLiteral absent = "dtensor.absent";
+inline constexpr StringLiteral primal = "dtensor.primal";
+inline constexpr StringLiteral saved = "dtensor.saved";
 } // namespace attr_names
+
+/// The value of an attribute such as `dtensor.writes`, if it is an index.
+std::optional<unsigned> getIndex(Attribute attr);
 
 bool isUnplaced(Type type);
 bool isPlaced(Type type);

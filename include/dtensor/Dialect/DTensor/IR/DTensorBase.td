@@ -33,6 +33,19 @@ def DTensor_Dialect : Dialect {
     | `dtensor.writes = 2` | result | The new value of that argument, in its layout |
     | `dtensor.global = tensor<4x8xf32, #dtensor.layout<...>>` | both | After partitioning, the tensor that it is a piece of |
 
+    A joint graph also holds its backward pass. Its tangents come after all other
+    arguments, and its gradients after all other results:
+
+    | Attribute | On | Meaning |
+    | --- | --- | --- |
+    | `dtensor.tangent_of = 0` | argument | The gradient that arrives for that result |
+    | `dtensor.absent` | tangent | It has not arrived |
+    | `dtensor.gradient_of = 1` | result | The gradient of that argument |
+    | `dtensor.primal = 1` | argument | After splitting, that argument of the forward |
+    | `dtensor.saved = 3` | argument | After splitting, that result of the forward |
+
+    Splitting marks the second function `dtensor.backward`.
+
     Once its boundaries are inserted, a function names its mesh in
     `dtensor.mesh`, and `dtensor.strict` makes a wrong claim an error.
     `dtensor.per_rank` marks a function that has been partitioned.

@@ -48,6 +48,7 @@ def NormalizePass : Pass<"dtensor-normalize", "::mlir::func::FuncOp"> {
   let description = [{
     Elementwise ops on tensors, splat constants, `linalg.softmax` and `tensor.pad`
     become structured ops and slices, and static `tensor.dim`s become constants.
+    A slice at a computed offset gets a check of its range.
 
     ```mlir
     %y = math.exp %x : tensor<4xf32>
@@ -56,8 +57,8 @@ def NormalizePass : Pass<"dtensor-normalize", "::mlir::func::FuncOp"> {
     ```
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect",
-      "::mlir::linalg::LinalgDialect", "::mlir::math::MathDialect",
-      "::mlir::tensor::TensorDialect"];
+      "::mlir::cf::ControlFlowDialect", "::mlir::linalg::LinalgDialect",
+      "::mlir::math::MathDialect", "::mlir::tensor::TensorDialect"];
 }
 
 def PropagatePass : Pass<"dtensor-propagate", "::mlir::func::FuncOp"> {
@@ -94,6 +95,36 @@ def VerifyLayoutsPass : Pass<"dtensor-verify-layouts", "::mlir::func::FuncOp"> {
     ```
   }];
   let dependentDialects = ["::mlir::dtensor::DTensorDialect"];
+}
+
+def SplitBackwardPass : Pass<"dtensor-split-backward", "::mlir::ModuleOp"> {
+  let summary = "Splits a joint graph into its forward and its backward";
+  let description = [{
+    The forward gets an extra result for each of its values that the backward
+    reads. Arguments are read again, not saved, unless the forward writes them.
+    Views, fills and gathers run again, so a value is saved before its gather.
+
+    A tangent that is `dtensor.absent` is zero. What only such tangents feed is
+    dropped from the backward, with its moves, and so are gradients that come out
+    as zero. The forward does not depend on which are absent.
+
+    ```mlir
+    func.func @forward(%x, %dy {dtensor.tangent_of = 0}) -> (!T, !T {dtensor.gradient_of = 0}) {
+      %y = linalg.exp ins(%x) ...
+      %dx = linalg.mul ins(%dy, %y) ...
+      return %y, %dx
+    }
+    // becomes
+    func.func @forward(%x) -> (!T, !T) { ... return %y, %y }
+    func.func @backward(%y {dtensor.saved = 1}, %dy {dtensor.tangent_of = 0}) -> ...
+    ```
+  }];
+  let options = [
+    Option<"entry", "entry", "std::string", [{""}],
+           "Keep only the 'forward' or the 'backward'">,
+  ];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+      "::mlir::linalg::LinalgDialect", "::mlir::tensor::TensorDialect"];
 }
 
 def SimplifyPass : Pass<"dtensor-simplify", "::mlir::func::FuncOp"> {

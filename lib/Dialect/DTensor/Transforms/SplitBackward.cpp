@@ -1,0 +1,335 @@
+//===- SplitBackward.cpp - A joint graph as a forward and a backward ------===//
+
+#include "Graph.h"
+#include "Moves.h"
+#include "Rules.h"
+#include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/IRMapping.h"
+#include "mlir/IR/Matchers.h"
+#include "mlir/Transforms/RegionUtils.h"
+
+namespace mlir::dtensor {
+#define GEN_PASS_DEF_SPLITBACKWARDPASS
+#include "dtensor/Dialect/DTensor/Transforms/Passes.h.inc"
+} // namespace mlir::dtensor
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+/// What `op` and its body take from outside.
+static SetVector<Value> getInputs(Operation *op) {
+  SetVector<Value> inputs(op->operand_begin(), op->operand_end());
+  getUsedValuesDefinedAbove(op->getRegions(), inputs);
+  return inputs;
+}
+
+/// Whether to run `op` again in the backward and save its operands, not its
+/// results: it is free, or its result is the larger.
+static bool isRepeated(Operation *op) {
+  if (auto move = dyn_cast<RedistributeOp>(op)) {
+    Type from = move.getInput().getType();
+    TensorOnMesh tensor = getTensorOnMesh(move.getType());
+    auto elements = [&](Type type) {
+      return llvm::product_of(
+          getLayout(type).maxPieceShape(tensor.shape, tensor.mesh));
+    };
+    return elements(move.getType()) > elements(from);
+  }
+  // A transpose or a broadcast.
+  if (auto generic = dyn_cast<linalg::GenericOp>(op))
+    return generic.getNumReductionLoops() == 0 &&
+           llvm::hasSingleElement(*generic.getBody());
+  return isa<ToLocalOp, tensor::EmptyOp, linalg::FillOp,
+             tensor::CollapseShapeOp, tensor::ExpandShapeOp>(op) ||
+         !llvm::all_of(op->getResultTypes(), isPlaced);
+}
+
+//===----------------------------------------------------------------------===//
+// Gradients that did not arrive
+//===----------------------------------------------------------------------===//
+
+static bool isZeroFill(Value value) {
+  auto fill = value.getDefiningOp<linalg::FillOp>();
+  return fill && (matchPattern(fill.value(), m_AnyZeroFloat()) ||
+                  matchPattern(fill.value(), m_Zero()));
+}
+
+/// Whether `op` is linear in operands that are `absent` or filled with zero.
+static bool givesAbsent(Operation *op, const DenseSet<Value> &absent) {
+  auto isAbsent = [&](Value value) { return absent.contains(value); };
+  if (llvm::none_of(getInputs(op), isAbsent))
+    return false;
+  if (isa<RedistributeOp>(op))
+    return true;
+  std::optional<ShardingRule> rule = getShardingRule(op);
+  if (!rule || !rule->isLinear)
+    return false;
+
+  llvm::SmallBitVector zeros(rule->operands.size()), inits = zeros;
+  for (auto [index, operand] : llvm::enumerate(rule->operands)) {
+    Value value = operand.use->get();
+    zeros[index] = operand.isRead && (isAbsent(value) || isZeroFill(value));
+    inits[index] = operand.isRead && operand.tiedResult;
+  }
+  if (inits.test(zeros))
+    return false;
+  // A sum needs all its operands to be zero, and a product just one.
+  return rule->isLinear(Reduction::Sum, zeros) ||
+         llvm::any_of(zeros.set_bits(), [&](unsigned index) {
+           return rule->isLinear(Reduction::Sum,
+                                 llvm::SmallBitVector(inits).set(index));
+         });
+}
+
+/// Drops the absent tangents, all that they alone feed, and unused arguments.
+static LogicalResult dropAbsentTangents(func::FuncOp backward) {
+  Block &body = backward.front();
+  DenseSet<Value> absent;
+  for (BlockArgument argument : body.getArguments())
+    if (backward.getArgAttr(argument.getArgNumber(), attr_names::absent))
+      absent.insert(argument);
+  for (Operation &op : body.without_terminator())
+    if (givesAbsent(&op, absent))
+      absent.insert_range(op.getResults());
+
+  Operation *terminator = body.getTerminator();
+  BitVector zeroResults;
+  for (Value gradient : terminator->getOperands())
+    zeroResults.push_back(absent.contains(gradient));
+  terminator->eraseOperands(zeroResults);
+  if (failed(backward.eraseResults(zeroResults)))
+    return failure();
+
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body))) {
+    if (&op != terminator && op.use_empty()) {
+      op.erase();
+      continue;
+    }
+    OpBuilder builder(&op);
+    for (Value input : getInputs(&op)) {
+      if (!absent.contains(input))
+        continue;
+      auto type = cast<RankedTensorType>(input.getType());
+      Location loc = op.getLoc();
+      Value zero = arith::ConstantOp::create(
+          builder, loc, builder.getZeroAttr(type.getElementType()));
+      Value empty = tensor::EmptyOp::create(builder, loc, type, ValueRange());
+      input.replaceUsesWithIf(
+          linalg::FillOp::create(builder, loc, zero, empty).result(),
+          [&](OpOperand &use) { return op.isAncestor(use.getOwner()); });
+    }
+  }
+  BitVector unused;
+  for (BlockArgument argument : body.getArguments())
+    unused.push_back(argument.use_empty());
+  return backward.eraseArguments(unused);
+}
+
+//===----------------------------------------------------------------------===//
+// Splitting
+//===----------------------------------------------------------------------===//
+
+namespace {
+/// Copies the backward out of a joint graph, which is left as the forward.
+class Splitter {
+public:
+  Splitter(func::FuncOp joint, JointSignature signature)
+      : joint(joint), signature(signature), builder(joint),
+        terminator(joint.front().getTerminator()) {}
+
+  FailureOr<func::FuncOp> run();
+
+private:
+  LogicalResult findForwardOps();
+  bool isTangent(Value value) const {
+    auto argument = dyn_cast<BlockArgument>(value);
+    return argument && argument.getArgNumber() >= signature.numPrimals;
+  }
+  bool isWritten(BlockArgument argument);
+  void import(Value value);
+  LogicalResult trimToForward();
+
+  func::FuncOp joint, backward;
+  JointSignature signature;
+  OpBuilder builder;
+  Operation *terminator;
+  DenseSet<Operation *> forwardOps, backwardOps;
+  IRMapping imported;
+  SmallVector<Value> saved;
+  SmallVector<DictionaryAttr> argumentAttrs;
+};
+} // namespace
+
+LogicalResult Splitter::findForwardOps() {
+  SmallVector<Value> needed(
+      terminator->getOperands().take_front(signature.numOutputs));
+  while (!needed.empty()) {
+    Value value = needed.pop_back_val();
+    if (isTangent(value))
+      return emitError(value.getLoc())
+             << "a result that is not a gradient depends on a tangent";
+    Operation *op = value.getDefiningOp();
+    if (!op || !forwardOps.insert(op).second)
+      continue;
+    llvm::append_range(needed, getInputs(op));
+    // Only a placed tensor says its global shape, so no piece is saved.
+    if (isa<LocalMapOp>(op))
+      forwardOps.insert_range(
+          llvm::make_filter_range(op->getUsers(), llvm::IsaPred<FromLocalOp>));
+  }
+  return success();
+}
+
+bool Splitter::isWritten(BlockArgument argument) {
+  return llvm::any_of(llvm::seq(signature.numOutputs), [&](unsigned index) {
+    return getIndex(joint.getResultAttr(index, attr_names::writes)) ==
+           argument.getArgNumber();
+  });
+}
+
+/// Makes `value` an argument of the backward.
+void Splitter::import(Value value) {
+  auto argument = dyn_cast<BlockArgument>(value);
+  NamedAttrList attrs;
+  if (isTangent(value)) {
+    attrs = joint.getArgAttrDict(argument.getArgNumber());
+  } else if (argument && !isWritten(argument)) {
+    attrs = joint.getArgAttrDict(argument.getArgNumber());
+    attrs.set(attr_names::primal,
+              builder.getI64IntegerAttr(argument.getArgNumber()));
+  } else {
+    attrs.set(attr_names::saved,
+              builder.getI64IntegerAttr(signature.numOutputs + saved.size()));
+    saved.push_back(value);
+  }
+  argumentAttrs.push_back(attrs.getDictionary(builder.getContext()));
+  imported.map(value,
+               backward.front().addArgument(value.getType(), value.getLoc()));
+}
+
+LogicalResult Splitter::trimToForward() {
+  BitVector gradients(joint.getNumResults());
+  gradients.set(signature.numOutputs, gradients.size());
+  terminator->eraseOperands(gradients);
+  if (failed(joint.eraseResults(gradients)))
+    return failure();
+  for (Value value : saved) {
+    terminator->insertOperands(terminator->getNumOperands(), value);
+    if (failed(joint.insertResult(joint.getNumResults(), value.getType(),
+                                  builder.getDictionaryAttr({}))))
+      return failure();
+  }
+
+  // An op that neither side needs stays only for its effects, such as a check.
+  DenseSet<Operation *> afterTangents;
+  for (Operation &op : joint.front())
+    if (llvm::any_of(getInputs(&op), [&](Value input) {
+          return isTangent(input) ||
+                 afterTangents.contains(input.getDefiningOp());
+        }))
+      afterTangents.insert(&op);
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(joint.front())))
+    if (!forwardOps.contains(&op) && op.use_empty() &&
+        (afterTangents.contains(&op) || backwardOps.contains(&op)))
+      op.erase();
+
+  BitVector tangents(joint.getNumArguments());
+  tangents.set(signature.numPrimals, tangents.size());
+  return joint.eraseArguments(tangents);
+}
+
+FailureOr<func::FuncOp> Splitter::run() {
+  if (failed(findForwardOps()))
+    return failure();
+  builder.setInsertionPointAfter(joint);
+  backward = func::FuncOp::create(builder, joint.getLoc(), "backward",
+                                  builder.getFunctionType({}, {}));
+  backward->setDiscardableAttrs(joint->getDiscardableAttrDictionary());
+  backward->setAttr(attr_names::backward, builder.getUnitAttr());
+  builder.setInsertionPointToStart(backward.addEntryBlock());
+
+  ValueRange gradients =
+      terminator->getOperands().drop_front(signature.numOutputs);
+  SmallVector<Value> needed(gradients);
+  while (!needed.empty()) {
+    Value value = needed.pop_back_val();
+    Operation *op = value.getDefiningOp();
+    if (imported.contains(value))
+      continue;
+    if (!op || (forwardOps.contains(op) && !isRepeated(op)))
+      import(value);
+    else if (backwardOps.insert(op).second)
+      llvm::append_range(needed, getInputs(op));
+  }
+  for (Operation &op : joint.front())
+    if (backwardOps.contains(&op))
+      builder.clone(op, imported);
+  func::ReturnOp::create(builder, terminator->getLoc(),
+                         llvm::map_to_vector(gradients, [&](Value gradient) {
+                           return imported.lookup(gradient);
+                         }));
+  updateSignature(backward);
+  backward.setAllArgAttrs(argumentAttrs);
+  for (unsigned index : llvm::seq(gradients.size()))
+    backward.setResultAttrs(
+        index, joint.getResultAttrDict(signature.numOutputs + index));
+
+  if (failed(trimToForward()) || failed(dropAbsentTangents(backward)))
+    return failure();
+  return backward;
+}
+
+namespace {
+struct SplitBackwardPass
+    : dtensor::impl::SplitBackwardPassBase<SplitBackwardPass> {
+  using Base::Base;
+
+  LogicalResult split(func::FuncOp function, SymbolTable &symbols) {
+    FailureOr<JointSignature> signature = getJointSignature(function);
+    if (failed(signature))
+      return failure();
+    if (signature->numPrimals == function.getNumArguments() &&
+        signature->numOutputs == function.getNumResults())
+      return success();
+    if (failed(verifyLayouts(function)))
+      return failure();
+    FailureOr<func::FuncOp> backward = Splitter(function, *signature).run();
+    if (failed(backward))
+      return failure();
+    symbols.insert(*backward);
+    return success();
+  }
+
+  void runOnOperation() override {
+    ModuleOp module = getOperation();
+    if (!llvm::is_contained({"", "forward", "backward"}, entry.getValue())) {
+      emitError(module.getLoc())
+          << "the entry is 'forward' or 'backward', not '" << entry << "'";
+      return signalPassFailure();
+    }
+    SymbolTable symbols(module);
+    for (func::FuncOp function : llvm::to_vector(module.getOps<func::FuncOp>()))
+      if (isGlobalGraph(function) && failed(split(function, symbols)))
+        return signalPassFailure();
+    if (entry.empty())
+      return;
+
+    bool wantsBackward = entry == "backward", isFound = false;
+    for (func::FuncOp function :
+         llvm::make_early_inc_range(module.getOps<func::FuncOp>())) {
+      if (function->hasAttr(attr_names::backward) == wantsBackward)
+        isFound = true;
+      else if (function.isPublic())
+        function.erase();
+    }
+    if (wantsBackward && !isFound) {
+      emitError(module.getLoc())
+          << "there is no backward: no result has 'dtensor.gradient_of'";
+      signalPassFailure();
+    }
+  }
+};
+} // namespace
