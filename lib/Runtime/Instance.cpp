@@ -5,6 +5,8 @@
 #include "Error.h"
 #include "HostNccl.h"
 
+#include <algorithm>
+#include <array>
 #include <random>
 
 using namespace dtensor::runtime;
@@ -19,6 +21,15 @@ static Mapping allocateWorkspace(size_t bytes) {
     fail("cannot allocate a workspace of ", bytes, " bytes: ", describeErrno());
   madvise(data, bytes, MADV_HUGEPAGE);
   return {static_cast<std::byte *>(data), Unmap{bytes}};
+}
+
+template <typename T>
+static std::vector<T> gatherFromAll(World &world, const T &ours) {
+  std::vector<T> all(world.getSize());
+  world.getEveryone().allGather(reinterpret_cast<const std::byte *>(&ours),
+                                reinterpret_cast<std::byte *>(all.data()),
+                                sizeof(T), ncclUint8);
+  return all;
 }
 
 Instance::Instance(const Program &program, World *givenWorld)
@@ -43,6 +54,16 @@ Instance::Instance(const Program &program, World *givenWorld)
     communicators.push_back(&world->getCommunicator(manifest.mesh, axes));
   }
   workspace = allocateWorkspace(manifest.workspaceBytes);
+
+  // Ranks' programs may differ, in the bodies of local_maps.
+  if (size > 1) {
+    std::lock_guard lock(world->getMutex());
+    bool hasChecks = std::ranges::any_of(manifest.sites, [&](const Site &site) {
+      return std::ranges::count(manifest.imports, site.what) == 0;
+    });
+    sharesChecks =
+        std::ranges::count(gatherFromAll(*world, char{hasChecks}), 1) > 0;
+  }
 }
 
 void Instance::run(void *const *buffers, int64_t numBuffers) {
@@ -62,17 +83,37 @@ void Instance::run(void *const *buffers, int64_t numBuffers) {
   frame.runtime = this;
   frame.failedSite = -1;
   bool endedEarly = program.call(frame) != 0;
-  if (endedEarly || frame.failedSite != -1)
-    reportFailure(frame, endedEarly);
+  auto index = static_cast<size_t>(frame.failedSite);
+  if (endedEarly)
+    reportFailedCall(index);
+  std::string failedCheck;
+  if (frame.failedSite != -1)
+    failedCheck = getSite(index).locate(getSite(index).what);
+  if (sharesChecks)
+    failedCheck = shareFailedCheck(failedCheck);
+  if (!failedCheck.empty())
+    fail(failedCheck);
 }
 
-void Instance::reportFailure(const DTensorFrame &frame, bool endedEarly) {
+Site Instance::getSite(size_t index) const {
   const std::vector<Site> &sites = program.getManifest().sites;
-  auto index = static_cast<size_t>(frame.failedSite);
-  Site site = index < sites.size() ? sites[index] : Site{"the program", {}, {}};
-  if (!endedEarly)
-    fail(site.locate(site.what));
+  return index < sites.size() ? sites[index] : Site{"the program", {}, {}};
+}
 
+/// The bad data has gone into every rank's results, so all must fail.
+std::string Instance::shareFailedCheck(const std::string &ours) {
+  std::vector<char> failed = gatherFromAll(*world, char{!ours.empty()});
+  size_t rank = std::ranges::find(failed, 1) - failed.begin();
+  if (rank == failed.size())
+    return "";
+  std::array<char, 1024> message = {};
+  ours.copy(message.data(), message.size() - 1);
+  message = gatherFromAll(*world, message)[rank];
+  return ours.empty() ? concat(message.data(), ", on rank ", rank) : ours;
+}
+
+void Instance::reportFailedCall(size_t index) {
+  Site site = getSite(index);
   // Every function that a CPU program imports leaves its reason in lastError.
   std::string message = site.locate(concat(site.what, " failed: ", lastError));
   host::abandonGroup();

@@ -28,7 +28,9 @@ public:
                    int64_t numBuffers) const;
 
 private:
-  [[noreturn]] void reportFailure(const DTensorFrame &frame, bool endedEarly);
+  Site getSite(size_t index) const;
+  std::string shareFailedCheck(const std::string &ours);
+  [[noreturn]] void reportFailedCall(size_t index);
 
   const Program &program;
   /// Stands in for a null world, if the program wants communicators.
@@ -37,6 +39,8 @@ private:
   std::vector<int64_t> coordinates;
   std::vector<void *> communicators;
   Mapping workspace;
+  /// Whether any rank's program checks its data.
+  bool sharesChecks = false;
   DTensorFallbackHandler handler = nullptr;
   void *handlerData = nullptr;
   /// Guards the workspace where there is no world whose mutex does.

@@ -161,6 +161,8 @@ def of_dtensor(tensor: DTensor) -> Layout:
     layout = list(from_placements(tensor.placements, Mesh.of(tensor.device_mesh), tensor.ndim))
     for order in torch_internals.shard_orders(tensor):
         _ordered(layout, [axis for axis in order if layout[axis].kind == "shard"], 1)
+    if any(p.kind == "partial" and not _can_reduce(tensor.dtype, p.reduction) for p in layout):
+        raise Error(f"a tensor of {tensor.dtype} cannot be {spell(tuple(layout))}; reduce it first")
     return tuple(layout)
 
 
@@ -176,11 +178,20 @@ def to_placements(layout: Layout, mesh: Mesh) -> tuple[Placement, ...]:
     return tuple(convert(axis, place) for axis, place in enumerate(layout))
 
 
+def _can_reduce(dtype: torch.dtype, reduction: str) -> bool:
+    """Collectives take integers to be signed, and complex numbers part by part."""
+    if reduction == "avg":
+        return dtype.is_floating_point
+    if dtype.is_complex:
+        return reduction == "sum"
+    return reduction in ("sum", "product") or dtype.is_signed or dtype == torch.bool
+
+
 def misfit(layout: Layout, shape: Sequence[int] | int, dtype: torch.dtype) -> str | None:
     """Why a tensor of this shape, or of this many dimensions, cannot have `layout`."""
     rank = shape if isinstance(shape, int) else len(shape)
     for place in layout:
-        if place.kind == "partial" and place.reduction == "avg" and not dtype.is_floating_point:
+        if place.kind == "partial" and not _can_reduce(dtype, place.reduction):
             return f"its elements are {dtype}"
         if place.kind != "shard":
             continue

@@ -57,9 +57,10 @@ def test_ranks_in_any_order():
         {"weight": [Shard(0), Shard(1)], "bias": {"rows": Shard(0)}},
         outputs=dtm.Leaf(wanted={"columns": Shard(1)}, local=True),
     )
-    dtm.parallelize_module(model, mesh, style)
+    with pytest.warns(dtm.PlanWarning, match="not in ascending order"):
+        result = dtm.parallelize_module(model, mesh, style)(x)
     assert_close(model.weight.to_local(), reference.weight.chunk(2)[row].chunk(2, 1)[column])
-    assert_close(model(x), reference(x).chunk(2, 1)[column])
+    assert_close(result, reference(x).chunk(2, 1)[column])
 
 
 @on("four_ranks")

@@ -54,7 +54,7 @@ def largest(report):
 @on("two_ranks")
 def test_constant_is_added_to_a_sum_once():
     result, _ = run(lambda x: x.sum() + 10, (torch.arange(10), Shard(0)))
-    assert result.full_tensor() == 55
+    assert result.item() == 55
 
 
 @on("two_ranks")
@@ -66,7 +66,7 @@ def test_nonlinear_ops_reduce_first_and_share_the_reduction():
 @on("two_ranks")
 def test_reduction_stays_pending_through_linear_ops():
     def linear(p, q, w):
-        return (-(p * w - q / 4)).t().reshape(-1)[2:9].sum()
+        return (-(p * w - q / 4)).t().reshape(-1)[2:9].sum(0, keepdim=True)
 
     x = torch.randn(3, 5)
     result, report = run(linear, (x, P), (x.flip(0), P), (torch.randn(5), R))
@@ -92,7 +92,7 @@ def test_rowwise_bias_is_added_once():
 @on("two_ranks")
 def test_uneven_pieces_are_not_averaged_alike():
     result, _ = run(torch.mean, (torch.arange(12.0).view(3, 4), Shard(0)))
-    assert result.full_tensor() == 5.5
+    assert result.item() == 5.5
 
 
 @on("two_ranks")
@@ -101,8 +101,8 @@ def test_each_reduction_keeps_its_own_combiner():
         return x.sum(0), x.amax(0), x.amin(0), x.prod(0), (x > 0).any(0), (x > -1).all(0)
 
     results, report = run(all_kinds, (torch.randn(5, 3), Shard(0)))
-    assert [r.placements[0].reduce_op for r in results[:4]] == ["sum", "max", "min", "product"]
-    assert kinds(report) == []
+    assert {result.placements for result in results} == {(R,)}
+    assert kinds(report) == ["all_reduce"] * 6
 
 
 @on("four_ranks")
@@ -167,7 +167,7 @@ def test_sequence_parallel_with_few_tokens(tokens):
 @on("two_ranks")
 def test_indices_are_global():
     (value, index), _ = run(lambda x: x.max(0), (torch.tensor([10, 5, 3, 8]), Shard(0)))
-    assert (value.full_tensor(), index.full_tensor()) == (10, 0)
+    assert (value.item(), index.item()) == (10, 0)
     run(lambda x: (x.argmax(), x.argmin()), (torch.tensor([1.0, 5, 7, 0, 7, 0, 2]), Shard(0)))
 
 
@@ -233,7 +233,9 @@ def test_two_embeddings_each_have_their_own_mask():
 @on("two_ranks")
 def test_cross_entropy_never_gathers_the_logits():
     targets = torch.tensor([0, 100, -100, 50, 51, -100])
-    _, report = run(F.cross_entropy, (torch.randn(6, 101), Shard(1)), (targets, R))
+    logits = torch.randn(6, 101)
+    loss, report = run(F.cross_entropy, (logits, Shard(1)), (targets, R))
+    assert loss.item() == pytest.approx(F.cross_entropy(logits, targets).item())
     assert set(kinds(report)) == {"all_reduce"}
     assert largest(report) <= 6 * 4
 

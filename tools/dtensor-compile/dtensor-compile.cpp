@@ -15,6 +15,7 @@
 #include "mlir/Target/LLVMIR/Dialect/All.h"
 #include "mlir/Target/LLVMIR/Export.h"
 #include "llvm/Support/CommandLine.h"
+#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/InitLLVM.h"
 #include "llvm/Support/SourceMgr.h"
 #include "llvm/Support/WithColor.h"
@@ -93,6 +94,8 @@ static LogicalResult compile(const Options &options) {
   if (options.target == Target::Gpu &&
       options.vectorBits.getNumOccurrences() > 0)
     return fail("--vector-bits needs --target=cpu");
+  if (llvm::sys::fs::equivalent(options.input, options.output))
+    return fail("the output '" + options.output + "' is the input");
   std::string error;
   std::unique_ptr<llvm::MemoryBuffer> input =
       openInputFile(options.input, &error);

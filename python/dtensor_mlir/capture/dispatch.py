@@ -138,6 +138,8 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in op.tags:
             seed, number = self.trace.seed(None)
             run, operands = fallbacks.seeded(run, number), [seed, *operands]
+        elif op.namespace != "aten" and self.graph.local_map is None:
+            run = fallbacks.unseeded(run)
         return self.trace.fall_back(str(op), run, operands, types)
 
     def _run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import trees
-from ..errors import Source
+from ..errors import Error, Source
 from ..ir.graph import TensorType
 from ..torch_internals import OpOverload
 from . import schemas
@@ -45,6 +45,18 @@ def for_effect(run: Callable[..., Any]) -> Callable[..., list[torch.Tensor]]:
         return [torch.tensor(True)]
 
     return run_for_effect
+
+
+def unseeded(run: Callable[..., Sequence[torch.Tensor]]) -> Callable[..., Any]:
+    """`run`, which must draw no random numbers, since each rank would draw others."""
+
+    def run_unseeded(*operands: torch.Tensor) -> Sequence[torch.Tensor]:
+        before, results = torch.get_rng_state(), run(*operands)
+        if not torch.equal(before, torch.get_rng_state()):
+            raise Error("it draws random numbers; give it torch.Tag.nondeterministic_seeded")
+        return results
+
+    return run_unseeded
 
 
 def seeded(run: Callable[..., Sequence[torch.Tensor]], number: int) -> Callable[..., Any]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .. import trees
-from ..errors import error_here
+from ..errors import Error, error_here, user_source
 from ..lowering.registry import aten
 from ..torch_internals import OpOverload
 from . import schemas
@@ -17,6 +17,10 @@ Inferred = tuple[Callable[..., Any], list[Geometry]]
 
 # On `meta`, these give their auxiliary results the shapes that they have on a GPU.
 _CPU_DIFFERS = (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+
+
+class BadCall(Error):
+    """PyTorch refuses an op's arguments, as it would on one device."""
 
 
 def _run(op: OpOverload, args: Any, kwargs: Any, given: Sequence[Geometry]) -> Any:
@@ -41,7 +45,10 @@ def _run(op: OpOverload, args: Any, kwargs: Any, given: Sequence[Geometry]) -> A
         if (torch.Tag.dynamic_output_shape in op.tags and masks) or "item()" in str(error):
             raise needs_values(f"the shape of what {op} returns") from None
         if not isinstance(error, NotImplementedError) and "fake impl" not in str(error):
-            raise
+            raise BadCall(
+                f"{user_source()}: {op}: {error}\nnote: shapes here are global, and a plain "
+                "argument is whole unless it goes straight into a boundary that declares it sharded"
+            ) from error
     # The op cannot tell its results' shapes without running. Each call checks them again.
     with torch.random.fork_rng(devices=[]):
         return run_on("cpu")

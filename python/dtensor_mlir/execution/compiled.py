@@ -12,17 +12,18 @@ from torch.distributed.tensor import DTensor
 
 from .. import layouts, torch_internals, trees
 from ..capture.arguments import Distribution
+from ..capture.inference import BadCall
 from ..capture.results import Capture
 from ..capture.tensors import Geometry
 from ..capture.trace import FoundMesh, FoundPiece, Trace
-from ..errors import PlanWarning, user_source
+from ..errors import Error, PlanWarning, user_source
 from ..options import Options
 from ..pieces import known_piece
 from ..report import Report
 from . import tensors
 from .binding import Binding, check_arguments
-from .guards import VariableGuard
 from .program import Program
+from .variables import VariableGuard
 from .world import World, world_of
 
 # How many states of the modules, such as train and eval, keep their programs for one kind of call.
@@ -75,8 +76,9 @@ class Compiled:
             if variables.holds() and binding.is_valid():
                 return binding(inputs)
 
-        variables = VariableGuard(self._function)
+        variables = VariableGuard(self._function if self._module is None else self._module)
         binding, manifest = self._compile(args, kwargs, inputs)
+        variables.settle()
         if self._takes_pieces is not took_pieces:
             key = self._key(structure, inputs)
         states = [(variables, binding), *self._bindings.get(key, ())]
@@ -118,10 +120,22 @@ class Compiled:
         inputs: Sequence[torch.Tensor],
     ) -> Capture:
         pieces: dict[int, Distribution] = {}
+        taken: list[str] = []
         while True:
             try:
                 trace = Trace(world, self._options)
-                return trace.run(self._function, args, kwargs, self._module, pieces)
+                generator = torch.get_rng_state()
+                capture = trace.run(self._function, args, kwargs, self._module, pieces)
+                if not torch.equal(generator, torch.get_rng_state()):
+                    raise Error(
+                        f"{user_source()}: compiled code seeds torch's generator, which later "
+                        "calls would not do; seed it before each call"
+                    )
+                return capture
+            except BadCall as error:
+                if not taken:
+                    raise
+                raise Error(f"{error}\nnote: {'; '.join(taken)}") from None
             except FoundPiece as found:
                 tensor = inputs[found.position]
                 shapes = world.gather(tuple(tensor.shape), f"the size of {found.what}")
@@ -129,3 +143,4 @@ class Compiled:
                 whole = Geometry.dense(shape, tensor.dtype)
                 pieces[found.position] = Distribution(whole, found.layout)
                 self._takes_pieces = world
+                taken.append(f"{found.what} is taken as this rank's piece of {shape}")

@@ -1,9 +1,8 @@
-"""Tells whether the modules and variables that a graph was traced from are still as they were."""
+"""Tells whether the modules that a graph was traced from are still as they were."""
 
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from types import CellType, FunctionType
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -66,30 +65,3 @@ class StateGuard:
             return False
         self._values = values
         return True
-
-
-def _contents(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return None
-
-
-class VariableGuard:
-    """Watches the enclosing and global variables that a function names."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function if isinstance(function, FunctionType) else None
-        self._values = self._current()
-
-    def _current(self) -> list[Any]:
-        if self._function is None:
-            return []
-        named = map(self._function.__globals__.get, self._function.__code__.co_names)
-        return [*map(_contents, self._function.__closure__ or ()), *named]
-
-    def holds(self) -> bool:
-        return all(
-            old is new or (isinstance(old, int | float | str) and repr(old) == repr(new))
-            for old, new in zip(self._values, self._current(), strict=True)
-        )

@@ -9,6 +9,7 @@ import socket
 import struct
 import threading
 import uuid
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +17,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import torch_internals
-from ..errors import Error
+from ..errors import Error, PlanWarning
 from ..layouts import Mesh, Shape
 from . import native
 
@@ -61,6 +62,16 @@ class World:
         self.handle = ctypes.c_void_p()
         # Ranks must see a world's calls in one order.
         self.lock = threading.RLock()
+        if device_mesh and any(
+            (device_mesh.mesh.diff(dim=a) < 0).any() for a in range(device_mesh.ndim)
+        ):
+            warnings.warn(
+                f"the ranks {device_mesh.mesh.tolist()} are not in ascending order. Pieces follow "
+                "the mesh, but PyTorch's own collectives, as in full_tensor(), follow the sorted "
+                "ranks; on this mesh, move tensors with dtm.redistribute",
+                PlanWarning,
+                stacklevel=1,
+            )
         if device_mesh and self.size > 1:
             self._connect(device_mesh)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -247,17 +248,22 @@ class Graph:
         Without `bodies`, local_maps are left empty and the text does not parse.
         """
         loc = self.loc
+        # A body may add indexing maps, and so renumber those after it.
+        aliases = {kind: each for kind, each in self._aliases.items() if bodies or kind != "map"}
         axes = zip(self.mesh.names, self.mesh.shape, strict=True)
         inputs = (f"\n    {v}: {v.type} {{{commas(attrs)}}} {loc}" for v, attrs in arguments)
         outputs = (f"\n    {v.type} {{{commas(attrs)}}}" for v, attrs in results)
         suffix = f" attributes {{{commas(attributes)}}}" if attributes else ""
         lines = [
             f"#mesh = #dtensor.mesh<{commas(f'{quote(name)} = {size}' for name, size in axes)}>",
-            *(f"{name} = {text}" for kind in self._aliases.values() for text, name in kind.items()),
+            *(f"{name} = {text}" for kind in aliases.values() for text, name in kind.items()),
             *plan,
             f"func.func @forward({','.join(inputs)}) -> ({','.join(outputs)}){suffix} {{",
             *self.body.lines(bodies),
             f"  return {typed([value for value, _ in results])} {loc}",
             f"}} {loc}\n",
         ]
-        return "\n".join(lines)
+        if bodies:
+            return "\n".join(lines)
+        maps = {name: text for text, name in self._aliases.get("map", {}).items()}
+        return re.sub(r"#map\d+", lambda name: maps.get(name[0], name[0]), "\n".join(lines))

@@ -137,10 +137,11 @@ TEST_F(Programs, CallTheFallbackHandler) {
   });
 }
 
-TEST_F(Programs, ReportAFailedCheckAndCarryOn) {
+TEST_F(Programs, ReportAFailedCheckOnEveryRankAndCarryOn) {
   onMesh(1, 2, [&](int rank) {
     EXPECT_EQ(run(-2 * rank),
-              rank ? "model.py:9:5: index out of range (in 'embed')" : "-2");
+              std::string("model.py:9:5: index out of range (in 'embed')") +
+                  (rank ? "" : ", on rank 1"));
     EXPECT_EQ(run(2), "4");
   });
 }

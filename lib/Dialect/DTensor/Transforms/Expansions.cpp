@@ -9,7 +9,6 @@
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/IRMapping.h"
-#include "mlir/Transforms/RegionUtils.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
@@ -53,7 +52,8 @@ static void replaceWith(ImplicitLocOpBuilder &b, Operation *op,
   op->erase();
 }
 
-LogicalResult dtensor::runReplicated(Operation *op, MeshAttr mesh) {
+FailureOr<SmallVector<Value>> dtensor::runReplicated(Operation *op,
+                                                     MeshAttr mesh) {
   WalkResult walk = op->walk([&](Operation *nested) -> WalkResult {
     if (nested == op || llvm::none_of(nested->getResultTypes(), getLayoutAttr))
       return WalkResult::advance();
@@ -63,8 +63,7 @@ LogicalResult dtensor::runReplicated(Operation *op, MeshAttr mesh) {
   if (walk.wasInterrupted())
     return failure();
 
-  SetVector<Value> tensors(op->operand_begin(), op->operand_end());
-  getUsedValuesDefinedAbove(op->getRegions(), tensors);
+  SetVector<Value> tensors = getInputs(op);
   tensors.remove_if([](Value v) { return !isa<TensorType>(v.getType()); });
 
   ImplicitLocOpBuilder b(op->getLoc(), op);
@@ -81,16 +80,18 @@ LogicalResult dtensor::runReplicated(Operation *op, MeshAttr mesh) {
   auto resultTypes = llvm::map_to_vector(op->getResultTypes(), [&](Type type) {
     return isGlobal(type) ? getReplicatedType(type, mesh) : type;
   });
-  replaceWith(b, op, mapPieces(b, inputs, resultTypes, [&](ValueRange pieces) {
-                IRMapping mapping;
-                mapping.map(tensors.getArrayRef(), pieces);
-                Operation *clone = b.clone(*op, mapping);
-                for (Value result : clone->getResults())
-                  if (isPlaced(result.getType()))
-                    result.setType(getPlainType(result.getType()));
-                return SmallVector<Value>(clone->getResults());
-              }));
-  return success();
+  SmallVector<Value> results =
+      mapPieces(b, inputs, resultTypes, [&](ValueRange pieces) {
+        IRMapping mapping;
+        mapping.map(tensors.getArrayRef(), pieces);
+        Operation *clone = b.clone(*op, mapping);
+        for (Value result : clone->getResults())
+          if (isPlaced(result.getType()))
+            result.setType(getPlainType(result.getType()));
+        return SmallVector<Value>(clone->getResults());
+      });
+  replaceWith(b, op, results);
+  return results;
 }
 
 //===----------------------------------------------------------------------===//

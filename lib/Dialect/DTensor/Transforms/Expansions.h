@@ -12,8 +12,9 @@
 
 namespace mlir::dtensor {
 
-/// Moves `op` into a `local_map` whose pieces are all replicated.
-LogicalResult runReplicated(Operation *op, MeshAttr mesh);
+/// Moves `op` into a `local_map` whose pieces are all replicated, and gives
+/// what has replaced its results.
+FailureOr<SmallVector<Value>> runReplicated(Operation *op, MeshAttr mesh);
 
 /// Turns a top-k along a sharded dimension into a top-k of each rank's top-k.
 /// Fails, changing nothing, if that would not move less.

@@ -2,6 +2,8 @@
 
 #include "Graph.h"
 
+#include "mlir/Transforms/RegionUtils.h"
+
 namespace mlir::dtensor {
 
 bool isGlobalGraph(func::FuncOp function) {
@@ -154,6 +156,12 @@ RankedTensorType getReplicatedType(Type type, MeshAttr mesh) {
 
 std::string describeLayout(Type placed) {
   return toString(getLayoutAttr(placed).getPlacements().getValue());
+}
+
+SetVector<Value> getInputs(Operation *op) {
+  SetVector<Value> inputs(op->operand_begin(), op->operand_end());
+  getUsedValuesDefinedAbove(op->getRegions(), inputs);
+  return inputs;
 }
 
 bool touchesTensors(Operation *op) {

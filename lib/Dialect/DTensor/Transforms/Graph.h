@@ -41,6 +41,9 @@ RankedTensorType getReplicatedType(Type type, MeshAttr mesh);
 /// For messages: the placements of a placed tensor.
 std::string describeLayout(Type placed);
 
+/// What `op` and its body take from outside.
+SetVector<Value> getInputs(Operation *op);
+
 /// Whether `op` or its body takes or gives a tensor.
 bool touchesTensors(Operation *op);
 

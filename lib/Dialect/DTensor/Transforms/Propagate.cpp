@@ -76,6 +76,8 @@ private:
   DenseMap<Value, Value> originals;
   /// Values that come from shards which we, not the plan, chose to move.
   DenseSet<Value> rearranged;
+  /// Values whose layout the graph itself asks for.
+  DenseSet<Value> requested;
   SmallVector<DimSplit> callersSplits;
 };
 
@@ -116,8 +118,10 @@ Value Propagator::move(Value value, RankedTensorType type, Location loc,
 /// Replaces an op that only changes the type of its operand.
 void Propagator::replaceByMove(Operation *op, const Twine &reason) {
   Value value = op->getOperand(0);
-  if (Type wanted = op->getResult(0).getType(); isPlaced(wanted))
+  if (Type wanted = op->getResult(0).getType(); isPlaced(wanted)) {
     value = move(value, canonical(wanted), op->getLoc(), reason);
+    requested.insert(value);
+  }
   op->getResult(0).replaceAllUsesWith(value);
   op->erase();
 }
@@ -215,7 +219,8 @@ void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
 }
 
 LogicalResult Propagator::checkClaim(FromLocalOp op) {
-  // A plan cannot know where a unit or a move of ours has left a tensor.
+  // A plan cannot know where a unit or a move of ours has left a tensor, and a
+  // fill is in any layout.
   auto spell = [](Type type) {
     Layout layout = getLayout(type);
     for (DimSplit &split : layout.dims)
@@ -224,7 +229,8 @@ LogicalResult Propagator::checkClaim(FromLocalOp op) {
   };
   Type actual = op.getInput().getType();
   if (spell(actual) == spell(canonical(op.getType())) ||
-      rearranged.contains(op.getInput()))
+      rearranged.contains(op.getInput()) ||
+      op.getInput().getDefiningOp<linalg::FillOp>())
     return success();
   bool isStrict = function->hasAttr(attr_names::strict);
   InFlightDiagnostic diagnostic =
@@ -235,6 +241,21 @@ LogicalResult Propagator::checkClaim(FromLocalOp op) {
   if (!isStrict)
     diagnostic << "; it is moved, so the result stays right";
   return failure(isStrict);
+}
+
+static std::string describeResult(func::FuncOp function, unsigned index) {
+  std::optional<unsigned> argument =
+      getIndex(function.getResultAttr(index, attr_names::gradientOf));
+  auto name = function.getResultAttrOfType<StringAttr>(index, attr_names::name);
+  if (!argument && name && !name.empty())
+    return llvm::formatv("the result '{0}'", name.getValue());
+  if (!argument)
+    return llvm::formatv("result {0}", index);
+  if (auto paths = function.getArgAttrOfType<ArrayAttr>(*argument,
+                                                        attr_names::parameter))
+    return llvm::formatv("the gradient of '{0}'",
+                         cast<StringAttr>(paths[0]).getValue());
+  return llvm::formatv("the gradient of argument {0}", *argument);
 }
 
 RankedTensorType Propagator::chooseResultType(unsigned index, Value value) {
@@ -254,15 +275,28 @@ RankedTensorType Propagator::chooseResultType(unsigned index, Value value) {
   if (Type declared = function.getResultTypes()[index]; isPlaced(declared))
     return canonical(declared);
 
+  if (requested.contains(value))
+    return type;
+
   Layout layout = getLayout(type);
   if (!function.getResultAttr(index, attr_names::distributed)) {
-    if (layout.isPartial())
-      emitWarning(value.getLoc())
-          << "result " << index << " is reduced over all ranks here, while "
-          << "eager PyTorch returns each rank's own term; do not reduce it "
-             "again";
-    return getReducedType(type);
+    if (!layout.isPartial() && !rearranged.contains(value))
+      return type;
+    emitWarning(value.getLoc())
+        << describeResult(function, index)
+        << " is the whole value, as on one device, where eager PyTorch returns "
+           "each rank's own part; do not reduce or gather it again";
+    return rearranged.contains(value) ? getReplicatedType(type, mesh)
+                                      : getReducedType(type);
   }
+  // A term is easily taken for the value, as by `loss.item()`. So only a caller
+  // that passes terms gets terms back, and never a scalar's.
+  bool isExpected = llvm::any_of(function.getArguments(), [&](Value argument) {
+    return isPlaced(argument.getType()) &&
+           getLayout(argument.getType()).partials == layout.partials;
+  });
+  if (!isExpected || type.getRank() == 0)
+    layout = layout.reduced();
   // A DTensor gets plain shards, or a split that the caller has used itself.
   for (DimSplit &split : layout.dims) {
     if (split.unit != 1 || !llvm::is_contained(callersSplits, split)) {
@@ -271,18 +305,6 @@ RankedTensorType Propagator::chooseResultType(unsigned index, Value value) {
     }
   }
   return getPlacedType(type, mesh, layout);
-}
-
-static std::string describeResult(func::FuncOp function, unsigned index) {
-  std::optional<unsigned> argument =
-      getIndex(function.getResultAttr(index, attr_names::gradientOf));
-  if (!argument)
-    return llvm::formatv("result {0} of the graph", index);
-  if (auto paths = function.getArgAttrOfType<ArrayAttr>(*argument,
-                                                        attr_names::parameter))
-    return llvm::formatv("the gradient of '{0}'",
-                         cast<StringAttr>(paths[0]).getValue());
-  return llvm::formatv("the gradient of argument {0}", *argument);
 }
 
 void Propagator::placeResults(MutableArrayRef<OpOperand> results) {
@@ -423,7 +445,15 @@ LogicalResult Propagator::place(Operation *op, bool &expanded) {
       return success();
     }
     expanded = true;
-    return runReplicated(op, mesh);
+    bool gathers = llvm::any_of(getInputs(op), [&](Value input) {
+      return isPlaced(input.getType()) &&
+             (getLayout(input.getType()).isSharded() ||
+              rearranged.contains(input));
+    });
+    FailureOr<SmallVector<Value>> results = runReplicated(op, mesh);
+    if (succeeded(results) && gathers)
+      rearranged.insert_range(*results);
+    return success(succeeded(results));
   }
   return success();
 }

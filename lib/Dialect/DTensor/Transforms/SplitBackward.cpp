@@ -9,7 +9,6 @@
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/IRMapping.h"
 #include "mlir/IR/Matchers.h"
-#include "mlir/Transforms/RegionUtils.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_SPLITBACKWARDPASS
@@ -18,13 +17,6 @@ namespace mlir::dtensor {
 
 using namespace mlir;
 using namespace mlir::dtensor;
-
-/// What `op` and its body take from outside.
-static SetVector<Value> getInputs(Operation *op) {
-  SetVector<Value> inputs(op->operand_begin(), op->operand_end());
-  getUsedValuesDefinedAbove(op->getRegions(), inputs);
-  return inputs;
-}
 
 /// Whether to run `op` again in the backward and save its operands, not its
 /// results: it is free, or its result is the larger.

@@ -45,7 +45,8 @@ func.func @divisor_is_reduced_first(%x: !V, %p: !V {dtensor.layout = #partial}) 
 // CHECK-COUNT-3: linalg.matmul ins(%[[X]],
 func.func @one_gather_serves_three_products(%x: !M {dtensor.layout = #shard0},
     %q: !M {dtensor.layout = #shard1}, %k: !M {dtensor.layout = #shard1},
-    %v: !M {dtensor.layout = #shard1}) -> (!M, !M, !M) {
+    %v: !M {dtensor.layout = #shard1})
+    -> (!M {dtensor.distributed}, !M {dtensor.distributed}, !M {dtensor.distributed}) {
   %zero = arith.constant dense<0.0> : !M
   %0 = linalg.matmul ins(%x, %q : !M, !M) outs(%zero : !M) -> !M
   %1 = linalg.matmul ins(%x, %k : !M, !M) outs(%zero : !M) -> !M
@@ -79,11 +80,13 @@ func.func @nine_heads_flatten_and_come_back(%x: tensor<9x64xf32> {dtensor.layout
 // CHECK: dtensor.redistribute %arg0 for "compute.fallback has no sharding rule" {{.*}} to #replicate
 // CHECK: dtensor.local_map
 // CHECK: compute.fallback {{.*}} -> tensor<8xf32>
-func.func @op_with_no_rule_runs_replicated(%x: !V {dtensor.layout = #shard0}) -> !V {
+func.func @op_with_no_rule_runs_replicated(%x: !V {dtensor.layout = #shard0}) -> tensor<8xf32, #shard0> {
   %empty = tensor.empty() : !V
   // expected-remark @+1 {{compute.fallback has no sharding rule, so it runs replicated}}
   %y = compute.fallback "aten.lgamma" id 0 ins(%x : !V) outs(%empty : !V) -> !V
-  return %y : !V
+  // The plan could not know, so its claim gets no warning.
+  %z = dtensor.from_local %y : !V -> tensor<8xf32, #shard0>
+  return %z : tensor<8xf32, #shard0>
 }
 
 // CHECK-LABEL: @wrong_claim_becomes_a_move
@@ -98,7 +101,7 @@ func.func @wrong_claim_becomes_a_move(%x: !V {dtensor.layout = #shard0}) -> tens
 // CHECK-SAME: -> tensor<f32, #replicate>
 func.func @plain_result_is_never_pending(%x: !V {dtensor.layout = #shard0}) -> tensor<f32> {
   %zero = arith.constant dense<0.0> : tensor<f32>
-  // expected-warning @+1 {{result 0 is reduced over all ranks here}}
+  // expected-warning @+1 {{result 0 is the whole value, as on one device}}
   %sum = linalg.reduce { arith.addf } ins(%x : !V) outs(%zero : tensor<f32>) dimensions = [0]
   return %sum : tensor<f32>
 }
