@@ -141,8 +141,8 @@ Price Propagator::priceOf(const ShardingRule &rule, const OpSharding &sharding,
         !keepsShards(getLayout(from), getLayout(type), getTensorOnMesh(type));
     splitsIntoTerms |=
         getLayout(type).isPartial() && !getLayout(from).isPartial();
-    // The value's other users may well want the same move.
-    constexpr unsigned mostSharers = 8;
+    // The value's other users may well want the same gather or reduction.
+    unsigned mostSharers = isLocalMove(type, from) ? 8 : 1;
     unsigned sharers = 1;
     while (sharers < mostSharers && value.hasNUsesOrMore(sharers + 1))
       ++sharers;
