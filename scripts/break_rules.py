@@ -1,6 +1,7 @@
 """Shows that the property test can fail: breaks sharding rules in turn, in a copy of the tree."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -33,8 +34,8 @@ FAULTS = [
 ]
 
 
-def is_caught(tree: Path) -> bool:
-    """Builds `tree` and runs the property test on it, until a result is wrong."""
+def first_failure(tree: Path) -> str | None:
+    """Builds `tree`, and gives the first case of the property test that fails on it."""
     subprocess.run(["cmake", "--build", tree / "build"], check=True, stdout=subprocess.DEVNULL)
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-qx", "test/python/test_property.py"],
@@ -44,10 +45,10 @@ def is_caught(tree: Path) -> bool:
         text=True,
         check=False,
     )
-    wrong = "are not close" in run.stdout or "differs from" in run.stdout
-    if run.returncode and not wrong:
-        sys.exit(f"the test failed, but not for a wrong result:\n{run.stdout}")
-    return wrong
+    failed = re.search(r"^FAILED \S+::(\S+)", run.stdout, re.MULTILINE)
+    if run.returncode and not failed:
+        sys.exit(f"the property test did not run:\n{run.stdout}{run.stderr}")
+    return failed[1] if failed else None
 
 
 def main() -> int:
@@ -58,16 +59,18 @@ def main() -> int:
         shutil.copytree(ROOT, tree, ignore=shutil.ignore_patterns(".*", "build"))
         configure = ["cmake", "--preset", "default", f"-DDTENSOR_CUDA_ROOT={cuda}"]
         subprocess.run(configure, cwd=tree, check=True, stdout=subprocess.DEVNULL)
+        if case := first_failure(tree):
+            sys.exit(f"{case} fails with no rule broken")
         for what, name, right, wrong in FAULTS:
             path = tree / TRANSFORMS / name
             source = path.read_text()
             if source.count(right) != 1:
                 sys.exit(f"{name} no longer has {right!r} exactly once; update {__file__}")
             path.write_text(source.replace(right, wrong))
-            caught = is_caught(tree)
+            case = first_failure(tree)
             path.write_text(source)
-            print(f"{'caught' if caught else 'MISSED'}: {what}", flush=True)
-            missed += not caught
+            print(f"{what}: {f'caught by {case}' if case else 'MISSED'}", flush=True)
+            missed += case is None
     return int(missed > 0)
 
 

@@ -192,7 +192,7 @@ LogicalResult PlacementsAttr::verify(ErrorEmitter emitError,
 }
 
 //===----------------------------------------------------------------------===//
-// LayoutAttr
+// LayoutAttr and PieceAttr
 //===----------------------------------------------------------------------===//
 
 LogicalResult LayoutAttr::verify(ErrorEmitter emitError, MeshAttr mesh,
@@ -216,6 +216,13 @@ LogicalResult LayoutAttr::verifyEncoding(ArrayRef<int64_t> shape,
     return emitError() << "the tensor cannot be " << toString(placements)
                        << ": " << *misfit;
   return success();
+}
+
+LogicalResult PieceAttr::verifyEncoding(ArrayRef<int64_t> shape,
+                                        Type elementType,
+                                        ErrorEmitter emitError) const {
+  // A piece of a strided or unit layout is made of whole blocks too.
+  return getLayout().verifyEncoding(shape, elementType, emitError);
 }
 
 //===----------------------------------------------------------------------===//

@@ -36,6 +36,11 @@ func.func private @no_such_dimension(tensor<16x8xf32, #dtensor.layout<<tp = 2>, 
 
 // -----
 
+// expected-error @+1 {{the tensor cannot be shard(1): it has 1 dimension (4)}}
+func.func private @piece(tensor<4xf32, #dtensor.piece<#dtensor.layout<<tp = 2>, [shard(1)]>>>)
+
+// -----
+
 // expected-error @+1 {{dimension 0 has size 16, which is not a multiple of 3}}
 func.func private @outer(tensor<16xf32, #dtensor.layout<<tp = 2>, [shard(0, outer = 3)]>>)
 

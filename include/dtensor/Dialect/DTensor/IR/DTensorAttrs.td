@@ -78,7 +78,8 @@ def DTensor_LayoutAttr : DTensor_Attr<"Layout", "layout", [
   ];
 }
 
-def DTensor_PieceAttr : DTensor_Attr<"Piece", "piece"> {
+def DTensor_PieceAttr : DTensor_Attr<"Piece", "piece", [
+    DeclareAttrInterfaceMethods<VerifiableTensorEncoding>]> {
   let summary = "The encoding of one rank's piece of a placed tensor";
   let description = [{
     The tensor's shape is the local one, with `?` where ranks differ. Only
