@@ -66,4 +66,4 @@ def export(
             rules.setdefault(module, []).append(rule)
     args = args if isinstance(args, tuple | list) else (args,)
     trace = Trace(ranks, Options(strict, cost_model), exported=True, rules=rules)
-    return Exported(trace.run(model, tuple(args), dict(kwargs or {}), root).text)
+    return Exported(trace.run(model, tuple(args), dict(kwargs or {}), root).code.text)

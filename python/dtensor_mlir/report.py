@@ -29,7 +29,7 @@ class Collective:
 
 @dataclass(frozen=True)
 class Report:
-    """Of the last compilation.
+    """Of the last compilation, and of its backward once that has run.
 
     Attributes:
         collectives: in the order in which they start.
@@ -54,10 +54,15 @@ class Report:
         )
 
     def __str__(self) -> str:
-        rows = [("collective", "axes", "bytes", "module", "reason")] * bool(self.collectives)
+        rows: list[tuple[str, ...]] = [
+            ("phase", "collective", "axes", "bytes", "module", "reason")
+        ] * bool(self.collectives)
         rows += [
-            (c.kind, ",".join(c.axes), f"{c.bytes:,}", c.module, c.reason) for c in self.collectives
+            (c.phase, c.kind, ",".join(c.axes), f"{c.bytes:,}", c.module, c.reason)
+            for c in self.collectives
         ]
+        if all(c.phase == "forward" for c in self.collectives):
+            rows = [row[1:] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         lines = lines or ["no collectives"]

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
@@ -99,11 +99,20 @@ class ModuleTables(NamedTuple):
     children: dict[str, Any]
     pre_hooks: dict[Any, Any]
     hooks: dict[Any, Any]
+    backward_pre_hooks: dict[Any, Any]
+    backward_hooks: dict[Any, Any]
 
 
 def module_tables(m: torch.nn.Module) -> ModuleTables:
     return ModuleTables(
-        vars(m), m._parameters, m._buffers, m._modules, m._forward_pre_hooks, m._forward_hooks
+        vars(m),
+        m._parameters,
+        m._buffers,
+        m._modules,
+        m._forward_pre_hooks,
+        m._forward_hooks,
+        m._backward_pre_hooks,
+        m._backward_hooks,
     )
 
 
@@ -147,25 +156,26 @@ def decompositions(more: Sequence[OpOverloadPacket]) -> dict[Any, Callable[..., 
     return {**core, **torch._decomp.get_decompositions(more)}
 
 
-class _Whole(torch.autograd.Function):
-    """Passes a composite op to the dispatch mode in one piece."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Callable[[], torch.Tensor], *operands: Any) -> torch.Tensor:
-        with torch._C._AutoDispatchBelowAutograd():
-            return call()
+def below_autograd() -> contextlib.AbstractContextManager[None]:
+    return torch._C._AutoDispatchBelowAutograd()
 
 
-def depending(result: _T, *operands: Any) -> _T:
-    """`result`, which requires grad if one of `operands` does."""
-    return _Whole.apply(lambda: result, *operands)  # type: ignore[no-any-return]
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
 
 
 @contextlib.contextmanager
-def _keeping_whole(op: OpOverload) -> Iterator[None]:
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        return _Whole.apply(lambda: op(*args, **kwargs), *_pytree.tree_leaves((args, kwargs)))
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    autograd: Any = torch._C._autograd
+    with contextlib.ExitStack() as stack:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
 
+
+@contextlib.contextmanager
+def _with_autograd_kernel(op: OpOverload, kernel: Callable[..., Any]) -> Iterator[None]:
     op.py_kernels[_Key.AutogradCPU] = kernel
     op._dispatch_cache.clear()
     try:
@@ -194,15 +204,19 @@ def on_local_map(
 
 
 @contextlib.contextmanager
-def tracing(mode: TorchDispatchMode, whole: Iterable[OpOverload]) -> Iterator[None]:
+def tracing(
+    mode: TorchDispatchMode, whole: Mapping[OpOverload, Callable[..., Any]]
+) -> Iterator[None]:
     """Sends every op to `mode`, after autocast and autograd.
 
-    Composite ops arrive decomposed, but for those in `whole`.
+    Composite ops arrive decomposed, but for those that `whole` gives an autograd kernel.
     """
     grad = torch.is_grad_enabled()
     with _tracing_lock, contextlib.ExitStack() as stack:
-        for op in whole:
-            stack.enter_context(_keeping_whole(op))
+        for op, kernel in whole.items():
+            stack.enter_context(_with_autograd_kernel(op, kernel))
+        # A checkpoint around the call is to see what the program saves, not what tracing does.
+        stack.enter_context(_without_saved_tensor_hooks())
         # Libraries avoid control flow on values when this is set.
         stack.enter_context(patched(torch.compiler, "_is_compiling_flag", True))
         # The fast path of torch.nn's transformer layers is one opaque op that calls no module.

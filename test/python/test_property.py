@@ -39,6 +39,38 @@ def test_matches_pytorch(request, seed):
     ranks.run(compare_with_pytorch, seed, axes)
 
 
+def compare_gradients(seed, axes):
+    mesh = mesh_of(**axes)
+
+    def differentiate(is_planned):
+        model, plan, inputs = random_model(2_000_000 + seed, mesh.shape)
+        if is_planned:
+            dtm.parallelize_module(model, mesh, plan)
+        inputs = [(spread(x, mesh, *p) if is_planned else x).requires_grad_() for x, p in inputs]
+
+        def loss(*inputs):
+            total = sum(y.sin().sum() for y in model(*inputs))
+            return total.full_tensor() if is_planned else total
+
+        total = (dtm.compile(loss) if is_planned else loss)(*inputs)
+        leaves = [*inputs, *model.parameters()]
+        if not total.requires_grad:
+            return []
+        return torch.autograd.grad(total, leaves, allow_unused=True)
+
+    for ours, theirs in zip(differentiate(True), differentiate(False), strict=True):
+        assert (ours is None) == (theirs is None)
+        if ours is not None:
+            assert_matches(ours, theirs, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+def test_gradients_match_pytorch(request, seed):
+    axes = RANK_MESHES[seed % len(RANK_MESHES)]
+    ranks = request.getfixturevalue("two_ranks" if axes == {"tp": 2} else "four_ranks")
+    ranks.run(compare_gradients, seed, axes)
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_matches_the_unsharded_program_on_larger_meshes(tmp_path, seed):
     axes = LARGER_MESHES[seed % len(LARGER_MESHES)]

@@ -138,15 +138,6 @@ def test_autocast_and_inference_mode():
         assert_close(model(x), reference(x))
 
 
-@on("two_ranks")
-def test_backward_raises_rather_than_losing_gradients():
-    model, _ = planned(mlp(), PLAN)
-    with pytest.raises(dtm.Error, match="backward"):
-        model(torch.randn(3, 4)).mul_(2).sum().backward()
-    with torch.no_grad():
-        assert not model(torch.randn(3, 4)).requires_grad
-
-
 class Stateful(nn.Module):
     def __init__(self):
         super().__init__()

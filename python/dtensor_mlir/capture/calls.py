@@ -12,7 +12,7 @@ from .. import layouts, plans, trees
 from ..errors import error_here, user_source
 from ..ir.graph import Value
 from ..ir.types import commas, quote
-from ..layouts import Layout
+from ..layouts import Layout, Placements
 from ..plans import Rule, Setting, Settings
 from .cells import from_parts, parts
 from .tensors import Traced
@@ -161,6 +161,8 @@ class Calls:
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> Any:
+        if self._trace.in_backward:  # A checkpoint runs it again, and the backward is flat.
+            return forward(*args, **kwargs)
         self._paths.add(path)
         self._graph.source = source = user_source()
         whats = [f"the module {path!r}, planned by the entry {rule.key!r}," for rule in rules]
@@ -194,12 +196,16 @@ class Calls:
         outside = self._cross(path, leaves, [v for _, v, _ in call.outputs], [s for _, s in sides])
         return trees.replace(result, iter(outside))
 
-    def unwrap(self, tensor: Traced, method: str, wanted: Layout) -> torch.Tensor:
+    def unwrap(
+        self, tensor: Traced, method: str, wanted: Layout, gradient: Placements | None
+    ) -> torch.Tensor:
         """`to_local` and `full_tensor` are boundaries around nothing, whose output is local."""
         if self._graph.local_map is not None:
             raise error_here(f"inside a local_map tensors are plain, and have no {method}()")
-        path = f"{method}({layouts.spell(wanted)})"
-        rule = Rule(path, {}, Settings(), Settings(Setting(wanted=wanted, local=True)))
+        declared = self._trace.layout_for(tensor, gradient, "the gradient") if gradient else None
+        path = f"{method}({commas(map(layouts.spell, filter(None, (wanted, declared))))})"
+        setting = Setting(wanted=wanted, local=True, gradient=declared)
+        rule = Rule(path, {}, Settings(), Settings(setting))
         rule = next((known for at, known in self._sides if at == path), rule)
         result: torch.Tensor = self.call(path, [rule], lambda x: x, [tensor], {})
         return result

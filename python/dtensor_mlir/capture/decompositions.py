@@ -17,6 +17,8 @@ _BEYOND_CORE = (
     *("replication_pad2d", "upsample_nearest1d", "upsample_nearest2d", "upsample_bilinear2d"),
     *("upsample_bicubic2d", "_upsample_nearest_exact2d", "im2col", "pixel_shuffle"),
     *("pixel_unshuffle", "nll_loss_forward", "nll_loss2d_forward", "log_sigmoid_forward"),
+    *("native_layer_norm_backward", "native_group_norm_backward", "native_batch_norm_backward"),
+    *("_fused_rms_norm_backward", "embedding_dense_backward"),
 )
 
 

@@ -36,6 +36,8 @@ class Dispatcher(torch_internals.TorchDispatchMode):
 
     def alias(self, tensor: Traced, value: Lowered) -> Traced:
         """A view of `tensor`, to autograd too, that is known to hold `value`."""
+        # Autograd replays a view whose base was written when it is next asked for its history.
+        _ = tensor.grad_fn
         self._alias = View(tensor.cell, value)
         try:
             with torch.enable_grad():

@@ -13,12 +13,17 @@ from ..ir.graph import LocalMap
 from ..layouts import Layout, Placements
 from ..lowering.registry import Lowered
 from .cells import Root, from_parts, parts
+from .gradients import without_derivative
 from .tensors import Geometry, NeedsValues, Traced
 from .trace import Trace
 
 Specs = Sequence[Placements | None]
 # What the body returned, with each tensor in it, then the pieces that it wrote, by position.
 _Outcome = tuple[Any, list[tuple[Geometry, Lowered]], dict[int, Lowered]]
+
+
+def _no_derivative() -> str:
+    return f"{user_source()}: gradients cannot pass through a local_map"
 
 
 def _leaves(value: Any) -> list[Any]:
@@ -90,7 +95,7 @@ def _run_body(
     ]
     pieces = [Traced(trace, t, Root(trace.graph, v)) for t, v in zip(types, values, strict=True)]
     pieces = [
-        torch_internals.depending(piece, on) for piece, on in zip(pieces, inputs, strict=True)
+        without_derivative(_no_derivative(), *pair) for pair in zip(pieces, inputs, strict=True)
     ]
     try:
         return _traced_body(trace, body, pieces)
@@ -156,10 +161,12 @@ def trace_local_map(
     joined = [from_parts([next(flat) for _ in parts(value)]) for value, _, _ in results]
     for index, value in zip(written, joined[len(outputs) :], strict=True):
         inputs[index].cell.write(value)
+        # Autograd does not see this write.
+        trace.no_backward = _no_derivative()
     tensors = []
     for (piece, _), value, (_, shape, layout) in zip(outputs, joined, results, strict=False):
         whole = Traced(trace, Geometry.dense(shape, piece.dtype), Root(graph, value))
-        tensors.append(torch_internals.depending(whole, *inputs, *leaves))
+        tensors.append(without_derivative(_no_derivative(), whole, *inputs, *leaves))
         tensors[-1].known_layout, tensors[-1].is_requested = layout, True
     return trees.replace(returned, iter(tensors))
 

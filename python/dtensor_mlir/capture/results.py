@@ -1,14 +1,17 @@
 """The end of a trace: the graph's results and text, and how a call's tensors relate to them."""
 
 import gc
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
 
 from .. import trees
 from ..errors import Error
 from ..ir.graph import TensorType, Value
 from ..ir.types import quote
+from . import gradients
 from .arguments import Argument, Input, Slot
 from .calls import named_outputs
 from .fallbacks import Fallback
@@ -19,6 +22,10 @@ if TYPE_CHECKING:
     from .trace import Trace
 
 
+# Arguments or results, each with its attributes.
+Entries = Sequence[tuple[Value, list[str]]]
+
+
 class Result(NamedTuple):
     type: TensorType
     requires_grad: bool = False
@@ -26,11 +33,22 @@ class Result(NamedTuple):
     writes: int | None = None
 
 
-@dataclass
-class Capture:
+class Code(NamedTuple):
     text: str
     # The text that all ranks must agree on.
     outline: str
+
+
+class Derivative(NamedTuple):
+    # The joint graph, given the results for which no gradient arrives.
+    render: Callable[[Collection[int]], Code]
+    # The arguments that have gradients.
+    arguments: list[int]
+
+
+@dataclass
+class Capture:
+    code: Code
     arguments: list[Argument]
     results: list[Result]
     # Builds the returned value and then what goes in each of `assigned`, from `leaves`.
@@ -39,6 +57,9 @@ class Capture:
     assigned: list[Slot]
     fallbacks: list[Fallback]
     snapshots: list[tuple[Table, Table]]
+    # The same call with its backward, which then has a `derivative`, or why there is none.
+    joint: "Capture | str" = "grad mode was off"
+    derivative: Derivative | None = None
 
 
 def _plan(trace: "Trace", arguments: Sequence[Argument]) -> list[str]:
@@ -52,15 +73,18 @@ def _plan(trace: "Trace", arguments: Sequence[Argument]) -> list[str]:
 def finish(trace: "Trace", returned: Any, inputs: Sequence[Traced]) -> Capture:
     values: list[tuple[Value, list[str]]] = []
     results: list[Result] = []
+    differentiable: dict[int, torch.Tensor] = {}
 
-    def add(name: str, tensor: Traced, writes: int | None = None) -> None:
+    def add(name: str, given: torch.Tensor, writes: int | None = None) -> None:
+        tensor = trace.traced(given)
         attributes = [f"dtensor.name = {quote(name)}"]
         attributes += [f"dtensor.writes = {writes}"] * (writes is not None)
         if tensor.is_requested and tensor.known_layout:
             attributes.append(f"dtensor.layout = {trace.graph.layout(tensor.known_layout)}")
         values.append((trace.pack(tensor.cell.read()), attributes))
-        differentiable = tensor.requires_grad and (writes is None or not tensor.is_leaf)
-        results.append(Result(Geometry.of(tensor).type, differentiable, writes))
+        if given.requires_grad and (writes is None or not given.is_leaf):
+            differentiable[len(results)] = given
+        results.append(Result(Geometry.of(tensor).type, len(results) in differentiable, writes))
 
     assigned = trace.state.assigned()
     named = named_outputs(returned)
@@ -71,7 +95,7 @@ def finish(trace: "Trace", returned: Any, inputs: Sequence[Traced]) -> Capture:
     for name, tensor in named:
         if id(tensor) not in places:
             places[id(tensor)] = len(results)
-            add(name, trace.traced(tensor))
+            add(name, tensor)
     # The compiler would remove an op whose results nothing reads.
     for name, outcome in trace.effects:
         add(name, outcome)
@@ -89,10 +113,14 @@ def finish(trace: "Trace", returned: Any, inputs: Sequence[Traced]) -> Capture:
 
     graph, plan = trace.graph, _plan(trace, arguments)
     attributes = trace.options.function_attributes(graph.mesh)
-    signature = [(argument.value, argument.attributes(graph)) for argument in arguments]
-    return Capture(
-        graph.text(plan, attributes, signature, values),
-        graph.text(plan, attributes, signature, values, bodies=False),
+
+    def render(arguments: list[Argument], tangents: Entries, returned: Entries) -> Code:
+        signature = [*((a.value, a.attributes(graph)) for a in arguments), *tangents]
+        parts = plan, attributes, signature, [*values, *returned]
+        return Code(graph.text(*parts), graph.text(*parts, bodies=False))
+
+    capture = Capture(
+        render(arguments, [], []),
         arguments,
         results,
         trees.template([returned, *(value for _, _, value in assigned)]),
@@ -101,13 +129,43 @@ def finish(trace: "Trace", returned: Any, inputs: Sequence[Traced]) -> Capture:
         trace.fallbacks,
         trace.state.snapshots,
     )
+    if differentiable and torch.is_grad_enabled() and not trace.exported:
+        try:
+            capture.joint = _with_backward(trace, capture, differentiable, render)
+        except Exception as error:  # The forward works all the same.
+            capture.joint = str(error) or repr(error)
+    return capture
 
 
-def refuse_escapes(trace: "Trace") -> None:
+def _with_backward(
+    trace: "Trace",
+    forward: Capture,
+    outputs: dict[int, torch.Tensor],
+    render: Callable[[list[Argument], Entries, Entries], Code],
+) -> Capture:
+    values, found = gradients.differentiate(trace, list(outputs.values()))
+    tangents = list(zip(outputs, values, strict=True))
+    read = [argument for argument in trace.arguments if argument.cell.was_read]
+    arguments = list(dict.fromkeys([*forward.arguments, *read, *found]))
+    indices = list(map(arguments.index, found))
+    returned = [(found[arguments[i]], [f"dtensor.gradient_of = {i}"]) for i in indices]
+
+    def joint(absent: Collection[int]) -> Code:
+        marks = {index: ["dtensor.absent"] for index in absent}
+        entries = [(v, [f"dtensor.tangent_of = {i}", *marks.get(i, ())]) for i, v in tangents]
+        return render(arguments, entries, returned)
+
+    derivative = Derivative(joint, indices)
+    return replace(forward, code=joint(()), arguments=arguments, derivative=derivative)
+
+
+def refuse_escapes(trace: "Trace", capture: Capture) -> None:
     """Any traced tensor that is still alive is held by state that a call would not update."""
     if trace.alive:
         gc.collect()
-    if not (escaped := list(trace.alive.values())):
+    if any(tensor.in_backward for tensor in trace.alive.values()):
+        capture.joint = "a hook or a Function keeps a gradient, which would happen only once"
+    if not (escaped := [tensor for tensor in trace.alive.values() if not tensor.in_backward]):
         return
     names = {id(tensor): repr(name) for name, tensor in trace.state.holders()}
     tensor = next((each for each in escaped if id(each) in names), escaped[-1])

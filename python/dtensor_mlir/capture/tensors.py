@@ -72,6 +72,7 @@ class Traced(torch.Tensor):
     known_layout: Layout | None = None
     # Whether the code itself asked for that layout, which a result then keeps to the letter.
     is_requested = False
+    in_backward = False
 
     __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
 
@@ -79,6 +80,7 @@ class Traced(torch.Tensor):
     def __new__(cls: Any, trace: "Trace", geometry: Geometry, cell: Cell) -> "Traced":
         self: Traced = torch_internals.make_wrapper(cls, *geometry)
         self.owner, self.cell, self.source = trace, cell, trace.graph.source
+        self.in_backward = trace.in_backward
         trace.alive[id(self)] = self
         return self
 
@@ -138,8 +140,9 @@ class Traced(torch.Tensor):
         converted = self.to(options.get("forward_dtype") or self.dtype)
         return self.owner.redistribute(converted, placements, device_mesh)
 
-    def full_tensor(self, **_: Any) -> torch.Tensor:
-        return self.owner.calls.unwrap(self, "full_tensor", self.owner.mesh.replicated())
+    def full_tensor(self, *, grad_placements: Placements | None = None) -> torch.Tensor:
+        whole = self.owner.mesh.replicated()
+        return self.owner.calls.unwrap(self, "full_tensor", whole, grad_placements)
 
-    def to_local(self, **_: Any) -> torch.Tensor:
-        return self.owner.calls.unwrap(self, "to_local", self._layout())
+    def to_local(self, *, grad_placements: Placements | None = None) -> torch.Tensor:
+        return self.owner.calls.unwrap(self, "to_local", self._layout(), grad_placements)

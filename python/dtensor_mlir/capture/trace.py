@@ -23,11 +23,12 @@ from ..lowering.registry import Complex, Lowered, aten
 from ..options import Options
 from ..pieces import known_piece
 from ..plans import Rule
-from . import global_view, results
+from . import derivatives, global_view, gradients, results
 from .arguments import Argument, Captured, Distribution, Input, Origin, Seed, Slot
 from .calls import Calls, Parameters
 from .cells import Root, from_parts, parts
 from .dispatch import Dispatcher
+from .draws import Draws
 from .fallbacks import Fallback
 from .results import Capture
 from .state import State
@@ -102,7 +103,12 @@ class Trace:
         self._claims: dict[int, tuple[Layout, str]] = {}
         self._inputs: dict[int, Argument] = {}
         self._seeds: dict[torch.Generator | None, Argument] = {}
-        self._random_ops = 0
+        self.draws = Draws()
+        # What autograd takes each differentiable argument to be.
+        self.leaves: dict[Argument, Traced] = {}
+        self.in_backward = False
+        # Why the code has no backward, if the forward shows that already.
+        self.no_backward = ""
 
     def is_current(self) -> bool:
         return current() is self
@@ -164,10 +170,9 @@ class Trace:
             with self.paused():
                 argument = self._declare(name, origin, given or self._distribution(tensor, name))
                 traced = Traced(self, argument.distribution.geometry, argument.cell)
-                traced.requires_grad_(tensor.requires_grad and tensor.is_leaf)
-                if tensor.requires_grad and not tensor.is_leaf:
-                    with torch.enable_grad():
-                        traced = torch_internals.depending(traced, tensor)
+                if tensor.requires_grad:
+                    self.leaves[argument], traced.requires_grad = traced, True
+                    traced = traced if tensor.is_leaf else gradients.non_leaf(traced)
                 traced.known_layout = argument.distribution.layout
                 if isinstance(tensor, nn.Parameter):
                     torch_internals.mark_as_parameter(traced)
@@ -176,6 +181,16 @@ class Trace:
             self._known[key], self.stand_ins[argument] = (tensor, argument), traced
         _, argument = self._known[key]
         return self.stand_ins[argument], argument
+
+    def reachable(self) -> list[tuple[Argument, torch.Tensor]]:
+        """The real tensors that the code may have used without their stand-ins."""
+        return [(a, tensor) for (_, is_input), (tensor, a) in self._known.items() if not is_input]
+
+    def tangent(self, result: torch.Tensor) -> tuple[Value, Traced]:
+        """A new argument for the gradient that arrives for `result`."""
+        geometry = Geometry.dense(result.shape, result.dtype)
+        value = self.graph.value(*_in_memory(*geometry.type))
+        return value, Traced(self, geometry, Root(self.graph, self._unpack(value, result.dtype)))
 
     def traced(self, tensor: torch.Tensor) -> Traced:
         if not isinstance(tensor, Traced):
@@ -205,8 +220,7 @@ class Trace:
         if generator not in self._seeds:
             scalar = Distribution(Geometry.dense((), torch.int64), self.mesh.replicated())
             self._seeds[generator] = self._declare("seed", Seed(generator), scalar)
-        self._random_ops += 1
-        return parts(self._seeds[generator].cell.read())[0], self._random_ops
+        return parts(self._seeds[generator].cell.read())[0], self.draws.next()
 
     def fall_back(
         self, name: str, run: Callable[..., Any], operands: list[Lowered], types: list[TensorType]
@@ -292,9 +306,11 @@ class Trace:
         `pieces` gives the inputs that an earlier attempt found to be part of a larger tensor.
         """
         outer, _thread.trace, finished = current(), self, False
+        whole = {op: functools.partial(derivatives.call_whole, self, op) for op in registry.WHOLE}
         try:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(torch_internals.tracing(self.dispatcher, registry.WHOLE))
+                stack.enter_context(torch_internals.tracing(self.dispatcher, whole))
+                stack.enter_context(self.draws.following_rng_state())
                 stack.enter_context(global_view.enforced(self))
                 stack.enter_context(nn.modules.module.register_module_forward_pre_hook(self._adopt))
                 capture = self._run(function, args, kwargs, module, pieces)
@@ -303,8 +319,9 @@ class Trace:
             _thread.trace = outer
             self.state.restore(everything=not finished)
             self.stand_ins.clear()
+            self.leaves.clear()
             self.effects.clear()
-        results.refuse_escapes(self)
+        results.refuse_escapes(self, capture)
         return capture
 
     def _adopt(self, module: nn.Module, _: Any) -> None:
@@ -345,6 +362,8 @@ class Trace:
                 f"{source}: the compiled code changes a list or dict that it was given, "
                 "which would happen only once; return the new values"
             )
+        if any(leaf.grad is not None for leaf in self.leaves.values()):
+            raise Error(f"{source}: compiled code cannot set a .grad; call backward() outside it")
         self.graph.source = source
         return results.finish(self, returned, inputs)
 

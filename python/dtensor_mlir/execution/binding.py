@@ -3,8 +3,8 @@
 import ctypes
 import operator
 import struct
-from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -13,27 +13,22 @@ from .. import layouts, torch_internals
 from ..capture.arguments import Argument, Captured, Input, Seed, Slot
 from ..capture.results import Capture, Result
 from ..errors import Error
-from ..layouts import Place, Shape
+from ..ir.graph import TensorType
+from ..layouts import Shape
 from ..pieces import Piece, remember_piece
 from . import tensors
+from .backward import Backward, CompiledCall, NoBackward, Overwrite, layout_in
 from .guards import StateGuard
 from .program import Program
 from .world import World
 
-
-class _NoBackward(torch.autograd.Function):
-    """Keeps results in the autograd graph, so that no gradient is silently lost."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: torch.Tensor, results: list[torch.Tensor]) -> Any:
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> NoReturn:
-        raise Error("backward through compiled code is not supported yet; it runs forward only")
-
-
 _ANCHOR = torch.zeros((), requires_grad=True)
+# By their names in a manifest. A saved value is only kept, so signs do not matter.
+_DTYPES = {
+    **{"bool": torch.bool, "i8": torch.int8, "i16": torch.int16, "i32": torch.int32},
+    **{"i64": torch.int64, "f16": torch.float16, "bf16": torch.bfloat16},
+    **{"f32": torch.float32, "f64": torch.float64},
+}
 
 
 class _Output(NamedTuple):
@@ -45,7 +40,7 @@ class _Output(NamedTuple):
     @staticmethod
     def of(result: Result, record: dict[str, Any], world: World) -> "_Output":
         whole, dtype = result.type
-        layout = tuple(Place(**place) for place in record["placements"]) or world.mesh.replicated()
+        layout = layout_in(record, world)
         output = _Output(layouts.piece_shape(whole, layout, world.mesh, world.coordinates), dtype)
         if result.writes is not None or world.device_mesh is None:
             return output
@@ -56,6 +51,11 @@ class _Output(NamedTuple):
         if layouts.is_replicated(layout):
             return output
         return output._replace(piece=Piece(world.device_mesh, layout, whole))
+
+    @staticmethod
+    def saved(record: dict[str, Any], world: World) -> "_Output":
+        result = Result(TensorType(tuple(record["shape"]), _DTYPES[record["dtype"]]))
+        return _Output(*_Output.of(result, {**record, "distributed": False}, world)[:2])
 
     def wrap(self, data: torch.Tensor) -> torch.Tensor:
         if self.piece is not None:
@@ -94,18 +94,33 @@ def check_arguments(
 
 
 class Binding:
-    def __init__(self, capture: Capture, program: Program, world: World, strict: bool) -> None:
+    """`compiled` is given the manifest of each backward program."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        program: Program,
+        world: World,
+        strict: bool,
+        compiled: Callable[[dict[str, Any]], None],
+    ) -> None:
         self._program, self._world = program, world
         self._arguments = arguments = capture.arguments
         self._rebuild, self._leaves = capture.rebuild, capture.leaves
         self._assigned = capture.assigned
-        records = zip(capture.results, program.manifest["results"], strict=True)
-        self._outputs = [_Output.of(result, record, world) for result, record in records]
+        records, count = program.manifest["results"], len(capture.results)
+        pairs = zip(capture.results, records[:count], strict=True)
+        self._outputs = [_Output.of(result, record, world) for result, record in pairs]
+        self._outputs += [_Output.saved(record, world) for record in records[count:]]
+        self._first_saved = count
+        self._backward = (
+            Backward(capture, world, compiled) if capture.derivative else str(capture.joint)
+        )
         results = list(enumerate(capture.results))
         self._differentiable = [index for index, result in results if result.requires_grad]
         self._writes = [(i, arguments[r.writes]) for i, r in results if r.writes is not None]
         self._checked = [argument for argument in arguments if not argument.paths] if strict else []
-        self._buffers = (ctypes.c_void_p * (len(arguments) + len(results)))()
+        self._buffers = (ctypes.c_void_p * (len(arguments) + len(records)))()
 
         self._guard = StateGuard(capture.snapshots)
         self._seeds = [(i, a.origin) for i, a in enumerate(arguments) if isinstance(a.origin, Seed)]
@@ -143,13 +158,13 @@ class Binding:
             self._buffers[index] = each.data_ptr()
         return data
 
-    def _draw_seeds(self) -> list[ctypes.c_int64]:
+    def _draw_seeds(self) -> dict[int, ctypes.c_int64]:
         """Every rank advances its generator, and all use the first rank's number."""
-        seeds = []
+        seeds = {}
         for index, (generator,) in self._seeds:
             drawn = struct.pack("q", int(torch.randint(2**62, (), generator=generator)))
-            seeds.append(ctypes.c_int64.from_buffer_copy(self._world.gather_bytes(drawn)))
-            self._buffers[index] = ctypes.addressof(seeds[-1])
+            seeds[index] = ctypes.c_int64.from_buffer_copy(self._world.gather_bytes(drawn))
+            self._buffers[index] = ctypes.addressof(seeds[index])
         return seeds
 
     def _refuse_overlaps(self, inputs: Sequence[torch.Tensor]) -> None:
@@ -178,25 +193,56 @@ class Binding:
                 # If these are copies, they differ from what the next call finds, which binds again.
                 self._locals = self._bind(self._kept, inputs)
                 self._addresses = [local.data_ptr() for local in self._locals]
-            held = self._bind(self._fresh, inputs), self._draw_seeds()
+            held, seeds = self._bind(self._fresh, inputs), self._draw_seeds()
             data = [torch.empty(out.shape, dtype=out.dtype, device="cpu") for out in self._outputs]
             self._buffers[len(self._arguments) :] = [each.data_ptr() for each in data]
             self._program.run(self._buffers)
             del held
-        return self._deliver(data, inputs)
-
-    def _deliver(self, data: list[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Any:
         results = list(map(_Output.wrap, self._outputs, data))
-        if self._differentiable:
-            marked = _NoBackward.apply(_ANCHOR, [results[i] for i in self._differentiable])
-            for index, result in zip(self._differentiable, marked, strict=True):
-                results[index] = result
+        for index, argument in self._writes:
+            if index in self._differentiable and isinstance(
+                old := _find(argument, inputs), DTensor
+            ):
+                results[index] = torch_internals.make_dtensor(
+                    data[index], torch_internals.spec_of(old)
+                )
+        if self._differentiable and torch.is_grad_enabled():
+            self._record(results, inputs, seeds)
+        return self._deliver(results, inputs)
+
+    def _record(
+        self,
+        results: list[torch.Tensor],
+        inputs: Sequence[torch.Tensor],
+        seeds: dict[int, ctypes.c_int64],
+    ) -> None:
+        """Gives the differentiable results their node in autograd's graph."""
+        found = [
+            torch.tensor(seeds[index].value, device="cpu")
+            if index in seeds
+            else _find(argument, inputs)
+            for index, argument in enumerate(self._arguments)
+        ]
+        backward, outputs = self._backward, [results[index] for index in self._differentiable]
+        if isinstance(backward, str):
+            marked = NoBackward.apply(backward, outputs, _ANCHOR, *found)
+        else:
+            kept = [*(found[index] for index in backward.primals), *results[self._first_saved :]]
+            arguments = (found[index] for index in backward.differentiated)
+            marked = CompiledCall.apply(backward, outputs, kept, *arguments)
+        for index, result in zip(self._differentiable, marked, strict=True):
+            results[index] = result
+
+    def _deliver(self, results: list[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Any:
         for index, argument in self._writes:
             target, result = _find(argument, inputs), results[index]
-            if result.requires_grad and not isinstance(target, DTensor):
-                target.copy_(result)
+            if not result.requires_grad:
+                torch_internals.local_of(target).detach().copy_(torch_internals.local_of(result))
+                torch.autograd.graph.increment_version(target)
+            elif isinstance(target, DTensor):
+                Overwrite.apply(target, result)
             else:
-                torch_internals.local_of(target).detach().copy_(result.detach())
+                target.copy_(result)
         leaves = (
             inputs[at.position] if isinstance(at, Input) else results[at] for at in self._leaves
         )

@@ -1,5 +1,6 @@
 """A function that is compiled anew for each kind of call that it gets."""
 
+import functools
 import struct
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -38,6 +39,22 @@ def _modes() -> Hashable:
 def _warn(message: str, source: str) -> None:
     file, line, _ = source.rsplit(":", 2) if source else user_source()
     warnings.warn_explicit(message, PlanWarning, file, int(line))
+
+
+def _load(capture: Capture, world: World) -> tuple[Capture, Program]:
+    """The forward of the joint graph if all ranks have one that compiles, or else the plain one."""
+    joint = capture.joint
+    reasons = world.gather(joint if isinstance(joint, str) else "", "the end of differentiating")
+    if isinstance(joint, str) or any(reasons):
+        capture.joint = next(filter(None, reasons))
+    else:
+        try:
+            with world.together():
+                program = Program(joint.code, joint.fallbacks, world)
+            return joint, program
+        except Error as error:
+            capture.joint = str(error)
+    return capture, Program(capture.code, capture.fallbacks, world)
 
 
 class Compiled:
@@ -92,6 +109,14 @@ class Compiled:
             _warn(warning["message"], warning["source"])
         return binding(inputs)
 
+    def _add_backward(self, forward: dict[str, Any], backward: dict[str, Any]) -> None:
+        new = [warning for warning in backward["warnings"] if warning not in forward["warnings"]]
+        both = {key: forward[key] + backward[key] for key in ("collectives", "fallbacks")}
+        both["warnings"] = forward["warnings"] + new
+        self.report = Report.of(both, self.report.compilations if self.report else 1)
+        for warning in new:
+            _warn(warning["message"], warning["source"])
+
     def _compile(
         self, args: Sequence[Any], kwargs: dict[str, Any], inputs: Sequence[torch.Tensor]
     ) -> tuple[Binding, dict[str, Any]]:
@@ -106,9 +131,11 @@ class Compiled:
             try:
                 with world.together():
                     capture = self._trace(world, args, kwargs, inputs)
-                    program = Program(capture, world)
+                    capture, program = _load(capture, world)
                     check_arguments(capture.arguments, inputs, world)
-                    return Binding(capture, program, world, self._options.strict), program.manifest
+                    add = functools.partial(self._add_backward, program.manifest)
+                    binding = Binding(capture, program, world, self._options.strict, add)
+                    return binding, program.manifest
             except FoundMesh as found:
                 mesh = found.mesh
 

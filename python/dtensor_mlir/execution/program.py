@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from ..capture.fallbacks import Fallback
-from ..capture.results import Capture
+from ..capture.results import Code
 from ..errors import Error
 from ..ir.graph import TensorType
 from . import native
@@ -27,12 +27,13 @@ from .world import World
 
 # Code is traced again for changes that often leave its graph as it was.
 @functools.lru_cache(maxsize=16)
-def _compile(tool: Path, text: str) -> bytes:
+def _compile(tool: Path, text: str, entry: str) -> bytes:
     with tempfile.TemporaryDirectory(prefix="dtensor-mlir-") as folder:
         graph, output = Path(folder, "graph.mlir"), Path(folder, "program.so")
         graph.write_text(text)
         try:
-            run = subprocess.run([tool, graph, "-o", output], capture_output=True, check=False)
+            command: list[str | Path] = [tool, graph, f"--entry={entry}", "-o", output]
+            run = subprocess.run(command, capture_output=True, check=False)
         except OSError as error:
             raise Error(f"cannot run {tool}: {error}") from None
         if run.returncode:
@@ -62,13 +63,13 @@ def _require_one_graph(outline: str, world: World) -> None:
     raise Error("the ranks compile different graphs:\n" + "\n".join(shown))
 
 
-def _binary(capture: Capture, world: World) -> bytes:
+def _binary(code: Code, world: World, entry: str) -> bytes:
     """Ranks whose graphs are equal, as they are without a local_map, share one compilation."""
-    _require_one_graph(_without_positions(capture.outline), world)
-    digests = world.gather(_digest(_without_positions(capture.text)), "choosing who compiles")
+    _require_one_graph(_without_positions(code.outline), world)
+    digests = world.gather(_digest(_without_positions(code.text)), "choosing who compiles")
     first = digests.index(digests[world.rank])
     tool = native.find("bin/dtensor-compile")
-    binary = _compile(tool, capture.text) if first == world.rank else b""
+    binary = _compile(tool, code.text, entry) if first == world.rank else b""
     binaries: list[bytes] = world.gather(binary, "the end of compiling")
     return binaries[first]
 
@@ -101,10 +102,12 @@ def _release(program: ctypes.c_void_p, instance: ctypes.c_void_p) -> None:
 class Program:
     """All ranks make it at once, inside `world.together()`."""
 
-    def __init__(self, capture: Capture, world: World) -> None:
+    def __init__(
+        self, code: Code, fallbacks: Sequence[Fallback], world: World, entry: str = "forward"
+    ) -> None:
         runtime = native.runtime()
         program, self._instance = ctypes.c_void_p(), ctypes.c_void_p()
-        binary = _binary(capture, world)
+        binary = _binary(code, world, entry)
         with tempfile.NamedTemporaryFile(prefix="dtensor-mlir-", suffix=".so") as file:
             file.write(binary)
             file.flush()
@@ -114,7 +117,6 @@ class Program:
         world.gather(None, "the end of loading")
         native.check(runtime.dtensorInstanceCreate(program, world.handle, self._instance))
 
-        fallbacks = capture.fallbacks
         failures: list[tuple[Fallback, BaseException]] = []
 
         def handle(_: int, index: int, buffers: Any, count: int) -> int:

@@ -34,13 +34,19 @@ def batch_labels(count: int) -> list[int]:
     return list(range(-count, 0))
 
 
+def matmul_labels(left: int, right: int) -> tuple[Labels, Labels, Labels]:
+    """Those of two operands with these ranks, and of their product."""
+    rows, columns = ["m"] * (left > 1), ["n"] * (right > 1)
+    xs: Labels = [*batch_labels(left - 2), *rows, "k"]
+    ys: Labels = [*batch_labels(right - 2), "k", *columns]
+    return xs, ys, [*batch_labels(max(left, right) - 2), *rows, *columns]
+
+
 def _matmul(b: Builder, x: Value, y: Value) -> Value:
     if x.dtype != y.dtype:
         raise RuntimeError(f"a matrix product needs one dtype, not {x.dtype} and {y.dtype}")
-    rows, columns = ["m"] * (x.rank > 1), ["n"] * (y.rank > 1)
-    xs: Labels = [*batch_labels(x.rank - 2), *rows, "k"]
-    ys: Labels = [*batch_labels(y.rank - 2), "k", *columns]
-    return contract(b, x, xs, y, ys, [*batch_labels(max(x.rank, y.rank) - 2), *rows, *columns])
+    xs, ys, result = matmul_labels(x.rank, y.rank)
+    return contract(b, x, xs, y, ys, result)
 
 
 @lowers(aten.matmul.default, whole=True)
@@ -81,16 +87,20 @@ def _labels(term: str, rank: int) -> list[str | int]:
     return [*before, *batch_labels(rank - len(before) - len(after) if dots else 0), *after]
 
 
+def einsum_labels(equation: str, ranks: Sequence[int], rank: int) -> tuple[list[Labels], Labels]:
+    """Those of operands with `ranks`, and of a result with `rank`."""
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    if not arrow:
+        right = "..." + "".join(sorted(c for c in string.ascii_letters if left.count(c) == 1))
+    return list(map(_labels, left.split(","), ranks)), _labels(right, rank)
+
+
 @lowers(aten.einsum.default, whole=True)
 def einsum(b: Context, equation: str, operands: Sequence[Value], path: object = None) -> Value:
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    terms = [_labels(term, x.rank) for term, x in zip(left.split(","), operands, strict=True)]
+    terms, wanted = einsum_labels(equation, [x.rank for x in operands], len(b.shape))
     repeats = any(len(set(term)) < len(term) for term in terms)
     if len(operands) < 2 or repeats or any(x.dtype != b.dtype for x in operands):
         raise Unsupported
-    if not arrow:
-        right = "..." + "".join(sorted(c for c in string.ascii_letters if left.count(c) == 1))
-    wanted = _labels(right, len(b.shape))
     x, xs = operands[0], terms[0]
     for i in range(1, len(operands)):
         later = {label for term in (wanted, *terms[i + 1 :]) for label in term}
