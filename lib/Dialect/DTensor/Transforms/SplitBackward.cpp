@@ -49,43 +49,50 @@ static bool isZeroFill(Value value) {
                   matchPattern(fill.value(), m_Zero()));
 }
 
-/// Whether `op` is linear in operands that are `absent` or filled with zero.
+/// Whether `op`, which no tangent that arrived feeds, gives no gradient. A
+/// backward is linear in its tangents, even through ops that do not show it.
 static bool givesAbsent(Operation *op, const DenseSet<Value> &absent) {
-  auto isAbsent = [&](Value value) { return absent.contains(value); };
+  // A piece cannot be filled with zeros, so it is absent only with its whole.
+  if (isa<ToLocalOp>(op))
+    return false;
+  auto isAbsent = [&](Value value) {
+    auto piece = value.getDefiningOp<ToLocalOp>();
+    return absent.contains(piece ? piece->getOperand(0) : value);
+  };
   if (llvm::none_of(getInputs(op), isAbsent))
     return false;
-  if (isa<RedistributeOp>(op))
-    return true;
   std::optional<ShardingRule> rule = getShardingRule(op);
   if (!rule || !rule->isLinear)
-    return false;
+    return true;
 
-  llvm::SmallBitVector zeros(rule->operands.size()), inits = zeros;
+  // A custom derivative may add a term that no tangent scales.
+  llvm::SmallBitVector read(rule->operands.size()), zeros = read;
   for (auto [index, operand] : llvm::enumerate(rule->operands)) {
     Value value = operand.use->get();
+    read[index] = operand.isRead;
     zeros[index] = operand.isRead && (isAbsent(value) || isZeroFill(value));
-    inits[index] = operand.isRead && operand.tiedResult;
   }
-  if (inits.test(zeros))
-    return false;
-  // A sum needs all its operands to be zero, and a product just one.
-  return rule->isLinear(Reduction::Sum, zeros) ||
-         llvm::any_of(zeros.set_bits(), [&](unsigned index) {
-           return rule->isLinear(Reduction::Sum,
-                                 llvm::SmallBitVector(inits).set(index));
-         });
+  return zeros == read || !rule->isLinear(Reduction::Sum, read);
 }
 
 /// Drops the absent tangents, all that they alone feed, and unused arguments.
 static LogicalResult dropAbsentTangents(func::FuncOp backward) {
   Block &body = backward.front();
-  DenseSet<Value> absent;
-  for (BlockArgument argument : body.getArguments())
-    if (backward.getArgAttr(argument.getArgNumber(), attr_names::absent))
+  DenseSet<Value> absent, arrived;
+  for (BlockArgument argument : body.getArguments()) {
+    unsigned index = argument.getArgNumber();
+    if (backward.getArgAttr(index, attr_names::absent))
       absent.insert(argument);
-  for (Operation &op : body.without_terminator())
-    if (givesAbsent(&op, absent))
+    else if (backward.getArgAttr(index, attr_names::tangentOf))
+      arrived.insert(argument);
+  }
+  for (Operation &op : body.without_terminator()) {
+    if (llvm::any_of(getInputs(&op),
+                     [&](Value input) { return arrived.contains(input); }))
+      arrived.insert_range(op.getResults());
+    else if (givesAbsent(&op, absent))
       absent.insert_range(op.getResults());
+  }
 
   Operation *terminator = body.getTerminator();
   BitVector zeroResults;
