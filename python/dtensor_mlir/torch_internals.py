@@ -165,7 +165,7 @@ def has_hooks(tensor: torch.Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def _without_saved_tensor_hooks() -> Iterator[None]:
+def without_saved_tensor_hooks() -> Iterator[None]:
     autograd: Any = torch._C._autograd
     with contextlib.ExitStack() as stack:
         while hooks := autograd._top_saved_tensors_default_hooks(True):
@@ -216,7 +216,7 @@ def tracing(
         for op, kernel in whole.items():
             stack.enter_context(_with_autograd_kernel(op, kernel))
         # A checkpoint around the call is to see what the program saves, not what tracing does.
-        stack.enter_context(_without_saved_tensor_hooks())
+        stack.enter_context(without_saved_tensor_hooks())
         # Libraries avoid control flow on values when this is set.
         stack.enter_context(patched(torch.compiler, "_is_compiling_flag", True))
         # The fast path of torch.nn's transformer layers is one opaque op that calls no module.

@@ -12,6 +12,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dtensor_mlir as dtm
+from dtensor_mlir import trees
+from operator_cases import FAMILIES
 from ranks import mesh_of, on
 from spreading import assert_matches, piece, spread
 
@@ -126,6 +128,27 @@ def test_an_unused_result_costs_nothing_and_gives_no_gradient():
 
 
 @on("two_ranks")
+def test_an_unused_result_adds_nothing_even_where_its_derivative_is_infinite():
+    class Pushes(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, pushed):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient, torch.ones_like(gradient)
+
+    def function(x, kernel, pushed):
+        root = dtm.local_map(torch.sqrt, [Shard(0)], ([Shard(0)],))
+        unused = x.sqrt().double(), F.conv1d(x[None], kernel), root(x), pushed.sin()
+        return Pushes.apply(x * 2, pushed), unused
+
+    leaves = [torch.zeros(shape, requires_grad=True) for shape in (4, (1, 1, 2), 4)]
+    dtm.compile(function, mesh=mesh_of(tp=2))(*leaves)[0].sum().backward()
+    assert_close([leaf.grad for leaf in leaves], [torch.full((4,), 2.0), None, torch.ones(4)])
+
+
+@on("two_ranks")
 def test_a_tied_head_gets_both_gradients():
     net = nn.Sequential(nn.Embedding(7, 4, padding_idx=1), nn.Linear(4, 7, bias=False))
     net[1].weight = net[0].weight
@@ -194,6 +217,33 @@ def test_writes_to_arguments_are_differentiated():
         x = leaf.requires_grad_() * 2
         (dtm.compile(scale)(x, factor) + x).sum().backward()
         assert_matches(leaf.grad, whole.grad)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+@on("two_ranks")
+def test_gradients_pass_through_a_local_map(checkpointed):
+    def body(x, weight):
+        y = F.linear(x, weight).tanh()
+        return y, y.sum(0), weight.exp(), y.argmax(1), x * 2
+
+    rows, whole = [Shard(0)], [Replicate()]
+    mapped = dtm.local_map(body, (rows, [Partial()], whole, rows, rows), (rows, whole))
+
+    def forward(function):
+        def run(m, x):
+            y, total, powers, *_ = function(m.first(x).sin(), m.weight)
+            return (y * total + powers.sum()).cos()
+
+        def call(m, x):
+            return checkpoint(run, m, x, use_reentrant=False) if checkpointed else run(m, x)
+
+        return call
+
+    reference = Net(forward(body), first=nn.Linear(4, 4), weight=nn.Parameter(torch.randn(5, 4)))
+    model, _ = planned(reference, dtm.NoParallel(use_local_output=True))
+    model.function = forward(mapped)
+    compare(model, reference, torch.randn(3, 4))
+    assert dtm.explain(model).fallbacks == []
 
 
 class Reverse(torch.autograd.Function):
@@ -266,6 +316,27 @@ def test_autocast():
     compare(*planned(mlp(), PLAN), torch.randn(3, 4), loss, rtol=2**-6, atol=2**-6)
 
 
+def test_the_derivatives_of_ops_that_stay_whole():
+    cases = {
+        name: (
+            function,
+            [x.double().requires_grad_() if x.dtype == torch.float32 else x for x in tensors],
+        )
+        for name, (function, *tensors) in FAMILIES["products"].items()
+    }
+    inputs = {name: tensors for name, (_, tensors) in cases.items()}
+    leaves = [x for x in trees.tensors(inputs) if x.requires_grad]
+
+    def run(inputs):
+        return [cases[name][0](*tensors) for name, tensors in inputs.items()]
+
+    def gradients(function):
+        loss = sum(y.sin().sum() for y in trees.tensors(function(inputs)))
+        return torch.autograd.grad(loss, leaves, allow_unused=True)
+
+    assert_close(gradients(dtm.compile(run)), gradients(run), equal_nan=True)
+
+
 def test_a_tensor_from_an_enclosing_scope_gets_its_gradient():
     weight, x = torch.randn(4, 4, requires_grad=True), torch.randn(3, 4)
     dtm.compile(lambda x: (x @ weight).sum() + weight.sum())(x).backward()
@@ -296,13 +367,17 @@ def test_what_has_no_backward_still_runs_forward():
     x, kept = torch.randn(4, requires_grad=True), []
     computed = x * 1
 
+    def sharded(body):
+        return dtm.local_map(body, [Shard(0)], ([Shard(0)],))
+
     def hooked(x):
         y = x.sin()
         y.register_hook(kept.append)
         return y
 
     functions = {
-        "local_map": lambda x: dtm.local_map(torch.sin, [Shard(0)], ([Shard(0)],))(x),
+        "runs through PyTorch": sharded(lambda x: x.sin() + 0 * x.sum().item()),
+        "encloses": lambda x: sharded(lambda piece: piece.sin() + 0 * x[0])(x),
         "use_reentrant=False": lambda x: checkpoint(torch.sin, x, use_reentrant=True),
         "has a history": lambda _: computed.sin(),
         "keeps a gradient": hooked,

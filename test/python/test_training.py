@@ -10,7 +10,7 @@ import dtensor_mlir as dtm
 from ranks import on
 from spreading import assert_matches
 from test_backward import PLAN, Net, assert_same_gradients, kinds, mlp, planned
-from test_models import LLAMA_PLAN, llama
+from test_models import LLAMA_PLAN, SIZES, llama
 
 
 @on("two_ranks")
@@ -24,6 +24,21 @@ def test_llama_has_the_loss_and_every_gradient_of_one_device():
     assert_same_gradients(model, reference)
     assert dtm.explain(model).fallbacks == []
     assert kinds(model, "forward") == kinds(model, "backward") == ["all_reduce"] * 4
+
+
+@on("two_ranks")
+def test_mixtral_with_sharded_experts_has_every_gradient_of_one_device():
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    config = MixtralConfig(**SIZES, num_local_experts=3, experts_implementation="batched_mm")
+    whole = dtm.Leaf(wanted=Replicate(), local=True)
+    plan = {"model.layers.*.mlp.experts": dtm.Boundary({"*": Shard(0)}, outputs=whole)}
+    model, reference = planned(MixtralForCausalLM(config), plan)
+    tokens = torch.randint(51, (2, 7))
+    for each in (model, reference):
+        each(tokens, labels=tokens, output_router_logits=True).loss.backward()
+    assert_same_gradients(model, reference)
+    assert dtm.explain(model).fallbacks == []
 
 
 @on("two_ranks")

@@ -49,7 +49,8 @@ def without_derivative(why: str, result: _T, *operands: Any) -> _T:
     return _Opaque.apply(why, lambda: result, *operands)  # type: ignore[no-any-return]
 
 
-def _nodes(outputs: Sequence[torch.Tensor]) -> Iterator[Any]:
+def nodes(outputs: Sequence[torch.Tensor]) -> Iterator[Any]:
+    """Those of autograd's graph that `outputs` come from."""
     pending: list[Any] = [output.grad_fn for output in outputs]
     seen = {None}
     while pending:
@@ -65,7 +66,7 @@ def _leaves(trace: "Trace", outputs: Sequence[torch.Tensor]) -> list[tuple[Argum
     real = [(argument, tensor) for argument, tensor in trace.reachable() if tensor.requires_grad]
     computed = {tensor.grad_fn: argument for argument, tensor in real if not tensor.is_leaf}
     reached = {id(output) for output in outputs}
-    for node in _nodes(outputs):
+    for node in nodes(outputs):
         if node in computed:
             raise Error(f"the {computed[node].name} has a history; pass it as an argument")
         if node.name() == "CheckpointFunctionBackward":

@@ -13,17 +13,14 @@ from ..ir.graph import LocalMap
 from ..layouts import Layout, Placements
 from ..lowering.registry import Lowered
 from .cells import Root, from_parts, parts
-from .gradients import without_derivative
+from .gradients import non_leaf, without_derivative
+from .local_gradients import Body, ThroughBody
 from .tensors import Geometry, NeedsValues, Traced
 from .trace import Trace
 
 Specs = Sequence[Placements | None]
 # What the body returned, with each tensor in it, then the pieces that it wrote, by position.
 _Outcome = tuple[Any, list[tuple[Geometry, Lowered]], dict[int, Lowered]]
-
-
-def _no_derivative() -> str:
-    return f"{user_source()}: gradients cannot pass through a local_map"
 
 
 def _leaves(value: Any) -> list[Any]:
@@ -84,26 +81,20 @@ def _eager_body(
 
 
 def _run_body(
-    trace: Trace,
-    region: LocalMap,
-    body: Callable[..., Any],
-    inputs: list[Traced],
-    values: list[Lowered],
-) -> _Outcome:
-    types = [
-        Geometry.dense(parts(v)[0].shape, t.dtype) for t, v in zip(inputs, values, strict=True)
-    ]
-    pieces = [Traced(trace, t, Root(trace.graph, v)) for t, v in zip(types, values, strict=True)]
-    pieces = [
-        without_derivative(_no_derivative(), *pair) for pair in zip(pieces, inputs, strict=True)
-    ]
+    trace: Trace, region: LocalMap, body: Callable[..., Any], pieces: list[Traced]
+) -> tuple[_Outcome, bool]:
+    """Also tells whether the body could be traced."""
+    types, values = list(map(Geometry.of, pieces)), [piece.cell.read() for piece in pieces]
     try:
-        return _traced_body(trace, body, pieces)
+        # A checkpoint could not run the code around the body again from inside its backward.
+        with torch_internals.without_saved_tensor_hooks():
+            given = [non_leaf(piece) if piece.requires_grad else piece for piece in pieces]
+            return _traced_body(trace, body, given), True
     except NeedsValues:
         if trace.exported:
             raise
     region.ops.clear()
-    return _eager_body(trace, body, types, values)
+    return _eager_body(trace, body, types, values), False
 
 
 def trace_local_map(
@@ -129,7 +120,12 @@ def trace_local_map(
         from_parts([graph.pass_piece(part, layout) for part in parts(whole)])
         for whole, layout in zip(wholes, in_layouts, strict=True)
     ]
-    returned, outputs, written = _run_body(trace, region, body, inputs, values)
+    given = []
+    for whole, value in zip(inputs, values, strict=True):
+        geometry = Geometry.dense(parts(value)[0].shape, whole.dtype)
+        given.append(Traced(trace, geometry, Root(graph, value)))
+        given[-1].requires_grad_(whole.requires_grad and torch.is_grad_enabled())
+    (returned, outputs, written), is_traced = _run_body(trace, region, body, given)
 
     leaves = _leaves(returned)
     several = isinstance(out_placements, tuple) and not any(
@@ -162,12 +158,20 @@ def trace_local_map(
     for index, value in zip(written, joined[len(outputs) :], strict=True):
         inputs[index].cell.write(value)
         # Autograd does not see this write.
-        trace.no_backward = _no_derivative()
-    tensors = []
-    for (piece, _), value, (_, shape, layout) in zip(outputs, joined, results, strict=False):
-        whole = Traced(trace, Geometry.dense(shape, piece.dtype), Root(graph, value))
-        tensors.append(without_derivative(_no_derivative(), whole, *inputs, *leaves))
+        trace.no_backward = f"{source}: this local_map writes to its input"
+    tensors, inside = [], []
+    for (_, leaf), value, (_, shape, layout) in zip(
+        trees.named_tensors(returned), joined, results, strict=False
+    ):
+        tensors.append(Traced(trace, Geometry.dense(shape, leaf.dtype), Root(graph, value)))
         tensors[-1].known_layout, tensors[-1].is_requested = layout, True
+        inside.append((leaf, layout))
+    traced = Body(trace, region, list(zip(given, in_layouts, strict=True)), inside)
+    if obstacle := traced.obstacle() if is_traced else "runs through PyTorch":
+        why = f"{source}: this local_map {obstacle}"
+        tensors = [without_derivative(why, tensor, *inputs, *leaves) for tensor in tensors]
+    else:
+        tensors = ThroughBody.apply(traced, tensors, *inputs)
     return trees.replace(returned, iter(tensors))
 
 

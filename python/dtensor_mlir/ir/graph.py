@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -100,6 +100,8 @@ class LocalMap(Block):
     operands: list[tuple[str, str, Value]] = field(default_factory=list)
     results: list[tuple[str, str, Value]] = field(default_factory=list)
     captured: dict[Value, Value] = field(default_factory=dict)
+    # For each value inside, the whole that it is a piece of.
+    sources: dict[Value, tuple[Value, Layout]] = field(default_factory=dict)
 
     def lines(self, bodies: bool) -> Iterator[str]:
         def column(rows: list[tuple[str, str, Value]], index: int) -> str:
@@ -206,7 +208,19 @@ class Graph:
         self.block = self.local_map = LocalMap(self.block, self.loc)
         return self.local_map
 
-    def pass_piece(self, value: Value, layout: Layout) -> Value:
+    def reopen_local_map(self, region: LocalMap) -> None:
+        """Opens a local_map that starts with the operands and the body of a closed one."""
+        assert region.parent is not None
+        # The values inside belong to `region`, so a copy takes its old place.
+        siblings = region.parent.ops
+        siblings[siblings.index(region)] = replace(region, ops=list(region.ops))
+        sources = [(self.visible(v), at, inside) for inside, (v, at) in region.sources.items()]
+        region.parent, region.closed, region.operands, region.results = self.block, False, [], []
+        self.block = self.local_map = region
+        for source in sources:
+            self.pass_piece(*source)
+
+    def pass_piece(self, value: Value, layout: Layout, inside: Value | None = None) -> Value:
         """Gives the open local_map this rank's piece of a value from above it."""
         region, block = self.local_map, self.block
         assert region is not None and region.parent is not None
@@ -216,7 +230,8 @@ class Graph:
         self.append(f"{piece} = dtensor.to_local {name} : {placed}")
         self.block, self.local_map = block, region
         shape = layouts.piece_shape(value.shape, layout, self.mesh, self.coordinates)
-        inside = self.value(shape, value.dtype, region)
+        inside = inside or self.value(shape, value.dtype, region)
+        region.sources[inside] = value, layout
         region.operands.append((piece, self._piece_type(value.shape, value.dtype, layout), inside))
         return inside
 
