@@ -34,10 +34,8 @@ def check_all_pairs(mesh, shape, layouts):
 @on("four_ranks")
 def test_every_pair_on_two_by_two(shape):
     layouts = list(itertools.product(PLAIN, repeat=2))
-    if shape == (8, 12):
-        # As FSDP over tensor parallelism: the second axis splits first. PyTorch has this
-        # spelling of an order only where the pieces are even.
-        layouts += [(_StridedShard(dim, split_factor=2), Shard(dim)) for dim in (0, 1)]
+    # As FSDP over tensor parallelism: the second axis splits first.
+    layouts += [(_StridedShard(dim, split_factor=2), Shard(dim)) for dim in (0, 1)]
     check_all_pairs(mesh_of(dp=2, tp=2), shape, layouts)
 
 

@@ -125,7 +125,8 @@ def test_a_local_map_may_get_an_empty_piece():
     mesh, a, b = mesh_of(tp=4), torch.randn(3, 5), torch.randn(5, 2)
     product = dtm.local_map(torch.matmul, [Partial()], ([Shard(1)], [Shard(0)]))
     compiled = dtm.compile(lambda a, b: product(a, b).t().relu())
-    result = compiled(spread(a, mesh, Shard(1)), spread(b, mesh, Shard(0)))
+    # The last rank's body reads nothing, but it must still take part in moving `a`.
+    result = compiled(spread(a, mesh, Shard(0)), spread(b, mesh, Shard(0)))
     assert_matches(result, (a @ b).t().relu())
 
 

@@ -12,7 +12,8 @@
 // CHECK: %[[F:.*]] = collective.permute [0, 2, 1, 3] %arg0 over ["dp", "tp"]
 // CHECK: collective.wait %[[F]] : tensor<8xf32>
 // FOLD-LABEL: @on_tensors
-// FOLD-NEXT: return
+// FOLD-COUNT-5: collective.{{.*}} over
+// FOLD-NEXT: collective.wait
 func.func @on_tensors(%x: tensor<8xf32>, %y: tensor<2x?xf32>) attributes {dtensor.mesh = #mesh} {
   %i = collective.coordinate "tp"
   %0 = collective.all_reduce <max> %x over ["tp"] for "a test" : tensor<8xf32> -> tensor<8xf32>

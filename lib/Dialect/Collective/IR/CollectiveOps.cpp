@@ -180,8 +180,16 @@ LogicalResult PermuteOp::verify() {
 
 using Effects = SmallVectorImpl<MemoryEffects::EffectInstance>;
 
+namespace {
+/// The other ranks, which count on each collective to happen, and in its turn.
+struct Peers : SideEffects::Resource::Base<Peers> {
+  StringRef getName() final { return "<Peers>"; }
+};
+} // namespace
+
 template <typename OpT>
 static void getStartEffects(OpT op, Effects &effects) {
+  effects.emplace_back(MemoryEffects::Write::get(), Peers::get());
   for (OpOperand &output : op.getOutputMutable()) {
     effects.emplace_back(MemoryEffects::Read::get(), &op.getInputMutable());
     effects.emplace_back(MemoryEffects::Write::get(), &output);
@@ -216,6 +224,7 @@ LogicalResult WaitOp::verify() {
 }
 
 void WaitOp::getEffects(Effects &effects) {
+  effects.emplace_back(MemoryEffects::Write::get(), Peers::get());
   // The buffers change at some time up to the wait, so nothing may cross it.
   if (!getResult()) {
     effects.emplace_back(MemoryEffects::Read::get());
@@ -232,6 +241,8 @@ LogicalResult WaitOp::canonicalize(WaitOp op, PatternRewriter &rewriter) {
               : getGroupSize(start) != 1)
     return failure();
   rewriter.replaceOp(op, start.getInput());
+  if (start->use_empty())
+    rewriter.eraseOp(start);
   return success();
 }
 

@@ -23,14 +23,17 @@ using namespace mlir::dtensor;
 /// nothing overwrites it in flight.
 static void keepInputsUntilWaits(func::FuncOp function) {
   DenseMap<Value, collective::WaitOp> firstWaits;
-  for (auto wait : function.getOps<collective::WaitOp>()) {
+  for (auto wait :
+       llvm::make_early_inc_range(function.getOps<collective::WaitOp>())) {
     if (!wait.getResult())
       continue;
     auto [first, isFirst] = firstWaits.try_emplace(wait.getFuture(), wait);
-    if (isFirst)
+    if (isFirst) {
       wait.getKeptMutable().assign(wait.getStart().getInput());
-    else
-      wait->replaceAllUsesWith(first->second);
+      continue;
+    }
+    wait->replaceAllUsesWith(first->second);
+    wait.erase();
   }
   eraseDeadOps(function);
 }

@@ -24,7 +24,8 @@ using namespace mlir::dtensor;
 static void foldMoves(Block &body) {
   auto eraseDeadOps = [&] {
     for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
-      if (isOpTriviallyDead(&op))
+      // Ranks must agree on what is dead, and a local_map's body may differ.
+      if (isa<LocalMapOp>(op) ? op.use_empty() : isOpTriviallyDead(&op))
         op.erase();
   };
   eraseDeadOps();

@@ -4,7 +4,8 @@
 // CHECK-LABEL: @through_a_collective_and_a_reshape
 // CHECK:       collective.coordinate "dp"
 // CHECK-NOT:   tensor.
-// CHECK-NOT:   collective.all_gather
+// CHECK:       collective.wait
+// CHECK-NOT:   tensor.
 // CHECK:       return %{{.*}} : index
 func.func @through_a_collective_and_a_reshape(
     %x: tensor<?xf32> {dtensor.global = tensor<5xf32, #dtensor.layout<#mesh, [shard(0), replicate]>>})

@@ -22,8 +22,9 @@ def Collective_Dialect : Dialect {
     order. A group is the ranks that differ only along them, in row-major order.
 
     A collective starts and gives a future; `collective.wait` completes it. On
-    tensors the ops are pure, as every rank runs the same program. On memrefs
-    they write the buffer after `into`, which has the future's type.
+    memrefs it writes the buffer after `into`, which has the future's type. None
+    is ever dead: a rank may ignore a result that another needs, as the bodies of
+    their `local_map`s may differ.
   }];
   let dependentDialects = ["::mlir::dtensor::DTensorDialect"];
   let useDefaultTypePrinterParser = 1;
