@@ -56,9 +56,9 @@ def eager_cost(mesh: DeviceMesh, move: Move) -> tuple[float, bool]:
     """The seconds of eager's steps, and whether a buffer is as large as the whole tensor."""
     shape, start, end = move
     meta = TensorMeta(torch.Size(shape), (shape[1], 1), torch.float32)
-    specs = (DTensorSpec(mesh, tuple(layout), meta) for layout in (start, end))
+    source, target = (DTensorSpec(mesh, tuple(layout), meta) for layout in (start, end))
     total, holds_whole, layout = 0.0, False, list(start)
-    for step in _gen_transform_infos_non_cached(*specs):
+    for step in _gen_transform_infos_non_cached(source, target):
         before, after = step.src_dst_placements
         ranks, piece = mesh.size(step.mesh_dim), first_piece(shape, mesh.shape, layout)
         layout[step.mesh_dim] = after
@@ -92,7 +92,7 @@ def module(mesh: Sequence[int], moves: Sequence[Move], costs: str) -> str:
 
 
 def opt(text: str, *flags: str) -> str:
-    command = [native.find("bin/dtensor-opt"), "--mlir-disable-threading", *flags]
+    command = [str(native.find("bin/dtensor-opt")), "--mlir-disable-threading", *flags]
     return subprocess.check_output(command, input=text, text=True)
 
 

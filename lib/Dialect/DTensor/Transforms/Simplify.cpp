@@ -179,8 +179,10 @@ static void postponeReductions(Block &body, MovePlanner &planner) {
       RankedTensorType from = move.getInput().getType();
       if (from != move.getType() && getReducedType(from) == move.getType())
         found = {from, planner.secondsToReduce(from), false, {}, move, 1};
-    } else if ((found = findPostponable(&op, known, planner))) {
-      candidates.emplace_back(&op, *found);
+    } else {
+      found = findPostponable(&op, known, planner);
+      if (found)
+        candidates.emplace_back(&op, *found);
     }
     if (found && op.getResult(0).hasOneUse())
       known[op.getResult(0)] = *found;
