@@ -11,7 +11,8 @@ TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
 build: packages
 	@cuda=$$(scripts/install-cuda.sh) && \
 	  cmake --preset default --log-level=WARNING -DDTENSOR_CUDA_ROOT="$$cuda" >/dev/null
-	@cmake --build build
+	@echo Building, which takes some minutes the first time
+	@cmake --build build -- $$([ -t 1 ] || echo --quiet)
 
 demo: build python
 	@$(TWO_RANKS) examples/demo.py
