@@ -154,6 +154,14 @@ RankedTensorType getReplicatedType(Type type, MeshAttr mesh) {
       Layout::replicated(cast<ShapedType>(type).getRank(), mesh.getNumAxes()));
 }
 
+Layout resolvePlacements(ArrayRef<Placement> placements,
+                         RankedTensorType type) {
+  SmallVector<Placement> resolved(placements);
+  for (Placement &placement : resolved)
+    placement.dim += placement.dim < 0 ? type.getRank() : 0;
+  return Layout::fromPlacements(resolved, type.getRank());
+}
+
 std::string describeLayout(Type placed) {
   return toString(getLayoutAttr(placed).getPlacements().getValue());
 }

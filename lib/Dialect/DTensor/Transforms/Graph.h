@@ -38,6 +38,10 @@ void updateSignature(func::FuncOp function);
 
 RankedTensorType getReplicatedType(Type type, MeshAttr mesh);
 
+/// The layout that a plan's `placements` give a tensor which they fit. Their
+/// negative dimensions count from the last.
+Layout resolvePlacements(ArrayRef<Placement> placements, RankedTensorType type);
+
 /// For messages: the placements of a placed tensor.
 std::string describeLayout(Type placed);
 

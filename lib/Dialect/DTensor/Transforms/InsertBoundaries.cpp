@@ -86,21 +86,16 @@ FailureOr<RankedTensorType> BoundaryInserter::fit(PlacementsAttr placements,
                                                   const Subject &subject,
                                                   bool allowsPartial) {
   auto tensor = cast<RankedTensorType>(type);
-  SmallVector<Placement> resolved(placements.getValue());
+  ArrayRef<Placement> given = placements.getValue();
   std::optional<std::string> misfit =
-      explainMisfit(resolved, tensor.getShape(), tensor.getElementType());
-  if (!allowsPartial &&
-      llvm::any_of(resolved, std::mem_fn(&Placement::isPartial)))
+      explainMisfit(given, tensor.getShape(), tensor.getElementType());
+  if (!allowsPartial && llvm::any_of(given, std::mem_fn(&Placement::isPartial)))
     misfit = "its elements are not floating-point";
-  if (!misfit) {
-    for (Placement &placement : resolved)
-      placement.dim += placement.dim < 0 ? tensor.getRank() : 0;
-    return getPlacedType(tensor, mesh,
-                         Layout::fromPlacements(resolved, tensor.getRank()));
-  }
+  if (!misfit)
+    return getPlacedType(tensor, mesh, resolvePlacements(given, tensor));
 
   std::string message =
-      subject.description + " cannot be " + toString(resolved) + ": " + *misfit;
+      subject.description + " cannot be " + toString(given) + ": " + *misfit;
   if (!subject.isNamed) {
     emitRemark(subject.loc) << message << ", so it is replicated";
     return getReplicatedType(tensor, mesh);

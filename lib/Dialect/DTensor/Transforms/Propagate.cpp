@@ -355,17 +355,15 @@ LogicalResult Propagator::finishForward(Operation *next) {
     auto local = output.getDefiningOp<ToLocalOp>();
     bool isDeclared = local && local.getGradient();
     auto type = cast<RankedTensorType>(tangent.getType());
-    SmallVector<Placement> placements(
+    ArrayRef<Placement> placements =
         (isDeclared ? local.getGradientAttr() : layout.getPlacements())
-            .getValue());
+            .getValue();
     if (auto misfit =
             explainMisfit(placements, type.getShape(), type.getElementType()))
       return emitError(tangent.getLoc())
              << "a tangent cannot be " << toString(placements) << ": "
              << *misfit;
-    for (Placement &placement : placements)
-      placement.dim += placement.dim < 0 ? type.getRank() : 0;
-    Layout arriving = Layout::fromPlacements(placements, type.getRank());
+    Layout arriving = resolvePlacements(placements, type);
     tangent.setType(
         getPlacedType(type, mesh, isDeclared ? arriving : arriving.reduced()));
   }

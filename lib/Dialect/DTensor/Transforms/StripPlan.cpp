@@ -1,6 +1,6 @@
 //===- StripPlan.cpp - The graph as it runs on one device -----------------===//
 
-#include "dtensor/Dialect/DTensor/IR/DTensor.h"
+#include "Graph.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 
@@ -32,9 +32,7 @@ static LogicalResult stripLayouts(func::FuncOp function) {
       op->erase();
     }
   });
-  function.setType(FunctionType::get(
-      function.getContext(), function.front().getArgumentTypes(),
-      function.front().getTerminator()->getOperandTypes()));
+  updateSignature(function);
 
   auto layout = StringAttr::get(function.getContext(), attr_names::layout);
   for (unsigned i : llvm::seq(function.getNumArguments()))
