@@ -53,7 +53,9 @@ Instance::Instance(const Program &program, World *givenWorld)
     std::lock_guard lock(world->getMutex());
     communicators.push_back(&world->getCommunicator(manifest.mesh, axes));
   }
-  workspace = allocateWorkspace(manifest.workspaceBytes);
+  extents.resize(manifest.numSymbolicExtents);
+  if (manifest.sizes.empty())
+    setSizes({});
 
   // Ranks' programs may differ, in the bodies of local_maps.
   if (size > 1) {
@@ -66,6 +68,18 @@ Instance::Instance(const Program &program, World *givenWorld)
   }
 }
 
+void Instance::setSizes(std::span<const int64_t> newSizes) {
+  std::lock_guard lock(world ? world->getMutex() : mutex);
+  size_t bytes = program.measure(newSizes, extents);
+  if (bytes > workspaceBytes) {
+    // Lengths often grow by one in each call.
+    bytes = std::max(bytes, workspaceBytes + workspaceBytes / 2);
+    workspace = allocateWorkspace(bytes);
+    workspaceBytes = bytes;
+  }
+  sizes.assign(newSizes.begin(), newSizes.end());
+}
+
 void Instance::run(void *const *buffers, int64_t numBuffers) {
   const Manifest &manifest = program.getManifest();
   if (static_cast<size_t>(numBuffers) !=
@@ -74,8 +88,11 @@ void Instance::run(void *const *buffers, int64_t numBuffers) {
          manifest.numResults, " results, but got ", numBuffers, " buffers");
 
   std::lock_guard lock(world ? world->getMutex() : mutex);
+  if (sizes.size() != manifest.sizes.size())
+    fail("the program has symbolic sizes; call dtensorInstanceSetSizes first");
   DTensorFrame frame = {};
   frame.buffers = buffers;
+  frame.sizes = sizes.data();
   frame.workspace = workspace.get();
   frame.constants = program.getConstants();
   frame.coordinates = coordinates.data();

@@ -23,6 +23,7 @@ public:
     handlerData = data;
   }
 
+  void setSizes(std::span<const int64_t> newSizes);
   void run(void *const *buffers, int64_t numBuffers);
   void runFallback(int64_t id, const DTensorBuffer *buffers,
                    int64_t numBuffers) const;
@@ -38,7 +39,9 @@ private:
   World *world;
   std::vector<int64_t> coordinates;
   std::vector<void *> communicators;
+  std::vector<int64_t> sizes, extents;
   Mapping workspace;
+  size_t workspaceBytes = 0;
   /// Whether any rank's program checks its data.
   bool sharesChecks = false;
   DTensorFallbackHandler handler = nullptr;

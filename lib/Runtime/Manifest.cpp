@@ -40,6 +40,14 @@ static Manifest read(const json &root) {
   }
   manifest.numArguments = root.at("arguments").size();
   manifest.numResults = root.at("results").size();
+  for (const json &size : root.value("sizes", json::array()))
+    manifest.sizes.push_back(
+        {size.at("name"), size.at("range").at(0), size.at("range").at(1)});
+  for (const char *side : {"arguments", "results"})
+    for (const json &tensor : root.at(side))
+      if (tensor.contains("shape"))
+        for (const json &extent : tensor.at("shape"))
+          manifest.numSymbolicExtents += extent.is_null();
   manifest.workspaceBytes = toSize(root.at("workspace_bytes"), "the workspace");
   manifest.constantBytes = toSize(root.at("constant_bytes"), "the constants");
   root.at("imports").get_to(manifest.imports);

@@ -21,6 +21,12 @@ struct Site {
   std::string what, module, source;
 };
 
+/// A number in [low, high) that each call chooses.
+struct SymbolicSize {
+  std::string name;
+  int64_t low, high;
+};
+
 struct Manifest {
   /// Fails unless `text` is a consistent manifest of our format.
   static Manifest parse(const char *text);
@@ -29,6 +35,9 @@ struct Manifest {
   std::vector<int64_t> mesh;
   int64_t numRanks = 1;
   size_t numArguments = 0, numResults = 0;
+  std::vector<SymbolicSize> sizes;
+  /// How many extents of the arguments and results depend on `sizes`.
+  size_t numSymbolicExtents = 0;
   size_t workspaceBytes = 0, constantBytes = 0;
   std::vector<std::vector<size_t>> groups;
   std::vector<std::string> imports;

@@ -77,6 +77,31 @@ void Program::load(const std::string &path) {
   entry = reinterpret_cast<decltype(entry)>(getSymbol("dtensor_main"));
   if (manifest.constantBytes > 0)
     constants = getSymbol("dtensor_constants");
+  if (!manifest.sizes.empty())
+    measureEntry =
+        reinterpret_cast<decltype(measureEntry)>(getSymbol("dtensor_measure"));
+}
+
+size_t Program::measure(std::span<const int64_t> sizes,
+                        std::span<int64_t> extents) const {
+  if (sizes.size() != manifest.sizes.size())
+    fail("the program has ", manifest.sizes.size(), " symbolic sizes, but got ",
+         sizes.size());
+  if (extents.size() != manifest.numSymbolicExtents)
+    fail("the program has ", manifest.numSymbolicExtents,
+         " symbolic extents, but got room for ", extents.size());
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    const auto &[name, low, high] = manifest.sizes[i];
+    if (sizes[i] < low || sizes[i] >= high)
+      fail("the size '", name, "' is ", sizes[i], ", but must be in [", low,
+           ", ", high, ")");
+  }
+  if (!measureEntry)
+    return manifest.workspaceBytes;
+  int64_t bytes = measureEntry(sizes.data(), extents.data());
+  if (bytes < 0)
+    fail("the workspace for these sizes is too large to address");
+  return bytes;
 }
 
 void Program::resolveImports() {

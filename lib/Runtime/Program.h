@@ -26,6 +26,9 @@ public:
   const void *getConstants() const { return constants; }
   std::span<void *const> getImports() const { return imports; }
 
+  /// Fills `extents` and returns the bytes of workspace that `sizes` need.
+  size_t measure(std::span<const int64_t> sizes,
+                 std::span<int64_t> extents) const;
   int32_t call(DTensorFrame &frame) const { return entry(&frame); }
 
 private:
@@ -45,6 +48,7 @@ private:
   const void *constants = nullptr;
   std::span<void *> imports;
   int32_t (*entry)(DTensorFrame *) = nullptr;
+  int64_t (*measureEntry)(const int64_t *, int64_t *) = nullptr;
 };
 
 } // namespace dtensor::runtime

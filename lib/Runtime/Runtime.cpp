@@ -26,6 +26,13 @@ static T *required(T *pointer, const char *name) {
   return pointer;
 }
 
+template <typename T>
+static std::span<T> requiredArray(T *data, int64_t size, const char *name) {
+  if (size < 0)
+    fail("'", name, "' cannot have ", size, " elements");
+  return {size > 0 ? required(data, name) : nullptr, static_cast<size_t>(size)};
+}
+
 const char *dtensorLastError(void) { return lastError.c_str(); }
 
 int dtensorWorldCreate(const char *id, int64_t size, int64_t rank,
@@ -73,6 +80,16 @@ const char *dtensorProgramImportLibrary(const DTensorProgram *program,
   return info.dli_fname;
 }
 
+int dtensorProgramMeasure(const DTensorProgram *program, const int64_t *sizes,
+                          int64_t numSizes, int64_t *extents,
+                          int64_t numExtents) {
+  return statusOf([&] {
+    required(program, "program")
+        ->measure(requiredArray(sizes, numSizes, "sizes"),
+                  requiredArray(extents, numExtents, "extents"));
+  });
+}
+
 int dtensorInstanceCreate(const DTensorProgram *program, DTensorWorld *world,
                           DTensorInstance **instance) {
   return statusOf([&] {
@@ -88,6 +105,14 @@ void dtensorInstanceSetFallbackHandler(DTensorInstance *instance,
                                        void *userData) {
   if (instance)
     instance->setFallbackHandler(handler, userData);
+}
+
+int dtensorInstanceSetSizes(DTensorInstance *instance, const int64_t *sizes,
+                            int64_t numSizes) {
+  return statusOf([&] {
+    required(instance, "instance")
+        ->setSizes(requiredArray(sizes, numSizes, "sizes"));
+  });
 }
 
 int dtensorInstanceRun(DTensorInstance *instance, void *const *buffers,

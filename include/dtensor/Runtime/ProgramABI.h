@@ -12,6 +12,11 @@
 //   const char dtensor_constants[];   "constant_bytes" bytes; absent if 0
 //   const char dtensor_device_code[]; GPU programs that have kernels
 //   int32_t dtensor_main(DTensorFrame *);  0, or 1 after a failed call
+//   int64_t dtensor_measure(const int64_t *sizes, int64_t *extents);
+//
+// Only a program that has "sizes" exports `dtensor_measure`. It returns the
+// bytes of workspace that any rank needs for them, and writes the global extent
+// for each null in the shapes of the arguments and then of the results.
 //
 //===----------------------------------------------------------------------===//
 
@@ -44,7 +49,9 @@ typedef struct DTensorFrame {
   /// This rank's piece of each argument, then of each result: dense, row-major
   /// and aligned to its element. Arguments are only read.
   void *const *buffers;
-  /// "workspace_bytes" of scratch memory.
+  /// The value of each of the manifest's "sizes".
+  const int64_t *sizes;
+  /// Scratch memory: "workspace_bytes", or what `dtensor_measure` returns.
   void *workspace;
   /// `dtensor_constants`, or its copy on the device.
   const void *constants;

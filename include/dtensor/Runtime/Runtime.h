@@ -47,6 +47,12 @@ const char *dtensorProgramManifest(const DTensorProgram *program);
 const char *dtensorProgramImportLibrary(const DTensorProgram *program,
                                         int64_t index);
 
+/// Writes the global extent for each null in the shapes of the manifest's
+/// arguments and then results, given a value for each of its "sizes".
+int dtensorProgramMeasure(const DTensorProgram *program, const int64_t *sizes,
+                          int64_t numSizes, int64_t *extents,
+                          int64_t numExtents);
+
 /// All ranks of `world` call this together. `world` and `program` must outlive
 /// the instance. `world` may be null if the program's mesh has one rank.
 int dtensorInstanceCreate(const DTensorProgram *program, DTensorWorld *world,
@@ -60,6 +66,11 @@ typedef int32_t (*DTensorFallbackHandler)(void *userData, int64_t id,
 void dtensorInstanceSetFallbackHandler(DTensorInstance *instance,
                                        DTensorFallbackHandler handler,
                                        void *userData);
+
+/// Gives the manifest's "sizes" their values for the runs that follow. All
+/// ranks must give the same. The workspace grows if it has to.
+int dtensorInstanceSetSizes(DTensorInstance *instance, const int64_t *sizes,
+                            int64_t numSizes);
 
 /// Runs the program once on `buffers`: the arguments, then the results.
 int dtensorInstanceRun(DTensorInstance *instance, void *const *buffers,

@@ -40,9 +40,11 @@ _FUNCTIONS = {
     "dtensorProgramLoad": (c_int32, c_char_p, _Handle),
     "dtensorProgramDestroy": (None, c_void_p),
     "dtensorProgramManifest": (c_char_p, c_void_p),
+    "dtensorProgramMeasure": (c_int32, c_void_p, c_void_p, c_int64, c_void_p, c_int64),
     "dtensorInstanceCreate": (c_int32, c_void_p, c_void_p, _Handle),
     "dtensorInstanceDestroy": (None, c_void_p),
     "dtensorInstanceSetFallbackHandler": (None, c_void_p, FallbackHandler, c_void_p),
+    "dtensorInstanceSetSizes": (c_int32, c_void_p, c_void_p, c_int64),
     "dtensorInstanceRun": (c_int32, c_void_p, c_void_p, c_int64),
 }
 

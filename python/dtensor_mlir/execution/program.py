@@ -129,7 +129,23 @@ class Program:
 
         self._failures, self._handler = failures, native.FallbackHandler(handle)
         runtime.dtensorInstanceSetFallbackHandler(self._instance, self._handler, None)
-        self._run = runtime.dtensorInstanceRun
+        self._run, self._program = runtime.dtensorInstanceRun, program
+        records = self.manifest["arguments"] + self.manifest["results"]
+        self._shapes: list[list[int | None]] = [record["shape"] for record in records]
+
+    def resize(self, sizes: Sequence[int]) -> None:
+        """Gives the symbolic sizes their values for the runs that follow."""
+        values = (ctypes.c_int64 * len(sizes))(*sizes)
+        native.check(native.runtime().dtensorInstanceSetSizes(self._instance, values, len(values)))
+
+    def shapes(self, sizes: Sequence[int]) -> list[tuple[int, ...]]:
+        """The global shape of each argument and then of each result."""
+        values = (ctypes.c_int64 * len(sizes))(*sizes)
+        extents = (ctypes.c_int64 * sum(shape.count(None) for shape in self._shapes))()
+        measure = native.runtime().dtensorProgramMeasure
+        native.check(measure(self._program, values, len(values), extents, len(extents)))
+        found = iter(extents)
+        return [tuple(next(found) if n is None else n for n in shape) for shape in self._shapes]
 
     def run(self, buffers: "ctypes.Array[ctypes.c_void_p]") -> None:
         status = self._run(self._instance, buffers, len(buffers))
