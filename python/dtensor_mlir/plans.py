@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from torch import nn
 
-from . import layouts
+from . import layouts, style_names
 from .errors import Error
 from .layouts import Layout, Mesh, Placements
-from .styles import Leaf, Leaves, Style, to_boundary
+from .styles import Boundary, Leaf, Leaves, Style, to_boundary
 
 Plan = Style | Mapping[str, Style] | None
 
@@ -135,6 +135,44 @@ def _parameters(
     return result
 
 
+class Target(NamedTuple):
+    """What a key matched: a module, or one of its own parameters."""
+
+    path: str
+    module: nn.Module
+    parameter: str | None = None
+
+
+def targets(modules: Mapping[str, nn.Module], key: str) -> list[Target]:
+    """`modules` are by path. One that has several paths is found once, at the first."""
+    found: dict[tuple[int, str | None], Target] = {}
+    owner, _, last = key.rpartition(".")
+    for path, module in modules.items():
+        if matches(key, path):
+            found.setdefault((id(module), None), Target(path, module))
+    if not found:
+        for path, module in modules.items():
+            own = module.named_parameters(recurse=False, remove_duplicate=False)
+            for name, _ in own if matches(owner, path) else ():
+                if fnmatchcase(name, last):
+                    found.setdefault((id(module), name), Target(path, module, name))
+    return list(found.values())
+
+
+def _boundary(style: Style, target: Target) -> Boundary:
+    _, module, parameter = target
+    if parameter is None:
+        if isinstance(style, str):
+            return style_names.for_module(style, module)
+        return to_boundary(style, module)
+    if not isinstance(style, str):
+        raise Error(
+            f"{parameter!r} is a parameter, which takes a name such as 'colwise'; or give the "
+            f"module a dtm.Boundary(parameters={{{parameter!r}: placements}})"
+        )
+    return style_names.for_parameter(style, module, parameter)
+
+
 def resolve(root: nn.Module, plan: Plan, mesh: Mesh) -> Iterator[tuple[nn.Module, Rule]]:
     if not isinstance(root, nn.Module):
         raise Error(f"a plan applies to a torch.nn.Module, not to {type(root).__name__}")
@@ -143,15 +181,15 @@ def resolve(root: nn.Module, plan: Plan, mesh: Mesh) -> Iterator[tuple[nn.Module
     for key, style in entries.items():
         if not isinstance(key, str):
             raise Error(f"a plan's keys are paths of modules, not {key!r}")
-        found = {id(m): path for path, m in reversed(modules.items()) if matches(key, path)}
-        if not found:
+        if not (found := targets(modules, key)):
             raise _unmatched(key, list(modules))
-        for path in reversed(found.values()):
-            module = modules[path]
+        for target in found:
+            path, module, parameter = target
             try:
-                boundary = to_boundary(style, module)
+                boundary = _boundary(style, target)
                 parameters = _parameters(boundary.parameters, module, mesh)
                 inputs, outputs = (_settings(s, mesh) for s in (boundary.inputs, boundary.outputs))
             except Error as error:
                 raise Error(f"the plan entry {key!r} for the module {path!r}: {error}") from None
-            yield module, Rule(key, parameters, inputs, outputs)
+            module_key = key if parameter is None else key.rpartition(".")[0]
+            yield module, Rule(module_key, parameters, inputs, outputs)

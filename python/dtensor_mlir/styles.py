@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.distributed.tensor import Placement, Replicate, Shard
@@ -17,6 +18,7 @@ from torch.distributed.tensor.parallel import (
 
 from .errors import Error
 from .layouts import Placements
+from .torch_internals import StridedShard
 
 
 @dataclass(frozen=True)
@@ -59,41 +61,61 @@ class Boundary:
 class NoParallel:
     """Runs a module replicated, whatever the layouts around it, as torchtitan's style does.
 
-    Giving `local_output_grad_placements` makes the outputs local.
+    Giving `local_output_grad_placements` makes the outputs local. With `desired_input_layout=None`
+    only the parameters are replicated, and tensors pass as they are: that suits a norm that is
+    shared by sharded heads.
     """
 
     input_layout: Placements | None = None
+    desired_input_layout: Placements | None = field(default_factory=Replicate)
     output_layout: Placements | None = None
     use_local_output: bool = False
     local_output_grad_placements: Placements | None = None
 
 
-Style = ParallelStyle | Boundary | NoParallel
+# A string is one of Hugging Face's names; see style_names.py.
+Style = ParallelStyle | Boundary | NoParallel | str
+
+HOW_TO_SAY_IT = (
+    "say what it does with dtm.Boundary("
+    "parameters={'weight': Shard(0)}, inputs=dtm.Leaf(...), outputs=dtm.Leaf(...))"
+)
 
 
-def _is_embedding(module: nn.Module) -> bool:
-    return isinstance(module, nn.Embedding)
+class Split(NamedTuple):
+    """Cuts a layer's weights by its outputs or by its inputs.
 
+    With `parts`, that many matrices are packed side by side, as in a fused QKV, and each is cut.
+    """
 
-def _weights(style: ParallelStyle, module: nn.Module) -> dict[str, Placements]:
-    """Splits each weight matrix at or below `module` by its outputs, or by its inputs."""
-    columns = isinstance(style, ColwiseParallel)
-    result: dict[str, Placements] = {}
-    for path, child in module.named_modules():
-        own, prefix = dict(child.named_parameters(recurse=False)), path and f"{path}."
-        if "weight" not in own or own["weight"].ndim != 2:
-            continue
+    by_outputs: bool
+    parts: int = 1
+
+    def shard(self, dim: int) -> Placement:
+        return Shard(dim) if self.parts == 1 else StridedShard(dim, split_factor=self.parts)
+
+    def of(self, module: nn.Module, name: str) -> Placement:
+        """For a parameter of `module` itself. Dimensions before the last two are a batch."""
+        rank = getattr(module, name).ndim
+        if rank == 0 or (name == "bias" and not self.by_outputs):
+            return Replicate()
         # These two keep their weight as [inputs, outputs].
-        transposed = _is_embedding(child) or type(child).__name__ == "Conv1D"
-        result[f"{prefix}weight"] = Shard(int(columns == transposed))
-        if "bias" in own:
-            result[f"{prefix}bias"] = Shard(0) if columns else Replicate()
-    if not result and next(module.parameters(), None) is not None:
-        raise Error(
-            f"{type(style).__name__} finds no weight matrix in a {type(module).__name__}; "
-            "place its parameters with dtm.Boundary(parameters={name: placements})"
-        )
-    return result
+        transposed = isinstance(module, nn.Embedding) or type(module).__name__ == "Conv1D"
+        return self.shard(max(rank - 1 - (self.by_outputs != transposed), 0))
+
+    def weights(self, module: nn.Module, style: str) -> dict[str, Placements]:
+        """For each weight matrix at or below `module`, and its bias."""
+        result: dict[str, Placements] = {}
+        for path, child in module.named_modules():
+            own, prefix = dict(child.named_parameters(recurse=False)), path and f"{path}."
+            if "weight" in own and own["weight"].ndim == 2:
+                result |= {prefix + n: self.of(child, n) for n in ("weight", "bias") if n in own}
+        if not result and next(module.parameters(), None) is not None:
+            raise Error(
+                f"{style} finds no weight matrix in a {type(module).__name__}; "
+                "place its parameters with dtm.Boundary(parameters={name: placements})"
+            )
+        return result
 
 
 def _prepared(declared: Placement | None, wanted: Placement | None, local: bool) -> Leaf | None:
@@ -117,32 +139,47 @@ def _prepared_outputs(style: PrepareModuleOutput) -> Leaves:
 
 
 def _known_kind(style: object) -> type | None:
-    """The class of torch's whose hooks `style` would install, if it has none of its own."""
+    """The class of torch's or torchtitan's whose hooks `style` would install, if it has no own."""
     for kind in type(style).__mro__:
-        if kind.__module__ == ParallelStyle.__module__:
+        if kind.__module__ == ParallelStyle.__module__ or _is_titans_no_parallel(kind):
             return kind
         if any(name == "_apply" or name.endswith("_fn") for name in vars(kind)):
             break
     return None
 
 
-def to_boundary(style: Style, module: nn.Module) -> Boundary:
+def _is_titans_no_parallel(kind: type | None) -> bool:
+    return bool(
+        kind and kind.__name__ == "NoParallel" and kind.__module__.startswith("torchtitan.")
+    )
+
+
+def _unsplit(style: Any) -> Boundary:
+    """For our `NoParallel` and torchtitan's, whose attributes depend on its version."""
+    gradient = getattr(style, "local_output_grad_placements", None)
+    local = getattr(style, "use_local_output", False) or gradient is not None
+    wanted = style.desired_input_layout
+    default = None if wanted is None else Replicate()
+    return Boundary(
+        {"*": Replicate()},
+        Leaf(style.input_layout or default, wanted),
+        Leaf(None, style.output_layout or (Replicate() if local else default), local, gradient),
+    )
+
+
+def to_boundary(style: object, module: nn.Module) -> Boundary:
     match style:
         case Boundary():
             return style
-        case NoParallel(local_output_grad_placements=gradient):
-            local = style.use_local_output or gradient is not None
-            return Boundary(
-                {"*": Replicate()},
-                Leaf(style.input_layout or Replicate(), Replicate()),
-                Leaf(None, style.output_layout or Replicate(), local, gradient),
-            )
+        case _ if isinstance(style, NoParallel) or _is_titans_no_parallel(_known_kind(style)):
+            return _unsplit(style)
         case _ if _known_kind(style) is None:
             pass
         case ColwiseParallel() | RowwiseParallel():
-            splits = isinstance(style, RowwiseParallel) and not _is_embedding(module)
+            columns = isinstance(style, ColwiseParallel)
+            splits = not columns and not isinstance(module, nn.Embedding)
             return Boundary(
-                _weights(style, module),
+                Split(by_outputs=columns).weights(module, type(style).__name__),
                 Leaf(style.input_layouts, Shard(-1) if splits else Replicate()),
                 Leaf(wanted=style.output_layouts, local=style.use_local_output),
             )
@@ -158,7 +195,4 @@ def to_boundary(style: Style, module: nn.Module) -> Boundary:
                 inputs=_prepared_inputs(style.prepare_module_input),
                 outputs=_prepared_outputs(style.prepare_module_output),
             )
-    raise Error(
-        f"{style!r} is not a style that can be compiled; say what it does with dtm.Boundary("
-        "parameters={'weight': Shard(0)}, inputs=dtm.Leaf(...), outputs=dtm.Leaf(...))"
-    )
+    raise Error(f"{style!r} is not a style that can be compiled; {HOW_TO_SAY_IT}")

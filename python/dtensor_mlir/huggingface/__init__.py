@@ -1,0 +1,1 @@
+"""Plans and checkpoints for Hugging Face models. Importing this does not import transformers."""

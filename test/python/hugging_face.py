@@ -1,0 +1,65 @@
+"""Hugging Face models at small configs, with sizes that two ranks do not always split evenly."""
+
+import transformers
+
+VOCABULARY = 51
+_DENSE = {
+    "hidden_size": 32,
+    "intermediate_size": 45,
+    "vocab_size": VOCABULARY,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+_EXPERTS = {**_DENSE, "num_hidden_layers": 1, "num_experts_per_tok": 2}
+
+MODELS = {
+    "llama": ("LlamaForCausalLM", _DENSE),
+    "qwen3": ("Qwen3ForCausalLM", {**_DENSE, "head_dim": 8, "tie_word_embeddings": True}),
+    "qwen3_moe": (
+        "Qwen3MoeForCausalLM",
+        {**_EXPERTS, "head_dim": 8, "num_experts": 4, "moe_intermediate_size": 12},
+    ),
+    "mixtral": (
+        "MixtralForCausalLM",
+        {**_EXPERTS, "intermediate_size": 12, "num_local_experts": 3},
+    ),
+    "deepseek_v3": (
+        "DeepseekV3ForCausalLM",
+        {
+            **_EXPERTS,
+            "num_hidden_layers": 2,
+            "first_k_dense_replace": 1,
+            "num_key_value_heads": 4,
+            "n_routed_experts": 8,
+            "n_group": 2,
+            "topk_group": 1,
+            "moe_intermediate_size": 12,
+            "q_lora_rank": 12,
+            "kv_lora_rank": 8,
+            "qk_rope_head_dim": 4,
+            "qk_nope_head_dim": 6,
+            "v_head_dim": 6,
+        },
+    ),
+    "gpt2": (
+        "GPT2LMHeadModel",
+        {
+            "n_embd": 32,
+            "n_layer": 2,
+            "n_head": 4,
+            "n_positions": 16,
+            "vocab_size": VOCABULARY,
+            "bos_token_id": 0,
+            "eos_token_id": 0,
+        },
+    ),
+    "bert": ("BertForMaskedLM", {**_DENSE, "max_position_embeddings": 16}),
+}
+
+
+def small(name, **changes):
+    """In eval mode, as `from_pretrained` gives it."""
+    kind, sizes = MODELS[name]
+    kind = getattr(transformers, kind)
+    return kind(kind.config_class(**{**sizes, **changes})).eval()
