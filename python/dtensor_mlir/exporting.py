@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -50,11 +51,13 @@ def export(
     plan: plans.Plan = None,
     strict: bool = False,
     cost_model: CostModel | None = None,
+    backward: bool = False,
 ) -> Exported:
     """Traces `model(*args, **kwargs)` for one device, and sets `plan` beside the graph.
 
     The arguments have their global shapes. They and the model's weights may be on `meta`,
-    and the model is left as it was.
+    and the model is left as it was. With `backward` the graph is the joint one, from which
+    `dtensor-compile --entry=` takes either half.
     """
     ranks = _FirstRank(Mesh.of(mesh))
     rules: dict[nn.Module, list[plans.Rule]] = {}
@@ -65,5 +68,11 @@ def export(
         for module, rule in plans.resolve(root, plan, ranks.mesh):
             rules.setdefault(module, []).append(rule)
     args = args if isinstance(args, tuple | list) else (args,)
-    trace = Trace(ranks, Options(strict, cost_model), exported=True, rules=rules)
-    return Exported(trace.run(model, tuple(args), dict(kwargs or {}), root).code.text)
+    trace = Trace(ranks, Options(strict, cost_model), True, rules, differentiates=backward)
+    with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
+        capture = trace.run(model, tuple(args), dict(kwargs or {}), root)
+    if not backward:
+        return Exported(capture.code.text)
+    if isinstance(capture.joint, str):
+        raise Error(f"this call has no backward: {capture.joint}")
+    return Exported(capture.joint.code.text)

@@ -149,3 +149,16 @@ def test_a_cost_model_goes_with_the_graph(tmp_path):
         with_costs(latency={"tp": 1e-6})
     with pytest.raises(dtm.Error, match="a bandwidth cannot be 0"):
         with_costs(bandwidth=[1, 0])
+
+
+def test_the_joint_graph_exports_and_both_halves_compile(tmp_path):
+    plan = {"up": ColwiseParallel(), "down": dtm.RowwiseParallel()}
+    with torch.no_grad():
+        exported = dtm.export(Block(), (X,), mesh={"tp": 2}, plan=plan, backward=True)
+    assert str(exported).count("dtensor.gradient_of") == 4
+    exported.save(tmp_path / "graph.mlir")
+    for entry in ("forward", "backward"):
+        options = f"--entry={entry}", "-o", tmp_path / "program.so"
+        subprocess.run([find("bin/dtensor-compile"), tmp_path / "graph.mlir", *options], check=True)
+    with pytest.raises(dtm.Error, match="no result requires grad"):
+        dtm.export(torch.relu, (X,), mesh={"tp": 2}, backward=True)

@@ -58,7 +58,7 @@ class Capture:
     fallbacks: list[Fallback]
     snapshots: list[tuple[Table, Table]]
     # The same call with its backward, which then has a `derivative`, or why there is none.
-    joint: "Capture | str" = "grad mode was off"
+    joint: "Capture | str" = "grad mode was off, or no result requires grad"
     derivative: Derivative | None = None
 
 
@@ -129,7 +129,7 @@ def finish(trace: "Trace", returned: Any, inputs: Sequence[Traced]) -> Capture:
         trace.fallbacks,
         trace.state.snapshots,
     )
-    if differentiable and torch.is_grad_enabled() and not trace.exported:
+    if differentiable and torch.is_grad_enabled() and trace.differentiates:
         try:
             capture.joint = _with_backward(trace, capture, differentiable, render)
         except Exception as error:  # The forward works all the same.

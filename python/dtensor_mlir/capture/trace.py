@@ -86,7 +86,9 @@ class Trace:
         options: Options,
         exported: bool = False,
         rules: Mapping[nn.Module, list[Rule]] = {},
+        differentiates: bool = True,
     ) -> None:
+        self.differentiates = differentiates
         self.ranks, self.mesh, self.device_mesh = ranks, ranks.mesh, ranks.device_mesh
         self.options, self.exported, self._rules = options, exported, rules
         self.graph = Graph(ranks.mesh, ranks.coordinates)
