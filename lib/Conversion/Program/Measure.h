@@ -1,0 +1,34 @@
+//===- Measure.h - The code of dtensor_measure ------------------*- C++ -*-===//
+//
+// Repeats the arithmetic on sizes that the planned function starts with, but
+// checked: where `dtensor_main` would overflow or stray, this refuses the sizes.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_MEASURE_H
+#define DTENSOR_LIB_CONVERSION_PROGRAM_MEASURE_H
+
+#include "mlir/IR/BuiltinOps.h"
+
+namespace mlir::dtensor {
+
+/// Values of the planned function that `arith` ops compute from its sizes.
+struct Measures {
+  struct Check {
+    Value condition;
+    int64_t site;
+  };
+
+  SmallVector<Value> sizes;
+  /// Null if there is no workspace.
+  Value workspaceBytes;
+  SmallVector<Value> extents;
+  SmallVector<Check> checks;
+};
+
+/// Adds `dtensor_measure` to `module`.
+void emitMeasure(ModuleOp module, const Measures &measures);
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_LIB_CONVERSION_PROGRAM_MEASURE_H
