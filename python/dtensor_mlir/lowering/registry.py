@@ -17,7 +17,8 @@ from ..torch_internals import OpOverload, OpOverloadPacket
 aten: Any = torch.ops.aten
 prims: Any = torch.ops.prims
 
-Op = OpOverload | OpOverloadPacket
+# A name such as "library::op" stands for an op whose library may not be imported yet.
+Op = OpOverload | OpOverloadPacket | str
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -101,7 +102,7 @@ def _for_each_part(lowering: Callable[..., Value]) -> Callable[..., Complex]:
 
 def find(op: OpOverload, is_complex: bool) -> Callable[..., Any] | None:
     table = _COMPLEX if is_complex else _REAL
-    return table.get(op) or table.get(op.overloadpacket)
+    return table.get(op) or table.get(op.overloadpacket) or table.get(op.name())
 
 
 def wrap_dim(dim: int, x: Value) -> int:
