@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import (
 from .errors import Error, PlanWarning
 from .exporting import Exported, export
 from .functions import compile, explain, local_map, redistribute
+from .huggingface.plans import transformers_plan
 from .options import CostModel
 from .regions import parallelize_module
 from .report import Collective, Report
@@ -39,4 +40,5 @@ __all__ = [
     "local_map",
     "parallelize_module",
     "redistribute",
+    "transformers_plan",
 ]
