@@ -74,6 +74,12 @@ typedef struct DTensorFrame {
   void *blas;
   void *blasWorkspace;
   uint64_t blasWorkspaceBytes;
+  /// 1 if products of f32 may round their operands to TF32, and otherwise 0.
+  int64_t allowsTf32;
+  /// What kernels have in place of `failedSite`: a word that is -1 until one
+  /// stores the site of a check that failed. It is in mapped host memory, so it
+  /// is slow to read and takes no atomics.
+  int64_t *failedCheck;
 
   /// Starts as -1. Set to the index in the manifest's "sites" of a call that
   /// failed, which ends the program, or of a check on the data that failed,

@@ -72,9 +72,48 @@ void dtensorInstanceSetFallbackHandler(DTensorInstance *instance,
 int dtensorInstanceSetSizes(DTensorInstance *instance, const int64_t *sizes,
                             int64_t numSizes);
 
-/// Runs the program once on `buffers`: the arguments, then the results.
+/// Runs the program once on `buffers`: the arguments, then the results. Those
+/// of a GPU program are in device memory; it runs on the legacy default stream,
+/// with a workspace of its own, and has finished when this returns.
 int dtensorInstanceRun(DTensorInstance *instance, void *const *buffers,
                        int64_t numBuffers);
+
+// The rest is for GPU programs. An instance runs on the device that was current
+// when it was created, and all instances of a world share one device.
+
+typedef struct DTensorLaunch {
+  /// A cudaStream_t, which may be capturing. The run is ordered like any other
+  /// work on it. Fallback handlers must put their work on it too.
+  void *stream;
+  /// Device memory that is the run's until the stream has passed it, aligned to
+  /// DTENSOR_WORKSPACE_ALIGNMENT.
+  void *workspace;
+  int64_t workspaceBytes;
+  /// Whether products of f32 may round their operands to TF32.
+  int64_t allowsTf32;
+  /// Whether a run that repeats the addresses and sizes of a recent one may be
+  /// replayed as CUDA graphs.
+  int64_t allowsReplay;
+} DTensorLaunch;
+
+/// The workspace that a launch needs for the current sizes, or -1.
+int64_t dtensorInstanceWorkspaceBytes(const DTensorInstance *instance);
+
+/// Puts a run on a stream, and does not wait for the device. All ranks call
+/// this together. It also fails if an earlier run in the world has.
+int dtensorInstanceEnqueue(DTensorInstance *instance, void *const *buffers,
+                           int64_t numBuffers, const DTensorLaunch *launch);
+
+/// Waits for `stream`, and fails if a run in the world has. All ranks call this
+/// together.
+int dtensorInstanceSynchronize(DTensorInstance *instance, void *stream);
+
+/// How many of the instance's runs were replayed as CUDA graphs.
+int64_t dtensorInstanceNumReplays(const DTensorInstance *instance);
+
+/// A function of the CUDA runtime, cuBLASLt or NCCL, from the library that GPU
+/// programs get. For a caller that does not link them.
+int dtensorFindCudaFunction(const char *name, void **function);
 
 #ifdef __cplusplus
 }

@@ -29,6 +29,16 @@ class Buffer(ctypes.Structure):
     )
 
 
+class Launch(ctypes.Structure):
+    _fields_ = (
+        ("stream", c_void_p),
+        ("workspace", c_void_p),
+        ("workspace_bytes", c_int64),
+        ("allows_tf32", c_int64),
+        ("allows_replay", c_int64),
+    )
+
+
 FallbackHandler = CFUNCTYPE(c_int32, c_void_p, c_int64, POINTER(Buffer), c_int64)
 
 _Handle = POINTER(c_void_p)

@@ -5,7 +5,6 @@ import difflib
 import functools
 import hashlib
 import json
-import math
 import os
 import re
 import subprocess
@@ -22,17 +21,18 @@ from ..capture.results import Code
 from ..errors import Error
 from ..ir.graph import TensorType
 from . import native
+from .devices import Buffers, Device
 from .world import World
 
 
 # Code is traced again for changes that often leave its graph as it was.
 @functools.lru_cache(maxsize=16)
-def _compile(tool: Path, text: str, entry: str) -> bytes:
+def _compile(tool: Path, text: str, flags: tuple[str, ...]) -> bytes:
     with tempfile.TemporaryDirectory(prefix="dtensor-mlir-") as folder:
         graph, output = Path(folder, "graph.mlir"), Path(folder, "program.so")
         graph.write_text(text)
         try:
-            command: list[str | Path] = [tool, graph, f"--entry={entry}", "-o", output]
+            command: list[str | Path] = [tool, graph, *flags, "-o", output]
             run = subprocess.run(command, capture_output=True, check=False)
         except OSError as error:
             raise Error(f"cannot run {tool}: {error}") from None
@@ -66,29 +66,32 @@ def _require_one_graph(outline: str, world: World) -> None:
 def _binary(code: Code, world: World, entry: str) -> bytes:
     """Ranks whose graphs are equal, as they are without a local_map, share one compilation."""
     _require_one_graph(_without_positions(code.outline), world)
-    digests = world.gather(_digest(_without_positions(code.text)), "choosing who compiles")
+    flags = f"--entry={entry}", *world.device.compile_flags()
+    ours = _digest(_without_positions(code.text)), flags
+    digests = world.gather(ours, "choosing who compiles")
     first = digests.index(digests[world.rank])
     tool = native.find("bin/dtensor-compile")
-    binary = _compile(tool, code.text, entry) if first == world.rank else b""
+    binary = _compile(tool, code.text, flags) if first == world.rank else b""
     binaries: list[bytes] = world.gather(binary, "the end of compiling")
     return binaries[first]
 
 
-def _borrow(buffer: native.Buffer, kind: TensorType) -> torch.Tensor:
-    if 0 in kind.shape:
-        return torch.empty(kind.shape, dtype=kind.dtype)
-    memory = ctypes.c_byte * (math.prod(kind.shape) * kind.dtype.itemsize)
-    return torch.frombuffer(memory.from_address(buffer.data), dtype=kind.dtype).view(kind.shape)
-
-
-def _run_fallback(fallback: Fallback, buffers: Sequence[native.Buffer]) -> None:
-    tensors = list(map(_borrow, buffers, [*fallback.operands, *fallback.results]))
+def _run_fallback(fallback: Fallback, buffers: Sequence[native.Buffer], device: Device) -> None:
+    # A buffer of complex numbers has one more dimension, for their parts.
+    tensors = [
+        device.borrow(buffer.data, buffer.shape[: len(kind.shape)], kind.dtype)
+        for buffer, kind in zip(buffers, [*fallback.operands, *fallback.results], strict=True)
+    ]
     count = len(fallback.operands)
     # Autocast was applied when tracing.
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad(), torch.autocast(device.where.type, enabled=False):
         results = fallback.run(*tensors[:count])
-        if (got := [TensorType(tuple(r.shape), r.dtype) for r in results]) != fallback.results:
-            raise Error(f"it gave {got}, but was compiled to give {fallback.results}")
+        got, expected = (
+            [TensorType(tuple(tensor.shape), tensor.dtype) for tensor in side]
+            for side in (results, tensors[count:])
+        )
+        if got != expected:
+            raise Error(f"it gave {got}, but was compiled to give {expected}")
         for target, result in zip(tensors[count:], results, strict=True):
             target.copy_(result)
 
@@ -114,14 +117,16 @@ class Program:
             native.check(runtime.dtensorProgramLoad(os.fsencode(file.name), program))
         weakref.finalize(self, _release, program, self._instance).atexit = False
         self.manifest: dict[str, Any] = json.loads(runtime.dtensorProgramManifest(program))
-        world.gather(None, "the end of loading")
-        native.check(runtime.dtensorInstanceCreate(program, world.handle, self._instance))
+        self._device = device = world.device
+        with device.preparing():
+            world.gather(None, "the end of loading")
+            native.check(runtime.dtensorInstanceCreate(program, world.handle, self._instance))
 
         failures: list[tuple[Fallback, BaseException]] = []
 
         def handle(_: int, index: int, buffers: Any, count: int) -> int:
             try:
-                _run_fallback(fallbacks[index], buffers[:count])
+                _run_fallback(fallbacks[index], buffers[:count], device)
             except BaseException as error:  # Nothing may unwind through the program.
                 failures.append((fallbacks[index], error))
                 return 1
@@ -129,7 +134,7 @@ class Program:
 
         self._failures, self._handler = failures, native.FallbackHandler(handle)
         runtime.dtensorInstanceSetFallbackHandler(self._instance, self._handler, None)
-        self._run, self._program = runtime.dtensorInstanceRun, program
+        self._program = program
         records = self.manifest["arguments"] + self.manifest["results"]
         self._shapes: list[list[int | None]] = [record["shape"] for record in records]
 
@@ -147,11 +152,16 @@ class Program:
         found = iter(extents)
         return [tuple(next(found) if n is None else n for n in shape) for shape in self._shapes]
 
-    def run(self, buffers: "ctypes.Array[ctypes.c_void_p]") -> None:
-        status = self._run(self._instance, buffers, len(buffers))
+    def run(self, buffers: Buffers) -> None:
+        """On a GPU, a failed check is raised by a later `run`, or by `synchronize`."""
+        status = self._device.run(self._instance, buffers)
         if status and self._failures:
             fallback, error = self._failures.pop()
             if not isinstance(error, Exception):
                 raise error
             raise Error(f"{fallback.source}: {fallback.name} failed: {error}") from error
         native.check(status)
+
+    def synchronize(self) -> None:
+        """Waits for the device, and raises if a run failed. All ranks call this together."""
+        self._device.synchronize(self._instance)

@@ -10,30 +10,33 @@ import struct
 import threading
 import uuid
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import torch_internals
 from ..errors import Error, PlanWarning
 from ..layouts import Mesh, Shape
-from . import native
+from . import devices, native
 
 
 class _FailedElsewhere(Error):
     """All ranks know of this failure already."""
 
 
-def require_cpu(mesh: DeviceMesh) -> None:
+def device_of(mesh: DeviceMesh) -> devices.Device:
     if not isinstance(mesh, DeviceMesh):
         raise Error(f"the mesh must be a DeviceMesh, not {type(mesh).__name__}")
-    if mesh.device_type != "cpu":
-        raise Error(
-            f"a mesh on {mesh.device_type!r} cannot be run from Python yet; use a 'cpu' mesh, "
-            "or dtm.export and `dtensor-compile --target=gpu`"
-        )
+    return devices.of(torch.device(mesh.device_type))
+
+
+def require_cpu(mesh: DeviceMesh) -> None:
+    if isinstance(mesh, DeviceMesh) and mesh.device_type != "cpu":
+        raise Error(f"a mesh on {mesh.device_type!r} cannot be run from Python yet")
+    device_of(mesh)
 
 
 def _gather_through_torch(value: Any, mesh: DeviceMesh) -> list[Any]:
@@ -48,8 +51,8 @@ def _gather_through_torch(value: Any, mesh: DeviceMesh) -> list[Any]:
 class World:
     """Without a mesh, this process alone."""
 
-    def __init__(self, device_mesh: DeviceMesh | None) -> None:
-        self.device_mesh = device_mesh
+    def __init__(self, device_mesh: DeviceMesh | None, device: devices.Device) -> None:
+        self.device_mesh, self.device = device_mesh, device
         self.mesh = Mesh.of(device_mesh) if device_mesh else Mesh(("rank",), (1,))
         position = device_mesh.get_coordinate() if device_mesh else (0,)
         if position is None:
@@ -140,13 +143,16 @@ class World:
                 raise
 
 
-_worlds: dict[DeviceMesh | None, World] = {}
+_worlds: dict[tuple[DeviceMesh | None, devices.Device], World] = {}
 
 
-def world_of(mesh: DeviceMesh | None) -> World:
-    """The first call for a mesh is collective. A world lasts as long as the process."""
-    if mesh not in _worlds:
-        if mesh is not None:
-            require_cpu(mesh)
-        _worlds[mesh] = World(mesh)
-    return _worlds[mesh]
+def world_of(mesh: DeviceMesh | None, tensors: Iterable[torch.Tensor] = ()) -> World:
+    """The first call for a mesh is collective. A world lasts as long as the process.
+
+    Without a mesh, the device is that of the first of `tensors` that is on a GPU.
+    """
+    where = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
+    key = mesh, devices.of(where) if mesh is None else device_of(mesh)
+    if key not in _worlds:
+        _worlds[key] = World(*key)
+    return _worlds[key]

@@ -1,0 +1,148 @@
+"""Where programs run: all that the call path needs to know about the CPU or a GPU.
+
+The GPU bundle runs this file with any torch from 2.11, so it uses only public APIs.
+"""
+
+import contextlib
+import ctypes
+import functools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
+from typing import TypeAlias
+
+import torch
+
+from ..errors import Error
+from . import native
+
+Buffers: TypeAlias = "ctypes.Array[ctypes.c_void_p]"
+
+
+class Device:
+    """The CPU, and the interface of every device."""
+
+    # What dtensor-compile calls it. `where` is what PyTorch does.
+    target = "cpu"
+
+    def __init__(self, where: torch.device) -> None:
+        self.where = where
+
+    def compile_flags(self) -> tuple[str, ...]:
+        return (f"--target={self.target}",)
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return tensor.device == self.where
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.where)
+
+    def seed(self, value: int) -> torch.Tensor:
+        """The argument that starts a program's random numbers."""
+        return torch.full((), value, dtype=torch.int64, device=self.where)
+
+    def borrow(self, address: int, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        """A program's dense buffer, as a tensor that does not own it."""
+        if 0 in shape:
+            return self.empty(shape, dtype)
+        return self._bytes_at(address, math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+
+    def _bytes_at(self, address: int, count: int) -> torch.Tensor:
+        return torch.frombuffer((ctypes.c_byte * count).from_address(address), dtype=torch.uint8)
+
+    def preparing(self) -> contextlib.AbstractContextManager[object]:
+        """The context in which to create an instance."""
+        return contextlib.nullcontext()
+
+    def run(self, instance: ctypes.c_void_p, buffers: Buffers) -> int:
+        """Gives the runtime's status. The work is ordered like that of PyTorch's own ops."""
+        return int(native.runtime().dtensorInstanceRun(instance, buffers, len(buffers)))
+
+    def synchronize(self, instance: ctypes.c_void_p) -> None:
+        """Waits for the runs so far, and raises if one failed. All ranks call this together."""
+
+
+class Gpu(Device):
+    target = "gpu"
+
+    def __init__(self, where: torch.device) -> None:
+        super().__init__(where)
+        self.allows_replay = os.environ.get("DTENSOR_CUDA_GRAPHS") != "0"
+
+    def _capability(self) -> tuple[int, int]:
+        return torch.cuda.get_device_capability(self.where)
+
+    def _stream(self) -> int:
+        return int(torch.cuda.current_stream(self.where).cuda_stream)
+
+    def _is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    @contextlib.contextmanager
+    def _made_current(self) -> Iterator[None]:
+        with torch.cuda.device(self.where):
+            # The guard alone may put off telling CUDA.
+            torch.cuda.set_device(self.where)
+            yield
+
+    def _bytes_at(self, address: int, count: int) -> torch.Tensor:
+        interface = {"shape": (count,), "typestr": "|u1", "data": (address, False), "version": 2}
+        memory = SimpleNamespace(__cuda_array_interface__=interface)
+        return torch.as_tensor(memory, device=self.where)
+
+    def compile_flags(self) -> tuple[str, ...]:
+        major, minor = self._capability()
+        return (*super().compile_flags(), f"--chip=sm_{major}{minor}")
+
+    def seed(self, value: int) -> torch.Tensor:
+        if self._is_capturing():
+            raise Error(
+                "compiled code that draws random numbers cannot be captured in a CUDA graph, "
+                "whose replays would all draw the same"
+            )
+        return super().seed(value)
+
+    def preparing(self) -> contextlib.AbstractContextManager[object]:
+        if self._is_capturing():
+            raise Error(
+                "this call needs a new program, which cannot be loaded while a CUDA graph is "
+                "captured; make the same call, and its backward, once before capturing"
+            )
+        return self._made_current()
+
+    def run(self, instance: ctypes.c_void_p, buffers: Buffers) -> int:
+        runtime = native.runtime()
+        size = max(runtime.dtensorInstanceWorkspaceBytes(instance), 0)
+        # The allocator gives this out again only to later work on the same stream.
+        workspace = self.empty((size,), torch.uint8)
+        allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+        launch = native.Launch(
+            self._stream(), workspace.data_ptr(), size, allows_tf32, self.allows_replay
+        )
+        return self._enqueue(instance, buffers, launch)
+
+    def _enqueue(self, instance: ctypes.c_void_p, buffers: Buffers, launch: native.Launch) -> int:
+        return int(native.runtime().dtensorInstanceEnqueue(instance, buffers, len(buffers), launch))
+
+    def synchronize(self, instance: ctypes.c_void_p) -> None:
+        native.check(native.runtime().dtensorInstanceSynchronize(instance, self._stream()))
+
+
+_KINDS = {"cpu": Device, "cuda": Gpu}
+
+
+@functools.cache
+def _device(kind: type[Device], where: torch.device) -> Device:
+    return kind(where)
+
+
+def of(where: torch.device) -> Device:
+    """A "cuda" with no index, such as a mesh's, is the current GPU."""
+    if where.type not in _KINDS:
+        raise Error(f"compiled code runs on 'cpu' or 'cuda', not on {where.type!r}")
+    if where.type == "cuda" and where.index is None:
+        if not torch.cuda.is_available():
+            raise Error("the mesh is on 'cuda', but PyTorch finds no GPU")
+        where = torch.device("cuda", torch.cuda.current_device())
+    return _device(_KINDS[where.type], where)
