@@ -12,6 +12,7 @@ from torch.distributed.tensor.parallel import (
 from .errors import Error, PlanWarning
 from .exporting import Exported, export
 from .functions import compile, explain, local_map, redistribute
+from .huggingface.loading import from_pretrained, load_pretrained
 from .huggingface.plans import transformers_plan
 from .options import CostModel
 from .regions import parallelize_module
@@ -37,6 +38,8 @@ __all__ = [
     "compile",
     "explain",
     "export",
+    "from_pretrained",
+    "load_pretrained",
     "local_map",
     "parallelize_module",
     "redistribute",
