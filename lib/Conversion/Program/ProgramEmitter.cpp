@@ -193,6 +193,8 @@ LogicalResult ProgramEmitter::emit(Operation *op) {
                  });
     return success();
   }
+  if (isa<compute::ComputeDialect>(op->getDialect()))
+    return emitLibraryOp(op);
   return emitScalar(op);
 }
 

@@ -48,6 +48,10 @@ protected:
   virtual void emitWait(collective::WaitOp wait) = 0;
   /// Fails with a message if the host cannot run `op`, which is scalar code.
   virtual LogicalResult verifyHostAccess(Operation *op) = 0;
+  /// Emits a compute op that each target hands to a library in its own way.
+  virtual LogicalResult emitLibraryOp(Operation *op) {
+    return op->emitOpError("has no code for this target");
+  }
 
   ModuleOp module;
   Manifest manifest;
