@@ -34,12 +34,12 @@ void dtensor::buildCpuPipeline(OpPassManager &pm, int64_t vectorBits,
 }
 
 void dtensor::buildGpuPipeline(OpPassManager &pm, StringRef chip,
-                               StringRef entry) {
+                               StringRef entry, StringRef deviceCode) {
   buildSpmdPipeline(pm, entry);
   buildBufferPipeline(pm);
   pm.addPass(createEmitGpuPass({chip.str()}));
   pm.addPass(createLowerToLLVMPass());
-  pm.addPass(createAssembleKernelsPass());
+  pm.addPass(createAssembleKernelsPass({deviceCode.str()}));
 }
 
 namespace {
@@ -55,8 +55,12 @@ struct CpuOptions : EntryOptions<CpuOptions> {};
 
 struct GpuOptions : EntryOptions<GpuOptions> {
   Option<std::string> chip{*this, "chip",
-                           llvm::cl::desc("The GPU's architecture"),
+                           llvm::cl::desc("The GPU's architectures"),
                            llvm::cl::init(dtensor::EmitGpuPassOptions().chip)};
+  Option<std::string> deviceCode{
+      *this, "device-code",
+      llvm::cl::desc("The form of the kernels: fatbin, ptx or llvm"),
+      llvm::cl::init(dtensor::AssembleKernelsPassOptions().deviceCode)};
 };
 } // namespace
 
@@ -73,6 +77,6 @@ void dtensor::registerTargetPipelines() {
       "dtensor-to-gpu",
       "Turns an exported graph into a program for an NVIDIA GPU",
       [](OpPassManager &pm, const GpuOptions &options) {
-        buildGpuPipeline(pm, options.chip, options.entry);
+        buildGpuPipeline(pm, options.chip, options.entry, options.deviceCode);
       });
 }

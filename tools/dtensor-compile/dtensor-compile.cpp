@@ -40,8 +40,13 @@ struct Options {
                  clEnumValN(Target::Gpu, "gpu", "An NVIDIA GPU")),
       cl::init(Target::Cpu), cl::cat(category)};
   cl::opt<std::string> chip{
-      "chip", cl::desc("The GPU's architecture; sm_90 by default"),
+      "chip",
+      cl::desc("The GPU's architectures; sm_80,sm_90,sm_100 by default"),
       cl::init(EmitGpuPassOptions().chip), cl::cat(category)};
+  cl::opt<std::string> deviceCode{
+      "device-code",
+      cl::desc("The form of the kernels: fatbin (the default), ptx or llvm"),
+      cl::init(AssembleKernelsPassOptions().deviceCode), cl::cat(category)};
   cl::opt<int64_t> vectorBits{
       "vector-bits",
       cl::desc("The width of the CPU's vectors: 128, 256 or 512"),
@@ -84,13 +89,16 @@ static LogicalResult lower(ModuleOp module, const Options &options,
   if (options.target == Target::Cpu)
     buildCpuPipeline(pm, options.vectorBits, options.entry);
   else
-    buildGpuPipeline(pm, options.chip, options.entry);
+    buildGpuPipeline(pm, options.chip, options.entry, options.deviceCode);
   return pm.run(module);
 }
 
 static LogicalResult compile(const Options &options) {
   if (options.target == Target::Cpu && options.chip.getNumOccurrences() > 0)
     return fail("--chip needs --target=gpu");
+  if (options.target == Target::Cpu &&
+      options.deviceCode.getNumOccurrences() > 0)
+    return fail("--device-code needs --target=gpu");
   if (options.target == Target::Gpu &&
       options.vectorBits.getNumOccurrences() > 0)
     return fail("--vector-bits needs --target=cpu");

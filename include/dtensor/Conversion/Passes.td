@@ -77,7 +77,8 @@ def EmitGpuPass : Pass<"dtensor-emit-gpu", "::mlir::ModuleOp"> {
     ```
   }];
   let options = [
-    Option<"chip", "chip", "std::string", [{"sm_90"}], "The GPU's architecture">
+    Option<"chip", "chip", "std::string", [{"sm_80,sm_90,sm_100"}],
+           "The GPU's architecture, or several with commas between them">
   ];
   let dependentDialects = emittedDialects # ["::mlir::cf::ControlFlowDialect",
                                              "::mlir::gpu::GPUDialect",
@@ -103,10 +104,12 @@ def LowerToLLVMPass : Pass<"dtensor-lower-to-llvm", "::mlir::ModuleOp"> {
 }
 
 def AssembleKernelsPass : Pass<"dtensor-assemble-kernels", "::mlir::ModuleOp"> {
-  let summary = "Assembles the kernels to a fat binary with a cubin and PTX";
+  let summary = "Assembles the kernels to a fat binary with cubins and PTX";
   let description = [{
     It runs the tools of the CUDA toolkit in `$CUDA_ROOT`, or else of the one that
-    the project was built with.
+    the project was built with. There is a cubin for each of the module's targets.
+    Instead of the fat binary, `device-code=ptx` gives its PTX, and `llvm` the
+    LLVM IR before libdevice is linked in, both as text that ends in a NUL.
 
     ```mlir
     gpu.module @dtensor_device_code [#nvvm.target<chip = "sm_90">] { ... }
@@ -116,6 +119,10 @@ def AssembleKernelsPass : Pass<"dtensor-assemble-kernels", "::mlir::ModuleOp"> {
     llvm.mlir.global external constant @dtensor_device_code("P\EDU\BA...")
     ```
   }];
+  let options = [
+    Option<"deviceCode", "device-code", "std::string", [{"fatbin"}],
+           "The form of the kernels: fatbin, ptx or llvm">
+  ];
   let dependentDialects = ["::mlir::LLVM::LLVMDialect"];
 }
 

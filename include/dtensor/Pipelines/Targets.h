@@ -16,7 +16,8 @@ namespace mlir::dtensor {
 void buildCpuPipeline(OpPassManager &pm, int64_t vectorBits = 0,
                       StringRef entry = "forward");
 void buildGpuPipeline(OpPassManager &pm, StringRef chip,
-                      StringRef entry = "forward");
+                      StringRef entry = "forward",
+                      StringRef deviceCode = "fatbin");
 
 void registerTargetPipelines();
 

@@ -1,12 +1,21 @@
-//===- AssembleKernels.cpp - Device code as a fat binary ------------------===//
+//===- AssembleKernels.cpp - Device code as bytes -------------------------===//
+//
+// LLVM runs once, for the oldest chip. Its PTX is valid for every later one, so
+// ptxas makes all the cubins from it, and a driver can do so for future chips.
+//
+//===----------------------------------------------------------------------===//
 
 #include "dtensor/Conversion/Passes.h"
 #include "dtensor/Runtime/ProgramABI.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
-#include "mlir/Dialect/GPU/Transforms/Passes.h"
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Target/LLVMIR/Export.h"
+#include "llvm/ADT/ScopeExit.h"
+#include "llvm/IR/Module.h"
 #include "llvm/Support/FileSystem.h"
+#include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Process.h"
+#include "llvm/Support/Program.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_ASSEMBLEKERNELSPASS
@@ -15,42 +24,153 @@ namespace mlir::dtensor {
 
 using namespace mlir;
 
-static LogicalResult verifyToolkit(Location loc, StringRef toolkit) {
-  for (StringRef file :
-       {"bin/ptxas", "bin/fatbinary", "nvvm/libdevice/libdevice.10.bc"})
-    if (!llvm::sys::fs::exists(toolkit + "/" + file))
-      return emitError(loc, "cannot assemble GPU kernels: ")
-             << toolkit << "/" << file
-             << " is missing; set CUDA_ROOT to a CUDA 13 toolkit";
-  return success();
+static std::string getToolkit() {
+  return llvm::sys::Process::GetEnv("CUDA_ROOT").value_or(DTENSOR_CUDA_ROOT);
+}
+
+static InFlightDiagnostic emitFailure(gpu::GPUModuleOp device) {
+  return emitError(device.getLoc(), "cannot assemble GPU kernels: ");
+}
+
+static FailureOr<std::string> findInToolkit(gpu::GPUModuleOp device,
+                                            StringRef file) {
+  std::string path = getToolkit() + "/" + file.str();
+  if (llvm::sys::fs::exists(path))
+    return path;
+  return emitFailure(device)
+         << path << " is missing; set CUDA_ROOT to a CUDA 13 toolkit";
+}
+
+/// The module's targets, oldest chip first.
+static FailureOr<SmallVector<NVVM::NVVMTargetAttr>>
+getTargets(gpu::GPUModuleOp device) {
+  ArrayAttr targets = device.getTargetsAttr();
+  if (!targets || !llvm::all_of(targets, llvm::IsaPred<NVVM::NVVMTargetAttr>))
+    return emitFailure(device) << "their module needs NVVM targets";
+  auto sorted = llvm::to_vector(targets.getAsRange<NVVM::NVVMTargetAttr>());
+  llvm::sort(sorted, [](NVVM::NVVMTargetAttr a, NVVM::NVVMTargetAttr b) {
+    return a.getChip().compare_numeric(b.getChip()) < 0;
+  });
+  return sorted;
+}
+
+static FailureOr<std::string> translateToLlvm(gpu::GPUModuleOp device) {
+  llvm::LLVMContext context;
+  std::unique_ptr<llvm::Module> module =
+      translateModuleToLLVMIR(device, context, device.getName());
+  if (!module)
+    return failure();
+  module->setTargetTriple(llvm::Triple("nvptx64-nvidia-cuda"));
+  std::string text;
+  llvm::raw_string_ostream(text) << *module << '\0';
+  return text;
+}
+
+static FailureOr<std::string> translateToPtx(gpu::GPUModuleOp device) {
+  auto targets = getTargets(device);
+  if (failed(targets) ||
+      failed(findInToolkit(device, "nvvm/libdevice/libdevice.10.bc")))
+    return failure();
+  auto oldest = dyn_cast<gpu::TargetAttrInterface>(Attribute(targets->front()));
+  if (!oldest)
+    return emitFailure(device) << "the NVVM target is not registered";
+  auto ptx = oldest.serializeToObject(
+      device, gpu::TargetOptions(getToolkit(), {}, {}, {},
+                                 gpu::CompilationTarget::Assembly));
+  if (!ptx)
+    return failure();
+  return StringRef(ptx->data(), ptx->size()).rtrim('\0').str() + '\0';
+}
+
+static LogicalResult runTool(gpu::GPUModuleOp device, StringRef tool,
+                             ArrayRef<std::string> arguments,
+                             const std::string &log) {
+  FailureOr<std::string> path = findInToolkit(device, tool);
+  if (failed(path))
+    return failure();
+  SmallVector<StringRef> command{*path};
+  llvm::append_range(command, arguments);
+  std::string error;
+  if (llvm::sys::ExecuteAndWait(*path, command, /*Env=*/std::nullopt,
+                                {std::nullopt, log, log}, /*SecondsToWait=*/0,
+                                /*MemoryLimit=*/0, &error) == 0)
+    return success();
+  if (auto output = llvm::MemoryBuffer::getFile(log))
+    error += (*output)->getBuffer().rtrim();
+  return emitFailure(device) << *path << " failed: " << error;
+}
+
+static FailureOr<std::string> assembleFatBinary(gpu::GPUModuleOp device) {
+  if (failed(findInToolkit(device, "bin/ptxas")))
+    return failure();
+  FailureOr<std::string> ptx = translateToPtx(device);
+  if (failed(ptx))
+    return failure();
+  SmallString<128> folder;
+  if (auto error = llvm::sys::fs::createUniqueDirectory("dtensor", folder))
+    return emitFailure(device) << "no temporary folder: " << error.message();
+  llvm::scope_exit cleanUp([&] { llvm::sys::fs::remove_directories(folder); });
+  auto file = [&](StringRef name) { return (folder + "/" + name).str(); };
+  std::string source = file("kernels.ptx"), result = file("kernels.fatbin");
+  if (llvm::Error error = llvm::writeToOutput(source, [&](raw_ostream &stream) {
+        stream << StringRef(*ptx).drop_back();
+        return llvm::Error::success();
+      }))
+    return emitFailure(device) << toString(std::move(error));
+
+  SmallVector<std::string> images{"-64", "--create", result};
+  auto addImage = [&](StringRef kind, StringRef chip, StringRef path) {
+    images.push_back(("--image3=kind=" + kind +
+                      ",sm=" + chip.split('_').second + ",file=" + path)
+                         .str());
+  };
+  SmallVector<NVVM::NVVMTargetAttr> targets = *getTargets(device);
+  for (NVVM::NVVMTargetAttr target : targets) {
+    StringRef chip = target.getChip();
+    if (failed(runTool(device, "bin/ptxas",
+                       {"-arch", chip.str(), source, "-o", file(chip)},
+                       file("log"))))
+      return failure();
+    addImage("elf", chip, file(chip));
+  }
+  addImage("ptx", targets.front().getChip(), source);
+  if (failed(runTool(device, "bin/fatbinary", images, file("log"))))
+    return failure();
+  auto binary = llvm::MemoryBuffer::getFile(result);
+  if (!binary)
+    return emitFailure(device) << binary.getError().message();
+  return (*binary)->getBuffer().str();
 }
 
 namespace {
 struct AssembleKernels
     : dtensor::impl::AssembleKernelsPassBase<AssembleKernels> {
-  void runOnOperation() override {
-    ModuleOp module = getOperation();
-    if (module.getOps<gpu::GPUModuleOp>().empty())
-      return;
-    std::string toolkit =
-        llvm::sys::Process::GetEnv("CUDA_ROOT").value_or(DTENSOR_CUDA_ROOT);
-    gpu::TargetOptions options(toolkit, {}, {}, {},
-                               gpu::CompilationTarget::Fatbin);
-    if (failed(verifyToolkit(module.getLoc(), toolkit)) ||
-        failed(gpu::transformGpuModulesToBinaries(module, nullptr, options)))
-      return signalPassFailure();
+  using Base::Base;
 
-    for (auto binary :
-         llvm::make_early_inc_range(module.getOps<gpu::BinaryOp>())) {
-      StringAttr bytes =
-          cast<gpu::ObjectAttr>(binary.getObjects()[0]).getObject();
-      OpBuilder builder(binary);
+  void runOnOperation() override {
+    using Assembler = FailureOr<std::string> (*)(gpu::GPUModuleOp);
+    Assembler assemble = llvm::StringSwitch<Assembler>(deviceCode)
+                             .Case("fatbin", assembleFatBinary)
+                             .Case("ptx", translateToPtx)
+                             .Case("llvm", translateToLlvm)
+                             .Default(nullptr);
+    if (!assemble) {
+      emitError(getOperation().getLoc(), "unknown kind of device code '")
+          << deviceCode << "'; use fatbin, ptx or llvm";
+      return signalPassFailure();
+    }
+    for (auto device : llvm::make_early_inc_range(
+             getOperation().getOps<gpu::GPUModuleOp>())) {
+      FailureOr<std::string> bytes = assemble(device);
+      if (failed(bytes))
+        return signalPassFailure();
+      OpBuilder builder(device);
       LLVM::GlobalOp::create(
-          builder, binary.getLoc(),
-          LLVM::LLVMArrayType::get(builder.getI8Type(), bytes.size()),
-          /*isConstant=*/true, LLVM::Linkage::External, binary.getName(), bytes,
-          DTENSOR_WORKSPACE_ALIGNMENT);
-      binary.erase();
+          builder, device.getLoc(),
+          LLVM::LLVMArrayType::get(builder.getI8Type(), bytes->size()),
+          /*isConstant=*/true, LLVM::Linkage::External, device.getName(),
+          builder.getStringAttr(*bytes), DTENSOR_WORKSPACE_ALIGNMENT);
+      device.erase();
     }
   }
 };

@@ -31,9 +31,8 @@ namespace {
 
 class GpuEmitter final : public ProgramEmitter {
 public:
-  GpuEmitter(func::FuncOp function, NVVM::NVVMTargetAttr target)
-      : ProgramEmitter(function, "gpu", target.getChip()), target(target),
-        blas(host) {}
+  GpuEmitter(func::FuncOp function, StringRef chip, ArrayRef<Attribute> targets)
+      : ProgramEmitter(function, "gpu", chip), targets(targets), blas(host) {}
 
 private:
   Block *getDeviceCode() {
@@ -41,7 +40,7 @@ private:
       OpBuilder builder = OpBuilder::atBlockEnd(module.getBody());
       device = gpu::GPUModuleOp::create(builder, module.getLoc(),
                                         "dtensor_device_code",
-                                        builder.getArrayAttr(target));
+                                        builder.getArrayAttr(targets));
     }
     return device.getBody();
   }
@@ -175,7 +174,7 @@ private:
         "read them inside a linalg.generic");
   }
 
-  NVVM::NVVMTargetAttr target;
+  ArrayRef<Attribute> targets;
   CublasLtEmitter blas;
   gpu::GPUModuleOp device;
   /// By their size in bytes.
@@ -192,19 +191,23 @@ struct EmitGpu : dtensor::impl::EmitGpuPassBase<EmitGpu> {
   using Base::Base;
 
   void runOnOperation() override {
-    const auto *known =
-        llvm::find_if(chips, [&](auto entry) { return entry.first == chip; });
-    if (known == std::end(chips)) {
-      emitError(getOperation().getLoc(), "unknown chip '")
-          << chip << "'; use one of "
-          << llvm::join(llvm::make_first_range(chips), ", ");
-      return signalPassFailure();
+    SetVector<Attribute> targets;
+    for (StringRef name : llvm::split(chip, ',')) {
+      const auto *known =
+          llvm::find_if(chips, [&](auto entry) { return entry.first == name; });
+      if (known == std::end(chips)) {
+        emitError(getOperation().getLoc(), "unknown chip '")
+            << name << "'; use one of "
+            << llvm::join(llvm::make_first_range(chips), ", ");
+        return signalPassFailure();
+      }
+      targets.insert(NVVM::NVVMTargetAttr::get(
+          &getContext(), /*optLevel=*/3, "nvptx64-nvidia-cuda", name,
+          "+ptx" + std::to_string(known->second)));
     }
-    auto target = NVVM::NVVMTargetAttr::get(
-        &getContext(), /*optLevel=*/3, "nvptx64-nvidia-cuda", chip,
-        "+ptx" + std::to_string(known->second));
     func::FuncOp function = findProgram(getOperation()).value_or(nullptr);
-    if (!function || failed(GpuEmitter(function, target).run()))
+    if (!function ||
+        failed(GpuEmitter(function, chip, targets.getArrayRef()).run()))
       signalPassFailure();
   }
 };

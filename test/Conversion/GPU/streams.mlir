@@ -4,14 +4,14 @@
 #whole = #dtensor.layout<#mesh, [replicate]>
 !row = tensor<1000xf32>
 
-// The frame has the compute stream at byte 48 and the collective stream at 56.
+// The frame has the compute stream at byte 56 and the collective stream at 64.
 // CHECK-LABEL: llvm.func @dtensor_main
 func.func @main(%x: !row {dtensor.global = tensor<1000xf32, #whole>})
     -> (!row {dtensor.global = tensor<1000xf32, #whole>}, !row {dtensor.global = tensor<1000xf32, #whole>})
     attributes {dtensor.per_rank, dtensor.mesh = #mesh} {
-  // CHECK:      llvm.getelementptr %arg0[%c56
+  // CHECK:      llvm.getelementptr %arg0[%c64
   // CHECK-NEXT: %[[SIDE:.*]] = llvm.load
-  // CHECK:      llvm.getelementptr %arg0[%c48
+  // CHECK:      llvm.getelementptr %arg0[%c56
   // CHECK-NEXT: %[[MAIN:.*]] = llvm.load
   // CHECK-NEXT: llvm.call @cudaEventRecord(%[[EVENT:.*]], %[[MAIN]])
   // CHECK:      llvm.call @cudaStreamWaitEvent(%[[SIDE]], %[[EVENT]],
@@ -21,7 +21,7 @@ func.func @main(%x: !row {dtensor.global = tensor<1000xf32, #whole>})
   // This kernel overlaps the collective.
   // CHECK:      llvm.call @cudaLaunchKernel
   %n = arith.negf %x : !row
-  // CHECK:      llvm.getelementptr %arg0[%c48
+  // CHECK:      llvm.getelementptr %arg0[%c56
   // CHECK-NEXT: %[[MAIN:.*]] = llvm.load
   // CHECK:      llvm.call @cudaStreamWaitEvent(%[[MAIN]],
   %s = collective.wait %f : !row
