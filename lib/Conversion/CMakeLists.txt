@@ -14,6 +14,7 @@ dtensor_library(DTensorConversion
   Program/LoopNest.cpp
   Program/Manifest.cpp
   Program/MatrixProduct.cpp
+  Program/Measure.cpp
   Program/Nccl.cpp
   Program/NestBuilder.cpp
   Program/ProgramEmitter.cpp
