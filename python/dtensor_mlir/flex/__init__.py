@@ -1,0 +1,1 @@
+"""PyTorch's `flex_attention` in traced code."""
