@@ -30,6 +30,9 @@ extern "C" {
 #endif
 
 enum { DTENSOR_PROGRAM_FORMAT = 1, DTENSOR_WORKSPACE_ALIGNMENT = 256 };
+/// Every GPU program has at least this much `blasWorkspace`, aligned like the
+/// workspace. Kernels may use it between library calls.
+enum { DTENSOR_MIN_BLAS_WORKSPACE = 4 << 20 };
 
 /// Booleans take one byte, 0 or 1.
 typedef enum DTensorElementType {
