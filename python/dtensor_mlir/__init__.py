@@ -17,6 +17,7 @@ from .huggingface.plans import transformers_plan
 from .options import CostModel
 from .regions import parallelize_module
 from .report import Collective, Report
+from .stateful import register_stateful
 from .styles import Boundary, Leaf, NoParallel
 
 __all__ = [
@@ -43,5 +44,6 @@ __all__ = [
     "local_map",
     "parallelize_module",
     "redistribute",
+    "register_stateful",
     "transformers_plan",
 ]

@@ -30,8 +30,15 @@ class Source(NamedTuple):
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(__file__) + os.sep,
+    os.path.join(os.path.dirname(os.path.dirname(torch.__file__)), "sympy", ""),
     os.path.join(os.path.dirname(functools.__file__), "contextlib.py"),
+    functools.__file__,
 )
+
+
+def is_library(file: str) -> bool:
+    """Whether code from `file` is PyTorch's or ours, and not the user's."""
+    return file.startswith(_LIBRARIES)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import plans
-from .capture.trace import Trace
+from . import plans, trees
+from .capture.trace import CPU, Trace
 from .errors import Error
 from .layouts import Mesh
 from .options import CostModel, Options
@@ -52,12 +52,14 @@ def export(
     strict: bool = False,
     cost_model: CostModel | None = None,
     backward: bool = False,
+    symbolic: Sequence[str] = (),
 ) -> Exported:
     """Traces `model(*args, **kwargs)` for one device, and sets `plan` beside the graph.
 
     The arguments have their global shapes. They and the model's weights may be on `meta`,
     and the model is left as it was. With `backward` the graph is the joint one, from which
-    `dtensor-compile --entry=` takes either half.
+    `dtensor-compile --entry=` takes either half. `symbolic` names the sizes that each run of the
+    program chooses, as "x.1" for dimension 1 of the argument `x`.
     """
     ranks = _FirstRank(Mesh.of(mesh))
     rules: dict[nn.Module, list[plans.Rule]] = {}
@@ -68,9 +70,14 @@ def export(
         for module, rule in plans.resolve(root, plan, ranks.mesh):
             rules.setdefault(module, []).append(rule)
     args = args if isinstance(args, tuple | list) else (args,)
-    trace = Trace(ranks, Options(strict, cost_model), True, rules, differentiates=backward)
+    # No two of them have changed together, and none has had its present value.
+    history = {name: (-index,) for index, name in enumerate(symbolic, 1)} or None
+    given = [*trees.tensors((args, dict(kwargs or {}))), *(root.parameters() if root else ())]
+    device = next((tensor.device for tensor in given if tensor.is_cuda), CPU)
+    trace = Trace(ranks, Options(strict, cost_model), True, rules, backward, history, device)
     with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
         capture = trace.run(model, tuple(args), dict(kwargs or {}), root)
+    trace.symbols.require_symbolic(symbolic)
     if not backward:
         return Exported(capture.code.text)
     if isinstance(capture.joint, str):

@@ -28,11 +28,16 @@ _pieces = WeakIdKeyDictionary()
 
 
 def checksum(dense: torch.Tensor) -> int:
+    dense = dense.cpu()
     return zlib.crc32((ctypes.c_byte * dense.nbytes).from_address(dense.data_ptr()))
 
 
+def _bytes(dense: torch.Tensor) -> torch.Tensor:
+    return dense.detach().view(-1).view(torch.uint8)
+
+
 def remember_piece(tensor: torch.Tensor, piece: Piece) -> None:
-    _pieces[tensor] = piece, tensor.shape, checksum(tensor) if piece.is_partial else None
+    _pieces[tensor] = piece, tensor.shape, _bytes(tensor).clone() if piece.is_partial else None
 
 
 def forget_piece(tensor: torch.Tensor) -> None:
@@ -47,4 +52,4 @@ def known_piece(tensor: torch.Tensor) -> Piece | None:
 
 def was_written(partial: torch.Tensor) -> bool:
     """Goes by the contents, since `dist.all_reduce` leaves a tensor's version as it was."""
-    return not partial.is_contiguous() or bool(checksum(partial) != _pieces[partial][2])
+    return not partial.is_contiguous() or not torch.equal(_bytes(partial), _pieces[partial][2])

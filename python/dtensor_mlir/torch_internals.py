@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
@@ -70,8 +70,36 @@ def dtensor_spec(
     return spec
 
 
-def make_dtensor(piece: torch.Tensor, spec: DTensorSpec) -> DTensor:
-    return DTensor(piece, spec, requires_grad=False)
+def make_dtensor(piece: torch.Tensor, spec: DTensorSpec, cls: type[DTensor] = DTensor) -> DTensor:
+    return cls(piece, spec, requires_grad=False)
+
+
+@contextlib.contextmanager
+def plain_tensors_replicated() -> Iterator[None]:
+    """As `implicit_replication`, but it nests."""
+    dispatcher = DTensor._op_dispatcher
+    outer, dispatcher._allow_implicit_replication = dispatcher._allow_implicit_replication, True
+    try:
+        yield
+    finally:
+        dispatcher._allow_implicit_replication = outer
+
+
+def spec_without_shape(spec: DTensorSpec) -> Hashable:
+    return spec.mesh, spec.placements, spec.shard_order
+
+
+def expression_of(number: Any) -> Any:
+    """The sympy expression of a symbolic number, simplified by the guards so far."""
+    return number.node.expr
+
+
+def original_expression_of(number: Any) -> Any:
+    return number.node._expr
+
+
+def example_of(size: Any) -> int:
+    return int(size.node.hint)
 
 
 def spec_of(tensor: DTensor) -> DTensorSpec:
@@ -123,11 +151,16 @@ def split_pytree_node(value: Any) -> tuple[list[Any], Any, Callable[..., Any]] |
 
 
 def make_wrapper(
-    cls: type[_T], shape: Sequence[int], strides: Sequence[int], offset: int, dtype: torch.dtype
+    cls: type[_T],
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> _T:
-    """A CPU tensor with no data."""
+    """A tensor with no data."""
     return torch.Tensor._make_wrapper_subclass(
-        cls, shape, strides=strides, storage_offset=offset, dtype=dtype, device=torch.device("cpu")
+        cls, shape, strides=strides, storage_offset=offset, dtype=dtype, device=device
     )
 
 
@@ -176,12 +209,14 @@ def without_saved_tensor_hooks() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _with_autograd_kernel(op: OpOverload, kernel: Callable[..., Any]) -> Iterator[None]:
-    op.py_kernels[_Key.AutogradCPU] = kernel
+    keys = _Key.AutogradCPU, _Key.AutogradCUDA
+    op.py_kernels.update(dict.fromkeys(keys, kernel))
     op._dispatch_cache.clear()
     try:
         yield
     finally:
-        del op.py_kernels[_Key.AutogradCPU]
+        for key in keys:
+            del op.py_kernels[key]
         op._dispatch_cache.clear()
 
 
@@ -224,6 +259,14 @@ def tracing(
         # oneDNN's recurrent layers are opaque too, and do not tell their results' shapes.
         stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
         torch._C._set_mkldnn_enabled(False)
+        # So are cuDNN's, and its batch norm.
+        stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
+        torch._C._set_cudnn_enabled(False)
+        # torch.tensor(..., device="cuda") shows us its values on the CPU.
+        stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
+        torch._C._set_only_lift_cpu_tensors(True)
+        # The backward of tensors on a GPU would run on a thread that is not tracing.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad))
         stack.enter_context(enable_python_dispatcher())

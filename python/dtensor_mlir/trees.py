@@ -7,17 +7,57 @@ leaves of a Hugging Face `ModelOutput`.
 import copy
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
-from . import torch_internals
+from . import sizes, torch_internals
 
-_ATOMS = frozenset(
-    {type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size}
-)
+ATOMS = frozenset({type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size})
+Table = list[Any] | dict[Any, Any]
+
+_stateful: set[type] = set()
+# By name, so that we need not import the libraries.
+_STATEFUL_NAMES = {
+    f"transformers.cache_utils.{name}"
+    for name in ("Cache", "CacheLayerMixin", "LinearAttentionCacheLayerMixin", "DummyLayer")
+}
+
+
+def add_stateful(kind: type) -> None:
+    _stateful.add(kind)
+    _is_stateful_class.cache_clear()
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_stateful_class(kind: Any) -> bool:
+    return any(
+        base in _stateful or f"{base.__module__}.{base.__qualname__}" in _STATEFUL_NAMES
+        for base in kind.__mro__
+    )
+
+
+def is_stateful(value: Any) -> bool:
+    """Only the edge of a compiled call looks inside such objects; see `register_stateful`."""
+    kind: Any = type(value)
+    return _is_stateful_class(kind)
+
+
+def table_of(value: Any) -> Table | None:
+    """The list or dict in which a mutable container keeps its children."""
+    kind = type(value)
+    if isinstance(value, torch.nn.Module):
+        return None
+    if is_stateful(value) or kind is SimpleNamespace:
+        attributes: Table = vars(value)
+        return attributes
+    if not dataclasses.is_dataclass(kind):
+        return value if isinstance(value, list | dict) else None
+    # A Hugging Face ModelOutput keeps each child twice.
+    return None if isinstance(value, dict) else getattr(value, "__dict__", None)
 
 
 class Node(NamedTuple):
@@ -29,7 +69,7 @@ class Node(NamedTuple):
     context: Hashable = None
 
 
-def _split_object(value: Any, keys: list[str]) -> Node:
+def split_object(value: Any, keys: list[str]) -> Node:
     kind: Any = type(value)
 
     def rebuild(children: list[Any]) -> Any:
@@ -57,10 +97,12 @@ def _split_dict(value: dict[Any, Any]) -> Node:
 def split(value: Any) -> Node | None:
     """Nothing if `value` is not a container."""
     kind = type(value)
-    if kind in _ATOMS or isinstance(value, torch.Tensor | type | torch.nn.Module):
+    if kind in ATOMS or isinstance(value, torch.Tensor | type | torch.nn.Module):
         return None
     if kind is tuple or kind is list:
         return Node(range(len(value)), value, kind)
+    if is_stateful(value):
+        return None
     if kind is dict:
         keys = list(value)
         return Node(keys, list(value.values()), lambda items: dict(zip(keys, items, strict=True)))
@@ -76,8 +118,8 @@ def split(value: Any) -> Node | None:
         return _split_dict(value)
     if dataclasses.is_dataclass(value) or kind is SimpleNamespace:
         if hasattr(value, "__dict__"):
-            return _split_object(value, list(vars(value)))
-        return _split_object(value, [field.name for field in dataclasses.fields(value)])
+            return split_object(value, list(vars(value)))
+        return split_object(value, [field.name for field in dataclasses.fields(value)])
     return None
 
 
@@ -164,11 +206,13 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-def _fingerprint(value: Any, depth: int = 4) -> Hashable:
+def fingerprint(value: Any, depth: int = 4) -> Hashable:
     """Stands for an object that a graph is specialized on, and changes when it does."""
     kind: Any = type(value)
-    if kind in _ATOMS or isinstance(value, enum.Enum):
+    if kind in ATOMS or isinstance(value, enum.Enum | type):
         return kind, value
+    if sizes.is_symbolic(value):
+        return kind, sizes.key(value)
     if isinstance(value, float | complex | slice):
         return kind, repr(value)  # NaN equals itself, and -0.0 is not 0.0.
     if isinstance(value, set | frozenset):
@@ -176,20 +220,23 @@ def _fingerprint(value: Any, depth: int = 4) -> Hashable:
     if hasattr(value, "tobytes") and hasattr(value, "shape"):
         return kind, str(getattr(value, "dtype", "")), value.shape, value.tobytes()
     if depth and (node := split(value)):
-        return kind, tuple(node.keys), tuple(_fingerprint(c, depth - 1) for c in node.children)
+        return kind, tuple(node.keys), tuple(fingerprint(c, depth - 1) for c in node.children)
     if isinstance(value, torch.Tensor) or not depth:
         return _Identity(value)
     same = value if isinstance(value, Hashable) else _Identity(value)
-    return same, _fingerprint(getattr(value, "__dict__", None), depth - 1)
+    return same, fingerprint(getattr(value, "__dict__", None), depth - 1)
 
 
-def structure(value: Any, tensors: list[torch.Tensor]) -> Hashable:
-    """Everything about `value` but its tensors, which are appended to `tensors`."""
+def structure(value: Any, tensors: list[torch.Tensor], symbolic: list[Any]) -> Hashable:
+    """Everything about `value` but its tensors. They and its symbolic numbers are collected."""
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return None
+    if type(value) is torch.Size:
+        value = list(value)
     if (node := split(value)) is None:
-        return _fingerprint(value)
-    children = [structure(child, tensors) for child in node.children]
+        symbolic += [value] * sizes.is_symbolic(value)
+        return fingerprint(value)
+    children = [structure(child, tensors, symbolic) for child in node.children]
     kind: Any = type(value)
     return kind, tuple(node.keys), node.context, *children

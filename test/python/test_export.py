@@ -1,5 +1,6 @@
 """dtm.export, and what is refused while tracing. None of this needs a process group."""
 
+import collections
 import subprocess
 
 import pytest
@@ -82,7 +83,7 @@ class OwnHooks(ColwiseParallel):
     ("plan", "message"),
     [
         ({"dwon": ColwiseParallel()}, "'dwon' matches no module; the nearest names are 'down'"),
-        ({"up": "colwise"}, "'colwise' is not a style.*dtm.Boundary"),
+        ({"up": "columns"}, "'columns' is not the name of a style.*dtm.Boundary"),
         ({"up": OwnHooks()}, "is not a style.*dtm.Boundary"),
         ({"up": dtm.Boundary({"wieght": Shard(0)})}, "no parameter 'wieght'.*'weight'"),
         ({"up": dtm.Boundary({"bias": Shard(1)})}, r"'bias' cannot be \[shard\(1\)\].*\(5\)"),
@@ -133,8 +134,8 @@ def test_a_tensor_that_escapes_is_an_error_that_names_it():
         export(lambda x: kept.append(x + 1))
     with pytest.raises(dtm.Error, match="exists only while its model is compiled"):
         kept[0] + 1
-    with pytest.raises(dtm.Error, match="changes a list or dict that it was given"):
-        export(lambda xs: xs.append(xs[0] + 1), args=([X],))
+    with pytest.raises(dtm.Error, match="changes the deque 'xs'"):
+        export(lambda xs: xs.append(xs[0] + 1), args=(collections.deque([X]),))
 
 
 def test_a_cost_model_goes_with_the_graph(tmp_path):

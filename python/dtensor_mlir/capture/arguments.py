@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..ir.graph import Graph, Value
+from ..ir.symbolic import Prologue
 from ..ir.types import commas, quote
 from ..layouts import Layout
 from .cells import Root
@@ -59,7 +60,7 @@ class Argument:
     paths: list[str] = field(default_factory=list)
     valid: range | None = None
 
-    def attributes(self, graph: Graph) -> list[str]:
+    def attributes(self, graph: Graph, prologue: Prologue | None) -> list[str]:
         _, layout, is_dtensor = self.distribution
         result = [f"dtensor.name = {quote(self.name)}"]
         if self.paths:
@@ -70,4 +71,4 @@ class Argument:
             result.append("dtensor.distributed")
         if self.valid is not None:
             result.append(f"dtensor.range = array<i64: {self.valid.start}, {self.valid.stop}>")
-        return result
+        return result + prologue.shape_attributes(self.value.shape) if prologue else result

@@ -31,8 +31,8 @@ def _split_with_sizes(x: torch.Tensor, sizes: Sequence[int], dim: int = 0) -> li
 
 
 def _split(x: torch.Tensor, size: int, dim: int = 0) -> list[torch.Tensor]:
-    starts = range(0, x.shape[dim], size) if x.shape[dim] else [0]
-    return [aten.slice.Tensor(x, dim, start, start + size) for start in starts]
+    count = (x.shape[dim] + size - 1) // size if x.shape[dim] else 1
+    return [aten.slice.Tensor(x, dim, part * size, (part + 1) * size) for part in range(count)]
 
 
 def _unbind(x: torch.Tensor, dim: int = 0) -> list[torch.Tensor]:

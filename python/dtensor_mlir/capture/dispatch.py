@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import torch_internals, trees
+from .. import sizes, torch_internals, trees
 from ..errors import error_here, user_source
 from ..ir.graph import TensorType, Value
 from ..lowering import complex_numbers, factories, indexing, registry, views
@@ -24,13 +24,14 @@ Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
 
 class Dispatcher(torch_internals.TorchDispatchMode):
     def __init__(self, trace: "Trace") -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.trace, self.graph = trace, trace.graph
-        self._infer = Inference()
+        self._infer = Inference(trace.symbols, trace.device)
         self._decomposing = False
         self._alias: View | None = None
 
@@ -51,7 +52,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if self._alias is not None:
-            return Traced(self.trace, Geometry.of(args[0]), self._alias)
+            return Traced(self.trace, Geometry.of(args[0]), self._alias, args[0].device)
         if op.namespace == "profiler":
             return op(*args, **kwargs)
         if op.namespace in _COLLECTIVES:
@@ -107,7 +108,8 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         values = result if isinstance(result, list) else [result]
         for value, (shape, dtype) in zip(values, types, strict=True):
             got = parts(value)[0]
-            if (got.shape, got.dtype) != (shape, dtype.to_real()):
+            fits = sizes.same_shape(got.shape, shape) or got.shape == shape
+            if not fits or got.dtype != dtype.to_real():
                 raise error_here(f"the lowering of {op} gave {got.type}, not {dtype} {shape}")
         return values
 
@@ -131,17 +133,21 @@ class Dispatcher(torch_internals.TorchDispatchMode):
     def _fall_back(
         self,
         op: OpOverload,
-        run: Callable[..., Any],
+        call: fallbacks.OperatorCall,
         operands: list[Lowered],
         types: list[TensorType],
+        for_effect: bool = False,
     ) -> list[Lowered]:
         if self._decomposing:
             raise Unsupported
+        b = self._context(types)
+        operands = [*operands, *(b.full((), n, _TYPES[type(n)]) for n in call.numbers)]
+        run = fallbacks.for_effect(call.run) if for_effect else call.run
         if torch.Tag.nondeterministic_seeded in op.tags:
             seed, number = self.trace.seed(None)
             run, operands = fallbacks.seeded(run, number), [seed, *operands]
         elif op.namespace != "aten" and self.graph.local_map is None:
-            run = fallbacks.unseeded(run)
+            run = fallbacks.unseeded(run, self.trace.device)
         return self.trace.fall_back(str(op), run, operands, types)
 
     def _run(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -149,7 +155,8 @@ class Dispatcher(torch_internals.TorchDispatchMode):
             args, kwargs = self._within_input(*args, **kwargs), {}
         tensors = trees.tensors((args, kwargs))
         constants = [tensor.cell.constant for tensor in tensors]
-        if tensors and all(constant is not None for constant in constants) and schemas.folds(op):
+        is_known = all(constant is not None for constant in constants)
+        if tensors and is_known and schemas.folds(op) and not any(map(sizes.is_symbolic, args)):
             args, kwargs = trees.replace((args, kwargs), iter(constants))
             result = op(*args, **kwargs)
             return trees.replace(result, map(self.trace.literal, trees.tensors(result)))
@@ -169,7 +176,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
             values = self._fall_back(op, fallbacks.operator_call(op, args, kwargs), operands, types)
         if schemas.is_view(op) and len(values) == len(tensors) == 1:
             view = self._view(op, args, kwargs, values[0], types[0])
-            return Traced(self.trace, geometry[0], view)
+            return Traced(self.trace, geometry[0], view, args[0].device)
         pairs = zip(geometry, values, strict=True)
         return rebuild(Traced(self.trace, each, Root(self.graph, value)) for each, value in pairs)
 
@@ -184,7 +191,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         if values is None:
             if self.graph.local_map is not None:
                 raise needs_values(str(op))
-            values = self._fall_back(op, fallbacks.for_effect(run), operands, [outcome.type])
+            values = self._fall_back(op, run, operands, [outcome.type], for_effect=True)
         if self.graph.local_map is None and not self._decomposing:
             self.trace.effects.append(
                 (str(op), Traced(self.trace, outcome, Root(self.graph, values[0])))

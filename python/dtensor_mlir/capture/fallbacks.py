@@ -1,11 +1,12 @@
 """Work that the compiled program hands back to PyTorch."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from .. import trees
+from .. import sizes, trees
 from ..errors import Error, Source
 from ..ir.graph import TensorType
 from ..torch_internals import OpOverload
@@ -22,21 +23,36 @@ class Fallback(NamedTuple):
     results: Sequence[TensorType]
 
 
-def operator_call(
-    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
-) -> Callable[..., list[torch.Tensor]]:
+class OperatorCall(NamedTuple):
+    """`run` takes the op's tensors, and then a scalar tensor for each of its symbolic `numbers`."""
+
+    run: Callable[..., list[torch.Tensor]]
+    numbers: list[Any]
+
+
+def _with_numbers(value: Any, convert: Callable[[Any], Any]) -> Any:
+    if isinstance(value, tuple | list):
+        return [_with_numbers(child, convert) for child in value]
+    if isinstance(value, dict):
+        return {key: _with_numbers(child, convert) for key, child in value.items()}
+    return convert(value) if sizes.is_symbolic(value) else value
+
+
+def operator_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> OperatorCall:
     """Calls `op` on other tensors. Gives what it returns, then what it wrote."""
     rebuild = trees.template((args, kwargs))
     changed = {id(tensor) for tensor in schemas.written(op, args, kwargs)}
-    copied = [id(tensor) in changed for _, tensor in trees.named_tensors((args, kwargs))]
+    copied = [id(tensor) in changed for tensor in trees.tensors((args, kwargs))]
+    numbers: list[Any] = []
+    _with_numbers((args, kwargs), numbers.append)
 
     def run(*operands: torch.Tensor) -> list[torch.Tensor]:
-        pairs = zip(operands, copied, strict=True)
-        args, kwargs = rebuild(tensor.clone() if copy else tensor for tensor, copy in pairs)
-        returned = [tensor for _, tensor in trees.named_tensors(op(*args, **kwargs))]
-        return returned + schemas.written(op, args, kwargs)
+        pairs, values = zip(operands, copied, strict=False), iter(operands[len(copied) :])
+        call = rebuild(tensor.clone() if copy else tensor for tensor, copy in pairs)
+        args, kwargs = _with_numbers(call, lambda _: next(values).item())
+        return trees.tensors(op(*args, **kwargs)) + schemas.written(op, args, kwargs)
 
-    return run
+    return OperatorCall(run, numbers)
 
 
 def for_effect(run: Callable[..., Any]) -> Callable[..., list[torch.Tensor]]:
@@ -47,12 +63,24 @@ def for_effect(run: Callable[..., Any]) -> Callable[..., list[torch.Tensor]]:
     return run_for_effect
 
 
-def unseeded(run: Callable[..., Sequence[torch.Tensor]]) -> Callable[..., Any]:
+def _generator(device: torch.device) -> torch.Generator:
+    is_gpu = device.type == "cuda"
+    return torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
+
+
+def own_generator(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """What is drawn in here leaves the caller's generators as they were."""
+    return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
+
+
+def unseeded(
+    run: Callable[..., Sequence[torch.Tensor]], device: torch.device
+) -> Callable[..., Any]:
     """`run`, which must draw no random numbers, since each rank would draw others."""
 
     def run_unseeded(*operands: torch.Tensor) -> Sequence[torch.Tensor]:
-        before, results = torch.get_rng_state(), run(*operands)
-        if not torch.equal(before, torch.get_rng_state()):
+        before, results = _generator(device).get_state(), run(*operands)
+        if not torch.equal(before, _generator(device).get_state()):
             raise Error("it draws random numbers; give it torch.Tag.nondeterministic_seeded")
         return results
 
@@ -63,8 +91,8 @@ def seeded(run: Callable[..., Sequence[torch.Tensor]], number: int) -> Callable[
     """`run` with the call's seed as a first operand, so that all ranks draw the same numbers."""
 
     def run_seeded(seed: torch.Tensor, *operands: torch.Tensor) -> Sequence[torch.Tensor]:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(int(seed) + number)
+        with own_generator(seed.device):
+            _generator(seed.device).manual_seed(int(seed) + number)
             return run(*operands)
 
     return run_seeded

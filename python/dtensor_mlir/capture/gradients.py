@@ -20,7 +20,7 @@ _T = TypeVar("_T", bound=torch.Tensor)
 class _Alias(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, leaf: Traced) -> Traced:
-        return Traced(leaf.owner, Geometry.of(leaf), leaf.cell)
+        return Traced(leaf.owner, Geometry.of(leaf), leaf.cell, leaf.device)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
@@ -97,7 +97,7 @@ def differentiate(
     values, tangents = zip(*map(trace.tangent, outputs), strict=True)
     totals: dict[Argument, torch.Tensor] = {}
     if leaves:
-        with torch.autocast("cpu", enabled=False):
+        with torch.autocast(trace.device.type, enabled=False):
             inputs = [leaf for _, leaf in leaves]
             found = torch.autograd.grad(outputs, inputs, tangents, allow_unused=True)
         for (argument, _), gradient in zip(leaves, found, strict=True):

@@ -12,7 +12,9 @@ from ..errors import Error, error_here, user_source
 from ..ir.graph import LocalMap
 from ..layouts import Layout, Placements
 from ..lowering.registry import Lowered
+from ..sizes import NotSymbolic
 from .cells import Root, from_parts, parts
+from .fallbacks import own_generator
 from .gradients import non_leaf, without_derivative
 from .local_gradients import Body, ThroughBody
 from .tensors import Geometry, NeedsValues, Traced
@@ -62,8 +64,8 @@ def _eager_body(
     trace: Trace, body: Callable[..., Any], types: list[Geometry], values: list[Lowered]
 ) -> _Outcome:
     """The body as one fallback. It runs once on zeros, to show the shapes of its results."""
-    with trace.paused(), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        samples = [each.on("cpu") for each in types]
+    with trace.paused(), torch.no_grad(), own_generator(trace.device):
+        samples = [each.on(trace.device) for each in types]
         returned = body(*samples)
         written = [i for i, sample in enumerate(samples) if torch_internals.version(sample)]
         outputs = [torch_internals.local_of(t) for _, t in trees.named_tensors(returned)]
@@ -108,6 +110,8 @@ def trace_local_map(
     graph, source = trace.graph, user_source()
     if graph.local_map is not None:
         return function(*args, **kwargs)
+    if trace.symbols:
+        raise NotSymbolic(f"{source}: the body of a local_map is traced for known sizes")
     in_layouts = _input_layouts(trace, _leaves(args), in_placements)
     inputs = [trace.traced(tensor) for _, tensor in trees.named_tensors((args, kwargs))]
     in_layouts += [trace.mesh.replicated()] * (len(inputs) - len(in_layouts))

@@ -1,22 +1,25 @@
 """The end of a trace: the graph's results and text, and how a call's tensors relate to them."""
 
 import gc
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from .. import trees
+from .. import sizes
 from ..errors import Error
 from ..ir.graph import TensorType, Value
 from ..ir.types import quote
+from ..sizes import NotSymbolic
 from . import gradients
 from .arguments import Argument, Input, Slot
-from .calls import named_outputs
 from .fallbacks import Fallback
+from .objects import Leaf, Recipes, Step, Substitution, holds_symbol
+from .restarts import FoundGrowth
 from .state import Table
-from .tensors import Geometry, Traced
+from .symbols import Fit
+from .tensors import Traced
 
 if TYPE_CHECKING:
     from .trace import Trace
@@ -31,6 +34,8 @@ class Result(NamedTuple):
     requires_grad: bool = False
     # The argument whose new value this is.
     writes: int | None = None
+    # Whether a stateful object keeps it.
+    is_state: bool = False
 
 
 class Code(NamedTuple):
@@ -51,8 +56,9 @@ class Capture:
     code: Code
     arguments: list[Argument]
     results: list[Result]
-    # Builds the returned value and then what goes in each of `assigned`, from `leaves`.
-    rebuild: Callable[[Iterator[Any]], Any]
+    # From `leaves`, these build the returned value and what goes in each of `assigned`, and then
+    # update the caller's objects.
+    steps: list[Step]
     leaves: list[int | Input]
     assigned: list[Slot]
     fallbacks: list[Fallback]
@@ -60,6 +66,8 @@ class Capture:
     # The same call with its backward, which then has a `derivative`, or why there is none.
     joint: "Capture | str" = "grad mode was off, or no result requires grad"
     derivative: Derivative | None = None
+    # For a call with symbolic sizes.
+    fit: Fit | None = None
 
 
 def _plan(trace: "Trace", arguments: Sequence[Argument]) -> list[str]:
@@ -70,32 +78,55 @@ def _plan(trace: "Trace", arguments: Sequence[Argument]) -> list[str]:
     return [f"dtensor.plan #mesh{' strict' * trace.options.strict} {{", *entries, "}"]
 
 
-def finish(trace: "Trace", returned: Any, inputs: Sequence[Traced]) -> Capture:
+def _require_settled_sizes(trace: "Trace", stored: Sequence[Leaf]) -> None:
+    """A cache that grows in this call will be of another size in the next."""
+    grown: dict[str, int] = {}
+    for name, value, _ in stored:
+        named = {name: value}
+        if isinstance(value, torch.Tensor):
+            named = {f"{name}.{dim}": size for dim, size in enumerate(value.shape)}
+        grown |= {k: sizes.example(n) for k, n in named.items() if trace.symbols.would_vary(k, n)}
+    if grown:
+        raise FoundGrowth(grown)
+
+
+def finish(
+    trace: "Trace", returned: Any, inputs: Sequence[Traced], substitution: Substitution
+) -> Capture:
     values: list[tuple[Value, list[str]]] = []
     results: list[Result] = []
     differentiable: dict[int, torch.Tensor] = {}
 
-    def add(name: str, given: torch.Tensor, writes: int | None = None) -> None:
+    def add(
+        name: str, given: torch.Tensor, writes: int | None = None, is_state: bool = False
+    ) -> None:
         tensor = trace.traced(given)
         attributes = [f"dtensor.name = {quote(name)}"]
         attributes += [f"dtensor.writes = {writes}"] * (writes is not None)
+        attributes += ["dtensor.state"] * is_state
         if tensor.is_requested and tensor.known_layout:
             attributes.append(f"dtensor.layout = {trace.graph.layout(tensor.known_layout)}")
         values.append((trace.pack(tensor.cell.read()), attributes))
         if given.requires_grad and (writes is None or not given.is_leaf):
             differentiable[len(results)] = given
-        results.append(Result(Geometry.of(tensor).type, len(results) in differentiable, writes))
+        kind = TensorType(tuple(map(sizes.example, tensor.shape)), tensor.dtype)
+        results.append(Result(kind, len(results) in differentiable, writes, is_state))
 
-    assigned = trace.state.assigned()
-    named = named_outputs(returned)
-    named += [leaf for name, _, value in assigned for leaf in trees.named_tensors(value, name)]
-    places: dict[int, int | Input] = {}
+    assigned, recipes = trace.state.assigned(), Recipes(substitution, trace.symbols)
+    steps = [recipes.build("", returned), *(recipes.build(n, value) for n, _, value in assigned)]
+    counts = len(recipes.tensors), len(recipes.numbers)
+    steps += recipes.stores()
     if not trace.exported:
-        places = {id(tensor): Input(position) for position, tensor in enumerate(inputs)}
-    for name, tensor in named:
-        if id(tensor) not in places:
-            places[id(tensor)] = len(results)
-            add(name, tensor)
+        _require_settled_sizes(trace, recipes.tensors[counts[0] :] + recipes.numbers[counts[1] :])
+    if trace.symbols and (holder := trace.state.holder_of(holds_symbol)):
+        raise NotSymbolic(f"the attribute {holder!r} is set to a size")
+
+    given = {} if trace.exported else {id(t): Input(position) for position, t in enumerate(inputs)}
+    places: dict[tuple[int, bool], int] = {}
+    for name, tensor, is_state in recipes.tensors:
+        if id(tensor) not in given and (id(tensor), is_state) not in places:
+            places[id(tensor), is_state] = len(results)
+            add(name, tensor, is_state=is_state)
     # The compiler would remove an op whose results nothing reads.
     for name, outcome in trace.effects:
         add(name, outcome)
@@ -111,20 +142,21 @@ def finish(trace: "Trace", returned: Any, inputs: Sequence[Traced]) -> Capture:
         if argument.cell.writes:
             add(argument.name, trace.stand_ins[argument], index)
 
-    graph, plan = trace.graph, _plan(trace, arguments)
+    graph, symbols, plan = trace.graph, trace.symbols, _plan(trace, arguments)
     attributes = trace.options.function_attributes(graph.mesh)
 
     def render(arguments: list[Argument], tangents: Entries, returned: Entries) -> Code:
-        signature = [*((a.value, a.attributes(graph)) for a in arguments), *tangents]
+        prologue = symbols.prologue()
+        signature = [*((a.value, a.attributes(graph, prologue)) for a in arguments), *tangents]
         parts = plan, attributes, signature, [*values, *returned]
-        return Code(graph.text(*parts), graph.text(*parts, bodies=False))
+        return Code(*(graph.text(*parts, bodies, prologue) for bodies in (True, False)))
 
     capture = Capture(
         render(arguments, [], []),
         arguments,
         results,
-        trees.template([returned, *(value for _, _, value in assigned)]),
-        [places[id(tensor)] for _, tensor in named],
+        steps,
+        [given.get(id(t)) or places[id(t), is_state] for _, t, is_state in recipes.tensors],
         [slot for _, slot, _ in assigned],
         trace.fallbacks,
         trace.state.snapshots,
@@ -133,6 +165,8 @@ def finish(trace: "Trace", returned: Any, inputs: Sequence[Traced]) -> Capture:
         try:
             capture.joint = _with_backward(trace, capture, differentiable, render)
         except Exception as error:  # The forward works all the same.
+            if symbols:
+                raise NotSymbolic(f"in the backward, {error}") from error
             capture.joint = str(error) or repr(error)
     return capture
 
@@ -172,6 +206,6 @@ def refuse_escapes(trace: "Trace", capture: Capture) -> None:
     raise Error(
         f"{tensor.source}: this tensor is kept in "
         f"{names.get(id(tensor), 'a list, a cache or another object')}, which compiled calls "
-        "would not update; return it, or assign it to an attribute of the module "
-        "(for a Hugging Face model, pass use_cache=False)"
+        "would not update; return it, assign it to an attribute of the module, or pass its holder "
+        "as an argument whose class is given to dtm.register_stateful"
     )

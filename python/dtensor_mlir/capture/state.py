@@ -1,6 +1,6 @@
 """Modules' state while tracing: traced tensors stand in for the real ones, then make way."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -70,6 +70,10 @@ class State:
             if not self._is_stand_in(slot)
             and any(isinstance(t, Traced) for _, t in trees.named_tensors(slot.table[slot.key]))
         ]
+
+    def holder_of(self, holds: Callable[[Any], bool]) -> str | None:
+        """An attribute that traced code set to a value for which `holds` is true."""
+        return next((name for name, (table, key), _ in self._changes() if holds(table[key])), None)
 
     def restore(self, everything: bool) -> None:
         """Removes our stand-ins and what was assigned from them, or undoes every change."""

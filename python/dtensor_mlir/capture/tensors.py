@@ -1,13 +1,14 @@
 """The tensor that traced code sees: a global shape and a dtype, with no data."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
-from .. import layouts, torch_internals
+from .. import layouts, sizes, torch_internals
 from ..errors import Error, Source, error_here
 from ..ir.graph import TensorType
 from ..layouts import Layout, Placements, Shape
@@ -15,6 +16,23 @@ from .cells import Cell
 
 if TYPE_CHECKING:
     from .trace import Trace
+
+
+# The dimensions of a tensor that is not contiguous, from the innermost. Each has its stride as a
+# multiple of what those before it span: 0 if it is broadcast, 1, or 2 for anything else.
+Arrangement = tuple[tuple[int, int], ...]
+
+
+def arrangement_of(tensor: torch.Tensor) -> Arrangement | None:
+    """What matters of its strides, which does not change with its sizes."""
+    if tensor.is_contiguous():
+        return None
+    result, span = [], 1
+    for stride, size, dim in sorted(zip(tensor.stride(), tensor.shape, itertools.count())):
+        if size > 1:
+            result.append((dim, stride and 1 + (stride != span)))
+            span = stride * size or span
+    return tuple(result)
 
 
 class Geometry(NamedTuple):
@@ -27,7 +45,7 @@ class Geometry(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> "Geometry":
-        offset = int(tensor.storage_offset())
+        offset: Any = tensor.storage_offset()
         return Geometry(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype)
 
     @staticmethod
@@ -37,12 +55,30 @@ class Geometry(NamedTuple):
             strides[dim] = strides[dim + 1] * max(shape[dim + 1], 1)
         return Geometry(tuple(shape), tuple(strides), 0, dtype)
 
+    @staticmethod
+    def arranged(shape: Shape, order: Arrangement | None, dtype: torch.dtype) -> "Geometry":
+        if order is None:
+            return Geometry.dense(shape, dtype)
+        strides, span = [1] * len(shape), 1
+        for dim, multiple in order:
+            strides[dim] = span * multiple
+            span = strides[dim] * shape[dim] if multiple else span
+        return Geometry(shape, tuple(strides), 0, dtype)
+
+    @property
+    def numbers(self) -> Shape:
+        return *self.shape, *self.strides, self.offset
+
+    @property
+    def key(self) -> Hashable:
+        return self.dtype, *map(sizes.key, self.numbers)
+
     @property
     def type(self) -> TensorType:
         return TensorType(self.shape, self.dtype)
 
-    def on(self, device: str) -> torch.Tensor:
-        """A real tensor of zeros."""
+    def on(self, device: str | torch.device) -> torch.Tensor:
+        """A tensor of zeros."""
         steps = zip(self.shape, self.strides, strict=True)
         size = self.offset + 1 + sum(max(size - 1, 0) * stride for size, stride in steps)
         storage = torch.zeros(size, dtype=self.dtype, device=device)
@@ -77,8 +113,10 @@ class Traced(torch.Tensor):
     __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
-    def __new__(cls: Any, trace: "Trace", geometry: Geometry, cell: Cell) -> "Traced":
-        self: Traced = torch_internals.make_wrapper(cls, *geometry)
+    def __new__(
+        cls: Any, trace: "Trace", geometry: Geometry, cell: Cell, device: torch.device | None = None
+    ) -> "Traced":
+        self: Traced = torch_internals.make_wrapper(cls, *geometry, device or trace.device)
         self.owner, self.cell, self.source = trace, cell, trace.graph.source
         self.in_backward = trace.in_backward
         trace.alive[id(self)] = self

@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from .. import layouts, plans, torch_internals, trees
+from .. import layouts, plans, torch_internals
 from ..errors import Error, error_here, user_source
 from ..ir.builder import Builder
 from ..ir.graph import Graph, TensorType, Value
@@ -30,11 +30,16 @@ from .cells import Root, from_parts, parts
 from .dispatch import Dispatcher
 from .draws import Draws
 from .fallbacks import Fallback
+from .internals import sizes_pass_for_numbers
+from .objects import Substitution
+from .restarts import FoundMesh, FoundPiece
 from .results import Capture
 from .state import State
-from .tensors import Geometry, Traced
+from .symbols import History, Symbols
+from .tensors import Geometry, Traced, arrangement_of
 
 _thread = threading.local()
+CPU = torch.device("cpu")
 
 
 def current() -> "Trace | None":
@@ -53,24 +58,6 @@ class Ranks(Protocol):
         """Each rank's `value`, in row-major order."""
 
 
-class Restart(BaseException):
-    """Tracing learned what it had to know beforehand. No `except Exception` may swallow it."""
-
-
-class FoundPiece(Restart):
-    """The caller's tensor at `position` is this rank's piece of a larger one."""
-
-    def __init__(self, position: int, layout: Layout, what: str) -> None:
-        self.position, self.layout, self.what = position, layout, what
-
-
-class FoundMesh(Restart):
-    """The code uses a mesh that none of its arguments is on."""
-
-    def __init__(self, mesh: DeviceMesh) -> None:
-        self.mesh = mesh
-
-
 def _in_memory(shape: Shape, dtype: torch.dtype) -> TensorType:
     return (
         TensorType((*shape, 2), dtype.to_real()) if dtype.is_complex else TensorType(shape, dtype)
@@ -87,8 +74,11 @@ class Trace:
         exported: bool = False,
         rules: Mapping[nn.Module, list[Rule]] = {},
         differentiates: bool = True,
+        history: History | None = None,
+        device: torch.device = CPU,
     ) -> None:
-        self.differentiates = differentiates
+        self.device = device
+        self.differentiates, self.symbols = differentiates, Symbols(history)
         self.ranks, self.mesh, self.device_mesh = ranks, ranks.mesh, ranks.device_mesh
         self.options, self.exported, self._rules = options, exported, rules
         self.graph = Graph(ranks.mesh, ranks.coordinates)
@@ -157,8 +147,21 @@ class Trace:
         if piece := known_piece(tensor):
             self.use_mesh(piece.mesh, f"{name!r}, a piece from an earlier call,")
             return Distribution(Geometry.dense(piece.shape, tensor.dtype), piece.layout)
-        geometry = dense if tensor.is_contiguous() else Geometry.of(tensor)._replace(offset=0)
+        geometry = Geometry.arranged(dense.shape, arrangement_of(tensor), tensor.dtype)
         return Distribution(geometry, None if self.exported else self.mesh.replicated())
+
+    def _varying(self, tensor: torch.Tensor, name: str, given: Distribution) -> Distribution:
+        """`given` with a symbol for each size that has varied."""
+        (shape, _, _, dtype), layout, _ = given
+        # A strided shard needs its size to be a multiple.
+        fixed = {p.dim for p in layout or () if p.outer * p.unit > 1}
+        shape = tuple(
+            size if dim in fixed else self.symbols.size(f"{name}.{dim}", size)
+            for dim, size in enumerate(shape)
+        )
+        is_dense = given.geometry == Geometry.dense(given.geometry.shape, dtype)
+        order = None if is_dense else arrangement_of(tensor)
+        return given._replace(geometry=Geometry.arranged(shape, order, dtype))
 
     def _lift(
         self, tensor: torch.Tensor, name: str, origin: Origin, given: Distribution | None = None
@@ -170,8 +173,11 @@ class Trace:
             if tensor.layout != torch.strided or tensor.is_nested:
                 raise error_here(f"{name!r} is not a dense tensor")
             with self.paused():
-                argument = self._declare(name, origin, given or self._distribution(tensor, name))
-                traced = Traced(self, argument.distribution.geometry, argument.cell)
+                given = given or self._distribution(tensor, name)
+                if isinstance(origin, Input):
+                    given = self._varying(tensor, name, given)
+                argument = self._declare(name, origin, given)
+                traced = Traced(self, given.geometry, argument.cell, CPU if tensor.is_cpu else None)
                 if tensor.requires_grad:
                     self.leaves[argument], traced.requires_grad = traced, True
                     traced = traced if tensor.is_leaf else gradients.non_leaf(traced)
@@ -183,6 +189,9 @@ class Trace:
             self._known[key], self.stand_ins[argument] = (tensor, argument), traced
         _, argument = self._known[key]
         return self.stand_ins[argument], argument
+
+    def declared_shape(self, given: torch.Tensor) -> Shape:
+        return self._known[id(given), True][1].distribution.geometry.shape
 
     def reachable(self) -> list[tuple[Argument, torch.Tensor]]:
         """The real tensors that the code may have used without their stand-ins."""
@@ -216,7 +225,12 @@ class Trace:
         if tensor.numel() == 1 and not tensor.is_complex():
             value = self._builder.full(tensor.shape, tensor.item(), tensor.dtype)
             return Traced(self, Geometry.of(tensor), Root(self.graph, value, tensor))
-        return Traced(self, Geometry.of(tensor), Root(self.graph, self.traced(tensor).cell.read()))
+        if tensor.numel() == 0 and not tensor.is_complex():
+            value = self._builder.empty(tensor.shape, tensor.dtype)
+            return Traced(self, Geometry.of(tensor), Root(self.graph, value))
+        with self.paused():
+            kept = tensor.to(self.device)
+        return Traced(self, Geometry.of(tensor), Root(self.graph, self.traced(kept).cell.read()))
 
     def seed(self, generator: torch.Generator | None) -> tuple[Value, int]:
         if generator not in self._seeds:
@@ -308,6 +322,8 @@ class Trace:
         `pieces` gives the inputs that an earlier attempt found to be part of a larger tensor.
         """
         outer, _thread.trace, finished = current(), self, False
+        inputs = _Inputs(self, pieces)
+        substitution = Substitution(inputs.stand_in)
         whole = {op: functools.partial(derivatives.call_whole, self, op) for op in registry.WHOLE}
         try:
             with contextlib.ExitStack() as stack:
@@ -315,10 +331,23 @@ class Trace:
                 stack.enter_context(self.draws.following_rng_state())
                 stack.enter_context(global_view.enforced(self))
                 stack.enter_context(nn.modules.module.register_module_forward_pre_hook(self._adopt))
-                capture = self._run(function, args, kwargs, module, pieces)
+                parameters = Parameters(module.forward if module is not None else function)
+                args = [substitution(parameters.at(i), value) for i, value in enumerate(args)]
+                kwargs = {name: substitution(name, value) for name, value in kwargs.items()}
+                if self.symbols:
+                    stack.enter_context(sizes_pass_for_numbers())
+                source = self.graph.source
+                returned = self._run(function, args, kwargs, module)
+                self.graph.source = source
+                substitution.refuse_other_changes(source)
+                capture = results.finish(self, returned, inputs.tensors, substitution)
+                capture.fit = self.symbols.fit(inputs.extents())
             finished = True
         finally:
             _thread.trace = outer
+            args, kwargs, returned = (), {}, None
+            inputs.tensors.clear()
+            substitution.restore()
             self.state.restore(everything=not finished)
             self.stand_ins.clear()
             self.leaves.clear()
@@ -336,16 +365,7 @@ class Trace:
         args: Sequence[Any],
         kwargs: dict[str, Any],
         module: nn.Module | None,
-        pieces: Mapping[int, Distribution],
-    ) -> Capture:
-        source, inputs = self.graph.source, []
-        named = Parameters(module.forward if module is not None else function).tensors(args, kwargs)
-        for position, (name, tensor) in enumerate(named):
-            traced, argument = self._lift(tensor, name, Input(position), pieces.get(position))
-            has_layout = isinstance(tensor, DTensor) or known_piece(tensor)
-            if argument.origin == Input(position) and not has_layout:
-                traced.straight_from, self._inputs[position] = position, argument
-            inputs.append(traced)
+    ) -> Any:
         if module is not None:
             self.state.adopt(module, "")
         elif isinstance(owner := getattr(function, "__self__", None), nn.Module):
@@ -356,18 +376,41 @@ class Trace:
                 marked = functools.partial(self.call_module, each, forward)
                 self.state.stand_in(vars(each), "forward", functools.wraps(forward)(marked))
 
-        args, kwargs = trees.replace((args, kwargs), iter(inputs))
-        before = [(name, id(leaf)) for name, leaf in trees.named_leaves((args, kwargs))]
-        returned = function(*args, **kwargs)
-        if before != [(name, id(leaf)) for name, leaf in trees.named_leaves((args, kwargs))]:
-            raise Error(
-                f"{source}: the compiled code changes a list or dict that it was given, "
-                "which would happen only once; return the new values"
-            )
+        source, returned = self.graph.source, function(*args, **kwargs)
         if any(leaf.grad is not None for leaf in self.leaves.values()):
             raise Error(f"{source}: compiled code cannot set a .grad; call backward() outside it")
-        self.graph.source = source
-        return results.finish(self, returned, inputs)
+        return returned
+
+    def input(
+        self, tensor: torch.Tensor, name: str, position: int, piece: Distribution | None
+    ) -> Traced:
+        traced, argument = self._lift(tensor, name, Input(position), piece)
+        has_layout = isinstance(tensor, DTensor) or known_piece(tensor)
+        if argument.origin == Input(position) and not has_layout:
+            traced.straight_from, self._inputs[position] = position, argument
+        return traced
+
+
+class _Inputs:
+    """What stands in for the tensors and the integers of the call."""
+
+    def __init__(self, trace: Trace, pieces: Mapping[int, Distribution]) -> None:
+        self._trace, self._pieces = trace, pieces
+        self.tensors: list[Traced] = []
+        self._sizes: list[int] = []
+        self._numbers: list[int] = []
+
+    def stand_in(self, name: str, value: torch.Tensor | int) -> Traced | int:
+        if isinstance(value, int):
+            self._numbers.append(self._trace.symbols.size(name, value))
+            return self._numbers[-1]
+        position = len(self.tensors)
+        self.tensors.append(self._trace.input(value, name, position, self._pieces.get(position)))
+        self._sizes += self._trace.declared_shape(value)
+        return self.tensors[-1]
+
+    def extents(self) -> list[int]:
+        return [*self._sizes, *self._numbers]
 
 
 _INDEX_TYPES = (torch.int8, torch.int16, torch.int32, torch.int64)

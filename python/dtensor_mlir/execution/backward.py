@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -9,9 +10,11 @@ from torch.distributed.tensor import DTensor
 
 from .. import layouts, torch_internals
 from ..capture.results import Capture
+from ..capture.symbols import Sizes
 from ..errors import Error
-from ..layouts import Layout, Place
+from ..layouts import Shape
 from . import tensors
+from .outputs import Form, Output, layout_in, outputs_of
 from .program import Program
 from .world import World
 
@@ -19,8 +22,21 @@ Tensors = Sequence[torch.Tensor]
 Tangents = Sequence[torch.Tensor | None]
 
 
-def layout_in(record: dict[str, Any], world: World) -> Layout:
-    return tuple(Place(**place) for place in record["placements"]) or world.mesh.replicated()
+@dataclass
+class _Variant:
+    program: Program
+    forms: list[Form]
+    # The program's sizes, and what follows from them.
+    sizes: Sizes | None = None
+    shapes: Sequence[Shape] = ()
+    outputs: Sequence[Output] = ()
+
+    def resize(self, sizes: Sizes, world: World) -> None:
+        if sizes != self.sizes:
+            self.program.resize(sizes)
+            self.sizes, self.shapes = sizes, self.program.shapes(sizes)
+            gradients = self.shapes[len(self.shapes) - len(self.forms) :]
+            self.outputs = outputs_of(self.forms, gradients, world)
 
 
 class Backward:
@@ -36,18 +52,14 @@ class Backward:
         # The forward saves what it needs of an argument that it overwrites.
         written = {result.writes for result in capture.results}
         self.primals = [i for i in range(len(capture.arguments)) if i not in written]
-        self._programs: dict[frozenset[int], Program] = {}
-        self._specs = {index: self._spec(index) for index in self.differentiated}
+        self._programs: dict[frozenset[int], _Variant] = {}
 
-    def _spec(self, index: int) -> torch_internals.DTensorSpec | None:
-        geometry, layout, is_dtensor = self._capture.arguments[index].distribution
-        if not (is_dtensor and layout and self._world.device_mesh):
-            return None
-        reduced = tuple(Place("replicate") if p.kind == "partial" else p for p in layout)
-        placements = layouts.to_placements(reduced, self._world.mesh)
-        return torch_internals.dtensor_spec(self._world.device_mesh, placements, *geometry.type)
+    def _form(self, record: dict[str, Any]) -> Form:
+        geometry, _, is_dtensor = self._capture.arguments[record["gradient_of"]].distribution
+        layout, wrapper = layout_in(record, self._world), DTensor if is_dtensor else None
+        return Form(len(geometry.shape), geometry.dtype, layout, wrapper)
 
-    def _program(self, arrived: dict[int, torch.Tensor]) -> Program:
+    def _variant(self, arrived: dict[int, torch.Tensor]) -> _Variant:
         if len(self._results) > 1:
             ours = bytes(index in arrived for index in self._results)
             if self._world.gather_bytes(ours) != ours * self._world.size:
@@ -57,24 +69,21 @@ class Backward:
             with self._world.together():
                 code = self._render(absent)
                 program = Program(code, self._capture.fallbacks, self._world, "backward")
-            self._programs[absent] = program
+            forms = list(map(self._form, program.manifest["results"]))
+            self._programs[absent] = _Variant(program, forms)
             self._compiled(program.manifest)
         return self._programs[absent]
 
-    def _piece_shape(self, shape: Sequence[int], record: dict[str, Any]) -> layouts.Shape:
-        world = self._world
-        layout = layout_in(record, world)
-        return layouts.piece_shape(tuple(shape), layout, world.mesh, world.coordinates)
-
-    def _place(self, tangent: torch.Tensor, record: dict[str, Any]) -> torch.Tensor:
+    def _place(self, tangent: torch.Tensor, record: dict[str, Any], whole: Shape) -> torch.Tensor:
         """A DTensor may arrive in any layout. A plain tensor is taken to be the expected piece."""
         from ..functions import redistribute  # It is compiled code itself.
 
-        whole = self._capture.results[record["tangent_of"]].type.shape
+        whole = whole[: len(self._capture.results[record["tangent_of"]].type.shape)]
         layout = layout_in(record, self._world)
         if isinstance(tangent, DTensor) and layouts.of_dtensor(tangent) != layout:
             tangent = redistribute(tangent, layouts.to_placements(layout, self._world.mesh))
-        shape, expected = torch_internals.local_of(tangent).shape, self._piece_shape(whole, record)
+        shape = torch_internals.local_of(tangent).shape
+        expected = layouts.piece_shape(whole, layout, self._world.mesh, self._world.coordinates)
         if shape != expected:
             raise Error(
                 f"the gradient for a result of shape {whole} is taken to be "
@@ -82,7 +91,9 @@ class Backward:
             )
         return tangent
 
-    def __call__(self, kept: Tensors, tangents: Tangents, wrapped: Sequence[bool]) -> Tangents:
+    def __call__(
+        self, sizes: Sizes, kept: Tensors, tangents: Tangents, wrapped: Sequence[bool]
+    ) -> Tangents:
         """`kept` are the primals and then the saved values; `wrapped` results were DTensors."""
         arrived = {i: t for i, t in zip(self._results, tangents, strict=True) if t is not None}
         if not arrived:
@@ -91,7 +102,7 @@ class Backward:
         primals = dict(zip(self.primals, kept, strict=False))
         first_saved = len(self.primals) - len(self._capture.results)
 
-        def find(record: dict[str, Any]) -> torch.Tensor:
+        def find(record: dict[str, Any], shape: Shape) -> torch.Tensor:
             if "primal" in record:
                 return primals[record["primal"]]
             if "saved" in record:
@@ -99,24 +110,19 @@ class Backward:
             index: int = record["tangent_of"]
             if is_dtensor[index] and not isinstance(arrived[index], DTensor):
                 raise Error("the gradient for a DTensor from compiled code must be a DTensor")
-            return self._place(arrived[index], record)
+            return self._place(arrived[index], record, shape)
 
         with self._world.lock:
-            program = self._program(arrived)
-            data = [tensors.dense(find(r), r["name"]) for r in program.manifest["arguments"]]
-            gradients: dict[int, torch.Tensor] = {}
-            for record in program.manifest["results"]:
-                shape, dtype = self._capture.arguments[
-                    record["gradient_of"]
-                ].distribution.geometry.type
-                data.append(
-                    torch.empty(self._piece_shape(shape, record), dtype=dtype, device="cpu")
-                )
-                gradients[record["gradient_of"]] = data[-1]
-            program.run((ctypes.c_void_p * len(data))(*(each.data_ptr() for each in data)))
-        for index, piece in gradients.items():
-            if (spec := self._specs[index]) is not None:
-                gradients[index] = torch_internals.make_dtensor(piece, spec)
+            variant, device = self._variant(arrived), self._world.device
+            variant.resize(sizes, self._world)
+            manifest, outputs = variant.program.manifest, variant.outputs
+            given = zip(manifest["arguments"], variant.shapes, strict=False)
+            data = [tensors.dense(find(r, shape), r["name"], device) for r, shape in given]
+            pieces = [device.empty(output.shape, output.dtype) for output in outputs]
+            addresses = [each.data_ptr() for each in (*data, *pieces)]
+            variant.program.run((ctypes.c_void_p * len(addresses))(*addresses))
+        indices = (record["gradient_of"] for record in manifest["results"])
+        gradients = dict(zip(indices, map(Output.wrap, outputs, pieces), strict=True))
         return [gradients.get(index) for index in self.differentiated]
 
 
@@ -125,7 +131,11 @@ class CompiledCall(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, backward: Backward, results: Tensors, kept: Tensors, *arguments: torch.Tensor
+        ctx: Any,
+        backward: Callable[..., Tangents],
+        results: Tensors,
+        kept: Tensors,
+        *arguments: torch.Tensor,
     ) -> Any:
         ctx.run, ctx.wrapped = backward, [isinstance(result, DTensor) for result in results]
         ctx.set_materialize_grads(False)

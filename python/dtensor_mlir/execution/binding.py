@@ -1,66 +1,35 @@
 """A program tied to its caller: where each argument is found, and what becomes of each result."""
 
 import ctypes
+import functools
 import operator
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from .. import layouts, torch_internals
 from ..capture.arguments import Argument, Captured, Input, Seed, Slot
-from ..capture.results import Capture, Result
+from ..capture.objects import Parts
+from ..capture.results import Capture
+from ..capture.symbols import Sizes
 from ..errors import Error
-from ..ir.graph import TensorType
 from ..layouts import Shape
-from ..pieces import Piece, remember_piece
+from ..operands import Operands
 from . import tensors
-from .backward import Backward, CompiledCall, NoBackward, Overwrite, layout_in
+from .backward import Backward, CompiledCall, NoBackward, Overwrite
 from .guards import StateGuard
+from .outputs import Form, Output, outputs_of
 from .program import Program
 from .world import World
 
 _ANCHOR = torch.zeros((), requires_grad=True)
-# By their names in a manifest. A saved value is only kept, so signs do not matter.
-_DTYPES = {
-    **{"bool": torch.bool, "i8": torch.int8, "i16": torch.int16, "i32": torch.int32},
-    **{"i64": torch.int64, "f16": torch.float16, "bf16": torch.bfloat16},
-    **{"f32": torch.float32, "f64": torch.float64},
-}
+_piece_shape = functools.lru_cache(maxsize=256)(layouts.piece_shape)
 
-
-class _Output(NamedTuple):
-    shape: Shape
-    dtype: torch.dtype
-    spec: torch_internals.DTensorSpec | None = None
-    piece: Piece | None = None
-
-    @staticmethod
-    def of(result: Result, record: dict[str, Any], world: World) -> "_Output":
-        whole, dtype = result.type
-        layout = layout_in(record, world)
-        output = _Output(layouts.piece_shape(whole, layout, world.mesh, world.coordinates), dtype)
-        if result.writes is not None or world.device_mesh is None:
-            return output
-        if record["distributed"]:
-            placements = layouts.to_placements(layout, world.mesh)
-            spec = torch_internals.dtensor_spec(world.device_mesh, placements, whole, dtype)
-            return output._replace(spec=spec)
-        if layouts.is_replicated(layout):
-            return output
-        return output._replace(piece=Piece(world.device_mesh, layout, whole))
-
-    @staticmethod
-    def saved(record: dict[str, Any], world: World) -> "_Output":
-        result = Result(TensorType(tuple(record["shape"]), _DTYPES[record["dtype"]]))
-        return _Output(*_Output.of(result, {**record, "distributed": False}, world)[:2])
-
-    def wrap(self, data: torch.Tensor) -> torch.Tensor:
-        if self.piece is not None:
-            remember_piece(data, self.piece)
-        return data if self.spec is None else torch_internals.make_dtensor(data, self.spec)
+# Arguments, each with its index.
+Chosen = list[tuple[int, Argument]]
 
 
 def _find(argument: Argument, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -71,26 +40,19 @@ def _find(argument: Argument, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
     return origin.tensor if isinstance(origin, Captured) else origin.table[origin.key]
 
 
-def check_arguments(
-    arguments: Sequence[Argument], inputs: Sequence[torch.Tensor], world: World
-) -> None:
-    """Each rank must hold the piece that its layout gives it, and replicas must be equal."""
-    found = []
-    for argument in arguments:
-        (whole, _, _, dtype), layout, _ = argument.distribution
-        if isinstance(argument.origin, Seed) or layout is None:
-            continue
-        tensor = _find(argument, inputs)
-        local = torch_internals.local_of(tensor)
-        expected = layouts.piece_shape(whole, layout, world.mesh, world.coordinates)
-        if (local.shape, local.dtype) != (expected, dtype):
-            raise Error(
-                f"{argument.name!r} is {dtype} {whole} as {layouts.spell(layout)}, so this rank "
-                f"should hold {expected}, not {local.dtype} {tuple(local.shape)}; for uneven "
-                "pieces, give DTensor.from_local the whole shape"
-            )
-        found.append((argument.name, tensor, layout))
-    tensors.require_equal_replicas(found, world)
+def _misfit(argument: Argument, tensor: torch.Tensor, whole: Shape, world: World) -> str | None:
+    """Why `tensor` is not the piece that the program would read."""
+    geometry, layout, _ = argument.distribution
+    assert layout is not None
+    local, whole = torch_internals.local_of(tensor), whole[: len(geometry.shape)]
+    expected = _piece_shape(whole, layout, world.mesh, world.coordinates)
+    if (local.shape, local.dtype) == (expected, geometry.dtype):
+        return None
+    return (
+        f"{argument.name!r} is {geometry.dtype} {whole} as {layouts.spell(layout)}, so this rank "
+        f"should hold {expected}, not {local.dtype} {tuple(local.shape)}; for uneven pieces, give "
+        "DTensor.from_local the whole shape"
+    )
 
 
 class Binding:
@@ -106,12 +68,16 @@ class Binding:
     ) -> None:
         self._program, self._world = program, world
         self._arguments = arguments = capture.arguments
-        self._rebuild, self._leaves = capture.rebuild, capture.leaves
+        self._steps, self._leaves = capture.steps, capture.leaves
         self._assigned = capture.assigned
         records, count = program.manifest["results"], len(capture.results)
         pairs = zip(capture.results, records[:count], strict=True)
-        self._outputs = [_Output.of(result, record, world) for result, record in pairs]
-        self._outputs += [_Output.saved(record, world) for record in records[count:]]
+        self._forms = [Form.of(result, record, world) for result, record in pairs]
+        self._forms += [Form.saved(record, world) for record in records[count:]]
+        # The program's sizes, and what follows from them.
+        self._sizes: Sizes | None = None
+        self._shapes: list[Shape] = []
+        self._outputs: list[Output] = []
         self._first_saved = count
         self._backward = (
             Backward(capture, world, compiled) if capture.derivative else str(capture.joint)
@@ -119,7 +85,7 @@ class Binding:
         results = list(enumerate(capture.results))
         self._differentiable = [index for index, result in results if result.requires_grad]
         self._writes = [(i, arguments[r.writes]) for i, r in results if r.writes is not None]
-        self._checked = [argument for argument in arguments if not argument.paths] if strict else []
+        self._is_strict = strict
         self._buffers = (ctypes.c_void_p * (len(arguments) + len(records)))()
 
         self._guard = StateGuard(capture.snapshots)
@@ -136,6 +102,29 @@ class Binding:
         }
         self._watched = [a for _, a in self._fresh if a in self._signatures]
 
+    def _resize(self, sizes: Sizes, inputs: Sequence[torch.Tensor]) -> None:
+        self._sizes = None
+        self._program.resize(sizes)
+        self._shapes = self._program.shapes(sizes)
+        self._outputs = outputs_of(self._forms, self._shapes[len(self._arguments) :], self._world)
+        self._require_pieces(self._fresh, inputs)
+        self._sizes = sizes
+
+    def _require_pieces(self, chosen: Chosen, inputs: Sequence[torch.Tensor]) -> None:
+        for index, argument in chosen:
+            if why := _misfit(argument, _find(argument, inputs), self._shapes[index], self._world):
+                raise Error(why)
+
+    def _check(self, chosen: Chosen, inputs: Sequence[torch.Tensor]) -> None:
+        self._require_pieces(chosen, inputs)
+        found = [(a.name, _find(a, inputs), a.distribution.layout or ()) for _, a in chosen]
+        tensors.require_equal_replicas(found, self._world)
+
+    def check_arguments(self, inputs: Sequence[torch.Tensor], sizes: Sizes) -> None:
+        """Each rank must hold the piece that its layout gives it, and replicas must be equal."""
+        self._resize(sizes, inputs)
+        self._check([*self._fresh, *self._kept], inputs)
+
     def _is_unchanged(self, argument: Argument) -> bool:
         return tensors.signature(_find(argument, ())) == self._signatures[argument]
 
@@ -150,21 +139,22 @@ class Binding:
         self._addresses = None
         return all(self._is_unchanged(argument) for _, argument in self._kept)
 
-    def _bind(
-        self, chosen: list[tuple[int, Argument]], inputs: Sequence[torch.Tensor]
-    ) -> list[torch.Tensor]:
-        data = [tensors.dense(_find(argument, inputs), argument.name) for _, argument in chosen]
+    def _bind(self, chosen: Chosen, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        device = self._world.device
+        data = [tensors.dense(_find(a, inputs), a.name, device) for _, a in chosen]
         for (index, _), each in zip(chosen, data, strict=True):
             self._buffers[index] = each.data_ptr()
         return data
 
-    def _draw_seeds(self) -> dict[int, ctypes.c_int64]:
+    def _draw_seeds(self) -> dict[int, torch.Tensor]:
         """Every rank advances its generator, and all use the first rank's number."""
         seeds = {}
         for index, (generator,) in self._seeds:
-            drawn = struct.pack("q", int(torch.randint(2**62, (), generator=generator)))
-            seeds[index] = ctypes.c_int64.from_buffer_copy(self._world.gather_bytes(drawn))
-            self._buffers[index] = ctypes.addressof(seeds[index])
+            where = generator.device if generator else "cpu"
+            drawn = int(torch.randint(2**62, (), generator=generator, device=where))
+            (first,) = struct.unpack_from("q", self._world.gather_bytes(struct.pack("q", drawn)))
+            seeds[index] = self._world.device.seed(first)
+            self._buffers[index] = seeds[index].data_ptr()
         return seeds
 
     def _refuse_overlaps(self, inputs: Sequence[torch.Tensor]) -> None:
@@ -182,11 +172,16 @@ class Binding:
                         f"{other.name!r}; clone one of them"
                     )
 
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> Any:
+    def __call__(self, operands: Operands, sizes: Sizes = ()) -> Any:
+        inputs = operands.tensors
         with self._world.lock:
-            if self._checked:
+            if sizes != self._sizes:
+                self._resize(sizes, inputs)
+            elif sizes:
+                self._require_pieces(self._fresh, inputs)
+            if self._is_strict:
                 with self._world.together():
-                    check_arguments(self._checked, inputs, self._world)
+                    self._check([each for each in self._fresh if not each[1].paths], inputs)
             if self._writes:
                 self._refuse_overlaps(inputs)
             if self._addresses is None:
@@ -194,11 +189,14 @@ class Binding:
                 self._locals = self._bind(self._kept, inputs)
                 self._addresses = [local.data_ptr() for local in self._locals]
             held, seeds = self._bind(self._fresh, inputs), self._draw_seeds()
-            data = [torch.empty(out.shape, dtype=out.dtype, device="cpu") for out in self._outputs]
+            outputs, empty = self._outputs, self._world.device.empty
+            data = [empty(output.shape, output.dtype) for output in outputs]
             self._buffers[len(self._arguments) :] = [each.data_ptr() for each in data]
             self._program.run(self._buffers)
+            if self._is_strict:
+                self._program.synchronize()
             del held
-        results = list(map(_Output.wrap, self._outputs, data))
+        results = list(map(Output.wrap, outputs, data))
         for index, argument in self._writes:
             if index in self._differentiable and isinstance(
                 old := _find(argument, inputs), DTensor
@@ -207,20 +205,19 @@ class Binding:
                     data[index], torch_internals.spec_of(old)
                 )
         if self._differentiable and torch.is_grad_enabled():
-            self._record(results, inputs, seeds)
-        return self._deliver(results, inputs)
+            self._record(results, inputs, seeds, sizes)
+        return self._deliver(results, operands, sizes)
 
     def _record(
         self,
         results: list[torch.Tensor],
         inputs: Sequence[torch.Tensor],
-        seeds: dict[int, ctypes.c_int64],
+        seeds: dict[int, torch.Tensor],
+        sizes: Sizes,
     ) -> None:
         """Gives the differentiable results their node in autograd's graph."""
         found = [
-            torch.tensor(seeds[index].value, device="cpu")
-            if index in seeds
-            else _find(argument, inputs)
+            seeds[index] if index in seeds else _find(argument, inputs)
             for index, argument in enumerate(self._arguments)
         ]
         backward, outputs = self._backward, [results[index] for index in self._differentiable]
@@ -229,11 +226,14 @@ class Binding:
         else:
             kept = [*(found[index] for index in backward.primals), *results[self._first_saved :]]
             arguments = (found[index] for index in backward.differentiated)
-            marked = CompiledCall.apply(backward, outputs, kept, *arguments)
+            marked = CompiledCall.apply(
+                functools.partial(backward, sizes), outputs, kept, *arguments
+            )
         for index, result in zip(self._differentiable, marked, strict=True):
             results[index] = result
 
-    def _deliver(self, results: list[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Any:
+    def _deliver(self, results: list[torch.Tensor], operands: Operands, sizes: Sizes) -> Any:
+        inputs = operands.tensors
         for index, argument in self._writes:
             target, result = _find(argument, inputs), results[index]
             if not result.requires_grad:
@@ -243,10 +243,11 @@ class Binding:
                 Overwrite.apply(target, result)
             else:
                 target.copy_(result)
-        leaves = (
+        leaves = [
             inputs[at.position] if isinstance(at, Input) else results[at] for at in self._leaves
-        )
-        returned, *assigned = self._rebuild(leaves)
-        for (table, key), value in zip(self._assigned, assigned, strict=True):
+        ]
+        parts = Parts(leaves, operands.objects, sizes)
+        returned, *stored = [step(parts) for step in self._steps]
+        for (table, key), value in zip(self._assigned, stored, strict=False):
             table[key] = value
         return returned

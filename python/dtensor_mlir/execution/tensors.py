@@ -6,9 +6,11 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import layouts, torch_internals
+from ..capture.tensors import arrangement_of
 from ..errors import Error
 from ..layouts import Layout, Shape
 from ..pieces import checksum, forget_piece, known_piece, was_written
+from .devices import Device
 from .world import World, world_of
 
 
@@ -17,10 +19,27 @@ def signature(tensor: torch.Tensor) -> Hashable:
     if isinstance(tensor, DTensor):
         local = torch_internals.local_of(tensor)
         return torch_internals.spec_of(tensor), tensor.requires_grad, local.shape, local.dtype
+    return tensor.shape, known_piece(tensor), *_plain_kind(tensor)
+
+
+def _plain_kind(tensor: torch.Tensor) -> tuple[Hashable, ...]:
     if tensor.layout != torch.strided or tensor.is_nested:
         raise Error("compiled code takes dense tensors, not sparse or nested ones")
-    strides = None if tensor.is_contiguous() else tensor.stride()
-    return tensor.shape, strides, tensor.dtype, tensor.requires_grad, known_piece(tensor)
+    return arrangement_of(tensor), tensor.dtype, tensor.requires_grad, tensor.is_cuda
+
+
+def kind(tensor: torch.Tensor) -> Hashable:
+    """Its signature without its sizes."""
+    if isinstance(tensor, DTensor):
+        spec = torch_internals.spec_without_shape(torch_internals.spec_of(tensor))
+        return spec, tensor.ndim, tensor.requires_grad, torch_internals.local_of(tensor).dtype
+    piece = known_piece(tensor)
+    return tensor.ndim, piece and (piece.mesh, piece.layout), *_plain_kind(tensor)
+
+
+def whole_shape(tensor: torch.Tensor) -> Shape:
+    piece = None if isinstance(tensor, DTensor) else known_piece(tensor)
+    return piece.shape if piece else tensor.shape
 
 
 def forget_completed_partials(inputs: Sequence[torch.Tensor]) -> None:
@@ -35,11 +54,15 @@ def forget_completed_partials(inputs: Sequence[torch.Tensor]) -> None:
                 forget_piece(tensor)
 
 
-def dense(tensor: torch.Tensor, name: str) -> torch.Tensor:
+def dense(tensor: torch.Tensor, name: str, device: Device) -> torch.Tensor:
     """This rank's data as a program reads it; a copy only if need be."""
     local = torch_internals.local_of(tensor)
-    if not local.is_cpu:
-        raise Error(f"{name!r} is on {local.device}, but compiled code runs on the CPU")
+    if not device.holds(local):
+        # The code may be what moves it, and PyTorch lets a scalar on the CPU meet any tensor.
+        if not local.is_cpu:
+            raise Error(f"{name!r} is on {local.device}, but compiled code runs on {device.where}")
+        moved = device.empty(local.shape, local.dtype)
+        local = moved.copy_(local.detach()) if local.ndim else moved.fill_(local.item())
     if local.is_conj() or local.is_neg() or not local.is_contiguous():
         local = local.detach().resolve_conj().resolve_neg().contiguous()
     if not local.data_ptr() and local.numel():
@@ -60,7 +83,8 @@ def require_equal_replicas(
             p.kind == "replicate" and n > 1 for p, n in zip(layout, world.mesh.shape, strict=True)
         )
     ]
-    sums = world.gather([checksum(dense(t, name)) for name, t, _ in copied], "comparing replicas")
+    ours = [checksum(dense(tensor, name, world.device)) for name, tensor, _ in copied]
+    sums = world.gather(ours, "comparing replicas")
     for index, (name, _, layout) in enumerate(copied):
         holders: dict[Shape, int] = {}
         for rank, at in enumerate(world.mesh.coordinates()):

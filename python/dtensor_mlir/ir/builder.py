@@ -3,10 +3,13 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
+from .. import sizes
 from ..layouts import Shape
+from . import symbolic
 from .graph import Graph, TensorType, Value, typed
 from .scalars import Body, Scalar
 from .types import Number, commas, compute_type, element_type, literal
@@ -14,6 +17,15 @@ from .types import Number, commas, compute_type, element_type, literal
 # For each dimension of an operand, the loop that indexes it; None reads a dimension of size 1.
 Map = Sequence[int | None]
 Indexed = tuple[Value, Map]
+
+
+class Rows(NamedTuple):
+    """As a `range`, but it may be symbolic."""
+
+    start: int
+    size: int
+    step: int = 1
+
 
 _COMBINERS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
     "sum": operator.add,
@@ -37,7 +49,8 @@ def broadcast(value: Value, shape: Sequence[int], loops: Sequence[int] | None = 
     """`value` read as if it had `shape`, whose dimensions are indexed by `loops`."""
     loops = range(len(shape)) if loops is None else loops
     first = len(shape) - value.rank
-    return value, [loops[d] if n == shape[d] else None for d, n in enumerate(value.shape, first)]
+    dims = enumerate(value.shape, first)
+    return value, [None if not sizes.same(n, shape[d]) and n == 1 else loops[d] for d, n in dims]
 
 
 def _reshape_groups(source: Shape, target: Shape) -> list[tuple[list[int], list[int]]]:
@@ -47,14 +60,20 @@ def _reshape_groups(source: Shape, target: Shape) -> list[tuple[list[int], list[
     ours: list[int] = []
     theirs: list[int] = []
     while left and right:
-        if (source[left[0]] == 1) != (target[right[0]] == 1):
+        if bool(source[left[0]] == 1) != bool(target[right[0]] == 1):
             side, dims = (0, left) if source[left[0]] == 1 else (1, right)
             (groups[-1] if groups else (ours, theirs))[side].append(dims.pop(0))
             continue
         ours.append(left.pop(0))
         theirs.append(right.pop(0))
-        while gap := math.prod(source[d] for d in ours) - math.prod(target[d] for d in theirs):
-            (ours if gap < 0 else theirs).append((left if gap < 0 else right).pop(0))
+        held, wanted = source[ours[-1]], target[theirs[-1]]
+        while (left or right) and not sizes.same(held, wanted):
+            if left and (not right or sizes.example(held) <= sizes.example(wanted)):
+                ours.append(left.pop(0))
+                held = held * source[ours[-1]]
+            else:
+                theirs.append(right.pop(0))
+                wanted = wanted * target[theirs[-1]]
         groups.append((ours, theirs))
         ours, theirs = [], []
     if not groups:
@@ -69,9 +88,11 @@ class Builder:
         self.graph = graph
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Value:
-        return self.graph.emit("tensor.empty() :", shape, dtype)
+        return self.graph.emit(f"tensor.empty({symbolic.operands(shape)}) :", shape, dtype)
 
     def full(self, shape: Sequence[int], value: Number, dtype: torch.dtype) -> Value:
+        if sizes.is_symbolic(value):
+            return self.generic(shape, dtype, [], lambda ops: ops.constant(value, dtype))
         constant = self.graph.name()
         self.graph.append(f"{constant} = arith.constant {literal(value, dtype)}")
         operands = (
@@ -99,7 +120,7 @@ class Builder:
         else:
             init = self.empty(shape, dtype)
         operands = [*inputs, (init, loops)]
-        if any(value.numel == 0 for value, _ in operands):
+        if any(value.is_empty for value, _ in operands):
             return init
         body = Body()
         arguments = [Scalar(body, f"%in{i}", value.dtype) for i, (value, _) in enumerate(inputs)]
@@ -127,7 +148,7 @@ class Builder:
 
     def map(self, element: Callable[..., Scalar], dtype: torch.dtype, *operands: Value) -> Value:
         """`element` of the broadcast operands' elements, each in its compute type."""
-        shape = torch.broadcast_shapes(*(operand.shape for operand in operands))
+        shape = sizes.broadcast(operand.shape for operand in operands)
         inputs = [broadcast(operand, shape) for operand in operands]
         return self.generic(
             shape, dtype, inputs, lambda _, *xs: element(*(x.to(compute_type(x.dtype)) for x in xs))
@@ -139,7 +160,7 @@ class Builder:
         return self.generic(x.shape, dtype, [(x, range(x.rank))], lambda _, element: element)
 
     def expand(self, x: Value, shape: Sequence[int]) -> Value:
-        if x.shape == tuple(shape):
+        if sizes.same_shape(x.shape, shape):
             return x
         return self.generic(shape, x.dtype, [broadcast(x, shape)], lambda _, element: element)
 
@@ -166,45 +187,44 @@ class Builder:
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
         shape = tuple(shape)
-        if x.shape == shape:
+        if sizes.same_shape(x.shape, shape):
             return x
-        if x.numel == 0:
+        if x.is_empty:
             return self.empty(shape, x.dtype)
         groups = _reshape_groups(x.shape, shape) if x.shape and shape else []
         middle = tuple(math.prod(x.shape[dim] for dim in dims) for dims, _ in groups)
-        if middle != x.shape:
+        if len(middle) != x.rank:
             text = f"tensor.collapse_shape {x} {[dims for dims, _ in groups]} : {x.type} into"
             x = self.graph.emit(text, middle, x.dtype)
-        if middle != shape:
+        if len(middle) != len(shape):
             text = f"tensor.expand_shape {x} {[dims for _, dims in groups]}"
             x = self.graph.emit(
-                f"{text} output_shape {list(shape)} : {x.type} into", shape, x.dtype
+                f"{text} output_shape {symbolic.mixed(shape)} : {x.type} into", shape, x.dtype
             )
         return x
 
     @staticmethod
-    def _window(x: Value, dim: int, rows: range) -> tuple[str, list[int]]:
-        offsets, sizes, strides = [0] * x.rank, list(x.shape), [1] * x.rank
-        offsets[dim], sizes[dim] = rows.start, len(rows)
-        strides[dim] = rows.step if len(rows) > 1 else 1
-        return f"{x}{offsets} {sizes} {strides}", sizes
+    def _window(x: Value, dim: int, rows: Rows | range) -> tuple[str, list[int]]:
+        offsets, shape, strides = [0] * x.rank, list(x.shape), [1] * x.rank
+        offsets[dim], shape[dim] = rows.start, rows.size if isinstance(rows, Rows) else len(rows)
+        strides[dim] = 1 if sizes.same(shape[dim], 1) else int(rows.step)
+        return f"{x}{' '.join(map(symbolic.mixed, (offsets, shape, strides)))}", shape
 
-    def slice(self, x: Value, dim: int, rows: range) -> Value:
-        if len(rows) == x.shape[dim]:
+    def slice(self, x: Value, dim: int, rows: Rows | range) -> Value:
+        window, shape = self._window(x, dim, rows)
+        if sizes.same_shape(shape, x.shape):
             return x
-        window, sizes = self._window(x, dim, rows)
-        if 0 in sizes:
-            return self.empty(sizes, x.dtype)
-        return self.graph.emit(f"tensor.extract_slice {window} : {x.type} to", sizes, x.dtype)
+        if 0 in shape:
+            return self.empty(shape, x.dtype)
+        return self.graph.emit(f"tensor.extract_slice {window} : {x.type} to", shape, x.dtype)
 
     def select(self, x: Value, dim: int, row: int) -> Value:
-        kept = self.slice(x, dim, range(row, row + 1))
-        return self.reshape(kept, x.shape[:dim] + x.shape[dim + 1 :])
+        return self.reshape(self.slice(x, dim, Rows(row, 1)), x.shape[:dim] + x.shape[dim + 1 :])
 
-    def insert(self, x: Value, part: Value, dim: int, rows: range) -> Value:
+    def insert(self, x: Value, part: Value, dim: int, rows: Rows | range) -> Value:
         """`x` with `part` in place of its `rows`."""
-        if part.numel in (0, x.numel):
-            return part if part.numel else x
+        if part.is_empty or sizes.same_shape(part.shape, x.shape):
+            return x if part.is_empty else part
         text = f"tensor.insert_slice {part} into {self._window(x, dim, rows)[0]} : {part.type} into"
         return self.graph.emit(text, x.shape, x.dtype)
 
@@ -213,7 +233,7 @@ class Builder:
         shape[dim] = sum(part.shape[dim] for part in parts)
         if 0 in shape:
             return self.empty(shape, parts[0].dtype)
-        parts = [part for part in parts if part.numel]
+        parts = [part for part in parts if not part.is_empty]
         if len(parts) == 1:
             return parts[0]
         text = f"tensor.concat dim({dim}) {commas(parts)} : ({commas(p.type for p in parts)}) ->"

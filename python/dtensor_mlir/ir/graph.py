@@ -1,5 +1,6 @@
 """A function under construction: its values, its nested regions and its text."""
 
+import functools
 import itertools
 import math
 import re
@@ -12,6 +13,7 @@ import torch
 from .. import layouts
 from ..errors import Source, error_here
 from ..layouts import Layout, Mesh, Shape
+from .symbolic import Prologue
 from .types import commas, quote, tensor_type
 
 
@@ -38,7 +40,11 @@ class Value:
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
+    def is_empty(self) -> bool:
+        return 0 in self.shape
+
+    @functools.cached_property
     def type(self) -> str:
         return tensor_type(self.shape, self.dtype)
 
@@ -257,6 +263,7 @@ class Graph:
         arguments: Sequence[tuple[Value, Sequence[str]]],
         results: Sequence[tuple[Value, Sequence[str]]],
         bodies: bool = True,
+        prologue: Prologue | None = None,
     ) -> str:
         """The whole module. Arguments and results come with their attributes.
 
@@ -266,16 +273,21 @@ class Graph:
         # A body may add indexing maps, and so renumber those after it.
         aliases = {kind: each for kind, each in self._aliases.items() if bodies or kind != "map"}
         axes = zip(self.mesh.names, self.mesh.shape, strict=True)
-        inputs = (f"\n    {v}: {v.type} {{{commas(attrs)}}} {loc}" for v, attrs in arguments)
+        inputs = [f"\n    {v}: {v.type} {{{commas(attrs)}}} {loc}" for v, attrs in arguments]
+        body = [*self.body.lines(bodies), f"  return {typed([v for v, _ in results])} {loc}"]
+        if prologue:
+            inputs += [f"\n    {argument} {loc}" for argument in prologue.arguments()]
+            resolved = prologue.resolve("\n".join(body))
+            body = [*(f"  {line} {loc}" for line in prologue.lines), resolved]
         outputs = (f"\n    {v.type} {{{commas(attrs)}}}" for v, attrs in results)
         suffix = f" attributes {{{commas(attributes)}}}" if attributes else ""
+        signature = f"func.func @forward({','.join(inputs)}) -> ({','.join(outputs)}){suffix} {{"
         lines = [
             f"#mesh = #dtensor.mesh<{commas(f'{quote(name)} = {size}' for name, size in axes)}>",
             *(f"{name} = {text}" for kind in aliases.values() for text, name in kind.items()),
             *plan,
-            f"func.func @forward({','.join(inputs)}) -> ({','.join(outputs)}){suffix} {{",
-            *self.body.lines(bodies),
-            f"  return {typed([value for value, _ in results])} {loc}",
+            prologue.resolve(signature) if prologue else signature,
+            *body,
             f"}} {loc}\n",
         ]
         if bodies:

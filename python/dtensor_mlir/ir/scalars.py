@@ -1,9 +1,13 @@
 """Arithmetic on single elements, written with Python's operators, for a `linalg.generic`."""
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
 
 import torch
 
+from .. import sizes
+from . import symbolic
 from .graph import Value
 from .types import Number, commas, element_type, literal, quote
 
@@ -23,7 +27,25 @@ class Body:
         return Scalar(self, self.define(text), dtype)
 
     def constant(self, value: Number, dtype: torch.dtype) -> "Scalar":
+        if isinstance(value, torch.SymInt | torch.SymFloat):
+            return self._symbolic(sizes.key(value)).to(dtype)
         return self.emit(f"arith.constant {literal(value, dtype)}", dtype)
+
+    def _symbolic(self, number: symbolic.Expression) -> "Scalar":
+        """A size as an i64, or a float that is computed from sizes as an f64."""
+        kind = symbolic.operator_of(number)
+        if number.is_Integer or number.is_Float:
+            value, dtype = (int, torch.int64) if number.is_Integer else (float, torch.float64)
+            return self.constant(value(number), dtype)
+        if number.is_integer and kind != "ToFloat":
+            index = symbolic.value(number)
+            return self.emit(f"arith.index_cast {index} : index to i64", torch.int64)
+        first, *rest = (self._symbolic(part).to(torch.float64) for part in number.args)
+        if kind in _FLOAT_OPERATORS:
+            return functools.reduce(_FLOAT_OPERATORS[kind], rest, first)
+        if kind.startswith("OpaqueUnaryFn_"):
+            return first.math(kind.removeprefix("OpaqueUnaryFn_"))
+        raise sizes.NotSymbolic(f"a program cannot compute the number {number}")
 
     def position(self, loop: int) -> "Scalar":
         """The global index along a loop."""
@@ -187,3 +209,9 @@ class Scalar:
 
 
 Operand = Scalar | Number
+
+_FLOAT_OPERATORS: dict[str, Callable[[Scalar, Scalar], Scalar]] = {
+    **{"Add": operator.add, "Mul": operator.mul, "ToFloat": operator.add},
+    **dict.fromkeys(("FloatTrueDiv", "IntTrueDiv"), operator.truediv),
+    **dict.fromkeys(("FloatPow", "Pow"), lambda base, exponent: base.math("powf", exponent)),
+}

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from ..errors import error_here
+from . import symbolic
 
 Number = bool | int | float
 
@@ -38,7 +39,7 @@ def compute_type(dtype: torch.dtype) -> torch.dtype:
 
 
 def tensor_type(shape: Sequence[int | str], dtype: torch.dtype, encoding: str = "") -> str:
-    sizes = "".join(f"{size}x" for size in shape)
+    sizes = "".join(f"{symbolic.in_type(size)}x" for size in shape)
     return f"tensor<{sizes}{element_type(dtype)}{encoding and ', '}{encoding}>"
 
 

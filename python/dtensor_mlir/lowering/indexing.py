@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from ..ir.builder import Builder, Indexed, broadcast
+from .. import sizes
+from ..ir.builder import Builder, Indexed, Rows, broadcast
 from ..ir.graph import Value
 from ..ir.scalars import Body, Scalar
 from ..ir.types import Number, compute_type
@@ -22,7 +23,8 @@ def _checked(index: Scalar, size: int, wraps: bool = False) -> Scalar:
     if wraps:
         index = (index < 0).where(index + size, index)
     valid = (index >= 0) & (index < size)
-    index.body.check(valid, f"index out of range for a dimension of size {size}")
+    of_size = "" if sizes.is_symbolic(size) else f" for a dimension of size {size}"
+    index.body.check(valid, f"index out of range{of_size}")
     return valid.where(index, 0)
 
 
@@ -54,13 +56,13 @@ def index_select(b: Context, x: Value, dim: int, index: Value) -> Value:
 
 def _crop(b: Builder, x: Value, shape: Sequence[int], but: int | None = None) -> Value:
     for dim, size in enumerate(shape):
-        x = x if dim == but else b.slice(x, dim, range(size))
+        x = x if dim == but else b.slice(x, dim, Rows(0, size))
     return x
 
 
 @lowers(aten.gather, moves=True)
 def gather(b: Context, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
-    if index.numel == 0:
+    if index.is_empty:
         return b.empty(b.shape, b.dtype)
     dim, index = wrap_dim(dim, x), _at_least_1d(b, index)
     x = _crop(b, _at_least_1d(b, x), index.shape, but=dim)
@@ -88,7 +90,7 @@ class _Advanced:
         self.indices = {dim: index for dim, index in enumerate(indices) if index is not None}
         self.dims = list(self.indices)
         self.others = [dim for dim in range(x.rank) if dim not in self.indices]
-        self.shape = tuple(torch.broadcast_shapes(*(i.shape for i in self.indices.values())))
+        self.shape = sizes.broadcast(index.shape for index in self.indices.values())
         self.first = self.dims[0] if self.dims[-1] - self.dims[0] < len(self.dims) else 0
 
     def around(self, middle: Sequence[int], others: Sequence[int]) -> list[int]:
@@ -119,8 +121,8 @@ def _scatter(b: Builder, x: Value, dim: int, index: Value, updates: Value, add: 
     """`index` and `updates` have one shape, which may be smaller than that of `x`."""
     for other, size in enumerate(index.shape):
         if other != dim and size < x.shape[other]:
-            part = _scatter(b, b.slice(x, other, range(size)), dim, index, updates, add)
-            return b.insert(x, part, other, range(size))
+            part = _scatter(b, b.slice(x, other, Rows(0, size)), dim, index, updates, add)
+            return b.insert(x, part, other, Rows(0, size))
     wide = compute_type(x.dtype) if add else x.dtype
     op = f"scatter {'accumulate ' * add}dim {dim}"
     inputs = [b.cast(index, torch.int64), b.cast(updates, wide)]
@@ -133,7 +135,7 @@ def scatter(
 ) -> Value:
     if reduce not in (None, "add"):
         raise Unsupported
-    if index.numel == 0:
+    if index.is_empty:
         return x
     index = _at_least_1d(b, index)
     if isinstance(source, Value):

@@ -46,8 +46,8 @@ def _pointwise(element: Element, *ops: Op) -> None:
 
 def _stand_in(operand: Operand) -> Any:
     if isinstance(operand, Value):
-        return torch.empty(operand.shape, dtype=operand.dtype, device="meta")
-    return operand
+        return torch.empty((1,) * operand.rank, dtype=operand.dtype, device="meta")
+    return {torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(operand), operand)
 
 
 def _predicate(element: Element, *ops: Op) -> None:

@@ -24,7 +24,9 @@ def contract(b: Builder, x: Value, xs: Labels, y: Value, ys: Labels, result: Lab
 
     def indexed(v: Value, labels: Labels) -> tuple[Value, list[int | None]]:
         dims = zip(labels, v.shape, strict=True)
-        return v, [loops.index(label) if size == sizes[label] else None for label, size in dims]
+        return v, [
+            loops.index(label) if size != 1 or sizes[label] == 1 else None for label, size in dims
+        ]
 
     return b.contract(indexed(x, xs), indexed(y, ys), [sizes[label] for label in result])
 

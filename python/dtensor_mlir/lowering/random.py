@@ -85,7 +85,7 @@ def randn(b: Context, like: Any, generator: Any = None, **_: Any) -> Value:
 def randint(b: Context, *args: Any, generator: Any = None, **_: Any) -> Value:
     if isinstance(args[-1], Value):
         raise Unsupported
-    low, high = [0, *(arg for arg in args if isinstance(arg, int))][-2:]
+    low, high = [0, *(arg for arg in args if isinstance(arg, int | torch.SymInt))][-2:]
     if low >= high:
         raise RuntimeError(f"randint needs low < high, not {low} and {high}")
     return _sample(

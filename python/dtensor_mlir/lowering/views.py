@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ..errors import error_here
-from ..ir.builder import Builder
+from ..ir.builder import Builder, Rows, broadcast
 from ..ir.graph import Value
 from ..ir.scalars import Body, Scalar
 from ..ir.types import Number, element_type
@@ -41,8 +41,8 @@ def expand(b: Context, x: Value, *_: Any, **options: Any) -> Value:
 
 @lowers(prims.broadcast_in_dim)
 def broadcast_in_dim(b: Context, x: Value, shape: Sequence[int], dims: Sequence[int]) -> Value:
-    loops = [dim if size == shape[dim] else None for dim, size in zip(dims, x.shape, strict=True)]
-    return b.generic(shape, x.dtype, [(x, loops)], lambda _, element: element)
+    inputs = [broadcast(x, [shape[dim] for dim in dims], dims)]
+    return b.generic(shape, x.dtype, inputs, lambda _, element: element)
 
 
 @lowers(aten.permute, moves=True)
@@ -56,11 +56,17 @@ def transpose(b: Builder, x: Value, first: int = 0, second: int = -1) -> Value:
     return b.permute(x, [swap.get(dim, dim) for dim in range(x.rank)])
 
 
+def _position(index: int | None, size: int) -> int:
+    """Where a slice that starts at `index` starts."""
+    index = 0 if index is None else index + size if index < 0 else index
+    return 0 if index < 0 else size if index > size else index
+
+
 @lowers(aten.slice.Tensor, moves=True)
 def slice_(
-    b: Builder, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    b: Context, x: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Value:
-    return b.slice(x, wrap_dim(dim, x), range(x.shape[dim])[start:end:step])
+    return b.slice(x, wrap_dim(dim, x), Rows(_position(start, x.shape[dim]), b.shape[dim], step))
 
 
 @lowers(aten.slice_scatter)
@@ -73,20 +79,20 @@ def slice_scatter(
     end: Any = None,
     step: int = 1,
 ) -> Value:
-    rows = range(x.shape[dim])[start:end:step]
+    rows = Rows(_position(start, x.shape[dim]), part.shape[dim], step)
     return b.insert(x, b.cast(part, x.dtype), wrap_dim(dim, x), rows)
 
 
 @lowers(aten.select.int, moves=True)
 def select(b: Builder, x: Value, dim: int, row: int) -> Value:
-    return b.select(x, wrap_dim(dim, x), row % x.shape[dim])
+    return b.select(x, wrap_dim(dim, x), _position(row, x.shape[dim]))
 
 
 @lowers(aten.select_scatter)
 def select_scatter(b: Builder, x: Value, part: Value, dim: int, row: int) -> Value:
-    dim, row = wrap_dim(dim, x), row % x.shape[dim]
+    dim = wrap_dim(dim, x)
     part = b.reshape(part, (*x.shape[:dim], 1, *x.shape[dim + 1 :]))
-    return slice_scatter(b, x, part, dim, row, row + 1)
+    return slice_scatter(b, x, part, dim, row)
 
 
 @lowers(aten.cat, moves=True)
@@ -98,7 +104,8 @@ def cat(b: Context, parts: Sequence[Value], dim: int = 0) -> Value:
 
 def pad(b: Builder, x: Value, dim: int, before: int, after: int, value: Number) -> Value:
     """A negative amount removes rows."""
-    x = b.slice(x, dim, range(max(-before, 0), x.shape[dim] + min(after, 0)))
+    first, last = (-amount if amount < 0 else 0 for amount in (before, after))
+    x = b.slice(x, dim, Rows(first, max(x.shape[dim] - first - last, 0)))
 
     def margin(size: int) -> list[Value]:
         shape = (*x.shape[:dim], size, *x.shape[dim + 1 :])

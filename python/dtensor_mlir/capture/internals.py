@@ -1,0 +1,105 @@
+"""PyTorch's private machinery for symbolic shapes."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import sympy  # type: ignore[import-untyped]
+import torch
+from torch._guards import Source
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
+from torch.utils._sympy.printers import PythonPrinter
+
+from ..errors import is_library
+from ..sizes import NotSymbolic
+
+
+class _ShapeEnv(ShapeEnv):
+    on_guard: Callable[[], None]
+
+    def _log_guard(self, prefix: str, *_: Any, **__: Any) -> None:
+        if prefix == "eval":
+            self.on_guard()
+
+
+class SizeEnvironment:
+    """Symbols, and the guards that code has put on them. `on_guard` is called for each."""
+
+    def __init__(self, on_guard: Callable[[], None]) -> None:
+        self._shapes = _ShapeEnv(duck_shape=False, allow_scalar_outputs=False)
+        self._shapes.on_guard = on_guard
+        # Within it, PyTorch's ops give tensors with symbolic shapes and no data.
+        self.fake_tensors = FakeTensorMode(
+            shape_env=self._shapes, allow_fallback_kernels=False, allow_non_fake_inputs=True
+        )
+        self.fake_tensors.cache_enabled = False
+
+    def symbol(self, name: str, value: int, valid: range) -> Any:
+        from torch._dynamo.source import ConstantSource
+
+        source: Source = ConstantSource(f"size{len(self._shapes.var_to_range)}")
+        symbol = self._shapes.create_symbol(value, source, DimDynamic.DYNAMIC)
+        self._shapes.constrain_symbol_range(symbol, valid.start, valid.stop - 1)
+        return self._shapes.create_symintnode(symbol, hint=value)
+
+    def owns(self, number: Any) -> bool:
+        return number.node.shape_env is self._shapes
+
+    def simplify(self, expression: Any) -> Any:
+        replace = self._shapes.replace
+        equations = (guard.expr for guard in self._shapes.guards if guard.expr.func is sympy.Eq)
+        # PyTorch solves for symbols, but keeps an equation such as n // 4 == 2 as it is.
+        constants = {replace(each.lhs): each.rhs for each in equations if each.rhs.is_Integer}
+        return replace(sympy.sympify(expression)).xreplace(constants)
+
+    def range_of(self, symbol: Any) -> range:
+        bounds = self._shapes.var_to_range[symbol]
+        return range(int(bounds.lower), int(bounds.upper) + 1)
+
+    def guards(self) -> list[Any]:
+        if any(self._shapes.deferred_runtime_asserts.values()):
+            raise NotSymbolic("an op leaves a check of its sizes for when it runs")
+        return [guard.expr for guard in self._shapes.guards]
+
+    def implies(self, guard: Any) -> bool:
+        """Whether `guard` holds for all values in the symbols' ranges."""
+        return self._shapes.bound_sympy(self.simplify(guard)).lower is sympy.true
+
+    @staticmethod
+    def describe(expression: Any, names: Mapping[Any, str]) -> str:
+        renamed = {symbol: sympy.Symbol(name, integer=True) for symbol, name in names.items()}
+        return str(PythonPrinter().doprint(expression.xreplace(renamed)))
+
+    @staticmethod
+    def function(
+        symbols: Sequence[Any], expressions: Sequence[Any], lazy: bool = False
+    ) -> Callable[..., Any]:
+        """From the symbols' values to a list of the expressions', or if `lazy` to their `and`."""
+        printed = [f"({PythonPrinter().doprint(sympy.sympify(each))})" for each in expressions]
+        body = " and ".join(["True", *printed]) if lazy else f"[{', '.join(printed)}]"
+        function: Callable[..., Any] = eval(
+            f"lambda {', '.join(map(str, symbols))}: {body}", dict(SYMPY_INTERP)
+        )
+        return function
+
+
+@contextlib.contextmanager
+def sizes_pass_for_numbers() -> Iterator[None]:
+    """Makes `isinstance(x.shape[0], int)` hold in users' code, as it does on one device."""
+
+    def disguise(number: type) -> Callable[[Any, str], Any]:
+        def attribute(self: Any, name: str) -> Any:
+            if name == "__class__" and not is_library(sys._getframe(1).f_code.co_filename):
+                return number
+            return object.__getattribute__(self, name)
+
+        return attribute
+
+    with contextlib.ExitStack() as stack:
+        for kind, number in ((torch.SymInt, int), (torch.SymFloat, float), (torch.SymBool, bool)):
+            if "__getattribute__" not in vars(kind):
+                kind.__getattribute__ = disguise(number)  # type: ignore[method-assign]
+                stack.callback(delattr, kind, "__getattribute__")
+        yield

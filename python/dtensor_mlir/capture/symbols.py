@@ -1,0 +1,141 @@
+"""Which of a call's sizes are symbolic, and for which other values its trace holds."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .. import sizes, torch_internals
+from ..errors import Error, Source, error_here, user_source
+from ..ir.symbolic import Prologue, Symbol
+from ..ir.types import commas, quote
+from .internals import SizeEnvironment
+
+# For each size of a call, by names such as "x.1", the last few values that it has had.
+History = Mapping[str, tuple[int, ...]]
+# The values of a program's `index` arguments.
+Sizes = tuple[int, ...]
+
+# PyTorch's shape rules treat 0 and 1 apart, so they are never symbolic.
+_VALID = range(2, 2**31)
+_VALUES_KEPT = 4
+
+
+class Fit(NamedTuple):
+    """A call's extents are the sizes of its tensors, and then its integers."""
+
+    # Those of the program, given the extents of a call, unless it does not serve that call.
+    sizes_for: Callable[[Sequence[int]], Sizes | None]
+    # The conditions that the code puts on sizes, in words.
+    conditions: list[str]
+
+
+class Symbols:
+    """A size that differs from one in its `history` is symbolic. With no history, none is."""
+
+    def __init__(self, history: History | None) -> None:
+        self._history = history
+        self.seen: dict[str, tuple[int, ...]] = {}
+        # Sizes that have always changed together share a symbol.
+        self._symbols: dict[tuple[int, ...], tuple[int, str]] = {}
+        self._sources: list[Source] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._symbols)
+
+    @functools.cached_property
+    def environment(self) -> SizeEnvironment:
+        return SizeEnvironment(lambda: self._sources.append(user_source()))
+
+    def size(self, name: str, value: int) -> int:
+        before = (self._history or {}).get(name, ())
+        values = before if before[-1:] == (value,) else (*before, value)[-_VALUES_KEPT:]
+        self.seen[name] = values
+        if len(values) == 1 or value not in _VALID:
+            return value
+        if values not in self._symbols:
+            self._symbols[values] = self.environment.symbol(name, value, _VALID), name
+        return self._symbols[values][0]
+
+    def names(self) -> list[str]:
+        return [name for _, name in self._symbols.values()]
+
+    def would_vary(self, name: str, new: int) -> bool:
+        """Whether a size that is fixed so far would be symbolic, had it also been `new`."""
+        values = self.seen.get(name, ()) if self._history is not None else ()
+        return len(values) == 1 and values[0] in _VALID and values[0] != sizes.example(new)
+
+    def require_own(self, number: Any) -> None:
+        if not (self and self.environment.owns(number)):
+            raise error_here(f"the size {number} is left from an earlier compilation")
+
+    def _arguments(self) -> list[Symbol]:
+        """The symbols that tracing has not found to follow from others."""
+        found = {}
+        for size, name in self._symbols.values():
+            symbol = torch_internals.original_expression_of(size)
+            if self.environment.simplify(symbol) == symbol:
+                valid = self.environment.range_of(symbol)
+                found[symbol] = Symbol(symbol, quote(name), valid, sizes.example(size))
+        return list(found.values())
+
+    def prologue(self) -> Prologue | None:
+        return Prologue(self._arguments(), self.environment.simplify) if self else None
+
+    def evaluator(self, number: Any) -> Callable[[Sizes], Any]:
+        """Computes a symbolic number in each call. It must not be used before tracing ends."""
+        expression = sizes.key(number)
+
+        @functools.cache
+        def function() -> Callable[..., Any]:
+            symbols = [argument.expression for argument in self._arguments()]
+            return self.environment.function(symbols, [self.environment.simplify(expression)])
+
+        return lambda values: function()(*values)[0]
+
+    def require_symbolic(self, names: Sequence[str]) -> None:
+        """A program with no Python around it checks only its sizes' ranges."""
+        for name in names:
+            if name not in self.seen:
+                raise Error(f"the call has no size {name!r}; it has {commas(map(repr, self.seen))}")
+            if name not in self.names():
+                raise Error(
+                    f"the size {name!r} cannot be symbolic in an example where it is 0 or 1"
+                )
+        for guard, source in self._guards():
+            symbols = guard.free_symbols
+            is_fixed = any(self.environment.simplify(symbol).is_Integer for symbol in symbols)
+            if is_fixed or not self.environment.implies(guard):
+                raise Error(
+                    f"{self._describe(guard, source)} is assumed here, which an exported graph "
+                    "cannot check; leave those sizes out of `symbolic`"
+                )
+
+    def _guards(self) -> list[tuple[Any, Source]]:
+        return list(zip(self.environment.guards(), self._sources, strict=True)) if self else []
+
+    def _describe(self, guard: Any, source: Source) -> str:
+        names = {torch_internals.original_expression_of(n): s for n, s in self._symbols.values()}
+        return f"{source}: {self.environment.describe(guard, names)}"
+
+    def fit(self, extents: Sequence[int]) -> Fit | None:
+        if not self:
+            return None
+        environment = self.environment
+        spelled = [
+            torch_internals.original_expression_of(n) if sizes.is_symbolic(n) else n
+            for n in extents
+        ]
+        symbols = [torch_internals.original_expression_of(n) for n, _ in self._symbols.values()]
+        positions = list(map(spelled.index, symbols))
+        kept = [symbols.index(argument.expression) for argument in self._arguments()]
+        expected = environment.function(symbols, spelled)
+        guards = environment.guards()
+        holds = environment.function(symbols, guards, lazy=True)
+
+        def sizes_for(given: Sequence[int]) -> Sizes | None:
+            values = [given[position] for position in positions]
+            if all(map(_VALID.__contains__, values)) and expected(*values) == given:
+                return tuple(values[index] for index in kept) if holds(*values) else None
+            return None
+
+        return Fit(sizes_for, [self._describe(*each) for each in self._guards()])

@@ -1,0 +1,86 @@
+"""The tensors that a program fills, and what its caller gets them as."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from .. import layouts, torch_internals
+from ..capture.results import Result
+from ..layouts import Layout, Place, Shape
+from ..pieces import Piece, remember_piece
+from ..stateful import StateTensor
+from .world import World
+
+# By their names in a manifest. A saved value is only kept, so signs do not matter.
+_DTYPES = {
+    **{"bool": torch.bool, "i8": torch.int8, "i16": torch.int16, "i32": torch.int32},
+    **{"i64": torch.int64, "f16": torch.float16, "bf16": torch.bfloat16},
+    **{"f32": torch.float32, "f64": torch.float64},
+}
+
+
+def layout_in(record: dict[str, Any], world: World) -> Layout:
+    return tuple(Place(**place) for place in record["placements"]) or world.mesh.replicated()
+
+
+class Output(NamedTuple):
+    """This rank's piece of a result."""
+
+    shape: Shape
+    dtype: torch.dtype
+    spec: torch_internals.DTensorSpec | None = None
+    wrapper: type[DTensor] = DTensor
+    piece: Piece | None = None
+
+    def wrap(self, data: torch.Tensor) -> torch.Tensor:
+        if self.piece is not None:
+            remember_piece(data, self.piece)
+        if self.spec is None:
+            return data
+        return torch_internals.make_dtensor(data, self.spec, self.wrapper)
+
+
+class Form(NamedTuple):
+    """All but the sizes of a result. It is a `wrapper`, a piece that we remember, or bare."""
+
+    rank: int
+    dtype: torch.dtype
+    layout: Layout
+    wrapper: type[DTensor] | None = None
+    is_piece: bool = False
+
+    @staticmethod
+    def of(result: Result, record: dict[str, Any], world: World) -> "Form":
+        form = Form(len(result.type.shape), result.type.dtype, layout_in(record, world))
+        is_whole = layouts.is_replicated(form.layout)
+        if result.writes is not None or world.device_mesh is None:
+            return form
+        if result.is_state:
+            return form if is_whole else form._replace(wrapper=StateTensor)
+        if record["distributed"]:
+            return form._replace(wrapper=DTensor)
+        return form._replace(is_piece=not is_whole)
+
+    @staticmethod
+    def saved(record: dict[str, Any], world: World) -> "Form":
+        return Form(len(record["shape"]), _DTYPES[record["dtype"]], layout_in(record, world))
+
+    def output(self, shape: Shape, world: World) -> Output:
+        # In a program, a complex tensor has one more dimension.
+        whole, mesh = shape[: self.rank], world.device_mesh
+        held = layouts.piece_shape(whole, self.layout, world.mesh, world.coordinates)
+        if mesh and self.wrapper:
+            placements = layouts.to_placements(self.layout, world.mesh)
+            spec = torch_internals.dtensor_spec(mesh, placements, whole, self.dtype)
+            return Output(held, self.dtype, spec, self.wrapper)
+        piece = Piece(mesh, self.layout, whole) if mesh and self.is_piece else None
+        return Output(held, self.dtype, piece=piece)
+
+
+def outputs_of(forms: Sequence[Form], shapes: Sequence[Shape], world: World) -> list[Output]:
+    pairs = list(zip(forms, shapes, strict=True))
+    # A model's layers have the same ones.
+    distinct = {(form, shape): form.output(shape, world) for form, shape in set(pairs)}
+    return list(map(distinct.__getitem__, pairs))
