@@ -19,6 +19,7 @@ from .regions import parallelize_module
 from .report import Collective, Report
 from .stateful import register_stateful
 from .styles import Boundary, Leaf, NoParallel
+from .titan import parallelize_torchtitan
 
 __all__ = [
     "Boundary",
@@ -43,6 +44,7 @@ __all__ = [
     "load_pretrained",
     "local_map",
     "parallelize_module",
+    "parallelize_torchtitan",
     "redistribute",
     "register_stateful",
     "transformers_plan",

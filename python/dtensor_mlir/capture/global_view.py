@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from ..errors import error_here
+from ..flex.internals import traceable
 from ..torch_internals import on_local_map, patched
 from .tensors import NeedsValues
 
@@ -59,4 +60,5 @@ def enforced(trace: "Trace") -> Iterator[None]:
         # It would see no DTensor, and so run its function on whole tensors.
         theirs = functools.partial(refuse, "torch's own local_map")
         stack.enter_context(on_local_map(lambda original: instead(original, theirs)))
+        stack.enter_context(traceable())
         yield
