@@ -1,1 +1,2 @@
-dtensor_library(DTensorComputeDialect ComputeOps.cpp LINK DTensorDialect)
+dtensor_library(DTensorComputeDialect ComputeOps.cpp LibraryOps.cpp
+  LINK DTensorDialect)

@@ -157,3 +157,8 @@ void TopKOp::getEffects(Effects &out) { getBufferEffects(*this, out); }
 void ScanOp::getEffects(Effects &out) { getBufferEffects(*this, out); }
 void ScatterOp::getEffects(Effects &out) { getBufferEffects(*this, out); }
 void FallbackOp::getEffects(Effects &out) { getBufferEffects(*this, out); }
+void GroupedMatmulOp::getEffects(Effects &out) { getBufferEffects(*this, out); }
+void AttentionOp::getEffects(Effects &out) { getBufferEffects(*this, out); }
+void AttentionBackwardOp::getEffects(Effects &out) {
+  getBufferEffects(*this, out);
+}

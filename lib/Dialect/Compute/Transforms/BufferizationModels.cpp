@@ -1,7 +1,7 @@
 //===- BufferizationModels.cpp - Our ops, for One-Shot Bufferize ----------===//
 
 #include "dtensor/Dialect/Collective/IR/Collective.h"
-#include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/Compute/IR/LibraryOps.h"
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "mlir/Dialect/Bufferization/IR/DstBufferizableOpInterfaceImpl.h"
@@ -12,6 +12,13 @@ using namespace mlir::dtensor;
 
 static bool isDenseBuffer(Value buffer) {
   return isDense(cast<MemRefType>(buffer.getType()));
+}
+
+/// Whether the compute op `op` can work on `buffer` as it is laid out.
+static bool takesLayout(Operation *op, Value buffer) {
+  if (compute::isLibraryOp(op))
+    return cast<MemRefType>(buffer.getType()).isLastDimUnitStride();
+  return !isa<compute::FallbackOp>(op) || isDenseBuffer(buffer);
 }
 
 namespace {
@@ -103,9 +110,9 @@ struct ComputeModel
       if (failed(buffer))
         return failure();
       buffers.push_back(*buffer);
-      bool needsCopy = isa<compute::FallbackOp>(op) && !isDenseBuffer(*buffer);
-      operands.push_back(needsCopy ? copyToDense(rewriter, loc, *buffer)
-                                   : *buffer);
+      operands.push_back(takesLayout(op, *buffer)
+                             ? *buffer
+                             : copyToDense(rewriter, loc, *buffer));
     }
     OpT::create(rewriter, loc, TypeRange(), operands,
                 cast<OpT>(op).getProperties());
@@ -138,6 +145,7 @@ void dtensor::registerBufferizationModels(DialectRegistry &registry) {
       });
   registry.addExtension(+[](MLIRContext *context, compute::ComputeDialect *) {
     using namespace compute;
-    attach<ComputeModel, TopKOp, ScanOp, ScatterOp, FallbackOp>(context);
+    attach<ComputeModel, TopKOp, ScanOp, ScatterOp, GroupedMatmulOp,
+           AttentionOp, AttentionBackwardOp, FallbackOp>(context);
   });
 }

@@ -3,8 +3,11 @@ dtensor_library(DTensorComputeTransforms
   Bufferize.cpp
   Buffers.cpp
   Decompose.cpp
+  DecomposeAttention.cpp
+  FoldTransposes.cpp
   Fuse.cpp
   Generics.cpp
   PlanMemory.cpp
   ResolveSizes.cpp
+  TileGroups.cpp
   LINK DTensorTransforms)

@@ -99,6 +99,86 @@ def Compute_ScatterOp : Compute_RowOp<"scatter",
   }];
 }
 
+// An op that a library runs on strided buffers; see LibraryOps.h.
+class Compute_LibraryOp<string mnemonic, dag attributes, string format>
+    : Compute_Op<mnemonic,
+                 !con(attributes,
+                      (ins OptionalAttr<AffineMapArrayAttr>:$storage_maps)),
+                 format, [DeclareOpInterfaceMethods<ShardingRuleOpInterface>]>;
+
+def Compute_GroupedMatmulOp : Compute_LibraryOp<"grouped_matmul", (ins), ""> {
+  let summary = "A matrix product for each group of rows or of terms";
+  let description = [{
+    Row `g` of the `i64` bounds holds the begin and the end of group `g`. The
+    ranks of the operands say what is grouped:
+
+    | Left | Right | Result | Meaning |
+    | --- | --- | --- | --- |
+    | `m x k` | `g x k x n` | `m x n` | `c[begin:end] = a[begin:end] b[g]`; rows in no group are zero |
+    | `m x k` | `k x n` | `g x m x n` | `c[g] = a[:, begin:end] b[begin:end]` |
+
+    ```mlir
+    %y = compute.grouped_matmul
+        ins(%x, %w, %bounds : tensor<9x4xbf16>, tensor<3x4x8xbf16>, tensor<3x2xi64>)
+        outs(%init : tensor<9x8xf32>) -> tensor<9x8xf32>
+    ```
+
+    A product of halves is `f32`. Groups that are out of range, out of order or
+    overlap are an error when the program runs. They may leave gaps, so a rank
+    that has some of the groups computes a term of the first form's result.
+
+    `storage_maps`, if present, permutes the dimensions of each operand. Any
+    further outs are the scratch memory of `--dtensor-tile-groups`.
+  }];
+}
+
+def Compute_AttentionOp : Compute_LibraryOp<"attention",
+    (ins F64Attr:$scale, UnitAttr:$causal),
+    "(`causal` $causal^)? `scale` $scale"> {
+  let summary = "Scaled dot-product attention, and each row's log-sum-exp";
+  let description = [{
+    `softmax(scale * query key' + mask) value`, for each batch and head.
+
+    | Operand | Shape | Elements |
+    | --- | --- | --- |
+    | query | `batch x heads x queries x width` | any float type |
+    | key | `batch x key heads x keys x width` | the query's |
+    | value | `batch x key heads x keys x value width` | the query's |
+    | mask, optional | `batch x heads x queries x keys`; a static 1 broadcasts | `i1`, the query's or wide |
+    | output | `batch x heads x queries x value width` | the query's |
+    | log-sum-exp | `batch x heads x queries` | wide: `f32` for halves, else the query's |
+
+    ```mlir
+    %y, %lse = compute.attention causal scale 0.25
+        ins(%q, %k, %v : tensor<1x4x8x16xf32>, tensor<1x2x8x16xf32>, tensor<1x2x8x16xf32>)
+        outs(%y0, %lse0 : tensor<1x4x8x16xf32>, tensor<1x4x8xf32>)
+        -> tensor<1x4x8x16xf32>, tensor<1x4x8xf32>
+    ```
+
+    Consecutive heads share a key head. An `i1` mask hides the keys where it is
+    false, and `causal` hides from query `i` the keys after `i`. A query that sees
+    no key gives zeros, and a log-sum-exp of 0, as in PyTorch.
+
+    `storage_maps`, if present, permutes the dimensions of each operand.
+  }];
+}
+
+def Compute_AttentionBackwardOp : Compute_LibraryOp<"attention_backward",
+    (ins F64Attr:$scale, UnitAttr:$causal),
+    "(`causal` $causal^)? `scale` $scale"> {
+  let summary = "The gradients of attention's query, key and value";
+  let description = [{
+    The ins are the query, key and value of a `compute.attention`, its two
+    results, its output's gradient, and its mask if it has one. The gradients are
+    wide, since those of the key and value may be terms of a sum over ranks.
+
+    ```mlir
+    %dq, %dk, %dv = compute.attention_backward causal scale 0.25
+        ins(%q, %k, %v, %y, %lse, %dy : ...) outs(%dq0, %dk0, %dv0 : ...) -> ...
+    ```
+  }];
+}
+
 def Compute_FallbackOp : Compute_Op<"fallback",
     (ins StrAttr:$callee, I64Attr:$id), "$callee `id` $id"> {
   let summary = "An op that the program's caller runs for it";

@@ -51,6 +51,73 @@ def DecomposePass : Pass<"dtensor-decompose", "::mlir::func::FuncOp"> {
                            "::mlir::tensor::TensorDialect"];
 }
 
+def DecomposeAttentionPass
+    : Pass<"dtensor-decompose-attention", "::mlir::func::FuncOp"> {
+  let summary = "Spells attention and its backward as products and a softmax";
+  let description = [{
+    The per-rank program then needs no attention kernel from its caller, at the
+    price of storing all the scores.
+
+    ```mlir
+    %y, %lse = compute.attention scale 0.25 ins(%q, %k, %v)
+    ```
+    becomes
+    ```mlir
+    %scores = linalg.generic ins(%q, %k) { arith.mulf, arith.addf }
+    %weights = ... // exp(0.25 * %scores - %lse)
+    %y = linalg.generic ins(%weights, %v) { arith.mulf, arith.addf }
+    ```
+  }];
+  let options = [Option<"onlyF64", "only-f64", "bool", "false",
+                        "Leave the types that a GPU's fused kernels take">];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::linalg::LinalgDialect",
+                           "::mlir::math::MathDialect",
+                           "::mlir::tensor::TensorDialect"];
+}
+
+def FoldTransposesPass
+    : Pass<"dtensor-fold-transposes", "::mlir::func::FuncOp"> {
+  let summary = "Gives attention and grouped products strides, not copies";
+  let description = [{
+    A transpose of an operand, or one that is a result's only user, becomes part
+    of the op's `storage_maps`.
+
+    ```mlir
+    %t = linalg.generic ins(%w : tensor<3x8x4xf32>) // a transpose
+    %y = compute.grouped_matmul ins(%x, %t, %bounds)
+    ```
+    becomes
+    ```mlir
+    %y = compute.grouped_matmul
+        {storage_maps = [..., affine_map<(d0, d1, d2) -> (d0, d2, d1)>, ...]}
+        ins(%x, %w, %bounds)
+    ```
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::tensor::TensorDialect"];
+}
+
+def TileGroupsPass : Pass<"dtensor-tile-groups", "::mlir::func::FuncOp"> {
+  let summary = "Gives grouped products the scratch memory that a GPU needs";
+  let description = [{
+    The host of a GPU program does not know the groups' sizes, so the groups are
+    copied into tiles of one size. This adds the memory for that as outs: a table
+    of the tiles, where each row or group went, the tiles of the left operand and
+    of the product, and those of the right operand if it is grouped too.
+
+    ```mlir
+    %y = compute.grouped_matmul ins(...) outs(%init)
+    ```
+    becomes
+    ```mlir
+    %y:5 = compute.grouped_matmul ins(...) outs(%init, %table, %places, %left, %products)
+    ```
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::tensor::TensorDialect"];
+}
+
 def FusePass : Pass<"dtensor-fuse", "::mlir::func::FuncOp"> {
   let summary = "Merges elementwise generics into their consumers";
   let description = [{

@@ -1,0 +1,28 @@
+//===- LibraryCalls.h - Code for attention and grouped products -*- C++ -*-===//
+
+#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_LIBRARYCALLS_H
+#define DTENSOR_LIB_CONVERSION_PROGRAM_LIBRARYCALLS_H
+
+#include "Program/BodyTranslator.h"
+#include "Program/HostBuilder.h"
+#include "Program/MatrixProduct.h"
+
+namespace mlir::dtensor {
+
+/// What a target offers, as in ProgramEmitter.
+struct LibraryTarget {
+  using PointBody = function_ref<void(CodeBuilder &, const Position &)>;
+
+  HostBuilder &host;
+  KernelContext &context;
+  function_ref<void(const Gemm &)> emitGemm;
+  /// Only for a target whose host cannot read tensors.
+  function_ref<void(ArrayRef<Loop>, size_t, PointBody)> launch = nullptr;
+};
+
+/// Emits `compute.attention`, its backward or `compute.grouped_matmul`.
+LogicalResult emitLibraryCall(Operation *op, const LibraryTarget &target);
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_LIB_CONVERSION_PROGRAM_LIBRARYCALLS_H

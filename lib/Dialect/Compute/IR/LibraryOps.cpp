@@ -1,0 +1,295 @@
+//===- LibraryOps.cpp - Attention and grouped products --------------------===//
+//
+// Each operand's dimensions are spelled as letters, as in an einsum. The
+// verifiers and the sharding rules both follow from that spelling.
+//
+//===----------------------------------------------------------------------===//
+
+#include "dtensor/Dialect/Compute/IR/LibraryOps.h"
+
+#include "mlir/IR/Builders.h"
+#include "mlir/IR/TypeUtilities.h"
+
+using namespace mlir;
+using namespace mlir::compute;
+using dtensor::Reduction;
+using dtensor::ShardingRule;
+
+static constexpr StringLiteral storageMapsName = "storage_maps";
+
+static ShapedType typeOf(OpOperand &operand) {
+  return cast<ShapedType>(operand.get().getType());
+}
+
+AffineMap compute::getStorageMap(OpOperand &operand) {
+  Operation *op = operand.getOwner();
+  if (auto maps = op->getAttrOfType<ArrayAttr>(storageMapsName))
+    return cast<AffineMapAttr>(maps[operand.getOperandNumber()]).getValue();
+  return Builder(op).getMultiDimIdentityMap(typeOf(operand).getRank());
+}
+
+void compute::setStorageMap(OpOperand &operand, AffineMap map) {
+  Operation *op = operand.getOwner();
+  auto maps = llvm::map_to_vector(op->getOpOperands(), getStorageMap);
+  maps[operand.getOperandNumber()] = map;
+  op->setAttr(storageMapsName, Builder(op).getAffineMapArrayAttr(maps));
+}
+
+bool compute::canBeStoredAs(OpOperand &operand, AffineMap map) {
+  if (map.isIdentity())
+    return true;
+  // A matrix may be transposed, but attention needs its rows in one piece.
+  unsigned rank = map.getNumDims();
+  unsigned choices = isa<GroupedMatmulOp>(operand.getOwner()) ? 2 : 1;
+  return map.getDimPosition(rank - 1) + choices >= rank;
+}
+
+static size_t countInputsBeforeMask(Operation *attention) {
+  return isa<AttentionOp>(attention) ? 3 : 6;
+}
+
+OpOperand *compute::getMask(Operation *attention) {
+  size_t position = countInputsBeforeMask(attention);
+  auto inputs =
+      cast<DestinationStyleOpInterface>(attention).getDpsInputOperands();
+  return position < inputs.size() ? inputs[position] : nullptr;
+}
+
+bool compute::groupsRows(GroupedMatmulOp op) {
+  return typeOf(op->getOpOperand(1)).getRank() == 3;
+}
+
+Type compute::getWideType(Type element) {
+  return element.isF16() || element.isBF16()
+             ? Float32Type::get(element.getContext())
+             : element;
+}
+
+//===----------------------------------------------------------------------===//
+// Signatures
+//===----------------------------------------------------------------------===//
+
+namespace {
+/// What an op expects of one operand.
+struct Role {
+  StringRef name;
+  StringRef letters;
+  SmallVector<Type, 3> elements;
+  bool broadcasts = false;
+};
+/// A role for each operand but scratch memory.
+using Signature = SmallVector<Role, 10>;
+} // namespace
+
+/// Groups, the two bounds of each, and m, k and n as in any product.
+static Signature getSignature(GroupedMatmulOp op) {
+  Type element = getElementTypeOrSelf(op->getOperand(0));
+  return {{"left operand", "mk", {element}},
+          {"right operand", groupsRows(op) ? "gkn" : "kn", {element}},
+          {"bounds", "g2", {Builder(op).getI64Type()}},
+          {"result", groupsRows(op) ? "mn" : "gmn", {getWideType(element)}}};
+}
+
+/// Batch, all heads (H), key heads (h), queries, keys, width and value width.
+static Signature getAttentionSignature(Operation *op) {
+  Type element = getElementTypeOrSelf(op->getOperand(0));
+  Type wide = getWideType(element);
+  Signature roles = {{"query", "bHqw", {element}},
+                     {"key", "bhkw", {element}},
+                     {"value", "bhkv", {element}},
+                     {"output", "bHqv", {element}},
+                     {"log-sum-exp", "bHq", {wide}}};
+  if (isa<AttentionBackwardOp>(op))
+    roles.append({{"output's gradient", "bHqv", {element}},
+                  {"query's gradient", "bHqw", {wide}},
+                  {"key's gradient", "bhkw", {wide}},
+                  {"value's gradient", "bhkv", {wide}}});
+  if (OpOperand *mask = getMask(op))
+    roles.insert(
+        roles.begin() + mask->getOperandNumber(),
+        {"mask", "bHqk", {Builder(op).getI1Type(), element, wide}, true});
+  return roles;
+}
+
+/// The letter of each stored dimension; a blank where it broadcasts.
+static std::string getStoredLetters(OpOperand &operand, const Role &role) {
+  AffineMap map = getStorageMap(operand);
+  std::string letters;
+  for (auto [dim, size] : llvm::enumerate(typeOf(operand).getShape()))
+    letters += role.broadcasts && size == 1
+                   ? ' '
+                   : role.letters[map.getDimPosition(dim)];
+  return letters;
+}
+
+namespace {
+/// The size of each letter: a static one, if any operand has it.
+class Extents {
+public:
+  Extents(Operation *op, const Signature &signature) {
+    for (auto [operand, role] : llvm::zip(op->getOpOperands(), signature))
+      for (auto [letter, size] : llvm::zip_equal(
+               getStoredLetters(operand, role), typeOf(operand).getShape()))
+        if (letter != ' ' && ShapedType::isStatic(size))
+          sizes.try_emplace(letter, size);
+  }
+  int64_t operator[](char letter) const {
+    return sizes.lookup_or(letter, ShapedType::kDynamic);
+  }
+
+private:
+  llvm::SmallDenseMap<char, int64_t> sizes = {{'2', 2}};
+};
+} // namespace
+
+//===----------------------------------------------------------------------===//
+// Verifiers
+//===----------------------------------------------------------------------===//
+
+static LogicalResult verifyStorageMaps(Operation *op) {
+  auto maps = op->getAttrOfType<ArrayAttr>(storageMapsName);
+  if (maps && maps.size() != op->getNumOperands())
+    return op->emitOpError("has ") << maps.size() << " storage maps for "
+                                   << op->getNumOperands() << " operands";
+  for (OpOperand &operand : op->getOpOperands()) {
+    AffineMap map = getStorageMap(operand);
+    if (!map.isPermutation() || map.getNumDims() != typeOf(operand).getRank() ||
+        !canBeStoredAs(operand, map))
+      return op->emitOpError("cannot take ")
+             << typeOf(operand) << " stored as " << AffineMapAttr::get(map);
+  }
+  return success();
+}
+
+static LogicalResult verifySignature(Operation *op,
+                                     const Signature &signature) {
+  if (!isa<Float16Type, BFloat16Type, Float32Type, Float64Type>(
+          getElementTypeOrSelf(op->getOperand(0))))
+    return op->emitOpError("cannot work on ") << op->getOperand(0).getType();
+  for (auto [operand, role] : llvm::zip(op->getOpOperands(), signature)) {
+    ShapedType type = typeOf(operand);
+    if (type.getShape().size() != role.letters.size())
+      return op->emitOpError("needs ")
+             << role.letters.size() << " dimensions in its " << role.name
+             << ", " << type;
+    if (!llvm::is_contained(role.elements, type.getElementType()))
+      return op->emitOpError("cannot take elements of type ")
+             << type.getElementType() << " in its " << role.name << "; use "
+             << role.elements.back();
+  }
+  if (failed(verifyStorageMaps(op)))
+    return failure();
+  Extents extents(op, signature);
+  for (auto [operand, role] : llvm::zip(op->getOpOperands(), signature))
+    for (auto [dim, letter, size] : llvm::enumerate(
+             getStoredLetters(operand, role), typeOf(operand).getShape()))
+      if (letter != ' ' && ShapedType::isStatic(size) &&
+          size != extents[letter])
+        return op->emitOpError("needs the size ")
+               << extents[letter] << " in dimension " << dim << " of its "
+               << role.name << ", " << typeOf(operand);
+  return success();
+}
+
+LogicalResult GroupedMatmulOp::verify() {
+  if (getInputs().size() != 3 || getOutputs().empty())
+    return emitOpError("takes 3 ins and 1 out");
+  return verifySignature(*this, getSignature(*this));
+}
+
+template <typename OpT>
+static LogicalResult verifyAttention(OpT op, size_t numOutputs) {
+  size_t numInputs = countInputsBeforeMask(op);
+  if (op.getInputs().size() != numInputs + (getMask(op) ? 1 : 0) ||
+      op.getOutputs().size() != numOutputs)
+    return op.emitOpError("takes ")
+           << numInputs << " ins, an optional mask, and " << numOutputs
+           << " outs";
+  Signature signature = getAttentionSignature(op);
+  if (failed(verifySignature(op, signature)))
+    return failure();
+  Extents extents(op, signature);
+  int64_t heads = extents['H'], keyHeads = extents['h'];
+  if (ShapedType::isStaticShape({heads, keyHeads}) &&
+      (keyHeads == 0 ? heads : heads % keyHeads) != 0)
+    return op.emitOpError("cannot share ")
+           << keyHeads << " key heads among " << heads << " heads";
+  return success();
+}
+
+LogicalResult AttentionOp::verify() { return verifyAttention(*this, 2); }
+
+LogicalResult AttentionBackwardOp::verify() {
+  return verifyAttention(*this, 3);
+}
+
+//===----------------------------------------------------------------------===//
+// Sharding rules
+//===----------------------------------------------------------------------===//
+
+/// The factors of each letter.
+using Factors = llvm::SmallDenseMap<char, SmallVector<unsigned, 2>>;
+
+/// Adds the operands and results. Every result is a sum over what it lacks.
+static void addTensors(ShardingRule &rule, DestinationStyleOpInterface op,
+                       const Signature &signature, const Factors &factors) {
+  for (auto [index, operand] : llvm::enumerate(op->getOpOperands())) {
+    ShardingRule::Dims dims(typeOf(operand).getRank());
+    if (index < signature.size())
+      for (auto [dim, letter] :
+           llvm::zip_equal(dims, getStoredLetters(operand, signature[index])))
+        dim = factors.lookup(letter);
+    if (op.isDpsInput(&operand)) {
+      rule.operands.push_back({&operand, dims});
+      continue;
+    }
+    rule.operands.push_back(
+        {&operand, dims, rule.results.size(), /*isRead=*/false});
+    rule.results.push_back({dims, Reduction::Sum});
+  }
+}
+
+ShardingRule GroupedMatmulOp::getShardingRule() {
+  Signature signature = getSignature(*this);
+  Extents extents(*this, signature);
+  // The bounds count from the start of the whole dimension.
+  char grouped = groupsRows(*this) ? 'm' : 'k';
+  ShardingRule rule;
+  Factors factors;
+  for (char letter : StringRef("gmkn"))
+    factors[letter] = {rule.addFactor(extents[letter], letter != grouped)};
+  addTensors(rule, *this, signature, factors);
+  rule.isLinear = [](Reduction kind, const llvm::SmallBitVector &terms) {
+    return (kind == Reduction::Sum || kind == Reduction::Avg) &&
+           terms[0] != terms[1] && !terms[2];
+  };
+  return rule;
+}
+
+template <typename OpT>
+static ShardingRule getAttentionRule(OpT op) {
+  Signature signature = getAttentionSignature(op);
+  Extents extents(op, signature);
+  ShardingRule rule;
+  Factors factors;
+  factors['b'] = {rule.addFactor(extents['b'])};
+  // With fewer key heads than ranks, the heads that share one are split.
+  if (int64_t heads = extents['H'], keyHeads = extents['h'];
+      heads > 0 && keyHeads > 0) {
+    factors['H'] = factors['h'] = {rule.addFactor(keyHeads)};
+    if (heads > keyHeads)
+      factors['H'].push_back(rule.addFactor(heads / keyHeads));
+  }
+  // Kernels count causal queries from 0.
+  factors['q'] = {rule.addFactor(extents['q'], !op.getCausal())};
+  for (char letter : StringRef("kw"))
+    factors[letter] = {rule.addFactor(extents[letter], /*canSplit=*/false)};
+  addTensors(rule, op, signature, factors);
+  return rule;
+}
+
+ShardingRule AttentionOp::getShardingRule() { return getAttentionRule(*this); }
+
+ShardingRule AttentionBackwardOp::getShardingRule() {
+  return getAttentionRule(*this);
+}

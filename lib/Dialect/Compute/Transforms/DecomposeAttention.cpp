@@ -1,0 +1,287 @@
+//===- DecomposeAttention.cpp - Attention as products and a softmax -------===//
+//
+// Dimensions are letters: batch, key heads, the group of heads that share one,
+// queries, keys, width and value width. 0 is a dimension that broadcasts.
+//
+//===----------------------------------------------------------------------===//
+
+#include "dtensor/Dialect/Compute/IR/LibraryOps.h"
+#include "dtensor/Dialect/Compute/Transforms/Passes.h"
+#include "mlir/Dialect/Arith/Utils/Utils.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/IR/TypeUtilities.h"
+
+namespace mlir::dtensor {
+#define GEN_PASS_DEF_DECOMPOSEATTENTIONPASS
+#include "dtensor/Dialect/Compute/Transforms/Passes.h.inc"
+} // namespace mlir::dtensor
+
+using namespace mlir;
+using namespace mlir::arith;
+
+namespace {
+
+struct Tensor {
+  Value value;
+  std::string letters;
+};
+
+class Decomposer {
+public:
+  Decomposer(Operation *op, double scale, bool isCausal);
+
+  SmallVector<Value> forward();
+  SmallVector<Value> backward();
+
+private:
+  using Body = function_ref<Value(ValueRange)>;
+
+  /// `body` gets wide elements. With an `identity` it also gets the result so
+  /// far, and the letters that only `inputs` have are reduced.
+  Tensor generic(StringRef letters, Type type, ArrayRef<Tensor> inputs,
+                 Body body, std::optional<double> identity = std::nullopt);
+  Tensor contract(StringRef letters, const Tensor &lhs, const Tensor &rhs) {
+    return generic(
+        letters, wide, {lhs, rhs},
+        [&](ValueRange x) {
+          return make<AddFOp>(x[2], make<MulFOp>(x[0], x[1]));
+        },
+        0);
+  }
+  Tensor narrow(const Tensor &tensor) {
+    return generic(tensor.letters, element, tensor,
+                   [](ValueRange x) { return x[0]; });
+  }
+  Tensor computeScores();
+  /// Splits the heads of operand `index` into key heads and their groups.
+  Tensor splitHeads(unsigned index, StringRef letters);
+  Value mergeHeads(const Tensor &tensor);
+
+  template <typename OpT, typename... Args>
+  Value make(Args... args) {
+    return b.createOrFold<OpT>(args...);
+  }
+  Value real(double value) {
+    return ConstantOp::create(b, b.getFloatAttr(wide, value));
+  }
+  Value replacing(Value x, double from, double to) {
+    return make<SelectOp>(make<CmpFOp>(CmpFPredicate::OEQ, x, real(from)),
+                          real(to), x);
+  }
+
+  Operation *op;
+  double scale;
+  bool isCausal;
+  ImplicitLocOpBuilder b;
+  Type element, wide;
+  llvm::SmallDenseMap<char, OpFoldResult> sizes;
+  Tensor query, key, value;
+};
+
+} // namespace
+
+static SmallVector<ReassociationIndices> getHeadGroups(int64_t splitRank) {
+  SmallVector<ReassociationIndices> groups = {{0}, {1, 2}};
+  for (int64_t dim : llvm::seq<int64_t>(3, splitRank))
+    groups.push_back({dim});
+  return groups;
+}
+
+Decomposer::Decomposer(Operation *op, double scale, bool isCausal)
+    : op(op), scale(scale), isCausal(isCausal), b(op->getLoc(), op),
+      element(getElementTypeOrSelf(op->getOperand(0))),
+      wide(compute::getWideType(element)), key{op->getOperand(1), "bhkw"},
+      value{op->getOperand(2), "bhkv"} {
+  for (const Tensor &tensor : {Tensor{op->getOperand(0), "bHqw"}, key, value})
+    for (auto [letter, size] :
+         llvm::zip_equal(tensor.letters,
+                         tensor::getMixedSizes(b, b.getLoc(), tensor.value)))
+      sizes.try_emplace(letter, size);
+  auto index = [&](OpFoldResult size) {
+    return getValueOrCreateConstantIndexOp(b, b.getLoc(), size);
+  };
+  // A rank may have no heads at all.
+  Value keyHeads = make<MaxSIOp>(index(sizes['h']), index(b.getIndexAttr(1)));
+  OpFoldResult group =
+      getAsOpFoldResult(make<DivUIOp>(index(sizes['H']), keyHeads));
+  sizes['g'] = group;
+  query = splitHeads(0, "bhgqw");
+}
+
+Tensor Decomposer::splitHeads(unsigned index, StringRef letters) {
+  auto shape = llvm::map_to_vector(letters, [&](char letter) -> OpFoldResult {
+    return letter == '0' ? b.getIndexAttr(1) : sizes.at(letter);
+  });
+  Value source = op->getOperand(index);
+  auto type = RankedTensorType::get(decomposeMixedValues(shape).first,
+                                    getElementTypeOrSelf(source));
+  SmallVector<ReassociationIndices> groups = getHeadGroups(type.getRank());
+  source = make<tensor::CastOp>(
+      tensor::CollapseShapeOp::inferCollapsedType(type, groups), source);
+  return {tensor::ExpandShapeOp::create(b, type, source, groups, shape),
+          letters.str()};
+}
+
+Value Decomposer::mergeHeads(const Tensor &tensor) {
+  return tensor::CollapseShapeOp::create(
+      b, tensor.value, getHeadGroups(std::ssize(tensor.letters)));
+}
+
+Tensor Decomposer::generic(StringRef letters, Type type,
+                           ArrayRef<Tensor> inputs, Body body,
+                           std::optional<double> identity) {
+  std::string loops = letters.str();
+  SmallVector<Value> operands;
+  for (const Tensor &input : inputs) {
+    operands.push_back(input.value);
+    for (char letter : input.letters)
+      if (letter != '0' && !llvm::is_contained(loops, letter))
+        loops += letter;
+  }
+  SmallVector<AffineMap> maps;
+  auto addMap = [&](StringRef dims) {
+    auto results = llvm::map_to_vector(dims, [&](char letter) {
+      return letter == '0' ? b.getAffineConstantExpr(0)
+                           : b.getAffineDimExpr(loops.find(letter));
+    });
+    maps.push_back(AffineMap::get(loops.size(), 0, results, b.getContext()));
+  };
+  for (const Tensor &input : inputs)
+    addMap(input.letters);
+  addMap(letters);
+  SmallVector<utils::IteratorType> kinds(letters.size(),
+                                         utils::IteratorType::parallel);
+  kinds.resize(loops.size(), utils::IteratorType::reduction);
+
+  Value init = tensor::EmptyOp::create(
+      b, llvm::map_to_vector(letters, [&](char c) { return sizes.at(c); }),
+      type);
+  if (identity)
+    init = linalg::FillOp::create(b, real(*identity), init).getResult(0);
+  auto build = [&](OpBuilder &, Location loc, ValueRange arguments) {
+    auto convert = [&](Value x, Type to) {
+      return isa<FloatType>(x.getType())
+                 ? convertScalarToDtype(b, loc, x, to, /*isUnsignedCast=*/false)
+                 : x;
+    };
+    auto elements =
+        llvm::map_to_vector(arguments.drop_back(identity ? 0 : 1),
+                            [&](Value x) { return convert(x, wide); });
+    linalg::YieldOp::create(b, convert(body(elements), type));
+  };
+  return {linalg::GenericOp::create(b, init.getType(), operands, init, maps,
+                                    kinds, build)
+              .getResult(0),
+          letters.str()};
+}
+
+Tensor Decomposer::computeScores() {
+  SmallVector<Tensor, 2> inputs = {contract("bhgqk", query, key)};
+  if (OpOperand *mask = compute::getMask(op)) {
+    std::string letters;
+    for (auto [size, own] :
+         llvm::zip_equal(cast<ShapedType>(mask->get().getType()).getShape(),
+                         ArrayRef<StringRef>{"b", "hg", "q", "k"}))
+      letters += size == 1 ? std::string(own.size(), '0') : own.str();
+    inputs.push_back(splitHeads(mask->getOperandNumber(), letters));
+  }
+  return generic("bhgqk", wide, inputs, [&](ValueRange x) {
+    Value score = make<MulFOp>(x[0], real(scale));
+    auto showIf = [&](Value isVisible) {
+      score = make<SelectOp>(isVisible, score, real(-INFINITY));
+    };
+    if (x.size() > 1 && x[1].getType() == wide)
+      score = make<AddFOp>(score, x[1]);
+    else if (x.size() > 1)
+      showIf(x[1]);
+    if (isCausal) {
+      Value row = linalg::IndexOp::create(b, 3);
+      Value column = linalg::IndexOp::create(b, 4);
+      showIf(make<CmpIOp>(CmpIPredicate::ule, column, row));
+    }
+    return score;
+  });
+}
+
+SmallVector<Value> Decomposer::forward() {
+  Tensor scores = computeScores();
+  Tensor top = generic(
+      "bhgq", wide, scores,
+      [&](ValueRange x) { return make<MaximumFOp>(x[1], x[0]); }, -INFINITY);
+  top = generic("bhgq", wide, top,
+                [&](ValueRange x) { return replacing(x[0], -INFINITY, 0); });
+  Tensor powers = generic("bhgqk", wide, {scores, top}, [&](ValueRange x) {
+    return make<math::ExpOp>(make<SubFOp>(x[0], x[1]));
+  });
+  Tensor total = generic(
+      "bhgq", wide, powers,
+      [&](ValueRange x) { return make<AddFOp>(x[1], x[0]); }, 0);
+  Tensor mixed = contract("bhgqv", narrow(powers), value);
+  Tensor output = generic("bhgqv", element, {mixed, total}, [&](ValueRange x) {
+    return make<DivFOp>(x[0], replacing(x[1], 0, 1));
+  });
+  Tensor logSumExp = generic("bhgq", wide, {top, total}, [&](ValueRange x) {
+    return make<AddFOp>(x[0], make<math::LogOp>(replacing(x[1], 0, 1)));
+  });
+  return {mergeHeads(output), mergeHeads(logSumExp)};
+}
+
+SmallVector<Value> Decomposer::backward() {
+  Tensor output = splitHeads(3, "bhgqv"), logSumExp = splitHeads(4, "bhgq");
+  Tensor gradient = splitHeads(5, "bhgqv");
+  Tensor weights =
+      generic("bhgqk", wide, {computeScores(), logSumExp}, [&](ValueRange x) {
+        return make<math::ExpOp>(make<SubFOp>(x[0], x[1]));
+      });
+  Tensor ofWeights = contract("bhgqk", gradient, value);
+  Tensor mean = contract("bhgq", gradient, output);
+  Tensor ofScores =
+      generic("bhgqk", element, {weights, ofWeights, mean}, [&](ValueRange x) {
+        Value unscaled = make<MulFOp>(x[0], make<SubFOp>(x[1], x[2]));
+        return make<MulFOp>(unscaled, real(scale));
+      });
+  return {mergeHeads(contract("bhgqw", ofScores, key)),
+          contract("bhkw", ofScores, query).value,
+          contract("bhkv", narrow(weights), gradient).value};
+}
+
+template <typename OpT>
+static LogicalResult decompose(OpT op) {
+  if (op.getStorageMaps() || !op.hasPureTensorSemantics() ||
+      llvm::any_of(op->getResultTypes(), dtensor::isPlaced))
+    return op.emitOpError("can only be decomposed after --dtensor-spmd and "
+                          "before --dtensor-fold-transposes");
+  Decomposer decomposer(op, op.getScale().convertToDouble(), op.getCausal());
+  SmallVector<Value> values = std::is_same_v<OpT, compute::AttentionOp>
+                                  ? decomposer.forward()
+                                  : decomposer.backward();
+  OpBuilder builder(op);
+  for (auto [result, value] : llvm::zip_equal(op->getResults(), values))
+    result.replaceAllUsesWith(builder.createOrFold<tensor::CastOp>(
+        op.getLoc(), result.getType(), value));
+  op.erase();
+  return success();
+}
+
+namespace {
+struct DecomposeAttention
+    : dtensor::impl::DecomposeAttentionPassBase<DecomposeAttention> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    WalkResult walk = getOperation().walk([&](Operation *op) -> WalkResult {
+      if (!compute::isLibraryOp(op) ||
+          (onlyF64 && !getElementTypeOrSelf(op->getOperand(0)).isF64()))
+        return WalkResult::advance();
+      if (auto forward = dyn_cast<compute::AttentionOp>(op))
+        return decompose(forward);
+      if (auto backward = dyn_cast<compute::AttentionBackwardOp>(op))
+        return decompose(backward);
+      return WalkResult::advance();
+    });
+    if (walk.wasInterrupted())
+      signalPassFailure();
+  }
+};
+} // namespace
