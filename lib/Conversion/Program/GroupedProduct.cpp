@@ -314,11 +314,9 @@ void GroupedProduct::multiplyRowTiles() {
   fillTiles(a, left);
 
   Gemm gemm = makeGemm(left, b, products);
-  gemm.isIndirect = true;
-  gemm.a.pointer = tableAt(host, LeftAddress, host.i64(0));
-  gemm.b.pointer = tableAt(host, RightAddress, host.i64(0));
-  gemm.c.pointer = tableAt(host, ProductAddress, host.i64(0));
-  gemm.a.batchStride = gemm.b.batchStride = gemm.c.batchStride = 0;
+  gemm.a.addresses = tableAt(host, LeftAddress, host.i64(0));
+  gemm.b.addresses = tableAt(host, RightAddress, host.i64(0));
+  gemm.c.addresses = tableAt(host, ProductAddress, host.i64(0));
   target.emitGemm(gemm);
 
   launch(c.sizes, [&](CodeBuilder &builder, const Position &position) {
