@@ -176,6 +176,8 @@ LogicalResult ProgramEmitter::emit(Operation *op) {
 
   if (!isMemoryEffectFree(op) && failed(flushFills()))
     return failure();
+  if (std::optional<LogicalResult> emitted = emitOwnCode(op))
+    return *emitted;
   if (auto start = dyn_cast<collective::StartOpInterface>(op))
     return emitCollective(start);
   if (auto fallback = dyn_cast<compute::FallbackOp>(op))

@@ -53,6 +53,15 @@ protected:
     return op->emitOpError("has no code for this target");
   }
 
+  /// Emits `op`, which is not a generic, if the target has its own code for it.
+  virtual std::optional<LogicalResult> emitOwnCode(Operation *) {
+    return std::nullopt;
+  }
+
+  LogicalResult emitGeneric(linalg::GenericOp op);
+  /// Emits the fills that have been put off.
+  LogicalResult flushFills();
+
   ModuleOp module;
   Manifest manifest;
   HostBuilder host;
@@ -63,9 +72,6 @@ private:
   LogicalResult bindAllocation(memref::AllocOp alloc);
   LogicalResult bindConstant(memref::GetGlobalOp op);
   LogicalResult emit(Operation *op);
-  LogicalResult emitGeneric(linalg::GenericOp op);
-  /// Emits the fills that have been put off.
-  LogicalResult flushFills();
   /// The scalar of the last fill that was put off, if it fills an `output`
   /// that the reduction `op` writes all of.
   Value peekFill(linalg::GenericOp op, size_t output);
