@@ -4,6 +4,7 @@ find_library(DTENSOR_DNNL_LIBRARY dnnl REQUIRED)
 
 # Unit tests and benchmarks link this, to reach what the library hides.
 add_library(DTensorRuntimeInternals STATIC
+  Attention.cpp
   Channel.cpp
   Communicator.cpp
   DotProducts.cpp

@@ -2,6 +2,7 @@
 
 #include "Imports.h"
 
+#include "Attention.h"
 #include "Error.h"
 #include "Gemm.h"
 #include "HostNccl.h"
@@ -19,6 +20,10 @@ static int32_t runGemm(void *, const DTensorGemm *product) {
   return statusOf([&] { gemm(*product); });
 }
 
+static int32_t runAttention(void *, const DTensorAttention *call) {
+  return statusOf([&] { attention(*call); });
+}
+
 static int32_t runFallback(void *runtime, int64_t id,
                            const DTensorBuffer *buffers, int64_t numBuffers) {
   return statusOf([&] {
@@ -33,6 +38,7 @@ static int32_t runFallback(void *runtime, int64_t id,
 void *dtensor::runtime::findCpuImport(const std::string &name) {
   static const std::map<std::string_view, void *> functions = {
       DTENSOR_IMPORT(dtensorGemm, runGemm),
+      DTENSOR_IMPORT(dtensorAttention, runAttention),
       DTENSOR_IMPORT(dtensorFallback, runFallback),
       DTENSOR_IMPORT(ncclAllReduce, host::allReduce),
       DTENSOR_IMPORT(ncclReduceScatter, host::reduceScatter),
