@@ -18,7 +18,9 @@ class _NoMask:
     """What `flex_attention` reads of the mask that it makes when it is given none."""
 
     BLOCK_SIZE = (theirs._LARGE_SPARSE_BLOCK_SIZE,) * 2
-    kv_num_blocks = SimpleNamespace(device=torch.device("cpu"))
+
+    def __init__(self, query: Any, key: Any) -> None:
+        self.kv_num_blocks = SimpleNamespace(device=query.device)
 
     def as_tuple(self) -> None:
         return None
@@ -43,7 +45,7 @@ def _operator(
 def traceable() -> Iterator[None]:
     replacements = {
         "_validate_device": lambda *_: None,  # It refuses a backward on the CPU.
-        "_create_empty_block_mask": lambda *_: _NoMask(),
+        "_create_empty_block_mask": _NoMask,
         "_apply_kernel_options": _options,
         "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True,
         "setup_compilation_env": contextlib.nullcontext,

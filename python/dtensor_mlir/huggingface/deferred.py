@@ -30,7 +30,8 @@ class Deferred(torch.Tensor):
     @staticmethod
     def __new__(cls: Any, like: torch.Tensor, read: Read) -> "Deferred":
         strides = torch.empty(like.shape, device="meta").stride()
-        self: Deferred = torch_internals.make_wrapper(cls, like.shape, strides, 0, like.dtype)
+        host = torch.device("cpu")
+        self: Deferred = torch_internals.make_wrapper(cls, like.shape, strides, 0, like.dtype, host)
         self.read = read
         return self
 

@@ -72,7 +72,7 @@ def _copy(target: torch.Tensor, source: torch.Tensor, pieces: Pieces) -> None:
         if not isinstance(source, Deferred):  # It may have been initialized at random.
             source = distribute_tensor(source.detach(), mesh, [Replicate()] * mesh.ndim).to_local()
         for in_whole, in_piece in pieces.boxes(target, at):
-            torch_internals.local_of(target)[in_piece] = reader(source)(in_whole)
+            torch_internals.local_of(target)[in_piece].copy_(reader(source)(in_whole))
 
 
 @torch.no_grad()
@@ -84,7 +84,8 @@ def _fill(model: nn.Module, sources: Mapping[str, torch.Tensor]) -> None:
         if sources[name] is not sources[first := first_names.setdefault(id(target), name)]:
             raise Error(f"{first!r} and {name!r} are tied in the model, but not in the checkpoint")
     if any(target.is_meta for _, target in _state(model)):
-        model.to_empty(device="cpu")
+        meshes = (p.device_mesh for p in model.parameters() if isinstance(p, DTensor))
+        model.to_empty(device=next((mesh.device_type for mesh in meshes), "cpu"))
     pieces = Pieces(model)
     for name, target in (*model.named_parameters(), *model.named_buffers()):
         _copy(target, sources[name], pieces)

@@ -25,7 +25,7 @@ def _gather(tensor: DTensor, pieces: Pieces) -> torch.Tensor | None:
     if _WRITER not in ranks:
         return None
     rank = dist.get_rank()
-    whole = torch.empty(tensor.shape, dtype=tensor.dtype) if rank == _WRITER else None
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if rank == _WRITER else None
     for at in Mesh.of(tensor.device_mesh).coordinates():
         sender, shape = int(ranks[at]), pieces.shape(tensor, at)
         is_replica = any(c and p.is_replicate() for c, p in zip(at, tensor.placements, strict=True))
@@ -36,7 +36,7 @@ def _gather(tensor: DTensor, pieces: Pieces) -> torch.Tensor | None:
             if sender != rank:
                 dist.recv(received.view(-1).view(torch.uint8), sender)
             for in_whole, in_piece in pieces.boxes(tensor, at):
-                whole[in_whole] = received[in_piece]
+                whole[in_whole].copy_(received[in_piece])
         elif sender == rank:
             dist.send(piece.view(-1).view(torch.uint8), _WRITER)
     return whole
