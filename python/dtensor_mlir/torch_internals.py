@@ -47,7 +47,7 @@ def current_mesh() -> DeviceMesh | None:
 
 
 def timeout_seconds(group: dist.ProcessGroup) -> float:
-    backend: Any = group._get_backend(torch.device("cpu"))
+    backend: Any = group._get_backend(group._device_types[0])
     return float(backend.options._timeout.total_seconds())
 
 
