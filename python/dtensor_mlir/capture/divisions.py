@@ -1,0 +1,50 @@
+"""Notices when code divides a module's attribute, as in `attention.n_heads //= tp`.
+
+Scripts do that before they plan the model, and it leaves no trace: afterwards the module is one
+with fewer and wider heads. So `nn.Module.__setattr__` is wrapped when this package is imported.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import user_source
+
+_DIVISIONS = "_dtensor_mlir_divisions"
+
+
+def divisions_of(module: nn.Module) -> Mapping[str, tuple[int, str]]:
+    """The divisor and its line, for each attribute whose last assignment divided it."""
+    divisions: Mapping[str, tuple[int, str]] = vars(module).get(_DIVISIONS, {})
+    return divisions
+
+
+def _note(module: nn.Module, name: str, new: int) -> None:
+    """The record is plain data in the module itself, so that it is copied and pickled along."""
+    old = vars(module).get(name)
+    if type(old) is not int or old == new:
+        return
+    divisions = {key: each for key, each in divisions_of(module).items() if key != name}
+    if 0 < new < old and old % new == 0:
+        divisions[name] = old // new, str(user_source())
+    vars(module).pop(_DIVISIONS, None)
+    if divisions:
+        vars(module)[_DIVISIONS] = divisions
+
+
+def _watch_assignments() -> None:
+    assign = nn.Module.__setattr__
+
+    @functools.wraps(assign)
+    def note_and_assign(module: nn.Module, name: str, value: Any) -> None:
+        if type(value) is int and not torch.compiler.is_compiling():
+            _note(module, name, value)
+        assign(module, name, value)
+
+    nn.Module.__setattr__ = note_and_assign  # type: ignore[assignment, method-assign]
+
+
+_watch_assignments()

@@ -1,0 +1,202 @@
+"""Refuses code that was adapted to each rank's shapes, which on global ones is another model.
+
+With its head count divided by the mesh's size, `view(b, s, self.n_heads, -1)` makes heads that are
+too wide. The graph alone cannot show that, so this looks for where the count came from.
+"""
+
+import contextlib
+import functools
+import math
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.overrides import TorchFunctionMode
+
+from .. import trees
+from ..errors import Error, error_here, is_library
+from ..torch_internals import patched
+from .divisions import divisions_of
+
+if TYPE_CHECKING:
+    from .trace import Trace
+
+_WAYS_OUT = (
+    "shapes in compiled code are global, so leave head counts and sizes as they are on one device, "
+    "or write -1 for the count, as in view(batch, length, -1, head_dim); code that must see each "
+    "rank's shapes goes in a dtm.local_map, or under torch's own parallelize_module and "
+    'torch.compile(model, backend="dtensor_mlir")'
+)
+_WIDTH = re.compile(r"head.*(dim|size|width)|(d|dim|size)(_per)?_head|^d_k$")
+_QUERY_HEADS = re.compile(r"^(?!.*(kv|key|group)).*head")
+_RESHAPES = (
+    *(torch.Tensor.view, torch.Tensor.reshape, torch.Tensor.unflatten),
+    *(torch.reshape, torch.unflatten),
+)
+
+
+def _divisors(trace: "Trace") -> set[int]:
+    return {*trace.mesh.shape, math.prod(trace.mesh.shape)} - {1}
+
+
+def _numbers(owner: Any) -> dict[str, int]:
+    attributes = getattr(owner, "__dict__", {})
+    return {name: value for name, value in attributes.items() if type(value) is int}
+
+
+def _sharded_sizes(trace: "Trace", module: nn.Module) -> list[int]:
+    """The dimensions by which the weights in and below `module` are split."""
+    layouts = {id(p): getattr(p, "known_layout", None) for p in module.parameters()}
+    for below in module.modules():
+        planned = {n: at for rule in trace.rules_of(below) for n, at in rule.parameters.items()}
+        for name, parameter in below.named_parameters() if planned else ():
+            layouts[id(parameter)] = layouts[id(parameter)] or planned.get(name, planned.get("*"))
+    return [
+        parameter.shape[place.dim]
+        for parameter in module.parameters()
+        for place in layouts[id(parameter)] or ()
+        if place.kind == "shard" and parameter.ndim > max(place.dim, 1)
+    ]
+
+
+def _suspects(trace: "Trace", module: nn.Module, widths: set[int]) -> dict[int, str]:
+    """Counts that seem to be those of one rank, each with the reason."""
+    # A child with no parameters is no region, and so is not checked by itself.
+    owners = [
+        module,
+        *(each for each in module.children() if next(each.parameters(), None) is None),
+    ]
+    found = {
+        vars(owner)[name]: f"{type(owner).__name__}.{name} was divided by {divisor} at {source}"
+        for owner in owners
+        for name, (divisor, source) in divisions_of(owner).items()
+        if divisor in _divisors(trace) and name in _numbers(owner)
+    }
+    if not (found or widths) or not (sizes := _sharded_sizes(trace, module)):
+        return {}
+    # A constructor may divide a count as it first assigns it. Then the heads, at their stated
+    # width, fill only one rank's part of both the query and the output projection.
+    configured = _numbers(getattr(module, "config", None))
+    for name, count in _numbers(module).items():
+        is_count = _QUERY_HEADS.search(name) and not _WIDTH.search(name)
+        if not is_count or configured.get("num_attention_heads") == count:
+            continue
+        for whole in (count * width * divisor for width in widths for divisor in _divisors(trace)):
+            if sizes.count(whole) >= 2:
+                reason = f"{type(module).__name__}.{name} counts one rank's part of {whole} columns"
+                found.setdefault(count, reason)
+    return found
+
+
+class _Splits(TorchFunctionMode):
+    """Refuses a reshape that splits a dimension by one of `counts`."""
+
+    def __init__(self, trace: "Trace", counts: dict[int, str], widths: set[int]) -> None:
+        self._trace, self._counts, self._widths = trace, counts, widths
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if func in _RESHAPES and args and self._trace.graph.local_map is None:
+            given = [n for _, n in trees.named_leaves((args[1:], kwargs)) if type(n) is int]
+            self._check(args[0].shape, result.shape, given)
+        return result
+
+    def _check(self, old: Sequence[int], new: Sequence[int], given: Sequence[int]) -> None:
+        if len(new) <= len(old) or not old:
+            return
+        # As text, since comparing symbolic sizes would specialize the program.
+        if (
+            type(new[-1]) is int
+            and new[-1] in self._widths
+            and f"{new[-2] * new[-1]}" == f"{old[-1]}"
+        ):
+            return
+        kept = next((dim for dim, n in enumerate(old) if f"{n}" != f"{new[dim]}"), len(old))
+        for count in new[kept:-1]:
+            if type(count) is int and count in given and count in self._counts:
+                raise error_here(
+                    f"this splits {tuple(old)} into {tuple(new)} by the count {count}, but "
+                    f"{self._counts[count]}; {_WAYS_OUT}"
+                )
+
+
+def _is_one_ranks_shape(error: RuntimeError, divisors: set[int]) -> bool:
+    """Whether a reshape failed for asking just one rank's share of the elements."""
+    for pattern in (
+        r"shape '\[([\d, ]+)\]' is invalid for input of size (\d+)",
+        r"sizes \[([\d, ]+)\] don't multiply up to the size of dim -?\d+ \((\d+)\)",
+    ):
+        if found := re.search(pattern, str(error)):
+            asked = math.prod(map(int, found[1].split(",")))
+            return any(asked * divisor == int(found[2]) for divisor in divisors)
+    return False
+
+
+@contextlib.contextmanager
+def checked(trace: "Trace", module: nn.Module) -> Iterator[None]:
+    """Around a traced call of `module`."""
+    widths = {value for name, value in _numbers(module).items() if _WIDTH.search(name)}
+    counts = _suspects(trace, module, widths)
+    try:
+        with _Splits(trace, counts, widths) if counts else contextlib.nullcontext():
+            yield
+    except RuntimeError as error:
+        if _WAYS_OUT in str(error) or not _is_one_ranks_shape(error, _divisors(trace)):
+            raise
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if not is_library(frame.filename)]
+        where = f"{own[-1].filename}:{own[-1].lineno}: " if own else ""
+        message = "; ".join(
+            [f"{where}{error}, being one rank's share", *counts.values(), _WAYS_OUT]
+        )
+        raise Error(message) from None
+
+
+def _is_asked_by_the_model() -> bool:
+    """PyTorch and this package ask for sizes too."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_name in ("get_world_size", "_get_group_size"):
+        frame = frame.f_back
+    return not is_library(frame.f_code.co_filename)
+
+
+@contextlib.contextmanager
+def refusing_size_queries(trace: "Trace") -> Iterator[None]:
+    """Other groups, such as the data-parallel one, may still be asked for their sizes."""
+
+    def guarded(query: Callable[..., Any], ranks: Callable[..., list[int]]) -> Callable[..., Any]:
+        @functools.wraps(query)
+        def ask(*args: Any, **kwargs: Any) -> Any:
+            if trace.is_current() and trace.graph.local_map is None and _is_asked_by_the_model():
+                with trace.paused():
+                    ours = members(trace.device_mesh) if trace.device_mesh else []
+                    shared = set(ours).intersection(ranks(*args, **kwargs))
+                if len(shared) > 1:
+                    raise error_here(
+                        "this asks for the number of ranks, on which a model for one device does "
+                        f"not depend; {_WAYS_OUT}"
+                    )
+            return query(*args, **kwargs)
+
+        return ask
+
+    def members(mesh: DeviceMesh, mesh_dim: int | None = None) -> list[int]:
+        if mesh_dim is None:
+            return mesh.mesh.flatten().tolist()
+        return dist.get_process_group_ranks(mesh.get_group(mesh_dim))
+
+    group_size = guarded(dist.ProcessGroup.size, dist.get_process_group_ranks)
+    with (
+        patched(dist.ProcessGroup, "size", group_size),
+        patched(DeviceMesh, "size", guarded(DeviceMesh.size, members)),
+        patched(DeviceMesh, "shape", property(guarded(vars(DeviceMesh)["shape"].fget, members))),
+    ):
+        yield
