@@ -13,8 +13,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import layouts, torch_internals
 from .errors import Error
+from .execution.world import device_of
 from .layouts import Layout, Mesh
 from .plans import Rule
+from .training import checkpoints
 
 
 @dataclass
@@ -48,12 +50,17 @@ def _shared_of(module: nn.Module, name: str, parameter: torch.Tensor) -> _Shared
     return known[name]
 
 
+def was_placed(module: nn.Module, name: str) -> bool:
+    """Whether that was a parameter when it was planned. DDP makes it a plain attribute."""
+    return name in _by_module.get(module, ())
+
+
 def _from_source(tensor: torch.Tensor, mesh: DeviceMesh, source: int | None) -> torch.Tensor:
     """The value that the rank at `source` along every axis has."""
     position = mesh.get_coordinate()
     if source is None or position is None or tensor.is_meta or tensor.numel() == 0:
         return tensor
-    tensor = tensor.clone(memory_format=torch.contiguous_format)
+    tensor = tensor.to(device_of(mesh).where, copy=True, memory_format=torch.contiguous_format)
     for axis in range(mesh.ndim):
         if mesh.size(axis) > 1:
             sender = int(mesh.mesh[(*position[:axis], source, *position[axis + 1 :])])
@@ -67,6 +74,8 @@ def _distribute(whole: torch.Tensor, layout: Layout, mesh: DeviceMesh) -> DTenso
     piece = whole.new_empty(0)
     if position is not None:
         piece = layouts.piece_of(whole, layout, axes, tuple(position))
+    if not piece.is_meta:
+        piece = piece.to(device_of(mesh).where)
     placements = layouts.to_placements(layout, axes)
     spec = torch_internals.dtensor_spec(mesh, placements, whole.shape, whole.dtype)
     return torch_internals.make_dtensor(piece, spec)
@@ -106,6 +115,7 @@ def _place(
         whole = torch_internals.local_of(parameter).detach()
     shared.is_placed = layout is not None
     placed = _distribute(whole, layout or Mesh.of(mesh).replicated(), mesh)
+    checkpoints.prepare_for(placed)
     return nn.Parameter(placed, parameter.requires_grad)
 
 
@@ -139,5 +149,7 @@ def distribute(
             setattr(holder, key, placed)
     for module in modules:
         for buffer in module.buffers(recurse=False):
-            if not isinstance(buffer, DTensor):
+            if not (isinstance(buffer, DTensor) or buffer.is_meta):
+                # In place, so that whatever else holds the buffer follows.
+                buffer.data = buffer.to(device_of(mesh).where)
                 buffer.detach().copy_(_from_source(buffer.detach(), mesh, source))

@@ -1,0 +1,1 @@
+"""What PyTorch's own training code cannot do with a planned model."""

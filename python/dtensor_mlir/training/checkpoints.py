@@ -1,0 +1,43 @@
+"""Makes `torch.distributed.checkpoint` right for strided pieces, such as those of a fused QKV.
+
+It takes each rank's piece to be one box of the whole tensor. A strided piece is several, so it
+would refuse to save one, and would load the wrong rows into it without a word.
+"""
+
+import functools
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from .. import boxes
+from . import internals
+
+
+def _by_offsets(tensor: DTensor) -> dict[torch.Size, torch.Tensor]:
+    return {torch.Size(rows.start for rows in box): view for box, view in boxes.own_views(tensor)}
+
+
+def _whole(tensor: DTensor) -> torch.Tensor:
+    mesh = tensor.device_mesh
+    # Negative zeros change no number that they are added to.
+    whole = torch.full(tensor.shape, -0.0, dtype=tensor.dtype, device=mesh.device_type)
+    for box, view in boxes.own_views(tensor):
+        whole[box] = view
+    for axis, placement in enumerate(tensor.placements):
+        if not placement.is_replicate():
+            dist.all_reduce(whole, group=mesh.get_group(axis))
+    return whole
+
+
+@functools.cache
+def _teach_pytorch() -> None:
+    internals.override_chunks(boxes.is_strided, _by_offsets)
+    internals.override_full_state_dicts(boxes.is_strided, boxes.spread_like, _whole)
+
+
+def prepare_for(parameter: DTensor) -> None:
+    """PyTorch is left as it is until a plan has a strided parameter, and for all other tensors."""
+    if boxes.is_strided(parameter):
+        boxes.remember(parameter)
+        _teach_pytorch()
