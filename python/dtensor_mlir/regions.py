@@ -1,5 +1,6 @@
 """`parallelize_module`, and the `forward` that it leaves on a model's modules."""
 
+import dataclasses
 import inspect
 import types
 from collections.abc import Callable, Iterator
@@ -11,11 +12,14 @@ from torch.distributed.fsdp import FSDPModule
 
 from . import parameters, plans, torch_internals
 from .capture.trace import current
+from .eager_calls import EagerCalls
 from .errors import Error
 from .execution.compiled import Compiled
-from .execution.world import require_cpu
+from .execution.world import device_of
+from .huggingface import saving
 from .layouts import Mesh
 from .options import CostModel, Options
+from .report import Report
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -28,9 +32,10 @@ class Region:
         own = vars(module).get("forward")
         self._own: Callable[..., Any] | None = own._own if isinstance(own, Region) else own
         self.compiled: Compiled | None = None
+        self._eager: EagerCalls | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "compiled": None}
+        return {**vars(self), "compiled": None, "_eager": None}
 
     @property
     def uncompiled(self) -> Callable[..., Any]:
@@ -40,34 +45,65 @@ class Region:
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.uncompiled)
 
+    @property
+    def report(self) -> Report | None:
+        """Above FSDP units, that of all the regions below, in the modules' order."""
+        if self._eager is None:
+            return self.compiled.report if self.compiled else None
+        parts = [("", crossing.report) for crossing in self._eager.crossings.values()]
+        parts += [(path, region.report) for path, region in _regions_below(self.module)]
+        reports = [(path, report) for path, report in parts if report]
+        return Report(
+            [
+                dataclasses.replace(collective, module=plans.join(path, collective.module))
+                for path, report in reports
+                for collective in report.collectives
+            ],
+            list(dict.fromkeys(name for _, report in reports for name in report.fallbacks)),
+            [warning for _, report in reports for warning in report.warnings],
+            max((report.compilations for _, report in reports), default=0),
+        )
+
     def _runs_eagerly(self) -> bool:
         """Code above an FSDP unit, or above a module on another mesh, is not compiled."""
-        for path, below in self.module.named_modules():
-            region = region_of(below)
-            if path and (isinstance(below, FSDPModule) or (region and region.mesh != self.mesh)):
-                rules = plans.rules_of(self.module)
-                if any(any(side) for rule in rules for side in (rule.inputs, rule.outputs)):
-                    raise Error(
-                        f"a {type(self.module).__name__} has a style, but runs eagerly since "
-                        f"{path!r} is an FSDP unit or on another mesh; plan its children instead"
-                    )
-                return True
-        return False
+        return any(
+            isinstance(below, FSDPModule) or ((r := region_of(below)) and r.mesh != self.mesh)
+            for below in self.module.modules()
+            if below is not self.module
+        )
 
+    @torch_internals.opaque_to_torch_compile
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if trace := current():
             trace.use_mesh(self.mesh, f"a {type(self.module).__name__}")
             return trace.call_module(self.module, self.uncompiled, *args, **kwargs)
-        if self.compiled is None:
-            if self._runs_eagerly():
-                return self.uncompiled(*args, **kwargs)
-            self.compiled = Compiled(self, self.module, self.mesh, self.options)
-        return self.compiled(args, kwargs)
+        if self._eager is None:
+            if self.compiled is None and not self._runs_eagerly():
+                self.compiled = Compiled(self, self.module, self.mesh, self.options)
+            if self.compiled is not None:
+                try:
+                    return self.compiled(args, kwargs)
+                except Error:
+                    # Tracing refuses what has been put on another mesh since the first call.
+                    if not self._runs_eagerly():
+                        raise
+            self.compiled, self._eager = None, EagerCalls(self.module, self.mesh, self.options)
+        return self._eager(self.uncompiled, args, kwargs)
 
 
 def region_of(module: nn.Module) -> Region | None:
     forward = vars(module).get("forward")
     return forward if isinstance(forward, Region) else None
+
+
+def _regions_below(module: nn.Module, path: str = "") -> Iterator[tuple[str, Region]]:
+    """The outermost ones that have run, with their paths."""
+    for name, child in module.named_children():
+        region = region_of(child)
+        if region and region.report:
+            yield plans.join(path, name), region
+        else:
+            yield from _regions_below(child, plans.join(path, name))
 
 
 def _members(module: nn.Module, mesh: DeviceMesh, planned: set[nn.Module]) -> Iterator[nn.Module]:
@@ -101,7 +137,7 @@ def parallelize_module(
     mesh = device_mesh or torch_internals.current_mesh()
     if mesh is None:
         raise Error("parallelize_module needs a mesh")
-    require_cpu(mesh)
+    device_of(mesh)
     # A bad option is an error before the model changes.
     Options(strict, cost_model).function_attributes(Mesh.of(mesh))
     rules = list(plans.resolve(module, parallelize_plan, Mesh.of(mesh)))
@@ -124,4 +160,5 @@ def parallelize_module(
             earlier = region.options if region and region.mesh == mesh else Options()
             options = Options(strict or earlier.strict, cost_model or earlier.cost_model)
             vars(member)["forward"] = Region(member, mesh, options)
+    saving.enable(module)
     return module

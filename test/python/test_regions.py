@@ -264,9 +264,9 @@ def test_a_counter_in_forward_stays_right_and_gets_a_warning():
 
 
 @on("two_ranks")
-def test_a_cuda_mesh_is_refused_for_now():
+def test_a_cuda_mesh_needs_a_gpu():
     mesh = DeviceMesh("cuda", [0, 1], _init_backend=False)
-    with pytest.raises(dtm.Error, match="'cuda' cannot be run from Python yet"):
+    with pytest.raises(dtm.Error, match="the mesh is on 'cuda', but PyTorch finds no GPU"):
         dtm.parallelize_module(mlp(), mesh, PLAN)
 
 
