@@ -9,6 +9,7 @@ from torch.distributed.tensor.parallel import (
     SequenceParallel,
 )
 
+from . import backend
 from .errors import Error, PlanWarning
 from .exporting import Exported, export
 from .functions import compile, explain, local_map, redistribute
@@ -20,6 +21,8 @@ from .report import Collective, Report
 from .stateful import register_stateful
 from .styles import Boundary, Leaf, NoParallel
 from .titan import parallelize_torchtitan
+from .training.clipping import clip_grad_norm_
+from .training.initialization import single_device_rng
 
 __all__ = [
     "Boundary",
@@ -37,6 +40,8 @@ __all__ = [
     "Report",
     "RowwiseParallel",
     "SequenceParallel",
+    "backend",
+    "clip_grad_norm_",
     "compile",
     "explain",
     "export",
@@ -47,5 +52,6 @@ __all__ = [
     "parallelize_torchtitan",
     "redistribute",
     "register_stateful",
+    "single_device_rng",
     "transformers_plan",
 ]

@@ -108,12 +108,12 @@ def local_map(
 def explain(model_or_fn: nn.Module | Callable[..., Any]) -> Report:
     """What was last compiled for a planned module, or for a function from `dtm.compile`."""
     region = region_of(model_or_fn) if isinstance(model_or_fn, nn.Module) else None
-    compiled = region.compiled if region else getattr(model_or_fn, _COMPILED, None)
-    if region is None and compiled is None:
+    compiled = region or getattr(model_or_fn, _COMPILED, None)
+    if compiled is None:
         raise Error(
             "dtm.explain takes a module from parallelize_module, or a function from compile"
         )
-    report: Report | None = compiled.report if compiled else None
+    report: Report | None = compiled.report
     if report is None:
         raise Error("nothing has been compiled for it yet; call it first")
     return report

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
@@ -144,6 +145,39 @@ def module_tables(m: torch.nn.Module) -> ModuleTables:
     )
 
 
+_GLOBAL_HOOKS = (
+    torch.nn.modules.module._global_forward_pre_hooks,
+    torch.nn.modules.module._global_forward_hooks,
+    torch.nn.modules.module._global_backward_pre_hooks,
+    torch.nn.modules.module._global_backward_hooks,
+)
+
+
+def _is_observer(hook: Callable[..., Any]) -> bool:
+    """PyTorch's own global hooks, such as CommDebugMode's, only follow which module runs."""
+    return str(getattr(hook, "__module__", "")).startswith("torch.")
+
+
+def global_hooks() -> tuple[int, ...]:
+    """The numbers of the user's hooks that are registered for all modules."""
+    if not any(_GLOBAL_HOOKS):
+        return ()
+    return tuple(
+        n for hooks in _GLOBAL_HOOKS for n, hook in hooks.items() if not _is_observer(hook)
+    )
+
+
+@contextlib.contextmanager
+def _without_observers() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for hooks in _GLOBAL_HOOKS:
+            for number, hook in list(hooks.items()):
+                if _is_observer(hook):
+                    stack.callback(hooks.__setitem__, number, hook)
+                    hooks[number] = lambda *_: None
+        yield
+
+
 def split_pytree_node(value: Any) -> tuple[list[Any], Any, Callable[..., Any]] | None:
     """The children, context and unflatten function of a type that is registered with pytree."""
     node = _pytree.SUPPORTED_NODES.get(type(value))
@@ -252,6 +286,9 @@ def tracing(
             stack.enter_context(_with_autograd_kernel(op, kernel))
         # A checkpoint around the call is to see what the program saves, not what tracing does.
         stack.enter_context(without_saved_tensor_hooks())
+        stack.enter_context(_without_observers())
+        # A part that is under torch.compile is traced like any other.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         # Libraries avoid control flow on values when this is set.
         stack.enter_context(patched(torch.compiler, "_is_compiling_flag", True))
         # The fast path of torch.nn's transformer layers is one opaque op that calls no module.
@@ -280,6 +317,12 @@ def tracing(
 def not_tracing() -> Iterator[None]:
     with _python_dispatch._disable_current_modes(), no_python_dispatcher():
         yield
+
+
+def is_inferring_pipeline_shapes() -> bool:
+    """Whether a pipeline stage is calling its module on uninitialized memory."""
+    running = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
+    return "PipelineStage._forward_metadata_inference" in running
 
 
 def mark_as_parameter(tensor: torch.Tensor) -> None:

@@ -55,7 +55,7 @@ def _covers(name: str, leaf: str) -> bool:
 
 
 @dataclass
-class _Side:
+class Side:
     """A rule's settings for the inputs or the outputs, by the names that its calls have."""
 
     every: Setting | None
@@ -76,7 +76,7 @@ class _Side:
         return "" if self.every is None else f" {keyword} {self.every}"
 
 
-def _input_names(settings: Settings, parameters: Parameters, what: str) -> dict[str, Setting]:
+def input_names(settings: Settings, parameters: Parameters, what: str) -> dict[str, Setting]:
     named = {}
     for key, setting in settings.each.items():
         if isinstance(key, int):
@@ -89,7 +89,7 @@ def _input_names(settings: Settings, parameters: Parameters, what: str) -> dict[
     return named
 
 
-def _output_names(settings: Settings, result: Any, what: str) -> dict[str, Setting]:
+def output_names(settings: Settings, result: Any, what: str) -> dict[str, Setting]:
     node = trees.split(result)
     top = ["0"] if node is None else [str(key) for key in node.keys]
     if settings.length not in (None, len(top)):
@@ -110,10 +110,10 @@ class Calls:
     def __init__(self, trace: "Trace") -> None:
         self._trace, self._graph = trace, trace.graph
         self._paths: set[str] = set()
-        self._sides: dict[tuple[str, Rule], tuple[_Side, _Side]] = {}
+        self._sides: dict[tuple[str, Rule], tuple[Side, Side]] = {}
 
-    def _sides_of(self, path: str, rule: Rule) -> tuple[_Side, _Side]:
-        fresh = _Side(rule.inputs.every), _Side(rule.outputs.every)
+    def _sides_of(self, path: str, rule: Rule) -> tuple[Side, Side]:
+        fresh = Side(rule.inputs.every), Side(rule.outputs.every)
         return self._sides.setdefault((path, rule), fresh)
 
     def _values(self, leaves: list[tuple[str, Traced]]) -> list[tuple[str, Value]]:
@@ -129,7 +129,7 @@ class Calls:
         ]
 
     def _cross(
-        self, path: str, leaves: list[tuple[str, Traced]], values: list[Value], sides: list[_Side]
+        self, path: str, leaves: list[tuple[str, Traced]], values: list[Value], sides: list[Side]
     ) -> list[Traced]:
         """The tensors on the other side of a boundary. They are views, so that writes get back."""
         remaining = iter(values)
@@ -171,7 +171,7 @@ class Calls:
         parameters = Parameters(forward)
         leaves = [(name, self._trace.traced(t)) for name, t in parameters.tensors(args, kwargs)]
         for rule, what, (side, _) in zip(rules, whats, sides, strict=True):
-            side.learn(_input_names(rule.inputs, parameters, what), (name for name, _ in leaves))
+            side.learn(input_names(rule.inputs, parameters, what), (name for name, _ in leaves))
         call = self._graph.open_call(path, self._values(leaves))
         inside = self._cross(path, leaves, [v for _, _, v in call.inputs], [s for s, _ in sides])
         copies: trees.Copies = []
@@ -191,7 +191,7 @@ class Calls:
         self._graph.source = source
         leaves = [(name, self._trace.traced(tensor)) for name, tensor in named_outputs(result)]
         for rule, what, (_, side) in zip(rules, whats, sides, strict=True):
-            side.learn(_output_names(rule.outputs, result, what), (name for name, _ in leaves))
+            side.learn(output_names(rule.outputs, result, what), (name for name, _ in leaves))
         self._graph.close_call(call, self._values(leaves))
         outside = self._cross(path, leaves, [v for _, v, _ in call.outputs], [s for _, s in sides])
         return trees.replace(result, iter(outside))
@@ -225,7 +225,7 @@ class Calls:
                 f"{quote(name)} = {layouts.spell(layout)}"
                 for name, layout in rule.parameters.items()
             )
-            inputs, outputs = self._sides.get((path, rule), (_Side(None), _Side(None)))
+            inputs, outputs = self._sides.get((path, rule), (Side(None), Side(None)))
             text = f" parameters {{{placed}}}" if placed and parameters else ""
             text += inputs.text("inputs") + outputs.text("outputs")
             if text and path in known:

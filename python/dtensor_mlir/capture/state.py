@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from .. import plans, torch_internals, trees
+from ..parameters import was_placed
 from .arguments import Slot
 from .tensors import Traced
 
@@ -37,11 +38,12 @@ class State:
         for below, module in members:
             tables = torch_internals.module_tables(module)
             for table in (tables.parameters, tables.buffers, tables.attributes):
-                tensors += [
-                    (plans.join(below, key), Slot(table, key), value, table is tables.parameters)
-                    for key, value in table.items()
-                    if isinstance(value, torch.Tensor)
-                ]
+                for key, value in table.items():
+                    if isinstance(value, torch.Tensor):
+                        is_parameter = table is tables.parameters or was_placed(module, key)
+                        tensors.append(
+                            (plans.join(below, key), Slot(table, key), value, is_parameter)
+                        )
             if module not in self.paths:
                 self.paths[module] = below
                 copies = [(table, dict(table)) for table in tables]

@@ -23,7 +23,7 @@ from ..lowering.registry import Complex, Lowered, aten
 from ..options import Options
 from ..pieces import known_piece
 from ..plans import Rule
-from . import derivatives, global_view, gradients, results
+from . import derivatives, global_view, gradients, local_shapes, results
 from .arguments import Argument, Captured, Distribution, Input, Origin, Seed, Slot
 from .calls import Calls, Parameters
 from .cells import Root, from_parts, parts
@@ -305,9 +305,12 @@ class Trace:
     ) -> Any:
         self.state.adopt(module)
         rules = self.rules_of(module)
-        if self.graph.local_map is not None or not (rules or self.exported):
+        if self.graph.local_map is not None:
             return forward(*args, **kwargs)
-        return self.calls.call(self.state.paths[module], rules, forward, args, kwargs)
+        with local_shapes.checked(self, module):
+            if not (rules or self.exported):
+                return forward(*args, **kwargs)
+            return self.calls.call(self.state.paths[module], rules, forward, args, kwargs)
 
     def run(
         self,
@@ -330,6 +333,7 @@ class Trace:
                 stack.enter_context(torch_internals.tracing(self.dispatcher, whole))
                 stack.enter_context(self.draws.following_rng_state())
                 stack.enter_context(global_view.enforced(self))
+                stack.enter_context(local_shapes.refusing_size_queries(self))
                 stack.enter_context(nn.modules.module.register_module_forward_pre_hook(self._adopt))
                 parameters = Parameters(module.forward if module is not None else function)
                 args = [substitution(parameters.at(i), value) for i, value in enumerate(args)]

@@ -49,7 +49,8 @@ Pieces = Sequence[Sequence[Shape]]
 def _modes() -> Hashable:
     on_cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
     on_gpu = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    return torch.is_grad_enabled(), on_cpu, on_gpu, torch.get_default_dtype()
+    hooks = torch_internals.global_hooks()
+    return torch.is_grad_enabled(), on_cpu, on_gpu, torch.get_default_dtype(), hooks
 
 
 def _warn(message: str, source: str) -> None:

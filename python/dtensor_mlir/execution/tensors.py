@@ -74,7 +74,7 @@ def require_equal_replicas(
     tensors: Sequence[tuple[str, torch.Tensor, Layout]], world: World
 ) -> None:
     """Ranks that differ only along a tensor's replicated axes must hold the same data."""
-    if world.size == 1:
+    if world.size == 1 or torch_internals.is_inferring_pipeline_shapes():
         return
     copied = [
         (name, tensor, layout)
