@@ -1,0 +1,75 @@
+//===- KernelOps.td - Work that one kernel does ------------*- tablegen -*-===//
+
+#ifndef DTENSOR_DIALECT_KERNEL_IR_KERNELOPS_TD
+#define DTENSOR_DIALECT_KERNEL_IR_KERNELOPS_TD
+
+include "mlir/IR/OpBase.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def Kernel_Dialect : Dialect {
+  let name = "kernel";
+  let cppNamespace = "::mlir::kernel";
+  let summary = "Work on buffers that one kernel or library call does";
+  let description = [{
+    These ops are made between bufferization and memory planning. The plan sees
+    each as one step, and so keeps all its buffers apart.
+  }];
+}
+
+def Kernel_RowsOp : Op<Kernel_Dialect, "rows", [
+    NoRegionArguments, NoTerminator, RecursiveMemoryEffects, SingleBlock]> {
+  let summary = "Generics that may run row by row instead of one after another";
+  let description = [{
+    The body is a list of `linalg.generic` ops, the stages, and means running
+    them in order. Their first `rank` loops are the same, and pick a row. A stage
+    has either no others, or the same others as the rest, which pick a column.
+    No row depends on another, so a kernel may take each through all the stages,
+    and keep what they pass on in registers.
+
+    ```mlir
+    kernel.rows 1 {
+      linalg.generic outs(%sum : memref<4xf32>) { 0.0 }
+      linalg.generic ins(%x : memref<4x8xf32>) outs(%sum : memref<4xf32>) { arith.addf }
+      linalg.generic ins(%x, %sum) outs(%y : memref<4x8xf32>) { arith.divf }
+    }
+    ```
+
+    - A stage reduces all the columns or none, by associative ops.
+    - A buffer that is written is an operand wherever it is used, always with the
+      same indexing map, and overlaps no other.
+    - A buffer with an element a row is not read before it is written.
+  }];
+  let arguments = (ins I64Attr:$rank);
+  let regions = (region SizedRegion<1>:$stages);
+  let assemblyFormat = "$rank attr-dict-with-keyword $stages";
+  let hasRegionVerifier = 1;
+}
+
+def Kernel_SortedScatterOp : Op<Kernel_Dialect, "sorted_scatter"> {
+  let summary = "`compute.scatter` with its indices sorted";
+  let description = [{
+    Along `dim`, `targets` has the indices in ascending order, and `order` where
+    each was, as a stable sort gives them. All updates of one element are then
+    neighbours, so threads can share a row and still apply them in order.
+
+    ```mlir
+    kernel.sorted_scatter accumulate dim 0 %updates by %targets, %order into %y
+        : memref<99x8xf32>, memref<99x1xi64>, memref<99x1xi64>, memref<50x8xf32>
+    ```
+
+    `targets` and `order` have the shape of `updates`, or a size of 1 in other
+    dimensions than `dim`, along which they are broadcast.
+  }];
+  let arguments = (ins Arg<AnyMemRef, "", [MemRead]>:$updates,
+                       Arg<MemRefOf<[I64]>, "", [MemRead]>:$targets,
+                       Arg<MemRefOf<[I64]>, "", [MemRead]>:$order,
+                       Arg<AnyMemRef, "", [MemRead, MemWrite]>:$output,
+                       I64Attr:$dim, UnitAttr:$accumulate);
+  let assemblyFormat = [{
+    (`accumulate` $accumulate^)? `dim` $dim $updates `by` $targets `,` $order
+    `into` $output attr-dict `:` type(operands)
+  }];
+  let hasVerifier = 1;
+}
+
+#endif // DTENSOR_DIALECT_KERNEL_IR_KERNELOPS_TD

@@ -1,0 +1,1 @@
+dtensor_library(DTensorKernelDialect KernelOps.cpp)

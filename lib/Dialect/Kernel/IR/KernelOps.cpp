@@ -1,0 +1,107 @@
+//===- KernelOps.cpp - Work that one kernel does --------------------------===//
+
+#include "dtensor/Dialect/Kernel/IR/Kernel.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/IR/TypeUtilities.h"
+
+using namespace mlir;
+using namespace mlir::kernel;
+
+#include "dtensor/Dialect/Kernel/IR/KernelDialect.cpp.inc"
+
+#define GET_OP_CLASSES
+#include "dtensor/Dialect/Kernel/IR/KernelOps.cpp.inc"
+
+void KernelDialect::initialize() {
+  addOperations<
+#define GET_OP_LIST
+#include "dtensor/Dialect/Kernel/IR/KernelOps.cpp.inc"
+      >();
+}
+
+Operation *kernel::findCombiner(BlockArgument accumulator, Value yielded) {
+  Operation *op = yielded.getDefiningOp();
+  bool isCombiner = op && op->getBlock() == accumulator.getOwner() &&
+                    op->hasOneUse() && accumulator.hasOneUse() &&
+                    llvm::is_contained(op->getOperands(), accumulator) &&
+                    !yielded.getType().isIndex() &&
+                    arith::getNeutralElement(op);
+  return isCombiner ? op : nullptr;
+}
+
+static LogicalResult verifyOutput(linalg::GenericOp stage, OpOperand &output,
+                                  unsigned rank) {
+  AffineMap map = stage.getMatchingIndexingMap(&output);
+  llvm::SmallBitVector unused = getUnusedDimsBitVector(map);
+  bool isReduced = unused.any();
+  if (!map.isProjectedPermutation(/*allowZeroInResults=*/true) ||
+      (isReduced && (unused.find_first() != static_cast<int>(rank) ||
+                     unused.count() != map.getNumDims() - rank)))
+    return stage.emitOpError("must write one element for each row or each "
+                             "column, not ")
+           << AffineMapAttr::get(map);
+  if (isReduced && !findCombiner(stage.getMatchingBlockArgument(&output),
+                                 stage.getMatchingYieldValue(&output)->get()))
+    return stage.emitOpError("must reduce its columns by an associative op");
+  return success();
+}
+
+LogicalResult RowsOp::verifyRegions() {
+  SmallVector<int64_t> shape;
+  DenseMap<Value, ArrayRef<AffineExpr>> written;
+  for (Operation &op : *getBody()) {
+    auto stage = dyn_cast<linalg::GenericOp>(op);
+    if (!stage || !stage.hasPureBufferSemantics())
+      return op.emitOpError("cannot be a stage: only generics on buffers can");
+    if (stage.getNumLoops() < getRank())
+      return op.emitOpError("has fewer loops than the rows' ") << getRank();
+    if (stage.getNumLoops() > shape.size())
+      shape = stage.getStaticLoopRanges();
+    for (OpOperand &output : stage.getDpsInitsMutable()) {
+      if (failed(verifyOutput(stage, output, getRank())))
+        return failure();
+      written[output.get()] =
+          stage.getMatchingIndexingMap(&output).getResults();
+    }
+  }
+  if (shape.size() <= getRank())
+    return emitOpError("needs a stage that has columns");
+
+  for (auto stage : getBody()->getOps<linalg::GenericOp>()) {
+    size_t numLoops = stage.getNumLoops() > getRank() ? shape.size() : getRank();
+    if (failed(verifyCompatibleShape(stage.getStaticLoopRanges(),
+                                     ArrayRef(shape).take_front(numLoops))))
+      return stage.emitOpError("has other rows or columns than the rest");
+    for (OpOperand &operand : stage->getOpOperands())
+      if (auto it = written.find(operand.get());
+          it != written.end() &&
+          it->second != stage.getMatchingIndexingMap(&operand).getResults())
+        return stage.emitOpError("indexes operand ")
+               << operand.getOperandNumber() << " otherwise than it is written";
+  }
+  return success();
+}
+
+LogicalResult SortedScatterOp::verify() {
+  MemRefType updates = getUpdates().getType(), output = getOutput().getType();
+  MemRefType targets = getTargets().getType();
+  if (getDim() >= updates.getShape().size())
+    return emitOpError("works along dimension ")
+           << getDimAttr().getInt() << ", which " << updates
+           << " does not have";
+  SmallVector<int64_t> rows(updates.getShape()), sorted(updates.getShape());
+  rows[getDim()] = ShapedType::kDynamic;
+  if (failed(verifyCompatibleShape(rows, output.getShape())) ||
+      updates.getElementType() != output.getElementType())
+    return emitOpError("cannot scatter ") << updates << " into " << output;
+  for (auto [dim, size] : llvm::enumerate(targets.getShape()))
+    if (size == 1 && dim != getDim() && dim < sorted.size())
+      sorted[dim] = 1;
+  if (failed(verifyCompatibleShape(sorted, targets.getShape())) ||
+      targets.getShape() != getOrder().getType().getShape())
+    return emitOpError("needs targets and an order that broadcast to ")
+           << updates;
+  return success();
+}
