@@ -9,8 +9,10 @@ dtensor_library(DTensorConversion
   LowerToLLVM.cpp
   Program/BodyTranslator.cpp
   Program/CodeBuilder.cpp
+  Program/GroupedProduct.cpp
   Program/HostBuilder.cpp
   Program/KernelTable.cpp
+  Program/LibraryCalls.cpp
   Program/LoopNest.cpp
   Program/Manifest.cpp
   Program/MatrixProduct.cpp

@@ -12,11 +12,14 @@
 using namespace mlir;
 
 /// From the per-rank program to fused ops on planned buffers.
-static void buildBufferPipeline(OpPassManager &pm) {
+static void buildBufferPipeline(OpPassManager &pm, bool isForGpu = false) {
   using namespace dtensor;
   pm.addNestedPass<func::FuncOp>(createResolveSizesPass());
   pm.addNestedPass<func::FuncOp>(createCanonicalizerPass());
   pm.addNestedPass<func::FuncOp>(createCSEPass());
+  pm.addNestedPass<func::FuncOp>(createFoldTransposesPass());
+  if (isForGpu)
+    pm.addNestedPass<func::FuncOp>(createTileGroupsPass());
   pm.addNestedPass<func::FuncOp>(createDecomposePass());
   pm.addNestedPass<func::FuncOp>(createFusePass());
   pm.addPass(createBufferizePass());
@@ -34,9 +37,12 @@ void dtensor::buildCpuPipeline(OpPassManager &pm, int64_t vectorBits,
 }
 
 void dtensor::buildGpuPipeline(OpPassManager &pm, StringRef chip,
-                               StringRef entry, StringRef deviceCode) {
+                               StringRef entry, StringRef deviceCode,
+                               bool decomposeAttention) {
   buildSpmdPipeline(pm, entry);
-  buildBufferPipeline(pm);
+  pm.addNestedPass<func::FuncOp>(
+      createDecomposeAttentionPass({/*onlyF64=*/!decomposeAttention}));
+  buildBufferPipeline(pm, /*isForGpu=*/true);
   pm.addPass(createEmitGpuPass({chip.str()}));
   pm.addPass(createLowerToLLVMPass());
   pm.addPass(createAssembleKernelsPass({deviceCode.str()}));
@@ -61,13 +67,16 @@ struct GpuOptions : EntryOptions<GpuOptions> {
       *this, "device-code",
       llvm::cl::desc("The form of the kernels: fatbin, ptx or llvm"),
       llvm::cl::init(dtensor::AssembleKernelsPassOptions().deviceCode)};
+  Option<bool> decomposeAttention{
+      *this, "decompose-attention",
+      llvm::cl::desc("Need no attention kernel from the program's caller")};
 };
 } // namespace
 
 void dtensor::registerTargetPipelines() {
-  PassPipelineRegistration<>("dtensor-to-buffers",
-                             "Fuses the per-rank program and plans its buffers",
-                             buildBufferPipeline);
+  PassPipelineRegistration<>(
+      "dtensor-to-buffers", "Fuses the per-rank program and plans its buffers",
+      [](OpPassManager &pm) { buildBufferPipeline(pm); });
   PassPipelineRegistration<CpuOptions>(
       "dtensor-to-cpu", "Turns an exported graph into a program for this CPU",
       [](OpPassManager &pm, const CpuOptions &options) {
@@ -77,6 +86,7 @@ void dtensor::registerTargetPipelines() {
       "dtensor-to-gpu",
       "Turns an exported graph into a program for an NVIDIA GPU",
       [](OpPassManager &pm, const GpuOptions &options) {
-        buildGpuPipeline(pm, options.chip, options.entry, options.deviceCode);
+        buildGpuPipeline(pm, options.chip, options.entry, options.deviceCode,
+                         options.decomposeAttention);
       });
 }

@@ -47,6 +47,10 @@ struct Options {
       "device-code",
       cl::desc("The form of the kernels: fatbin (the default), ptx or llvm"),
       cl::init(AssembleKernelsPassOptions().deviceCode), cl::cat(category)};
+  cl::opt<bool> decomposeAttention{
+      "decompose-attention",
+      cl::desc("Need no attention kernel from the GPU program's caller"),
+      cl::cat(category)};
   cl::opt<int64_t> vectorBits{
       "vector-bits",
       cl::desc("The width of the CPU's vectors: 128, 256 or 512"),
@@ -89,7 +93,8 @@ static LogicalResult lower(ModuleOp module, const Options &options,
   if (options.target == Target::Cpu)
     buildCpuPipeline(pm, options.vectorBits, options.entry);
   else
-    buildGpuPipeline(pm, options.chip, options.entry, options.deviceCode);
+    buildGpuPipeline(pm, options.chip, options.entry, options.deviceCode,
+                     options.decomposeAttention);
   return pm.run(module);
 }
 
@@ -99,6 +104,8 @@ static LogicalResult compile(const Options &options) {
   if (options.target == Target::Cpu &&
       options.deviceCode.getNumOccurrences() > 0)
     return fail("--device-code needs --target=gpu");
+  if (options.target == Target::Cpu && options.decomposeAttention)
+    return fail("--decompose-attention needs --target=gpu");
   if (options.target == Target::Gpu &&
       options.vectorBits.getNumOccurrences() > 0)
     return fail("--vector-bits needs --target=cpu");

@@ -17,7 +17,8 @@ void buildCpuPipeline(OpPassManager &pm, int64_t vectorBits = 0,
                       StringRef entry = "forward");
 void buildGpuPipeline(OpPassManager &pm, StringRef chip,
                       StringRef entry = "forward",
-                      StringRef deviceCode = "fatbin");
+                      StringRef deviceCode = "fatbin",
+                      bool decomposeAttention = false);
 
 void registerTargetPipelines();
 

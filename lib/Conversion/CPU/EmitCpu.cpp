@@ -2,6 +2,7 @@
 
 #include "CPU/HostCpu.h"
 #include "CPU/VectorKernel.h"
+#include "Program/LibraryCalls.h"
 #include "Program/ProgramEmitter.h"
 #include "dtensor/Conversion/Passes.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -83,6 +84,11 @@ private:
                               gemmArgument});
   }
   bool handlesEmptyReduction() const override { return true; }
+
+  LogicalResult emitLibraryOp(Operation *op) override {
+    return emitLibraryCall(
+        op, {host, *this, [&](const Gemm &gemm) { emitGemm(gemm); }});
+  }
 
   // With no stream, a collective is complete when its call returns.
   LogicalResult emitStart(collective::StartOpInterface,

@@ -76,13 +76,21 @@ void CublasLtEmitter::emit(const Gemm &gemm) {
                   gemm.k);
     describe(resultLayout, gemm.resultType, gemm.n, gemm.m, gemm.c.rowStride,
              gemm.batch, gemm.c.batchStride);
+    if (gemm.c.addresses)
+      for (Value layout : {firstLayout, secondLayout, resultLayout})
+        setAttribute("cublasLtMatrixLayoutSetAttribute", layout,
+                     CUBLASLT_MATRIX_LAYOUT_BATCH_MODE,
+                     host.i32(CUBLASLT_BATCH_MODE_POINTER_ARRAY));
 
     host.storeAt(alpha, 0, host.real(gemm.resultType, 1));
     host.storeAt(beta, 0, host.real(gemm.resultType, gemm.accumulate ? 1 : 0));
+    auto data = [](const Matrices &x) {
+      return x.addresses ? x.addresses : x.pointer;
+    };
     host.call("cublasLtMatmul",
               {host.loadPointer(offsetof(DTensorFrame, blas)), operation, alpha,
-               gemm.b.pointer, firstLayout, gemm.a.pointer, secondLayout, beta,
-               gemm.c.pointer, resultLayout, gemm.c.pointer, resultLayout,
+               data(gemm.b), firstLayout, data(gemm.a), secondLayout, beta,
+               data(gemm.c), resultLayout, data(gemm.c), resultLayout,
                /*algo=*/host.null(),
                host.loadPointer(offsetof(DTensorFrame, blasWorkspace)),
                host.loadField(offsetof(DTensorFrame, blasWorkspaceBytes),

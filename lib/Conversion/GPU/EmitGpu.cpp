@@ -2,6 +2,7 @@
 
 #include "GPU/CublasLt.h"
 #include "GPU/ThreadKernel.h"
+#include "Program/LibraryCalls.h"
 #include "Program/ProgramEmitter.h"
 #include "dtensor/Conversion/Passes.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
@@ -129,6 +130,14 @@ private:
 
   void emitGemm(const Gemm &gemm) override { blas.emit(gemm); }
   bool handlesEmptyReduction() const override { return false; }
+
+  LogicalResult emitLibraryOp(Operation *op) override {
+    return emitLibraryCall(
+        op, {host, *this, [&](const Gemm &gemm) { emitGemm(gemm); },
+             [&](ArrayRef<Loop> loops, size_t numAccesses, PointBody body) {
+               emitPoints(loops, numAccesses, body);
+             }});
+  }
 
   Value getComputeStream() {
     return host.loadPointer(offsetof(DTensorFrame, computeStream));

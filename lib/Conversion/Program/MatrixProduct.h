@@ -16,6 +16,9 @@ namespace mlir::dtensor {
 struct Matrices {
   Value pointer;
   Size batchStride, rowStride, columnStride;
+  /// Only on the GPU, and for all of a product's matrices or none: the device's
+  /// array of their addresses, each `pointer` plus a multiple of `batchStride`.
+  Value addresses = nullptr;
 };
 
 /// As DTensorGemm in ProgramABI.h.
