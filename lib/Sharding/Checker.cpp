@@ -8,6 +8,7 @@
 #include "llvm/Support/MathExtras.h"
 
 #include <map>
+#include <numeric>
 #include <set>
 
 using namespace llvm;
@@ -167,8 +168,9 @@ Holdings Simulation::runCollective(const Layout &from, const Step &step,
   std::optional<Reduction> kind = from.partials[step.axes.front()];
   bool reduces =
       step.kind == StepKind::AllReduce || step.kind == StepKind::ReduceScatter;
-  bool scatters =
-      step.kind == StepKind::AllToAll || step.kind == StepKind::ReduceScatter;
+  bool scatters = step.kind == StepKind::Recut ||
+                  step.kind == StepKind::AllToAll ||
+                  step.kind == StepKind::ReduceScatter;
 
   for (ArrayRef<int64_t> group : groupsOver(step.axes)) {
     if (step.kind == StepKind::Permute) {
@@ -254,8 +256,8 @@ static void addCuts(const DimSplit &split, int64_t size, MeshShape mesh,
   }
 }
 
-Error checkMove(const Layout &from, const Layout &to, ArrayRef<Step> steps,
-                TensorOnMesh tensor) {
+static Error checkKnownShape(const Layout &from, const Layout &to,
+                             ArrayRef<Step> steps, TensorOnMesh tensor) {
   if (is_contained(tensor.shape, 0))
     return Error::success();
   SmallVector<SmallVector<int64_t>> cuts;
@@ -283,6 +285,39 @@ Error checkMove(const Layout &from, const Layout &to, ArrayRef<Step> steps,
     if (Error error = simulation.follow(element, from, to, steps))
       return error;
   }
+  return Error::success();
+}
+
+Error checkMove(const Layout &from, const Layout &to, ArrayRef<Step> steps,
+                TensorOnMesh tensor) {
+  if (!is_contained(tensor.shape, unknownSize))
+    return checkKnownShape(from, to, steps, tensor);
+
+  SmallVector<const Layout *> layouts = {&from, &to};
+  for (const Step &step : steps)
+    layouts.push_back(&step.to);
+  std::set<SmallVector<int64_t>> shapes;
+  if (!tensor.typicalShape.empty())
+    shapes.emplace(tensor.typicalShape);
+  int64_t ranks = product_of(tensor.mesh);
+  for (int64_t blocks :
+       {int64_t{1}, ranks - 1, ranks, ranks + 1, ranks + 2, 3 * ranks - 1}) {
+    SmallVector<int64_t> shape(tensor.shape);
+    for (auto [dim, size] : enumerate(shape)) {
+      if (size != unknownSize)
+        continue;
+      size = 1;
+      for (const Layout *layout : layouts)
+        size = std::lcm(size, layout->dims[dim].outer * layout->dims[dim].unit);
+      size *= blocks;
+    }
+    shapes.insert(shape);
+  }
+  for (ArrayRef<int64_t> shape : shapes)
+    if (Error error = checkKnownShape(from, to, steps, {shape, tensor.mesh}))
+      return createStringError(formatv("{0} of {1:$[x]}",
+                                       toString(std::move(error)),
+                                       iterator_range(shape)));
   return Error::success();
 }
 

@@ -91,11 +91,15 @@ SmallVector<int64_t> indicesOf(const DimSplit &split, int64_t size,
 }
 
 int64_t maxExtent(const DimSplit &split, int64_t size, MeshShape mesh) {
+  if (size == unknownSize)
+    return unknownSize;
   int64_t block = split.outer * split.unit;
   return divideCeilSigned(size / block, groupSize(mesh, split.axes)) * block;
 }
 
 bool isEven(const DimSplit &split, int64_t size, MeshShape mesh) {
+  if (size == unknownSize)
+    return groupSize(mesh, split.axes) == 1;
   return size % (split.outer * split.unit * groupSize(mesh, split.axes)) == 0;
 }
 
@@ -103,7 +107,7 @@ DimSplit canonicalize(DimSplit split, int64_t size, MeshShape mesh) {
   erase_if(split.axes, [&](unsigned axis) { return mesh[axis] == 1; });
   if (split.isWhole())
     return {};
-  if (size < 0)
+  if (size == unknownSize)
     return split;
   DimSplit plain = {split.axes, split.outer, 1};
   bool sameChunks = split.axes.size() == 1 && maxExtent(split, size, mesh) ==
@@ -193,14 +197,6 @@ SmallVector<int64_t> Layout::maxPieceShape(ArrayRef<int64_t> shape,
   for (auto [split, size] : zip_equal(dims, shape))
     extents.push_back(maxExtent(split, size, mesh));
   return extents;
-}
-
-hash_code hash_value(const Layout &layout) {
-  hash_code hash = hash_combine_range(layout.partials);
-  for (const DimSplit &split : layout.dims)
-    hash = hash_combine(hash, hash_combine_range(split.axes), split.outer,
-                        split.unit);
-  return hash;
 }
 
 raw_ostream &operator<<(raw_ostream &os, const Layout &layout) {

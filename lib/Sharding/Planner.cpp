@@ -94,6 +94,7 @@ private:
   void addReductions();
   void addScatters(StepKind kind, State state, unsigned lane, const Axes &left,
                    const Axes &group, uint32_t closed);
+  void addRecuts();
   void addPermutes();
   void addPermute(const State &next);
   void relax(StepKind kind, ArrayRef<unsigned> group, State next);
@@ -132,15 +133,16 @@ Search::Search(const Layout &from, const Layout &to, TensorOnMesh tensor,
 
   // One dimension that neither end splits gives axes a place to wait.
   std::optional<unsigned> spare;
-  for (auto [dim, size] : enumerate(tensor.shape)) {
+  ArrayRef<int64_t> typical = tensor.getTypicalShape();
+  for (auto [dim, size] : enumerate(typical)) {
     if (!from.dims[dim].isWhole() || !to.dims[dim].isWhole())
       lanes.push_back(dim);
-    else if (size > (spare ? tensor.shape[*spare] : 1))
+    else if (size > (spare ? typical[*spare] : 1))
       spare = dim;
   }
   if (spare)
     lanes.push_back(*spare);
-  for (auto [dim, size] : enumerate(tensor.shape))
+  for (auto [dim, size] : enumerate(typical))
     if (!is_contained(lanes, dim))
       otherElements *= static_cast<double>(size);
   goal = encode(to);
@@ -196,7 +198,8 @@ Search::Extents Search::extentsOf(const State &state) const {
     const DimSplit &style =
         (state.sourceStyled >> lane & 1 ? from : to).dims[dim];
     int64_t block = style.outer * style.unit;
-    extent = divideCeilSigned(tensor.shape[dim] / block, extent) * block;
+    extent =
+        divideCeilSigned(tensor.getTypicalShape()[dim] / block, extent) * block;
   }
   return extents;
 }
@@ -207,6 +210,13 @@ bool Search::isInnermost(const State &state, unsigned axis,
   return all_of(seq(axis), [&](unsigned earlier) {
     return !state.isPartial(earlier) || state.slots[earlier] == kind;
   });
+}
+
+static double countElements(ArrayRef<int64_t> shape) {
+  double elements = 1;
+  for (int64_t size : shape)
+    elements *= static_cast<double>(size);
+  return elements;
 }
 
 void Search::relax(StepKind kind, ArrayRef<unsigned> group, State next) {
@@ -220,10 +230,14 @@ void Search::relax(StepKind kind, ArrayRef<unsigned> group, State next) {
     block *= static_cast<double>(std::min(before, after));
     piece *= static_cast<double>(after);
   }
+  if (kind == StepKind::Recut)
+    block = countElements(
+        getBlockShape(decode(current), {kind, Axes(group), decode(next)},
+                      {tensor.getTypicalShape(), tensor.mesh}));
   // A stack of blocks for a reduce-scatter or an all-gather is a piece but for
   // its padding. An all-to-all's is padded along two dimensions.
   double stack =
-      kind == StepKind::AllToAll
+      kind == StepKind::AllToAll || kind == StepKind::Recut
           ? block * static_cast<double>(groupSize(tensor.mesh, group))
           : 0;
   if (std::max(piece, stack) > maxElements)
@@ -334,6 +348,19 @@ void Search::addReductions() {
   }
 }
 
+void Search::addRecuts() {
+  for (unsigned lane : seq(lanes.size())) {
+    if (!(current.sourceStyled >> lane & 1))
+      continue;
+    State next = current;
+    next.sourceStyled &= ~(1U << lane);
+    std::optional<Step> step =
+        identifyStep(decode(current), decode(next), tensor);
+    if (step && step->kind == StepKind::Recut)
+      relax(StepKind::Recut, step->axes, next);
+  }
+}
+
 void Search::addPermute(const State &next) {
   if (next.slots == current.slots)
     return;
@@ -388,6 +415,7 @@ void Search::expand() {
   addLocalSteps();
   addGathers(current, 0, {}, 0);
   addReductions();
+  addRecuts();
   addPermutes();
 }
 
@@ -418,26 +446,19 @@ std::optional<SmallVector<Layout>> Search::run(double limit) {
   return std::nullopt;
 }
 
-static double countElements(ArrayRef<int64_t> shape) {
-  double elements = 1;
-  for (int64_t size : shape)
-    elements *= static_cast<double>(size);
-  return elements;
-}
-
 static std::optional<SmallVector<Layout>> findPath(const Layout &from,
                                                    const Layout &to,
                                                    TensorOnMesh tensor,
                                                    const CostModel &model) {
   Search search(from, to, tensor, model);
-  double ends =
-      std::max(countElements(from.maxPieceShape(tensor.shape, tensor.mesh)),
-               countElements(to.maxPieceShape(tensor.shape, tensor.mesh)));
+  ArrayRef<int64_t> shape = tensor.getTypicalShape();
+  double ends = std::max(countElements(from.maxPieceShape(shape, tensor.mesh)),
+                         countElements(to.maxPieceShape(shape, tensor.mesh)));
   if (model.memoryLimit)
     return search.run(
         std::max(ends, static_cast<double>(*model.memoryLimit) /
                            static_cast<double>(tensor.elementBytes)));
-  double whole = countElements(tensor.shape);
+  double whole = countElements(shape);
   if (ends < whole)
     if (auto path = search.run(std::nextafter(whole, 0)))
       return path;

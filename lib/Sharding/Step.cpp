@@ -14,9 +14,9 @@ using namespace llvm;
 namespace mlir::dtensor {
 
 StringRef stringifyStepKind(StepKind kind) {
-  static constexpr std::array<StringLiteral, 6> names = {
-      "local",          "all_gather", "all_reduce",
-      "reduce_scatter", "all_to_all", "permute"};
+  static constexpr std::array<StringLiteral, 7> names = {
+      "local",      "all_gather", "all_reduce", "reduce_scatter",
+      "all_to_all", "permute",    "recut"};
   return names[static_cast<size_t>(kind)];
 }
 
@@ -124,6 +124,22 @@ static std::optional<Step> identifyPermute(const Layout &from, const Layout &to,
   return Step{StepKind::Permute, axes, to};
 }
 
+static std::optional<Step> identifyRecut(const Layout &from, const Layout &to,
+                                         TensorOnMesh tensor) {
+  for (auto [dim, before, after] : enumerate(from.dims, to.dims)) {
+    if (before == after)
+      continue;
+    Layout recut = from;
+    recut.dims[dim].unit = after.unit;
+    if (recut != to || before.outer != 1 || tensor.shape[dim] == unknownSize)
+      return std::nullopt;
+    Axes axes = before.axes;
+    sort(axes);
+    return Step{StepKind::Recut, axes, to};
+  }
+  return std::nullopt;
+}
+
 std::optional<Step> identifyStep(const Layout &from, const Layout &to,
                                  TensorOnMesh tensor) {
   Difference diff = compare(from, to, tensor);
@@ -145,7 +161,9 @@ std::optional<Step> identifyStep(const Layout &from, const Layout &to,
     return Step{StepKind::AllGather, diff.gathered, to};
   if (diff.nested && diff.scattered == diff.gathered)
     return Step{StepKind::AllToAll, diff.gathered, to};
-  return identifyPermute(from, to, tensor);
+  if (std::optional<Step> permute = identifyPermute(from, to, tensor))
+    return permute;
+  return identifyRecut(from, to, tensor);
 }
 
 SmallVector<int64_t> getPermuteSources(const Layout &from, const Step &step,
@@ -183,12 +201,46 @@ SmallVector<int64_t> getPermuteSources(const Layout &from, const Step &step,
   return sources;
 }
 
+unsigned getRecutDim(const Layout &from, const Step &step) {
+  return *from.dimOf(step.axes.front());
+}
+
+/// The most rows that one rank hands to another, and at least one.
+static int64_t countShiftedRows(const DimSplit &before, const DimSplit &after,
+                                int64_t size, MeshShape mesh) {
+  auto groupShape =
+      map_to_vector(before.axes, [&](unsigned axis) { return mesh[axis]; });
+  auto rowsOf = [&](const DimSplit &split, int64_t piece) -> Interval {
+    SmallVector<int64_t> coordinates(mesh.size());
+    for (auto [axis, at] :
+         zip_equal(split.axes, coordinatesOf(groupShape, piece)))
+      coordinates[axis] = at;
+    Interval blocks = blocksOf(split, size, mesh, coordinates);
+    return {blocks.begin * split.unit, blocks.end * split.unit};
+  };
+  // Both sets of pieces ascend, so they are merged.
+  int64_t most = 1, pieces = product_of(groupShape);
+  for (int64_t giver = 0, taker = 0; giver < pieces && taker < pieces;) {
+    Interval held = rowsOf(before, giver), wanted = rowsOf(after, taker);
+    if (giver != taker)
+      most = std::max(most, std::min(held.end, wanted.end) -
+                                std::max(held.begin, wanted.begin));
+    ++(held.end < wanted.end ? giver : taker);
+  }
+  return most;
+}
+
 SmallVector<int64_t> getBlockShape(const Layout &from, const Step &step,
                                    TensorOnMesh tensor) {
   SmallVector<int64_t> block = from.maxPieceShape(tensor.shape, tensor.mesh);
   for (auto [extent, after] :
        zip_equal(block, step.to.maxPieceShape(tensor.shape, tensor.mesh)))
     extent = std::min(extent, after);
+  if (step.kind == StepKind::Recut) {
+    unsigned dim = getRecutDim(from, step);
+    block[dim] = countShiftedRows(from.dims[dim], step.to.dims[dim],
+                                  tensor.shape[dim], tensor.mesh);
+  }
   return block;
 }
 
@@ -216,6 +268,7 @@ double CostModel::seconds(StepKind kind, ArrayRef<unsigned> axes,
 double CostModel::seconds(const Layout &from, const Step &step,
                           TensorOnMesh tensor) const {
   auto bytes = static_cast<double>(tensor.elementBytes);
+  tensor.shape = tensor.getTypicalShape();
   for (int64_t extent : getBlockShape(from, step, tensor))
     bytes *= static_cast<double>(extent);
   return seconds(step.kind, step.axes, tensor.mesh, bytes);

@@ -113,6 +113,7 @@ mlir::dtensor::launch(const DTensorProgram *program, const Signature &signature,
   sys::RemoveFileOnSignal("/dev/shm" + name);
   scope_exit removeName([&] { shm_unlink(name.c_str()); });
 
+  std::vector<int64_t> sizes = signature.getSizeValues();
   // The end of its process frees what a rank holds.
   auto runRank = [&](int64_t rank) -> Error {
     limitThreads(size);
@@ -120,7 +121,8 @@ mlir::dtensor::launch(const DTensorProgram *program, const Signature &signature,
     DTensorInstance *instance = nullptr;
     if (dtensorWorldCreate(id.c_str(), size, rank, options.timeoutSeconds,
                            &world) ||
-        dtensorInstanceCreate(program, world, &instance))
+        dtensorInstanceCreate(program, world, &instance) ||
+        dtensorInstanceSetSizes(instance, sizes.data(), std::ssize(sizes)))
       return createStringError(Twine(dtensorLastError()));
 
     std::vector<Tensor> arguments;

@@ -8,7 +8,6 @@
 #define DTENSOR_TOOLS_DTENSOR_RUN_LAUNCH_H
 
 #include "Signature.h"
-#include "dtensor/Runtime/Runtime.h"
 
 namespace mlir::dtensor {
 

@@ -3,6 +3,7 @@
 #include "Signature.h"
 
 #include "llvm/ADT/STLExtras.h"
+#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/JSON.h"
 
@@ -12,6 +13,50 @@ using namespace mlir::dtensor;
 int64_t TensorSpec::getSize() const { return product_of(shape); }
 
 int64_t Signature::getNumRanks() const { return product_of(mesh); }
+
+std::vector<int64_t> Signature::getSizeValues() const {
+  auto values = map_range(sizes, [](const SizeSpec &s) { return s.value; });
+  return {values.begin(), values.end()};
+}
+
+Error Signature::setSizes(const DTensorProgram *program,
+                          ArrayRef<std::string> settings) {
+  for (StringRef setting : settings) {
+    auto [name, text] = setting.rsplit('=');
+    int64_t value = 0;
+    if (text.getAsInteger(10, value))
+      return createStringError(
+          formatv("a size is given as name=value, not as '{0}'", setting));
+    auto size =
+        find_if(sizes, [&](const SizeSpec &s) { return s.name == name; });
+    if (size == sizes.end())
+      return createStringError(formatv(
+          "the program has no size '{0}'; its sizes are ({1})", name,
+          join(map_range(sizes, [](const SizeSpec &s) { return s.name; }),
+               ", ")));
+    size->value = value;
+  }
+
+  std::vector<int64_t *> unknown;
+  for (TensorSpec &spec : concat<TensorSpec>(arguments, results))
+    for (int64_t &extent : spec.shape)
+      if (extent == unknownSize)
+        unknown.push_back(&extent);
+  std::vector<int64_t> values = getSizeValues(), extents(unknown.size());
+  if (dtensorProgramMeasure(program, values.data(), std::ssize(values),
+                            extents.data(), std::ssize(extents)))
+    return createStringError(Twine(dtensorLastError()));
+  for (auto [slot, extent] : zip_equal(unknown, extents))
+    *slot = extent;
+  for (const TensorSpec &spec : concat<TensorSpec>(arguments, results)) {
+    int64_t count = 1;
+    for (int64_t extent : spec.shape)
+      if (extent < 0 || MulOverflow(count, extent, count))
+        return createStringError(
+            formatv("{0} cannot be {1}", spec.title, spec));
+  }
+  return Error::success();
+}
 
 Expected<Tensor>
 TensorSpec::allocatePiece(MeshShape mesh, ArrayRef<int64_t> coordinates) const {
@@ -82,26 +127,36 @@ static bool fromJSON(const json::Value &value, Placement &placement,
   return require(reduction.has_value(), path, "unknown reduction");
 }
 
+static bool fromJSON(const json::Value &value, SizeSpec &spec,
+                     json::Path path) {
+  json::ObjectMapper object(value, path);
+  return object && object.map("name", spec.name) &&
+         object.map("typical", spec.value);
+}
+
 static bool fromJSON(const json::Value &value, TensorSpec &spec,
                      json::Path path) {
   json::ObjectMapper object(value, path);
   std::string dtype;
+  std::vector<std::optional<int64_t>> shape;
   std::vector<Placement> placements;
   std::vector<int64_t> range{spec.range.begin, spec.range.end};
   if (!object || !object.map("name", spec.title) ||
-      !object.map("dtype", dtype) || !object.map("shape", spec.shape) ||
+      !object.map("dtype", dtype) || !object.map("shape", shape) ||
       !object.map("placements", placements) ||
       !object.mapOptional("range", range))
     return false;
 
+  for (std::optional<int64_t> size : shape)
+    spec.shape.push_back(size.value_or(unknownSize));
   std::optional<ElementType> type = ElementType::find(dtype);
   auto fits = [&](const Placement &p) {
     return !p.isShard() || (static_cast<size_t>(p.dim) < spec.shape.size() &&
                             p.outer > 0 && p.unit > 0);
   };
   if (!require(type.has_value(), path, "unknown dtype") ||
-      !require(all_of(spec.shape, [](int64_t size) { return size >= 0; }), path,
-               "negative size") ||
+      !require(all_of(shape, [](auto size) { return size.value_or(0) >= 0; }),
+               path, "negative size") ||
       !require(all_of(placements, fits), path, "impossible shard") ||
       !require(range.size() == 2 && range[0] < range[1], path, "empty range"))
     return false;
@@ -116,6 +171,7 @@ static bool fromJSON(const json::Value &value, Signature &signature,
   json::ObjectMapper object(value, path);
   std::vector<MeshAxis> axes;
   if (!object || !object.map("mesh", axes) ||
+      !object.mapOptional("sizes", signature.sizes) ||
       !object.map("arguments", signature.arguments) ||
       !object.map("results", signature.results) ||
       !object.map("imports", signature.imports) ||

@@ -8,6 +8,7 @@
 #define DTENSOR_TOOLS_DTENSOR_RUN_SIGNATURE_H
 
 #include "Tensor.h"
+#include "dtensor/Runtime/Runtime.h"
 #include "dtensor/Sharding/Layout.h"
 
 #include <string>
@@ -38,12 +39,25 @@ struct TensorSpec {
 /// Prints the type and layout, as in `4x8xf32 [shard(1)]`.
 llvm::raw_ostream &operator<<(llvm::raw_ostream &os, const TensorSpec &spec);
 
+struct SizeSpec {
+  std::string name;
+  /// Starts as the typical one.
+  int64_t value = 0;
+};
+
 struct Signature {
   static llvm::Expected<Signature> parse(llvm::StringRef manifest);
 
   int64_t getNumRanks() const;
+  std::vector<int64_t> getSizeValues() const;
+
+  /// Takes each `name=value` of `settings`, and has `program` say what the
+  /// unknown extents then are.
+  llvm::Error setSizes(const DTensorProgram *program,
+                       llvm::ArrayRef<std::string> settings);
 
   std::vector<int64_t> mesh;
+  std::vector<SizeSpec> sizes;
   std::vector<TensorSpec> arguments, results;
   std::vector<std::string> imports, fallbacks;
 };

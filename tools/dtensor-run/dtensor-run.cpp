@@ -31,6 +31,9 @@ static cl::opt<double> tolerance(
     "tolerance",
     cl::desc("The relative error allowed (default: by the narrowest float)"),
     cl::cat(category));
+static cl::list<std::string> sizeSettings(
+    "size", cl::desc("The value of a symbolic size (default: its typical one)"),
+    cl::value_desc("name=value"), cl::cat(category));
 static cl::opt<bool> allowNaN("allow-nan", cl::desc("Let NaN match NaN"),
                               cl::cat(category));
 static cl::opt<uint64_t> seed("seed", cl::desc("The seed of the arguments"),
@@ -59,6 +62,8 @@ static Expected<LoadedProgram> load(const std::string &path) {
   if (Error error = Signature::parse(dtensorProgramManifest(program))
                         .moveInto(loaded.signature))
     return createFileError(path, std::move(error));
+  if (Error error = loaded.signature.setSizes(program, sizeSettings))
+    return error;
   return loaded;
 }
 

@@ -19,7 +19,8 @@ namespace mlir::dtensor {
 ///
 /// Elements that no layout ever parts share their fate, so one of each such
 /// cell is followed. Where cells times ranks exceed a million, the cells are
-/// sampled evenly.
+/// sampled evenly. Unknown sizes are tried at several values: the typical ones,
+/// even ones, uneven ones, and ones that leave pieces empty.
 llvm::Error checkMove(const Layout &from, const Layout &to,
                       llvm::ArrayRef<Step> steps, TensorOnMesh tensor);
 

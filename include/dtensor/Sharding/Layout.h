@@ -13,6 +13,7 @@
 #include "llvm/ADT/StringRef.h"
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 
 namespace llvm {
@@ -95,6 +96,10 @@ struct Interval {
 /// torch.chunk: 9 over 4 is [0,3) [3,6) [6,9) [9,9).
 Interval pieceOf(int64_t size, int64_t parts, int64_t rank);
 
+/// A size that is known only when the program runs; MLIR's `?`. What is said of
+/// it below holds for every multiple of the split's `outer * unit`.
+inline constexpr int64_t unknownSize = std::numeric_limits<int64_t>::min();
+
 /// The size of each mesh axis.
 using MeshShape = llvm::ArrayRef<int64_t>;
 
@@ -113,14 +118,15 @@ llvm::SmallVector<int64_t> indicesOf(const DimSplit &split, int64_t size,
                                      MeshShape mesh,
                                      llvm::ArrayRef<int64_t> coordinates);
 
-/// The extent of the largest piece, which is the first rank's.
+/// The extent of the largest piece, which is the first rank's; unknown if
+/// `size` is.
 int64_t maxExtent(const DimSplit &split, int64_t size, MeshShape mesh);
 
 /// Whether all ranks' pieces have one extent.
 bool isEven(const DimSplit &split, int64_t size, MeshShape mesh);
 
 /// The one spelling of `split` among those that give the same pieces: no axis
-/// of size 1, and no unit that changes nothing. A negative size is unknown.
+/// of size 1, and no unit that changes nothing.
 DimSplit canonicalize(DimSplit split, int64_t size, MeshShape mesh);
 
 /// A tensor's placements, seen by dimension.
@@ -157,7 +163,6 @@ struct Layout {
   llvm::SmallVector<std::optional<Reduction>, 4> partials;
 };
 
-llvm::hash_code hash_value(const Layout &layout);
 /// Prints the placements, as in `[shard(0), replicate]`.
 llvm::raw_ostream &operator<<(llvm::raw_ostream &os, const Layout &layout);
 

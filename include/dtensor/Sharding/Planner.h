@@ -23,7 +23,8 @@ struct MovePlan {
 ///
 /// With no limit given, no buffer is as large as the whole tensor, unless an
 /// end's piece is or there is no other way. The search is exact when at most
-/// four axes have several ranks, and greedy beyond.
+/// four axes have several ranks, and greedy beyond. Costs and limits are for
+/// the typical shape.
 std::optional<MovePlan> planMove(const Layout &from, const Layout &to,
                                  TensorOnMesh tensor, const CostModel &model);
 

@@ -25,6 +25,9 @@ enum class StepKind : uint8_t {
   AllToAll,
   /// The pieces stay as they are and change ranks.
   Permute,
+  /// The cuts of one dimension shift, as its unit changes: 288 and 288 rows
+  /// become 320 and 256. An all-to-all carries only what changes ranks.
+  Recut,
 };
 
 llvm::StringRef stringifyStepKind(StepKind kind);
@@ -38,9 +41,16 @@ struct Step {
 
 /// A tensor on a mesh, apart from its layout.
 struct TensorOnMesh {
+  llvm::ArrayRef<int64_t> getTypicalShape() const {
+    return typicalShape.empty() ? shape : typicalShape;
+  }
+
+  /// Steps must be right whatever an `unknownSize` here turns out to be.
   llvm::ArrayRef<int64_t> shape;
   MeshShape mesh;
   int64_t elementBytes = 4;
+  /// What costs are reckoned for, if `shape` is not all known.
+  llvm::ArrayRef<int64_t> typicalShape = {};
 };
 
 /// Whether `fine` splits further the pieces of `coarse`, or equals it.
@@ -57,6 +67,9 @@ std::optional<Step> identifyStep(const Layout &from, const Layout &to,
 /// For a permute, the member of the group that each member receives from.
 llvm::SmallVector<int64_t> getPermuteSources(const Layout &from,
                                              const Step &step, MeshShape mesh);
+
+/// For a recut, the dimension whose cuts shift.
+unsigned getRecutDim(const Layout &from, const Step &step);
 
 /// What each mesh axis charges. A collective over several axes has the lowest
 /// of their bandwidths and the sum of their latencies; a permute, being one

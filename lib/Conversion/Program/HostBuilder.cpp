@@ -58,6 +58,11 @@ Value HostBuilder::coordinate(unsigned axis) {
   return load(address(coordinates, getI64Type(), i64(axis)), getI64Type());
 }
 
+Value HostBuilder::symbolicSize(unsigned index) {
+  Value sizes = loadPointer(offsetof(DTensorFrame, sizes));
+  return load(address(sizes, getI64Type(), i64(index)), getI64Type());
+}
+
 Value HostBuilder::allocate(size_t bytes) {
   InsertionGuard guard(*this);
   setInsertionPointToStart(&entryPoint.getBody().front());

@@ -28,6 +28,7 @@ public:
   Value loadPointer(size_t field, int64_t index);
   Value null() { return LLVM::ZeroOp::create(*this, getPointerType()); }
   Value coordinate(unsigned axis);
+  Value symbolicSize(unsigned index);
 
   /// Stack memory of its own, which lasts as long as the program runs.
   Value allocate(size_t bytes);

@@ -3,6 +3,7 @@
 #include "Program/Manifest.h"
 
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
+#include "dtensor/Dialect/DTensor/Transforms/Sizes.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
@@ -68,6 +69,21 @@ static FailureOr<json::Object> describeTensor(func::FuncOp function,
            << " has elements of type " << element
            << ", which a program cannot take or return";
 
+  auto symbolic = attributes.getAs<AffineMapAttr>(attr_names::shape);
+  if (!symbolic && !placed.hasStaticShape())
+    return function.emitError(which)
+           << " has a '?' and needs a 'dtensor.shape'";
+  json::Array shape;
+  for (auto [dim, size] : llvm::enumerate(placed.getShape())) {
+    if (ShapedType::isStatic(size))
+      shape.push_back(size);
+    else if (getNumSizes(function) > 0)
+      shape.push_back(nullptr);
+    else
+      shape.push_back(Sizes(function).evaluate(
+          symbolic.getValue().getResult(dim), Sizes::Sample::Typical));
+  }
+
   StringRef name;
   auto paths = attributes.getAs<ArrayAttr>(attr_names::parameter);
   if (auto given = attributes.getAs<StringAttr>(attr_names::name))
@@ -79,7 +95,7 @@ static FailureOr<json::Object> describeTensor(func::FuncOp function,
   json::Object record{
       {"name", text(name)},
       {"dtype", element.isInteger(1) ? "bool" : dtype},
-      {"shape", json::Array(placed.getShape())},
+      {"shape", std::move(shape)},
       {"placements", json::Array(llvm::map_range(
                          getLayoutAttr(placed).getPlacements().getValue(),
                          describePlacement))}};
@@ -100,8 +116,8 @@ Manifest::Manifest(StringRef target, StringRef chip) {
   for (StringRef count : {"workspace_bytes", "constant_bytes", "events"})
     set(count, 0);
   for (StringRef list :
-       {"mesh", "arguments", "results", "groups", "imports", "kernels", "sites",
-        "collectives", "fallbacks", "warnings"})
+       {"mesh", "sizes", "size_checks", "arguments", "results", "groups",
+        "imports", "kernels", "sites", "collectives", "fallbacks", "warnings"})
     set(list, json::Array());
 }
 
@@ -110,7 +126,14 @@ LogicalResult Manifest::describe(func::FuncOp function) {
   for (auto [name, size] : llvm::zip_equal(mesh.getNames(), mesh.getShape()))
     append("mesh", json::Object{{"name", text(name)}, {"size", size}});
 
-  for (auto [index, type] : llvm::enumerate(function.getArgumentTypes())) {
+  Sizes sizes(function);
+  for (auto [name, range, typical] : sizes.getDeclared())
+    append("sizes", json::Object{{"name", text(name)},
+                                 {"range", json::Array{range.begin, range.end}},
+                                 {"typical", typical}});
+
+  for (auto [index, type] : llvm::enumerate(
+           function.getArgumentTypes().drop_back(getNumSizes(function)))) {
     FailureOr<json::Object> record =
         describeTensor(function, "argument " + Twine(index), type,
                        function.getArgAttrDict(index));
@@ -156,6 +179,12 @@ int64_t Manifest::addSite(Location loc, StringRef what) {
   json::Object site = describeOrigin(loc);
   site["what"] = text(what);
   return append("sites", std::move(site));
+}
+
+int64_t Manifest::addSizeCheck(Location loc, StringRef what) {
+  json::Object check = describeOrigin(loc);
+  check["what"] = text(what);
+  return append("size_checks", std::move(check));
 }
 
 void Manifest::addCollective(collective::StartOpInterface start,

@@ -21,7 +21,7 @@ class Manifest {
 public:
   Manifest(StringRef target, StringRef chip);
 
-  /// Records the mesh, arguments and results, or says what is wrong with them.
+  /// Records the mesh, sizes, arguments and results, or says what is wrong.
   LogicalResult describe(func::FuncOp function);
 
   void set(StringRef key, llvm::json::Value value);
@@ -31,6 +31,7 @@ public:
   int64_t intern(StringRef key, llvm::json::Value value);
 
   int64_t addSite(Location loc, StringRef what);
+  int64_t addSizeCheck(Location loc, StringRef what);
   void addCollective(collective::StartOpInterface start, int64_t bytes);
   void addFallback(StringRef callee);
 

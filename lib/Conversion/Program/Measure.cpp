@@ -88,6 +88,6 @@ void dtensor::emitMeasure(ModuleOp module, const Measures &measures) {
                      : b.i64(0);
   for (const Measures::Check &check : llvm::reverse(measures.checks))
     result = b.select(values.lookup(check.condition), result,
-                      b.i64(-2 - check.site));
+                      b.i64(-2 - check.index));
   LLVM::ReturnOp::create(b, b.select(hasOverflowed, b.i64(-1), result));
 }

@@ -1,7 +1,8 @@
 //===- Measure.h - The code of dtensor_measure ------------------*- C++ -*-===//
 //
 // Repeats the arithmetic on sizes that the planned function starts with, but
-// checked: where `dtensor_main` would overflow or stray, this refuses the sizes.
+// checked: where `dtensor_main` would overflow or stray, this refuses the
+// sizes.
 //
 //===----------------------------------------------------------------------===//
 
@@ -16,7 +17,8 @@ namespace mlir::dtensor {
 struct Measures {
   struct Check {
     Value condition;
-    int64_t site;
+    /// Its position in the manifest's "size_checks".
+    int64_t index;
   };
 
   SmallVector<Value> sizes;

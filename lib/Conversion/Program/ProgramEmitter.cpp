@@ -7,6 +7,7 @@
 #include "dtensor/Dialect/Compute/Transforms/Generics.h"
 #include "dtensor/Dialect/DTensor/Transforms/PieceBuilder.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
+#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/IR/DialectResourceBlobManager.h"
 #include "mlir/IR/Matchers.h"
 
@@ -35,14 +36,14 @@ ProgramEmitter::ProgramEmitter(func::FuncOp function, StringRef target,
                                StringRef chip)
     : module(function->getParentOfType<ModuleOp>()), manifest(target, chip),
       host(module, function.getLoc(), manifest), function(function),
-      values(host), bounds(function) {}
+      values(host), shapes(function), bounds(function, shapes) {}
 
 LogicalResult ProgramEmitter::run() {
   if (failed(manifest.describe(function)))
     return failure();
   normalizeLinalgOps(function);
 
-  int64_t position = function.getNumArguments();
+  int64_t position = function.getNumArguments() - getNumSizes(function);
   for (Value result : function.front().getTerminator()->getOperands()) {
     memref::AllocOp alloc = getWholeAllocation(result);
     if (!alloc || !resultBuffers.try_emplace(alloc, position++).second)
@@ -60,6 +61,10 @@ LogicalResult ProgramEmitter::run() {
   if (failed(flushFills()))
     return failure();
   host.finish();
+  if (!measures.sizes.empty()) {
+    measureExtents();
+    emitMeasure(module, measures);
+  }
 
   for (Operation &op : llvm::make_early_inc_range(module))
     if (isa<func::FuncOp, memref::GlobalOp>(op))
@@ -72,7 +77,11 @@ LogicalResult ProgramEmitter::run() {
 }
 
 LogicalResult ProgramEmitter::bindArguments() {
-  for (BlockArgument argument : function.getArguments()) {
+  measures.sizes = shapes.getArguments();
+  for (auto [index, size] : llvm::enumerate(measures.sizes))
+    values.bindScalar(size, host.symbolicSize(index));
+  for (BlockArgument argument :
+       function.getArguments().drop_back(measures.sizes.size())) {
     unsigned index = argument.getArgNumber();
     auto placed = cast<RankedTensorType>(
         function.getArgAttrOfType<TypeAttr>(index, attr_names::global)
@@ -80,10 +89,12 @@ LogicalResult ProgramEmitter::bindArguments() {
     OpBuilder builder(function.getBody());
     Operation *bodyStart = &function.front().front();
     PieceBuilder pieces(builder, argument.getLoc(), getEnclosingMesh(function));
+    SizeBuilder sizes(builder, argument.getLoc(), shapes);
     SmallVector<Value> dynamicSizes;
-    for (auto [size, known] :
-         llvm::zip_equal(pieces.shape(placed),
-                         cast<MemRefType>(argument.getType()).getShape()))
+    for (auto [size, known] : llvm::zip_equal(
+             pieces.shape(placed, buildGlobalShape(
+                                      sizes, function.getArgAttrDict(index))),
+             cast<MemRefType>(argument.getType()).getShape()))
       if (ShapedType::isDynamic(known))
         dynamicSizes.push_back(
             getValueOrCreateConstantIndexOp(builder, argument.getLoc(), size));
@@ -98,14 +109,53 @@ LogicalResult ProgramEmitter::bindArguments() {
   return success();
 }
 
+void ProgramEmitter::measureExtents() {
+  SizeBuilder sizes(OpBuilder(function.front().getTerminator()),
+                    function.getLoc(), shapes);
+  for (ArrayAttr side :
+       {function.getArgAttrsAttr(), function.getResAttrsAttr()})
+    for (Attribute attrs : side ? side.getValue() : ArrayRef<Attribute>())
+      if (cast<DictionaryAttr>(attrs).contains(attr_names::global))
+        llvm::append_range(
+            measures.extents,
+            decomposeMixedValues(
+                buildGlobalShape(sizes, cast<DictionaryAttr>(attrs)))
+                .second);
+}
+
+bool ProgramEmitter::isMeasurable(Value index) {
+  return !measures.sizes.empty() && index.getType().isIndex() &&
+         Shapes::isExplained(shapes.lift(index));
+}
+
+/// A check of the sizes alone refuses them before anything has run.
+bool ProgramEmitter::addToMeasure(Operation *op) {
+  auto check = dyn_cast<cf::AssertOp>(op);
+  if (!check || measures.sizes.empty())
+    return false;
+  auto compare = check.getArg().getDefiningOp<arith::CmpIOp>();
+  if (!matchPattern(check.getArg(), m_Constant()) &&
+      (!compare || !isMeasurable(compare.getLhs()) ||
+       !isMeasurable(compare.getRhs())))
+    return false;
+  measures.checks.push_back(
+      {check.getArg(), manifest.addSizeCheck(op->getLoc(), check.getMsg())});
+  return true;
+}
+
 LogicalResult ProgramEmitter::bindAllocation(memref::AllocOp alloc) {
   MemRefType type = alloc.getType();
   Value pointer;
   if (auto it = resultBuffers.find(alloc); it != resultBuffers.end()) {
     pointer = host.loadPointer(offsetof(DTensorFrame, buffers), it->second);
-  } else if (!std::exchange(hasWorkspace, true) && type.hasStaticShape() &&
-             type.getElementType().isInteger(8)) {
-    manifest.set("workspace_bytes", type.getNumElements());
+  } else if (!std::exchange(hasWorkspace, true) && type.getRank() == 1 &&
+             type.getElementType().isInteger(8) &&
+             (type.hasStaticShape() || isMeasurable(alloc.getOperand(0)))) {
+    manifest.set("workspace_bytes", shapes.evaluate(shapes.getSize(alloc, 0),
+                                                    Sizes::Sample::Typical));
+    OpBuilder builder(alloc);
+    measures.workspaceBytes = getValueOrCreateConstantIndexOp(
+        builder, alloc.getLoc(), alloc.getMixedSizes().front());
     pointer = host.loadPointer(offsetof(DTensorFrame, workspace));
   }
   if (!pointer || !type.getLayout().isIdentity())
@@ -158,17 +208,18 @@ LogicalResult ProgramEmitter::emit(Operation *op) {
     return op->emitError(
         "cannot generate code for tensors; run --dtensor-bufferize first");
 
-  if (values.bindView(op))
+  if (values.bindView(op) || addToMeasure(op))
     return success();
   if (auto alloc = dyn_cast<memref::AllocOp>(op))
     return bindAllocation(alloc);
   if (auto constant = dyn_cast<memref::GetGlobalOp>(op))
     return bindConstant(constant);
   if (auto coordinate = dyn_cast<collective::CoordinateOp>(op)) {
-    values.bindScalar(
-        coordinate,
-        host.coordinate(
-            getEnclosingMesh(op).findAxis(coordinate.getAxis()).value_or(0)));
+    Value &position = indexLeaves[coordinate.getAxisAttr()];
+    if (!position)
+      position = host.coordinate(
+          getEnclosingMesh(op).findAxis(coordinate.getAxis()).value_or(0));
+    values.bindScalar(coordinate, position);
     return success();
   }
   if (auto generic = dyn_cast<linalg::GenericOp>(op))
@@ -203,10 +254,24 @@ LogicalResult ProgramEmitter::emit(Operation *op) {
 LogicalResult ProgramEmitter::emitScalar(Operation *op) {
   if (failed(BodyTranslator::verify(op)) || failed(verifyHostAccess(op)))
     return failure();
+  // Equal sizes must be one value, or loops over them would not merge.
+  Value unshared, *shared = &unshared;
+  if (op->getNumResults() == 1 && op->getResultTypes().front().isIndex() &&
+      isa<arith::ArithDialect>(op->getDialect())) {
+    if (auto constant = dyn_cast<arith::ConstantOp>(op))
+      shared = &indexLeaves[constant.getValue()];
+    else if (op->getNumOperands() == 2)
+      shared = &indices[{op->getName(), values.getScalar(op->getOperand(0)),
+                         values.getScalar(op->getOperand(1))}];
+  }
+  if (*shared) {
+    values.bindScalar(op->getResult(0), *shared);
+    return success();
+  }
   BodyTranslator translator(host, *this);
   translator.translate(op);
   for (Value result : op->getResults())
-    values.bindScalar(result, translator.lookup(result));
+    values.bindScalar(result, *shared = translator.lookup(result));
   return success();
 }
 
@@ -297,11 +362,13 @@ ProgramEmitter::emitCollective(collective::StartOpInterface start) {
   if (!isDense(cast<MemRefType>(start.getInput().getType())) ||
       !isDense(start.getOutput().getType()))
     return start.emitError("a collective needs dense buffers");
-  FailureOr<int64_t> bytes = bounds.getMaxBytes(start.getOutput());
+  FailureOr<AffineExpr> bytes = bounds.getMaxBytes(start.getOutput());
   if (failed(bytes))
     return failure();
   bool shrinks = isa<collective::ReduceScatterOp>(start);
-  manifest.addCollective(start, *bytes * (shrinks ? getGroupSize(start) : 1));
+  manifest.addCollective(
+      start, shapes.evaluate(*bytes * (shrinks ? getGroupSize(start) : 1),
+                             Sizes::Sample::Typical));
   return emitStart(start, [&](Value stream) {
     return emitNcclCall(host, manifest, values, start, stream);
   });

@@ -13,8 +13,10 @@
 #include "Program/HostBuilder.h"
 #include "Program/KernelTable.h"
 #include "Program/MatrixProduct.h"
+#include "Program/Measure.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
+#include "dtensor/Dialect/DTensor/Transforms/Shapes.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 
 namespace mlir::dtensor {
@@ -69,6 +71,10 @@ protected:
 
 private:
   LogicalResult bindArguments();
+  void measureExtents();
+  /// Whether `index` follows from the sizes, and there are some.
+  bool isMeasurable(Value index);
+  bool addToMeasure(Operation *op);
   LogicalResult bindAllocation(memref::AllocOp alloc);
   LogicalResult bindConstant(memref::GetGlobalOp op);
   LogicalResult emit(Operation *op);
@@ -81,7 +87,13 @@ private:
 
   func::FuncOp function;
   HostValues values;
+  Shapes shapes;
   BufferBounds bounds;
+  Measures measures;
+  /// Index arithmetic that has been emitted, by its op and its operands.
+  DenseMap<std::tuple<OperationName, Value, Value>, Value> indices;
+  /// Constants by their values, and coordinates by their axes.
+  DenseMap<Attribute, Value> indexLeaves;
   SymbolTableCollection symbols;
   /// For each allocation that is a result, its position among the buffers.
   DenseMap<Operation *, int64_t> resultBuffers;

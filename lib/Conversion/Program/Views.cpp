@@ -22,12 +22,18 @@ Size View::getNumElements() const {
   return llvm::accumulate(sizes, Size(1), std::multiplies<>());
 }
 
+/// A product stays one, so that a reshape hides none of its factors.
+Size HostValues::getSize(Value index) const {
+  if (auto product = index.getDefiningOp<arith::MulIOp>())
+    return getSize(product.getLhs()) * getSize(product.getRhs());
+  return Size(getScalar(index));
+}
+
 SmallVector<Size> HostValues::getSizes(ArrayRef<int64_t> shape,
                                        ValueRange dynamicSizes) const {
   auto dynamic = dynamicSizes.begin();
   return llvm::map_to_vector(shape, [&](int64_t size) {
-    return ShapedType::isDynamic(size) ? Size(getScalar(*dynamic++))
-                                       : Size(size);
+    return ShapedType::isDynamic(size) ? getSize(*dynamic++) : Size(size);
   });
 }
 

@@ -41,6 +41,7 @@ public:
   bool bindView(Operation *op);
 
 private:
+  Size getSize(Value index) const;
   SmallVector<Size> getSizes(ArrayRef<int64_t> shape,
                              ValueRange dynamicSizes) const;
 

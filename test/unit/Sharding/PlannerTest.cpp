@@ -82,6 +82,33 @@ TEST_P(EveryPair, PassesTheCheckerWithEveryReduction) {
                  Placement::partial(Reduction::Product)});
 }
 
+TEST_P(EveryPair, PassesTheCheckerAtUnknownSizes) {
+  // What is enough for these even sizes must not be taken for all.
+  const Sizes typical = {24, 24}, shape = {unknownSize, 24};
+  checkAllPairs({shape, GetParam(), 4, typical},
+                {replicate, shard(0), shard(1), sum});
+  const Sizes vector = {unknownSize}, typicalVector = {144};
+  checkAllPairs({vector, GetParam(), 4, typicalVector},
+                {replicate, shard(0), shard(0, 3), shard(0, 1, 2)});
+}
+
+TEST(Planner, PricesUnknownSizesAsTypical) {
+  const Sizes shape = {unknownSize, 1024}, mesh = {2, 2};
+  const Sizes large = {1024, 1024};
+  Layout from = layoutOf({sum, sum}), to = layoutOf({shard(1), replicate});
+  EXPECT_EQ(checkedPlan(from, to, {shape, mesh, 4, large}).seconds,
+            checkedPlan(from, to, {large, mesh}).seconds);
+}
+
+TEST(Planner, RecutsHeadsBySendingWhatChangesRanks) {
+  const Sizes shape = {16, 576}, mesh = {2};
+  Layout from = layoutOf({shard(1)});
+  MovePlan plan = checkedPlan(from, layoutOf({shard(1, 1, 64)}), {shape, mesh});
+  ASSERT_THAT(describe(plan), ElementsAre("recut 0"));
+  EXPECT_THAT(getBlockShape(from, plan.steps.front(), {shape, mesh}),
+              ElementsAre(16, 32));
+}
+
 TEST(Planner, NeverHoldsTheWholeTensorBetweenShardedLayouts) {
   const Sizes mesh = {4, 2};
   for (const Sizes &shape : {Sizes{16, 16, 16}, Sizes{17, 10, 9}}) {
@@ -206,6 +233,16 @@ TEST(Checker, RefusesAPermuteOfPiecesThatDiffer) {
   to.dims[0].axes = {1, 0};
   EXPECT_THAT(verdict(layoutOf({shard(0), shard(0)}), to,
                       {{StepKind::Permute, {0, 1}, to}}, {2, 3}),
+              HasSubstr("does not get"));
+}
+
+TEST(Checker, RefusesWhatIsRightOnlyAtTheTypicalSize) {
+  const Sizes mesh = {2, 3}, typical = {12}, shape = {unknownSize};
+  Layout from = layoutOf({shard(0), shard(0)}, 1), to = from;
+  to.dims[0].axes = {1, 0};
+  Step permute = {StepKind::Permute, {0, 1}, to};
+  EXPECT_EQ(toString(checkMove(from, to, permute, {typical, mesh})), "");
+  EXPECT_THAT(toString(checkMove(from, to, permute, {shape, mesh, 4, typical})),
               HasSubstr("does not get"));
 }
 

@@ -1,9 +1,15 @@
 //===- PlanMemory.cpp - One workspace for all temporary buffers -----------===//
+//
+// With symbolic sizes, the buffers are arranged once, for large values. What
+// lies above what is then fixed, and a prologue stacks them for the real ones.
+//
+//===----------------------------------------------------------------------===//
 
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
+#include "dtensor/Dialect/DTensor/Transforms/Shapes.h"
 #include "dtensor/Runtime/ProgramABI.h"
-#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Arith/Utils/Utils.h"
 
 #include <map>
 
@@ -21,8 +27,15 @@ struct Temporary {
   /// The positions of the first and the last op that touch it.
   int64_t first = std::numeric_limits<int64_t>::max();
   int64_t last = 0;
-  int64_t bytes = 0;
-  int64_t offset = 0;
+  AffineExpr bytes = {};
+  /// Where it lies for the sizes that are planned for.
+  Interval planned = {};
+  /// Buffers that are live with it, and that it must start after. It starts
+  /// after all others like them through these.
+  SmallVector<const Temporary *, 2> below = {};
+  bool isBelowAnother = false;
+  /// Where it lies when the program runs.
+  OpFoldResult begin = {}, end = {};
 };
 } // namespace
 
@@ -63,22 +76,101 @@ static SmallVector<Temporary> findTemporaries(func::FuncOp function) {
 }
 
 /// Puts each buffer in the lowest gap that fits, which keeps reusing the bytes
-/// that are still in cache. Returns the size of the workspace.
-static int64_t assignOffsets(MutableArrayRef<Temporary> temporaries) {
-  int64_t total = 0;
-  std::map<int64_t, const Temporary *> live;
+/// that are still in cache.
+static void arrange(MutableArrayRef<Temporary> temporaries, Sizes &sizes) {
+  constexpr int64_t tooLarge = int64_t{1} << 47;
+  std::map<int64_t, Temporary *> live;
   for (Temporary &next : temporaries) {
     if (next.bytes == 0)
       continue;
+    int64_t bytes = std::clamp<int64_t>(
+        sizes.evaluate(next.bytes, Sizes::Sample::Large), 1, tooLarge);
     std::erase_if(live,
                   [&](auto entry) { return entry.second->last < next.first; });
-    for (auto [offset, other] : live) {
-      if (next.offset + next.bytes <= offset)
+    Temporary *under = nullptr;
+    int64_t offset = 0;
+    for (auto [start, other] : live) {
+      if (offset + bytes <= start) {
+        other->below.push_back(&next);
+        next.isBelowAnother = true;
         break;
-      next.offset = offset + other->bytes;
+      }
+      under = other;
+      offset = other->planned.end;
     }
-    live[next.offset] = &next;
-    total = std::max(total, next.offset + next.bytes);
+    if (under) {
+      next.below.push_back(under);
+      under->isBelowAnother = true;
+    }
+    next.planned = {offset, offset + bytes};
+    live[offset] = &next;
+  }
+}
+
+namespace {
+/// Builds offsets, each distinct one once, as a model's layers repeat them.
+class OffsetBuilder {
+public:
+  OffsetBuilder(OpBuilder &builder, Location loc)
+      : builder(builder), loc(loc) {}
+
+  OpFoldResult add(OpFoldResult lhs, OpFoldResult rhs) {
+    return combine<arith::AddIOp>(sums, lhs, rhs, std::plus<>());
+  }
+  OpFoldResult max(OpFoldResult lhs, OpFoldResult rhs) {
+    if (lhs == rhs)
+      return lhs;
+    return combine<arith::MaxSIOp>(
+        maxima, lhs, rhs, [](int64_t a, int64_t b) { return std::max(a, b); });
+  }
+
+private:
+  using Results = DenseMap<std::pair<void *, void *>, Value>;
+
+  /// No offset is negative, so 0 changes neither a sum nor a maximum.
+  template <typename OpT>
+  OpFoldResult combine(Results &results, OpFoldResult lhs, OpFoldResult rhs,
+                       function_ref<int64_t(int64_t, int64_t)> fold) {
+    if (isZeroInteger(lhs) || isZeroInteger(rhs))
+      return isZeroInteger(lhs) ? rhs : lhs;
+    if (auto both = getConstantIntValues({lhs, rhs}))
+      return builder.getIndexAttr(fold(both->front(), both->back()));
+    Value &result = results[{lhs.getOpaqueValue(), rhs.getOpaqueValue()}];
+    if (!result) {
+      Value left = getValueOrCreateConstantIndexOp(builder, loc, lhs);
+      result = OpT::create(builder, loc, left,
+                           getValueOrCreateConstantIndexOp(builder, loc, rhs));
+    }
+    return result;
+  }
+
+  OpBuilder &builder;
+  Location loc;
+  Results sums, maxima;
+};
+} // namespace
+
+/// Starts each buffer where those below it end. Gives the size of them all.
+static OpFoldResult stack(MutableArrayRef<Temporary> temporaries,
+                          OpBuilder &builder, Location loc, Sizes &sizes) {
+  auto upwards = llvm::to_vector(llvm::make_pointer_range(temporaries));
+  llvm::sort(upwards, [](const Temporary *a, const Temporary *b) {
+    return std::pair(a->planned.begin, a) < std::pair(b->planned.begin, b);
+  });
+  SizeBuilder sizeBuilder(builder, loc, sizes);
+  OffsetBuilder offsets(builder, loc);
+  OpFoldResult total = builder.getIndexAttr(0);
+  for (Temporary *next : upwards) {
+    next->begin = builder.getIndexAttr(0);
+    for (const Temporary *other : next->below)
+      next->begin = offsets.max(next->begin, other->end);
+    auto constant = dyn_cast<AffineConstantExpr>(next->bytes);
+    next->end = offsets.add(
+        next->begin,
+        constant ? OpFoldResult(builder.getIndexAttr(constant.getValue()))
+                 : sizeBuilder.build(next->bytes));
+    if (!next->isBelowAnother)
+      total = offsets.max(total, next->end);
   }
   return total;
 }
@@ -92,24 +184,27 @@ struct PlanMemory : dtensor::impl::PlanMemoryPassBase<PlanMemory> {
     SmallVector<Temporary> temporaries = findTemporaries(function);
     if (temporaries.empty())
       return;
-    BufferBounds bounds(function);
+    Shapes shapes(function);
+    BufferBounds bounds(function, shapes);
     for (Temporary &temporary : temporaries) {
-      FailureOr<int64_t> bytes = bounds.getMaxBytes(temporary.alloc);
+      FailureOr<AffineExpr> bytes = bounds.getMaxBytes(temporary.alloc);
       if (failed(bytes))
         return signalPassFailure();
-      temporary.bytes = static_cast<int64_t>(
-          llvm::alignTo(*bytes, DTENSOR_WORKSPACE_ALIGNMENT));
+      constexpr int64_t alignment = DTENSOR_WORKSPACE_ALIGNMENT;
+      temporary.bytes = bytes->ceilDiv(alignment) * alignment;
     }
+    arrange(temporaries, shapes);
 
     OpBuilder builder(function.getBody());
     Value workspace = memref::AllocOp::create(
         builder, function.getLoc(),
-        MemRefType::get({assignOffsets(temporaries)}, builder.getI8Type()));
+        ArrayRef(stack(temporaries, builder, function.getLoc(), shapes)),
+        builder.getI8Type());
     for (Temporary &temporary : temporaries) {
       memref::AllocOp alloc = temporary.alloc;
       builder.setInsertionPoint(alloc);
-      Value offset = arith::ConstantIndexOp::create(builder, alloc.getLoc(),
-                                                    temporary.offset);
+      Value offset = getValueOrCreateConstantIndexOp(builder, alloc.getLoc(),
+                                                     temporary.begin);
       alloc->replaceAllUsesWith(
           memref::ViewOp::create(builder, alloc.getLoc(), alloc.getType(),
                                  workspace, offset, alloc.getDynamicSizes()));

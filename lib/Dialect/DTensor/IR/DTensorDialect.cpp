@@ -7,6 +7,7 @@
 #include "mlir/Interfaces/FunctionInterfaces.h"
 #include "mlir/Transforms/InliningUtils.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
@@ -61,6 +62,52 @@ void DTensorDialect::initialize() {
   addInterfaces<AliasInterface, Inliner>();
 }
 
+unsigned dtensor::getNumSizes(Operation *op) {
+  auto function = cast<FunctionOpInterface>(op);
+  unsigned first = function.getNumArguments();
+  while (first > 0 && function.getArgAttr(first - 1, attr_names::typical))
+    --first;
+  return function.getNumArguments() - first;
+}
+
+/// Whether `attr` maps no dimensions and at most `numSymbols` symbols to
+/// `numResults` results.
+static bool isMapOfSizes(Attribute attr, size_t numSymbols, size_t numResults) {
+  auto map = dyn_cast<AffineMapAttr>(attr);
+  return map && map.getValue().getNumDims() == 0 &&
+         map.getValue().getNumSymbols() <= numSymbols &&
+         map.getValue().getNumResults() == numResults;
+}
+
+static bool areMinima(Attribute attr, unsigned numSizes) {
+  auto minima = dyn_cast<ArrayAttr>(attr);
+  return minima && llvm::all_of(llvm::enumerate(minima), [&](auto minimum) {
+           return isMapOfSizes(minimum.value(), numSizes + minimum.index(), 2);
+         });
+}
+
+/// What is wrong with the `dtensor.shape` of a value in `function`.
+static std::string checkShape(Operation *function, Attribute value, Type type) {
+  auto shaped = dyn_cast<ShapedType>(type);
+  if (!function || !shaped || !shaped.hasRank())
+    return "must be on a ranked tensor in a function";
+  auto minima = function->getAttrOfType<ArrayAttr>(attr_names::minima);
+  unsigned numSizes = getNumSizes(function);
+  if (!isMapOfSizes(value, numSizes + (minima ? minima.size() : 0),
+                    shaped.getRank()))
+    return llvm::formatv("must be an affine map from the function's {0} "
+                         "size(s), as symbols, to {1} dimension(s)",
+                         numSizes, shaped.getRank());
+  if (!isGlobal(type) || function->hasAttr(attr_names::perRank))
+    return "";
+  for (auto [dim, size, expr] :
+       llvm::enumerate(shaped.getShape(),
+                       cast<AffineMapAttr>(value).getValue().getResults()))
+    if (ShapedType::isStatic(size) && expr != size)
+      return llvm::formatv("must give {0} for dimension {1}", size, dim);
+  return "";
+}
+
 LogicalResult DTensorDialect::verifyOperationAttribute(Operation *op,
                                                        NamedAttribute attr) {
   StringRef name = attr.getName();
@@ -69,8 +116,17 @@ LogicalResult DTensorDialect::verifyOperationAttribute(Operation *op,
       return op->emitOpError("needs a #dtensor.cost_model in '") << name << "'";
     return success();
   }
-  if (name != attr_names::mesh && name != attr_names::strict &&
-      name != attr_names::perRank && name != attr_names::backward)
+  if (name == attr_names::shape && isa<FromLocalOp>(op)) {
+    std::string problem = checkShape(op->getParentOfType<FunctionOpInterface>(),
+                                     attr.getValue(), op->getResultTypes()[0]);
+    if (problem.empty())
+      return success();
+    return op->emitOpError("'") << name << "' " << problem;
+  }
+  if (!llvm::is_contained({attr_names::mesh, attr_names::strict,
+                           attr_names::perRank, attr_names::backward,
+                           attr_names::minima},
+                          name))
     return op->emitOpError("has the unknown attribute '") << name << "'";
   if (!isa<FunctionOpInterface>(op))
     return op->emitOpError("is not a function, but has '") << name << "'";
@@ -78,6 +134,10 @@ LogicalResult DTensorDialect::verifyOperationAttribute(Operation *op,
     return op->emitOpError("needs a #dtensor.mesh in '") << name << "'";
   if (name == attr_names::perRank && !op->hasAttr(attr_names::mesh))
     return op->emitOpError("is per-rank, but has no 'dtensor.mesh'");
+  if (name == attr_names::minima &&
+      !areMinima(attr.getValue(), getNumSizes(op)))
+    return op->emitOpError("needs in '")
+           << name << "' a list of maps from earlier symbols to two results";
   return success();
 }
 
@@ -89,12 +149,15 @@ std::optional<unsigned> dtensor::getIndex(Attribute attr) {
 }
 
 /// What is wrong with an attribute that arguments and results may both carry.
-static std::string checkValueAttribute(StringRef name, Attribute value,
+static std::string checkValueAttribute(FunctionOpInterface function,
+                                       StringRef name, Attribute value,
                                        Type type) {
   if (name == attr_names::name)
     return isa<StringAttr>(value) ? "" : "must be a string";
   if (name == attr_names::distributed)
     return isa<UnitAttr>(value) ? "" : "takes no value";
+  if (name == attr_names::shape)
+    return checkShape(function, value, type);
   if (name == attr_names::layout) {
     auto layout = dyn_cast<LayoutAttr>(value);
     if (!layout || !isUnplaced(type))
@@ -119,8 +182,29 @@ static std::string checkValueAttribute(StringRef name, Attribute value,
   return "is not an attribute that it can have";
 }
 
-static std::string checkArgumentAttribute(StringRef name, Attribute value,
-                                          Type type) {
+static std::string checkTypical(FunctionOpInterface function, unsigned index,
+                                Attribute value) {
+  if (!function.getArgumentTypes()[index].isIndex() ||
+      index + getNumSizes(function) < function.getNumArguments())
+    return "marks a size, which is an index after all other arguments";
+  auto range =
+      function.getArgAttrOfType<DenseI64ArrayAttr>(index, attr_names::range);
+  if (!range || range.size() != 2 || range[0] < 0)
+    return "needs a 'dtensor.range' that is not negative";
+  auto typical = dyn_cast<IntegerAttr>(value);
+  if (!typical || typical.getValue().slt(range[0]) ||
+      typical.getValue().sge(range[1]))
+    return llvm::formatv("must be an integer in [{0}, {1})", range[0],
+                         range[1]);
+  return "";
+}
+
+static std::string checkArgumentAttribute(FunctionOpInterface function,
+                                          unsigned index, StringRef name,
+                                          Attribute value) {
+  Type type = function.getArgumentTypes()[index];
+  if (name == attr_names::typical)
+    return checkTypical(function, index, value);
   if (name == attr_names::parameter) {
     auto paths = dyn_cast<ArrayAttr>(value);
     bool valid = paths && !paths.empty() &&
@@ -137,7 +221,7 @@ static std::string checkArgumentAttribute(StringRef name, Attribute value,
     bool valid = range && range.size() == 2 && range[0] < range[1];
     return valid ? "" : "must be array<i64: low, high> with low < high";
   }
-  return checkValueAttribute(name, value, type);
+  return checkValueAttribute(function, name, value, type);
 }
 
 static std::string checkWrites(FunctionOpInterface function, Attribute value,
@@ -160,17 +244,18 @@ static std::string checkResultAttribute(FunctionOpInterface function,
                                         Type type) {
   if (name == attr_names::writes)
     return checkWrites(function, value, type);
+  if (name == attr_names::state)
+    return isa<UnitAttr>(value) ? "" : "takes no value";
   if (name == attr_names::gradientOf)
     return getIndex(value) ? "" : "must be an index";
-  return checkValueAttribute(name, value, type);
+  return checkValueAttribute(function, name, value, type);
 }
 
 LogicalResult DTensorDialect::verifyRegionArgAttribute(Operation *op, unsigned,
                                                        unsigned index,
                                                        NamedAttribute attr) {
-  Type type = cast<FunctionOpInterface>(op).getArgumentTypes()[index];
-  std::string problem =
-      checkArgumentAttribute(attr.getName(), attr.getValue(), type);
+  std::string problem = checkArgumentAttribute(
+      cast<FunctionOpInterface>(op), index, attr.getName(), attr.getValue());
   if (problem.empty())
     return success();
   return op->emitOpError("argument ")

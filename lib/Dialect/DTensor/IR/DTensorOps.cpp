@@ -308,7 +308,7 @@ LogicalResult LocalMapOp::verifyRegions() {
 }
 
 //===----------------------------------------------------------------------===//
-// FromLocalOp, ToLocalOp and RedistributeOp
+// FromLocalOp, ToLocalOp, GradientOp and RedistributeOp
 //===----------------------------------------------------------------------===//
 
 static LogicalResult verifySameTensor(Operation *op, Type input, Type result) {
@@ -368,6 +368,14 @@ OpFoldResult ToLocalOp::fold(FoldAdaptor) {
   return {};
 }
 
+LogicalResult GradientOp::verify() {
+  if (getGradient().getType().getShape() == getLeaf().getType().getShape())
+    return success();
+  return emitOpError("takes ")
+         << getGradient().getType() << " for the gradient of "
+         << getLeaf().getType();
+}
+
 LogicalResult RedistributeOp::verify() {
   return verifySameTensor(*this, getInput().getType(), getType());
 }
@@ -384,6 +392,10 @@ OpFoldResult RedistributeOp::fold(FoldAdaptor) {
   // start.
   if (!before->hasOneUse() || isUnplaced(before.getInput().getType()))
     return {};
+  if (!getReason() && before.getReason()) {
+    setReasonAttr(before.getReasonAttr());
+    (*this)->setLoc(before.getLoc());
+  }
   getInputMutable().assign(before.getInput());
   return getResult();
 }

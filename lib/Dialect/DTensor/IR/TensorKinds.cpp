@@ -8,6 +8,8 @@
 
 namespace mlir::dtensor {
 
+static_assert(unknownSize == ShapedType::kDynamic);
+
 static Attribute getEncoding(Type type) {
   auto tensor = dyn_cast<RankedTensorType>(type);
   return tensor ? tensor.getEncoding() : Attribute();
@@ -56,9 +58,8 @@ RankedTensorType getPieceType(Type placed) {
   Layout layout = getLayout(placed);
   SmallVector<int64_t> shape;
   for (auto [split, size] : llvm::zip_equal(layout.dims, tensor.getShape())) {
-    bool known = ShapedType::isStatic(size) && isEven(split, size, mesh);
-    shape.push_back(known ? maxExtent(split, size, mesh)
-                          : ShapedType::kDynamic);
+    shape.push_back(isEven(split, size, mesh) ? maxExtent(split, size, mesh)
+                                              : ShapedType::kDynamic);
   }
   return RankedTensorType::get(shape, tensor.getElementType(),
                                PieceAttr::get(placed.getContext(), attr));

@@ -1,5 +1,6 @@
 dtensor_library(DTensorTransforms
   Expansions.cpp
+  Grains.cpp
   Graph.cpp
   InsertBoundaries.cpp
   LinalgRule.cpp
@@ -12,7 +13,10 @@ dtensor_library(DTensorTransforms
   PlanMoves.cpp
   Propagate.cpp
   Rules.cpp
+  Shapes.cpp
   Simplify.cpp
+  SizeChecks.cpp
+  Sizes.cpp
   SplitBackward.cpp
   StripPlan.cpp
   TensorRule.cpp

@@ -9,6 +9,7 @@
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/IRMapping.h"
+#include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
@@ -41,19 +42,26 @@ static SmallVector<Value> mapPieces(ImplicitLocOpBuilder &b, ValueRange inputs,
   return results;
 }
 
+/// Tells the `from_local` that gives `placed` what its `?`s are.
+static void setShape(Value placed, ArrayRef<AffineExpr> shape, Shapes &shapes) {
+  if (!cast<ShapedType>(placed.getType()).hasStaticShape())
+    placed.getDefiningOp()->setAttr(attr_names::shape,
+                                    shapes.getShapeAttr(shape));
+}
+
 /// Replaces `op`. A result whose type asked for a layout is moved there.
 static void replaceWith(ImplicitLocOpBuilder &b, Operation *op,
-                        ValueRange values) {
+                        ValueRange values, Shapes &shapes) {
   for (auto [result, value] : llvm::zip_equal(op->getResults(), values))
     result.replaceAllUsesWith(
         isPlaced(result.getType())
             ? RedistributeOp::create(b, result.getType(), value, StringAttr())
             : value);
-  op->erase();
+  shapes.erase(op);
 }
 
-FailureOr<SmallVector<Value>> dtensor::runReplicated(Operation *op,
-                                                     MeshAttr mesh) {
+FailureOr<SmallVector<Value>>
+dtensor::runReplicated(Operation *op, MeshAttr mesh, Shapes &shapes) {
   WalkResult walk = op->walk([&](Operation *nested) -> WalkResult {
     if (nested == op || llvm::none_of(nested->getResultTypes(), getLayoutAttr))
       return WalkResult::advance();
@@ -90,7 +98,10 @@ FailureOr<SmallVector<Value>> dtensor::runReplicated(Operation *op,
             result.setType(getPlainType(result.getType()));
         return SmallVector<Value>(clone->getResults());
       });
-  replaceWith(b, op, results);
+  for (auto [result, original] : llvm::zip_equal(results, op->getResults()))
+    if (isPlaced(result.getType()))
+      setShape(result, shapes.getShape(original), shapes);
+  replaceWith(b, op, results, shapes);
   return results;
 }
 
@@ -106,7 +117,8 @@ static RankedTensorType withSize(Type type, unsigned dim, int64_t size) {
 
 /// Pads each rank's piece along `dim` to the largest, with values that lose.
 static Value padPieces(ImplicitLocOpBuilder &b, Value input, unsigned dim,
-                       int64_t paddedSize, bool smallest, MeshAttr mesh) {
+                       int64_t paddedSize, bool smallest, MeshAttr mesh,
+                       Shapes &shapes) {
   auto type = cast<RankedTensorType>(input.getType());
   Layout layout = getLayout(type).reduced();
   RankedTensorType reduced = getPlacedType(type, mesh, layout);
@@ -120,41 +132,45 @@ static Value padPieces(ImplicitLocOpBuilder &b, Value input, unsigned dim,
 
   input = RedistributeOp::create(b, reduced, input,
                                  b.getStringAttr("the operand of a top-k"));
-  return mapPieces(b, input, padded,
-                   [&](ValueRange pieces) {
-                     PieceBuilder piece(b, b.getLoc(), mesh);
-                     Value empty = tensor::EmptyOp::create(
-                         b, piece.shape(padded), element);
-                     Value scalar = arith::ConstantOp::create(b, loser);
-                     Value filled =
-                         linalg::FillOp::create(b, scalar, empty).result();
-                     SmallVector<OpFoldResult> zeros(type.getRank(),
-                                                     b.getIndexAttr(0));
-                     SmallVector<OpFoldResult> ones(type.getRank(),
-                                                    b.getIndexAttr(1));
-                     return SmallVector<Value>{tensor::InsertSliceOp::create(
-                         b, pieces.front(), filled, zeros, piece.shape(reduced),
-                         ones)};
-                   })
-      .front();
+  SmallVector<AffineExpr> shape = shapes.getShape(input), paddedShape = shape;
+  paddedShape[dim] = shapes.constant(paddedSize);
+  auto pad = [&](ValueRange pieces) -> SmallVector<Value> {
+    SizeBuilder sizes(b, b.getLoc(), shapes);
+    PieceBuilder piece(b, b.getLoc(), mesh);
+    Value empty = tensor::EmptyOp::create(
+        b, piece.shape(padded, sizes.build(padded, paddedShape)), element);
+    Value scalar = arith::ConstantOp::create(b, loser);
+    Value filled = linalg::FillOp::create(b, scalar, empty).result();
+    SmallVector<OpFoldResult> zeros(type.getRank(), b.getIndexAttr(0));
+    SmallVector<OpFoldResult> ones(type.getRank(), b.getIndexAttr(1));
+    return {tensor::InsertSliceOp::create(
+        b, pieces.front(), filled, zeros,
+        piece.shape(reduced, sizes.build(reduced, shape)), ones)};
+  };
+  Value result = mapPieces(b, input, padded, pad).front();
+  setShape(result, paddedShape, shapes);
+  return result;
 }
 
 static ResultRange createTopK(ImplicitLocOpBuilder &b, Value input,
-                              unsigned dim, int64_t k, bool smallest) {
-  RankedTensorType values = withSize(input.getType(), dim, k);
-  SmallVector<Type> types = {values, values.clone(b.getI64Type())};
-  auto outputs = llvm::map_to_vector(types, [&](Type type) -> Value {
-    return tensor::EmptyOp::create(b, type, ValueRange());
-  });
-  return compute::TopKOp::create(b, types, input, outputs, dim, smallest)
+                              unsigned dim, int64_t k, bool smallest,
+                              Shapes &shapes) {
+  SmallVector<OpFoldResult> shape = shapes.buildShape(b, b.getLoc(), input);
+  shape[dim] = b.getIndexAttr(k);
+  SmallVector<Value> outputs = {
+      tensor::EmptyOp::create(b, shape, getElementTypeOrSelf(input)),
+      tensor::EmptyOp::create(b, shape, b.getI64Type())};
+  return compute::TopKOp::create(b, ValueRange(outputs).getTypes(), input,
+                                 outputs, dim, smallest)
       .getResults();
 }
 
 /// An elementwise op on `inputs` that gives integers.
 static Value mapIndices(ImplicitLocOpBuilder &b, ValueRange inputs,
+                        Shapes &shapes,
                         function_ref<Value(ValueRange)> compute) {
   RankedTensorType type = getPlainType(inputs.front().getType());
-  Value empty = tensor::EmptyOp::create(b, type, ValueRange());
+  Value empty = shapes.buildEmpty(b, b.getLoc(), inputs.front(), type);
   return linalg::GenericOp::create(
              b, type, inputs, empty,
              SmallVector<AffineMap>(inputs.size() + 1,
@@ -167,7 +183,8 @@ static Value mapIndices(ImplicitLocOpBuilder &b, ValueRange inputs,
       .getResult(0);
 }
 
-LogicalResult dtensor::splitTopK(compute::TopKOp op, MeshAttr mesh) {
+LogicalResult dtensor::splitTopK(compute::TopKOp op, MeshAttr mesh,
+                                 Shapes &shapes) {
   Value input = op.getInputs().front();
   if (!op.hasPureTensorSemantics())
     return failure();
@@ -176,6 +193,8 @@ LogicalResult dtensor::splitTopK(compute::TopKOp op, MeshAttr mesh) {
   DimSplit split = getLayout(type).dims[dim];
   int64_t size = type.getDimSize(dim);
   int64_t k = cast<ShapedType>(op.getType(0)).getDimSize(dim);
+  if (size == unknownSize || k == unknownSize)
+    return failure();
   int64_t ranks = groupSize(mesh.getShape(), split.axes);
   int64_t chunk = maxExtent(split, size, mesh.getShape());
   bool even = isEven(split, size, mesh.getShape());
@@ -187,36 +206,39 @@ LogicalResult dtensor::splitTopK(compute::TopKOp op, MeshAttr mesh) {
   ImplicitLocOpBuilder b(op.getLoc(), op);
   bool smallest = op.getSmallest();
   if (!even)
-    input = padPieces(b, input, dim, ranks * chunk, smallest, mesh);
-  SmallVector<int64_t> byRank(type.getShape());
-  byRank[dim] = chunk;
-  byRank.insert(byRank.begin() + dim, ranks);
+    input = padPieces(b, input, dim, ranks * chunk, smallest, mesh, shapes);
+  SmallVector<OpFoldResult> byRank = shapes.buildShape(b, b.getLoc(), input);
+  byRank[dim] = b.getIndexAttr(chunk);
+  byRank.insert(byRank.begin() + dim, b.getIndexAttr(ranks));
   SmallVector<ReassociationIndices> groups(type.getRank());
   for (int64_t i : llvm::seq(type.getRank() + 1))
     groups[i > dim ? i - 1 : i].push_back(i);
   Value rows = tensor::ExpandShapeOp::create(
-      b, getPlainType(type).clone(byRank), input, groups);
+      b, getPlainType(type).clone(decomposeMixedValues(byRank).first), input,
+      groups, byRank);
 
   auto candidates = llvm::map_to_vector(
-      createTopK(b, rows, dim + 1, k, smallest), [&](Value result) -> Value {
+      createTopK(b, rows, dim + 1, k, smallest, shapes),
+      [&](Value result) -> Value {
         return tensor::CollapseShapeOp::create(b, result, groups);
       });
-  ResultRange winners = createTopK(b, candidates[0], dim, k, smallest);
-  Value withinPiece = mapIndices(b, winners[1], [&](ValueRange elements) {
-    SmallVector<Value> at;
-    for (int64_t loop : llvm::seq(type.getRank()))
-      at.push_back(linalg::IndexOp::create(b, loop));
-    at[dim] = arith::IndexCastOp::create(b, b.getIndexType(), elements[0]);
-    return tensor::ExtractOp::create(b, candidates[1], at);
-  });
-  Value indices =
-      mapIndices(b, {winners[1], withinPiece}, [&](ValueRange elements) {
+  ResultRange winners = createTopK(b, candidates[0], dim, k, smallest, shapes);
+  Value withinPiece =
+      mapIndices(b, winners[1], shapes, [&](ValueRange elements) {
+        SmallVector<Value> at;
+        for (int64_t loop : llvm::seq(type.getRank()))
+          at.push_back(linalg::IndexOp::create(b, loop));
+        at[dim] = arith::IndexCastOp::create(b, b.getIndexType(), elements[0]);
+        return tensor::ExtractOp::create(b, candidates[1], at);
+      });
+  Value indices = mapIndices(
+      b, {winners[1], withinPiece}, shapes, [&](ValueRange elements) {
         Value rank = arith::DivSIOp::create(
             b, elements[0], arith::ConstantIntOp::create(b, k, 64));
         Value offset = arith::MulIOp::create(
             b, rank, arith::ConstantIntOp::create(b, chunk, 64));
         return arith::AddIOp::create(b, offset, elements[1]);
       });
-  replaceWith(b, op, {winners[0], indices});
+  replaceWith(b, op, {winners[0], indices}, shapes);
   return success();
 }

@@ -9,16 +9,19 @@
 #define DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_EXPANSIONS_H
 
 #include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/DTensor/Transforms/Shapes.h"
 
 namespace mlir::dtensor {
 
 /// Moves `op` into a `local_map` whose pieces are all replicated, and gives
 /// what has replaced its results.
-FailureOr<SmallVector<Value>> runReplicated(Operation *op, MeshAttr mesh);
+FailureOr<SmallVector<Value>> runReplicated(Operation *op, MeshAttr mesh,
+                                            Shapes &shapes);
 
 /// Turns a top-k along a sharded dimension into a top-k of each rank's top-k.
-/// Fails, changing nothing, if that would not move less.
-LogicalResult splitTopK(compute::TopKOp op, MeshAttr mesh);
+/// Fails, changing nothing, if that would not move less, or if that depends on
+/// a `?`.
+LogicalResult splitTopK(compute::TopKOp op, MeshAttr mesh, Shapes &shapes);
 
 } // namespace mlir::dtensor
 

@@ -49,7 +49,7 @@ FailureOr<MeshAttr> settleMesh(func::FuncOp function, MeshAttr planned) {
   return mesh;
 }
 
-LogicalResult verifyPlaced(func::FuncOp function) {
+LogicalResult verifyPlaced(func::FuncOp function, Shapes &shapes) {
   auto lacksLayout = [](Type type) {
     return isa<TensorType>(type) && !getLayoutAttr(type);
   };
@@ -62,34 +62,57 @@ LogicalResult verifyPlaced(func::FuncOp function) {
     return failure();
   if (llvm::any_of(function.getArgumentTypes(), lacksLayout))
     return report(function.getLoc());
-  for (Operation &op : function.front())
+  for (Operation &op : function.front()) {
     if (llvm::any_of(op.getResultTypes(), lacksLayout))
       return report(op.getLoc());
-  return verifyStaticShapes(function);
+    if (isa<FromLocalOp, ToLocalOp, LocalMapOp, func::ReturnOp>(op))
+      continue;
+    if (llvm::any_of(op.getResultTypes(), isPiece) ||
+        llvm::any_of(getInputs(&op),
+                     [](Value input) { return isPiece(input.getType()); }))
+      return op.emitOpError("cannot work on pieces outside a local_map");
+  }
+  return verifyShapes(function, shapes);
 }
 
-LogicalResult verifyStaticShapes(func::FuncOp function) {
-  auto check = [](Value value) -> LogicalResult {
-    auto type = dyn_cast<TensorType>(value.getType());
-    if (!type || isPiece(type))
-      return success();
-    if (!type.hasStaticShape())
-      return emitError(value.getLoc())
-             << type
-             << " has a size that is not static, which is not supported";
-    if (!isGlobal(type))
-      return emitError(value.getLoc())
-             << type << " has an encoding that is not a layout";
+static LogicalResult verifyShape(Value value, Shapes &shapes) {
+  auto type = dyn_cast<TensorType>(value.getType());
+  if (!type || isPiece(type))
     return success();
-  };
-  for (Value argument : function.getArguments())
-    if (failed(check(argument)))
-      return failure();
-  for (Operation &op : function.front())
-    for (Value result : op.getResults())
-      if (failed(check(result)))
-        return failure();
+  if (!type.hasRank())
+    return emitError(value.getLoc()) << type << " needs a rank";
+  if (!isGlobal(type))
+    return emitError(value.getLoc())
+           << type << " has an encoding that is not a layout";
+  for (auto [dim, size] : llvm::enumerate(type.getShape())) {
+    if (ShapedType::isStatic(size) ||
+        Shapes::isExplained(shapes.getSize(value, dim)))
+      continue;
+    InFlightDiagnostic error =
+        emitError(value.getLoc())
+        << "dimension " << dim << " of " << getPlainType(type)
+        << " is not an expression of the function's sizes";
+    if (isa<BlockArgument>(value) || value.getDefiningOp<FromLocalOp>())
+      error << "; give it a 'dtensor.shape'";
+    return error;
+  }
   return success();
+}
+
+LogicalResult verifyShapes(func::FuncOp function, Shapes &shapes) {
+  // A tangent has its result's shape, so the fault would be that result's.
+  SmallVector<Value> values, tangents;
+  for (BlockArgument argument : function.getArguments()) {
+    bool isTangent = function.getArgAttr(argument.getArgNumber(),
+                                         attr_names::tangentOf) != nullptr;
+    (isTangent ? tangents : values).push_back(argument);
+  }
+  for (Operation &op : function.front())
+    llvm::append_range(values, op.getResults());
+  llvm::append_range(values, tangents);
+  return success(llvm::all_of(values, [&](Value value) {
+    return succeeded(verifyShape(value, shapes));
+  }));
 }
 
 /// How many of `types` come before those that have the attribute `name`, which
@@ -121,10 +144,12 @@ static FailureOr<unsigned> countLeading(func::FuncOp function, StringRef name,
 }
 
 FailureOr<JointSignature> getJointSignature(func::FuncOp function) {
-  TypeRange arguments = function.getArgumentTypes(),
+  TypeRange arguments =
+                function.getArgumentTypes().drop_back(getNumSizes(function)),
             results = function.getResultTypes();
+  unsigned numArguments = arguments.size();
   if (function->hasAttr(attr_names::backward))
-    return JointSignature{function.getNumArguments(), function.getNumResults()};
+    return JointSignature{numArguments, 0, function.getNumResults()};
   FailureOr<unsigned> primals =
       countLeading(function, attr_names::tangentOf, function.getArgAttrsAttr(),
                    arguments, results);
@@ -138,7 +163,7 @@ FailureOr<JointSignature> getJointSignature(func::FuncOp function) {
                           function.getArgAttrsAttr(), arguments,
                           results.take_front(*outputs))))
     return failure();
-  return JointSignature{*primals, *outputs};
+  return JointSignature{*primals, numArguments - *primals, *outputs};
 }
 
 void updateSignature(func::FuncOp function) {

@@ -3,8 +3,7 @@
 #ifndef DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_GRAPH_H
 #define DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_GRAPH_H
 
-#include "dtensor/Dialect/DTensor/IR/DTensor.h"
-#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "dtensor/Dialect/DTensor/Transforms/Shapes.h"
 
 namespace mlir::dtensor {
 
@@ -15,22 +14,29 @@ bool isGlobalGraph(func::FuncOp function);
 /// mesh, which is `planned` if that is not null, and records the mesh on it.
 FailureOr<MeshAttr> settleMesh(func::FuncOp function, MeshAttr planned = {});
 
-/// Checks that propagation has given every tensor of `function` a layout.
-LogicalResult verifyPlaced(func::FuncOp function);
+/// Checks that propagation has given every tensor of `function` a layout, and
+/// makes the check of `verifyShapes`.
+LogicalResult verifyPlaced(func::FuncOp function, Shapes &shapes);
 
 /// Checks that, and that each op obeys its rule.
-LogicalResult verifyLayouts(func::FuncOp function);
+LogicalResult verifyLayouts(func::FuncOp function, Shapes &shapes);
 
-/// Checks that the global tensors of `function` have static shapes.
-LogicalResult verifyStaticShapes(func::FuncOp function);
+/// Checks that the sizes explain every `?` of the global tensors.
+LogicalResult verifyShapes(func::FuncOp function, Shapes &shapes);
 
 /// Where the tangents and the gradients of a joint graph begin.
 struct JointSignature {
+  MutableArrayRef<BlockArgument> getTangents(func::FuncOp function) const {
+    return function.getArguments().slice(numPrimals, numTangents);
+  }
+
   unsigned numPrimals;
+  unsigned numTangents;
   unsigned numOutputs;
 };
 
-/// Checks that they come last, and that each is like the tensor it is of.
+/// Checks that only sizes follow them, and that each is like the tensor it is
+/// of.
 FailureOr<JointSignature> getJointSignature(func::FuncOp function);
 
 /// Sets the function's type from its arguments and what it returns.

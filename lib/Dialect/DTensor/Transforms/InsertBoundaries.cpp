@@ -62,6 +62,7 @@ private:
                             MutableArrayRef<Value> leaves);
   LogicalResult processBlock(Block &block);
   LogicalResult processCall(CallOp call);
+  void processGradient(GradientOp op);
   void replace(Value unplaced, Value replacement);
   void inferKind(Operation *op);
   void settleResults();
@@ -73,6 +74,9 @@ private:
   DenseMap<Value, EagerKind> kinds;
   /// The `from_local` ops by which local values come back into global code.
   DenseSet<Operation *> reentries;
+  /// For a leaf that goes on as local, its gradient's declared type, and whose
+  /// it is.
+  DenseMap<Value, std::pair<RankedTensorType, Subject>> gradientClaims;
   /// The first declaration that each plain argument went straight into.
   DenseMap<Value, std::pair<Type, std::string>> declarations;
 };
@@ -214,10 +218,12 @@ FailureOr<Value> BoundaryInserter::convert(Value value, LeafAttr leaf,
     return value;
 
   PlacementsAttr gradient;
+  RankedTensorType gradientType;
   if (leaf.getGradient() && isFloat) {
     FailureOr<RankedTensorType> placed = fit(leaf.getGradient(), type, subject);
     if (failed(placed))
       return failure();
+    gradientType = *placed;
     gradient = getLayoutAttr(*placed).getPlacements();
   }
   Value piece = ToLocalOp::create(
@@ -226,6 +232,8 @@ FailureOr<Value> BoundaryInserter::convert(Value value, LeafAttr leaf,
                                      piece, StringAttr());
   reentries.insert(reentry);
   track(reentry);
+  if (gradient)
+    gradientClaims.try_emplace(value, gradientType, subject);
   return value;
 }
 
@@ -266,6 +274,8 @@ static bool acceptsLayout(OpOperand &use) {
   Operation *user = use.getOwner();
   if (auto structured = dyn_cast<DestinationStyleOpInterface>(user))
     return structured.isDpsInput(&use);
+  if (auto gradient = dyn_cast<GradientOp>(user))
+    return &use == &gradient.getLeafMutable();
   if (isa<func::ReturnOp>(user))
     return cast<func::FuncOp>(user->getParentOp()).isPublic();
   return isa<CallOp, YieldOp, FromLocalOp, RedistributeOp, tensor::CastOp,
@@ -314,11 +324,30 @@ LogicalResult BoundaryInserter::processCall(CallOp call) {
   return success();
 }
 
+void BoundaryInserter::processGradient(GradientOp op) {
+  builder.setInsertionPoint(op);
+  Value gradient = op.getGradient();
+  if (auto claim = gradientClaims.find(op.getLeaf());
+      claim != gradientClaims.end()) {
+    auto [declared, subject] = claim->second;
+    gradient = FromLocalOp::create(
+        builder, subject.loc, declared.clone(op.getType().getElementType()),
+        gradient,
+        builder.getStringAttr("the gradient of " + subject.description));
+  }
+  replace(op, gradient);
+  op.erase();
+}
+
 LogicalResult BoundaryInserter::processBlock(Block &block) {
   for (Operation &op : llvm::make_early_inc_range(block)) {
     if (auto call = dyn_cast<CallOp>(op)) {
       if (failed(processCall(call)))
         return failure();
+      continue;
+    }
+    if (auto gradient = dyn_cast<GradientOp>(op)) {
+      processGradient(gradient);
       continue;
     }
     for (Region &region : op.getRegions())
@@ -359,11 +388,14 @@ void BoundaryInserter::settleResults() {
     if (!isGlobal(value.getType()) ||
         function.getResultAttr(index, attr_names::gradientOf))
       continue;
-    EagerKind kind = kinds.lookup(value);
+    bool isState = function.getResultAttr(index, attr_names::state) &&
+                   !function.getResultAttr(index, attr_names::writes) &&
+                   !function.getResultAttr(index, attr_names::layout);
+    EagerKind kind = isState ? EagerKind::DTensor : kinds.lookup(value);
     if (kind == EagerKind::DTensor)
       function.setResultAttr(index, attr_names::distributed,
                              builder.getUnitAttr());
-    if (function.getResultAttr(index, attr_names::writes))
+    if (isState || function.getResultAttr(index, attr_names::writes))
       continue;
     if (function.getResultAttr(index, attr_names::layout)) {
       builder.setInsertionPoint(result.getOwner());
@@ -419,7 +451,8 @@ struct InsertBoundariesPass
       // What the caller gets is settled once, as the calls' kinds are then
       // lost.
       bool isDone = !plan && function->hasAttr(attr_names::mesh) &&
-                    function.getOps<CallOp>().empty();
+                    function.getOps<CallOp>().empty() &&
+                    function.getOps<GradientOp>().empty();
       if (function.isExternal() || function->hasAttr(attr_names::perRank) ||
           isDone)
         continue;

@@ -159,18 +159,33 @@ static ShardingRule::Dims mapLoops(AffineMap map, ShardingRule &rule) {
   return dims;
 }
 
+/// Whether `loop` takes exactly the indices of a dimension of `tensor`.
+static bool runsOver(linalg::IndexOp loop, Value tensor, int64_t dim,
+                     Shapes &shapes) {
+  Value operand;
+  unsigned operandDim = 0;
+  if (failed(loop->getParentOfType<LinalgOp>().mapIterationSpaceDimToOperandDim(
+          loop.getDim(), operand, operandDim)))
+    return false;
+  return cast<ShapedType>(operand.getType()).getDimSize(operandDim) ==
+             cast<ShapedType>(tensor.getType()).getDimSize(dim) &&
+         shapes.areEqual(shapes.getSize(operand, operandDim),
+                         shapes.getSize(tensor, dim));
+}
+
 /// A dimension that is read at a loop's own index shares that loop's factor.
 /// One that is read at a computed index gets a factor of its own if
 /// `givesElement`: then the rank that has the element gives it, and the others
 /// give zero.
 static ShardingRule::Dims mapGather(tensor::ExtractOp extract,
-                                    bool givesElement, ShardingRule &rule) {
+                                    bool givesElement, ShardingRule &rule,
+                                    Shapes &shapes) {
   ShardingRule::Dims dims;
-  for (auto [index, size] : llvm::zip_equal(
+  for (auto [dim, index, size] : llvm::enumerate(
            extract.getIndices(), extract.getTensor().getType().getShape())) {
     auto loop = index.getDefiningOp<linalg::IndexOp>();
     SmallVector<unsigned, 2> factors;
-    if (loop && rule.factors[loop.getDim()].size == size)
+    if (loop && runsOver(loop, extract.getTensor(), dim, shapes))
       factors.push_back(loop.getDim());
     if (factors.empty() || llvm::is_contained(dims, factors))
       factors = {rule.addFactor(size, givesElement)};
@@ -179,7 +194,8 @@ static ShardingRule::Dims mapGather(tensor::ExtractOp extract,
   return dims;
 }
 
-std::optional<ShardingRule> dtensor::deriveLinalgRule(Operation *operation) {
+std::optional<ShardingRule> dtensor::deriveLinalgRule(Operation *operation,
+                                                      Shapes &shapes) {
   auto op = dyn_cast<LinalgOp>(operation);
   if (!op || !op.hasPureTensorSemantics())
     return std::nullopt;
@@ -218,7 +234,8 @@ std::optional<ShardingRule> dtensor::deriveLinalgRule(Operation *operation) {
       return;
     bool givesElement =
         writesEachOnce && extract.getResult() == yielded && yielded.hasOneUse();
-    rule.operands.push_back({use, mapGather(extract, givesElement, rule)});
+    rule.operands.push_back(
+        {use, mapGather(extract, givesElement, rule, shapes)});
     if (givesElement)
       rule.results.front().combiner = Reduction::Sum;
   });

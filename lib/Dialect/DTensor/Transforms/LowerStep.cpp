@@ -50,7 +50,7 @@ struct Source {
 /// A coarse piece and the stack of the finer blocks that it is made of, as
 /// views of one tensor with a dimension for each of the group's axes.
 struct StackViews {
-  SmallVector<int64_t> pieceShape, stackShape;
+  SmallVector<OpFoldResult> pieceShape, stackShape;
   SmallVector<ReassociationIndices> pieceGroups, stackGroups;
   /// The dimension of `pieceShape` at each of `stackShape`.
   SmallVector<int64_t> permutation;
@@ -58,27 +58,38 @@ struct StackViews {
 
 class StepLowering {
 public:
-  StepLowering(ImplicitLocOpBuilder &b, RankedTensorType type, const Step &step,
+  StepLowering(ImplicitLocOpBuilder &b, RankedTensorType type,
+               ArrayRef<OpFoldResult> sizes, const Step &step,
                StringAttr reason)
       : b(b), mesh(getLayoutAttr(type).getMesh()),
-        tensor(getTensorOnMesh(type)),
+        tensor(getTensorOnMesh(type)), sizes(sizes),
         from(getLayout(type).canonical(tensor.shape, tensor.mesh)), to(step.to),
-        step(step), reason(reason), element(type.getElementType()),
-        block(getBlockShape(from, step, tensor)) {}
+        step(step), reason(reason), element(type.getElementType()) {}
 
   Value lower(Value piece);
 
 private:
   PieceBuilder self() { return {b, b.getLoc(), mesh}; }
   SmallVector<OpFoldResult> shapeOf(const Layout &layout) {
-    return self().shape(getPlacedType(
-        RankedTensorType::get(tensor.shape, element), mesh, layout));
+    return self().shape(
+        getPlacedType(RankedTensorType::get(tensor.shape, element), mesh,
+                      layout),
+        sizes);
   }
-  SmallVector<OpFoldResult> asIndices(ArrayRef<int64_t> sizes) {
-    return getAsIndexOpFoldResult(b.getContext(), sizes);
+  RankedTensorType typeOf(ArrayRef<OpFoldResult> shape) const {
+    return RankedTensorType::get(decomposeMixedValues(shape).first, element);
   }
-  SmallVector<int64_t> stackShape() const {
-    SmallVector<int64_t> shape = {groupSize(tensor.mesh, step.axes)};
+  bool isEvenIn(const DimSplit &split, size_t dim) const {
+    return isEven(split, tensor.shape[dim], tensor.mesh);
+  }
+  bool isEvenIn(const Layout &layout) const {
+    return llvm::all_of(llvm::seq(sizes.size()), [&](size_t dim) {
+      return isEvenIn(layout.dims[dim], dim);
+    });
+  }
+  SmallVector<OpFoldResult> stackShape() const {
+    SmallVector<OpFoldResult> shape = {
+        b.getIndexAttr(groupSize(tensor.mesh, step.axes))};
     shape.append(block);
     return shape;
   }
@@ -88,10 +99,13 @@ private:
         getValueOrCreateConstantIndexOp(b, b.getLoc(), end));
   }
 
+  Value generate(ArrayRef<OpFoldResult> shape,
+                 function_ref<Value(ValueRange)> compute);
   Value gather(Value source, ArrayRef<OpFoldResult> shape, TypedAttr padding,
                function_ref<Source(ValueRange)> locate);
   Value slice(Value source, ArrayRef<OpFoldResult> offsets);
   Value lowerLocal(Value piece);
+  Value recut(Value piece);
 
   std::optional<StackViews> findViews(const Layout &coarse, const Layout &fine);
   Value rearrange(Value value, const StackViews &views, bool toStack);
@@ -99,50 +113,47 @@ private:
   Value stack(Value piece);
   Value unstack(Value stack);
   Value crop(Value padded) {
-    return slice(padded, asIndices(SmallVector<int64_t>(block.size())));
+    if (isEvenIn(to))
+      return padded;
+    return slice(padded,
+                 SmallVector<OpFoldResult>(sizes.size(), b.getIndexAttr(0)));
   }
 
   template <typename OpT, typename... Attrs>
-  Value communicate(Value input, ArrayRef<int64_t> shape, Attrs... attrs) {
+  Value communicate(Value input, Type result, Attrs... attrs) {
     auto names =
         llvm::map_to_vector(step.axes, [&](unsigned axis) -> Attribute {
           return mesh.getNames()[axis];
         });
-    Value future = OpT::create(
-        b, collective::FutureType::get(RankedTensorType::get(shape, element)),
-        input, Value(), b.getArrayAttr(names), attrs..., reason);
+    Value future =
+        OpT::create(b, collective::FutureType::get(cast<ShapedType>(result)),
+                    input, Value(), b.getArrayAttr(names), attrs..., reason);
     return collective::WaitOp::create(b, future).getResult();
   }
 
   ImplicitLocOpBuilder &b;
   MeshAttr mesh;
   TensorOnMesh tensor;
+  ArrayRef<OpFoldResult> sizes;
   Layout from;
   const Layout &to;
   const Step &step;
   StringAttr reason;
   Type element;
-  SmallVector<int64_t> block;
+  SmallVector<OpFoldResult> block;
 };
 
 } // namespace
 
-Value StepLowering::gather(Value source, ArrayRef<OpFoldResult> shape,
-                           TypedAttr padding,
-                           function_ref<Source(ValueRange)> locate) {
+/// A tensor whose elements are computed from their indices.
+Value StepLowering::generate(ArrayRef<OpFoldResult> shape,
+                             function_ref<Value(ValueRange)> compute) {
   Value empty = tensor::EmptyOp::create(b, shape, element);
   auto buildBody = [&](OpBuilder &, Location, ValueRange) {
     SmallVector<Value> at;
     for (size_t loop : llvm::seq(shape.size()))
       at.push_back(linalg::IndexOp::create(b, loop));
-    Source found = locate(at);
-    Value all;
-    for (Value condition : found.conditions)
-      all = all ? arith::AndIOp::create(b, all, condition) : condition;
-    auto read = [&]() -> Value {
-      return tensor::ExtractOp::create(b, source, found.indices);
-    };
-    linalg::YieldOp::create(b, buildGuarded(b, all, read, padding));
+    linalg::YieldOp::create(b, compute(at));
   };
   return linalg::GenericOp::create(
              b, empty.getType(), ValueRange(), empty,
@@ -151,6 +162,21 @@ Value StepLowering::gather(Value source, ArrayRef<OpFoldResult> shape,
                                               utils::IteratorType::parallel),
              buildBody)
       .getResult(0);
+}
+
+Value StepLowering::gather(Value source, ArrayRef<OpFoldResult> shape,
+                           TypedAttr padding,
+                           function_ref<Source(ValueRange)> locate) {
+  return generate(shape, [&](ValueRange at) {
+    Source found = locate(at);
+    Value all;
+    for (Value condition : found.conditions)
+      all = all ? arith::AndIOp::create(b, all, condition) : condition;
+    auto read = [&]() -> Value {
+      return tensor::ExtractOp::create(b, source, found.indices);
+    };
+    return buildGuarded(b, all, read, padding);
+  });
 }
 
 /// The piece under `to` that starts at `offsets` of `source`.
@@ -171,7 +197,7 @@ Value StepLowering::lowerLocal(Value piece) {
     if (from.isReplicatedOn(axis) && !isIdempotent(*kind))
       keptOnce.push_back(axis);
   }
-  auto dims = llvm::zip_equal(from.dims, to.dims, tensor.shape);
+  auto dims = llvm::zip_equal(from.dims, to.dims, sizes);
   auto translate = [&](PieceBuilder &me, ValueRange at) {
     Source source = {at};
     for (auto [index, dim] : llvm::zip_equal(source.indices, dims)) {
@@ -190,13 +216,15 @@ Value StepLowering::lowerLocal(Value piece) {
     auto [before, after, size] = dim;
     return before == after || after.outer == 1;
   });
+  if (keptOnce.empty() && from.dims == to.dims)
+    return piece;
   if (keptOnce.empty() && isContiguous && keepsShards(from, to, tensor)) {
     PieceBuilder me = self();
     Value zero = arith::ConstantIndexOp::create(b, 0);
     return slice(
         piece,
         getAsOpFoldResult(
-            translate(me, SmallVector<Value>(block.size(), zero)).indices));
+            translate(me, SmallVector<Value>(sizes.size(), zero)).indices));
   }
   return gather(piece, shapeOf(to), identity, [&](ValueRange at) {
     PieceBuilder me = self();
@@ -211,34 +239,36 @@ Value StepLowering::lowerLocal(Value piece) {
 /// Nothing unless all pieces at both ends are even.
 std::optional<StackViews> StepLowering::findViews(const Layout &coarse,
                                                   const Layout &fine) {
+  if (!isEvenIn(coarse) || !isEvenIn(fine))
+    return std::nullopt;
   StackViews views;
   views.permutation.resize(step.axes.size());
   views.stackGroups.emplace_back(
       llvm::to_vector(llvm::seq<int64_t>(step.axes.size())));
-  for (auto [wide, narrow, size, extent] :
-       llvm::zip_equal(coarse.dims, fine.dims, tensor.shape, block)) {
-    if (!isEven(wide, size, tensor.mesh) || !isEven(narrow, size, tensor.mesh))
-      return std::nullopt;
+  for (auto [wide, narrow, extent] :
+       llvm::zip_equal(coarse.dims, fine.dims, block)) {
     ReassociationIndices &pieceGroup = views.pieceGroups.emplace_back();
     ReassociationIndices &stackGroup = views.stackGroups.emplace_back();
-    auto addDim = [&](int64_t length) {
+    auto addDim = [&](OpFoldResult length) {
       pieceGroup.push_back(static_cast<int64_t>(views.pieceShape.size()));
       views.pieceShape.push_back(length);
       return pieceGroup.back();
     };
-    auto addBlockDim = [&](int64_t length) {
+    auto addBlockDim = [&](OpFoldResult length) {
       stackGroup.push_back(static_cast<int64_t>(views.permutation.size()));
       views.permutation.push_back(addDim(length));
     };
     bool isSplit = narrow.axes.size() > wide.axes.size();
     int64_t outer = isSplit ? narrow.outer : 1;
     if (outer != 1)
-      addBlockDim(outer);
+      addBlockDim(b.getIndexAttr(outer));
     if (isSplit)
       for (unsigned axis : llvm::drop_begin(narrow.axes, wide.axes.size()))
         views.permutation[llvm::find(step.axes, axis) - step.axes.begin()] =
-            addDim(tensor.mesh[axis]);
-    addBlockDim(extent / outer);
+            addDim(b.getIndexAttr(tensor.mesh[axis]));
+    addBlockDim(outer == 1
+                    ? extent
+                    : b.getIndexAttr(*getConstantIntValue(extent) / outer));
   }
   views.stackShape = applyPermutation(views.pieceShape, views.permutation);
   return views;
@@ -246,12 +276,12 @@ std::optional<StackViews> StepLowering::findViews(const Layout &coarse,
 
 Value StepLowering::rearrange(Value value, const StackViews &views,
                               bool toStack) {
-  ArrayRef<int64_t> before = toStack ? views.pieceShape : views.stackShape;
-  ArrayRef<int64_t> after = toStack ? views.stackShape : views.pieceShape;
-  if (cast<ShapedType>(value.getType()).getShape() != before)
+  ArrayRef<OpFoldResult> before = toStack ? views.pieceShape : views.stackShape;
+  ArrayRef<OpFoldResult> after = toStack ? views.stackShape : views.pieceShape;
+  if (cast<ShapedType>(value.getType()).getRank() != std::ssize(before))
     value = tensor::ExpandShapeOp::create(
-        b, RankedTensorType::get(before, element), value,
-        toStack ? views.pieceGroups : views.stackGroups);
+        b, typeOf(before), value,
+        toStack ? views.pieceGroups : views.stackGroups, before);
   if (!isIdentityPermutation(views.permutation))
     value = linalg::TransposeOp::create(
                 b, value, tensor::EmptyOp::create(b, after, element),
@@ -267,20 +297,20 @@ Value StepLowering::rearrange(Value value, const StackViews &views,
 
 /// One padded block, or a stack with one for each member of the group.
 Value StepLowering::pad(Value piece, bool stacked) {
-  if (!stacked && cast<ShapedType>(piece.getType()).hasStaticShape())
+  if (!stacked && isEvenIn(from))
     return piece;
   return gather(
-      piece, asIndices(stacked ? stackShape() : block), b.getZeroAttr(element),
+      piece, stacked ? stackShape() : block, b.getZeroAttr(element),
       [&](ValueRange at) {
         PieceBuilder me = self();
         PieceBuilder receiver =
             stacked ? me.forMember(step.axes, at.front()) : me;
         Source source = {at.take_back(block.size())};
-        for (auto [index, before, after, size] : llvm::zip_equal(
-                 source.indices, from.dims, to.dims, tensor.shape)) {
+        for (auto [dim, index, before, after, size] :
+             llvm::enumerate(source.indices, from.dims, to.dims, sizes)) {
           bool isSplit = stacked && after.axes.size() > before.axes.size();
           const DimSplit &narrow = isSplit ? after : before;
-          if (!isEven(narrow, size, tensor.mesh))
+          if (!isEvenIn(narrow, dim))
             source.conditions.push_back(
                 isBelow(index, (isSplit ? receiver : me).extent(narrow, size)));
           if (isSplit)
@@ -304,7 +334,7 @@ Value StepLowering::unstack(Value stack) {
     PieceBuilder me = self(), sender = self();
     Source source = {at};
     for (auto [index, before, after, size] :
-         llvm::zip_equal(source.indices, from.dims, to.dims, tensor.shape)) {
+         llvm::zip_equal(source.indices, from.dims, to.dims, sizes)) {
       if (before.axes.size() <= after.axes.size())
         continue;
       Value global = me.toGlobal(after, size, index);
@@ -313,6 +343,56 @@ Value StepLowering::unstack(Value stack) {
     }
     source.indices.insert(source.indices.begin(), sender.member(step.axes));
     return source;
+  });
+}
+
+/// The block for each other member starts at the first row that both this rank
+/// had and that member wants. What stays on this rank is not sent.
+Value StepLowering::recut(Value piece) {
+  unsigned dim = getRecutDim(from, step);
+  const DimSplit &before = from.dims[dim], &after = to.dims[dim];
+  OpFoldResult size = sizes[dim];
+  block[dim] = b.getIndexAttr(getBlockShape(from, step, tensor)[dim]);
+  auto firstShared = [&](PieceBuilder &giver, PieceBuilder &taker) -> Value {
+    Value zero = arith::ConstantIndexOp::create(b, 0);
+    Value held = giver.toGlobal(before, size, zero);
+    return arith::MaxSIOp::create(b, held, taker.toGlobal(after, size, zero));
+  };
+
+  Value sent =
+      gather(piece, stackShape(), b.getZeroAttr(element), [&](ValueRange at) {
+        PieceBuilder me = self(), taker = me.forMember(step.axes, at.front());
+        Source source = {at.drop_front()};
+        Value global = arith::AddIOp::create(b, firstShared(me, taker),
+                                             source.indices[dim]);
+        source.indices[dim] = me.toLocal(before, size, global);
+        for (auto [other, index, split] :
+             llvm::enumerate(source.indices, from.dims))
+          if (other == dim || !isEvenIn(split, other))
+            source.conditions.push_back(
+                isBelow(index, me.extent(split, sizes[other])));
+        return source;
+      });
+  Value received =
+      communicate<collective::AllToAllOp>(sent, typeOf(stackShape()));
+
+  return generate(shapeOf(to), [&](ValueRange at) -> Value {
+    PieceBuilder me = self(), giver = self();
+    Value global = me.toGlobal(after, size, at[dim]);
+    giver.moveToOwner(before, size, global);
+    SmallVector<Value> kept(at), given(at);
+    kept[dim] = me.toLocal(before, size, global);
+    given[dim] = arith::SubIOp::create(b, global, firstShared(giver, me));
+    given.insert(given.begin(), giver.member(step.axes));
+    auto read = [&](Value source, ValueRange indices) {
+      scf::YieldOp::create(
+          b, tensor::ExtractOp::create(b, source, indices).getResult());
+    };
+    return scf::IfOp::create(
+               b, me.holds(before, size, global),
+               [&](OpBuilder &, Location) { read(piece, kept); },
+               [&](OpBuilder &, Location) { read(received, given); })
+        .getResult(0);
   });
 }
 
@@ -325,29 +405,38 @@ Value StepLowering::lower(Value piece) {
         b.getContext(),
         from.partials[step.axes.front()].value_or(Reduction::Sum));
   };
+  // Each dimension of a block is that of the largest of the finer pieces.
+  for (auto [before, after, size] : llvm::zip_equal(from.dims, to.dims, sizes))
+    block.push_back(self().largestExtent(
+        after.axes.size() > before.axes.size() && step.kind != StepKind::Permute
+            ? after
+            : before,
+        size));
   switch (step.kind) {
   case StepKind::Local:
     return lowerLocal(piece);
   case StepKind::AllReduce:
-    return communicate<AllReduceOp>(
-        piece, cast<ShapedType>(piece.getType()).getShape(), reduction());
+    return communicate<AllReduceOp>(piece, piece.getType(), reduction());
   case StepKind::AllGather:
-    return unstack(
-        communicate<AllGatherOp>(pad(piece, /*stacked=*/false), stackShape()));
+    return unstack(communicate<AllGatherOp>(pad(piece, /*stacked=*/false),
+                                            typeOf(stackShape())));
   case StepKind::ReduceScatter:
-    return crop(communicate<ReduceScatterOp>(stack(piece), block, reduction()));
+    return crop(
+        communicate<ReduceScatterOp>(stack(piece), typeOf(block), reduction()));
   case StepKind::AllToAll:
-    return unstack(communicate<AllToAllOp>(stack(piece), stackShape()));
+    return unstack(communicate<AllToAllOp>(stack(piece), typeOf(stackShape())));
+  case StepKind::Recut:
+    return recut(piece);
   case StepKind::Permute:
     return crop(communicate<PermuteOp>(
-        pad(piece, /*stacked=*/false), block,
+        pad(piece, /*stacked=*/false), typeOf(block),
         b.getDenseI64ArrayAttr(getPermuteSources(from, step, tensor.mesh))));
   }
   llvm_unreachable("unknown step");
 }
 
 Value dtensor::lowerStep(ImplicitLocOpBuilder &builder, Value piece,
-                         RankedTensorType from, const Step &step,
-                         StringAttr reason) {
-  return StepLowering(builder, from, step, reason).lower(piece);
+                         RankedTensorType from, ArrayRef<OpFoldResult> shape,
+                         const Step &step, StringAttr reason) {
+  return StepLowering(builder, from, shape, step, reason).lower(piece);
 }

@@ -10,9 +10,11 @@
 namespace mlir::dtensor {
 
 /// Builds the collective of `step` and the packing around it. `piece` is this
-/// rank's part of a tensor of type `from`; the result is its part afterwards.
+/// rank's part of a tensor of type `from` and of `shape`; the result is its
+/// part afterwards.
 Value lowerStep(ImplicitLocOpBuilder &builder, Value piece,
-                RankedTensorType from, const Step &step, StringAttr reason);
+                RankedTensorType from, ArrayRef<OpFoldResult> shape,
+                const Step &step, StringAttr reason);
 
 /// `then()` where `condition` holds and `otherwise` elsewhere. `then` is not
 /// run elsewhere, so it may read at an index that is out of range there.

@@ -29,8 +29,9 @@ bool isLocalMove(Type from, Type to) {
   return step && step->kind == StepKind::Local;
 }
 
-FailureOr<MovePlanner> MovePlanner::create(Operation *function) {
-  MovePlanner planner;
+FailureOr<MovePlanner> MovePlanner::create(Operation *function,
+                                           Shapes &shapes) {
+  MovePlanner planner(shapes);
   CostModelAttr costs;
   for (Operation *op = function; op && !costs; op = op->getParentOp())
     costs = op->getAttrOfType<CostModelAttr>(attr_names::costModel);
@@ -52,26 +53,32 @@ FailureOr<MovePlanner> MovePlanner::create(Operation *function) {
   return planner;
 }
 
-const MovePlan *MovePlanner::plan(Type from, Type to) {
-  auto [entry, isNew] = plans.try_emplace({from, to});
-  if (isNew)
-    if (std::optional<MovePlan> plan =
-            planMove(getLayout(from), getLayout(to),
-                     getTensorOnMesh(cast<RankedTensorType>(from)), model))
-      entry->second = std::make_unique<MovePlan>(std::move(*plan));
+const MovePlan *MovePlanner::plan(Value value, Type from, Type to) {
+  auto placed = cast<RankedTensorType>(from);
+  RankedTensorType typical = placed.hasStaticShape()
+                                 ? placed
+                                 : placed.clone(shapes->getTypicalShape(value));
+  auto [entry, isNew] = plans.try_emplace({from, to, typical});
+  if (!isNew)
+    return entry->second.get();
+  TensorOnMesh tensor = getTensorOnMesh(placed);
+  tensor.typicalShape = typical.getShape();
+  if (std::optional<MovePlan> plan =
+          planMove(getLayout(from), getLayout(to), tensor, model))
+    entry->second = std::make_unique<MovePlan>(std::move(*plan));
   return entry->second.get();
 }
 
-double MovePlanner::seconds(Type from, Type to) {
+double MovePlanner::seconds(Value tensor, Type from, Type to) {
   constexpr double localCopy = 1e-12, impossible = 1e30;
   if (from == to)
     return 0;
-  const MovePlan *found = plan(from, to);
+  const MovePlan *found = plan(tensor, from, to);
   return found ? found->seconds + localCopy : impossible;
 }
 
-double MovePlanner::secondsToReduce(Type placed) {
-  return seconds(placed, getReducedType(placed));
+double MovePlanner::secondsToReduce(Value tensor, Type placed) {
+  return seconds(tensor, placed, getReducedType(placed));
 }
 
 RedistributeOp getOnlyMove(Value value) {
@@ -84,15 +91,16 @@ RankedTensorType getReducedType(Type placed) {
                        getLayout(placed).reduced());
 }
 
-Value rematerialize(OpBuilder &builder, Value value, RankedTensorType type) {
+Value rematerialize(OpBuilder &builder, Value value, RankedTensorType type,
+                    Shapes &shapes) {
   auto makeEmpty = [&] {
-    return tensor::EmptyOp::create(builder, value.getLoc(), type, ValueRange());
+    return shapes.buildEmpty(builder, value.getLoc(), value, type);
   };
   if (value.getDefiningOp<tensor::EmptyOp>())
     return makeEmpty();
   auto fill = value.getDefiningOp<linalg::FillOp>();
   std::optional<ShardingRule> rule =
-      fill ? getShardingRule(fill) : std::nullopt;
+      fill ? getShardingRule(fill, shapes) : std::nullopt;
   if (!rule)
     return {};
   bool isAllowed = false;
@@ -102,7 +110,7 @@ Value rematerialize(OpBuilder &builder, Value value, RankedTensorType type) {
   if (!isAllowed)
     return {};
   return linalg::FillOp::create(builder, value.getLoc(), fill.value(),
-                                makeEmpty().getResult())
+                                makeEmpty())
       .result();
 }
 

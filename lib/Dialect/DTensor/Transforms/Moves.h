@@ -3,7 +3,7 @@
 #ifndef DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_MOVES_H
 #define DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_MOVES_H
 
-#include "dtensor/Dialect/DTensor/IR/DTensor.h"
+#include "dtensor/Dialect/DTensor/Transforms/Shapes.h"
 #include "dtensor/Sharding/Planner.h"
 #include "mlir/IR/Builders.h"
 
@@ -21,18 +21,23 @@ bool isLocalMove(Type from, Type to);
 class MovePlanner {
 public:
   /// Fails if the `dtensor.cost_model` in force does not suit the mesh.
-  static FailureOr<MovePlanner> create(Operation *function);
+  static FailureOr<MovePlanner> create(Operation *function, Shapes &shapes);
 
-  /// Null if the memory limit rules out every way.
-  const MovePlan *plan(Type from, Type to);
+  /// `from` and `to` are placed types of `tensor`, which gives each `?` its
+  /// typical value. Null if the memory limit rules out every way.
+  const MovePlan *plan(Value tensor, Type from, Type to);
   /// Zero only if the types are equal.
-  double seconds(Type from, Type to);
+  double seconds(Value tensor, Type from, Type to);
   /// The cost of completing the reductions that are pending in `placed`.
-  double secondsToReduce(Type placed);
+  double secondsToReduce(Value tensor, Type placed);
 
 private:
+  explicit MovePlanner(Shapes &shapes) : shapes(&shapes) {}
+
+  Shapes *shapes;
   CostModel model;
-  DenseMap<std::pair<Type, Type>, std::unique_ptr<MovePlan>> plans;
+  /// By the two ends and the typical shape.
+  DenseMap<std::tuple<Type, Type, Type>, std::unique_ptr<MovePlan>> plans;
 };
 
 /// The user of `value`, if it has just one and that is a move.
@@ -43,7 +48,8 @@ RankedTensorType getReducedType(Type placed);
 
 /// Makes `value` anew as `type`, if it is an empty tensor or a fill that is the
 /// same in that layout; otherwise null.
-Value rematerialize(OpBuilder &builder, Value value, RankedTensorType type);
+Value rematerialize(OpBuilder &builder, Value value, RankedTensorType type,
+                    Shapes &shapes);
 
 } // namespace mlir::dtensor
 

@@ -1,6 +1,7 @@
 //===- Normalize.cpp - Spelling tensor ops so that they have rules --------===//
 
 #include "Graph.h"
+#include "SizeChecks.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
@@ -43,77 +44,34 @@ static LogicalResult decomposeSoftmax(linalg::SoftmaxOp op,
   return success();
 }
 
-static LogicalResult foldStaticDim(tensor::DimOp op,
-                                   PatternRewriter &rewriter) {
-  auto type = dyn_cast<RankedTensorType>(op.getSource().getType());
-  std::optional<int64_t> dim = op.getConstantIndex();
-  if (!type || !dim || *dim < 0 || *dim >= type.getRank() ||
-      type.isDynamicDim(*dim))
-    return failure();
-  rewriter.replaceOpWithNewOp<arith::ConstantIndexOp>(op,
-                                                      type.getDimSize(*dim));
-  return success();
+static void resolveQuery(tensor::DimOp op, Shapes &shapes) {
+  AffineExpr size = shapes.lift(op.getResult());
+  if (!Shapes::isExplained(size))
+    return;
+  op.replaceAllUsesWith(
+      SizeBuilder(OpBuilder(op), op.getLoc(), shapes).build(size));
+  shapes.erase(op);
 }
 
 /// A tensor that only lends its shape to a result should not count as used.
-static void detachDestinations(linalg::LinalgOp op) {
+static void detachDestinations(linalg::LinalgOp op, Shapes &shapes) {
   OpBuilder builder(op);
   for (OpOperand &init : op.getDpsInitsMutable()) {
     auto type = dyn_cast<RankedTensorType>(init.get().getType());
-    if (type && type.hasStaticShape() &&
+    if (type &&
+        llvm::all_of(shapes.getShape(init.get()), Shapes::isExplained) &&
         !op.payloadUsesValueFromOperand(&init) &&
         op.getMatchingIndexingMap(&init).isPermutation() &&
         !init.get().getDefiningOp<tensor::EmptyOp>())
-      init.set(
-          tensor::EmptyOp::create(builder, op.getLoc(), type, ValueRange()));
+      init.set(shapes.buildEmpty(builder, op.getLoc(), init.get(), type));
   }
-}
-
-/// Makes a computed offset that is out of range an error when the program runs,
-/// and not a stray access.
-static LogicalResult guardOffsets(OffsetSizeAndStrideOpInterface op,
-                                  ShapedType whole) {
-  if (op.getOffsets().empty() && op.getStrides().empty())
-    return success();
-  if (!op.getStrides().empty() || !op.getSizes().empty() ||
-      !whole.hasStaticShape())
-    return emitError(op.getLoc())
-           << "only the offsets of a slice may be computed";
-  ImplicitLocOpBuilder b(op.getLoc(), op);
-  for (auto [dim, length, stride] :
-       llvm::enumerate(op.getStaticSizes(), op.getStaticStrides())) {
-    if (!op.isDynamicOffset(dim))
-      continue;
-    int64_t last =
-        whole.getDimSize(dim) - (length == 0 ? 0 : (length - 1) * stride + 1);
-    if (stride < 1 || last < 0)
-      return emitError(op.getLoc())
-             << "this slice fits " << whole << " at no offset";
-    OpOperand &offset = op->getOpOperand(op.getIndexOfDynamicOffset(dim));
-    Value clamped = arith::MinUIOp::create(
-        b, offset.get(), arith::ConstantIndexOp::create(b, last));
-    Value empty =
-        tensor::EmptyOp::create(b, ArrayRef<int64_t>(), b.getI1Type());
-    linalg::GenericOp::create(
-        b, empty.getType(), ValueRange(), empty, b.getEmptyAffineMap(),
-        ArrayRef<utils::IteratorType>(),
-        [&](OpBuilder &, Location, ValueRange) {
-          Value fits = arith::CmpIOp::create(b, arith::CmpIPredicate::eq,
-                                             offset.get(), clamped);
-          cf::AssertOp::create(b, fits,
-                               "the offset of a slice is out of range");
-          linalg::YieldOp::create(b, fits);
-        });
-    offset.set(clamped);
-  }
-  return success();
 }
 
 namespace {
 struct NormalizePass : dtensor::impl::NormalizePassBase<NormalizePass> {
   LogicalResult initialize(MLIRContext *context) override {
     RewritePatternSet set(context);
-    set.add(fillSplat).add(decomposeSoftmax).add(foldStaticDim);
+    set.add(fillSplat).add(decomposeSoftmax);
     set.add<linalg::DecomposePadOpPattern>(context);
     linalg::populateElementwiseToLinalgConversionPatterns(set);
     patterns = std::move(set);
@@ -122,20 +80,15 @@ struct NormalizePass : dtensor::impl::NormalizePassBase<NormalizePass> {
 
   // The greedy driver would fold, and upstream's folds do not mind layouts.
   void runOnOperation() override {
-    if (!isGlobalGraph(getOperation()))
+    func::FuncOp function = getOperation();
+    if (!isGlobalGraph(function))
       return;
-    walkAndApplyPatterns(getOperation(), patterns);
-    getOperation().walk(detachDestinations);
-    for (Operation &op : getOperation().front()) {
-      ShapedType whole;
-      if (auto extract = dyn_cast<tensor::ExtractSliceOp>(op))
-        whole = extract.getSourceType();
-      else if (auto insert = dyn_cast<tensor::InsertSliceOp>(op))
-        whole = insert.getDestType();
-      if (whole &&
-          failed(guardOffsets(cast<OffsetSizeAndStrideOpInterface>(op), whole)))
-        return signalPassFailure();
-    }
+    walkAndApplyPatterns(function, patterns);
+    Shapes shapes(function);
+    function.walk([&](tensor::DimOp op) { resolveQuery(op, shapes); });
+    function.walk([&](linalg::LinalgOp op) { detachDestinations(op, shapes); });
+    if (failed(insertSizeChecks(function, shapes)))
+      signalPassFailure();
   }
 
   FrozenRewritePatternSet patterns;

@@ -28,7 +28,7 @@ static Type getLocalType(Type type) {
 }
 
 /// The placed tensor that an argument or result is, or is a piece of.
-static Type findGlobalType(Value value) {
+static Type findGlobalType(Value value, Shapes &shapes) {
   if (!isPiece(value.getType()))
     return value.getType();
   if (auto toLocal = value.getDefiningOp<ToLocalOp>())
@@ -37,16 +37,14 @@ static Type findGlobalType(Value value) {
     if (auto fromLocal = dyn_cast<FromLocalOp>(user))
       return fromLocal.getType();
   auto piece = cast<RankedTensorType>(value.getType());
-  if (!piece.hasStaticShape())
-    return {};
   LayoutAttr layout = getLayoutAttr(piece);
-  SmallVector<int64_t> shape(piece.getShape());
-  for (auto [placement, parts] : llvm::zip_equal(
-           layout.getPlacements().getValue(), layout.getMesh().getShape())) {
-    if (placement.isShard() && placement.dim >= piece.getRank())
+  SmallVector<int64_t> shape;
+  for (auto [dim, size] : llvm::enumerate(shapes.getShape(value))) {
+    if (!Shapes::isExplained(size))
       return {};
-    if (placement.isShard())
-      shape[placement.dim] *= parts;
+    auto constant = dyn_cast<AffineConstantExpr>(size);
+    shape.push_back(constant && !piece.isDynamicDim(dim) ? constant.getValue()
+                                                         : unknownSize);
   }
   return RankedTensorType::getChecked([&] { return emitError(value.getLoc()); },
                                       ArrayRef(shape), piece.getElementType(),
@@ -57,8 +55,8 @@ namespace {
 /// Builds the per-rank body in a second block, then drops the global one.
 class Partitioner {
 public:
-  explicit Partitioner(func::FuncOp function)
-      : function(function), mesh(getEnclosingMesh(function)),
+  Partitioner(func::FuncOp function, Shapes &shapes)
+      : function(function), shapes(shapes), mesh(getEnclosingMesh(function)),
         b(function.getLoc(), function) {}
 
   LogicalResult run();
@@ -69,6 +67,16 @@ private:
     return value.getType() == type ? value
                                    : tensor::CastOp::create(b, type, value);
   }
+  SmallVector<OpFoldResult> globalShape(Value placed) {
+    return sizeBuilder->build(llvm::cast<ShapedType>(placed.getType()),
+                              shapes.getShape(placed));
+  }
+  SmallVector<OpFoldResult> localShape(Value placed) {
+    return self().shape(llvm::cast<RankedTensorType>(placed.getType()),
+                        globalShape(placed));
+  }
+  std::pair<DimSplit, OpFoldResult> getLoopSplit(linalg::LinalgOp op,
+                                                 unsigned loop);
   LogicalResult recordGlobalTypes();
   LogicalResult partition(Operation *op);
   LogicalResult partitionMove(RedistributeOp op);
@@ -78,12 +86,15 @@ private:
   void localizeGather(tensor::ExtractOp extract);
   template <typename OpT>
   std::pair<SmallVector<OpFoldResult>, SmallVector<OpFoldResult>>
-  localizeSlice(OpT op, RankedTensorType whole);
+  localizeSlice(OpT op, Value whole);
 
   func::FuncOp function;
+  Shapes &shapes;
   MeshAttr mesh;
   ImplicitLocOpBuilder b;
   IRMapping pieces;
+  /// Builds at the start of the per-rank body.
+  std::optional<SizeBuilder> sizeBuilder;
 };
 } // namespace
 
@@ -95,16 +106,25 @@ LogicalResult Partitioner::recordGlobalTypes() {
     for (auto [index, value] : llvm::enumerate(values)) {
       if (!isa<TensorType>(value.getType()))
         continue;
-      Type global = findGlobalType(value);
+      Type global = findGlobalType(value, shapes);
       if (!global)
         return emitError(value.getLoc())
                << "cannot tell which tensor " << value.getType()
                << " is a piece of; pass it to a from_local";
-      if (areArguments)
-        function.setArgAttr(index, attr_names::global, TypeAttr::get(global));
-      else
-        function.setResultAttr(index, attr_names::global,
-                               TypeAttr::get(global));
+      auto record = [&](StringRef name, Attribute attr) {
+        if (areArguments)
+          function.setArgAttr(index, name, attr);
+        else
+          function.setResultAttr(index, name, attr);
+      };
+      record(attr_names::global, TypeAttr::get(global));
+      if (llvm::cast<ShapedType>(global).hasStaticShape())
+        continue;
+      SmallVector<AffineExpr> shape = shapes.getShape(value);
+      if (!llvm::all_of(shape, Shapes::isExplained))
+        return emitError(value.getLoc())
+               << "this piece needs the 'dtensor.shape' of its whole";
+      record(attr_names::shape, shapes.getShapeAttr(shape));
     }
   }
   return success();
@@ -118,8 +138,8 @@ LogicalResult Partitioner::partitionMove(RedistributeOp op) {
            << "the move from " << describeLayout(from) << " to "
            << describeLayout(op.getType())
            << " takes several steps; run --dtensor-plan-moves first";
-  Value moved = lowerStep(b, pieces.lookup(op.getInput()), from, *step,
-                          op.getReasonAttr());
+  Value moved = lowerStep(b, pieces.lookup(op.getInput()), from,
+                          globalShape(op), *step, op.getReasonAttr());
   pieces.map(op.getResult(), cast(moved, getLocalType(op.getType())));
   return success();
 }
@@ -145,14 +165,13 @@ Operation *Partitioner::cloneOnPieces(Operation *op) {
 }
 
 /// The split of the `loop`th loop, which is that of any dimension it runs over.
-static std::pair<DimSplit, int64_t> getLoopSplit(linalg::LinalgOp op,
-                                                 unsigned loop) {
+std::pair<DimSplit, OpFoldResult> Partitioner::getLoopSplit(linalg::LinalgOp op,
+                                                            unsigned loop) {
   Value operand;
   unsigned dim = 0;
   if (failed(op.mapIterationSpaceDimToOperandDim(loop, operand, dim)))
     return {};
-  auto type = cast<RankedTensorType>(operand.getType());
-  return {getLayout(type).dims[dim], type.getDimSize(dim)};
+  return {getLayout(operand.getType()).dims[dim], globalShape(operand)[dim]};
 }
 
 /// Makes the clone of `op` see the indices that `op` saw.
@@ -182,13 +201,14 @@ void Partitioner::localizeGather(tensor::ExtractOp extract) {
   PieceBuilder me = self();
   Layout layout = getLayout(type);
   SmallVector<Value> indices(clone.getIndices());
+  SmallVector<OpFoldResult> shape = globalShape(extract.getTensor());
   Value isHeld;
-  for (auto [index, original, split, size] : llvm::zip_equal(
-           indices, extract.getIndices(), layout.dims, type.getShape())) {
+  for (auto [index, original, split, size] :
+       llvm::zip_equal(indices, extract.getIndices(), layout.dims, shape)) {
     if (split.isWhole())
       continue;
     auto loop = original.getDefiningOp<linalg::IndexOp>();
-    if (loop && getLoopSplit(owner, loop.getDim()) == std::pair(split, size)) {
+    if (loop && getLoopSplit(owner, loop.getDim()).first == split) {
       index = linalg::IndexOp::create(b, loop.getDim());
       continue;
     }
@@ -208,23 +228,28 @@ void Partitioner::localizeGather(tensor::ExtractOp extract) {
 /// a dimension be split only if the slice takes whole slabs of it.
 template <typename OpT>
 std::pair<SmallVector<OpFoldResult>, SmallVector<OpFoldResult>>
-Partitioner::localizeSlice(OpT op, RankedTensorType whole) {
+Partitioner::localizeSlice(OpT op, Value whole) {
   SmallVector<OpFoldResult> offsets = op.getMixedOffsets();
   SmallVector<OpFoldResult> sizes = op.getMixedSizes();
   PieceBuilder me = self();
-  Layout layout = getLayout(whole);
+  auto type = llvm::cast<RankedTensorType>(whole.getType());
+  Layout layout = getLayout(type);
   for (auto [dim, split] : llvm::enumerate(layout.dims)) {
+    if (type.isDynamicDim(dim) && !split.isWhole()) {
+      sizes[dim] = localShape(whole)[dim];
+      continue;
+    }
     for (OpFoldResult *bound : {&offsets[dim], &sizes[dim]}) {
       if (auto value = dyn_cast<Value>(*bound)) {
         *bound = pieces.lookup(value);
       } else if (!split.isWhole()) {
-        int64_t slab = whole.getDimSize(dim) / split.outer;
+        int64_t slab = type.getDimSize(dim) / split.outer;
         int64_t length =
             llvm::cast<IntegerAttr>(llvm::cast<Attribute>(*bound)).getInt();
         *bound =
             length == 0
                 ? b.getIndexAttr(0)
-                : me.extent({split.axes, length / slab, split.unit}, length);
+                : me.extent({split.axes, length / slab, split.unit}, *bound);
       }
     }
   }
@@ -234,6 +259,15 @@ Partitioner::localizeSlice(OpT op, RankedTensorType whole) {
 LogicalResult Partitioner::partition(Operation *op) {
   if (auto move = dyn_cast<RedistributeOp>(op))
     return partitionMove(move);
+  // One spelling for each size lets later passes see which are equal.
+  if (op->getNumOperands() > 0 && op->getNumResults() == 1 &&
+      op->getResultTypes().front().isIndex()) {
+    if (AffineExpr size = shapes.lift(op->getResult(0));
+        Shapes::isExplained(size)) {
+      pieces.map(op->getResult(0), sizeBuilder->build(size));
+      return success();
+    }
+  }
   auto strides = [&](auto slice) {
     SmallVector<OpFoldResult> mapped = slice.getMixedStrides();
     for (OpFoldResult &stride : mapped)
@@ -250,23 +284,22 @@ LogicalResult Partitioner::partition(Operation *op) {
           [&](auto same) { replaceBy(pieces.lookup(same.getInput())); })
       .Case([&](LocalMapOp map) { inlineLocalMap(map); })
       .Case([&](tensor::EmptyOp empty) {
-        replaceBy(tensor::EmptyOp::create(b, self().shape(empty.getType()),
+        replaceBy(tensor::EmptyOp::create(b, localShape(empty),
                                           empty.getType().getElementType()));
       })
       .Case([&](tensor::ExpandShapeOp expand) {
         replaceBy(tensor::ExpandShapeOp::create(
             b, localType(), pieces.lookup(expand.getSrc()),
-            expand.getReassociationIndices(),
-            self().shape(expand.getResultType())));
+            expand.getReassociationIndices(), localShape(expand)));
       })
       .Case([&](tensor::ExtractSliceOp slice) {
-        auto [offsets, sizes] = localizeSlice(slice, slice.getSourceType());
+        auto [offsets, sizes] = localizeSlice(slice, slice.getSource());
         replaceBy(tensor::ExtractSliceOp::create(
             b, localType(), pieces.lookup(slice.getSource()), offsets, sizes,
             strides(slice)));
       })
       .Case([&](tensor::InsertSliceOp slice) {
-        auto [offsets, sizes] = localizeSlice(slice, slice.getDestType());
+        auto [offsets, sizes] = localizeSlice(slice, slice.getDest());
         replaceBy(tensor::InsertSliceOp::create(
             b, pieces.lookup(slice.getSource()), pieces.lookup(slice.getDest()),
             offsets, sizes, strides(slice)));
@@ -281,9 +314,10 @@ LogicalResult Partitioner::partition(Operation *op) {
   return success();
 }
 
-/// Moves what depends only on the coordinates to the front, out of all bodies.
-static void gatherPrologue(Block &body) {
-  DenseSet<Operation *> prologue;
+/// Moves what depends only on the coordinates and the sizes to the front, out
+/// of all bodies.
+static void gatherPrologue(Block &body, ValueRange sizes) {
+  DenseSet<Value> prologue(llvm::from_range, sizes);
   SmallVector<Operation *> order;
   body.walk([&](Operation *op) {
     bool isIndexMath =
@@ -291,9 +325,9 @@ static void gatherPrologue(Block &body) {
         (isa_and_present<arith::ArithDialect>(op->getDialect()) && isPure(op) &&
          (isa<arith::CmpIOp>(op) || op->getResultTypes().front().isIndex()));
     if (isIndexMath && llvm::all_of(op->getOperands(), [&](Value operand) {
-          return prologue.contains(operand.getDefiningOp());
+          return prologue.contains(operand);
         })) {
-      prologue.insert(op);
+      prologue.insert_range(op->getResults());
       order.push_back(op);
     }
   });
@@ -313,13 +347,16 @@ LogicalResult Partitioner::run() {
   for (BlockArgument argument : global.getArguments())
     pieces.map(argument, local->addArgument(getLocalType(argument.getType()),
                                             argument.getLoc()));
+  ValueRange sizes = local->getArguments().take_back(getNumSizes(function));
+  sizeBuilder.emplace(OpBuilder(arith::ConstantIndexOp::create(b, 0)),
+                      function.getLoc(), shapes, sizes);
   for (Operation &op : global) {
     b.setLoc(op.getLoc());
     if (failed(partition(&op)))
       return failure();
   }
   global.erase();
-  gatherPrologue(*local);
+  gatherPrologue(*local, sizes);
   updateSignature(function);
   function->setAttr(attr_names::perRank, b.getUnitAttr());
   function->removeAttr(attr_names::strict);
@@ -330,8 +367,11 @@ namespace {
 struct PartitionPass : dtensor::impl::PartitionPassBase<PartitionPass> {
   void runOnOperation() override {
     func::FuncOp function = getOperation();
-    if (isGlobalGraph(function) && (failed(verifyLayouts(function)) ||
-                                    failed(Partitioner(function).run())))
+    if (!isGlobalGraph(function))
+      return;
+    Shapes shapes(function);
+    if (failed(verifyLayouts(function, shapes)) ||
+        failed(Partitioner(function, shapes).run()))
       signalPassFailure();
   }
 };

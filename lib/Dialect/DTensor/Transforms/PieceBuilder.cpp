@@ -12,6 +12,22 @@ using namespace mlir::dtensor;
 PieceBuilder::PieceBuilder(OpBuilder &builder, Location loc, MeshAttr mesh)
     : builder(builder), loc(loc), mesh(mesh), coordinates(mesh.getNumAxes()) {}
 
+/// `unknownSize` for a value, even a constant one, as its type says `?`.
+static int64_t getStaticSize(OpFoldResult size) {
+  auto known = dyn_cast<Attribute>(size);
+  return known ? cast<IntegerAttr>(known).getInt() : unknownSize;
+}
+
+Value PieceBuilder::divide(OpFoldResult size, int64_t divisor) {
+  if (auto value = dyn_cast<Value>(size))
+    return make<DivUIOp>(value, constant(divisor));
+  return constant(getStaticSize(size) / divisor);
+}
+
+Value PieceBuilder::slabLength(const DimSplit &split, OpFoldResult size) {
+  return make<MaxSIOp>(divide(size, split.outer), constant(1));
+}
+
 Value PieceBuilder::constant(int64_t value) {
   return ConstantIndexOp::create(builder, loc, value);
 }
@@ -49,14 +65,13 @@ Value PieceBuilder::chunk(Value blocks, unsigned axis) {
 }
 
 std::pair<Value, Value> PieceBuilder::span(const DimSplit &split,
-                                           int64_t size) {
-  if (isEven(split, size, mesh.getShape())) {
-    Value length =
-        constant(maxExtent(split, size, mesh.getShape()) / split.outer);
+                                           OpFoldResult size) {
+  if (isEven(split, getStaticSize(size), mesh.getShape())) {
+    Value length = divide(largestExtent(split, size), split.outer);
     return {make<MulIOp>(member(split.axes), length), length};
   }
   Value begin = constant(0);
-  Value blocks = constant(size / (split.outer * split.unit));
+  Value blocks = divide(size, split.outer * split.unit);
   for (unsigned axis : split.axes) {
     Value length = chunk(blocks, axis);
     Value skipped = make<MulIOp>(coordinate(axis), length);
@@ -68,21 +83,36 @@ std::pair<Value, Value> PieceBuilder::span(const DimSplit &split,
   return {make<MulIOp>(begin, unit), make<MulIOp>(blocks, unit)};
 }
 
-OpFoldResult PieceBuilder::extent(const DimSplit &split, int64_t size) {
-  if (isEven(split, size, mesh.getShape()))
-    return builder.getIndexAttr(maxExtent(split, size, mesh.getShape()));
+OpFoldResult PieceBuilder::extent(const DimSplit &split, OpFoldResult size) {
+  if (isEven(split, getStaticSize(size), mesh.getShape()))
+    return largestExtent(split, size);
   return make<MulIOp>(span(split, size).second, constant(split.outer));
 }
 
-SmallVector<OpFoldResult> PieceBuilder::shape(RankedTensorType placed) {
+OpFoldResult PieceBuilder::largestExtent(const DimSplit &split,
+                                         OpFoldResult size) {
+  if (split.isWhole())
+    return size;
+  if (isa<Attribute>(size))
+    return builder.getIndexAttr(
+        maxExtent(split, getStaticSize(size), mesh.getShape()));
+  Value blocks = divide(size, split.outer * split.unit);
+  for (unsigned axis : split.axes)
+    blocks = chunk(blocks, axis);
+  return make<MulIOp>(blocks, constant(split.outer * split.unit));
+}
+
+SmallVector<OpFoldResult> PieceBuilder::shape(RankedTensorType placed,
+                                              ArrayRef<OpFoldResult> global) {
   Layout layout = getLayout(placed);
   SmallVector<OpFoldResult> extents;
-  for (auto [split, size] : llvm::zip_equal(layout.dims, placed.getShape()))
+  for (auto [split, size] : llvm::zip_equal(layout.dims, global))
     extents.push_back(extent(split, size));
   return extents;
 }
 
-Value PieceBuilder::toGlobal(const DimSplit &split, int64_t size, Value local) {
+Value PieceBuilder::toGlobal(const DimSplit &split, OpFoldResult size,
+                             Value local) {
   if (split.isWhole())
     return local;
   auto [begin, length] = span(split, size);
@@ -90,29 +120,31 @@ Value PieceBuilder::toGlobal(const DimSplit &split, int64_t size, Value local) {
     return make<AddIOp>(begin, local);
   length = make<MaxSIOp>(length, constant(1));
   Value slab =
-      make<MulIOp>(make<DivUIOp>(local, length), constant(size / split.outer));
+      make<MulIOp>(make<DivUIOp>(local, length), slabLength(split, size));
   return make<AddIOp>(make<AddIOp>(slab, begin), make<RemUIOp>(local, length));
 }
 
-Value PieceBuilder::withinSlab(const DimSplit &split, int64_t size,
+Value PieceBuilder::withinSlab(const DimSplit &split, OpFoldResult size,
                                Value global) {
-  if (split.outer == 1 || size == 0)
+  if (split.outer == 1)
     return global;
-  return make<RemUIOp>(global, constant(size / split.outer));
+  return make<RemUIOp>(global, slabLength(split, size));
 }
 
-Value PieceBuilder::toLocal(const DimSplit &split, int64_t size, Value global) {
+Value PieceBuilder::toLocal(const DimSplit &split, OpFoldResult size,
+                            Value global) {
   if (split.isWhole())
     return global;
   auto [begin, length] = span(split, size);
   Value local = make<SubIOp>(withinSlab(split, size, global), begin);
-  if (split.outer == 1 || size == 0)
+  if (split.outer == 1)
     return local;
-  Value slab = make<DivUIOp>(global, constant(size / split.outer));
+  Value slab = make<DivUIOp>(global, slabLength(split, size));
   return make<AddIOp>(make<MulIOp>(slab, length), local);
 }
 
-Value PieceBuilder::holds(const DimSplit &split, int64_t size, Value global) {
+Value PieceBuilder::holds(const DimSplit &split, OpFoldResult size,
+                          Value global) {
   auto [begin, length] = span(split, size);
   // Unsigned, so that an index before the piece wraps around and fails too.
   auto isBelow = [&](Value index, Value end) {
@@ -122,14 +154,14 @@ Value PieceBuilder::holds(const DimSplit &split, int64_t size, Value global) {
       isBelow(make<SubIOp>(withinSlab(split, size, global), begin), length);
   if (split.outer == 1)
     return inSlab;
-  return make<AndIOp>(inSlab, isBelow(global, constant(size)));
+  return make<AndIOp>(inSlab, isBelow(global, divide(size, 1)));
 }
 
-void PieceBuilder::moveToOwner(const DimSplit &split, int64_t size,
+void PieceBuilder::moveToOwner(const DimSplit &split, OpFoldResult size,
                                Value global) {
   Value block =
       make<DivUIOp>(withinSlab(split, size, global), constant(split.unit));
-  Value blocks = constant(size / (split.outer * split.unit));
+  Value blocks = divide(size, split.outer * split.unit);
   for (unsigned axis : split.axes) {
     Value length = make<MaxSIOp>(chunk(blocks, axis), constant(1));
     coordinates[axis] = make<DivUIOp>(block, length);

@@ -21,7 +21,7 @@ static LogicalResult expandMove(RedistributeOp op, MovePlanner &planner,
            << "cannot move " << getPlainType(from) << " from "
            << describeLayout(from) << " to " << describeLayout(to) << ": ";
   };
-  const MovePlan *plan = planner.plan(from, to);
+  const MovePlan *plan = planner.plan(op, from, to);
   if (!plan)
     return fail() << "every way needs a buffer above the cost model's "
                      "memory_limit";
@@ -49,9 +49,10 @@ struct PlanMovesPass : dtensor::impl::PlanMovesPassBase<PlanMovesPass> {
     func::FuncOp function = getOperation();
     if (!isGlobalGraph(function))
       return;
-    if (failed(verifyPlaced(function)))
+    Shapes shapes(function);
+    if (failed(verifyPlaced(function, shapes)))
       return signalPassFailure();
-    FailureOr<MovePlanner> planner = MovePlanner::create(function);
+    FailureOr<MovePlanner> planner = MovePlanner::create(function, shapes);
     if (failed(planner))
       return signalPassFailure();
     DenseSet<const MovePlan *> checked;

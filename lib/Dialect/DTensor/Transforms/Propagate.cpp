@@ -8,6 +8,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Expansions.h"
+#include "Grains.h"
 #include "Graph.h"
 #include "Moves.h"
 #include "Rules.h"
@@ -38,9 +39,9 @@ struct Price {
 class Propagator {
 public:
   Propagator(func::FuncOp function, JointSignature signature, MeshAttr mesh,
-             MovePlanner &planner)
-      : function(function), signature(signature), mesh(mesh), planner(planner),
-        builder(function) {}
+             Shapes &shapes, MovePlanner &planner)
+      : function(function), signature(signature), mesh(mesh), shapes(shapes),
+        planner(planner), builder(function) {}
 
   LogicalResult run();
 
@@ -53,12 +54,14 @@ private:
              const Twine &reason);
   void replaceByMove(Operation *op, const Twine &reason);
 
-  Price priceOf(const ShardingRule &rule, const OpSharding &sharding,
-                ArrayRef<Type> hints);
+  Price priceOf(Operation *op, const ShardingRule &rule,
+                const OpSharding &sharding, ArrayRef<Type> hints);
+  Type chooseCuts(tensor::ExpandShapeOp op, const OpSharding &cheapest);
   void applyRule(Operation *op, const ShardingRule &rule);
   LogicalResult checkClaim(FromLocalOp op);
   RankedTensorType chooseResultType(unsigned index, Value value);
   void collectCallersSplits();
+  LogicalResult verifyBlocks();
   void placeArguments();
   void placeResults(MutableArrayRef<OpOperand> results);
   Operation *findStartOfBackward();
@@ -69,6 +72,7 @@ private:
   func::FuncOp function;
   JointSignature signature;
   MeshAttr mesh;
+  Shapes &shapes;
   MovePlanner &planner;
   OpBuilder builder;
   /// The other layouts that a value has been moved to, and the way back.
@@ -79,6 +83,8 @@ private:
   /// Values whose layout the graph itself asks for.
   DenseSet<Value> requested;
   SmallVector<DimSplit> callersSplits;
+  /// Found when a reshape first needs them.
+  std::optional<Grains> grains;
 };
 
 } // namespace
@@ -92,8 +98,8 @@ Value Propagator::findNearestCopy(Value value, Type type) {
     // A copy that is only a part of this one will be cut from it instead.
     if (!isLocalMove(copy.getType(), type) && isLocalMove(type, copy.getType()))
       continue;
-    if (planner.seconds(copy.getType(), type) <
-        planner.seconds(nearest.getType(), type))
+    if (planner.seconds(value, copy.getType(), type) <
+        planner.seconds(value, nearest.getType(), type))
       nearest = copy;
   }
   return nearest;
@@ -104,7 +110,7 @@ Value Propagator::move(Value value, RankedTensorType type, Location loc,
   Value source = findNearestCopy(value, type);
   if (source.getType() == type)
     return source;
-  if (Value remade = rematerialize(builder, source, type))
+  if (Value remade = rematerialize(builder, source, type, shapes))
     return remade;
   Value moved = RedistributeOp::create(
       builder, loc, type, source,
@@ -123,13 +129,25 @@ void Propagator::replaceByMove(Operation *op, const Twine &reason) {
     requested.insert(value);
   }
   op->getResult(0).replaceAllUsesWith(value);
-  op->erase();
+  shapes.erase(op);
 }
 
-Price Propagator::priceOf(const ShardingRule &rule, const OpSharding &sharding,
-                          ArrayRef<Type> hints) {
+/// The typical time of `op` on one rank.
+static double estimateSeconds(Operation *op, const ShardingRule &rule,
+                              Shapes &shapes) {
   constexpr double secondsPerIteration = 1e-11;
-  Price price = {false, sharding.work * secondsPerIteration};
+  double seconds = secondsPerIteration;
+  for (AffineExpr size : getFactorSizes(op, rule, shapes))
+    if (size)
+      seconds *=
+          static_cast<double>(shapes.evaluate(size, Sizes::Sample::Typical));
+  return seconds;
+}
+
+/// The price of the moves around `op`.
+Price Propagator::priceOf(Operation *op, const ShardingRule &rule,
+                          const OpSharding &sharding, ArrayRef<Type> hints) {
+  Price price;
   bool splitsIntoTerms = false;
   for (auto [operand, type] :
        llvm::zip_equal(rule.operands, sharding.operands)) {
@@ -146,14 +164,15 @@ Price Propagator::priceOf(const ShardingRule &rule, const OpSharding &sharding,
     unsigned sharers = 1;
     while (sharers < mostSharers && value.hasNUsesOrMore(sharers + 1))
       ++sharers;
-    price.seconds += planner.seconds(from, type) / sharers;
+    price.seconds += planner.seconds(value, from, type) / sharers;
   }
   // A reduction that costs the same later waits, as it may meet another.
   double discount = splitsIntoTerms ? 1 : 0.999;
-  for (auto [type, hint] : llvm::zip_equal(sharding.results, hints))
+  for (auto [result, type, hint] :
+       llvm::zip_equal(op->getResults(), sharding.results, hints))
     price.seconds += discount * (hint && getLayout(type).isPartial()
-                                     ? planner.seconds(type, hint)
-                                     : planner.secondsToReduce(type));
+                                     ? planner.seconds(result, type, hint)
+                                     : planner.secondsToReduce(result, type));
   return price;
 }
 
@@ -164,6 +183,31 @@ static std::string explainMove(Operation *op, Value operand, Type to) {
   if (next && next.getReason() && getReducedType(operand.getType()) == to)
     return next.getReason()->str();
   return "an op cannot take " + describeLayout(operand.getType());
+}
+
+/// The result type of a reshape that must shift its operand's cuts. They go
+/// where later ops can keep them too, unless that leaves ranks with nothing.
+Type Propagator::chooseCuts(tensor::ExpandShapeOp op,
+                            const OpSharding &cheapest) {
+  if (!grains)
+    grains.emplace(function.front(), shapes);
+  Layout held = getLayout(op.getSrcType()),
+         taken = getLayout(cheapest.operands.front());
+  Layout layout = getLayout(cheapest.results.front());
+  for (auto [before, after, group] :
+       llvm::zip_equal(held.dims, taken.dims, op.getReassociationIndices())) {
+    for (int64_t dim : group) {
+      DimSplit &split = layout.dims[dim];
+      int64_t size = op.getResultType().getDimSize(dim);
+      if (before == after || split.isWhole() || split.outer != 1 ||
+          size == unknownSize)
+        continue;
+      split.unit = grains->get(op, dim);
+      if (size / split.unit < groupSize(mesh.getShape(), split.axes))
+        split = {};
+    }
+  }
+  return getPlacedType(op.getResultType(), mesh, layout);
 }
 
 void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
@@ -177,12 +221,15 @@ void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
                                           : asked.back());
   }
 
+  double seconds = estimateSeconds(op, rule, shapes);
   OpSharding best;
   std::optional<std::pair<bool, Price>> lowest;
   forEachSharding(op, rule, asked, [&](const OpSharding &sharding) {
     bool differs = !llvm::equal(asked, sharding.results,
                                 [](Type a, Type b) { return !a || a == b; });
-    std::pair<bool, Price> price = {differs, priceOf(rule, sharding, hints)};
+    std::pair<bool, Price> price = {differs,
+                                    priceOf(op, rule, sharding, hints)};
+    price.second.seconds += seconds / static_cast<double>(sharding.parts);
     if (!lowest || price < *lowest) {
       lowest = price;
       best = sharding;
@@ -190,12 +237,19 @@ void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
   });
 
   bool isRearranged = lowest && lowest->second.movesShards;
+  if (auto expand = dyn_cast<tensor::ExpandShapeOp>(op);
+      expand && isRearranged && !hints.front()) {
+    Type chosen = chooseCuts(expand, best);
+    forEachSharding(op, rule, chosen, [&](const OpSharding &sharding) {
+      if (sharding.results.front() == chosen)
+        best = sharding;
+    });
+  }
   for (auto [operand, type] : llvm::zip_equal(rule.operands, best.operands)) {
     Value value = operand.use->get();
     if (!operand.isRead) {
       if (value.getType() != type)
-        operand.use->set(
-            tensor::EmptyOp::create(builder, op->getLoc(), type, ValueRange()));
+        operand.use->set(shapes.buildEmpty(builder, op->getLoc(), value, type));
       continue;
     }
     isRearranged |= rearranged.contains(value);
@@ -275,11 +329,12 @@ RankedTensorType Propagator::chooseResultType(unsigned index, Value value) {
   if (Type declared = function.getResultTypes()[index]; isPlaced(declared))
     return canonical(declared);
 
-  if (requested.contains(value))
+  bool isState = function.getResultAttr(index, attr_names::state) != nullptr;
+  if (requested.contains(value) && !isState)
     return type;
 
   Layout layout = getLayout(type);
-  if (!function.getResultAttr(index, attr_names::distributed)) {
+  if (!isState && !function.getResultAttr(index, attr_names::distributed)) {
     if (!layout.isPartial() && !rearranged.contains(value))
       return type;
     emitWarning(value.getLoc())
@@ -295,7 +350,7 @@ RankedTensorType Propagator::chooseResultType(unsigned index, Value value) {
     return isPlaced(argument.getType()) &&
            getLayout(argument.getType()).partials == layout.partials;
   });
-  if (!isExpected || type.getRank() == 0)
+  if (!isExpected || isState || type.getRank() == 0)
     layout = layout.reduced();
   // A DTensor gets plain shards, or a split that the caller has used itself.
   for (DimSplit &split : layout.dims) {
@@ -323,7 +378,7 @@ void Propagator::placeResults(MutableArrayRef<OpOperand> results) {
 Operation *Propagator::findStartOfBackward() {
   Block &body = function.front();
   Operation *first = body.getTerminator();
-  for (Value tangent : body.getArguments().drop_front(signature.numPrimals)) {
+  for (Value tangent : signature.getTangents(function)) {
     for (Operation *user : tangent.getUsers()) {
       user = body.findAncestorOpInBlock(*user);
       first = user->isBeforeInBlock(first) ? user : first;
@@ -346,8 +401,7 @@ LogicalResult Propagator::finishForward(Operation *next) {
   builder.setInsertionPoint(next);
   placeResults(outputs);
 
-  for (BlockArgument tangent :
-       function.getArguments().drop_front(signature.numPrimals)) {
+  for (BlockArgument tangent : signature.getTangents(function)) {
     Value output = outputs[*getIndex(function.getArgAttr(
                                tangent.getArgNumber(), attr_names::tangentOf))]
                        .get();
@@ -380,6 +434,50 @@ void Propagator::collectCallersSplits() {
         callersSplits.push_back(split);
 }
 
+/// A layout that the graph asks for must fit a `?` at every value.
+LogicalResult Propagator::verifyBlocks() {
+  auto verify = [&](Value value, Attribute given) -> LogicalResult {
+    auto layout = cast_if_present<LayoutAttr>(
+        given || !isPlaced(value.getType()) ? given
+                                            : getLayoutAttr(value.getType()));
+    if (!layout || !isGlobal(value.getType()))
+      return success();
+    ArrayRef<Placement> placements = layout.getPlacements().getValue();
+    for (const Placement &shard : placements) {
+      int64_t block = shard.outer * shard.unit;
+      if (block == 1 || shapes.getSize(value, shard.dim).isMultipleOf(block))
+        continue;
+      return emitError(value.getLoc())
+             << getPlainType(value.getType()) << " cannot be "
+             << toString(placements) << ": dimension " << shard.dim
+             << " is not a multiple of " << block << " for all sizes";
+    }
+    return success();
+  };
+  for (auto [index, argument] : llvm::enumerate(function.getArguments()))
+    if (failed(
+            verify(argument, function.getArgAttr(index, attr_names::layout))))
+      return failure();
+  for (Operation &op : function.front()) {
+    auto local = dyn_cast<ToLocalOp>(op);
+    if (local && local.getGradient()) {
+      RankedTensorType type = local.getInput().getType();
+      Layout layout = resolvePlacements(local.getGradient()->getValue(), type);
+      if (failed(verify(local.getInput(), LayoutAttr::get(mesh, layout))))
+        return failure();
+    }
+    for (Value result : op.getResults())
+      if (failed(verify(result, nullptr)))
+        return failure();
+  }
+  for (auto [index, result] :
+       llvm::enumerate(function.front().getTerminator()->getOperands()))
+    if (failed(
+            verify(result, function.getResultAttr(index, attr_names::layout))))
+      return failure();
+  return success();
+}
+
 void Propagator::placeArguments() {
   for (BlockArgument argument : function.getArguments()) {
     auto type = dyn_cast<RankedTensorType>(argument.getType());
@@ -395,7 +493,7 @@ void Propagator::placeArguments() {
 
 LogicalResult Propagator::place(Operation *op, bool &expanded) {
   builder.setInsertionPoint(op);
-  if (isa<CallOp>(op))
+  if (isa<CallOp, GradientOp>(op))
     return emitError(op->getLoc()) << "a module call is left; run "
                                       "--dtensor-insert-boundaries first";
   if (isa<func::ReturnOp>(op)) {
@@ -415,9 +513,9 @@ LogicalResult Propagator::place(Operation *op, bool &expanded) {
     auto left = input.getDefiningOp<ToLocalOp>();
     if (left && left.getInput().getType() == type) {
       fromLocal.getResult().replaceAllUsesWith(left.getInput());
-      op->erase();
+      shapes.erase(op);
       if (left->use_empty())
-        left.erase();
+        shapes.erase(left);
     } else {
       fromLocal.getResult().setType(type);
       input.setType(getPieceType(type));
@@ -430,15 +528,16 @@ LogicalResult Propagator::place(Operation *op, bool &expanded) {
     if (llvm::any_of(op->getOperandTypes(), isPiece))
       return op->emitOpError("cannot use a piece; only from_local, local_map "
                              "and return can");
-    if (isa<tensor::CastOp>(op)) {
+    if (isa<tensor::CastOp>(op) && getPlainType(op->getOperand(0).getType()) ==
+                                       getPlainType(op->getResultTypes()[0])) {
       replaceByMove(op, "");
       return success();
     }
     auto topK = dyn_cast<compute::TopKOp>(op);
-    expanded = topK && succeeded(splitTopK(topK, mesh));
+    expanded = topK && succeeded(splitTopK(topK, mesh, shapes));
     if (expanded)
       return success();
-    if (std::optional<ShardingRule> rule = getShardingRule(op)) {
+    if (std::optional<ShardingRule> rule = getShardingRule(op, shapes)) {
       applyRule(op, *rule);
       return success();
     }
@@ -448,7 +547,7 @@ LogicalResult Propagator::place(Operation *op, bool &expanded) {
              (getLayout(input.getType()).isSharded() ||
               rearranged.contains(input));
     });
-    FailureOr<SmallVector<Value>> results = runReplicated(op, mesh);
+    FailureOr<SmallVector<Value>> results = runReplicated(op, mesh, shapes);
     if (succeeded(results) && gathers)
       rearranged.insert_range(*results);
     return success(succeeded(results));
@@ -457,6 +556,8 @@ LogicalResult Propagator::place(Operation *op, bool &expanded) {
 }
 
 LogicalResult Propagator::run() {
+  if (failed(verifyBlocks()))
+    return failure();
   placeArguments();
   collectCallersSplits();
   Block &body = function.front();
@@ -477,7 +578,7 @@ LogicalResult Propagator::run() {
   // Destinations and fills that were made anew in another layout.
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
     if (isa<tensor::EmptyOp, linalg::FillOp>(op) && isOpTriviallyDead(&op))
-      op.erase();
+      shapes.erase(&op);
   return success();
 }
 
@@ -488,12 +589,15 @@ struct PropagatePass : dtensor::impl::PropagatePassBase<PropagatePass> {
     if (!isGlobalGraph(function))
       return;
     FailureOr<MeshAttr> mesh = settleMesh(function);
-    if (failed(mesh) || failed(verifyStaticShapes(function)))
+    if (failed(mesh))
       return signalPassFailure();
-    FailureOr<MovePlanner> planner = MovePlanner::create(function);
+    Shapes shapes(function);
+    if (failed(verifyShapes(function, shapes)))
+      return signalPassFailure();
+    FailureOr<MovePlanner> planner = MovePlanner::create(function, shapes);
     FailureOr<JointSignature> signature = getJointSignature(function);
     if (failed(planner) || failed(signature) ||
-        failed(Propagator(function, *signature, *mesh, *planner).run()))
+        failed(Propagator(function, *signature, *mesh, shapes, *planner).run()))
       return signalPassFailure();
   }
 };

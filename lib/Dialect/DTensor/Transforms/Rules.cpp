@@ -6,12 +6,37 @@ using namespace mlir;
 using namespace mlir::dtensor;
 using llvm::SmallBitVector;
 
-std::optional<ShardingRule> dtensor::getShardingRule(Operation *op) {
+std::optional<ShardingRule> dtensor::getShardingRule(Operation *op,
+                                                     Shapes &shapes) {
   if (auto stated = dyn_cast<ShardingRuleOpInterface>(op))
     return stated.getShardingRule();
-  if (std::optional<ShardingRule> rule = deriveLinalgRule(op))
+  if (std::optional<ShardingRule> rule = deriveLinalgRule(op, shapes))
     return rule;
-  return deriveTensorRule(op);
+  return deriveTensorRule(op, shapes);
+}
+
+void dtensor::forEachTensor(
+    Operation *op, const ShardingRule &rule,
+    function_ref<void(Value, const ShardingRule::Dims &)> visit) {
+  for (const ShardingRule::Operand &operand : rule.operands)
+    visit(operand.use->get(), operand.dims);
+  for (auto [value, result] : llvm::zip_equal(op->getResults(), rule.results))
+    visit(value, result.dims);
+}
+
+SmallVector<AffineExpr> dtensor::getFactorSizes(Operation *op,
+                                                const ShardingRule &rule,
+                                                Shapes &shapes) {
+  auto sizes = llvm::map_to_vector(rule.factors, [&](auto factor) {
+    return ShapedType::isStatic(factor.size) ? shapes.constant(factor.size)
+                                             : AffineExpr();
+  });
+  forEachTensor(op, rule, [&](Value tensor, const ShardingRule::Dims &dims) {
+    for (auto [dim, factors] : llvm::enumerate(dims))
+      if (factors.size() == 1 && !sizes[factors.front()])
+        sizes[factors.front()] = shapes.getSize(tensor, dim);
+  });
+  return sizes;
 }
 
 TypedAttr dtensor::getIdentity(Reduction kind, Type elementType) {
@@ -63,12 +88,7 @@ private:
   std::optional<Layout> splitDims(const ShardingRule::Dims &dims) const;
   std::optional<Layout> layOutResult(const ShardingRule::Result &result) const;
   void emit();
-  int64_t sizeOf(ArrayRef<unsigned> factors) const {
-    int64_t size = 1;
-    for (unsigned factor : factors)
-      size *= rule.factors[factor].size;
-    return size;
-  }
+  int64_t sizeOf(ArrayRef<unsigned> factors) const;
 
   Operation *op;
   const ShardingRule &rule;
@@ -81,6 +101,17 @@ private:
 };
 } // namespace
 
+int64_t Enumerator::sizeOf(ArrayRef<unsigned> factors) const {
+  int64_t product = 1;
+  bool isKnown = true;
+  for (unsigned factor : factors) {
+    int64_t size = rule.factors[factor].size;
+    isKnown &= size != unknownSize;
+    product *= size == unknownSize ? 1 : size;
+  }
+  return isKnown || product == 0 ? product : unknownSize;
+}
+
 /// Offers each of a dimension's factors the nearest thing to its split. Where
 /// one gives the same pieces, that needs no move and so wins on cost.
 void Enumerator::suggestSplit(const DimSplit &split,
@@ -92,10 +123,15 @@ void Enumerator::suggestSplit(const DimSplit &split,
     int64_t before = sizeOf(factors.take_front(i));
     int64_t after = sizeOf(factors.drop_front(i + 1));
     DimSplit option = {split.axes};
-    if (split.outer % before == 0 && size % (split.outer / before) == 0)
+    bool takesOuter = before != unknownSize && split.outer % before == 0;
+    bool takesUnit = after != unknownSize && split.unit % after == 0;
+    // A `?` is a multiple only of what the whole dimension's blocks leave it.
+    auto isMultiple = [&](int64_t block) {
+      return size == unknownSize ? takesOuter && takesUnit : size % block == 0;
+    };
+    if (takesOuter && isMultiple(split.outer / before))
       option.outer = split.outer / before;
-    if (split.unit % after == 0 &&
-        size / option.outer % (split.unit / after) == 0)
+    if (takesUnit && isMultiple(option.outer * (split.unit / after)))
       option.unit = split.unit / after;
     // Splitting a factor of size 1 is only worth it to avoid a move.
     if (!canSplit ||
@@ -184,6 +220,8 @@ void Enumerator::choosePending(unsigned axis, unsigned usedAxes) {
 }
 
 /// Nothing if two factors of one dimension are split, which no layout can say.
+/// Nor can it have a `?` for its outer or its unit, but even pieces need no
+/// unit: of [4, ?] on two ranks, each has one half, whatever the `?` is.
 std::optional<Layout>
 Enumerator::splitDims(const ShardingRule::Dims &dims) const {
   Layout layout = Layout::replicated(dims.size(), mesh.getNumAxes());
@@ -194,8 +232,14 @@ Enumerator::splitDims(const ShardingRule::Dims &dims) const {
       if (!split.isWhole())
         return std::nullopt;
       split = splits[factor];
-      split.outer *= sizeOf(ArrayRef(factors).take_front(i));
-      split.unit *= sizeOf(ArrayRef(factors).drop_front(i + 1));
+      int64_t before = sizeOf(ArrayRef(factors).take_front(i));
+      int64_t after = sizeOf(ArrayRef(factors).drop_front(i + 1));
+      if (before == unknownSize ||
+          (after == unknownSize &&
+           !isEven(split, rule.factors[factor].size, mesh.getShape())))
+        return std::nullopt;
+      split.outer *= before;
+      split.unit = after == unknownSize ? 1 : split.unit * after;
       if (split.outer * split.unit == 0)
         return std::nullopt;
     }
@@ -252,10 +296,8 @@ void Enumerator::emit() {
     if (!sharding.operands.emplace_back(place(type, layout)))
       return;
   }
-  for (auto [factor, split] : llvm::zip_equal(rule.factors, splits))
-    sharding.work *=
-        static_cast<double>(factor.size) /
-        static_cast<double>(groupSize(mesh.getShape(), split.axes));
+  for (const DimSplit &split : splits)
+    sharding.parts *= groupSize(mesh.getShape(), split.axes);
   visit(sharding);
 }
 

@@ -3,18 +3,27 @@
 #ifndef DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_RULES_H
 #define DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_RULES_H
 
-#include "dtensor/Dialect/DTensor/IR/DTensor.h"
 #include "dtensor/Dialect/DTensor/IR/ShardingRule.h"
+#include "dtensor/Dialect/DTensor/Transforms/Shapes.h"
 
 namespace mlir::dtensor {
 
 /// The rule that `op` states or that can be derived for it.
-std::optional<ShardingRule> getShardingRule(Operation *op);
+std::optional<ShardingRule> getShardingRule(Operation *op, Shapes &shapes);
 
 /// From the indexing maps and the body, if `op` is a structured op.
-std::optional<ShardingRule> deriveLinalgRule(Operation *op);
+std::optional<ShardingRule> deriveLinalgRule(Operation *op, Shapes &shapes);
 /// From the factors of a view, if `op` is one.
-std::optional<ShardingRule> deriveTensorRule(Operation *op);
+std::optional<ShardingRule> deriveTensorRule(Operation *op, Shapes &shapes);
+
+/// The size of each factor of `op`'s rule. A `?` that is no whole dimension of
+/// any tensor gives null.
+SmallVector<AffineExpr> getFactorSizes(Operation *op, const ShardingRule &rule,
+                                       Shapes &shapes);
+
+/// Visits each tensor of `op`'s rule with the factors of its dimensions.
+void forEachTensor(Operation *op, const ShardingRule &rule,
+                   function_ref<void(Value, const ShardingRule::Dims &)> visit);
 
 /// The value that leaves a reduction unchanged. An average has none.
 TypedAttr getIdentity(Reduction kind, Type elementType);
@@ -22,8 +31,8 @@ TypedAttr getIdentity(Reduction kind, Type elementType);
 /// One way to run an op: a placed type for each operand and result of its rule.
 struct OpSharding {
   SmallVector<RankedTensorType> operands, results;
-  /// The product of the factors' extents on the busiest rank.
-  double work = 1;
+  /// How many ranks share the work.
+  int64_t parts = 1;
 };
 
 /// Visits the shardings that the operands' own layouts suggest, and those that

@@ -21,12 +21,12 @@ using namespace mlir;
 using namespace mlir::dtensor;
 
 /// Folds our own ops, and no others, and erases what is dead.
-static void foldMoves(Block &body) {
+static void foldMoves(Block &body, Shapes &shapes) {
   auto eraseDeadOps = [&] {
     for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
       // Ranks must agree on what is dead, and a local_map's body may differ.
       if (isa<LocalMapOp>(op) ? op.use_empty() : isOpTriviallyDead(&op))
-        op.erase();
+        shapes.erase(&op);
   };
   eraseDeadOps();
   for (Operation &op : llvm::make_early_inc_range(body)) {
@@ -39,15 +39,17 @@ static void foldMoves(Block &body) {
     if (folded.empty())
       continue;
     op.getResult(0).replaceAllUsesWith(cast<Value>(folded.front()));
-    op.erase();
+    shapes.erase(&op);
   }
   eraseDeadOps();
 }
 
 /// Runs `op` as `sharding`, with moves around it that keep the types that its
 /// operands and users have. Gives the moves after it.
-static SmallVector<RedistributeOp>
-reshard(Operation *op, const ShardingRule &rule, const OpSharding &sharding) {
+static SmallVector<RedistributeOp> reshard(Operation *op,
+                                           const ShardingRule &rule,
+                                           const OpSharding &sharding,
+                                           Shapes &shapes) {
   OpBuilder builder(op);
   Location loc = op->getLoc();
   for (auto [operand, type] :
@@ -55,9 +57,9 @@ reshard(Operation *op, const ShardingRule &rule, const OpSharding &sharding) {
     Value value = operand.use->get();
     if (value.getType() == type)
       continue;
-    Value remade = operand.isRead ? rematerialize(builder, value, type)
-                                  : tensor::EmptyOp::create(builder, loc, type,
-                                                            ValueRange());
+    Value remade = operand.isRead
+                       ? rematerialize(builder, value, type, shapes)
+                       : shapes.buildEmpty(builder, loc, value, type);
     operand.use->set(remade ? remade
                             : RedistributeOp::create(builder, loc, type, value,
                                                      StringAttr()));
@@ -105,20 +107,20 @@ struct Postponable {
 static double priceReduction(Value value, Type pending, MovePlanner &planner) {
   RedistributeOp move = getOnlyMove(value);
   if (!move)
-    return planner.seconds(pending, value.getType());
-  return planner.seconds(pending, move.getType()) -
-         planner.seconds(value.getType(), move.getType());
+    return planner.seconds(value, pending, value.getType());
+  return planner.seconds(value, pending, move.getType()) -
+         planner.seconds(value, value.getType(), move.getType());
 }
 
 /// The way to run `op` on terms that takes over the most reductions.
 static std::optional<Postponable>
 findPostponable(Operation *op, const DenseMap<Value, Postponable> &known,
-                MovePlanner &planner) {
+                MovePlanner &planner, Shapes &shapes) {
   std::optional<ShardingRule> rule;
   if (op->getNumResults() == 1 && llvm::any_of(op->getOperands(), [&](Value v) {
         return known.contains(v);
       }))
-    rule = getShardingRule(op);
+    rule = getShardingRule(op, shapes);
   if (!rule)
     return std::nullopt;
 
@@ -170,7 +172,8 @@ findPostponable(Operation *op, const DenseMap<Value, Postponable> &known,
 /// Reductions that flow through linear ops into one value form a tree. This
 /// finds the cheapest places to cut it, from the leaves up, and then rewrites
 /// from the roots down.
-static void postponeReductions(Block &body, MovePlanner &planner) {
+static void postponeReductions(Block &body, MovePlanner &planner,
+                               Shapes &shapes) {
   DenseMap<Value, Postponable> known;
   SmallVector<std::pair<Operation *, Postponable>> candidates;
   for (Operation &op : body) {
@@ -178,9 +181,9 @@ static void postponeReductions(Block &body, MovePlanner &planner) {
     if (auto move = dyn_cast<RedistributeOp>(op)) {
       RankedTensorType from = move.getInput().getType();
       if (from != move.getType() && getReducedType(from) == move.getType())
-        found = {from, planner.secondsToReduce(from), false, {}, move, 1};
+        found = {from, planner.secondsToReduce(move, from), false, {}, move, 1};
     } else {
-      found = findPostponable(&op, known, planner);
+      found = findPostponable(&op, known, planner, shapes);
       if (found)
         candidates.emplace_back(&op, *found);
     }
@@ -190,7 +193,7 @@ static void postponeReductions(Block &body, MovePlanner &planner) {
 
   DenseSet<Value> wantedAsTerms;
   for (auto &[op, option] : llvm::reverse(candidates)) {
-    std::optional<ShardingRule> rule = getShardingRule(op);
+    std::optional<ShardingRule> rule = getShardingRule(op, shapes);
     if (!rule ||
         (!option.isBestPlace && !wantedAsTerms.contains(op->getResult(0))))
       continue;
@@ -201,7 +204,8 @@ static void postponeReductions(Block &body, MovePlanner &planner) {
     std::string reason = option.first.getReason().value_or("a reduction").str();
     if (option.count > 1)
       reason += ", merged with " + std::to_string(option.count - 1) + " more";
-    for (RedistributeOp reduction : reshard(op, *rule, option.sharding)) {
+    for (RedistributeOp reduction :
+         reshard(op, *rule, option.sharding, shapes)) {
       reduction.setReason(reason);
       reduction->setLoc(option.first.getLoc());
     }
@@ -212,9 +216,59 @@ static void postponeReductions(Block &body, MovePlanner &planner) {
 // Hoisting slices and sharing moves
 //===----------------------------------------------------------------------===//
 
+/// A way for `op` to give `type` that takes no new collective. Each operand is
+/// sliced, or reduced as another user needs it anyway, or comes in such a way
+/// from at most `opsLeft` more ops.
+static std::optional<OpSharding> findFreeSharding(Operation *op,
+                                                  const ShardingRule &rule,
+                                                  Type type, Shapes &shapes,
+                                                  unsigned opsLeft) {
+  auto comesFree = [&](const ShardingRule::Operand &operand, Type wanted) {
+    Value value = operand.use->get();
+    if (!operand.isRead || isLocalMove(value.getType(), wanted))
+      return true;
+    if (!getLayout(value.getType()).isPartial())
+      return false;
+    if (!value.hasOneUse())
+      return llvm::any_of(value.getUsers(), [&](Operation *user) {
+        return isa<RedistributeOp>(user) &&
+               isLocalMove(user->getResultTypes().front(), wanted);
+      });
+    Operation *source = value.getDefiningOp();
+    if (!source || source->getNumResults() != 1 || opsLeft == 0)
+      return false;
+    std::optional<ShardingRule> sourceRule = getShardingRule(source, shapes);
+    return sourceRule &&
+           findFreeSharding(source, *sourceRule, wanted, shapes, opsLeft - 1);
+  };
+  std::optional<OpSharding> found;
+  forEachSharding(op, rule, type, [&](const OpSharding &sharding) {
+    if (!found && sharding.results.front() == type &&
+        llvm::equal(rule.operands, sharding.operands, comesFree))
+      found = sharding;
+  });
+  return found;
+}
+
+/// A reduction of `f(x)`, where `f` is linear and `x` is reduced for another
+/// user, becomes `f` of that.
+static void hoistReduction(Operation *op, Shapes &shapes) {
+  RedistributeOp move =
+      op->getNumResults() == 1 ? getOnlyMove(op->getResult(0)) : nullptr;
+  if (!move || !getLayout(move.getInput().getType()).isPartial() ||
+      isLocalMove(move.getInput().getType(), move.getType()))
+    return;
+  std::optional<ShardingRule> rule = getShardingRule(op, shapes);
+  if (!rule)
+    return;
+  if (std::optional<OpSharding> sharding =
+          findFreeSharding(op, *rule, move.getType(), shapes, /*opsLeft=*/3))
+    reshard(op, *rule, *sharding, shapes);
+}
+
 /// If all users slice an op's results, the op computes only those slices. This
 /// is how layouts travel backward.
-static void hoistSlices(Operation *op) {
+static void hoistSlices(Operation *op, Shapes &shapes) {
   SmallVector<Type> hints(op->getNumResults());
   for (OpOperand &use : op->getUses()) {
     auto move = dyn_cast<RedistributeOp>(use.getOwner());
@@ -225,7 +279,7 @@ static void hoistSlices(Operation *op) {
         getReducedType(move.getType());
   }
   std::optional<ShardingRule> rule =
-      op->use_empty() ? std::nullopt : getShardingRule(op);
+      op->use_empty() ? std::nullopt : getShardingRule(op, shapes);
   if (!rule)
     return;
 
@@ -244,13 +298,13 @@ static void hoistSlices(Operation *op) {
   };
   std::optional<OpSharding> best;
   forEachSharding(op, *rule, hints, [&](const OpSharding &sharding) {
-    if ((!best || sharding.work < best->work) && isFree(sharding))
+    if ((!best || sharding.parts > best->parts) && isFree(sharding))
       best = sharding;
   });
   if (!best || llvm::equal(best->results, op->getResultTypes()))
     return;
 
-  reshard(op, *rule, *best);
+  reshard(op, *rule, *best, shapes);
 }
 
 /// Where one move of `value` gives what another needs, or more, the other takes
@@ -286,27 +340,31 @@ struct SimplifyPass : dtensor::impl::SimplifyPassBase<SimplifyPass> {
     func::FuncOp function = getOperation();
     if (!isGlobalGraph(function))
       return;
-    if (failed(verifyLayouts(function)))
+    Shapes shapes(function);
+    if (failed(verifyPlaced(function, shapes)))
       return signalPassFailure();
-    FailureOr<MovePlanner> planner = MovePlanner::create(function);
+    FailureOr<MovePlanner> planner = MovePlanner::create(function, shapes);
     if (failed(planner))
       return signalPassFailure();
 
     Block &body = function.front();
-    foldMoves(body);
+    foldMoves(body, shapes);
     if (postpone) {
-      postponeReductions(body, *planner);
-      foldMoves(body);
+      postponeReductions(body, *planner, shapes);
+      foldMoves(body, shapes);
     }
-    if (hoist)
+    if (hoist) {
       for (Operation *op :
-           llvm::to_vector(llvm::make_pointer_range(llvm::reverse(body))))
-        hoistSlices(op);
-    foldMoves(body);
+           llvm::to_vector(llvm::make_pointer_range(llvm::reverse(body)))) {
+        hoistReduction(op, shapes);
+        hoistSlices(op, shapes);
+      }
+    }
+    foldMoves(body, shapes);
     llvm::for_each(body.getArguments(), shareMoves);
     for (Operation *op : llvm::to_vector(llvm::make_pointer_range(body)))
       llvm::for_each(op->getResults(), shareMoves);
-    foldMoves(body);
+    foldMoves(body, shapes);
   }
 };
 } // namespace

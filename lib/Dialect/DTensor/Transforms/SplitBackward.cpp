@@ -5,6 +5,7 @@
 #include "Rules.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/IRMapping.h"
@@ -25,17 +26,24 @@ static bool isRepeated(Operation *op) {
     Type from = move.getInput().getType();
     TensorOnMesh tensor = getTensorOnMesh(move.getType());
     auto elements = [&](Type type) {
-      return llvm::product_of(
-          getLayout(type).maxPieceShape(tensor.shape, tensor.mesh));
+      Layout layout = getLayout(type);
+      double count = 1;
+      for (auto [split, size] : llvm::zip_equal(layout.dims, tensor.shape))
+        count *=
+            size == unknownSize
+                ? 1 / static_cast<double>(groupSize(tensor.mesh, split.axes))
+                : static_cast<double>(maxExtent(split, size, tensor.mesh));
+      return count;
     };
-    return elements(move.getType()) > elements(from);
+    return elements(move.getType()) > elements(from) * (1 + 1e-9);
   }
   // A transpose or a broadcast.
   if (auto generic = dyn_cast<linalg::GenericOp>(op))
     return generic.getNumReductionLoops() == 0 &&
            llvm::hasSingleElement(*generic.getBody());
   return isa<ToLocalOp, tensor::EmptyOp, linalg::FillOp,
-             tensor::CollapseShapeOp, tensor::ExpandShapeOp>(op) ||
+             tensor::CollapseShapeOp, tensor::ExpandShapeOp, tensor::CastOp>(
+             op) ||
          !llvm::all_of(op->getResultTypes(), isPlaced);
 }
 
@@ -51,7 +59,8 @@ static bool isZeroFill(Value value) {
 
 /// Whether `op`, which no tangent that arrived feeds, gives no gradient. A
 /// backward is linear in its tangents, even through ops that do not show it.
-static bool givesAbsent(Operation *op, const DenseSet<Value> &absent) {
+static bool givesAbsent(Operation *op, const DenseSet<Value> &absent,
+                        Shapes &shapes) {
   // A piece cannot be filled with zeros, so it is absent only with its whole.
   if (isa<ToLocalOp>(op))
     return false;
@@ -61,7 +70,7 @@ static bool givesAbsent(Operation *op, const DenseSet<Value> &absent) {
   };
   if (llvm::none_of(getInputs(op), isAbsent))
     return false;
-  std::optional<ShardingRule> rule = getShardingRule(op);
+  std::optional<ShardingRule> rule = getShardingRule(op, shapes);
   if (!rule || !rule->isLinear)
     return true;
 
@@ -78,6 +87,7 @@ static bool givesAbsent(Operation *op, const DenseSet<Value> &absent) {
 /// Drops the absent tangents, all that they alone feed, and unused arguments.
 static LogicalResult dropAbsentTangents(func::FuncOp backward) {
   Block &body = backward.front();
+  Shapes shapes(backward);
   DenseSet<Value> absent, arrived;
   for (BlockArgument argument : body.getArguments()) {
     unsigned index = argument.getArgNumber();
@@ -90,7 +100,7 @@ static LogicalResult dropAbsentTangents(func::FuncOp backward) {
     if (llvm::any_of(getInputs(&op),
                      [&](Value input) { return arrived.contains(input); }))
       arrived.insert_range(op.getResults());
-    else if (givesAbsent(&op, absent))
+    else if (givesAbsent(&op, absent, shapes))
       absent.insert_range(op.getResults());
   }
 
@@ -103,8 +113,8 @@ static LogicalResult dropAbsentTangents(func::FuncOp backward) {
     return failure();
 
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body))) {
-    if (&op != terminator && op.use_empty()) {
-      op.erase();
+    if (!isa<func::ReturnOp, cf::AssertOp>(op) && op.use_empty()) {
+      shapes.erase(&op);
       continue;
     }
     OpBuilder builder(&op);
@@ -115,7 +125,7 @@ static LogicalResult dropAbsentTangents(func::FuncOp backward) {
       Location loc = op.getLoc();
       Value zero = arith::ConstantOp::create(
           builder, loc, builder.getZeroAttr(type.getElementType()));
-      Value empty = tensor::EmptyOp::create(builder, loc, type, ValueRange());
+      Value empty = shapes.buildEmpty(builder, loc, input, type);
       input.replaceUsesWithIf(
           linalg::FillOp::create(builder, loc, zero, empty).result(),
           [&](OpOperand &use) { return op.isAncestor(use.getOwner()); });
@@ -123,7 +133,8 @@ static LogicalResult dropAbsentTangents(func::FuncOp backward) {
   }
   BitVector unused;
   for (BlockArgument argument : body.getArguments())
-    unused.push_back(argument.use_empty());
+    unused.push_back(argument.use_empty() &&
+                     !llvm::is_contained(shapes.getArguments(), argument));
   return backward.eraseArguments(unused);
 }
 
@@ -135,8 +146,8 @@ namespace {
 /// Copies the backward out of a joint graph, which is left as the forward.
 class Splitter {
 public:
-  Splitter(func::FuncOp joint, JointSignature signature)
-      : joint(joint), signature(signature), builder(joint),
+  Splitter(func::FuncOp joint, JointSignature signature, Shapes &shapes)
+      : joint(joint), signature(signature), shapes(shapes), builder(joint),
         terminator(joint.front().getTerminator()) {}
 
   FailureOr<func::FuncOp> run();
@@ -145,14 +156,20 @@ private:
   LogicalResult findForwardOps();
   bool isTangent(Value value) const {
     auto argument = dyn_cast<BlockArgument>(value);
-    return argument && argument.getArgNumber() >= signature.numPrimals;
+    return argument && argument.getArgNumber() >= signature.numPrimals &&
+           argument.getArgNumber() <
+               signature.numPrimals + signature.numTangents;
   }
   bool isWritten(BlockArgument argument);
+  bool isSize(Value value) {
+    return llvm::is_contained(shapes.getArguments(), value);
+  }
   void import(Value value);
   LogicalResult trimToForward();
 
   func::FuncOp joint, backward;
   JointSignature signature;
+  Shapes &shapes;
   OpBuilder builder;
   Operation *terminator;
   DenseSet<Operation *> forwardOps, backwardOps;
@@ -193,7 +210,7 @@ bool Splitter::isWritten(BlockArgument argument) {
 void Splitter::import(Value value) {
   auto argument = dyn_cast<BlockArgument>(value);
   NamedAttrList attrs;
-  if (isTangent(value)) {
+  if (isTangent(value) || isSize(value)) {
     attrs = joint.getArgAttrDict(argument.getArgNumber());
   } else if (argument && !isWritten(argument)) {
     attrs = joint.getArgAttrDict(argument.getArgNumber());
@@ -204,6 +221,9 @@ void Splitter::import(Value value) {
               builder.getI64IntegerAttr(signature.numOutputs + saved.size()));
     saved.push_back(value);
   }
+  if (auto type = dyn_cast<RankedTensorType>(value.getType());
+      type && isGlobal(type) && !type.hasStaticShape())
+    attrs.set(attr_names::shape, shapes.getShapeAttr(shapes.getShape(value)));
   argumentAttrs.push_back(attrs.getDictionary(builder.getContext()));
   imported.map(value,
                backward.front().addArgument(value.getType(), value.getLoc()));
@@ -236,7 +256,8 @@ LogicalResult Splitter::trimToForward() {
       op.erase();
 
   BitVector tangents(joint.getNumArguments());
-  tangents.set(signature.numPrimals, tangents.size());
+  tangents.set(signature.numPrimals,
+               signature.numPrimals + signature.numTangents);
   return joint.eraseArguments(tangents);
 }
 
@@ -246,23 +267,36 @@ FailureOr<func::FuncOp> Splitter::run() {
   builder.setInsertionPointAfter(joint);
   backward = func::FuncOp::create(builder, joint.getLoc(), "backward",
                                   builder.getFunctionType({}, {}));
-  backward->setDiscardableAttrs(joint->getDiscardableAttrDictionary());
-  backward->setAttr(attr_names::backward, builder.getUnitAttr());
   builder.setInsertionPointToStart(backward.addEntryBlock());
 
   ValueRange gradients =
       terminator->getOperands().drop_front(signature.numOutputs);
   SmallVector<Value> needed(gradients);
+  // Either half may be run alone, so each checks the sizes.
+  for (auto check : joint.getOps<cf::AssertOp>()) {
+    auto compare = check.getArg().getDefiningOp<arith::CmpIOp>();
+    if (!compare || !llvm::all_of(compare->getOperands(), [&](Value operand) {
+          return Shapes::isExplained(shapes.lift(operand));
+        }))
+      continue;
+    forwardOps.insert(check);
+    backwardOps.insert(check);
+    needed.push_back(compare);
+  }
   while (!needed.empty()) {
     Value value = needed.pop_back_val();
     Operation *op = value.getDefiningOp();
-    if (imported.contains(value))
+    if (imported.contains(value) || isSize(value))
       continue;
     if (!op || (forwardOps.contains(op) && !isRepeated(op)))
       import(value);
     else if (backwardOps.insert(op).second)
       llvm::append_range(needed, getInputs(op));
   }
+  for (Value size : shapes.getArguments())
+    import(size);
+  backward->setDiscardableAttrs(joint->getDiscardableAttrDictionary());
+  backward->setAttr(attr_names::backward, builder.getUnitAttr());
   for (Operation &op : joint.front())
     if (backwardOps.contains(&op))
       builder.clone(op, imported);
@@ -290,12 +324,14 @@ struct SplitBackwardPass
     FailureOr<JointSignature> signature = getJointSignature(function);
     if (failed(signature))
       return failure();
-    if (signature->numPrimals == function.getNumArguments() &&
+    if (signature->numTangents == 0 &&
         signature->numOutputs == function.getNumResults())
       return success();
-    if (failed(verifyLayouts(function)))
+    Shapes shapes(function);
+    if (failed(verifyPlaced(function, shapes)))
       return failure();
-    FailureOr<func::FuncOp> backward = Splitter(function, *signature).run();
+    FailureOr<func::FuncOp> backward =
+        Splitter(function, *signature, shapes).run();
     if (failed(backward))
       return failure();
     symbols.insert(*backward);

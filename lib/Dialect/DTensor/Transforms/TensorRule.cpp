@@ -67,8 +67,9 @@ static SmallVector<unsigned, 2> repeat(unsigned factor, int64_t size,
 
 /// The dimensions of the tensor that `op` slices, and of the slice.
 template <typename OpT>
-static std::pair<Dims, Dims> mapSlice(OpT op, ArrayRef<int64_t> shape,
-                                      ShardingRule &rule) {
+static std::pair<Dims, Dims> mapSlice(OpT op, Value sliced, ShardingRule &rule,
+                                      Shapes &shapes) {
+  ArrayRef<int64_t> shape = cast<ShapedType>(sliced.getType()).getShape();
   llvm::SmallBitVector dropped = op.getDroppedDims();
   Dims whole(shape.size()), slice;
   for (auto [dim, size, offset, length, stride] :
@@ -77,7 +78,12 @@ static std::pair<Dims, Dims> mapSlice(OpT op, ArrayRef<int64_t> shape,
     if (dropped[dim])
       continue;
     slice.emplace_back();
-    if (offset < 0 || length <= 0 || stride != 1)
+    if (size == unknownSize && length == unknownSize && offset == 0 &&
+        stride == 1 &&
+        shapes.areEqual(shapes.getSize(sliced, dim),
+                        shapes.lift(op.getDynamicSize(dim))))
+      whole[dim] = slice.back() = {rule.addFactor(unknownSize)};
+    if (size == unknownSize || offset < 0 || length <= 0 || stride != 1)
       continue;
     int64_t block = std::gcd(std::gcd(size, length), offset);
     if (block == 1 && size != 1)
@@ -89,17 +95,17 @@ static std::pair<Dims, Dims> mapSlice(OpT op, ArrayRef<int64_t> shape,
   return {whole, slice};
 }
 
-static ShardingRule derive(tensor::ExtractSliceOp op) {
+static ShardingRule derive(tensor::ExtractSliceOp op, Shapes &shapes) {
   ShardingRule rule = startViewRule();
-  auto [whole, slice] = mapSlice(op, op.getSourceType().getShape(), rule);
+  auto [whole, slice] = mapSlice(op, op.getSource(), rule, shapes);
   rule.operands.push_back({&op.getSourceMutable(), whole});
   rule.results.push_back({slice});
   return rule;
 }
 
-static ShardingRule derive(tensor::InsertSliceOp op) {
+static ShardingRule derive(tensor::InsertSliceOp op, Shapes &shapes) {
   ShardingRule rule = startViewRule();
-  auto [whole, slice] = mapSlice(op, op.getDestType().getShape(), rule);
+  auto [whole, slice] = mapSlice(op, op.getDest(), rule, shapes);
   rule.operands.push_back({&op.getSourceMutable(), slice});
   rule.operands.push_back({&op.getDestMutable(), whole, /*tiedResult=*/0});
   rule.results.push_back({whole});
@@ -112,16 +118,21 @@ static ShardingRule derive(tensor::ConcatOp op) {
   auto sizeOf = [&](Value value) {
     return cast<RankedTensorType>(value.getType()).getDimSize(dim);
   };
+  bool isKnown = sizeOf(op) != unknownSize;
   int64_t block = 0;
-  for (Value input : op.getInputs())
-    block = std::gcd(block, sizeOf(input));
+  for (Value input : op.getInputs()) {
+    isKnown &= sizeOf(input) != unknownSize;
+    block = isKnown ? std::gcd(block, sizeOf(input)) : 1;
+  }
 
   SmallVector<int64_t> blockShape(op.getResultType().getShape());
   blockShape[dim] = block;
   Dims blockDims = rule.addFactors(blockShape);
   auto mapValue = [&](Value value) {
     Dims dims = blockDims;
-    dims[dim] = repeat(blockDims[dim].front(), sizeOf(value), rule);
+    dims[dim].clear();
+    if (isKnown)
+      dims[dim] = repeat(blockDims[dim].front(), sizeOf(value), rule);
     return dims;
   };
   for (OpOperand &input : op.getInputsMutable())
@@ -136,10 +147,29 @@ static ShardingRule derive(tensor::EmptyOp op) {
   return rule;
 }
 
-std::optional<ShardingRule> dtensor::deriveTensorRule(Operation *op) {
+/// Only a cast between a `?` and a static size has a rule. Any other would
+/// change a layout with no move.
+static std::optional<ShardingRule> derive(tensor::CastOp op) {
+  auto source = dyn_cast<RankedTensorType>(op.getSource().getType());
+  auto result = dyn_cast<RankedTensorType>(op.getType());
+  if (!source || !result || source.getShape() == result.getShape())
+    return std::nullopt;
+  ShardingRule rule = startViewRule();
+  Dims dims;
+  for (auto [from, to] : llvm::zip_equal(source.getShape(), result.getShape()))
+    dims.push_back({rule.addFactor(from == unknownSize ? to : from)});
+  rule.operands.push_back({&op.getSourceMutable(), dims});
+  rule.results.push_back({dims});
+  return rule;
+}
+
+std::optional<ShardingRule> dtensor::deriveTensorRule(Operation *op,
+                                                      Shapes &shapes) {
   return TypeSwitch<Operation *, std::optional<ShardingRule>>(op)
-      .Case<tensor::CollapseShapeOp, tensor::ExpandShapeOp,
-            tensor::ExtractSliceOp, tensor::InsertSliceOp, tensor::ConcatOp,
-            tensor::EmptyOp>([](auto view) { return derive(view); })
+      .Case<tensor::CollapseShapeOp, tensor::ExpandShapeOp, tensor::ConcatOp,
+            tensor::EmptyOp, tensor::CastOp>(
+          [](auto view) { return derive(view); })
+      .Case<tensor::ExtractSliceOp, tensor::InsertSliceOp>(
+          [&](auto slice) { return derive(slice, shapes); })
       .Default(std::nullopt);
 }

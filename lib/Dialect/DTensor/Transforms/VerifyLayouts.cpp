@@ -12,7 +12,7 @@ namespace mlir::dtensor {
 using namespace mlir;
 using namespace mlir::dtensor;
 
-static LogicalResult verifyOp(Operation *op, MeshAttr mesh) {
+static LogicalResult verifyOp(Operation *op, MeshAttr mesh, Shapes &shapes) {
   if (auto fromLocal = dyn_cast<FromLocalOp>(op)) {
     if (isPiece(fromLocal.getInput().getType()))
       return success();
@@ -22,7 +22,7 @@ static LogicalResult verifyOp(Operation *op, MeshAttr mesh) {
   if (isa<ToLocalOp, RedistributeOp, LocalMapOp, func::ReturnOp>(op) ||
       !touchesTensors(op))
     return success();
-  std::optional<ShardingRule> rule = getShardingRule(op);
+  std::optional<ShardingRule> rule = getShardingRule(op, shapes);
   if (!rule)
     return emitError(op->getLoc())
            << op->getName() << " has no sharding rule, so it can only run in a "
@@ -32,8 +32,6 @@ static LogicalResult verifyOp(Operation *op, MeshAttr mesh) {
   auto operands = llvm::map_to_vector(rule->operands, [](const auto &operand) {
     return operand.use->get().getType();
   });
-  if (!llvm::all_of(operands, isPlaced) || !llvm::all_of(results, isPlaced))
-    return op->emitOpError("cannot work on pieces outside a local_map");
   auto isSame = [&](Type actual, Type allowed) {
     return getPlacedType(actual, mesh, getLayout(actual)) == allowed;
   };
@@ -51,12 +49,12 @@ static LogicalResult verifyOp(Operation *op, MeshAttr mesh) {
          << ") without a redistribute";
 }
 
-LogicalResult dtensor::verifyLayouts(func::FuncOp function) {
-  if (failed(verifyPlaced(function)))
+LogicalResult dtensor::verifyLayouts(func::FuncOp function, Shapes &shapes) {
+  if (failed(verifyPlaced(function, shapes)))
     return failure();
   MeshAttr mesh = getEnclosingMesh(function);
   return success(llvm::all_of(function.front(), [&](Operation &op) {
-    return succeeded(verifyOp(&op, mesh));
+    return succeeded(verifyOp(&op, mesh, shapes));
   }));
 }
 
@@ -64,7 +62,10 @@ namespace {
 struct VerifyLayoutsPass
     : dtensor::impl::VerifyLayoutsPassBase<VerifyLayoutsPass> {
   void runOnOperation() override {
-    if (isGlobalGraph(getOperation()) && failed(verifyLayouts(getOperation())))
+    if (!isGlobalGraph(getOperation()))
+      return;
+    Shapes shapes(getOperation());
+    if (failed(verifyLayouts(getOperation(), shapes)))
       signalPassFailure();
   }
 };

@@ -58,3 +58,26 @@ func.func @a_size_that_overflows() {
   %a = memref.alloc() : memref<4294967296x4294967296xf32>
   return
 }
+
+// -----
+
+// %c takes the place of %a, so %b starts after the larger of the two.
+// CHECK-LABEL: @a_prologue_stacks_buffers_of_symbolic_size
+// CHECK-DAG:   %[[A:.*]] = arith.muli %arg0, %c512
+// CHECK-DAG:   %[[C:.*]] = arith.muli %arg1, %c256
+// CHECK:       %[[START:.*]] = arith.maxsi %[[A]], %[[C]]
+// CHECK:       %[[END:.*]] = arith.addi %[[START]], %c256
+// CHECK:       %[[ALL:.*]] = memref.alloc(%[[END]]) : memref<?xi8>
+// CHECK:       memref.view %[[ALL]][%c0][%arg0]
+// CHECK:       memref.view %[[ALL]][%[[START]]][]
+// CHECK:       memref.view %[[ALL]][%c0_{{[0-9]+}}][%arg1]
+func.func @a_prologue_stacks_buffers_of_symbolic_size(
+    %n: index {dtensor.range = array<i64: 0, 4096>, dtensor.typical = 8},
+    %m: index {dtensor.range = array<i64: 0, 4096>, dtensor.typical = 8}) {
+  %a = memref.alloc(%n) : memref<?x128xf32>
+  %b = memref.alloc() : memref<64xf32>
+  %c = memref.alloc(%m) : memref<?x64xf32>
+  compute.fallback "first" id 0 ins(%a : memref<?x128xf32>) outs(%b : memref<64xf32>)
+  compute.fallback "second" id 1 ins(%b : memref<64xf32>) outs(%c : memref<?x64xf32>)
+  return
+}

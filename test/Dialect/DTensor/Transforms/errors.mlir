@@ -14,7 +14,7 @@
 
 // STRICT: error: input 0 of 'up' is declared replicate, but it is shard(0)
 // CALL: error: a module call is left; run --dtensor-insert-boundaries first
-// DYNAMIC: error: 'tensor<?xf32>' has a size that is not static
+// DYNAMIC: error: dimension 0 of 'tensor<?xf32>' is not an expression of the function's sizes; give it a 'dtensor.shape'
 // UNPLACED: error: a tensor here has no layout; run --dtensor-propagate first
 // RULE: error: linalg.exp cannot give (partial(sum)) from (partial(sum), partial(sum)) without a redistribute
 // CAST: error: tensor.cast has no sharding rule

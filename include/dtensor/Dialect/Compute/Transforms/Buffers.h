@@ -15,12 +15,20 @@
 
 namespace mlir::dtensor {
 
+class Shapes;
+class SizeBuilder;
+
 /// Fails with a message unless `function` is one block, with no tensor or
 /// buffer made inside a nested region.
 LogicalResult verifyStraightLine(func::FuncOp function);
 
 /// What --dtensor-resolve-sizes does.
 LogicalResult resolveSizes(func::FuncOp function);
+
+/// The shape of the tensor that a per-rank function's argument or result with
+/// `attrs` is a piece of.
+SmallVector<OpFoldResult> buildGlobalShape(SizeBuilder &sizes,
+                                           DictionaryAttr attrs);
 
 /// Erases the unused ops of `function`'s body that have no effect.
 void eraseDeadOps(func::FuncOp function);
@@ -40,20 +48,31 @@ Value copyToDense(OpBuilder &builder, Location loc, Value buffer);
 /// The allocation of which `buffer` is all, in the same order; or null.
 memref::AllocOp getWholeAllocation(Value buffer);
 
-/// Upper bounds, over all ranks, on the sizes of a function's buffers.
+/// Upper bounds, over all ranks, on the sizes of a function's buffers, as
+/// expressions of its symbolic sizes.
 class BufferBounds {
 public:
-  explicit BufferBounds(func::FuncOp function) : function(function) {}
+  BufferBounds(func::FuncOp function, Shapes &shapes)
+      : function(function), shapes(shapes) {}
 
   /// For a `memref.alloc` or a `memref.view`. Fails with a message if the size
-  /// has no bound or is too large to address.
-  FailureOr<int64_t> getMaxBytes(Value buffer);
+  /// has no bound or is always too large to address.
+  FailureOr<AffineExpr> getMaxBytes(Value buffer);
 
 private:
-  std::optional<int64_t> getUpperBound(Value size);
+  /// Both ends are included.
+  struct Bounds {
+    AffineExpr low, high;
+  };
+
+  Bounds bound(Value index);
+  std::optional<Bounds> boundArithmetic(Operation *op);
+  Bounds boundByConstants(Value index);
 
   func::FuncOp function;
-  /// Null until a size is dynamic.
+  Shapes &shapes;
+  DenseMap<Value, Bounds> known;
+  /// Null until a size is made of more than sums, products and extremes.
   std::unique_ptr<DataFlowSolver> solver;
 };
 

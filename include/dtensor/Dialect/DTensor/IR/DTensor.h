@@ -46,10 +46,17 @@ inline constexpr StringLiteral gradientOf = "dtensor.gradient_of";
 inline constexpr StringLiteral absent = "dtensor.absent";
 inline constexpr StringLiteral primal = "dtensor.primal";
 inline constexpr StringLiteral saved = "dtensor.saved";
+inline constexpr StringLiteral state = "dtensor.state";
+inline constexpr StringLiteral typical = "dtensor.typical";
+inline constexpr StringLiteral shape = "dtensor.shape";
+inline constexpr StringLiteral minima = "dtensor.minima";
 } // namespace attr_names
 
 /// The value of an attribute such as `dtensor.writes`, if it is an index.
 std::optional<unsigned> getIndex(Attribute attr);
+
+/// How many symbolic sizes `function` takes. They are its last arguments.
+unsigned getNumSizes(Operation *function);
 
 bool isUnplaced(Type type);
 bool isPlaced(Type type);

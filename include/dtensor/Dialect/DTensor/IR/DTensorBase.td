@@ -31,10 +31,21 @@ def DTensor_Dialect : Dialect {
     | `dtensor.distributed` | both | The caller sees a DTensor, not a plain tensor |
     | `dtensor.range = array<i64: 0, 100>` | argument | Valid integers, for generated inputs |
     | `dtensor.writes = 2` | result | The new value of that argument, in its layout |
+    | `dtensor.state` | result | The caller only keeps it, to pass it back, so it stays sharded |
     | `dtensor.global = tensor<4x8xf32, #dtensor.layout<...>>` | both | After partitioning, the tensor that it is a piece of |
 
+    Symbolic sizes are `index` arguments after all others, and every `?` is an
+    expression of them:
+
+    | Attribute | On | Meaning |
+    | --- | --- | --- |
+    | `dtensor.range = array<i64: 1, 4096>` | size | The program is right for all of `[low, high)` |
+    | `dtensor.typical = 12` | size | The value that costs are reckoned for |
+    | `dtensor.shape = affine_map<()[s0] -> (s0 + 1, 8)>` | both | The global shape of a tensor with a `?` |
+    | `dtensor.minima = [affine_map<()[s0] -> (s0, 128)>]` | function | Further symbols for shapes, each the lesser of its two results |
+
     A joint graph also holds its backward pass. Its tangents come after all other
-    arguments, and its gradients after all other results:
+    tensors, and its gradients after all other results:
 
     | Attribute | On | Meaning |
     | --- | --- | --- |

@@ -24,6 +24,7 @@ namespace mlir::dtensor {
 
 struct ShardingRule {
   struct Factor {
+    /// `ShapedType::kDynamic` for a `?`.
     int64_t size;
     bool canSplit;
   };

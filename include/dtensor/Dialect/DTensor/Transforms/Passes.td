@@ -47,8 +47,9 @@ def NormalizePass : Pass<"dtensor-normalize", "::mlir::func::FuncOp"> {
   let summary = "Spells tensor ops in ways that have sharding rules";
   let description = [{
     Elementwise ops on tensors, splat constants, `linalg.softmax` and `tensor.pad`
-    become structured ops and slices, and static `tensor.dim`s become constants.
-    A slice at a computed offset gets a check of its range.
+    become structured ops and slices, and `tensor.dim`s become expressions of the
+    function's sizes. What an op needs of those sizes or of a computed offset,
+    unless it always holds, becomes a check.
 
     ```mlir
     %y = math.exp %x : tensor<4xf32>
@@ -131,12 +132,13 @@ def SimplifyPass : Pass<"dtensor-simplify", "::mlir::func::FuncOp"> {
   let summary = "Makes moves fewer and smaller";
   let description = [{
     Folds pairs of moves, drops those of unused values, and lets one move serve
-    all users that it can. Two rewrites change the layouts that ops run in:
+    all users that it can. Three rewrites change the layouts that ops run in:
 
     - A reduction is postponed through linear ops to where it merges with
       another, shrinks, or is not needed.
     - A slice is hoisted through the ops that produce it, so layouts travel
       backward, and an all-reduce before it becomes a reduce-scatter.
+    - A reduction is hoisted through linear ops to one that happens anyway.
 
     ```mlir
     %0 = dtensor.redistribute %a : tensor<4xf32, #partial> to #replicate
@@ -151,7 +153,7 @@ def SimplifyPass : Pass<"dtensor-simplify", "::mlir::func::FuncOp"> {
     Option<"postpone", "postpone-reductions", "bool", "true",
            "Postpone reductions through linear ops">,
     Option<"hoist", "hoist-slices", "bool", "true",
-           "Hoist slices through the ops that produce them">,
+           "Hoist slices and reductions through the ops that produce them">,
   ];
   let dependentDialects = ["::mlir::dtensor::DTensorDialect",
                            "::mlir::tensor::TensorDialect"];

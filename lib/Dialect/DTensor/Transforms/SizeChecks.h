@@ -1,0 +1,21 @@
+//===- SizeChecks.h - Errors in place of stray accesses ---------*- C++ -*-===//
+//
+// The verifiers check static sizes and offsets. The others are checked when the
+// program runs.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_SIZECHECKS_H
+#define DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_SIZECHECKS_H
+
+#include "dtensor/Dialect/DTensor/Transforms/Shapes.h"
+
+namespace mlir::dtensor {
+
+/// Adds a `cf.assert` for what each op needs of the function's sizes, unless
+/// their ranges imply it, and guards offsets that come from anything else.
+LogicalResult insertSizeChecks(func::FuncOp function, Shapes &shapes);
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_SIZECHECKS_H
