@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from .. import trees
 from ..errors import Error, error_here, is_library
 from ..torch_internals import patched
-from .divisions import divisions_of
+from .head_counts import divisors, stated_widths, suspects
 
 if TYPE_CHECKING:
     from .trace import Trace
@@ -33,65 +33,10 @@ _WAYS_OUT = (
     "rank's shapes goes in a dtm.local_map, or under torch's own parallelize_module and "
     'torch.compile(model, backend="dtensor_mlir")'
 )
-_WIDTH = re.compile(r"head.*(dim|size|width)|(d|dim|size)(_per)?_head|^d_k$")
-_QUERY_HEADS = re.compile(r"^(?!.*(kv|key|group)).*head")
 _RESHAPES = (
     *(torch.Tensor.view, torch.Tensor.reshape, torch.Tensor.unflatten),
     *(torch.reshape, torch.unflatten),
 )
-
-
-def _divisors(trace: "Trace") -> set[int]:
-    return {*trace.mesh.shape, math.prod(trace.mesh.shape)} - {1}
-
-
-def _numbers(owner: Any) -> dict[str, int]:
-    attributes = getattr(owner, "__dict__", {})
-    return {name: value for name, value in attributes.items() if type(value) is int}
-
-
-def _sharded_sizes(trace: "Trace", module: nn.Module) -> list[int]:
-    """The dimensions by which the weights in and below `module` are split."""
-    layouts = {id(p): getattr(p, "known_layout", None) for p in module.parameters()}
-    for below in module.modules():
-        planned = {n: at for rule in trace.rules_of(below) for n, at in rule.parameters.items()}
-        for name, parameter in below.named_parameters() if planned else ():
-            layouts[id(parameter)] = layouts[id(parameter)] or planned.get(name, planned.get("*"))
-    return [
-        parameter.shape[place.dim]
-        for parameter in module.parameters()
-        for place in layouts[id(parameter)] or ()
-        if place.kind == "shard" and parameter.ndim > max(place.dim, 1)
-    ]
-
-
-def _suspects(trace: "Trace", module: nn.Module, widths: set[int]) -> dict[int, str]:
-    """Counts that seem to be those of one rank, each with the reason."""
-    # A child with no parameters is no region, and so is not checked by itself.
-    owners = [
-        module,
-        *(each for each in module.children() if next(each.parameters(), None) is None),
-    ]
-    found = {
-        vars(owner)[name]: f"{type(owner).__name__}.{name} was divided by {divisor} at {source}"
-        for owner in owners
-        for name, (divisor, source) in divisions_of(owner).items()
-        if divisor in _divisors(trace) and name in _numbers(owner)
-    }
-    if not (found or widths) or not (sizes := _sharded_sizes(trace, module)):
-        return {}
-    # A constructor may divide a count as it first assigns it. Then the heads, at their stated
-    # width, fill only one rank's part of both the query and the output projection.
-    configured = _numbers(getattr(module, "config", None))
-    for name, count in _numbers(module).items():
-        is_count = _QUERY_HEADS.search(name) and not _WIDTH.search(name)
-        if not is_count or configured.get("num_attention_heads") == count:
-            continue
-        for whole in (count * width * divisor for width in widths for divisor in _divisors(trace)):
-            if sizes.count(whole) >= 2:
-                reason = f"{type(module).__name__}.{name} counts one rank's part of {whole} columns"
-                found.setdefault(count, reason)
-    return found
 
 
 class _Splits(TorchFunctionMode):
@@ -128,7 +73,7 @@ class _Splits(TorchFunctionMode):
                 )
 
 
-def _is_one_ranks_shape(error: RuntimeError, divisors: set[int]) -> bool:
+def _is_one_ranks_shape(error: RuntimeError, ranks: set[int]) -> bool:
     """Whether a reshape failed for asking just one rank's share of the elements."""
     for pattern in (
         r"shape '\[([\d, ]+)\]' is invalid for input of size (\d+)",
@@ -136,20 +81,19 @@ def _is_one_ranks_shape(error: RuntimeError, divisors: set[int]) -> bool:
     ):
         if found := re.search(pattern, str(error)):
             asked = math.prod(map(int, found[1].split(",")))
-            return any(asked * divisor == int(found[2]) for divisor in divisors)
+            return any(asked * size == int(found[2]) for size in ranks)
     return False
 
 
 @contextlib.contextmanager
 def checked(trace: "Trace", module: nn.Module) -> Iterator[None]:
     """Around a traced call of `module`."""
-    widths = {value for name, value in _numbers(module).items() if _WIDTH.search(name)}
-    counts = _suspects(trace, module, widths)
+    counts, widths = suspects(trace, module), stated_widths(module)
     try:
         with _Splits(trace, counts, widths) if counts else contextlib.nullcontext():
             yield
     except RuntimeError as error:
-        if _WAYS_OUT in str(error) or not _is_one_ranks_shape(error, _divisors(trace)):
+        if _WAYS_OUT in str(error) or not _is_one_ranks_shape(error, divisors(trace)):
             raise
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if not is_library(frame.filename)]

@@ -1,0 +1,84 @@
+"""Finds the numbers in a module that seem to count one rank's heads, and not the model's."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from .divisions import divisions_of
+
+if TYPE_CHECKING:
+    from .trace import Trace
+
+# What attributes are called.
+_WIDTH = re.compile(r"head.*(dim|size|width)|(d|dim|size)(_per)?_head|^d_k$")
+_QUERY_HEADS = re.compile(r"^(?!.*(kv|key|group)).*head")
+_RANKS = re.compile(r"(^|_)tp(_|$)|world_size|parallel|n(um)?_(ranks|shards)")
+_PER_RANK = re.compile(r"local|per_(rank|partition|shard|device)")
+
+
+def divisors(trace: "Trace") -> set[int]:
+    return {*trace.mesh.shape, math.prod(trace.mesh.shape)} - {1}
+
+
+def _numbers(owner: Any) -> dict[str, int]:
+    attributes = getattr(owner, "__dict__", {})
+    return {name: value for name, value in attributes.items() if type(value) is int}
+
+
+def stated_widths(module: nn.Module) -> set[int]:
+    return {value for name, value in _numbers(module).items() if _WIDTH.search(name)}
+
+
+def _sharded_sizes(trace: "Trace", module: nn.Module) -> list[int]:
+    """The dimensions by which the weights in and below `module` are split."""
+    layouts = {id(p): getattr(p, "known_layout", None) for p in module.parameters()}
+    for below in module.modules():
+        planned = {n: at for rule in trace.rules_of(below) for n, at in rule.parameters.items()}
+        for name, parameter in below.named_parameters() if planned else ():
+            layouts[id(parameter)] = layouts[id(parameter)] or planned.get(name, planned.get("*"))
+    return [
+        parameter.shape[place.dim]
+        for parameter in module.parameters()
+        for place in layouts[id(parameter)] or ()
+        if place.kind == "shard" and parameter.ndim > max(place.dim, 1)
+    ]
+
+
+def _seen_divided(module: nn.Module, ranks: int) -> Iterator[tuple[int, str]]:
+    # A child with no parameters is no region, and so is not checked by itself.
+    helpers = (child for child in module.children() if next(child.parameters(), None) is None)
+    for owner in (module, *helpers):
+        for name, (divisor, source) in divisions_of(owner).items():
+            if divisor == ranks and (count := _numbers(owner).get(name)):
+                yield count, f"{type(owner).__name__}.{name} was divided by {ranks} at {source}"
+
+
+def _born_divided(trace: "Trace", module: nn.Module, ranks: int) -> Iterator[tuple[int, str]]:
+    """A constructor may divide a count as it first assigns it, or leave that to `forward`."""
+    numbers, kind = _numbers(module), type(module).__name__
+    counts = {n: v for n, v in numbers.items() if _QUERY_HEADS.search(n) and not _WIDTH.search(n)}
+    kept = next((name for name, n in numbers.items() if n == ranks and _RANKS.search(name)), None)
+    configured = _numbers(getattr(module, "config", None)).get("num_attention_heads")
+    for name, count in counts.items():
+        if kept and count % ranks == 0:
+            yield count // ranks, f"that is {kind}.{name} divided by {kind}.{kept}"
+        if count == configured:
+            continue
+        if _PER_RANK.search(name) and (kept or count * ranks in counts.values()):
+            yield count, f"{kind}.{name} counts one rank's heads"
+        # At their stated width, the heads fill only a part of the query and output projections.
+        for whole in (count * width * ranks for width in stated_widths(module)):
+            if _sharded_sizes(trace, module).count(whole) >= 2:
+                yield count, f"{kind}.{name} counts one rank's part of {whole} columns"
+
+
+def suspects(trace: "Trace", module: nn.Module) -> dict[int, str]:
+    """Each such count, with the reason. There are none unless the module has sharded weights."""
+    found: dict[int, str] = {}
+    for ranks in divisors(trace):
+        for count, why in (*_seen_divided(module, ranks), *_born_divided(trace, module, ranks)):
+            found.setdefault(count, why)
+    return found if found and _sharded_sizes(trace, module) else {}
