@@ -56,7 +56,8 @@ class CompiledGraph:
         stages = []
         for body, group in reversed(_runs(self._module.graph)):
             stage = Stage(body, [node for node in body if node in needed], group, self._phase)
-            stages.append((stage, [node for node in stage.inputs if node not in needed]))
+            computed = (node for node in stage.inputs if node.op == "call_function")
+            stages.append((stage, [node for node in computed if node not in needed]))
             needed.update(dict.fromkeys(stage.inputs))
         return stages[::-1]
 

@@ -1,5 +1,6 @@
 """The backend's uses of PyTorch's private APIs."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import fx
 from torch._dynamo.backends import registry
+from torch.utils.checkpoint import CheckpointPolicy
 
 functional: Any = torch.ops._c10d_functional
 dtensor: Any = torch.ops._dtensor
@@ -17,6 +19,18 @@ def register(name: str, backend: Callable[..., Any]) -> None:
     # If the name is known, Dynamo has found our entry point, and registers that itself.
     if name not in registry._BACKENDS:
         registry.register_backend(backend, name)
+
+
+def _partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Under a checkpoint, random numbers are kept: a program could not draw the same again."""
+    from torch._functorch.partitioners import default_partition
+
+    for node in joint.graph.nodes:
+        is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_random and "recompute" in node.meta:
+            for each in (node, *(user for user in node.users if user.target is operator.getitem)):
+                each.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return default_partition(joint, *args, **kwargs)
 
 
 def through_aot_autograd(
@@ -31,6 +45,7 @@ def through_aot_autograd(
     return aot_autograd(
         fw_compiler=lambda half, _: make_boxed_func(compile_half(half, "forward")),
         bw_compiler=lambda half, _: make_boxed_func(compile_half(half, "backward")),
+        partition_fn=_partition,
     )(graph, example_inputs)
 
 

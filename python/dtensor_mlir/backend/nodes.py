@@ -11,6 +11,7 @@ from torch import fx
 
 from ..capture import schemas
 from ..errors import Source, user_source
+from ..lowering.registry import aten
 from ..torch_internals import OpOverload
 from . import internals
 
@@ -25,6 +26,14 @@ def is_wait(node: fx.Node) -> bool:
 def depends_on_values(node: fx.Node) -> bool:
     """Whether it gives a number, or a shape, that only the tensors' contents tell."""
     return bool(node.meta.get("unbacked_bindings"))
+
+
+def _views_an_inputs_storage(node: fx.Node) -> bool:
+    """A program would see only the input's own elements, in a storage of their own."""
+    return node.target is aten.as_strided.default and all(
+        each.op != "call_function" or _views_an_inputs_storage(each)
+        for each in origins(node.all_input_nodes)
+    )
 
 
 def is_derived(node: fx.Node) -> bool:
@@ -54,7 +63,7 @@ def origins(nodes: Sequence[fx.Node]) -> list[fx.Node]:
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
-            if is_derived(node):
+            if is_derived(node) and not _views_an_inputs_storage(node):
                 pending += reversed(node.all_input_nodes)
             else:
                 found.append(node)
@@ -72,7 +81,8 @@ def module_of(node: fx.Node) -> str:
     """Its path from the compiled function's own variable, as in "layers.0.mlp"."""
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
     path = next(reversed(stack.values()))[0] if stack else ""
-    return ".".join(name for name in re.findall(r"\w+", path)[2:] if name != "_modules")
+    below = re.sub(r"^L\['args'\]\[\d+\]|^[LG]\['\w+'\]", "", path)
+    return ".".join(name for name in re.findall(r"\w+", below) if name != "_modules")
 
 
 def memory_order(strides: Sequence[int | torch.SymInt]) -> list[int]:
