@@ -1,6 +1,7 @@
 """Gradients through compiled code, against PyTorch on one device."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import dtensor_mlir as dtm
 from dtensor_mlir import trees
@@ -277,6 +278,28 @@ def test_checkpoints_around_and_inside_a_region():
     compare(
         *planned(net, {f"inner.{key}": style for key, style in PLAN.items()}), torch.randn(3, 4)
     )
+
+
+@on("two_ranks")
+def test_selective_checkpoints_around_and_inside_a_region():
+    kept = [torch.ops.aten.mm.default, torch.ops.aten.addmm.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, kept)
+    selective = functools.partial(checkpoint, use_reentrant=False, context_fn=contexts)
+    compare(*planned(mlp(), PLAN), torch.randn(3, 4), lambda m, x: selective(m, x).sin().sum())
+    net = Net(lambda m, x: selective(m.inner, x), inner=mlp())
+    plan = {f"inner.{key}": style for key, style in PLAN.items()}
+    compare(*planned(net, plan), torch.randn(3, 4))
+
+
+@on("two_ranks")
+def test_a_checkpoint_around_a_region_drops_the_same_values_again():
+    net = mlp()
+    net[1] = nn.Dropout()
+    (model, _), x, gradients = planned(net, PLAN), torch.randn(3, 4, requires_grad=True), []
+    for run in (model, functools.partial(checkpoint, model, use_reentrant=False)):
+        torch.manual_seed(1)
+        gradients += torch.autograd.grad(run(x).sin().sum(), x)
+    assert_close(*gradients, rtol=0, atol=0)
 
 
 @on("two_ranks")

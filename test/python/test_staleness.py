@@ -1,0 +1,134 @@
+"""The next call, and its backward, see every change that one device would."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import dtensor_mlir as dtm
+from ranks import on
+from test_backward import Net, assert_same_gradients, mlp, planned
+
+PLAN = {"inner.0": dtm.ColwiseParallel(), "inner.2": dtm.RowwiseParallel()}
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.norm, self.gain = mlp(), nn.BatchNorm1d(4), 4
+        self.register_buffer("offset", torch.zeros(4))
+
+    def forward(self, x, power=1):
+        return (self.norm(self.inner(x)) + self.offset) ** power * self.gain
+
+
+def doubled(module, name):
+    setattr(module, name, nn.Parameter(getattr(module, name).detach() * 2))
+
+
+def hook(register, function):
+    def change(model):
+        model.handles = [register(model)(function)]
+
+    return change
+
+
+def remove_hook(model):
+    model.handles.pop().remove()
+
+
+CHANGES = {
+    "modes": [Model.eval, lambda m: m.norm.train(), Model.train],
+    "attributes": [
+        lambda m: setattr(m, "gain", 2),
+        lambda m: setattr(m.norm, "eps", 0.5),
+        lambda m: setattr(m, "offset", torch.ones(4)),
+    ],
+    "hooks": [
+        hook(lambda m: m.inner[2].register_forward_pre_hook, lambda _, x: x[0].sin()),
+        remove_hook,
+        hook(lambda m: m.inner[1].register_forward_hook, lambda _, x, y: y * y),
+        hook(lambda m: m.norm.register_full_backward_pre_hook, lambda _, g: (g[0] * 3,)),
+        hook(lambda m: m.inner[0].weight.register_hook, lambda g: g * 5),
+    ],
+    "submodules": [
+        lambda m: m.inner.__setitem__(1, nn.Tanh()),
+        lambda m: m.inner.append(nn.Sigmoid()),
+        lambda m: setattr(m.inner[1], "forward", torch.cos),
+    ],
+    "parameters": [
+        lambda m: m.inner[0].weight.detach().mul_(2),
+        lambda m: doubled(m.inner[2], "weight"),
+        lambda m: m.inner[0].requires_grad_(False),
+        lambda m: m.inner[0].requires_grad_(True),
+        lambda m: setattr(m.norm, "bias", m.norm.weight),
+        lambda m: setattr(m.inner[2], "bias", None),
+    ],
+}
+
+
+def assert_same_step(model, reference, context=contextlib.nullcontext, close={}, **arguments):  # noqa: B006
+    x, outputs = torch.randn(6, 4), []
+    for each in (model, reference):
+        each.zero_grad()
+        with context():
+            outputs.append(each(x, **arguments))
+        if outputs[-1].requires_grad:
+            outputs[-1].float().sin().mean().backward()
+    assert_close(*outputs, **close)
+    assert outputs[0].requires_grad == outputs[1].requires_grad
+    assert_same_gradients(model, reference, **close)
+
+
+@pytest.mark.parametrize("kind", CHANGES)
+@on("two_ranks")
+def test_a_change_of_the_model(kind):
+    model, reference = (each.double() for each in planned(Model(), PLAN))
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_same_step(model, reference)
+        for change in CHANGES[kind]:
+            change(model), change(reference)
+            assert_same_step(model, reference)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+@on("two_ranks")
+def test_a_change_of_grad_mode_autocast_or_an_argument():
+    model, reference = (each.eval() for each in planned(Model(), PLAN))
+    for _ in range(2):
+        assert_same_step(model, reference, torch.no_grad)
+        assert_same_step(model, reference)
+        assert_same_step(model, reference, power=2)
+        # A few units in the last place of a bfloat16 near 1.
+        close = {"rtol": 2**-5, "atol": 2**-5}
+        assert_same_step(model, reference, lambda: torch.autocast("cpu"), close)
+        assert dtm.explain(model).compilations == 4
+
+
+@on("two_ranks")
+def test_a_global_hook():
+    model, reference = (each.eval() for each in planned(Model(), PLAN))
+    assert_same_step(model, reference, torch.no_grad)
+    with nn.modules.module.register_module_forward_hook(lambda _, x, y: y + 1):
+        assert_same_step(model, reference, torch.no_grad)
+    assert_same_step(model, reference, torch.no_grad)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: x if m.inner(x).sum() > 0 else -x,
+        lambda m, x: x * m.inner(x).max().item(),
+        lambda m, x: x[m.inner(x) > 0],
+        lambda m, x: [x * n for n in m.inner(x).argmax(1).tolist()],
+    ],
+)
+def test_control_flow_on_values_is_an_error_with_the_line_and_the_ways_out(function):
+    line = function.__code__.co_firstlineno
+    message = rf"test_staleness.py:{line}:.*tensor's values.*torch.where.*out of the compiled"
+    with pytest.raises(dtm.Error, match=message):
+        dtm.compile(Net(function, inner=mlp()))(torch.ones(3, 4))
