@@ -276,7 +276,9 @@ static ShardingRule getAttentionRule(OpT op) {
   // With fewer key heads than ranks, the heads that share one are split.
   if (int64_t heads = extents['H'], keyHeads = extents['h'];
       heads > 0 && keyHeads > 0) {
-    factors['H'] = factors['h'] = {rule.addFactor(keyHeads)};
+    unsigned shared = rule.addFactor(keyHeads);
+    factors['h'] = {shared};
+    factors['H'] = {shared};
     if (heads > keyHeads)
       factors['H'].push_back(rule.addFactor(heads / keyHeads));
   }
