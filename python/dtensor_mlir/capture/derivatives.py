@@ -14,6 +14,8 @@ from torch import Tensor
 from .. import torch_internals, trees
 from ..errors import error_here
 from ..ir.types import compute_type
+from ..lowering import grouped
+from ..lowering.attention import scale_of
 from ..lowering.products import Labels, batch_labels, einsum_labels, matmul_labels
 from ..lowering.registry import aten
 from ..torch_internals import OpOverload
@@ -67,6 +69,15 @@ def _einsum(gradient: Tensor, equation: str, operands: Sequence[Tensor], **_: An
     return _contraction(gradient, result, operands, terms)
 
 
+def _grouped_mm(gradient: Tensor, a: Tensor, b: Tensor, offs: Tensor | None = None) -> Gradients:
+    """Whichever dimension is grouped, it is so in both of these products too."""
+    return [
+        grouped.product(gradient, b.mT, offs) if a.requires_grad else None,
+        grouped.product(a.mT, gradient, offs) if b.requires_grad else None,
+        *[None] * (offs is not None),
+    ]
+
+
 def _through(definition: Callable[..., Tensor]) -> Callable[..., Gradients]:
     """Differentiates an op by running it again as the simpler ops of `definition`."""
 
@@ -101,7 +112,7 @@ def _attention(
         if mask is not None and mask.ndim > 2:
             mask = mask.unflatten(-3, (1, 1) if mask.shape[-3] == 1 else q.shape[-4:-2])
     scores = torch.einsum(f"...{group}qw,...kw->...{group}qk", q, k)
-    scores = scores * (1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale)
+    scores = scores * scale_of(q.shape[-1], scale)
     if is_causal:
         scores = scores.masked_fill(scores.new_ones(scores.shape[-2:]).triu(1) > 0, -math.inf)
     if mask is not None:
@@ -117,6 +128,7 @@ _DERIVATIVES: dict[OpOverload, Callable[..., Gradients]] = {
     aten.matmul.default: _matmul,
     aten.linear.default: _linear,
     aten.einsum.default: _einsum,
+    grouped.product: _grouped_mm,
     aten.scaled_dot_product_attention.default: _through(_attention),
 }
 
@@ -143,4 +155,6 @@ class _Whole(torch.autograd.Function):
 
 def call_whole(trace: "Trace", op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Passes a composite op to the dispatch mode in one piece."""
+    if op is aten._grouped_mm.default:
+        op, args, kwargs = grouped.product, grouped.operands(*args, **kwargs), {}
     return _Whole.apply(trace, op, trees.template((args, kwargs)), *trees.tensors((args, kwargs)))

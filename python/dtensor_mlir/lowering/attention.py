@@ -1,20 +1,73 @@
-"""Scaled dot-product attention: a contraction, the mask, a softmax and a contraction."""
+"""Scaled dot-product attention: `compute.attention`, or else its contractions and softmax."""
 
 import math
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..ir.builder import broadcast
-from ..ir.graph import Value
+from ..ir.graph import TensorType, Value
 from ..ir.scalars import Body, Scalar
+from ..ir.types import compute_type, literal
 from .normalization import softmax
 from .products import batch_labels, contract
 from .random import dropout
 from .registry import Context, Unsupported, aten, lowers
 
+# `compute.attention` and its backward, for tracing. They have no kernels, as they are always
+# lowered. No op of ATen's gives the log-sum-exp for every device, mask and pair of widths.
+_OPTIONS = "Tensor? mask, bool is_causal, float scale"
+torch.library.define(
+    "dtensor_mlir::attention", f"(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)"
+)
+torch.library.define(
+    "dtensor_mlir::attention_backward",
+    f"(Tensor q, Tensor k, Tensor v, Tensor output, Tensor lse, Tensor gradient, {_OPTIONS})"
+    " -> (Tensor, Tensor, Tensor)",
+)
+fused = torch.ops.dtensor_mlir.attention.default
+fused_backward = torch.ops.dtensor_mlir.attention_backward.default
+
+
+@torch.library.register_fake(fused)
+def _infer(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    rows = q.shape[:-1]
+    return q.new_empty(*rows, v.shape[-1]), q.new_empty(rows, dtype=compute_type(q.dtype))
+
+
+@torch.library.register_fake(fused_backward)
+def _infer_backward(*operands: Tensor) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in operands[:3])
+
+
+def scale_of(width: int, scale: float | None) -> float:
+    return 1 / math.sqrt(max(width, 1)) if scale is None else scale
+
+
+def _spell(name: str, is_causal: bool, scale: float) -> str:
+    return f"{name} {'causal ' * is_causal}scale {literal(scale, torch.float64).split()[0]}"
+
+
+@lowers(fused)
+def _fused(
+    b: Context, q: Value, k: Value, v: Value, mask: Value | None, is_causal: bool, scale: float
+) -> list[Value]:
+    inputs = [x for x in (q, k, v, mask) if x is not None]
+    return b.compute(_spell("attention", is_causal, scale), inputs, b.results)
+
+
+@lowers(fused_backward)
+def _fused_backward(b: Context, *arguments: Any) -> list[Value]:
+    *operands, is_causal, scale = arguments
+    inputs = [x for x in operands if x is not None]
+    wide = [TensorType(shape, compute_type(dtype)) for shape, dtype in b.results]
+    gradients = b.compute(_spell("attention_backward", is_causal, scale), inputs, wide)
+    return [b.cast(gradient, b.dtype) for gradient in gradients]
+
 
 @lowers(aten.scaled_dot_product_attention.default, whole=True)
-def attention(
+def decomposed(
     b: Context,
     q: Value,
     k: Value,
@@ -25,7 +78,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Value:
-    factor = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else scale
+    factor = scale_of(q.shape[-1], scale)
     batch = batch_labels(len(b.shape) - 2)
     group: list[str] = []
     queries = batch_labels(q.rank - 2)
