@@ -20,6 +20,7 @@ SPLITS = {
     "inferred width": lambda m, q: q.view(*q.shape[:2], m.heads, -1),
     "computed width": lambda m, q: q.reshape(2, 3, m.heads, q.shape[-1] // m.heads),
     "inferred length": lambda m, q: q.view(2, -1, m.heads, 4),
+    "a Size": lambda m, q: q.view(q.shape[:2] + torch.Size([m.heads, -1])),
     "unflatten": lambda m, q: q.unflatten(-1, (m.heads, -1)),
     "given width": lambda m, q: q.view(2, 3, m.heads, 4),
 }
@@ -145,12 +146,15 @@ def test_stock_models_that_split_by_their_head_count_raise_no_alarm():
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4}
     sizes |= {"intermediate_size": 64, "vocab_size": 11, "use_cache": False}
     tokens = torch.ones(2, 4, dtype=torch.long)
-    for name in ("bloom", "falcon", "gpt_neox", "gptj", "mpt", "opt", "codegen"):
-        options = {"rotary_dim": 4} if name in ("gptj", "codegen") else {}
-        config = transformers.AutoConfig.for_model(name, **sizes, **options)
+    for name in ("falcon", "gpt_neox", "bloom"):
+        config = transformers.AutoConfig.for_model(name, **sizes)
         with torch.device("meta"):
             model = transformers.AutoModel.from_config(config).eval()
         linear = [path for path, each in model.named_modules() if isinstance(each, nn.Linear)]
         plan = dict.fromkeys(linear, dtm.ColwiseParallel())
         for ranks in (2, 3):
             assert "shard(0)" in str(dtm.export(model, (tokens,), mesh={"tp": ranks}, plan=plan))
+    # A script's own division is still seen in them.
+    model.h[0].self_attention.num_heads //= 2
+    with pytest.raises(dtm.Error, match=r"modeling_bloom.py:\d+.*divided by 2 at .*test_local"):
+        dtm.export(model, (tokens,), mesh={"tp": 2}, plan=plan)

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import struct
+import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .. import trees
 from ..capture.results import Code
 from ..capture.trace import Trace
-from ..errors import Error
+from ..errors import Error, PlanWarning
 from ..execution.binding import Binding
 from ..execution.program import Program
 from ..execution.world import World, world_of
@@ -28,6 +29,7 @@ from . import collectives, internals, nodes, reports
 
 # Tells this process's kinds of call apart, whatever their stage.
 _numbers = itertools.count()
+_TOO_MANY_PROGRAMS = 8
 
 
 @functools.cache
@@ -131,6 +133,10 @@ class Stage:
                     self._programs[key] = self._compile(inputs, tensors, world, alone)
             binding, manifest = self._programs[key]
             results = binding(Operands(tensors, {}))
+        if is_new and len(self._programs) == _TOO_MANY_PROGRAMS:
+            message = "this graph is compiled again for each new shape; pad to a few lengths"
+            file, line, _ = nodes.source_of(self._body[0])
+            warnings.warn_explicit(message, PlanWarning, file, line)
         reports.record(manifest, self._phase, is_new)
         for node, result, order in zip(self._outputs, results, self._orders, strict=True):
             values[node] = nodes.from_memory_order(result, order)

@@ -5,6 +5,7 @@ with fewer and wider heads. So `nn.Module.__setattr__` is wrapped when this pack
 """
 
 import functools
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,13 +23,19 @@ def divisions_of(module: nn.Module) -> Mapping[str, tuple[int, str]]:
     return divisions
 
 
+def is_for_one_device(python_module: str) -> bool:
+    """Whether code from there is known not to adapt its models to a mesh."""
+    return python_module.startswith("transformers.models.")
+
+
 def _note(module: nn.Module, name: str, new: int) -> None:
     """The record is plain data in the module itself, so that it is copied and pickled along."""
     old = vars(module).get(name)
     if type(old) is not int or old == new:
         return
     divisions = {key: each for key, each in divisions_of(module).items() if key != name}
-    if 0 < new < old and old % new == 0:
+    assigner = sys._getframe(2).f_globals.get("__name__", "")
+    if 0 < new < old and old % new == 0 and not is_for_one_device(assigner):
         divisions[name] = old // new, str(user_source())
     vars(module).pop(_DIVISIONS, None)
     if divisions:

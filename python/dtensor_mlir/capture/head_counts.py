@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from .divisions import divisions_of
+from .divisions import divisions_of, is_for_one_device
 
 if TYPE_CHECKING:
     from .trace import Trace
 
 # What attributes are called.
-_WIDTH = re.compile(r"head.*(dim|size|width)|(d|dim|size)(_per)?_head|^d_k$")
-_QUERY_HEADS = re.compile(r"^(?!.*(kv|key|group)).*head")
+_WIDTH = re.compile(r"^(?!all_).*head.*(dim|size|width)|(d|dim|size)(_per)?_head|^d_k$")
+_QUERY_HEADS = re.compile(r"^(?!.*(kv|key|group)).*(heads|n(um)?_?head$|head_(count|num))")
 _RANKS = re.compile(r"(^|_)tp(_|$)|world_size|parallel|n(um)?_(ranks|shards)")
 _PER_RANK = re.compile(r"local|per_(rank|partition|shard|device)")
 
@@ -58,6 +58,8 @@ def _seen_divided(module: nn.Module, ranks: int) -> Iterator[tuple[int, str]]:
 
 def _born_divided(trace: "Trace", module: nn.Module, ranks: int) -> Iterator[tuple[int, str]]:
     """A constructor may divide a count as it first assigns it, or leave that to `forward`."""
+    if is_for_one_device(getattr(type(module).forward, "__module__", "")):
+        return
     numbers, kind = _numbers(module), type(module).__name__
     counts = {n: v for n, v in numbers.items() if _QUERY_HEADS.search(n) and not _WIDTH.search(n)}
     kept = next((name for name, n in numbers.items() if n == ranks and _RANKS.search(name)), None)

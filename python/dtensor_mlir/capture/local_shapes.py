@@ -6,6 +6,7 @@ too wide. The graph alone cannot show that, so this looks for where the count ca
 
 import contextlib
 import functools
+import itertools
 import math
 import re
 import sys
@@ -19,7 +20,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
-from .. import trees
 from ..errors import Error, error_here, is_library
 from ..torch_internals import patched
 from .head_counts import divisors, stated_widths, suspects
@@ -50,7 +50,9 @@ class _Splits(TorchFunctionMode):
     ) -> Any:
         result = func(*args, **kwargs or {})
         if func in _RESHAPES and args and self._trace.graph.local_map is None:
-            given = [n for _, n in trees.named_leaves((args[1:], kwargs)) if type(n) is int]
+            options = (*args[1:], *(kwargs or {}).values())
+            sizes = (each if isinstance(each, tuple | list) else [each] for each in options)
+            given = [size for size in itertools.chain(*sizes) if type(size) is int]
             self._check(args[0].shape, result.shape, given)
         return result
 
