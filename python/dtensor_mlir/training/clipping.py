@@ -29,6 +29,7 @@ def clip_grad_norm_(
     max_norm: float,
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
     *,
     stages: dist.ProcessGroup | None = None,
 ) -> torch.Tensor:
@@ -61,7 +62,8 @@ def clip_grad_norm_(
         return norm
 
     def own(held: list[torch.Tensor]) -> torch.Tensor:
-        return combined([torch.nn.utils.get_total_norm([p for p in held if p.numel()], order)])
+        filled = [piece for piece in held if piece.numel()]
+        return combined([torch.nn.utils.get_total_norm(filled, order, foreach=foreach)])
 
     total = combined([across(own(held), groups) for groups, held in pieces.items()])
     total = across(total, [] if stages is None else [stages])
