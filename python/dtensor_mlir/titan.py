@@ -27,7 +27,7 @@ def _config_of(module: nn.Module) -> Any:
 
 def _placement(layout: Any) -> Placement | None:
     """Along the tensor-parallel axis, whose ranks the expert-parallel one uses too."""
-    from spmd_types import spmd_type_to_dtensor_placement
+    from spmd_types import spmd_type_to_dtensor_placement  # type: ignore[import-untyped]
 
     if layout is None:
         return None

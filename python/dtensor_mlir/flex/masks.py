@@ -86,7 +86,7 @@ def _flatten(
     for key, part in parts.items():
         path = f"{name}.{key}" if name else key
         forms[key], builds[key] = _flatten(part, path, leaves, (*enclosing, id(value)))
-    form = type(value), getattr(value, "__code__", None), *forms.items()
+    form: Any = type(value), getattr(value, "__code__", None), *forms.items()
     return form, lambda new: make({key: build(new) for key, build in builds.items()})
 
 

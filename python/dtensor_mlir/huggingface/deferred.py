@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from .. import torch_internals, trees
+from ..boxes import Box, whole_box
 from ..errors import Error
-from .boxes import Box, whole_box
 
 aten = torch.ops.aten
 

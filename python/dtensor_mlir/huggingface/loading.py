@@ -11,12 +11,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from .. import torch_internals
+from ..boxes import boxes_of, whole_box
 from ..errors import Error
 from ..options import CostModel
 from ..plans import Plan
 from ..regions import parallelize_module
 from . import internals
-from .boxes import Pieces, whole_box
 from .deferred import Deferred, reader
 from .plans import transformers_plan
 
@@ -50,11 +50,13 @@ def _check(checkpoint: Checkpoint, allow_missing: bool, problems: internals.Prob
 
 def _open(kind: Any, checkpoint: Checkpoint, allow_missing: bool, options: dict[str, Any]) -> Any:
     """The model as transformers loads it, but with no weight matrix read yet."""
-    if not hasattr(kind, "from_pretrained") or not isinstance(kind, type):
+    if not hasattr(kind, "from_pretrained"):
         raise Error(f"{kind!r} is not a class of transformers, such as AutoModelForCausalLM")
     for option in _PLACING_OPTIONS:
         if options.get(option) is not None:
             raise Error(f"{option}= cannot be given, since our mesh and plan place the weights")
+    if options.get("output_loading_info"):
+        raise Error("output_loading_info= cannot be given; weights that do not fit are errors")
     with internals.loading_through(_defer, functools.partial(_check, checkpoint, allow_missing)):
         return kind.from_pretrained(checkpoint, **options)
 
@@ -65,13 +67,13 @@ def _state(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     yield from model.named_buffers(remove_duplicate=False)
 
 
-def _copy(target: torch.Tensor, source: torch.Tensor, pieces: Pieces) -> None:
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
     if not isinstance(target, DTensor):
         target.copy_(reader(source)(whole_box(source.shape)))
     elif (at := (mesh := target.device_mesh).get_coordinate()) is not None:
         if not isinstance(source, Deferred):  # It may have been initialized at random.
             source = distribute_tensor(source.detach(), mesh, [Replicate()] * mesh.ndim).to_local()
-        for in_whole, in_piece in pieces.boxes(target, at):
+        for in_whole, in_piece in boxes_of(target, at):
             torch_internals.local_of(target)[in_piece].copy_(reader(source)(in_whole))
 
 
@@ -86,9 +88,8 @@ def _fill(model: nn.Module, sources: Mapping[str, torch.Tensor]) -> None:
     if any(target.is_meta for _, target in _state(model)):
         meshes = (p.device_mesh for p in model.parameters() if isinstance(p, DTensor))
         model.to_empty(device=next((mesh.device_type for mesh in meshes), "cpu"))
-    pieces = Pieces(model)
     for name, target in (*model.named_parameters(), *model.named_buffers()):
-        _copy(target, sources[name], pieces)
+        _copy(target, sources[name])
 
 
 def from_pretrained(
@@ -115,12 +116,13 @@ def from_pretrained(
     """
     model = _open(model_class, checkpoint, allow_missing, options)
     sources = dict(_state(model))
-    blanks: dict[int, nn.Parameter] = {}
-    for name, source in list(model.named_parameters(remove_duplicate=False)):
+    blanks: dict[int, torch.Tensor] = {}
+    for name, source in sources.items():
         blank = torch.empty(source.shape, dtype=source.dtype, device="meta")
+        if isinstance(source, nn.Parameter):
+            blank = nn.Parameter(blank, source.requires_grad)
         owner, _, leaf = name.rpartition(".")
-        parameter = blanks.setdefault(id(source), nn.Parameter(blank, source.requires_grad))
-        setattr(model.get_submodule(owner), leaf, parameter)
+        setattr(model.get_submodule(owner), leaf, blanks.setdefault(id(source), blank))
     plan = transformers_plan(model) if plan is None else plan
     parallelize_module(model, device_mesh, plan, None, strict, cost_model)
     _fill(model, sources)

@@ -11,15 +11,15 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from .. import torch_internals
+from ..boxes import boxes_of, piece_shape
 from ..errors import Error
 from ..layouts import Mesh
-from .boxes import Pieces
 
 # The only rank on which transformers writes files.
 _WRITER = 0
 
 
-def _gather(tensor: DTensor, pieces: Pieces) -> torch.Tensor | None:
+def _gather(tensor: DTensor) -> torch.Tensor | None:
     """The whole tensor on the writer alone, from one replica of each piece."""
     ranks, piece = tensor.device_mesh.mesh, torch_internals.local_of(tensor).detach().contiguous()
     if _WRITER not in ranks:
@@ -27,7 +27,7 @@ def _gather(tensor: DTensor, pieces: Pieces) -> torch.Tensor | None:
     rank = dist.get_rank()
     whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if rank == _WRITER else None
     for at in Mesh.of(tensor.device_mesh).coordinates():
-        sender, shape = int(ranks[at]), pieces.shape(tensor, at)
+        sender, shape = int(ranks[at]), piece_shape(tensor, at)
         is_replica = any(c and p.is_replicate() for c, p in zip(at, tensor.placements, strict=True))
         if is_replica or 0 in shape:
             continue
@@ -35,7 +35,7 @@ def _gather(tensor: DTensor, pieces: Pieces) -> torch.Tensor | None:
             received = piece if sender == rank else piece.new_empty(shape)
             if sender != rank:
                 dist.recv(received.view(-1).view(torch.uint8), sender)
-            for in_whole, in_piece in pieces.boxes(tensor, at):
+            for in_whole, in_piece in boxes_of(tensor, at):
                 whole[in_whole].copy_(received[in_piece])
         elif sender == rank:
             dist.send(piece.view(-1).view(torch.uint8), _WRITER)
@@ -46,7 +46,7 @@ def _gather_all(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
     """Tied names get one tensor, which is how transformers knows to save it once."""
     ids = {name: id(p) for name, p in model.named_parameters(remove_duplicate=False)}
     wholes: dict[int | str, torch.Tensor | None] = {}
-    result, pieces = dict(state), Pieces(model)
+    result = dict(state)
     for name, tensor in state.items():
         if isinstance(tensor, DTensor):
             if tensor.is_meta:
@@ -54,7 +54,7 @@ def _gather_all(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
             if any(placement.is_partial() for placement in tensor.placements):
                 raise Error(f"{name!r} is partial; redistribute it before saving")
             if (key := ids.get(name, name)) not in wholes:
-                wholes[key] = _gather(tensor, pieces)
+                wholes[key] = _gather(tensor)
             result[name] = wholes[key]
     return result
 
