@@ -36,12 +36,6 @@ static llvm::SmallBitVector getRepeatingLoops(GenericOp op) {
   return loops;
 }
 
-static bool isMatrixProduct(GenericOp op) {
-  return isMultiplyAdd(op) && op.getNumReductionLoops() > 0 &&
-         getLoopsOf(op, op.getDpsInputOperand(0)) !=
-             getLoopsOf(op, op.getDpsInputOperand(1));
-}
-
 /// Whether a GEMM library could read the operand `use` of a matrix product
 /// straight from the input of `move`, a transpose or a broadcast.
 static bool suitsMatrixProduct(GenericOp move, OpOperand *use) {

@@ -54,6 +54,13 @@ bool dtensor::isMultiplyAdd(linalg::GenericOp op) {
   return (lhs == a && rhs == b) || (lhs == b && rhs == a);
 }
 
+bool dtensor::isMatrixProduct(linalg::GenericOp op) {
+  if (!isMultiplyAdd(op) || op.getNumReductionLoops() == 0)
+    return false;
+  SmallVector<AffineMap> maps = op.getIndexingMapsArray();
+  return getUnusedDimsBitVector(maps[0]) != getUnusedDimsBitVector(maps[1]);
+}
+
 Value dtensor::getFillValue(linalg::GenericOp op) {
   Block *body = op.getBody();
   if (op.getNumDpsInits() != 1 || !llvm::hasSingleElement(*body) ||

@@ -20,6 +20,9 @@ void normalizeLinalgOps(Operation *root);
 /// or with halves extended to an f32 `c`.
 bool isMultiplyAdd(linalg::GenericOp op);
 
+/// Whether it also reduces, and is more than a dot product for each result.
+bool isMatrixProduct(linalg::GenericOp op);
+
 /// The scalar that `op` fills all of its only output with, or null.
 Value getFillValue(linalg::GenericOp op);
 
