@@ -287,6 +287,8 @@ def tracing(
         # A checkpoint around the call is to see what the program saves, not what tracing does.
         stack.enter_context(without_saved_tensor_hooks())
         stack.enter_context(_without_observers())
+        # Anomaly mode would read each traced gradient. It still checks those that a program gives.
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))
         # A part that is under torch.compile is traced like any other.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         # Libraries avoid control flow on values when this is set.
@@ -317,6 +319,12 @@ def tracing(
 def not_tracing() -> Iterator[None]:
     with _python_dispatch._disable_current_modes(), no_python_dispatcher():
         yield
+
+
+def is_transforming() -> bool:
+    """Whether this runs under forward-mode differentiation or a transform of `torch.func`."""
+    in_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return in_forward_mode or torch._C._are_functorch_transforms_active()
 
 
 def is_inferring_pipeline_shapes() -> bool:

@@ -145,6 +145,11 @@ class Compiled:
 
     @torch_internals.opaque_to_torch_compile
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if torch_internals.is_transforming():
+            raise Error(
+                f"{user_source()}: compiled code cannot be called under forward-mode "
+                "differentiation or torch.func's transforms; use backward() or torch.autograd.grad"
+            )
         operands = Operands(args, kwargs)
         tensors.forget_completed_partials(operands.tensors)
         took_pieces, key = self._takes_pieces, self._key(operands)
