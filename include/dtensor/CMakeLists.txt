@@ -28,6 +28,15 @@ dtensor_tablegen(Dialect/DTensor/Transforms/Passes.td
 dtensor_tablegen(Dialect/Compute/Transforms/Passes.td
   Dialect/Compute/Transforms/Passes.h.inc "-gen-pass-decls -name Buffer")
 
+dtensor_tablegen(Dialect/Kernel/IR/KernelOps.td
+  Dialect/Kernel/IR/KernelDialect.h.inc "-gen-dialect-decls -dialect=kernel"
+  Dialect/Kernel/IR/KernelDialect.cpp.inc "-gen-dialect-defs -dialect=kernel"
+  Dialect/Kernel/IR/KernelOps.h.inc "-gen-op-decls"
+  Dialect/Kernel/IR/KernelOps.cpp.inc "-gen-op-defs")
+
+dtensor_tablegen(Dialect/Kernel/Transforms/Passes.td
+  Dialect/Kernel/Transforms/Passes.h.inc "-gen-pass-decls -name Kernel")
+
 dtensor_tablegen(Conversion/Passes.td
   Conversion/Passes.h.inc "-gen-pass-decls -name Codegen")
 
