@@ -85,7 +85,7 @@ class Binding:
         results = list(enumerate(capture.results))
         self._differentiable = [index for index, result in results if result.requires_grad]
         self._writes = [(i, arguments[r.writes]) for i, r in results if r.writes is not None]
-        self._is_strict = strict
+        self._is_strict, self._is_unchecked = strict, False
         self._buffers = (ctypes.c_void_p * (len(arguments) + len(records)))()
 
         self._guard = StateGuard(capture.snapshots)
@@ -123,6 +123,8 @@ class Binding:
     def check_arguments(self, inputs: Sequence[torch.Tensor], sizes: Sizes) -> None:
         """Each rank must hold the piece that its layout gives it, and replicas must be equal."""
         self._resize(sizes, inputs)
+        # Such a call is on uninitialized memory, so the first real one is checked.
+        self._is_unchecked = torch_internals.is_inferring_pipeline_shapes()
         self._check([*self._fresh, *self._kept], inputs)
 
     def _is_unchanged(self, argument: Argument) -> bool:
@@ -179,7 +181,10 @@ class Binding:
                 self._resize(sizes, inputs)
             elif sizes:
                 self._require_pieces(self._fresh, inputs)
-            if self._is_strict:
+            if self._is_unchecked:
+                with self._world.together():
+                    self.check_arguments(inputs, sizes)
+            elif self._is_strict:
                 with self._world.together():
                     self._check([each for each in self._fresh if not each[1].paths], inputs)
             if self._writes:
