@@ -341,3 +341,14 @@ def mark_as_parameter(tensor: torch.Tensor) -> None:
 def version(tensor: torch.Tensor) -> int:
     """Grows with each in-place write, unless the tensor was made in inference mode."""
     return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def autograd_nodes_made() -> int:
+    """The number that this thread's next node gets."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_autograd_node() -> int | None:
+    """The number of the node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())

@@ -15,6 +15,7 @@ from ..torch_internals import OpOverload
 from . import decompositions, fallbacks, schemas
 from .cells import Root, View, from_parts, parts
 from .inference import Inference
+from .origins import Origins
 from .tensors import Geometry, NeedsValues, Traced, needs_values
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         self._infer = Inference(trace.symbols, trace.device)
         self._decomposing = False
         self._alias: View | None = None
+        self._origins = Origins(trace.graph)
 
     def alias(self, tensor: Traced, value: Lowered) -> Traced:
         """A view of `tensor`, to autograd too, that is known to hold `value`."""
@@ -63,7 +65,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         if torch_internals.is_composite(op) and op not in registry.WHOLE:
             with self:
                 return op.decompose(*args, **kwargs)
-        self.graph.source = user_source()
+        self._origins.locate(self.trace.in_backward)
         if op is aten.lift_fresh.default and not isinstance(args[0], Traced):
             return self.trace.literal(args[0])
 

@@ -103,6 +103,7 @@ def differentiate(
         for (argument, _), gradient in zip(leaves, found, strict=True):
             if gradient is not None:
                 totals[argument] = totals[argument] + gradient if argument in totals else gradient
+    trace.graph.module = None
     if effects() != before:
         raise Error("the backward changes a module or an argument, or runs an op for its effect")
     if not totals:

@@ -133,6 +133,8 @@ class Graph:
         self.coordinates = coordinates
         self.body = self.block = Block()
         self.source = Source("", 0, 0)
+        # In the backward, which has no calls to say it.
+        self.module: str | None = None
         self.local_map: LocalMap | None = None
         self._aliases: dict[str, dict[str, str]] = {}
         # A local_map's body may differ by rank, and must not renumber the values after it.
@@ -145,7 +147,10 @@ class Graph:
     @property
     def loc(self) -> str:
         file, line, column = self.source
-        return f"loc({self.alias('loc', f'loc({quote(file)}:{line}:{column})')})"
+        position = f"{quote(file)}:{line}:{column}"
+        if self.module is not None:
+            position = f"fused<{quote(self.module)}>[{position}]"
+        return f"loc({self.alias('loc', f'loc({position})')})"
 
     def layout(self, layout: Layout) -> str:
         return self.alias("layout", f"#dtensor.layout<#mesh, {layouts.spell(layout)}>")
