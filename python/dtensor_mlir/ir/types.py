@@ -1,5 +1,6 @@
 """How element types, tensor types, constants and strings are spelled."""
 
+import functools
 import math
 import struct
 from collections.abc import Iterable, Sequence
@@ -66,6 +67,7 @@ def literal(value: Number, dtype: torch.dtype) -> str:
     return f"{(int(value) + half) % (2 * half) - half} : {element_type(dtype)}"
 
 
+@functools.lru_cache(maxsize=4096)
 def quote(text: str) -> str:
     data = text.encode(errors="surrogateescape")
     escaped = (chr(c) if 32 <= c < 127 and c not in b'"\\' else f"\\{c:02X}" for c in data)
