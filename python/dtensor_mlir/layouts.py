@@ -215,8 +215,11 @@ def _blocks(layout: Layout, dim: int, size: int, mesh: Mesh, at: Shape) -> tuple
 
 
 def piece_shape(shape: Sequence[int], layout: Layout, mesh: Mesh, at: Shape) -> Shape:
-    splits = (_blocks(layout, dim, size, mesh, at) for dim, size in enumerate(shape))
-    return tuple(outer * len(held) * unit for (outer, _, unit), held in splits)
+    result = list(shape)
+    for dim in {place.dim for place in layout if place.kind == "shard"}:
+        (outer, _, unit), held = _blocks(layout, dim, shape[dim], mesh, at)
+        result[dim] = outer * len(held) * unit
+    return tuple(result)
 
 
 def local_sizes(shape: Sequence[int], layout: Layout, mesh: Mesh) -> list[int | None]:

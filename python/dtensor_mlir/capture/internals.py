@@ -14,6 +14,7 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from ..errors import is_library
 from ..sizes import NotSymbolic
+from ..torch_internals import patched
 
 
 class _ShapeEnv(ShapeEnv):
@@ -65,7 +66,7 @@ class SizeEnvironment:
 
     def implies(self, guard: Any) -> bool:
         """Whether `guard` holds for all values in the symbols' ranges."""
-        return self._shapes.bound_sympy(self.simplify(guard)).lower is sympy.true
+        return self._shapes.bound_sympy(self._shapes.replace(guard)).lower is sympy.true
 
     @staticmethod
     def describe(expression: Any, names: Mapping[Any, str]) -> str:
@@ -85,21 +86,35 @@ class SizeEnvironment:
         return function
 
 
+def _is_users(depth: int) -> bool:
+    return not is_library(sys._getframe(depth + 1).f_code.co_filename)
+
+
+def _disguised_as(number: type) -> Callable[[Any, str], Any]:
+    def attribute(self: Any, name: str) -> Any:
+        is_asked = name == "__class__" and _is_users(1)
+        return number if is_asked else object.__getattribute__(self, name)
+
+    return attribute
+
+
+def _decided(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def decide(self: Any, other: Any) -> Any:
+        outcome = compare(self, other)
+        return bool(outcome) if type(outcome) is torch.SymBool and _is_users(1) else outcome
+
+    return decide
+
+
 @contextlib.contextmanager
 def sizes_pass_for_numbers() -> Iterator[None]:
-    """Makes `isinstance(x.shape[0], int)` hold in users' code, as it does on one device."""
-
-    def disguise(number: type) -> Callable[[Any, str], Any]:
-        def attribute(self: Any, name: str) -> Any:
-            if name == "__class__" and not is_library(sys._getframe(1).f_code.co_filename):
-                return number
-            return object.__getattribute__(self, name)
-
-        return attribute
-
+    """In users' code, `isinstance(x.shape[0], int)` holds, and comparing it gives a `bool`."""
     with contextlib.ExitStack() as stack:
-        for kind, number in ((torch.SymInt, int), (torch.SymFloat, float), (torch.SymBool, bool)):
-            if "__getattribute__" not in vars(kind):
-                kind.__getattribute__ = disguise(number)  # type: ignore[method-assign]
-                stack.callback(delattr, kind, "__getattribute__")
+        for kind, number in ((torch.SymInt, int), (torch.SymFloat, float)):
+            if "__getattribute__" in vars(kind):
+                continue
+            kind.__getattribute__ = _disguised_as(number)  # type: ignore[method-assign]
+            stack.callback(delattr, kind, "__getattribute__")
+            for name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"):
+                stack.enter_context(patched(kind, name, _decided(getattr(kind, name))))
         yield

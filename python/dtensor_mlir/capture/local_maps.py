@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Placement
 
-from .. import layouts, torch_internals, trees
+from .. import layouts, sizes, torch_internals, trees
 from ..errors import Error, error_here, user_source
 from ..ir.graph import LocalMap
-from ..layouts import Layout, Placements
+from ..layouts import Layout, Placements, Shape
 from ..lowering.registry import Lowered
 from ..sizes import NotSymbolic
 from .cells import Root, from_parts, parts
@@ -95,8 +95,24 @@ def _run_body(
     except NeedsValues:
         if trace.exported:
             raise
+    if trace.symbols:
+        raise NotSymbolic(f"{user_source()}: this local_map runs through PyTorch")
     region.ops.clear()
     return _eager_body(trace, body, types, values), False
+
+
+def _whole(
+    trace: Trace, ours: Shape, pieces: list[list[tuple[int, str]]], layout: Layout, what: str
+) -> Shape:
+    """The shape of a result, given each size of each rank's piece and how it is spelled."""
+    examples = [tuple(size for size, _ in piece) for piece in pieces]
+    whole = list(layouts.global_shape(examples, layout, trace.mesh, what))
+    for dim, column in enumerate(zip(*pieces, strict=True)):
+        if any(str(size) != spelled for size, spelled in column):
+            if len(set(column)) > 1 or layouts.splitting_axes(layout, dim):
+                raise NotSymbolic(f"{what} is split along a size that changes")
+            whole[dim] = ours[dim]
+    return tuple(whole)
 
 
 def trace_local_map(
@@ -110,8 +126,6 @@ def trace_local_map(
     graph, source = trace.graph, user_source()
     if graph.local_map is not None:
         return function(*args, **kwargs)
-    if trace.symbols:
-        raise NotSymbolic(f"{source}: the body of a local_map is traced for known sizes")
     in_layouts = _input_layouts(trace, _leaves(args), in_placements)
     inputs = [trace.traced(tensor) for _, tensor in trees.named_tensors((args, kwargs))]
     in_layouts += [trace.mesh.replicated()] * (len(inputs) - len(in_layouts))
@@ -138,7 +152,8 @@ def trace_local_map(
     specs = out_placements if several else (out_placements,)
     if len(specs) != len(leaves):
         raise error_here(f"local_map has {len(specs)} out_placements for {len(leaves)} outputs")
-    shapes = trace.ranks.gather([each.shape for each, _ in outputs], f"the local_map at {source}")
+    ours = [[(sizes.example(n), str(n)) for n in each.shape] for each, _ in outputs]
+    shapes = trace.ranks.gather(ours, f"the local_map at {source}")
     results = []
     pairs = (
         (leaf, spec)
@@ -149,7 +164,7 @@ def trace_local_map(
         what = f"output {index} of local_map"
         layout = trace.layout_for(leaf, spec, what) if spec else trace.mesh.replicated()
         try:
-            shape = layouts.global_shape([each[index] for each in shapes], layout, trace.mesh, what)
+            shape = _whole(trace, leaf.shape, [each[index] for each in shapes], layout, what)
         except Error as error:
             raise error_here(str(error)) from None
         results.append((value, shape, layout))

@@ -143,7 +143,7 @@ class Recipes:
         if node is None:
             if self._symbols and holds_symbol(value):
                 raise NotSymbolic(f"{name!r}, a {type(value).__name__}, holds a size")
-            return lambda _: value
+            return constant(value)
         steps = [
             self.build(f"{name}.{key}" if name else str(key), child, is_state)
             for key, child in zip(node.keys, node.children, strict=True)
@@ -164,6 +164,10 @@ class Recipes:
             if changed:
                 steps = {key: self.build(f"{name}.{key}", now[key], is_state) for key in changed}
                 yield functools.partial(_store, index, steps)
+
+
+def constant(value: Any) -> Step:
+    return lambda _: value
 
 
 def _tensor(index: int, parts: Parts) -> torch.Tensor:

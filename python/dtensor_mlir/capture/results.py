@@ -15,7 +15,7 @@ from ..sizes import NotSymbolic
 from . import gradients
 from .arguments import Argument, Input, Slot
 from .fallbacks import Fallback
-from .objects import Leaf, Recipes, Step, Substitution, holds_symbol
+from .objects import Leaf, Recipes, Step, Substitution, constant, holds_symbol
 from .restarts import FoundGrowth
 from .state import Table
 from .symbols import Fit
@@ -63,6 +63,7 @@ class Capture:
     assigned: list[Slot]
     fallbacks: list[Fallback]
     snapshots: list[tuple[Table, Table]]
+    names_read: dict[int, set[str]]
     # The same call with its backward, which then has a `derivative`, or why there is none.
     joint: "Capture | str" = "grad mode was off, or no result requires grad"
     derivative: Derivative | None = None
@@ -113,13 +114,17 @@ def finish(
         results.append(Result(kind, len(results) in differentiable, writes, is_state))
 
     assigned, recipes = trace.state.assigned(), Recipes(substitution, trace.symbols)
-    steps = [recipes.build("", returned), *(recipes.build(n, value) for n, _, value in assigned)]
+    steps = [recipes.build("", returned)]
     counts = len(recipes.tensors), len(recipes.numbers)
+    steps += [recipes.build(f"self.{name}", value) for name, _, value in assigned]
+    for name, slot, value in trace.state.assigned_plainly():
+        # An object is built anew only if it must be, since others may share it.
+        is_built = holds_symbol(value)
+        steps.append(recipes.build(f"self.{name}", value) if is_built else constant(value))
+        assigned.append((name, slot, value))
     steps += recipes.stores()
     if not trace.exported:
         _require_settled_sizes(trace, recipes.tensors[counts[0] :] + recipes.numbers[counts[1] :])
-    if trace.symbols and (holder := trace.state.holder_of(holds_symbol)):
-        raise NotSymbolic(f"the attribute {holder!r} is set to a size")
 
     given = {} if trace.exported else {id(t): Input(position) for position, t in enumerate(inputs)}
     places: dict[tuple[int, bool], int] = {}
@@ -149,7 +154,8 @@ def finish(
         prologue = symbols.prologue()
         signature = [*((a.value, a.attributes(graph, prologue)) for a in arguments), *tangents]
         parts = plan, attributes, signature, [*values, *returned]
-        return Code(*(graph.text(*parts, bodies, prologue) for bodies in (True, False)))
+        text = graph.text(*parts, True, prologue)
+        return Code(text, graph.text(*parts, False, symbols.prologue()))
 
     capture = Capture(
         render(arguments, [], []),
@@ -160,6 +166,7 @@ def finish(
         [slot for _, slot, _ in assigned],
         trace.fallbacks,
         trace.state.snapshots,
+        trace.state.names_read(),
     )
     if differentiable and torch.is_grad_enabled() and trace.differentiates:
         try:
@@ -189,8 +196,10 @@ def _with_backward(
         entries = [(v, [f"dtensor.tangent_of = {i}", *marks.get(i, ())]) for i, v in tangents]
         return render(arguments, entries, returned)
 
-    derivative = Derivative(joint, indices)
-    return replace(forward, code=joint(()), arguments=arguments, derivative=derivative)
+    derivative, read_too = Derivative(joint, indices), trace.state.names_read()
+    return replace(
+        forward, code=joint(()), arguments=arguments, derivative=derivative, names_read=read_too
+    )
 
 
 def refuse_escapes(trace: "Trace", capture: Capture) -> None:

@@ -1,12 +1,16 @@
 """Modules' state while tracing: traced tensors stand in for the real ones, then make way."""
 
-from collections.abc import Callable, Iterator
+import collections
+import contextlib
+import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from .. import plans, torch_internals, trees
+from ..errors import is_library
 from ..parameters import was_placed
 from .arguments import Slot
 from .tensors import Traced
@@ -25,6 +29,36 @@ class State:
         self.snapshots: list[tuple[Table, Table]] = []
         self._tables: list[tuple[str, Table, Table]] = []
         self._stand_ins: dict[tuple[int, str], Any] = {}
+        # By the identity of a module's attributes, the names that have been looked up.
+        self._read: dict[int, set[str]] = collections.defaultdict(set)
+
+    @contextlib.contextmanager
+    def noting_reads(self) -> Iterator[None]:
+        outer = vars(nn.Module).get("__getattribute__")
+        plain = outer or object.__getattribute__
+
+        def note(module: nn.Module, name: str) -> Any:
+            # PyTorch itself goes through the dict to find a parameter.
+            if name != "__dict__" or not is_library(sys._getframe(1).f_code.co_filename):
+                self._read[id(object.__getattribute__(module, "__dict__"))].add(name)
+            return plain(module, name)
+
+        nn.Module.__getattribute__ = note  # type: ignore[method-assign,assignment]
+        try:
+            yield
+        finally:
+            del nn.Module.__getattribute__
+            if outer:
+                nn.Module.__getattribute__ = outer  # type: ignore[method-assign]
+
+    def names_read(self) -> dict[int, set[str]]:
+        """For the attributes of each module that the code reached only by name, those names."""
+        return {
+            id(vars(module)): names
+            for module in self.paths
+            if "__dict__" not in (names := self._read[id(vars(module))])
+            and type(module).__getattribute__ is nn.Module.__getattribute__
+        }
 
     def adopt(self, root: nn.Module, path: str | None = None) -> None:
         """Makes arguments of the tensors in and below `root`, which any code may have called."""
@@ -70,16 +104,21 @@ class State:
             (name, slot, slot.table[slot.key])
             for name, slot, _ in self._changes()
             if not self._is_stand_in(slot)
-            and any(isinstance(t, Traced) for _, t in trees.named_tensors(slot.table[slot.key]))
+            and any(isinstance(t, Traced) for t in trees.tensors(slot.table[slot.key]))
         ]
 
-    def holder_of(self, holds: Callable[[Any], bool]) -> str | None:
-        """An attribute that traced code set to a value for which `holds` is true."""
-        return next((name for name, (table, key), _ in self._changes() if holds(table[key])), None)
+    def assigned_plainly(self) -> list[tuple[str, Slot, Any]]:
+        """Those that it set to something with no tensor."""
+        return [
+            (name, slot, slot.table[slot.key])
+            for name, slot, _ in self._changes()
+            if not self._is_stand_in(slot) and not trees.tensors(slot.table[slot.key])
+        ]
 
     def restore(self, everything: bool) -> None:
         """Removes our stand-ins and what was assigned from them, or undoes every change."""
-        assigned = {(id(table), key) for _, (table, key), _ in self.assigned()}
+        slots = (slot for _, slot, _ in (*self.assigned(), *self.assigned_plainly()))
+        assigned = {(id(table), key) for table, key in slots}
         for _, slot, before in self._changes():
             table, key = slot
             if everything or self._is_stand_in(slot) or (id(table), key) in assigned:

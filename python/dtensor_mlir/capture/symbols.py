@@ -8,6 +8,7 @@ from .. import sizes, torch_internals
 from ..errors import Error, Source, error_here, user_source
 from ..ir.symbolic import Prologue, Symbol
 from ..ir.types import commas, quote
+from .arguments import Slot
 from .internals import SizeEnvironment
 
 # For each size of a call, by names such as "x.1", the last few values that it has had.
@@ -21,12 +22,19 @@ _VALUES_KEPT = 4
 
 
 class Fit(NamedTuple):
-    """A call's extents are the sizes of its tensors, and then its integers."""
+    """A call's extents are the sizes of its tensors, its integers, and the sizes of `slots`."""
 
+    # The modules' tensors that have symbolic sizes.
+    slots: Sequence[Slot]
     # Those of the program, given the extents of a call, unless it does not serve that call.
     sizes_for: Callable[[Sequence[int]], Sizes | None]
     # The conditions that the code puts on sizes, in words.
     conditions: list[str]
+
+    @property
+    def guards(self) -> set[str]:
+        """The conditions without their positions."""
+        return {condition.rpartition(": ")[2] for condition in self.conditions}
 
 
 class Symbols:
@@ -117,7 +125,7 @@ class Symbols:
         names = {torch_internals.original_expression_of(n): s for n, s in self._symbols.values()}
         return f"{source}: {self.environment.describe(guard, names)}"
 
-    def fit(self, extents: Sequence[int]) -> Fit | None:
+    def fit(self, extents: Sequence[int], slots: Sequence[Slot]) -> Fit | None:
         if not self:
             return None
         environment = self.environment
@@ -133,9 +141,11 @@ class Symbols:
         holds = environment.function(symbols, guards, lazy=True)
 
         def sizes_for(given: Sequence[int]) -> Sizes | None:
+            if len(given) != len(spelled):
+                return None
             values = [given[position] for position in positions]
             if all(map(_VALID.__contains__, values)) and expected(*values) == given:
                 return tuple(values[index] for index in kept) if holds(*values) else None
             return None
 
-        return Fit(sizes_for, [self._describe(*each) for each in self._guards()])
+        return Fit(slots, sizes_for, [self._describe(*each) for each in self._guards()])

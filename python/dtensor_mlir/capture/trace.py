@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from .. import layouts, plans, torch_internals
+from .. import layouts, plans, sizes, torch_internals
 from ..errors import Error, error_here, user_source
 from ..ir.builder import Builder
 from ..ir.graph import Graph, TensorType, Value
@@ -35,7 +35,7 @@ from .objects import Substitution
 from .restarts import FoundMesh, FoundPiece
 from .results import Capture
 from .state import State
-from .symbols import History, Symbols
+from .symbols import Fit, History, Symbols
 from .tensors import Geometry, Traced, arrangement_of
 
 _thread = threading.local()
@@ -176,6 +176,8 @@ class Trace:
                 given = given or self._distribution(tensor, name)
                 if isinstance(origin, Input):
                     given = self._varying(tensor, name, given)
+                elif isinstance(origin, Slot) and not isinstance(tensor, nn.Parameter):
+                    given = self._varying(tensor, f"self.{name}", given)
                 argument = self._declare(name, origin, given)
                 traced = Traced(self, given.geometry, argument.cell, CPU if tensor.is_cpu else None)
                 if tensor.requires_grad:
@@ -332,6 +334,7 @@ class Trace:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(torch_internals.tracing(self.dispatcher, whole))
                 stack.enter_context(self.draws.following_rng_state())
+                stack.enter_context(self.state.noting_reads())
                 stack.enter_context(global_view.enforced(self))
                 stack.enter_context(local_shapes.refusing_size_queries(self))
                 stack.enter_context(nn.modules.module.register_module_forward_pre_hook(self._adopt))
@@ -345,7 +348,7 @@ class Trace:
                 self.graph.source = source
                 substitution.refuse_other_changes(source)
                 capture = results.finish(self, returned, inputs.tensors, substitution)
-                capture.fit = self.symbols.fit(inputs.extents())
+                capture.fit = self._fit(inputs.extents())
             finished = True
         finally:
             _thread.trace = outer
@@ -358,6 +361,15 @@ class Trace:
             self.effects.clear()
         results.refuse_escapes(self, capture)
         return capture
+
+    def _fit(self, extents: list[int]) -> Fit | None:
+        slots = []
+        for argument in self.arguments:
+            shape = argument.distribution.geometry.shape
+            if isinstance(argument.origin, Slot) and any(map(sizes.is_symbolic, shape)):
+                slots.append(argument.origin)
+                extents += shape
+        return self.symbols.fit(extents, slots)
 
     def _adopt(self, module: nn.Module, _: Any) -> None:
         if self.is_current():

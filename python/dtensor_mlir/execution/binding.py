@@ -63,6 +63,7 @@ class Binding:
         capture: Capture,
         program: Program,
         world: World,
+        resizable: Sequence[Slot],
         strict: bool,
         compiled: Callable[[dict[str, Any]], None],
     ) -> None:
@@ -88,7 +89,7 @@ class Binding:
         self._is_strict, self._is_unchecked = strict, False
         self._buffers = (ctypes.c_void_p * (len(arguments) + len(records)))()
 
-        self._guard = StateGuard(capture.snapshots)
+        self._guard = StateGuard(capture.snapshots, capture.names_read, resizable)
         self._seeds = [(i, a.origin) for i, a in enumerate(arguments) if isinstance(a.origin, Seed)]
         given = [(i, a) for i, a in enumerate(arguments) if not isinstance(a.origin, Seed)]
         # Parameters are many and rarely move, so their addresses are kept from call to call.
@@ -98,7 +99,9 @@ class Binding:
         self._locals: list[torch.Tensor] = []
         self._addresses: list[int] | None = None
         self._signatures = {
-            a: tensors.signature(_find(a, ())) for _, a in given if not isinstance(a.origin, Input)
+            a: tensors.signature(_find(a, ()))
+            for _, a in given
+            if not isinstance(a.origin, Input) and not any(a.origin is slot for slot in resizable)
         }
         self._watched = [a for _, a in self._fresh if a in self._signatures]
 

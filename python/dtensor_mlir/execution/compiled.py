@@ -141,7 +141,11 @@ class Compiled:
             shapes[position] = layouts.global_shape(
                 pieces[position], layout, self._takes_pieces.mesh, what
             )
-        return entry.fit.sizes_for([*itertools.chain(*shapes), *operands.numbers])
+        held = [table.get(key) for table, key in entry.fit.slots]
+        if not all(isinstance(each, torch.Tensor) for each in held):
+            return None
+        extents = itertools.chain(*shapes, operands.numbers, *map(tensors.whole_shape, held))
+        return entry.fit.sizes_for(list(extents))
 
     @torch_internals.opaque_to_torch_compile
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -208,9 +212,13 @@ class Compiled:
                     history = None if obstacle else self._history
                     traced = self._trace(world, call, operands.tensors, history, symbolic)
                     fit = traced.capture.fit
+                    conditions = world.gather(fit and fit.guards, "comparing conditions on sizes")
+                    if any(each != conditions[0] for each in conditions):
+                        raise NotSymbolic("the ranks put different conditions on sizes")
                     capture, program = _load(traced.capture, world)
                     add = functools.partial(self._add_backward, program.manifest)
-                    binding = Binding(capture, program, world, self._options.strict, add)
+                    slots = fit.slots if fit else ()
+                    binding = Binding(capture, program, world, slots, self._options.strict, add)
                     sizes = tuple(size["typical"] for size in program.manifest.get("sizes", ()))
                     binding.check_arguments(operands.tensors, sizes)
                 break

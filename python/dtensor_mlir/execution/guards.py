@@ -2,13 +2,14 @@
 
 import itertools
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
+from ..capture.arguments import Slot
 from ..capture.state import Table
-from .tensors import signature
+from .tensors import kind, signature
 
 
 def _is_tensor(value: Any) -> bool:
@@ -23,45 +24,58 @@ def _equal(old: Any, new: Any) -> bool:
 
 
 class StateGuard:
-    """Watches modules' dicts. A tensor is read anew, so may give way to one of its kind."""
+    """Watches modules' dicts. A tensor is read anew, so may give way to one of its kind.
 
-    def __init__(self, snapshots: Sequence[tuple[Table, Table]]) -> None:
-        mixed = [pair for pair in snapshots if any(map(_is_tensor, pair[1].values()))]
-        plain = [
-            pair for pair in snapshots if pair[1] and not any(map(_is_tensor, pair[1].values()))
-        ]
-        self._empty = [now for now, then in snapshots if not then]
-        self._plain, self._plain_then = [now for now, _ in plain], [then for _, then in plain]
-        # Comparing these with == would compare tensors.
-        self._mixed, self._keys = [now for now, _ in mixed], [list(then) for _, then in mixed]
-        self._lengths = list(map(len, self._keys))
-        self._values = [value for _, then in mixed for value in then.values()]
-        self._kinds = self._describe(self._values)
+    Those in `resizable` may have other sizes too. In a dict that `names_read` has, by its
+    identity, only those names matter.
+    """
 
-    @staticmethod
-    def _describe(values: Sequence[Any]) -> list[Hashable]:
-        """Each tensor's signature, and the first one that it is tied to."""
+    def __init__(
+        self,
+        snapshots: Sequence[tuple[Table, Table]],
+        names_read: Mapping[int, set[str]],
+        resizable: Sequence[Slot],
+    ) -> None:
+        self._tables, self._names_read = [now for now, _ in snapshots], names_read
+        self._resizable = {(id(table), key) for table, key in resizable}
+        contents = [then for _, then in snapshots]
+        self._traced = self._describe(contents)
+        self._remember(contents)
+
+    def _describe(self, contents: Sequence[Table]) -> list[tuple[int, Any, Any]]:
+        """What matters: of a tensor, its signature and the first one that it is tied to."""
         first: dict[int, int] = {}
-        return [
-            (signature(value), first.setdefault(id(value), index)) if _is_tensor(value) else None
-            for index, value in enumerate(values)
-        ]
+        found = []
+        for table, items in zip(self._tables, contents, strict=True):
+            read = self._names_read.get(id(table))
+            for key in items if read is None else sorted(read & items.keys()):
+                if _is_tensor(value := items[key]):
+                    describe = kind if (id(table), key) in self._resizable else signature
+                    value = describe(value), first.setdefault(id(value), len(found))
+                found.append((id(table), key, value))
+        return found
 
-    def _current(self) -> Iterator[Any]:
-        return itertools.chain.from_iterable(map(dict.values, self._mixed))
+    def _remember(self, contents: Sequence[Table]) -> None:
+        """Lets later calls see quickly that nothing at all has changed."""
+        pairs = list(zip(self._tables, contents, strict=True))
+        self._empty = [now for now, then in pairs if not then]
+        # Comparing these with == would compare tensors.
+        mixed = [(now, then) for now, then in pairs if any(map(_is_tensor, then.values()))]
+        plain = [pair for pair in pairs if pair[1] and not any(map(_is_tensor, pair[1].values()))]
+        self._plain, self._plain_then = [now for now, _ in plain], [then for _, then in plain]
+        self._mixed, self._lengths = [now for now, _ in mixed], [len(then) for _, then in mixed]
+        self._values = [value for _, then in mixed for value in then.values()]
 
     def holds(self) -> bool:
-        if any(self._empty) or not _equal(self._plain_then, self._plain):
-            return False
-        if list(map(len, self._mixed)) != self._lengths:
-            return False
-        if all(map(operator.is_, self._current(), self._values)):
+        values = itertools.chain.from_iterable(map(dict.values, self._mixed))
+        if (
+            not any(self._empty)
+            and _equal(self._plain_then, self._plain)
+            and list(map(len, self._mixed)) == self._lengths
+            and all(map(operator.is_, values, self._values))
+        ):
             return True
-        values = list(self._current())
-        if list(map(list, self._mixed)) != self._keys or self._describe(values) != self._kinds:
+        if not _equal(self._traced, self._describe(self._tables)):
             return False
-        pairs = zip(self._values, values, strict=True)
-        if not all(_is_tensor(old) or _equal(old, new) for old, new in pairs):
-            return False
-        self._values = values
+        self._remember([dict(table) for table in self._tables])
         return True

@@ -90,7 +90,9 @@ def convolution_backward(
     relation = _Convolution(b, shapes, groups, stride, padding, dilation)
     gradients = []
     if wanted[0]:
-        gradients.append((relation.output_of if transposed else relation.image_of)(gradient, weight))
+        gradients.append(
+            (relation.output_of if transposed else relation.image_of)(gradient, weight)
+        )
     if wanted[1]:
         gradients.append(relation.weight_of(image, output))
     if wanted[2]:
