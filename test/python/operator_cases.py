@@ -259,7 +259,7 @@ PRODUCTS = {
 }
 
 IMAGE, KERNEL = floats(2, 4, 7, 6), floats(6, 4, 3, 2)
-VISION = {
+WINDOWS = {
     "conv2d": (lambda x, w: F.conv2d(x, w, w[:, 0, 0, 0], 2, (1, 2), (1, 2)), IMAGE, KERNEL),
     "groups": (lambda x, w: F.conv2d(x, w[:, :2], groups=2, padding="valid"), IMAGE, KERNEL),
     "patches": (lambda x, w: F.conv2d(x, w, stride=(3, 2)), IMAGE, KERNEL),
@@ -268,12 +268,34 @@ VISION = {
         IMAGE,
         KERNEL,
     ),
+    "transposed": (
+        lambda x, w: (
+            F.conv_transpose2d(x, w[:4], w[0, :, 0, 0], 2, (1, 0), 1, dilation=(1, 2)),
+            F.conv_transpose1d(x[..., 0], w[:4, :3, 0], stride=3, groups=2),
+        ),
+        IMAGE,
+        KERNEL,
+    ),
+    "three dimensions": (
+        lambda x, w: (
+            F.conv3d(x[:, None], w[:2, None, :2], stride=(1, 2, 2), padding=1),
+            F.max_pool3d(x, 2),
+            F.avg_pool3d(x, 2, 1),
+        ),
+        IMAGE,
+        KERNEL,
+    ),
+    "windows that overlap or skip": (lambda x: (x.unfold(1, 3, 1), x.unfold(-2, 2, 3)), IMAGE),
     "max_pool": (lambda x: F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True), IMAGE),
     "avg_pool": (
         lambda x: (F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 2, 1, 1, False, False)),
         IMAGE,
     ),
     "adaptive pool": (lambda x: [F.adaptive_avg_pool2d(x, size) for size in (1, (7, 3), 4)], IMAGE),
+}
+
+VISION = {
+    **WINDOWS,
     "batch_norm": (lambda x, s: F.batch_norm(x, s[0], s[1].abs(), s[2], s[3]), IMAGE, M),
     "batch_norm in training": (lambda x: F.batch_norm(x, None, None, training=True), IMAGE),
     "group_norm": (lambda x, s: F.group_norm(x, 2, s[0], s[1]), IMAGE, M),
