@@ -65,6 +65,16 @@ def test_every_form_with_groups_that_are_empty_uneven_or_end_early(dtype):
     assert (report.fallbacks, report.compilations) == ([], 1)
 
 
+def test_the_number_of_rows_becomes_symbolic():
+    compiled = dtm.compile(lambda *operands: in_every_form(grouped_mm, *operands)[:4])
+    for ends in [(3, 6, 9), (1, 1, 7), (2, 2, 2), (1, 399, 400)]:
+        leaves = [small_integers(*shape) for shape in ((ends[-1], 4), (ends[-1], 5), (3, 4, 5))]
+        operands = *leaves, offsets(*ends)
+        expected = in_every_form(looped, *operands)[:4]
+        assert_same_with_gradients(compiled(*operands), expected, leaves)
+    assert dtm.explain(compiled).compilations == 2
+
+
 def test_the_loop_is_what_pytorch_computes():
     x, y, w, offs = torch.randn(8, 4), torch.randn(8, 12), torch.randn(3, 4, 12), offsets(1, 1, 8)
     for a, b in [(x, w), (x.T, y), (w, y.T)]:
@@ -73,8 +83,9 @@ def test_the_loop_is_what_pytorch_computes():
 
 def test_bad_offsets_are_an_error_at_the_users_line():
     x, w = torch.randn(6, 4), torch.randn(3, 4, 4)
-    for multiply, right in [(lambda x, w, o: grouped_mm(x, w, offs=o), w)] + [
-        (lambda x, y, o: grouped_mm(x.T, y, offs=o), x)
+    for multiply, right in [
+        (lambda x, w, o: grouped_mm(x, w, offs=o), w),
+        (lambda x, y, o: grouped_mm(x.T, y, offs=o), x),
     ]:
         compiled = dtm.compile(multiply)
         for ends in [(4, 2, 6), (-1, 2, 6), (2, 4, 7), (2**31 - 1, 0, -(2**31))]:

@@ -19,6 +19,7 @@ from ..lowering.attention import scale_of
 from ..lowering.products import Labels, batch_labels, einsum_labels, matmul_labels
 from ..lowering.registry import aten
 from ..torch_internals import OpOverload
+from . import attention
 
 if TYPE_CHECKING:
     from .trace import Trace
@@ -155,6 +156,9 @@ class _Whole(torch.autograd.Function):
 
 def call_whole(trace: "Trace", op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Passes a composite op to the dispatch mode in one piece."""
-    if op is aten._grouped_mm.default:
+    if op is aten.scaled_dot_product_attention.default:
+        if (output := attention.fuse(*args, **kwargs)) is not None:
+            return output
+    elif op is aten._grouped_mm.default:
         op, args, kwargs = grouped.product, grouped.operands(*args, **kwargs), {}
     return _Whole.apply(trace, op, trees.template((args, kwargs)), *trees.tensors((args, kwargs)))

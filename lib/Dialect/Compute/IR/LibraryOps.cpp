@@ -284,8 +284,9 @@ static ShardingRule getAttentionRule(OpT op) {
   }
   // Kernels count causal queries from 0.
   factors['q'] = {rule.addFactor(extents['q'], !op.getCausal())};
-  for (char letter : StringRef("kw"))
-    factors[letter] = {rule.addFactor(extents[letter], /*canSplit=*/false)};
+  for (char letter : StringRef("Hhkwv"))
+    if (!factors.contains(letter))
+      factors[letter] = {rule.addFactor(extents[letter], /*canSplit=*/false)};
   addTensors(rule, op, signature, factors);
   return rule;
 }

@@ -13,21 +13,63 @@ namespace mlir::dtensor {
 using namespace mlir;
 using namespace mlir::dtensor;
 
-/// If `op` only permutes its first operand, the map from the dimensions of its
-/// result to that operand's; or null.
-static AffineMap matchTranspose(Operation *op) {
-  auto transpose = dyn_cast_or_null<linalg::LinalgOp>(op);
-  if (!transpose || !transpose.hasPureTensorSemantics() ||
-      !transpose.isSingleInputOutput() ||
-      !llvm::hasSingleElement(*transpose.getBlock()) ||
-      transpose.getBlock()->getTerminator()->getOperand(0) !=
-          transpose.getBlock()->getArgument(0) ||
+/// If `op` only copies elements of its first operand, the map from the
+/// dimensions of its result to that operand's; or null.
+static AffineMap matchCopy(Operation *op) {
+  auto copy = dyn_cast_or_null<linalg::LinalgOp>(op);
+  if (!copy || !copy.hasPureTensorSemantics() || !copy.isSingleInputOutput() ||
+      !llvm::hasSingleElement(*copy.getBlock()) ||
+      copy.getBlock()->getTerminator()->getOperand(0) !=
+          copy.getBlock()->getArgument(0) ||
       !isa<TensorType>(op->getOperand(0).getType()))
     return {};
-  SmallVector<AffineMap> maps = transpose.getIndexingMapsArray();
-  if (maps[0].isEmpty() || !maps[0].isPermutation() || !maps[1].isPermutation())
+  SmallVector<AffineMap> maps = copy.getIndexingMapsArray();
+  if (maps[1].isEmpty() || !maps[1].isPermutation())
     return {};
   return maps[0].compose(inversePermutation(maps[1]));
+}
+
+static AffineMap matchTranspose(Operation *op) {
+  AffineMap map = matchCopy(op);
+  return map && map.isPermutation() ? map : AffineMap();
+}
+
+static const ReassociationIndices mergedHeads[] = {{0}, {1, 2}, {3}, {4}};
+
+/// If `heads` has each head of another tensor several times in a row, the copy
+/// that repeats them along a dimension of their own; or null.
+static Operation *matchRepeatedHeads(Value heads) {
+  auto merge = heads.getDefiningOp<tensor::CollapseShapeOp>();
+  if (!merge || !llvm::equal(merge.getReassociationIndices(), mergedHeads))
+    return nullptr;
+  Operation *copy = merge.getSrc().getDefiningOp();
+  MLIRContext *context = heads.getContext();
+  AffineMap repeats = AffineMap::getMultiDimIdentityMap(5, context)
+                          .replace(getAffineDimExpr(2, context),
+                                   getAffineConstantExpr(0, context), 5, 0);
+  return matchCopy(copy) == repeats &&
+                 cast<ShapedType>(copy->getOperandTypes()[0]).getDimSize(2) == 1
+             ? copy
+             : nullptr;
+}
+
+/// Models repeat shared key heads for kernels that cannot group them.
+static void shareRepeatedHeads(compute::AttentionOp op) {
+  Operation *keys = matchRepeatedHeads(op->getOperand(1));
+  Operation *values = matchRepeatedHeads(op->getOperand(2));
+  auto agreeIn = [&](unsigned dim) {
+    auto size = [&](Operation *copy) {
+      return cast<ShapedType>(copy->getResultTypes()[0]).getDimSize(dim);
+    };
+    return size(keys) > 0 && size(keys) == size(values);
+  };
+  if (op.getStorageMaps() || !keys || !values || !(agreeIn(1) || agreeIn(2)))
+    return;
+  OpBuilder builder(op);
+  for (auto [index, copy] : {std::pair(1, keys), std::pair(2, values)})
+    op->setOperand(
+        index, builder.createOrFold<tensor::CollapseShapeOp>(
+                   op.getLoc(), copy->getOperand(0), ArrayRef(mergedHeads)));
 }
 
 /// Makes `input` the source of the transpose that defines it, if one does.
@@ -78,21 +120,23 @@ struct FoldTransposes : dtensor::impl::FoldTransposesPassBase<FoldTransposes> {
     func::FuncOp function = getOperation();
     if (failed(verifyStraightLine(function)))
       return signalPassFailure();
-    SmallVector<DestinationStyleOpInterface> ops;
-    for (auto op : function.getOps<DestinationStyleOpInterface>())
-      if (compute::isLibraryOp(op) && op.hasPureTensorSemantics())
-        ops.push_back(op);
+    llvm::for_each(function.getOps<compute::AttentionOp>(), shareRepeatedHeads);
+    auto findOps = [&] {
+      return llvm::filter_to_vector(
+          function.getOps<DestinationStyleOpInterface>(), [](auto op) {
+            return compute::isLibraryOp(op) && op.hasPureTensorSemantics();
+          });
+    };
     // Inputs go first, since that takes users away from the ops' transposes.
-    for (DestinationStyleOpInterface op : ops)
+    for (DestinationStyleOpInterface op : findOps())
       for (OpOperand *input : op.getDpsInputOperands())
         while (foldIntoInput(*input))
           ;
     eraseDeadOps(function);
-    for (auto op : function.getOps<DestinationStyleOpInterface>())
-      if (compute::isLibraryOp(op) && op.hasPureTensorSemantics())
-        for (OpOperand &init : op.getDpsInitsMutable())
-          while (foldIntoOutput(init, op.getTiedOpResult(&init)))
-            ;
+    for (DestinationStyleOpInterface op : findOps())
+      for (OpOperand &init : op.getDpsInitsMutable())
+        while (foldIntoOutput(init, op.getTiedOpResult(&init)))
+          ;
   }
 };
 } // namespace

@@ -6,10 +6,10 @@
 include "mlir/Pass/PassBase.td"
 
 def ResolveSizesPass : Pass<"dtensor-resolve-sizes", "::mlir::func::FuncOp"> {
-  let summary = "Computes every `dim` from the rank's coordinates";
+  let summary = "Computes every `dim` from the sizes and the rank's coordinates";
   let description = [{
     Afterwards no size depends on a tensor, so a query keeps nothing alive and
-    integer range analysis can bound it. For a piece of 5 rows on 2 ranks:
+    memory planning can bound it. For a piece of 5 rows on 2 ranks:
 
     ```mlir
     %n = tensor.dim %piece, %c0 : tensor<?xf32>
@@ -81,7 +81,8 @@ def FoldTransposesPass
   let summary = "Gives attention and grouped products strides, not copies";
   let description = [{
     A transpose of an operand, or one that is a result's only user, becomes part
-    of the op's `storage_maps`.
+    of the op's `storage_maps`. Keys and values whose heads were repeated for an
+    attention are shared instead.
 
     ```mlir
     %t = linalg.generic ins(%w : tensor<3x8x4xf32>) // a transpose
@@ -167,7 +168,8 @@ def PlanMemoryPass : Pass<"dtensor-plan-memory", "::mlir::func::FuncOp"> {
   let summary = "Places all temporary buffers in one workspace";
   let description = [{
     Buffers that are never live together share bytes. One whose size differs
-    between ranks gets room for the largest.
+    between ranks gets room for the largest. With symbolic sizes, a prologue
+    computes the offsets and the size of the workspace.
 
     ```mlir
     %a = memref.alloc() : memref<64xf32>

@@ -1,0 +1,42 @@
+// RUN: dtensor-opt %s --dtensor-spmd --dtensor-to-buffers --dtensor-emit-cpu | FileCheck %s --check-prefix=CPU
+// RUN: dtensor-opt %s --dtensor-spmd --dtensor-tile-groups | FileCheck %s --check-prefix=TILES
+// RUN: dtensor-opt %s --dtensor-spmd --dtensor-tile-groups --dtensor-to-buffers --dtensor-emit-gpu | FileCheck %s --check-prefix=GPU
+// RUN: dtensor-opt %s --dtensor-spmd --dtensor-decompose-attention=only-f64 | FileCheck %s --check-prefix=KEPT
+// RUN: dtensor-compile %s --target=gpu --chip=sm_90 --device-code=ptx --decompose-attention -o %t.so
+// RUN: not grep dtensorAttention %t.so
+// RUN: not dtensor-opt %s --dtensor-spmd --dtensor-to-buffers --dtensor-emit-gpu 2>&1 | FileCheck %s --check-prefix=UNTILED
+
+// The CPU's host reads the bounds: for each group it zeros the gap before it
+// and multiplies, and then it zeros the rest.
+// CPU-LABEL:   llvm.func @dtensor_main
+// CPU-COUNT-3: llvm.call @dtensorGemm
+// CPU-NOT:     llvm.call @dtensorGemm
+// CPU:         llvm.call @dtensorAttention
+
+// 9 rows in 3 groups need at most 6 tiles, with 18 rows between them.
+// TILES: compute.grouped_matmul {{.*}} -> tensor<9x4xf32>, tensor<5x6xi64>, tensor<1x9xi64>, tensor<18x4xf32>, tensor<18x4xf32>
+
+// Places, the table and the tiles; one product; and its rows' way back.
+// GPU-LABEL:   llvm.func @dtensor_main
+// GPU-COUNT-3: llvm.call @cudaLaunchKernel
+// GPU:         llvm.call @cublasLtMatmul(
+// GPU-NOT:     llvm.call @cublasLtMatmul(
+// GPU:         llvm.call @cudaLaunchKernel
+// GPU-NOT:     llvm.call @cu
+// GPU:         llvm.call @dtensorAttention
+
+// KEPT: compute.attention
+
+// UNTILED: error: 'compute.grouped_matmul' op has no scratch memory; run --dtensor-tile-groups
+
+!X = tensor<9x4xf32>
+!Q = tensor<1x2x5x8xf32>
+!L = tensor<1x2x5xf32>
+func.func @forward(%x: !X, %w: tensor<3x4x4xf32>, %b: tensor<3x2xi64>, %q: !Q) -> (!X, !Q) {
+  %x0 = tensor.empty() : !X
+  %y = compute.grouped_matmul ins(%x, %w, %b : !X, tensor<3x4x4xf32>, tensor<3x2xi64>) outs(%x0 : !X) -> !X
+  %q0 = tensor.empty() : !Q
+  %l0 = tensor.empty() : !L
+  %a:2 = compute.attention causal scale 0.5 ins(%q, %q, %q : !Q, !Q, !Q) outs(%q0, %l0 : !Q, !L) -> !Q, !L
+  return %y, %a#0 : !X, !Q
+}

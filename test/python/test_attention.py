@@ -1,0 +1,192 @@
+"""Attention against PyTorch's definition in float64, with gradients, on one rank and sharded."""
+
+import math
+
+import pytest
+import torch
+from torch.distributed.tensor import Replicate, Shard
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import dtensor_mlir as dtm
+from dtensor_mlir.execution.attention import internals
+from ranks import mesh_of, on
+
+attend = torch.nn.functional.scaled_dot_product_attention
+
+
+def operands(dtype, heads=4, key_heads=2, queries=5, keys=7, width=6):
+    """As models have them, with the tokens before the heads. Values are narrower than keys."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = (queries, heads, width), (keys, key_heads, width), (keys, key_heads, width - 2)
+    tensors = (torch.randn(3, *shape, generator=generator).to(dtype) for shape in shapes)
+    bias = torch.randn(3, heads, queries, keys, generator=generator).to(dtype)
+    bias[0, 0, 1] = bias[:, :, 2, ::2] = -math.inf
+    return *(x.requires_grad_() for x in tensors), bias
+
+
+def calls(q, k, v, bias):
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+
+    def grouped(*args, **options):
+        return attend(q, k, v, *args, **options, enable_gqa=True)
+
+    return {
+        "plain": attend(q[:, :2], k, v, scale=-0.3).transpose(1, 2),
+        "causal, with more keys": grouped(is_causal=True),
+        "causal, with more queries": attend(k, q[:, :2], q[:, 2:], is_causal=True),
+        "additive mask": grouped(bias),
+        "boolean mask": grouped(bias[:, :1] > 0),
+        "mask of keys": grouped(bias[:, :1, :1] > -1),
+        "mask of queries": grouped(bias[0, 0, :, :1] > -9),
+        "mask of heads": grouped(bias[0, :, :1]),
+        "one token": attend(q[:, :, -1:], k, v, enable_gqa=True),
+        "one key head": attend(q, k[:, :1], v[:, :1]),
+        "repeated heads": attend(
+            q, *(x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for x in (k, v))
+        ),
+        "strided width": attend(q[:, :2, :, ::2], k[..., 1::2], v),
+        "three dimensions": attend(q[:, 0], k[:, 0], v[:, 0], bias[:, 0]),
+        "two dimensions": attend(q[0, 0], k[0, 0], v[0, 0], is_causal=True),
+        "no keys": attend(q[:, :2], k[:, :, :0], v[:, :, :0]),
+    }
+
+
+def assert_matches_definition(compiled, function, tensors, tolerance):
+    """Each result has its own gradients, so that no error hides in a sum."""
+    exact = [x.detach().double().requires_grad_(x.requires_grad) for x in tensors]
+    with sdpa_kernel(SDPBackend.MATH):
+        expected = function(*exact)
+    actual = compiled(*tensors)
+    close = {"rtol": tolerance, "atol": tolerance, "check_dtype": False}
+    assert_close(actual, expected, **close)
+    tangents = {name: torch.randn_like(result) for name, result in actual.items()}
+    for chosen in actual:
+        gradients = [
+            torch.autograd.grad(
+                list(results.values()),
+                [leaf for leaf in leaves if leaf.requires_grad],
+                [tangents[name].to(x.dtype) * (name == chosen) for name, x in results.items()],
+                retain_graph=True,
+            )
+            for results, leaves in ((actual, tensors), (expected, exact))
+        ]
+        assert_close(*gradients, **close, msg=lambda why, name=chosen: f"{name}: {why}")
+
+
+# A few units in the last place of results near 1.
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"),
+    [(torch.float32, 4e-6), (torch.bfloat16, 2**-5), (torch.float16, 2**-8), (torch.double, 1e-14)],
+)
+def test_masks_groups_and_shapes(dtype, tolerance):
+    compiled = dtm.compile(calls)
+    assert_matches_definition(compiled, calls, operands(dtype), tolerance)
+    assert dtm.explain(compiled).fallbacks == []
+
+
+def test_only_calls_that_the_op_cannot_take_are_decomposed():
+    def decomposed(q, k, v, bias):
+        q, k, v = (x.transpose(1, 2) for x in (q[:, :, :2], k, v))
+        return {
+            "a mask that needs a gradient": attend(q, k, v, q[..., :1] * k[..., :1].mT),
+            "keys that broadcast": attend(q, k[:1], v[:1]),
+            "five dimensions": attend(q[None], k[None], v[None], is_causal=True),
+        }
+
+    tensors = operands(torch.float32)
+    assert_matches_definition(dtm.compile(decomposed), decomposed, tensors, 4e-6)
+    graphs = [str(dtm.export(f, tensors, mesh={"tp": 1})) for f in (decomposed, calls)]
+    assert [graph.count("compute.attention ") for graph in graphs] == [0, len(calls(*tensors))]
+
+
+def layer(q, k, v, bias, is_causal):
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    mask = None if is_causal else bias
+    return attend(q, k, v, mask, is_causal=is_causal, enable_gqa=True).transpose(1, 2)
+
+
+R, BATCH, TOKENS, HEADS = Replicate(), Shard(0), Shard(1), Shard(2)
+
+
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "is_causal", "of_queries", "of_keys", "backward"),
+    [
+        (4, 2, False, HEADS, HEADS, []),
+        (3, 3, True, HEADS, HEADS, []),
+        (1, 1, False, HEADS, HEADS, []),
+        (4, 2, False, BATCH, BATCH, []),
+        (3, 1, False, HEADS, R, ["all_reduce"] * 2),
+        (4, 2, False, TOKENS, R, ["all_reduce"] * 2),
+        (4, 2, True, TOKENS, TOKENS, None),
+        (9, 3, True, HEADS, HEADS, None),
+    ],
+)
+@on("two_ranks")
+def test_sharded(heads, key_heads, is_causal, of_queries, of_keys, backward):
+    """`backward` lists its collectives where the forward needs none."""
+    *wholes, bias = operands(torch.float32, heads, key_heads)
+    leaves = [
+        dtm.redistribute(whole.detach(), placement, mesh_of(tp=2)).requires_grad_()
+        for whole, placement in zip(wholes, (of_queries, of_keys, of_keys), strict=True)
+    ]
+    compiled = dtm.compile(layer)
+    actual, expected = compiled(*leaves, bias, is_causal), layer(*wholes, bias, is_causal)
+    assert_close(actual.full_tensor(), expected)
+    for result in (actual, expected):
+        result.backward(result.detach())
+    assert_close([leaf.grad.full_tensor() for leaf in leaves], [whole.grad for whole in wholes])
+    if backward is not None:
+        collectives = [(c.kind, c.phase) for c in dtm.explain(compiled).collectives]
+        assert collectives == [(kind, "backward") for kind in backward]
+
+
+@on("two_ranks")
+def test_lengths_become_symbolic():
+    compiled = dtm.compile(layer)
+    for queries, keys in [(5, 7), (3, 9), (70, 71), (3, 2)]:
+        *wholes, bias = operands(torch.float32, 3, 3, queries, keys)
+        leaves = [
+            dtm.redistribute(x.detach(), HEADS, mesh_of(tp=2)).requires_grad_() for x in wholes
+        ]
+        actual, expected = compiled(*leaves, bias, False), layer(*wholes, bias, False)
+        for result in (actual, expected):
+            result.backward(result.detach())
+        assert_close(
+            [x.full_tensor() for x in (actual, *(leaf.grad for leaf in leaves))],
+            [expected, *(whole.grad for whole in wholes)],
+        )
+    assert dtm.explain(compiled).compilations == 2
+
+
+class CudaCalls(TorchDispatchMode):
+    """Keeps the tensors that PyTorch's fused kernels are given, by their names in the schema."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if "_scaled_dot_product" in op.name():
+            self.given = dict(zip((each.name for each in op._schema.arguments), args, strict=False))
+        return op(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("kind", [internals.Flash, internals.Efficient])
+def test_the_cuda_kernels_get_what_their_sources_demand(kind):
+    """They run on `meta` only, which checks their signatures and gives their results' shapes."""
+    *tensors, bias = (x.detach().to("meta") for x in operands(torch.bfloat16))
+    q, k, v = (x.transpose(1, 2) for x in tensors)
+    v, mask = (k, None) if kind is internals.Flash else (v, bias[:, :1] > 0)
+    kernel = kind(internals.Problem(q, k, v, mask, False, 0.5))
+    output, lse = kernel.forward()
+    assert (output.shape, lse.shape[:2]) == ((3, 4, 5, 8), (3, 4))
+
+    output = q.new_empty(3, 4, 5, v.shape[-1])
+    with CudaCalls() as calls:
+        gradients = kernel.backward(output, lse[..., :5], output)
+    assert [x.shape for x in gradients] == [(*x.shape[:3], 8) for x in (q, k, v)]
+    matrices = [x for x in calls.given.values() if isinstance(x, torch.Tensor) and x.ndim == 4]
+    assert all(x.stride(3) == 1 and math.gcd(8, *x.stride()[:3]) == 8 for x in matrices)
+    assert calls.given["logsumexp"].is_contiguous()
+    if kind is internals.Efficient:
+        assert calls.given["out"].transpose(1, 2).is_contiguous()
+        assert calls.given["logsumexp"].shape == (3, 4, 32)
+        assert calls.given["attn_bias"].shape == (3, 4, 5, 7)
