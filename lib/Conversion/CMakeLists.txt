@@ -22,7 +22,7 @@ dtensor_library(DTensorConversion
   Program/ProgramEmitter.cpp
   Program/RowKernels.cpp
   Program/Views.cpp
-  LINK DTensorComputeTransforms dtensor-cuda-headers)
+  LINK DTensorKernelTransforms dtensor-cuda-headers)
 target_include_directories(DTensorConversion PRIVATE .)
 set_source_files_properties(GPU/AssembleKernels.cpp PROPERTIES
   COMPILE_DEFINITIONS DTENSOR_CUDA_ROOT="${DTENSOR_CUDA_ROOT}")
