@@ -89,3 +89,11 @@ def test_the_ranks_end_with_the_run(endless_run):
     run.terminate()
     run.communicate(timeout=60)
     assert run.returncode == -signal.SIGTERM
+
+
+def test_a_pretrained_model_generates_the_tokens_of_one_device():
+    output = torchrun(
+        "examples/generate.py", "--check", "--tokens=16", "Why is the sky blue?", "Name a fruit."
+    )
+    assert output.count("One device gives the same tokens.") == 2
+    assert re.findall(r"Compilations so far: (\d+)", output) == ["2", "3"]

@@ -3,7 +3,9 @@
 DTENSOR_MLIR_SEEDS=first:last runs other seeds, or more.
 """
 
+import contextlib
 import os
+import random
 import subprocess
 
 import pytest
@@ -69,6 +71,39 @@ def test_gradients_match_pytorch(request, seed):
     axes = RANK_MESHES[seed % len(RANK_MESHES)]
     ranks = request.getfixturevalue("two_ranks" if axes == {"tp": 2} else "four_ranks")
     ranks.run(compare_gradients, seed, axes)
+
+
+@torch.no_grad()
+def compare_at_other_sizes(seed, axes):
+    """Each call resizes the dimensions that have one size, wherever the model then still runs."""
+    mesh, rng = mesh_of(**axes), random.Random(seed)
+    model, plan, inputs = random_model(3_000_000 + seed, mesh.shape)
+    calls = [[x for x, _ in inputs]]
+    for old in rng.sample(sizes := sorted({n for x in calls[0] for n in x.shape}), len(sizes)):
+        for new in (old * 2, old * 6, old + 1, old + 6):
+            shapes = [[new if n == old else n for n in x.shape] for x in calls[0]]
+            calls.append([torch.randn(shape, dtype=torch.float64) for shape in shapes])
+    expected = []
+    for call in calls:
+        with contextlib.suppress(RuntimeError, IndexError):
+            expected.append((call, model(*call)))
+    dtm.parallelize_module(model, mesh, plan)
+    for call, results in expected[:5]:
+        try:
+            actual = model(*(spread(x, mesh, *p) for x, (_, p) in zip(call, inputs, strict=True)))
+        except dtm.Error as error:
+            # A strided shard needs its dimension to be a multiple.
+            assert call is not calls[0] and "multiple" in str(error)
+            continue
+        for ours, theirs in zip(actual, results, strict=True):
+            assert_matches(ours, theirs, rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 3])
+def test_matches_pytorch_at_other_sizes(request, seed):
+    axes = RANK_MESHES[seed % len(RANK_MESHES)]
+    ranks = request.getfixturevalue("two_ranks" if axes == {"tp": 2} else "four_ranks")
+    ranks.run(compare_at_other_sizes, seed, axes)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

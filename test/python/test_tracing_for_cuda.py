@@ -1,0 +1,51 @@
+"""Tracing tensors that say they are on "cuda". They hold no data, so no GPU is involved."""
+
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+import dtensor_mlir as dtm
+from dtensor_mlir import torch_internals
+from hugging_face import small
+from ranks import Pool
+
+
+def on(device, tensor):
+    return torch_internals.make_wrapper(
+        Dataless, tensor.shape, tensor.stride(), 0, tensor.dtype, torch.device(device)
+    )
+
+
+class Dataless(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        raise AssertionError("tracing must not compute")
+
+
+def trace_on_both():
+    torch._C._ensureCUDADeviceGuardSet()
+    with torch.device("meta"):
+        model = small("llama")
+    plan = dtm.transformers_plan(model)
+
+    def graph(device):
+        kwargs = {"inputs_embeds": on(device, torch.empty(2, 5, 32))}
+        torch.set_autocast_dtype(device[:4], torch.bfloat16)
+        torch.set_autocast_enabled(device[:4], True)
+        text = str(dtm.export(model, (), kwargs, mesh={"tp": 2}, plan=plan))
+        torch.set_autocast_enabled(device[:4], False)
+        return re.findall(r"(?:linalg|compute|dtensor)\.\w+", text), text.count("xbf16>")
+
+    with mock.patch("torch.cuda._lazy_init"), torch.no_grad():
+        assert graph("cuda:0") == graph("cpu")
+        with pytest.raises(dtm.Error, match="runs on cuda:0, and cannot make a tensor on cpu"):
+            dtm.export(lambda x: x.cpu(), (on("cuda:0", torch.empty(2)),), mesh={"tp": 2})
+
+
+def test_a_model_on_cuda_gives_the_graph_that_it_does_on_the_cpu():
+    # PyTorch is told that there is a device, which other tests must not see.
+    process = Pool(1)
+    process.run(trace_on_both)
+    process.stop()
