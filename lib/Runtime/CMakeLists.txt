@@ -7,15 +7,21 @@ add_library(DTensorRuntimeInternals STATIC
   Attention.cpp
   Channel.cpp
   Communicator.cpp
+  CpuInstance.cpp
+  Cuda.cpp
+  Device.cpp
   DotProducts.cpp
   Gemm.cpp
+  GpuInstance.cpp
   HostNccl.cpp
   Imports.cpp
   Instance.cpp
   Manifest.cpp
+  NcclCommunicators.cpp
   Peers.cpp
   Program.cpp
   Reduce.cpp
+  Replay.cpp
   SharedFile.cpp
   World.cpp)
 target_include_directories(DTensorRuntimeInternals

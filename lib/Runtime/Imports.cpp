@@ -3,14 +3,12 @@
 #include "Imports.h"
 
 #include "Attention.h"
+#include "Cuda.h"
 #include "Error.h"
 #include "Gemm.h"
+#include "GpuInstance.h"
 #include "HostNccl.h"
-#include "Instance.h"
 
-#include <dlfcn.h>
-
-#include <cstdlib>
 #include <map>
 #include <string_view>
 
@@ -24,10 +22,18 @@ static int32_t runAttention(void *, const DTensorAttention *call) {
   return statusOf([&] { attention(*call); });
 }
 
+static int32_t handOverAttention(void *runtime, const DTensorAttention *call) {
+  return statusOf([&] {
+    static_cast<GpuInstance *>(static_cast<Instance *>(runtime))
+        ->runAttention(*call);
+  });
+}
+
 static int32_t runFallback(void *runtime, int64_t id,
                            const DTensorBuffer *buffers, int64_t numBuffers) {
   return statusOf([&] {
-    static_cast<Instance *>(runtime)->runFallback(id, buffers, numBuffers);
+    static_cast<Instance *>(runtime)->runFallback(
+        id, {buffers, static_cast<size_t>(numBuffers)});
   });
 }
 
@@ -53,30 +59,11 @@ void *dtensor::runtime::findCpuImport(const std::string &name) {
   return found == functions.end() ? nullptr : found->second;
 }
 
-/// Prefers the copy that the process already has, such as PyTorch's. The
-/// library stays loaded, since CUDA's cannot be unloaded safely.
-static void *openCudaLibrary(const char *file) {
-  if (void *library = dlopen(file, RTLD_LAZY | RTLD_NOLOAD))
-    return library;
-  const char *root = std::getenv("CUDA_ROOT");
-  if (!root || !*root)
-    root = DTENSOR_CUDA_ROOT;
-  for (const std::string &folder :
-       {concat(root, "/lib/"), concat(root, "/lib64/"), std::string()})
-    if (void *library = dlopen((folder + file).c_str(), RTLD_LAZY))
-      return library;
-  fail("a GPU program needs ", file, ", which is not under ", root,
-       " or on the library path (", dlerror(),
-       "); set CUDA_ROOT to a CUDA 13 toolkit");
-}
-
 void *dtensor::runtime::findGpuImport(const std::string &name) {
-  if (name == "dtensorFallback")
-    return findCpuImport(name);
-  for (auto [prefix, file] : {std::pair{"cuda", "libcudart.so.13"},
-                              std::pair{"cublasLt", "libcublasLt.so.13"},
-                              std::pair{"nccl", "libnccl.so.2"}})
-    if (name.starts_with(prefix))
-      return dlsym(openCudaLibrary(file), name.c_str());
-  return nullptr;
+  static const std::map<std::string_view, void *> handlers = {
+      DTENSOR_IMPORT(dtensorAttention, handOverAttention),
+      DTENSOR_IMPORT(dtensorFallback, runFallback),
+  };
+  auto found = handlers.find(name);
+  return found == handlers.end() ? cuda::find(name) : found->second;
 }

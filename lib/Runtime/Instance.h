@@ -1,6 +1,6 @@
 //===- Instance.h - A program on one rank -----------------------*- C++ -*-===//
 //
-// Holds all that a call needs, so that a call allocates nothing.
+// What running a program takes on either target.
 //
 //===----------------------------------------------------------------------===//
 
@@ -15,35 +15,41 @@ namespace dtensor::runtime {
 
 class Instance {
 public:
-  /// `world` may be null if the program has one rank.
-  Instance(const Program &program, World *world);
+  Instance(const Instance &) = delete;
+  Instance &operator=(const Instance &) = delete;
+  virtual ~Instance() = default;
 
   void setFallbackHandler(DTensorFallbackHandler newHandler, void *data) {
     handler = newHandler;
     handlerData = data;
   }
 
-  void setSizes(std::span<const int64_t> newSizes);
-  void run(void *const *buffers, int64_t numBuffers);
-  void runFallback(int64_t id, const DTensorBuffer *buffers,
-                   int64_t numBuffers) const;
+  virtual void setSizes(std::span<const int64_t> newSizes);
+  virtual void run(std::span<void *const> buffers) = 0;
+  virtual void runFallback(int64_t id, std::span<const DTensorBuffer> buffers);
 
-private:
-  Site getSite(size_t index) const;
-  std::string shareFailedCheck(const std::string &ours);
-  [[noreturn]] void reportFailedCall(size_t index);
+protected:
+  /// `world` may be null if the program has one rank.
+  Instance(const Program &program, World *world);
+
+  const Manifest &getManifest() const { return program.getManifest(); }
+  std::recursive_mutex &getMutex() { return world ? world->getMutex() : mutex; }
+
+  /// The fields that do not depend on the target.
+  DTensorFrame makeFrame(std::span<void *const> buffers) const;
 
   const Program &program;
+  World *world;
+  std::vector<int64_t> sizes;
+  /// What the program needs for `sizes`.
+  size_t workspaceBytes;
+  /// Whether there are other ranks, and any rank's program checks its data.
+  bool sharesChecks = false;
+
+private:
   /// Stands in for a null world, if the program wants communicators.
   std::unique_ptr<World> ownWorld;
-  World *world;
-  std::vector<int64_t> coordinates;
-  std::vector<void *> communicators;
-  std::vector<int64_t> sizes, extents;
-  Mapping workspace;
-  size_t workspaceBytes = 0;
-  /// Whether any rank's program checks its data.
-  bool sharesChecks = false;
+  std::vector<int64_t> coordinates, extents;
   DTensorFallbackHandler handler = nullptr;
   void *handlerData = nullptr;
   /// Guards the workspace where there is no world whose mutex does.

@@ -7,6 +7,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
+
 using namespace dtensor::runtime;
 using nlohmann::json;
 
@@ -15,10 +17,41 @@ std::string Site::locate(const std::string &problem) const {
                 module.empty() ? "" : concat(" (in '", module, "')"));
 }
 
+Site dtensor::runtime::findSite(const std::vector<Site> &sites, int64_t index) {
+  return index >= 0 && index < std::ssize(sites) ? sites[index]
+                                                 : Site{"the program", {}, {}};
+}
+
+bool Manifest::hasChecks() const {
+  return std::ranges::any_of(sites, [&](const Site &site) {
+    return std::ranges::count(imports, site.what) == 0;
+  });
+}
+
 static size_t toSize(const json &value, const char *name) {
   if (!value.is_number_unsigned())
     fail("its manifest has ", value, " for ", name);
   return value;
+}
+
+static std::vector<Site> readSites(const json &list) {
+  std::vector<Site> sites;
+  for (const json &site : list)
+    sites.push_back({site.at("what"), site.at("module"), site.at("source")});
+  return sites;
+}
+
+static void readGpuKeys(const json &root, Manifest &manifest) {
+  root.at("chip").get_to(manifest.chip);
+  std::istringstream chips(manifest.chip);
+  for (std::string chip; std::getline(chips, chip, ',');) {
+    int &capability = manifest.capabilities.emplace_back();
+    if (!chip.starts_with("sm_") ||
+        !(std::istringstream(chip.substr(3)) >> capability))
+      fail("it is for the unknown chip '", chip, "'");
+  }
+  root.at("kernels").get_to(manifest.kernels);
+  manifest.numEvents = toSize(root.at("events"), "the number of events");
 }
 
 static Manifest read(const json &root) {
@@ -31,6 +64,8 @@ static Manifest read(const json &root) {
 
   Manifest manifest;
   manifest.isForGpu = target == "gpu";
+  if (manifest.isForGpu)
+    readGpuKeys(root, manifest);
   for (const json &axis : root.at("mesh")) {
     size_t size = toSize(axis.at("size"), "the size of a mesh axis");
     if (size == 0 ||
@@ -57,9 +92,8 @@ static Manifest read(const json &root) {
       if (axis >= manifest.mesh.size())
         fail("it communicates along axis ", axis, " of a mesh that has ",
              manifest.mesh.size());
-  for (const json &site : root.at("sites"))
-    manifest.sites.push_back(
-        {site.at("what"), site.at("module"), site.at("source")});
+  manifest.sites = readSites(root.at("sites"));
+  manifest.sizeChecks = readSites(root.value("size_checks", json::array()));
   return manifest;
 }
 

@@ -21,6 +21,9 @@ struct Site {
   std::string what, module, source;
 };
 
+/// Stands in for a site that `sites` lacks.
+Site findSite(const std::vector<Site> &sites, int64_t index);
+
 /// A number in [low, high) that each call chooses.
 struct SymbolicSize {
   std::string name;
@@ -31,17 +34,25 @@ struct Manifest {
   /// Fails unless `text` is a consistent manifest of our format.
   static Manifest parse(const char *text);
 
+  /// Whether any site is a check on the data, and not a call.
+  bool hasChecks() const;
+
   bool isForGpu = false;
+  /// As in "sm_80,sm_90", for which `capabilities` has 80 and 90.
+  std::string chip;
+  std::vector<int> capabilities;
   std::vector<int64_t> mesh;
   int64_t numRanks = 1;
   size_t numArguments = 0, numResults = 0;
   std::vector<SymbolicSize> sizes;
   /// How many extents of the arguments and results depend on `sizes`.
   size_t numSymbolicExtents = 0;
-  size_t workspaceBytes = 0, constantBytes = 0;
+  size_t workspaceBytes = 0, constantBytes = 0, numEvents = 0;
   std::vector<std::vector<size_t>> groups;
-  std::vector<std::string> imports;
+  std::vector<std::string> imports, kernels;
   std::vector<Site> sites;
+  /// What `dtensor_measure` requires of the sizes.
+  std::vector<Site> sizeChecks;
 };
 
 } // namespace dtensor::runtime

@@ -135,6 +135,20 @@ std::string Peers::describeAbsence(int peer) const {
   return {};
 }
 
+std::string Peers::findFailure() const {
+  for (int peer = 0; peer < size; ++peer)
+    if (getMember(peer).state == State::Aborted)
+      return describeAbsence(peer);
+  return {};
+}
+
+std::string Peers::findAbsence() const {
+  for (int peer = 0; peer < size; ++peer)
+    if (std::string absence = describeAbsence(peer); !absence.empty())
+      return absence;
+  return {};
+}
+
 void Peers::awaitSlowly(int peer, Seconds limit, bool (*isReady)(void *),
                         void *condition) {
   auto elapsed = [start = std::chrono::steady_clock::now()] {

@@ -55,6 +55,11 @@ public:
   [[noreturn]] void abort(const std::string &reason);
   void checkNotAborted() const;
 
+  /// Why some rank has aborted, or is gone for any reason; otherwise nothing.
+  /// Any thread may ask.
+  std::string findFailure() const;
+  std::string findAbsence() const;
+
 private:
   enum class State : uint32_t { Absent, Present, Left, Aborted };
   struct Member;

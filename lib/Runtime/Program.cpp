@@ -77,6 +77,8 @@ void Program::load(const std::string &path) {
   entry = reinterpret_cast<decltype(entry)>(getSymbol("dtensor_main"));
   if (manifest.constantBytes > 0)
     constants = getSymbol("dtensor_constants");
+  if (!manifest.kernels.empty())
+    deviceCode = getSymbol("dtensor_device_code");
   if (!manifest.sizes.empty())
     measureEntry =
         reinterpret_cast<decltype(measureEntry)>(getSymbol("dtensor_measure"));
@@ -99,6 +101,10 @@ size_t Program::measure(std::span<const int64_t> sizes,
   if (!measureEntry)
     return manifest.workspaceBytes;
   int64_t bytes = measureEntry(sizes.data(), extents.data());
+  if (bytes < -1) {
+    Site check = findSite(manifest.sizeChecks, -2 - bytes);
+    fail(check.locate("for these sizes, " + check.what));
+  }
   if (bytes < 0)
     fail("the workspace for these sizes is too large to address");
   return bytes;

@@ -24,6 +24,7 @@ public:
   const Manifest &getManifest() const { return manifest; }
   const char *getManifestText() const { return manifestText; }
   const void *getConstants() const { return constants; }
+  const void *getDeviceCode() const { return deviceCode; }
   std::span<void *const> getImports() const { return imports; }
 
   /// Fills `extents` and returns the bytes of workspace that `sizes` need.
@@ -45,7 +46,7 @@ private:
   std::unique_ptr<void, Unload> library;
   const char *manifestText = nullptr;
   Manifest manifest;
-  const void *constants = nullptr;
+  const void *constants = nullptr, *deviceCode = nullptr;
   std::span<void *> imports;
   int32_t (*entry)(DTensorFrame *) = nullptr;
   int64_t (*measureEntry)(const int64_t *, int64_t *) = nullptr;

@@ -2,8 +2,9 @@
 
 #include "dtensor/Runtime/Runtime.h"
 
+#include "CpuInstance.h"
 #include "Error.h"
-#include "Instance.h"
+#include "GpuInstance.h"
 
 #include <dlfcn.h>
 
@@ -15,8 +16,8 @@ struct DTensorWorld : World {
 struct DTensorProgram : Program {
   using Program::Program;
 };
-struct DTensorInstance : Instance {
-  using Instance::Instance;
+struct DTensorInstance {
+  std::unique_ptr<Instance> owned;
 };
 
 template <typename T>
@@ -31,6 +32,14 @@ static std::span<T> requiredArray(T *data, int64_t size, const char *name) {
   if (size < 0)
     fail("'", name, "' cannot have ", size, " elements");
   return {size > 0 ? required(data, name) : nullptr, static_cast<size_t>(size)};
+}
+
+static GpuInstance &onGpu(const DTensorInstance *instance) {
+  auto *found =
+      dynamic_cast<GpuInstance *>(required(instance, "instance")->owned.get());
+  if (!found)
+    fail("this is a CPU program; use dtensorInstanceRun");
+  return *found;
 }
 
 const char *dtensorLastError(void) { return lastError.c_str(); }
@@ -94,7 +103,12 @@ int dtensorInstanceCreate(const DTensorProgram *program, DTensorWorld *world,
                           DTensorInstance **instance) {
   return statusOf([&] {
     *required(instance, "instance") = nullptr;
-    *instance = new DTensorInstance(*required(program, "program"), world);
+    if (required(program, "program")->getManifest().isForGpu)
+      *instance =
+          new DTensorInstance{std::make_unique<GpuInstance>(*program, world)};
+    else
+      *instance =
+          new DTensorInstance{std::make_unique<CpuInstance>(*program, world)};
   });
 }
 
@@ -104,14 +118,14 @@ void dtensorInstanceSetFallbackHandler(DTensorInstance *instance,
                                        DTensorFallbackHandler handler,
                                        void *userData) {
   if (instance)
-    instance->setFallbackHandler(handler, userData);
+    instance->owned->setFallbackHandler(handler, userData);
 }
 
 int dtensorInstanceSetSizes(DTensorInstance *instance, const int64_t *sizes,
                             int64_t numSizes) {
   return statusOf([&] {
     required(instance, "instance")
-        ->setSizes(requiredArray(sizes, numSizes, "sizes"));
+        ->owned->setSizes(requiredArray(sizes, numSizes, "sizes"));
   });
 }
 
@@ -119,7 +133,44 @@ int dtensorInstanceRun(DTensorInstance *instance, void *const *buffers,
                        int64_t numBuffers) {
   return statusOf([&] {
     required(instance, "instance")
-        ->run(numBuffers > 0 ? required(buffers, "buffers") : nullptr,
-              numBuffers);
+        ->owned->run(requiredArray(buffers, numBuffers, "buffers"));
+  });
+}
+
+int dtensorInstanceSetAttentionHandler(DTensorInstance *instance,
+                                       DTensorAttentionHandler handler,
+                                       void *userData) {
+  return statusOf(
+      [&] { onGpu(instance).setAttentionHandler(handler, userData); });
+}
+
+int64_t dtensorInstanceWorkspaceBytes(const DTensorInstance *instance) {
+  int64_t bytes = -1;
+  statusOf([&] { bytes = onGpu(instance).getLaunchWorkspaceBytes(); });
+  return bytes;
+}
+
+int dtensorInstanceEnqueue(DTensorInstance *instance, void *const *buffers,
+                           int64_t numBuffers, const DTensorLaunch *launch) {
+  return statusOf([&] {
+    onGpu(instance).enqueue(requiredArray(buffers, numBuffers, "buffers"),
+                            *required(launch, "launch"));
+  });
+}
+
+int dtensorInstanceSynchronize(DTensorInstance *instance, void *stream) {
+  return statusOf(
+      [&] { onGpu(instance).synchronize(static_cast<cudaStream_t>(stream)); });
+}
+
+int64_t dtensorInstanceNumReplays(const DTensorInstance *instance) {
+  int64_t count = 0;
+  statusOf([&] { count = onGpu(instance).getNumReplays(); });
+  return count;
+}
+
+int dtensorFindCudaFunction(const char *name, void **function) {
+  return statusOf([&] {
+    *required(function, "function") = cuda::require(required(name, "name"));
   });
 }

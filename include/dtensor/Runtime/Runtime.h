@@ -9,6 +9,7 @@
 #ifndef DTENSOR_RUNTIME_RUNTIME_H
 #define DTENSOR_RUNTIME_RUNTIME_H
 
+#include "dtensor/Runtime/AttentionABI.h"
 #include "dtensor/Runtime/ProgramABI.h"
 
 #ifdef __cplusplus
@@ -83,7 +84,7 @@ int dtensorInstanceRun(DTensorInstance *instance, void *const *buffers,
 
 typedef struct DTensorLaunch {
   /// A cudaStream_t, which may be capturing. The run is ordered like any other
-  /// work on it. Fallback handlers must put their work on it too.
+  /// work on it. Handlers must put their work on it too.
   void *stream;
   /// Device memory that is the run's until the stream has passed it, aligned to
   /// DTENSOR_WORKSPACE_ALIGNMENT.
@@ -92,9 +93,14 @@ typedef struct DTensorLaunch {
   /// Whether products of f32 may round their operands to TF32.
   int64_t allowsTf32;
   /// Whether a run that repeats the addresses and sizes of a recent one may be
-  /// replayed as CUDA graphs.
+  /// replayed as CUDA graphs. Set NCCL_GRAPH_REGISTER=0 if those addresses may
+  /// be mapped to other memory in between.
   int64_t allowsReplay;
 } DTensorLaunch;
+
+int dtensorInstanceSetAttentionHandler(DTensorInstance *instance,
+                                       DTensorAttentionHandler handler,
+                                       void *userData);
 
 /// The workspace that a launch needs for the current sizes, or -1.
 int64_t dtensorInstanceWorkspaceBytes(const DTensorInstance *instance);

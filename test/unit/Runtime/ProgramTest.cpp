@@ -1,19 +1,12 @@
 //===- ProgramTest.cpp - Loading and running through the C API ------------===//
 
-#include "Ranks.h"
-#include "dtensor/Runtime/Runtime.h"
+#include "BlankProgram.h"
 
 #include <nccl.h>
-#include <nlohmann/json.hpp>
 
-#include <fstream>
-
-using nlohmann::json;
 using testing::HasSubstr;
 
 namespace {
-
-using Body = int32_t(DTensorFrame *frame, void *const *imports);
 
 /// Calls the fallback if its argument is odd, then sums that over the mesh's
 /// second axis. A negative argument fails a check.
@@ -33,63 +26,10 @@ int32_t sumOverColumns(DTensorFrame *frame, void *const *imports) {
                              nullptr));
 }
 
-class Programs : public testing::Test {
+class Programs : public BlankProgram {
 protected:
-  ~Programs() override {
-    close();
-    std::filesystem::remove(path);
-  }
-
-  void close() {
-    dtensorInstanceDestroy(std::exchange(instance, nullptr));
-    dtensorProgramDestroy(std::exchange(program, nullptr));
-    dtensorWorldDestroy(std::exchange(world, nullptr));
-  }
-
-  /// Writes the blank program with `text` as its manifest.
-  void write(const std::string &text) {
-    std::ifstream blank(BLANK_PROGRAM, std::ios::binary);
-    std::string bytes(std::istreambuf_iterator<char>(blank), {});
-    bytes.replace(bytes.find("the manifest goes here"), text.size() + 1,
-                  text.c_str(), text.size() + 1);
-    std::ofstream(path, std::ios::binary) << bytes;
-  }
-
-  /// Why the file does not load.
-  std::string load() {
-    close();
-    return dtensorProgramLoad(path.c_str(), &program) ? dtensorLastError() : "";
-  }
-
-  std::string loadWith(const json &changes) {
-    json changed = manifest;
-    changed.merge_patch(changes);
-    write(changed.dump());
-    return load();
-  }
-
-  /// Runs `body(rank)` on each rank of a mesh, with an instance ready.
-  void onMesh(int rows, int columns, const std::function<void(int)> &body) {
-    ASSERT_EQ(loadWith({{"mesh", {{{"size", rows}}, {{"size", columns}}}}}),
-              "");
-    int size = rows * columns;
-    onRanks(size, [&](const char *id, int rank) {
-      if (size > 1)
-        ASSERT_EQ(dtensorWorldCreate(id, size, rank, 60, &world), 0);
-      ASSERT_EQ(dtensorInstanceCreate(program, world, &instance), 0);
-      body(rank);
-      close();
-    });
-  }
-
-  /// The result, or the error.
-  std::string run(int value, Body *body = sumOverColumns) {
-    void *buffers[] = {reinterpret_cast<void *>(body), &value};
-    return dtensorInstanceRun(instance, buffers, 2) ? dtensorLastError()
-                                                    : std::to_string(value);
-  }
-
-  json manifest = json::parse(R"({
+  Programs() {
+    manifest = json::parse(R"({
     "format": 1, "target": "cpu", "mesh": [{"size": 1}, {"size": 1}],
     "arguments": [{}], "results": [{}], "groups": [[1]],
     "workspace_bytes": 1000, "constant_bytes": 4,
@@ -99,10 +39,14 @@ protected:
       {"what": "ncclAllReduce", "module": "", "source": ""},
       {"what": "index out of range", "module": "embed", "source": "model.py:9:5"}
     ]})");
-  std::string path = testing::TempDir() + newWorldId() + " é.so";
-  DTensorWorld *world = nullptr;
-  DTensorProgram *program = nullptr;
-  DTensorInstance *instance = nullptr;
+  }
+
+  /// The result, or the error.
+  std::string run(int value, Body *body = sumOverColumns) {
+    void *buffers[] = {reinterpret_cast<void *>(body), &value};
+    return dtensorInstanceRun(instance, buffers, 2) ? dtensorLastError()
+                                                    : std::to_string(value);
+  }
 };
 
 TEST_F(Programs, GetTheirFrame) {
@@ -207,7 +151,10 @@ TEST_F(Programs, InBadFilesAreRefused) {
 }
 
 TEST_F(Programs, ForTheGpuResolveInTheRealLibraries) {
-  manifest["target"] = "gpu";
+  manifest.update({{"target", "gpu"},
+                   {"chip", "sm_90"},
+                   {"events", 0},
+                   {"kernels", json::array()}});
   EXPECT_THAT(loadWith({{"imports", {"cudaFoo", "dtensorGemm"}}}),
               HasSubstr("not in the CUDA libraries: cudaFoo, dtensorGemm"));
   ASSERT_EQ(
@@ -219,8 +166,6 @@ TEST_F(Programs, ForTheGpuResolveInTheRealLibraries) {
               HasSubstr("libcublasLt"));
   EXPECT_THAT(dtensorProgramImportLibrary(program, 2), HasSubstr("libnccl"));
   EXPECT_EQ(dtensorProgramImportLibrary(program, 3), nullptr);
-  EXPECT_NE(dtensorInstanceCreate(program, nullptr, &instance), 0);
-  EXPECT_THAT(dtensorLastError(), HasSubstr("cannot run them"));
 }
 
 } // namespace

@@ -1,0 +1,32 @@
+//===- CpuInstance.h - A CPU program on one rank ----------------*- C++ -*-===//
+//
+// Keeps its workspace from call to call.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_RUNTIME_CPUINSTANCE_H
+#define DTENSOR_LIB_RUNTIME_CPUINSTANCE_H
+
+#include "Instance.h"
+
+namespace dtensor::runtime {
+
+class CpuInstance final : public Instance {
+public:
+  CpuInstance(const Program &program, World *world);
+
+  void setSizes(std::span<const int64_t> newSizes) override;
+  void run(std::span<void *const> buffers) override;
+
+private:
+  void growWorkspace();
+  [[noreturn]] void reportFailedCall(int64_t index);
+
+  std::vector<void *> communicators;
+  Mapping workspace;
+  size_t capacity = 0;
+};
+
+} // namespace dtensor::runtime
+
+#endif // DTENSOR_LIB_RUNTIME_CPUINSTANCE_H

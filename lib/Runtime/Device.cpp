@@ -1,0 +1,142 @@
+//===- Device.cpp - What a world's GPU programs share ---------------------===//
+
+#include "Device.h"
+
+#include <algorithm>
+
+using namespace dtensor::runtime;
+
+static std::atomic_ref<int64_t> getFailedCheck(const DeviceProgram &program) {
+  return std::atomic_ref(*static_cast<int64_t *>(program.failedCheck.get()));
+}
+
+static bool hasFailedCheck(const DeviceProgram &program) {
+  return program.failedCheck && getFailedCheck(program) != -1;
+}
+
+void DeviceProgram::describe(DTensorFrame &frame) const {
+  frame.constants = constants.get();
+  frame.events = eventHandles.data();
+  frame.kernels = kernels.data();
+  frame.blas = blas;
+  frame.blasWorkspaceBytes = blasWorkspaceBytes;
+  frame.failedCheck = static_cast<int64_t *>(failedCheck.get());
+}
+
+static int getCapability(int ordinal) {
+  int major = 0, minor = 0;
+  cuda::cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor,
+                               ordinal);
+  cuda::cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor,
+                               ordinal);
+  return 10 * major + minor;
+}
+
+Device::Device(World &world)
+    : world(world), ordinal(cuda::getCurrentDevice()),
+      capability(getCapability(ordinal)), event(cuda::makeEvent()) {
+  // Other ranks wait for a collective, so it should not queue behind kernels.
+  int normal = 0, urgent = 0;
+  cuda::cudaDeviceGetStreamPriorityRange(&normal, &urgent);
+  auto make = [](int priority) {
+    return cuda::make<cuda::Stream>(cuda::cudaStreamCreateWithPriority,
+                                    cudaStreamNonBlocking, priority);
+  };
+  streams = {make(urgent), make(urgent), make(normal), make(urgent)};
+}
+
+Device::~Device() {
+  statusOf([&] {
+    cuda::DeviceScope scope(ordinal);
+    cuda::cudaDeviceSynchronize();
+  });
+}
+
+void Device::checkChip(const Manifest &manifest) const {
+  // A program has PTX too, which the driver compiles for any later chip.
+  if (std::ranges::none_of(manifest.capabilities,
+                           [&](int chip) { return chip <= capability; }))
+    fail("the program is for ", manifest.chip, ", but GPU ", ordinal,
+         " is an sm_", capability, "; compile it with --chip=sm_", capability);
+}
+
+void Device::freeUnusedPrograms() {
+  auto isUnused = [](const DeviceProgram &program) {
+    return !program.hasInstance && !program.wasCaptured &&
+           !hasFailedCheck(program);
+  };
+  if (std::ranges::none_of(programs, isUnused))
+    return;
+  cuda::cudaDeviceSynchronize();
+  programs.remove_if(isUnused);
+}
+
+static void loadKernels(const Program &program, DeviceProgram &loaded) {
+  loaded.library = cuda::make<cuda::Library>(cuda::cudaLibraryLoadData,
+                                             program.getDeviceCode(), nullptr,
+                                             nullptr, 0, nullptr, nullptr, 0);
+  for (const std::string &name : program.getManifest().kernels) {
+    cudaKernel_t kernel = nullptr;
+    cuda::cudaLibraryGetKernel(&kernel, loaded.library.get(), name.c_str());
+    // Otherwise the first launch loads the code, which can wait for the device.
+    cudaFuncAttributes attributes;
+    cuda::cudaFuncGetAttributes(&attributes, kernel);
+    loaded.kernels.push_back(kernel);
+  }
+}
+
+DeviceProgram &Device::load(const Program &program) {
+  const Manifest &manifest = program.getManifest();
+  checkChip(manifest);
+  freeUnusedPrograms();
+
+  DeviceProgram loaded;
+  if (!manifest.kernels.empty())
+    loadKernels(program, loaded);
+  if (size_t bytes = manifest.constantBytes) {
+    loaded.constants = cuda::make<cuda::Memory>(cuda::cudaMalloc, bytes);
+    cuda::cudaMemcpyAsync(loaded.constants.get(), program.getConstants(), bytes,
+                          cudaMemcpyHostToDevice, streams.recording.get());
+    cuda::cudaStreamSynchronize(streams.recording.get());
+  }
+  while (loaded.events.size() < manifest.numEvents)
+    loaded.eventHandles.push_back(
+        loaded.events.emplace_back(cuda::makeEvent()).get());
+  if (std::ranges::count(manifest.imports, "cublasLtMatmul") > 0) {
+    if (!blas)
+      blas = cuda::make<cuda::Blas>(cuda::cublasLtCreate);
+    loaded.blas = blas.get();
+    // What cuBLAS's manual recommends from Hopper on.
+    if (capability >= 90)
+      loaded.blasWorkspaceBytes = 32 << 20;
+  }
+  if (manifest.hasChecks()) {
+    loaded.failedCheck = cuda::make<cuda::HostMemory>(
+        cuda::cudaHostAlloc, sizeof(int64_t), cudaHostAllocMapped);
+    getFailedCheck(loaded) = -1;
+    loaded.sites = manifest.sites;
+  }
+  return programs.emplace_back(std::move(loaded));
+}
+
+NcclCommunicators &Device::getCommunicators() {
+  return communicators ? *communicators : communicators.emplace(world, ordinal);
+}
+
+void Device::checkNotAborted() {
+  if (communicators)
+    communicators->checkNotAborted();
+  world.getPeers().checkNotAborted();
+}
+
+std::string Device::takeFailedCheck() {
+  std::string first;
+  for (const DeviceProgram &program : programs) {
+    if (!hasFailedCheck(program))
+      continue;
+    Site site = findSite(program.sites, getFailedCheck(program).exchange(-1));
+    if (first.empty())
+      first = site.locate(site.what);
+  }
+  return first;
+}

@@ -1,0 +1,67 @@
+//===- GpuInstance.h - A GPU program on one rank ----------------*- C++ -*-===//
+//
+// Before each run the ranks' hosts meet in shared memory, which involves no
+// stream. They check that they are about to enqueue the same collectives, tell
+// each other of failed checks, and decide whether to replay.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_RUNTIME_GPUINSTANCE_H
+#define DTENSOR_LIB_RUNTIME_GPUINSTANCE_H
+
+#include "Instance.h"
+#include "Replay.h"
+
+namespace dtensor::runtime {
+
+class GpuInstance final : public Instance {
+public:
+  GpuInstance(const Program &program, World *world);
+  ~GpuInstance() override;
+
+  size_t getLaunchWorkspaceBytes() const;
+  int64_t getNumReplays() const { return cache.getNumReplays(); }
+
+  void enqueue(std::span<void *const> buffers, const DTensorLaunch &launch);
+  void synchronize(cudaStream_t stream);
+
+  void run(std::span<void *const> buffers) override;
+  void runFallback(int64_t id, std::span<const DTensorBuffer> buffers) override;
+
+  void setAttentionHandler(DTensorAttentionHandler handler, void *data) {
+    attentionHandler = handler;
+    attentionData = data;
+  }
+  void runAttention(const DTensorAttention &call);
+
+private:
+  DTensorFrame makeFrame(std::span<void *const> buffers,
+                         const DTensorLaunch &launch) const;
+  /// Gives the matches that all ranks have.
+  ReplayCache::Matches meet(bool isCapturing, ReplayCache::Matches ours);
+  void launch(DTensorFrame &frame);
+  std::unique_ptr<Recording> record(DTensorFrame frame);
+  void replay(const Recording &recording, cudaStream_t stream);
+  /// Says why the program ended early, and closes what it left open.
+  std::string cleanUpAfter(const DTensorFrame &frame) const;
+  [[noreturn]] void reportFailure(const std::string &message, bool inHandler,
+                                  size_t place);
+
+  Device *device = nullptr;
+  DeviceProgram *loaded = nullptr;
+  void *const *communicators = nullptr;
+  /// The same on all ranks, and unique in the world.
+  int64_t number = 0;
+  DTensorAttentionHandler attentionHandler = nullptr;
+  void *attentionData = nullptr;
+  ReplayCache cache;
+  /// Not null while the program is being recorded.
+  Recording *recording = nullptr;
+  /// For `run`.
+  cuda::Memory ownWorkspace;
+  size_t ownWorkspaceBytes = 0;
+};
+
+} // namespace dtensor::runtime
+
+#endif // DTENSOR_LIB_RUNTIME_GPUINSTANCE_H

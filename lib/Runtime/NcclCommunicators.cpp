@@ -1,0 +1,159 @@
+//===- NcclCommunicators.cpp - A world's NCCL communicators ---------------===//
+
+#include "NcclCommunicators.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <ranges>
+
+using namespace dtensor::runtime;
+using namespace std::chrono_literals;
+
+static constexpr auto pollingPeriod = 100ms;
+/// A rank that ends its process may just have finished a little earlier.
+static constexpr auto gracePeriod = 5s;
+
+NcclCommunicators::NcclCommunicators(World &world, int ordinal)
+    : world(world), ordinal(ordinal), thread([this] { watch(); }) {}
+
+NcclCommunicators::~NcclCommunicators() {
+  {
+    std::lock_guard lock(mutex);
+    isStopping = true;
+  }
+  stopped.notify_one();
+  thread.join();
+  if (failure.empty())
+    for (ncclComm_t communicator : std::views::values(communicators))
+      cuda::ncclCommDestroy.unchecked(communicator);
+}
+
+ncclComm_t NcclCommunicators::getCommunicator(const std::vector<int> &members) {
+  if (auto known = communicators.find(members); known != communicators.end())
+    return known->second;
+
+  // ncclCommInitRank would wait for ever for a rank that has failed.
+  ncclUniqueId id = {};
+  world.together([&] {
+    if (world.getRank() == members.front())
+      cuda::ncclGetUniqueId(&id);
+  });
+  id = world.gather(id)[members.front()];
+  auto position = std::ranges::find(members, world.getRank()) - members.begin();
+  ncclComm_t communicator = nullptr;
+  try {
+    cuda::ncclCommInitRank(&communicator, static_cast<int>(members.size()), id,
+                           static_cast<int>(position));
+  } catch (const std::exception &error) {
+    world.getPeers().abort(error.what());
+  }
+  std::lock_guard lock(mutex);
+  return communicators[members] = communicator;
+}
+
+void *const *NcclCommunicators::getTable(const Manifest &manifest) {
+  checkNotAborted();
+  std::vector<ncclComm_t> chosen;
+  chosen.reserve(manifest.groups.size());
+  for (const std::vector<size_t> &axes : manifest.groups)
+    chosen.push_back(
+        getCommunicator(groupOf(manifest.mesh, axes, world.getRank())));
+  std::lock_guard lock(mutex);
+  return tables.try_emplace(chosen, chosen.begin(), chosen.end())
+      .first->second.data();
+}
+
+void NcclCommunicators::beginRun(cudaStream_t stream) {
+  if (lastEnd && stream != lastStream)
+    cuda::cudaStreamWaitEvent(stream, lastEnd, cudaEventWaitDefault);
+}
+
+void NcclCommunicators::endRun(cudaStream_t stream) {
+  cuda::Event end;
+  if (std::lock_guard lock(mutex); !spareEvents.empty()) {
+    end = std::move(spareEvents.back());
+    spareEvents.pop_back();
+  }
+  if (!end)
+    end = cuda::makeEvent();
+  // This blocks while the stream's queue is full, so it must not hold the lock.
+  cuda::cudaEventRecord(end.get(), stream);
+  lastStream = stream;
+  lastEnd = end.get();
+  std::lock_guard lock(mutex);
+  runs.push_back({std::move(end), Clock::now()});
+}
+
+void NcclCommunicators::checkNotAborted() {
+  std::lock_guard lock(mutex);
+  if (!failure.empty())
+    world.getPeers().abort(failure);
+}
+
+void NcclCommunicators::poll() {
+  for (ncclComm_t communicator : std::views::values(communicators)) {
+    ncclResult_t status = ncclSuccess;
+    cuda::ncclCommGetAsyncError(communicator, &status);
+    if (status != ncclSuccess && status != ncclInProgress)
+      fail("a collective failed: ", cuda::describe("nccl", status));
+  }
+  const Peers &peers = world.getPeers();
+  if (std::string reason = peers.findFailure(); !reason.empty())
+    fail(reason);
+
+  for (; !runs.empty(); runs.pop_front()) {
+    cudaError_t status = cuda::cudaEventQuery.unchecked(runs.front().end.get());
+    if (status == cudaErrorNotReady || status == cudaErrorCudartUnloading)
+      break;
+    if (status != cudaSuccess)
+      fail("the GPU failed: ", cuda::describe("cuda", status));
+    spareEvents.push_back(std::move(runs.front().end));
+    lastProgress = Clock::now();
+  }
+  if (runs.empty())
+    return;
+  Seconds waited = Clock::now() - std::max(lastProgress, runs.front().enqueued);
+  if (std::string reason = waited > gracePeriod ? peers.findAbsence() : "";
+      !reason.empty())
+    fail(reason);
+  if (waited > peers.getTimeout())
+    fail("rank ", world.getRank(), " timed out after ",
+         peers.getTimeout().count(), " s waiting for a run's collectives");
+}
+
+void NcclCommunicators::abortAll() {
+  // As one group, since each abort waits for the kernels that others block.
+  cuda::ncclGroupStart.unchecked();
+  for (ncclComm_t communicator : std::views::values(communicators))
+    cuda::ncclCommAbort.unchecked(communicator);
+  cuda::ncclGroupEnd.unchecked();
+}
+
+void NcclCommunicators::watch() {
+  std::unique_lock lock(mutex);
+  if (statusOf([&] {
+        cuda::cudaSetDevice(ordinal);
+        // By default, this thread's queries would break another's capture.
+        cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+        cuda::cudaThreadExchangeStreamCaptureMode(&mode);
+        while (
+            !stopped.wait_for(lock, pollingPeriod, [&] { return isStopping; }))
+          poll();
+      }) == 0)
+    return;
+
+  failure = lastError;
+  for (std::vector<void *> &table : std::views::values(tables))
+    for (void *&slot : table)
+      std::atomic_ref<void *>(slot).store(nullptr);
+  // A caller that is waiting for the stream now goes on with wrong data.
+  if (!runs.empty())
+    std::fprintf(stderr,
+                 "dtensor-mlir: rank %d aborts its collectives, so the results "
+                 "of its unfinished runs are invalid: %s\n",
+                 world.getRank(), failure.c_str());
+  lock.unlock();
+  // A call into NCCL that has read its slot either returns soon or is stuck.
+  std::this_thread::sleep_for(pollingPeriod);
+  abortAll();
+}
