@@ -10,10 +10,14 @@ build = Path(config.dtensor_build_dir)
 config.name = "dtensor-mlir"
 config.test_format = lit.formats.ShTest()
 config.suffixes = [".mlir", ".test"]
-config.excludes = ["Inputs", "python", "unit"]
+config.excludes = ["CudaDouble", "Inputs", "gpu-bundle", "python", "unit"]
 config.test_source_root = str(Path(__file__).parent)
 config.test_exec_root = str(build / "test")
 config.substitutions.append(("%plugin", str(build / "lib" / "libDTensorPlugin.so")))
+config.substitutions += [
+    ("%run-on-double", "%with-double dtensor-run --target=gpu --device-code=llvm"),
+    ("%with-double", f"env DTENSOR_CUDA_LIBRARY_PATH={build / 'lib' / 'cuda-double'}"),
+]
 config.environment["PATH"] = os.pathsep.join(
     [str(build / "bin"), config.llvm_tools_dir, os.environ["PATH"]]
 )

@@ -11,3 +11,12 @@ dtensor_unit_test(ProgramTests ProgramTest.cpp
 target_compile_definitions(ProgramTests PRIVATE
   BLANK_PROGRAM="$<TARGET_FILE:BlankProgram>")
 add_dependencies(ProgramTests BlankProgram)
+
+dtensor_unit_test(GpuProgramTests GpuProgramTest.cpp
+  LINK DTensorRuntime CudaDouble dtensor-cuda-headers nlohmann_json::nlohmann_json)
+target_compile_definitions(GpuProgramTests PRIVATE
+  BLANK_PROGRAM="$<TARGET_FILE:BlankProgram>"
+  CUDA_DOUBLE="$<TARGET_FILE_DIR:CudaDouble>/cuda-double")
+add_dependencies(GpuProgramTests BlankProgram)
+
+dtensor_unit_test(CudaDoubleTests CudaDoubleTest.cpp LINK CudaDouble dtensor-cuda-headers)

@@ -1,0 +1,72 @@
+//===- Api.h - What all of the double's functions share ---------*- C++ -*-===//
+//
+// The double stands in for the calls that we make to CUDA, cuBLASLt and NCCL.
+// It is strict where they are documented to be, and its error strings say which
+// rule was broken. One lock guards all of its state.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_TEST_CUDADOUBLE_API_H
+#define DTENSOR_TEST_CUDADOUBLE_API_H
+
+#include "Error.h"
+
+#include <cuda_runtime_api.h>
+
+#include <functional>
+#include <mutex>
+#include <random>
+
+namespace cuda_double {
+
+using dtensor::runtime::concat;
+
+/// `status` belongs to the library whose function is running.
+struct Refusal : std::runtime_error {
+  Refusal(int status, const std::string &message)
+      : std::runtime_error(message), status(status) {}
+  int status;
+};
+
+template <typename... Parts>
+[[noreturn]] void refuse(int status, const Parts &...parts) {
+  throw Refusal(status, concat(parts...));
+}
+
+template <typename... Parts>
+void require(bool holds, int status, const Parts &...parts) {
+  if (!holds)
+    refuse(status, parts...);
+}
+
+/// Never destroyed, since a client's threads may call until the process ends.
+template <typename T>
+T &getGlobal() {
+  static T &value = *new T;
+  return value;
+}
+
+/// The integer in the environment variable `name`.
+int64_t getSetting(const char *name, int64_t otherwise);
+/// As in 90 for sm_90.
+int getCapability();
+/// Seeded by CUDA_DOUBLE_SEED.
+std::mt19937_64 &getRandom();
+
+inline thread_local int currentDevice = 0;
+/// Why this thread's last call was refused.
+inline thread_local std::string lastRefusal;
+
+/// Runs the body of the function `name` under the lock, and gives its status.
+int serve(const char *name, const std::function<void()> &body);
+
+} // namespace cuda_double
+
+/// The whole body of an exported function, which returns a `Status`.
+#define CUDA_DOUBLE_SERVE(Status, ...)                                         \
+  return static_cast<Status>(cuda_double::serve(__func__, [&] __VA_ARGS__))
+
+/// How often the function `name` has been called.
+extern "C" int64_t cudaDoubleCountCalls(const char *name);
+
+#endif // DTENSOR_TEST_CUDADOUBLE_API_H

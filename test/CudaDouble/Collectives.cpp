@@ -1,0 +1,356 @@
+//===- Collectives.cpp - NCCL's communicators and calls -------------------===//
+//
+// A call reads its input when it starts, goes through the host transport on a
+// thread of its own, and writes its output when it ends. As in NCCL, one that
+// fails gives an asynchronous error and blocks its stream until it is aborted.
+//
+//===----------------------------------------------------------------------===//
+
+#include "HostNccl.h"
+#include "Numbers.h"
+#include "Reduce.h"
+#include "Streams.h"
+#include "World.h"
+
+#include <cstring>
+#include <thread>
+
+using namespace cuda_double;
+using namespace dtensor::runtime;
+
+// NOLINTNEXTLINE(readability-identifier-naming): the header declares it.
+struct ncclComm {
+  std::shared_ptr<World> world;
+  int64_t numCaptured = 0;
+  std::string asyncError = {};
+  bool isAborted = false;
+};
+
+namespace {
+
+struct Call {
+  enum class Kind { AllReduce, ReduceScatter, AllGather, AllToAll, Send, Recv };
+
+  Kind kind;
+  const char *name;
+  const void *send;
+  void *receive;
+  size_t count;
+  ncclDataType_t type;
+  ncclRedOp_t op = ncclSum;
+  int peer = 0;
+
+  std::shared_ptr<ncclComm> communicator = {};
+  /// Which of the communicator's captured calls this is, or 0.
+  int64_t capture = 0;
+  std::vector<std::byte> input = {}, output = {};
+
+  bool isPointToPoint() const { return kind >= Kind::Send; }
+  size_t getBlockBytes() const { return count * sizeOf(type); }
+  size_t getBytes(Kind none, Kind whole) const {
+    size_t blocks = kind == whole || kind == Kind::AllToAll
+                        ? communicator->world->getSize()
+                        : kind != none;
+    return blocks * getBlockBytes();
+  }
+  size_t getSendBytes() const {
+    return getBytes(Kind::Recv, Kind::ReduceScatter);
+  }
+  size_t getReceiveBytes() const {
+    return getBytes(Kind::Send, Kind::AllGather);
+  }
+};
+using Kind = Call::Kind;
+
+struct Group {
+  int depth = 0;
+  std::vector<Call> calls;
+  cudaStream_t stream = nullptr;
+};
+
+/// A group that has started.
+struct Flight {
+  std::vector<Call> calls;
+  std::string error;
+  std::atomic<bool> hasLanded = false;
+};
+
+} // namespace
+
+static thread_local Group group;
+
+static Handles<ncclComm> &getCommunicators() { return getHandles<ncclComm>(); }
+
+/// NCCL's max and min may lose a NaN, so these always do.
+template <typename T>
+static void replaceNaNs(std::vector<std::byte> &bytes, float by) {
+  for (T &value :
+       std::span(reinterpret_cast<T *>(bytes.data()), bytes.size() / sizeof(T)))
+    if (std::isnan(static_cast<Wide<T>>(value)))
+      value = static_cast<T>(by);
+}
+
+static void readInput(Call &call, Footprint &footprint) {
+  footprint.add({call.send, call.getSendBytes()}, false, call.name);
+  footprint.add({call.receive, call.getReceiveBytes()}, true, call.name);
+  const auto *send = static_cast<const std::byte *>(call.send);
+  call.input.assign(send, send + call.getSendBytes());
+  call.output.resize(call.getReceiveBytes());
+  if (call.op != ncclMax && call.op != ncclMin)
+    return;
+  float identity = call.op == ncclMax ? -INFINITY : INFINITY;
+  if (call.type == ncclFloat16)
+    replaceNaNs<Float16>(call.input, identity);
+  else if (call.type == ncclBfloat16)
+    replaceNaNs<BFloat16>(call.input, identity);
+  else if (call.type == ncclFloat32)
+    replaceNaNs<float>(call.input, identity);
+  else if (call.type == ncclFloat64)
+    replaceNaNs<double>(call.input, identity);
+}
+
+static ncclResult_t transport(Call &call) {
+  World &world = *call.communicator->world;
+  auto *ranks = reinterpret_cast<ncclComm_t>(&world.getEveryone());
+  void *in = call.input.data(), *out = call.output.data();
+  if (!call.isPointToPoint())
+    for (int64_t capture : world.gather(call.capture))
+      if (capture != call.capture)
+        fail("the ranks launch ", call.name, " from different captures");
+  switch (call.kind) {
+  case Kind::AllReduce:
+    return host::allReduce(in, out, call.count, call.type, call.op, ranks, {});
+  case Kind::ReduceScatter:
+    return host::reduceScatter(in, out, call.count, call.type, call.op, ranks,
+                               {});
+  case Kind::AllGather:
+    return host::allGather(in, out, call.count, call.type, ranks, {});
+  case Kind::AllToAll:
+    return host::allToAll(in, out, call.count, call.type, ranks, {});
+  case Kind::Send:
+    return host::send(in, call.count, call.type, call.peer, ranks, {});
+  case Kind::Recv:
+    break;
+  }
+  return host::receive(out, call.count, call.type, call.peer, ranks, {});
+}
+
+/// Runs without the double's lock.
+static void fly(Flight &flight) {
+  auto transportAll = [&] {
+    std::vector<std::unique_lock<std::recursive_mutex>> locks;
+    host::groupStart();
+    for (Call &call : flight.calls) {
+      locks.emplace_back(call.communicator->world->getMutex());
+      if (transport(call) != ncclSuccess)
+        fail(lastError);
+    }
+    if (host::groupEnd() != ncclSuccess)
+      fail(lastError);
+  };
+  if (statusOf(transportAll))
+    flight.error = lastError;
+  flight.hasLanded = true;
+  getGlobal<Scheduler>().wake();
+}
+
+static bool isAborted(const Call &call) { return call.communicator->isAborted; }
+
+static bool land(Flight &flight) {
+  if (std::ranges::any_of(flight.calls, isAborted))
+    return true;
+  if (!flight.hasLanded)
+    return false;
+  for (Call &call : flight.calls)
+    if (flight.error.empty())
+      std::ranges::copy(call.output, static_cast<std::byte *>(call.receive));
+    else
+      call.communicator->asyncError = flight.error;
+  return flight.error.empty();
+}
+
+static Work::Poll takeOff(const std::vector<Call> &calls,
+                          Footprint &footprint) {
+  if (std::ranges::any_of(calls, isAborted))
+    return nullptr;
+  auto flight = std::make_shared<Flight>();
+  flight->calls = calls;
+  // The calls of a group run at the same time.
+  std::vector<Footprint> earlier;
+  for (Call &call : flight->calls) {
+    Footprint own;
+    readInput(call, own);
+    for (const Footprint &other : earlier) {
+      Range shared = own.findConflict(other);
+      require(shared.begin == shared.end, cudaErrorLaunchFailure, call.name,
+              " races with another call of its group on the ", shared);
+    }
+    footprint.add(earlier.emplace_back(std::move(own)));
+  }
+  std::thread([flight] { fly(*flight); }).detach();
+  return [flight] { return land(*flight); };
+}
+
+static void submitGroup() {
+  Group ended = std::exchange(group, {});
+  if (ended.calls.empty())
+    return;
+  if (isCapturing(ended.stream))
+    for (Call &call : ended.calls)
+      if (!call.isPointToPoint())
+        call.capture = ++call.communicator->numCaptured;
+  submit(ended.stream, {ended.calls.front().name,
+                        [calls = ended.calls](Footprint &footprint) {
+                          return takeOff(calls, footprint);
+                        }});
+}
+
+/// Buffers may overlap only in the way that NCCL calls in place.
+static void checkOverlap(const Call &call) {
+  Range send(call.send, call.getSendBytes());
+  Range receive(call.receive, call.getReceiveBytes());
+  size_t own = call.communicator->world->getRank() * call.getBlockBytes();
+  bool isInPlace =
+      (call.kind == Kind::AllReduce && send.begin == receive.begin) ||
+      (call.kind == Kind::AllGather && send.begin == receive.begin + own) ||
+      (call.kind == Kind::ReduceScatter && receive.begin == send.begin + own);
+  require(isInPlace || !send.overlaps(receive), ncclInvalidArgument, call.name,
+          " has buffers that overlap, but is not in place");
+}
+
+static ncclResult_t add(Call call, ncclComm_t handle, cudaStream_t stream) {
+  return static_cast<ncclResult_t>(serve(call.name, [&] {
+    call.communicator = getCommunicators().get(handle, ncclInvalidArgument);
+    const World &world = *call.communicator->world;
+    if (statusOf([&] { concat(nameOf(call.type), nameOf(call.op)); }))
+      refuse(ncclInvalidArgument, lastError);
+    require(call.peer >= 0 && call.peer < world.getSize(), ncclInvalidArgument,
+            "the communicator has no rank ", call.peer);
+    require(!call.isPointToPoint() || call.peer != world.getRank() ||
+                group.depth > 0,
+            ncclInvalidUsage, "a rank can message itself only within a group");
+    for (const void *buffer :
+         {call.send, static_cast<const void *>(call.receive)})
+      require(reinterpret_cast<uintptr_t>(buffer) % sizeOf(call.type) == 0,
+              ncclInvalidArgument, buffer, " is not aligned to its elements");
+    checkOverlap(call);
+    require(group.calls.empty() || group.stream == stream, ncclInvalidUsage,
+            "the double takes one stream for each group");
+    group.stream = stream;
+    group.calls.push_back(std::move(call));
+    if (group.depth == 0)
+      submitGroup();
+  }));
+}
+
+ncclResult_t ncclAllReduce(const void *send, void *receive, size_t count,
+                           ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm,
+                           cudaStream_t stream) {
+  return add({Kind::AllReduce, __func__, send, receive, count, type, op}, comm,
+             stream);
+}
+
+ncclResult_t ncclReduceScatter(const void *send, void *receive, size_t count,
+                               ncclDataType_t type, ncclRedOp_t op,
+                               ncclComm_t comm, cudaStream_t stream) {
+  return add({Kind::ReduceScatter, __func__, send, receive, count, type, op},
+             comm, stream);
+}
+
+ncclResult_t ncclAllGather(const void *send, void *receive, size_t count,
+                           ncclDataType_t type, ncclComm_t comm,
+                           cudaStream_t stream) {
+  return add({Kind::AllGather, __func__, send, receive, count, type}, comm,
+             stream);
+}
+
+ncclResult_t ncclAlltoAll(const void *send, void *receive, size_t count,
+                          ncclDataType_t type, ncclComm_t comm,
+                          cudaStream_t stream) {
+  return add({Kind::AllToAll, __func__, send, receive, count, type}, comm,
+             stream);
+}
+
+ncclResult_t ncclSend(const void *data, size_t count, ncclDataType_t type,
+                      int peer, ncclComm_t comm, cudaStream_t stream) {
+  return add({Kind::Send, __func__, data, nullptr, count, type, ncclSum, peer},
+             comm, stream);
+}
+
+ncclResult_t ncclRecv(void *data, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return add({Kind::Recv, __func__, nullptr, data, count, type, ncclSum, peer},
+             comm, stream);
+}
+
+ncclResult_t ncclGroupStart() {
+  CUDA_DOUBLE_SERVE(ncclResult_t, { ++group.depth; });
+}
+
+ncclResult_t ncclGroupEnd() {
+  CUDA_DOUBLE_SERVE(ncclResult_t, {
+    require(group.depth > 0, ncclInvalidUsage, "no group has been started");
+    if (--group.depth == 0)
+      submitGroup();
+  });
+}
+
+ncclResult_t ncclGetVersion(int *version) {
+  CUDA_DOUBLE_SERVE(ncclResult_t, {
+    *version = getSetting("CUDA_DOUBLE_NCCL_VERSION", NCCL_VERSION_CODE);
+  });
+}
+
+const char *ncclGetErrorString(ncclResult_t status) {
+  return status == ncclSuccess ? "no error" : "NCCL error";
+}
+
+const char *ncclGetLastError(ncclComm_t) { return lastRefusal.c_str(); }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
+  CUDA_DOUBLE_SERVE(ncclResult_t, {
+    *id = {};
+    World::makeId().copy(id->internal, sizeof(id->internal) - 1);
+  });
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id,
+                              int rank) {
+  // Meeting the other ranks must not hold the lock.
+  std::shared_ptr<World> world;
+  std::vector<int> devices;
+  int failed = statusOf([&] {
+    world = std::make_shared<World>(id.internal, size, rank, Seconds(600));
+    devices = world->gather(currentDevice);
+  });
+  CUDA_DOUBLE_SERVE(ncclResult_t, {
+    require(!failed, ncclSystemError, lastError);
+    checkSafeDuringCapture();
+    std::ranges::sort(devices);
+    require(std::ranges::adjacent_find(devices) == devices.end(),
+            ncclInvalidUsage, "two ranks of a communicator use the same GPU");
+    *comm = getCommunicators().create(ncclComm{world});
+  });
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
+  CUDA_DOUBLE_SERVE(ncclResult_t, {
+    const std::string &message =
+        getCommunicators().get(comm, ncclInvalidArgument)->asyncError;
+    *error = message.empty() ? ncclSuccess : ncclRemoteError;
+    if (!message.empty())
+      lastRefusal = "[test double] " + message;
+  });
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  CUDA_DOUBLE_SERVE(ncclResult_t, {
+    getCommunicators().get(comm, ncclInvalidArgument)->isAborted = true;
+    getCommunicators().destroy(comm);
+  });
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  CUDA_DOUBLE_SERVE(ncclResult_t,
+                    { getCommunicators().destroy(comm, ncclInvalidArgument); });
+}

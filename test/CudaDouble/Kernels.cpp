@@ -1,0 +1,319 @@
+//===- Kernels.cpp - Device code, retargeted to the host ------------------===//
+
+#include "Kernels.h"
+
+#include "Numbers.h"
+#include "llvm/ADT/SmallVectorExtras.h"
+#include "llvm/ADT/StringSwitch.h"
+#include "llvm/Analysis/ValueTracking.h"
+#include "llvm/AsmParser/Parser.h"
+#include "llvm/ExecutionEngine/Orc/AbsoluteSymbols.h"
+#include "llvm/ExecutionEngine/Orc/CompileUtils.h"
+#include "llvm/ExecutionEngine/Orc/LLJIT.h"
+#include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/InstIterator.h"
+#include "llvm/IR/IntrinsicInst.h"
+#include "llvm/IR/Verifier.h"
+#include "llvm/Support/SourceMgr.h"
+#include "llvm/Support/TargetSelect.h"
+#include "llvm/TargetParser/Host.h"
+#include "llvm/Transforms/Utils/Cloning.h"
+
+#include <dlfcn.h>
+
+using namespace cuda_double;
+using namespace llvm;
+using dtensor::runtime::BFloat16;
+
+static constexpr unsigned sharedAddressSpace = 3;
+static constexpr size_t maxSharedBytes = 48 << 10, maxParameterBytes = 4 << 10;
+
+template <typename T>
+static T unwrap(Expected<T> value) {
+  if (!value)
+    refuse(cudaErrorInvalidKernelImage, toString(value.takeError()));
+  return std::move(*value);
+}
+
+/// LLVM calls this, but libgcc has it only from version 13. A bf16 is returned
+/// where an f16 is.
+template <typename T>
+static _Float16 truncateToBFloat16(T value) {
+  auto narrow = static_cast<float>(value);
+  // Rounding to odd first makes rounding twice the same as rounding once.
+  auto bits = std::bit_cast<uint32_t>(narrow);
+  if (narrow != value && !std::isnan(narrow) && bits % 2 == 0)
+    bits += std::abs(narrow) < std::abs(value) ? 1 : -1;
+  return std::bit_cast<_Float16>(BFloat16(std::bit_cast<float>(bits)));
+}
+
+/// The host's version of libdevice's `__nv_<name>`.
+static void *findMathFunction(StringRef name) {
+  auto address = [](auto function) {
+    return reinterpret_cast<void *>(+function);
+  };
+  static void *libm = dlopen("libm.so.6", RTLD_LAZY);
+  return StringSwitch<void *>(name)
+      .Case("rsqrtf", address([](float x) { return 1 / std::sqrt(x); }))
+      .Case("rsqrt", address([](double x) { return 1 / std::sqrt(x); }))
+      .Case("powif", address([](float x, int n) { return powf(x, n); }))
+      .Case("powi", address([](double x, int n) { return std::pow(x, n); }))
+      .Case("isnand", dlsym(libm, "isnan"))
+      .Case("isinfd", dlsym(libm, "isinf"))
+      .Case("isfinited", dlsym(libm, "finite"))
+      .Default(dlsym(libm, name.str().c_str()));
+}
+
+namespace {
+
+class Jit {
+public:
+  Jit() {
+    InitializeNativeTarget();
+    InitializeNativeTargetAsmPrinter();
+    // The baseline CPU, since newer ones flush bf16's denormals.
+    orc::JITTargetMachineBuilder target((Triple(sys::getProcessTriple())));
+    target.setCodeGenOptLevel(CodeGenOptLevel::None)
+        .setRelocationModel(Reloc::PIC_)
+        .setCodeModel(CodeModel::Small);
+    machine = unwrap(target.createTargetMachine());
+    jit =
+        unwrap(orc::LLJITBuilder().setJITTargetMachineBuilder(target).create());
+    orc::JITDylib &library = jit->getMainJITDylib();
+    for (const char *name : {"libgcc_s.so.1", "libm.so.6"})
+      library.addGenerator(
+          unwrap(orc::DynamicLibrarySearchGenerator::Load(name, '\0')));
+    auto define = [&](StringRef name, auto *function) {
+      cantFail(library.define(
+          orc::absoluteSymbols({{jit->mangleAndIntern(name),
+                                 orc::ExecutorSymbolDef::fromPtr(function)}})));
+    };
+    define("__truncsfbf2", &truncateToBFloat16<float>);
+    define("__truncdfbf2", &truncateToBFloat16<double>);
+  }
+
+  /// Compiles the module of `entry`, its only public symbol.
+  orc::ExecutorAddr compile(Function &entry) {
+    entry.setName("entry" + Twine(++count));
+    Module &module = *entry.getParent();
+    module.setTargetTriple(machine->getTargetTriple());
+    module.setDataLayout(machine->createDataLayout());
+    cantFail(jit->addObjectFile(unwrap(orc::SimpleCompiler(*machine)(module))));
+    return unwrap(jit->lookup(entry.getName()));
+  }
+
+private:
+  std::unique_ptr<TargetMachine> machine;
+  std::unique_ptr<orc::LLJIT> jit;
+  int64_t count = 0;
+};
+
+class Retargeter : IRBuilder<> {
+public:
+  Retargeter(Module &module, HostKernel &kernel)
+      : IRBuilder(module.getContext()), module(module), kernel(kernel) {}
+
+  /// Gives the function for HostKernel::entry.
+  Function &run(Function &body);
+
+private:
+  Constant *getAddress(uintptr_t address, Type *type) {
+    return ConstantExpr::getIntToPtr(getInt64(address), type);
+  }
+  template <typename Hook>
+  Value *call(Hook *hook, Type *result, ArrayRef<Value *> arguments) {
+    auto types =
+        map_to_vector(arguments, [](Value *value) { return value->getType(); });
+    return CreateCall(FunctionType::get(result, types, false),
+                      getAddress(reinterpret_cast<uintptr_t>(hook), getPtrTy()),
+                      arguments);
+  }
+
+  void placeSharedVariables();
+  void checkAccess(Value *pointer, Type *type, Align align, bool isWrite);
+  Value *replaceIntrinsic(StringRef name, CallInst &op);
+  void rewrite(Instruction &op);
+
+  Module &module;
+  HostKernel &kernel;
+  uint32_t numBarriers = 0;
+};
+
+} // namespace
+
+void Retargeter::placeSharedVariables() {
+  size_t offset = 0, total = 0;
+  for (GlobalVariable &variable : make_early_inc_range(module.globals())) {
+    variable.removeDeadConstantUsers();
+    if (variable.use_empty()) {
+      variable.eraseFromParent();
+    } else if (variable.getAddressSpace() == sharedAddressSpace) {
+      const DataLayout &layout = module.getDataLayout();
+      size_t bytes = layout.getTypeAllocSize(variable.getValueType());
+      // After a gap, and no more aligned than it asks to be.
+      offset = alignTo(offset, 256) + 256 +
+               layout.getPreferredAlign(&variable).value();
+      require((total += bytes) <= maxSharedBytes &&
+                  offset + bytes <= getSharedMemory().size(),
+              cudaErrorLaunchOutOfResources, kernel.name, " has more than ",
+              maxSharedBytes, " bytes of shared memory");
+      Range range = kernel.sharedVariables.emplace_back(
+          &getSharedMemory()[std::exchange(offset, offset + bytes)], bytes);
+      variable.replaceAllUsesWith(getAddress(range.begin, variable.getType()));
+      variable.eraseFromParent();
+    } else {
+      variable.setLinkage(GlobalValue::InternalLinkage);
+    }
+  }
+}
+
+void Retargeter::checkAccess(Value *pointer, Type *type, Align align,
+                             bool isWrite) {
+  if (isa<GlobalVariable>(getUnderlyingObject(pointer)))
+    return;
+  auto bytes =
+      static_cast<uint32_t>(module.getDataLayout().getTypeStoreSize(type));
+  call(hooks::access, getVoidTy(), {getInt32(kernel.sites.size()), pointer});
+  kernel.sites.push_back(
+      {bytes, static_cast<uint32_t>(align.value()), isWrite});
+}
+
+Value *Retargeter::replaceIntrinsic(StringRef name, CallInst &op) {
+  auto findIn = [](std::initializer_list<StringRef> names, StringRef wanted) {
+    const auto *found = find(names, wanted);
+    return found == names.end() ? -1 : found - names.begin();
+  };
+  if (name.consume_front("read.ptx.sreg.")) {
+    auto [which, axis] = name.split('.');
+    int64_t index = findIn({"tid", "ntid", "ctaid", "nctaid"}, which);
+    int64_t dimension = findIn({"x", "y", "z"}, axis);
+    if (index >= 0 && dimension >= 0)
+      return call(hooks::readRegister, getInt32Ty(),
+                  {getInt32(index), getInt32(dimension)});
+  } else if (name == "barrier.cta.sync.aligned.all") {
+    return call(hooks::barrier, getVoidTy(), getInt32(numBarriers++));
+  } else if (name.consume_front("shfl.sync.") && !name.ends_with("p")) {
+    int64_t mode = findIn({"idx", "up", "down", "bfly"}, name.split('.').first);
+    return CreateBitCast(call(hooks::shuffle, getInt32Ty(),
+                              {getInt32(mode), op.getArgOperand(0),
+                               CreateBitCast(op.getArgOperand(1), getInt32Ty()),
+                               op.getArgOperand(2), op.getArgOperand(3)}),
+                         op.getType());
+  }
+  return nullptr;
+}
+
+void Retargeter::rewrite(Instruction &op) {
+  SetInsertPoint(&op);
+  if (auto *load = dyn_cast<LoadInst>(&op))
+    return checkAccess(load->getPointerOperand(), load->getType(),
+                       load->getAlign(), false);
+  if (auto *store = dyn_cast<StoreInst>(&op))
+    return checkAccess(store->getPointerOperand(),
+                       store->getValueOperand()->getType(), store->getAlign(),
+                       true);
+  auto *called = dyn_cast<CallInst>(&op);
+  Function *callee = called ? called->getCalledFunction() : nullptr;
+  StringRef name = callee ? callee->getName() : op.getOpcodeName();
+  Value *replacement = nullptr;
+  if (StringRef rest = name; rest.consume_front("llvm.nvvm.")) {
+    replacement = replaceIntrinsic(rest, *called);
+  } else if (rest.consume_front("__nv_")) {
+    if (void *function = findMathFunction(rest))
+      replacement =
+          call(function, op.getType(), SmallVector<Value *>(called->args()));
+  } else if (name == "__assertfail" || name == "llvm.trap") {
+    replacement = call(hooks::trap, getVoidTy(), {});
+  } else if (!op.mayReadOrWriteMemory() || isa<AssumeInst>(op) ||
+             op.isLifetimeStartOrEnd()) {
+    return;
+  }
+  require(replacement, cudaErrorNotSupported, "the double cannot run ",
+          name.str(), ", which ", kernel.name, " uses");
+  op.replaceAllUsesWith(replacement);
+  op.eraseFromParent();
+}
+
+Function &Retargeter::run(Function &body) {
+  placeSharedVariables();
+  for (Instruction &op : make_early_inc_range(instructions(body)))
+    rewrite(op);
+  for (Function &function : make_early_inc_range(module))
+    if (&function != &body && function.use_empty())
+      function.eraseFromParent();
+  body.setAttributes({});
+  body.setCallingConv(CallingConv::C);
+  body.setLinkage(GlobalValue::InternalLinkage);
+
+  Function *entry =
+      Function::Create(FunctionType::get(getVoidTy(), getPtrTy(), false),
+                       GlobalValue::ExternalLinkage, "", module);
+  SetInsertPoint(BasicBlock::Create(getContext(), "", entry));
+  SmallVector<Value *> arguments;
+  for (Argument &parameter : body.args())
+    arguments.push_back(CreateLoad(
+        parameter.getType(), CreateConstGEP1_32(getInt64Ty(), entry->getArg(0),
+                                                parameter.getArgNo())));
+  CreateCall(&body, arguments);
+  CreateRetVoid();
+  return *entry;
+}
+
+Kernel::Kernel(Function &source) : source(source) {
+  name = source.getName();
+  size_t total = 0;
+  for (Argument &parameter : source.args()) {
+    size_t bytes = source.getDataLayout().getTypeAllocSize(parameter.getType());
+    require(bytes <= sizeof(uint64_t), cudaErrorNotSupported,
+            "the double takes no parameter of ", bytes, " bytes");
+    parameterBytes.push_back(bytes);
+    total = alignTo(total, bytes) + bytes;
+  }
+  require(total <= maxParameterBytes, cudaErrorInvalidKernelImage, name,
+          " has more than ", maxParameterBytes, " bytes of parameters");
+  if (Attribute limit = source.getFnAttribute("nvvm.maxntid");
+      limit.isValid()) {
+    unsigned product = 1;
+    for (StringRef factor : split(limit.getValueAsString(), ','))
+      product *= std::stoul(factor.str());
+    maxThreads = std::min(maxThreads, product);
+  }
+}
+
+void Kernel::compile() {
+  if (entry)
+    return;
+  sites.clear();
+  sharedVariables.clear();
+  ValueToValueMapTy copies;
+  std::unique_ptr<Module> module =
+      CloneModule(*source.getParent(), copies, [&](const GlobalValue *value) {
+        return value == &source || isa<GlobalVariable>(value);
+      });
+  Function &host =
+      Retargeter(*module, *this).run(*cast<Function>(copies[&source]));
+  entry = getGlobal<Jit>().compile(host).toPtr<decltype(entry)>();
+}
+
+Library::Library(const char *code) : context(std::make_unique<LLVMContext>()) {
+  require(!StringRef(code).starts_with("\x50\xed\x55\xba"),
+          cudaErrorNoKernelImageForDevice,
+          "the double cannot run a fat binary; compile the program with "
+          "--device-code=llvm");
+  SMDiagnostic problem;
+  module = parseAssemblyString(code, problem, *context);
+  require(module && !verifyModule(*module), cudaErrorInvalidKernelImage,
+          "the device code is not valid LLVM IR: ", problem.getMessage().str());
+}
+
+Library::~Library() = default;
+
+std::shared_ptr<Kernel> Library::getKernel(const char *name) {
+  Function *function = module->getFunction(name);
+  require(function && function->getCallingConv() == CallingConv::PTX_Kernel,
+          cudaErrorSymbolNotFound, "there is no kernel named ", name);
+  std::shared_ptr<Kernel> &kernel = kernels[name];
+  if (!kernel)
+    kernel = std::make_shared<Kernel>(*function);
+  return kernel;
+}

@@ -1,0 +1,107 @@
+//===- Scheduler.cpp - Deferred work, in seeded orders --------------------===//
+
+#include "Scheduler.h"
+
+#include <algorithm>
+
+using namespace cuda_double;
+
+/// A thread that only polls, such as a watchdog, orders nothing.
+static thread_local bool hasEnqueued = false;
+
+void Scheduler::checkNoFault() const {
+  if (fault)
+    throw Refusal(*fault);
+}
+
+void Scheduler::join(Past &past, const Past &other) const {
+  if (past.era != era)
+    past = {era, {}};
+  if (other.era == era)
+    past.work |= other.work;
+}
+
+Past Scheduler::getEverything() const {
+  return {era, llvm::BitVector(tasks.size(), true)};
+}
+
+void Scheduler::enqueue(const Work &work, Past &past) {
+  hasEnqueued = true;
+  join(past, {era, awaited});
+  tasks.push_back({work, past.work, {}, {}, past.work.find_last()});
+  started.push_back(false);
+  done.push_back(false);
+  past.work.resize(tasks.size());
+  past.work.set(tasks.size() - 1);
+}
+
+bool Scheduler::isDone(const Past &past) const {
+  return past.era != era || past.work.subsetOf(done);
+}
+
+bool Scheduler::isReady(Task &task) const {
+  if (task.blocker >= 0 && done[task.blocker]) {
+    llvm::BitVector missing = task.before;
+    task.blocker = missing.reset(done).find_last();
+  }
+  return task.blocker < 0;
+}
+
+bool Scheduler::advance(unsigned index) {
+  Task &task = tasks[index];
+  if (started[index]) {
+    done[index] = task.poll();
+    return done[index];
+  }
+  task.poll = std::exchange(task.work.start, {})(task.footprint);
+  llvm::BitVector unordered = started;
+  for (unsigned other : unordered.reset(task.before).set_bits()) {
+    Range shared = task.footprint.findConflict(tasks[other].footprint);
+    require(shared.begin == shared.end, cudaErrorLaunchFailure, task.work.name,
+            " races with ", tasks[other].work.name,
+            ": no event orders them, and both use some of the ", shared);
+  }
+  started[index] = true;
+  done[index] = !task.poll;
+  return true;
+}
+
+bool Scheduler::step() {
+  std::vector<unsigned> ready;
+  for (int i = done.find_first_unset(); i >= 0; i = done.find_next_unset(i))
+    if (isReady(tasks[i]))
+      ready.push_back(i);
+  std::ranges::shuffle(ready, getRandom());
+  try {
+    return std::ranges::any_of(ready, [&](unsigned i) { return advance(i); });
+  } catch (const Refusal &refusal) {
+    fault = refusal;
+    throw;
+  }
+}
+
+void Scheduler::learn(const Past &past) {
+  if (past.era != era || !hasEnqueued)
+    return;
+  awaited |= past.work;
+  if (awaited.count() < tasks.size())
+    return;
+  ++era;
+  tasks.clear();
+  started = done = awaited = {};
+}
+
+bool Scheduler::query(const Past &past) {
+  checkNoFault();
+  while (!isDone(past))
+    if (!step())
+      return false;
+  learn(past);
+  return true;
+}
+
+void Scheduler::await(const Past &given) {
+  // Another thread may change `given` while this one waits.
+  for (Past past = given; !query(past);)
+    progress.wait_for(getGlobal<std::mutex>(), std::chrono::milliseconds(1));
+}

@@ -1,0 +1,313 @@
+//===- Streams.cpp - Streams, events and captured graphs ------------------===//
+
+#include "Streams.h"
+
+#include <set>
+#include <thread>
+
+using namespace cuda_double;
+
+namespace {
+
+/// Each piece of work, with the earlier ones that it follows.
+using Nodes = std::vector<std::pair<Work, llvm::BitVector>>;
+
+struct Capture {
+  cudaStream_t origin;
+  cudaStreamCaptureMode mode;
+  std::thread::id thread = std::this_thread::get_id();
+  Nodes nodes = {};
+  bool isValid = true, hasEnded = false;
+};
+
+/// How far a stream has got, or had got when an event was recorded.
+struct Position {
+  bool isCapturing() const { return capture && !capture->hasEnded; }
+
+  Past past;
+  std::shared_ptr<Capture> capture;
+  /// Among the capture's nodes.
+  llvm::BitVector captured;
+};
+
+} // namespace
+
+// NOLINTBEGIN(readability-identifier-naming): the headers declare these.
+struct CUstream_st : Position {};
+struct CUevent_st {
+  std::optional<Position> recorded;
+};
+struct CUgraph_st {
+  Nodes nodes;
+};
+struct CUgraphExec_st {
+  Nodes nodes;
+  Past lastLaunch;
+};
+// NOLINTEND(readability-identifier-naming)
+
+static thread_local cudaStreamCaptureMode threadMode =
+    cudaStreamCaptureModeGlobal;
+
+static Scheduler &getScheduler() { return getGlobal<Scheduler>(); }
+
+static std::set<std::shared_ptr<Capture>> &getOpenCaptures() {
+  return getGlobal<std::set<std::shared_ptr<Capture>>>();
+}
+
+static bool isLegacy(cudaStream_t stream) {
+  return !stream || stream == cudaStreamLegacy;
+}
+
+static Position &getStream(cudaStream_t stream) {
+  getScheduler().checkNoFault();
+  return isLegacy(stream) ? getGlobal<CUstream_st>()
+                          : *getHandles<CUstream_st>().get(stream);
+}
+
+static CUevent_st &getEvent(cudaEvent_t event) {
+  return *getHandles<CUevent_st>().get(event);
+}
+
+[[noreturn]] static void invalidate(Capture &capture, cudaError_t status,
+                                    const char *problem) {
+  capture.isValid = false;
+  refuse(status, problem);
+}
+
+static void checkValid(const Capture &capture) {
+  require(capture.isValid, cudaErrorStreamCaptureInvalidated,
+          "an earlier error has invalidated the capture");
+}
+
+/// What the host must wait for to have passed `position`.
+static const Past &getPast(const Position &position) {
+  if (position.isCapturing())
+    invalidate(*position.capture, cudaErrorStreamCaptureUnsupported,
+               "the host cannot wait for work that is being captured");
+  checkSafeDuringCapture();
+  return position.past;
+}
+
+static Past getPast(cudaEvent_t event) {
+  const std::optional<Position> &recorded = getEvent(event).recorded;
+  if (!recorded)
+    return {};
+  require(!recorded->capture || recorded->isCapturing(), cudaErrorCapturedEvent,
+          "the event was last recorded in a capture");
+  return getPast(*recorded);
+}
+
+void cuda_double::checkSafeDuringCapture() {
+  if (threadMode == cudaStreamCaptureModeRelaxed)
+    return;
+  for (const std::shared_ptr<Capture> &capture : getOpenCaptures())
+    if (capture->thread == std::this_thread::get_id()
+            ? capture->mode != cudaStreamCaptureModeRelaxed
+            : capture->mode == cudaStreamCaptureModeGlobal &&
+                  threadMode == cudaStreamCaptureModeGlobal)
+      invalidate(*capture, cudaErrorStreamCaptureUnsupported,
+                 "this call is not permitted while a stream is capturing");
+}
+
+bool cuda_double::isCapturing(cudaStream_t stream) {
+  return getStream(stream).isCapturing();
+}
+
+void cuda_double::submit(cudaStream_t handle, const Work &work) {
+  Position &stream = getStream(handle);
+  if (!stream.isCapturing())
+    return getScheduler().enqueue(work, stream.past);
+  checkValid(*stream.capture);
+  Nodes &nodes = stream.capture->nodes;
+  nodes.emplace_back(work, stream.captured);
+  stream.captured.resize(nodes.size());
+  stream.captured.set(nodes.size() - 1);
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  CUDA_DOUBLE_SERVE(cudaError_t, {
+    for (const std::shared_ptr<Capture> &capture : getOpenCaptures())
+      invalidate(*capture, cudaErrorStreamCaptureUnsupported,
+                 "the device cannot be waited for during a capture");
+    getScheduler().await(getScheduler().getEverything());
+  });
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *stream, unsigned flags,
+                                         int) {
+  CUDA_DOUBLE_SERVE(cudaError_t, {
+    require(flags == cudaStreamNonBlocking, cudaErrorNotSupported,
+            "the double has only non-blocking streams");
+    *stream = getHandles<CUstream_st>().create();
+  });
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream) {
+  CUDA_DOUBLE_SERVE(cudaError_t,
+                    { getHandles<CUstream_st>().destroy(stream); });
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  CUDA_DOUBLE_SERVE(cudaError_t,
+                    { getScheduler().await(getPast(getStream(stream))); });
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  CUDA_DOUBLE_SERVE(cudaError_t, {
+    require(getScheduler().query(getPast(getStream(stream))), cudaErrorNotReady,
+            "not ready");
+  });
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) {
+  CUDA_DOUBLE_SERVE(cudaError_t,
+                    { *event = getHandles<CUevent_st>().create(); });
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  CUDA_DOUBLE_SERVE(cudaError_t, { getHandles<CUevent_st>().destroy(event); });
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
+  CUDA_DOUBLE_SERVE(cudaError_t, {
+    Position position = getStream(handle);
+    if (position.isCapturing())
+      checkValid(*position.capture);
+    else
+      position.capture = nullptr;
+    getEvent(event).recorded = position;
+  });
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  CUDA_DOUBLE_SERVE(cudaError_t, {
+    require(getScheduler().query(getPast(event)), cudaErrorNotReady,
+            "not ready");
+  });
+}
+
+static void waitForEvent(cudaStream_t handle, const Position &event) {
+  Position &stream = getStream(handle);
+  if (!event.isCapturing()) {
+    if (stream.isCapturing())
+      invalidate(*stream.capture, cudaErrorStreamCaptureIsolation,
+                 "a capturing stream waits for an event outside its capture");
+    require(!event.capture, cudaErrorCapturedEvent,
+            "the event was last recorded in a capture that has ended");
+    return getScheduler().join(stream.past, event.past);
+  }
+  if (isLegacy(handle))
+    invalidate(*event.capture, cudaErrorStreamCaptureImplicit,
+               "the legacy stream cannot join a capture");
+  if (!stream.isCapturing()) {
+    stream.capture = event.capture;
+    stream.captured.clear();
+  }
+  if (stream.capture != event.capture)
+    invalidate(*stream.capture, cudaErrorStreamCaptureMerge,
+               "the wait would merge two captures");
+  stream.captured |= event.captured;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event,
+                                unsigned flags) {
+  CUDA_DOUBLE_SERVE(cudaError_t, {
+    require(flags == cudaEventWaitDefault, cudaErrorNotSupported,
+            "the double has no external events");
+    if (const std::optional<Position> &recorded = getEvent(event).recorded)
+      waitForEvent(stream, *recorded);
+  });
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode *mode) {
+  CUDA_DOUBLE_SERVE(cudaError_t, { std::swap(threadMode, *mode); });
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t handle,
+                                   cudaStreamCaptureMode mode) {
+  CUDA_DOUBLE_SERVE(cudaError_t, {
+    require(!isLegacy(handle), cudaErrorStreamCaptureUnsupported,
+            "the legacy stream cannot be captured");
+    Position &stream = getStream(handle);
+    require(!stream.isCapturing(), cudaErrorIllegalState,
+            "the stream is capturing already");
+    stream.capture = std::make_shared<Capture>(Capture{handle, mode});
+    stream.captured.clear();
+    getOpenCaptures().insert(stream.capture);
+  });
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t handle,
+                                  cudaStreamCaptureStatus *status) {
+  CUDA_DOUBLE_SERVE(cudaError_t, {
+    const Position &stream = getStream(handle);
+    *status = cudaStreamCaptureStatusNone;
+    if (stream.isCapturing())
+      *status = stream.capture->isValid ? cudaStreamCaptureStatusActive
+                                        : cudaStreamCaptureStatusInvalidated;
+  });
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t *graph) {
+  CUDA_DOUBLE_SERVE(cudaError_t, {
+    *graph = nullptr;
+    const Position &stream = getStream(handle);
+    require(stream.isCapturing(), cudaErrorIllegalState,
+            "the stream is not capturing");
+    Capture &capture = *stream.capture;
+    require(capture.origin == handle, cudaErrorStreamCaptureUnmatched,
+            "the capture began on another stream");
+    require(capture.mode == cudaStreamCaptureModeRelaxed ||
+                capture.thread == std::this_thread::get_id(),
+            cudaErrorStreamCaptureWrongThread,
+            "the capture began on another thread");
+    capture.hasEnded = true;
+    getOpenCaptures().erase(stream.capture);
+    Nodes nodes = std::exchange(capture.nodes, {});
+    checkValid(capture);
+    require(stream.captured.count() == nodes.size(),
+            cudaErrorStreamCaptureUnjoined,
+            "another stream has captured work that this one has not joined");
+    *graph = getHandles<CUgraph_st>().create(CUgraph_st{std::move(nodes)});
+  });
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  CUDA_DOUBLE_SERVE(cudaError_t, { getHandles<CUgraph_st>().destroy(graph); });
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable,
+                                          cudaGraph_t graph,
+                                          unsigned long long) {
+  CUDA_DOUBLE_SERVE(cudaError_t, {
+    *executable = getHandles<CUgraphExec_st>().create(
+        CUgraphExec_st{getHandles<CUgraph_st>().get(graph)->nodes, {}});
+  });
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
+  CUDA_DOUBLE_SERVE(cudaError_t,
+                    { getHandles<CUgraphExec_st>().destroy(executable); });
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t handle) {
+  CUDA_DOUBLE_SERVE(cudaError_t, {
+    Position &stream = getStream(handle);
+    if (stream.isCapturing())
+      invalidate(*stream.capture, cudaErrorStreamCaptureUnsupported,
+                 "a graph cannot be launched into a capture");
+    CUgraphExec_st &graph = *getHandles<CUgraphExec_st>().get(executable);
+    Scheduler &scheduler = getScheduler();
+    scheduler.join(stream.past, graph.lastLaunch);
+    std::vector<Past> pasts(graph.nodes.size(), stream.past);
+    for (size_t i = 0; i < pasts.size(); ++i) {
+      const auto &[work, before] = graph.nodes[i];
+      for (unsigned earlier : before.set_bits())
+        scheduler.join(pasts[i], pasts[earlier]);
+      scheduler.enqueue(work, pasts[i]);
+      scheduler.join(stream.past, pasts[i]);
+    }
+    graph.lastLaunch = stream.past;
+  });
+}

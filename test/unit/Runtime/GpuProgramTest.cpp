@@ -1,0 +1,320 @@
+//===- GpuProgramTest.cpp - The GPU runtime, on the CUDA double -----------===//
+
+#include "BlankProgram.h"
+#include "OnDouble.h"
+
+#include <csignal>
+
+using testing::HasSubstr;
+
+namespace {
+
+enum Site { Fallback, AllReduce, Check };
+
+/// What the body below does besides; the same program would not.
+size_t count = 1;
+bool callsHandler = false;
+
+/// result = the argument's sum over the mesh's second axis. The second argument
+/// goes to `failedCheck`, and the handler is called while the sum is in flight.
+int32_t sumOverColumns(DTensorFrame *frame, void *const *imports) {
+  auto *compute = static_cast<cudaStream_t>(frame->computeStream);
+  auto *collective = static_cast<cudaStream_t>(frame->collectiveStream);
+  auto *event = static_cast<cudaEvent_t>(frame->events[0]);
+  auto *scratch = static_cast<int *>(frame->workspace);
+  auto failed = [&](Site site, int status) {
+    if (status != 0) {
+      frame->failedSite = site;
+      frame->status = status;
+    }
+    return status != 0;
+  };
+  copy(scratch, static_cast<int *>(frame->buffers[1]), compute);
+  if (frame->buffers[2])
+    cudaMemcpyAsync(frame->failedCheck, frame->buffers[2], sizeof(int64_t),
+                    cudaMemcpyDeviceToDevice, compute);
+  cudaEventRecord(event, compute);
+  cudaStreamWaitEvent(collective, event, 0);
+  if (failed(AllReduce,
+             ncclAllReduce(scratch, scratch, count, ncclInt32, ncclSum,
+                           static_cast<ncclComm_t>(frame->communicators[0]),
+                           collective)))
+    return 1;
+  cudaEventRecord(event, collective);
+  int64_t shape[] = {5};
+  DTensorBuffer operand{frame->buffers[1], DTENSOR_I32, 1, shape};
+  auto *fallback = reinterpret_cast<decltype(&dtensorFallback)>(imports[0]);
+  if (callsHandler &&
+      failed(Fallback, fallback(frame->runtime, 7, &operand, 1)))
+    return 1;
+  cudaStreamWaitEvent(compute, event, 0);
+  copy(static_cast<int *>(frame->buffers[3]), scratch, compute);
+  return 0;
+}
+
+class GpuPrograms : public BlankProgram {
+protected:
+  GpuPrograms() {
+    setenv("DTENSOR_CUDA_LIBRARY_PATH", CUDA_DOUBLE, /*overwrite=*/1);
+    manifest = json::parse(R"({
+      "format": 1, "target": "gpu", "chip": "sm_80,sm_100", "kernels": [],
+      "mesh": [], "arguments": [{}, {}, {}], "results": [{}], "groups": [[1]],
+      "workspace_bytes": 8, "constant_bytes": 4, "events": 1,
+      "imports": ["dtensorFallback", "ncclAllReduce"],
+      "sites": [
+        {"what": "dtensorFallback", "module": "", "source": "model.py:3:1"},
+        {"what": "ncclAllReduce", "module": "", "source": "model.py:4:1"},
+        {"what": "index out of range", "module": "", "source": "model.py:9:5"}
+      ]})");
+  }
+
+  void prepareRank(int rank) override {
+    cudaSetDevice(rank);
+    launch.stream = stream = makeStream();
+    launch.workspaceBytes = DTENSOR_MIN_BLAS_WORKSPACE + 8;
+    launch.workspace = allocate<char>(launch.workspaceBytes);
+    argument = allocate(1, rank + 1);
+    result = allocate();
+  }
+
+  /// The error, if there is one.
+  std::string enqueue(int64_t *check = nullptr) {
+    void *buffers[] = {reinterpret_cast<void *>(sumOverColumns), argument,
+                       check, result};
+    return dtensorInstanceEnqueue(instance, buffers, 4, &launch)
+               ? dtensorLastError()
+               : "";
+  }
+
+  /// The result, or the error.
+  std::string synchronize() {
+    return dtensorInstanceSynchronize(instance, stream)
+               ? dtensorLastError()
+               : std::to_string(std::exchange(*result, 0));
+  }
+
+  std::string run() {
+    std::string error = enqueue();
+    return error.empty() ? synchronize() : error;
+  }
+
+  /// Counts the handler's calls, and fails them while the count is negative.
+  void handleWith(int *calls) {
+    callsHandler = true;
+    dtensorInstanceSetFallbackHandler(
+        instance,
+        [](void *data, int64_t id, const DTensorBuffer *buffers, int64_t) {
+          EXPECT_EQ(id, 7);
+          EXPECT_EQ(buffers[0].shape[0], 5);
+          return int32_t{++*static_cast<int *>(data) <= 0};
+        },
+        calls);
+  }
+
+  DTensorLaunch launch = {};
+  cudaStream_t stream = nullptr;
+  int *argument = nullptr, *result = nullptr;
+};
+
+TEST_F(GpuPrograms, RunOnTheirGroupsWithoutWaitingForTheDevice) {
+  onMesh(2, 2, [&](int rank) {
+    auto countWaits = [] {
+      return cudaDoubleCountCalls("cudaStreamSynchronize") +
+             cudaDoubleCountCalls("cudaDeviceSynchronize") +
+             cudaDoubleCountCalls("cudaMalloc") +
+             cudaDoubleCountCalls("cudaFree");
+    };
+    int64_t before = countWaits();
+    for (int step = 0; step < 3; ++step)
+      EXPECT_EQ(enqueue(), "");
+    EXPECT_EQ(countWaits(), before);
+    EXPECT_EQ(synchronize(), rank < 2 ? "3" : "7");
+  });
+}
+
+TEST_F(GpuPrograms, ShareCommunicatorsAndOutliveTheirInstance) {
+  onMesh(1, 2, [&](int) {
+    EXPECT_EQ(enqueue(allocate<int64_t>(1, Check)), "");
+    dtensorInstanceDestroy(instance);
+    ASSERT_EQ(dtensorInstanceCreate(program, world, &instance), 0);
+    EXPECT_EQ(cudaDoubleCountCalls("ncclCommInitRank"), 1);
+    EXPECT_THAT(synchronize(), HasSubstr("index out of range"));
+    EXPECT_EQ(*result, 3);
+  });
+}
+
+TEST_F(GpuPrograms, KeepTheirOrderAcrossStreams) {
+  onMesh(1, 2, [&](int) {
+    launch.allowsReplay = 1;
+    for (int step = 0; step < 4; ++step) {
+      launch.stream = stream = makeStream();
+      EXPECT_EQ(enqueue(), "");
+    }
+    EXPECT_EQ(synchronize(), "3");
+  });
+}
+
+TEST_F(GpuPrograms, ReplayWhenAllRanksRepeatTheirAddresses) {
+  onMesh(1, 2, [&](int rank) {
+    launch.allowsReplay = 1;
+    // Rank 0 alternates between two arguments, and rank 1 among three.
+    int *arguments[] = {allocate(), allocate(), allocate()};
+    for (int step = 0; step < 18; ++step) {
+      argument = arguments[step % (2 + rank)];
+      *argument = step;
+      EXPECT_EQ(run(), std::to_string(2 * step));
+    }
+    EXPECT_EQ(dtensorInstanceNumReplays(instance), 12);
+    EXPECT_EQ(cudaDoubleCountCalls("cudaStreamEndCapture"), 6);
+  });
+}
+
+TEST_F(GpuPrograms, StopRecordingWhatIsNotReplayed) {
+  onMesh(1, 1, [&](int) {
+    launch.allowsReplay = 1;
+    for (int step = 0; step < 100; ++step) {
+      argument = allocate(1, step);
+      EXPECT_EQ(run(), std::to_string(step));
+      EXPECT_EQ(run(), std::to_string(step));
+    }
+    EXPECT_LT(cudaDoubleCountCalls("cudaStreamEndCapture"), 20);
+  });
+}
+
+TEST_F(GpuPrograms, CallHandlersBetweenGraphs) {
+  onMesh(1, 2, [&](int) {
+    launch.allowsReplay = 1;
+    int calls = 0;
+    handleWith(&calls);
+    for (int step = 0; step < 3; ++step)
+      EXPECT_EQ(run(), "3");
+    EXPECT_EQ(calls, 3);
+    EXPECT_EQ(cudaDoubleCountCalls("cudaGraphLaunch"), 4);
+  });
+}
+
+TEST_F(GpuPrograms, CarryOnAfterAHandlerFailsOnAllRanks) {
+  onMesh(1, 2, [&](int) {
+    launch.allowsReplay = 1;
+    int calls = -2;
+    handleWith(&calls);
+    EXPECT_THAT(enqueue(), HasSubstr("model.py:3:1: dtensorFallback failed"));
+    EXPECT_THAT(enqueue(), HasSubstr("handler returned 1"));
+    EXPECT_EQ(run(), "3");
+  });
+}
+
+TEST_F(GpuPrograms, JoinTheCallersCapture) {
+  onMesh(1, 2, [&](int rank) {
+    launch.allowsReplay = 1;
+    EXPECT_EQ(run(), "3");
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
+    EXPECT_EQ(enqueue() + enqueue(), "");
+    ASSERT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
+    cudaGraphInstantiateWithFlags(&executable, graph, 0);
+    *argument = 10;
+    cudaGraphLaunch(executable, stream);
+    EXPECT_EQ(synchronize(), "20");
+    EXPECT_EQ(dtensorInstanceNumReplays(instance), 0);
+
+    if (rank == 1)
+      cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
+    EXPECT_THAT(enqueue(), HasSubstr("both capture a CUDA graph, or neither"));
+    cudaStreamEndCapture(stream, &graph);
+  });
+}
+
+TEST_F(GpuPrograms, ReportAFailedCheckInALaterCallOnAllRanks) {
+  onMesh(1, 2, [&](int rank) {
+    EXPECT_EQ(enqueue(rank ? allocate<int64_t>(1, Check) : nullptr), "");
+    cudaStreamSynchronize(stream);
+    EXPECT_EQ(enqueue(), std::string("model.py:9:5: index out of range") +
+                             (rank ? "" : ", on rank 1") +
+                             "; that was in an earlier call");
+    EXPECT_EQ(run(), "3");
+  });
+}
+
+TEST_F(GpuPrograms, MustBeTheSameOnAllRanks) {
+  onMesh(1, 2, [&](int rank) {
+    DTensorInstance *other = nullptr;
+    ASSERT_EQ(dtensorInstanceCreate(program, world, &other), 0);
+    if (rank == 1)
+      std::swap(instance, other);
+    EXPECT_EQ(enqueue(), "ranks 0 and 1 run different programs");
+    dtensorInstanceDestroy(other);
+  });
+}
+
+TEST_F(GpuPrograms, AbortAfterAnAsynchronousError) {
+  onMesh(1, 2, [&](int rank) {
+    count = 1 + rank;
+    EXPECT_THAT(run(), HasSubstr("all_reduce(2 x i32"));
+    EXPECT_THAT(enqueue(), HasSubstr("all_reduce(2 x i32"));
+    close();
+    EXPECT_EQ(cudaDoubleCountCalls("ncclCommAbort"), 1);
+    EXPECT_EQ(cudaDoubleCountCalls("ncclCommDestroy"), 0);
+  });
+}
+
+/// A handler is the one place where a rank can stop between meeting the others
+/// and finishing its calls.
+TEST_F(GpuPrograms, AbortWhenARankDies) {
+  onMesh(
+      1, 2,
+      [&](int rank) {
+        callsHandler = rank == 1;
+        dtensorInstanceSetFallbackHandler(
+            instance,
+            [](void *, int64_t, const DTensorBuffer *, int64_t) {
+              return raise(SIGKILL);
+            },
+            nullptr);
+        EXPECT_THAT(run(), HasSubstr("died"));
+      },
+      /*killed=*/1);
+}
+
+TEST_F(GpuPrograms, AbortWhenARankStalls) {
+  timeout = 2;
+  int released[2];
+  ASSERT_EQ(pipe(released), 0);
+  onMesh(1, 2, [&](int rank) {
+    char byte = 0;
+    callsHandler = rank == 1;
+    dtensorInstanceSetFallbackHandler(
+        instance,
+        [](void *pipe, int64_t, const DTensorBuffer *, int64_t) {
+          char byte;
+          return static_cast<int32_t>(
+              read(*static_cast<int *>(pipe), &byte, 1));
+        },
+        &released[0]);
+    EXPECT_THAT(run(), HasSubstr(rank ? "failed" : "timed out after 2 s"));
+    EXPECT_EQ(::write(released[1], &byte, 1), 1);
+  });
+}
+
+TEST_F(GpuPrograms, RefuseAWrongWorkspace) {
+  onMesh(1, 1, [&](int) {
+    EXPECT_EQ(dtensorInstanceWorkspaceBytes(instance), launch.workspaceBytes);
+    launch.workspace = static_cast<char *>(launch.workspace) + 16;
+    EXPECT_THAT(enqueue(), HasSubstr("is not aligned to 256 bytes"));
+    --launch.workspaceBytes;
+    EXPECT_THAT(enqueue(), HasSubstr("needs a workspace of 4194312 bytes"));
+  });
+}
+
+TEST_F(GpuPrograms, AreRefusedOnAnOlderChip) {
+  ASSERT_EQ(loadWith({{"chip", "sm_100"}, {"groups", json::array()}}), "");
+  onRanks(1, [&](const char *, int) {
+    EXPECT_NE(dtensorInstanceCreate(program, nullptr, &instance), 0);
+    EXPECT_STREQ(dtensorLastError(),
+                 "the program is for sm_100, but GPU 0 is an sm_90; compile it "
+                 "with --chip=sm_90");
+  });
+}
+
+} // namespace
