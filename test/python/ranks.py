@@ -24,6 +24,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
+import cuda_double
 import dtensor_mlir as dtm
 
 TIMEOUT_SECONDS = 240
@@ -41,7 +42,8 @@ def _mesh(names, shape):
     return init_device_mesh("cpu", shape, mesh_dim_names=names)
 
 
-def _serve(rank, size, store, connection):
+def _serve(rank, size, store, connection, on_double):
+    cuda_double.select(on_double, rank)
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
     dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
@@ -59,18 +61,19 @@ def _serve(rank, size, store, connection):
 
 
 class Pool:
-    def __init__(self, size):
-        self.size = size
+    def __init__(self, size, on_double=False):
+        self.size, self._on_double = size, on_double
         self._ranks = []
 
     def _start(self):
         # Ranks fork from a server that has done the slow imports and nothing else.
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch.distributed.tensor.parallel", "torch._dynamo"])
+        slow = ["torch.distributed.tensor.parallel", "torch._dynamo", "transformers.modeling_utils"]
+        context.set_forkserver_preload(slow)
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            args = rank, self.size, f"{self._folder.name}/store", theirs
+            args = rank, self.size, f"{self._folder.name}/store", theirs, self._on_double
             process = context.Process(target=_serve, args=args, daemon=True)
             process.start()
             theirs.close()

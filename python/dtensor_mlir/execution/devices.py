@@ -68,7 +68,12 @@ class Gpu(Device):
 
     def __init__(self, where: torch.device) -> None:
         super().__init__(where)
-        self.allows_replay = os.environ.get("DTENSOR_CUDA_GRAPHS") != "0"
+        # NCCL would otherwise tie a graph to the pages behind its buffers, and the allocator
+        # may map others to the same addresses.
+        self.allows_replay = (
+            os.environ.get("DTENSOR_CUDA_GRAPHS") != "0"
+            and os.environ.setdefault("NCCL_GRAPH_REGISTER", "0") == "0"
+        )
 
     def _capability(self) -> tuple[int, int]:
         return torch.cuda.get_device_capability(self.where)

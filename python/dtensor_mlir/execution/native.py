@@ -5,6 +5,7 @@ import functools
 import os
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_double, c_int32, c_int64, c_void_p
 from pathlib import Path
+from typing import Any
 
 from ..errors import Error
 
@@ -42,7 +43,7 @@ class Launch(ctypes.Structure):
 FallbackHandler = CFUNCTYPE(c_int32, c_void_p, c_int64, POINTER(Buffer), c_int64)
 
 _Handle = POINTER(c_void_p)
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "dtensorLastError": (c_char_p,),
     "dtensorWorldCreate": (c_int32, c_char_p, c_int64, c_int64, c_double, _Handle),
     "dtensorWorldDestroy": (None, c_void_p),
@@ -56,19 +57,30 @@ _FUNCTIONS = {
     "dtensorInstanceSetFallbackHandler": (None, c_void_p, FallbackHandler, c_void_p),
     "dtensorInstanceSetSizes": (c_int32, c_void_p, c_void_p, c_int64),
     "dtensorInstanceRun": (c_int32, c_void_p, c_void_p, c_int64),
+    "dtensorInstanceSetAttentionHandler": (c_int32, c_void_p, c_void_p, c_void_p),
+    "dtensorInstanceWorkspaceBytes": (c_int64, c_void_p),
+    "dtensorInstanceEnqueue": (c_int32, c_void_p, c_void_p, c_int64, POINTER(Launch)),
+    "dtensorInstanceSynchronize": (c_int32, c_void_p, c_void_p),
+    "dtensorInstanceNumReplays": (c_int64, c_void_p),
+    "dtensorFindCudaFunction": (c_int32, c_char_p, _Handle),
 }
+
+
+class _Runtime(ctypes.CDLL):
+    def __getitem__(self, name: str) -> Any:
+        """ctypes calls this at the first use of each function."""
+        function = super().__getitem__(name)
+        function.restype, *arguments = _FUNCTIONS[name]
+        function.argtypes = arguments
+        return function
 
 
 @functools.cache
 def runtime() -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(str(find("lib/libDTensorRuntime.so")))
-        for name, (result, *arguments) in _FUNCTIONS.items():
-            function = getattr(library, name)
-            function.restype, function.argtypes = result, arguments
-    except (OSError, AttributeError) as error:
+        return _Runtime(str(find("lib/libDTensorRuntime.so")))
+    except OSError as error:
         raise Error(f"cannot load the runtime: {error}") from None
-    return library
 
 
 def check(status: int) -> None:

@@ -1,15 +1,11 @@
 """A graph compiled and loaded on all ranks."""
 
-import ctypes
 import difflib
 import functools
 import hashlib
-import json
-import os
 import re
 import subprocess
 import tempfile
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +17,8 @@ from ..capture.results import Code
 from ..errors import Error
 from ..ir.graph import TensorType
 from . import native
-from .devices import Buffers, Device
+from .devices import Device
+from .instance import Instance
 from .world import World
 
 
@@ -96,72 +93,21 @@ def _run_fallback(fallback: Fallback, buffers: Sequence[native.Buffer], device: 
             target.copy_(result)
 
 
-def _release(program: ctypes.c_void_p, instance: ctypes.c_void_p) -> None:
-    if instance:
-        native.runtime().dtensorInstanceDestroy(instance)
-    native.runtime().dtensorProgramDestroy(program)
-
-
-class Program:
+class Program(Instance):
     """All ranks make it at once, inside `world.together()`."""
 
     def __init__(
         self, code: Code, fallbacks: Sequence[Fallback], world: World, entry: str = "forward"
     ) -> None:
-        runtime = native.runtime()
-        program, self._instance = ctypes.c_void_p(), ctypes.c_void_p()
-        binary = _binary(code, world, entry)
-        with tempfile.NamedTemporaryFile(prefix="dtensor-mlir-", suffix=".so") as file:
-            file.write(binary)
-            file.flush()
-            native.check(runtime.dtensorProgramLoad(os.fsencode(file.name), program))
-        weakref.finalize(self, _release, program, self._instance).atexit = False
-        self.manifest: dict[str, Any] = json.loads(runtime.dtensorProgramManifest(program))
-        self._device = device = world.device
-        with device.preparing():
-            world.gather(None, "the end of loading")
-            native.check(runtime.dtensorInstanceCreate(program, world.handle, self._instance))
-
-        failures: list[tuple[Fallback, BaseException]] = []
-
-        def handle(_: int, index: int, buffers: Any, count: int) -> int:
+        def fall_back(index: int, buffers: Any, count: int) -> None:
+            fallback = fallbacks[index]
             try:
-                _run_fallback(fallbacks[index], buffers[:count], device)
-            except BaseException as error:  # Nothing may unwind through the program.
-                failures.append((fallbacks[index], error))
-                return 1
-            return 0
+                _run_fallback(fallback, buffers[:count], world.device)
+            except Exception as error:
+                raise Error(f"{fallback.source}: {fallback.name} failed: {error}") from error
 
-        self._failures, self._handler = failures, native.FallbackHandler(handle)
-        runtime.dtensorInstanceSetFallbackHandler(self._instance, self._handler, None)
-        self._program = program
-        records = self.manifest["arguments"] + self.manifest["results"]
-        self._shapes: list[list[int | None]] = [record["shape"] for record in records]
-
-    def resize(self, sizes: Sequence[int]) -> None:
-        """Gives the symbolic sizes their values for the runs that follow."""
-        values = (ctypes.c_int64 * len(sizes))(*sizes)
-        native.check(native.runtime().dtensorInstanceSetSizes(self._instance, values, len(values)))
-
-    def shapes(self, sizes: Sequence[int]) -> list[tuple[int, ...]]:
-        """The global shape of each argument and then of each result."""
-        values = (ctypes.c_int64 * len(sizes))(*sizes)
-        extents = (ctypes.c_int64 * sum(shape.count(None) for shape in self._shapes))()
-        measure = native.runtime().dtensorProgramMeasure
-        native.check(measure(self._program, values, len(values), extents, len(extents)))
-        found = iter(extents)
-        return [tuple(next(found) if n is None else n for n in shape) for shape in self._shapes]
-
-    def run(self, buffers: Buffers) -> None:
-        """On a GPU, a failed check is raised by a later `run`, or by `synchronize`."""
-        status = self._device.run(self._instance, buffers)
-        if status and self._failures:
-            fallback, error = self._failures.pop()
-            if not isinstance(error, Exception):
-                raise error
-            raise Error(f"{fallback.source}: {fallback.name} failed: {error}") from error
-        native.check(status)
-
-    def synchronize(self) -> None:
-        """Waits for the device, and raises if a run failed. All ranks call this together."""
-        self._device.synchronize(self._instance)
+        self.world = world
+        with world.device.preparing():
+            super().__init__(_binary(code, world, entry), world.device)
+            world.gather(None, "the end of loading")
+            self.start(world.handle, fall_back)

@@ -2,7 +2,8 @@
 
 import contextlib
 import ctypes
-import itertools
+import datetime
+import json
 import math
 import pickle
 import socket
@@ -33,18 +34,20 @@ def device_of(mesh: DeviceMesh) -> devices.Device:
     return devices.of(torch.device(mesh.device_type))
 
 
-def require_cpu(mesh: DeviceMesh) -> None:
-    if isinstance(mesh, DeviceMesh) and mesh.device_type != "cpu":
-        raise Error(f"a mesh on {mesh.device_type!r} cannot be run from Python yet")
-    device_of(mesh)
-
-
-def _gather_through_torch(value: Any, mesh: DeviceMesh) -> list[Any]:
+def _gather_through_stores(value: Any, mesh: DeviceMesh, timeout: float) -> list[Any]:
+    """Uses no collective, which on a GPU would wait for the stream and start PyTorch's NCCL."""
     values = [value]
-    for axis in range(mesh.ndim):
-        lists: list[Any] = [None] * mesh.size(axis)
-        dist.all_gather_object(lists, values, group=mesh.get_group(axis))
-        values = list(itertools.chain(*lists))
+    for group in mesh.get_all_groups():
+        store, ranks = group.get_group_store(), dist.get_process_group_ranks(group)
+        prefix = f"dtensor-mlir/{ranks}"
+        turn = store.add(f"{prefix}/turns/{dist.get_rank()}", 1)
+        keys = {rank: f"{prefix}/{turn}/{rank}" for rank in ranks}
+        store.set(keys[dist.get_rank()], json.dumps(values))
+        try:
+            store.wait(list(keys.values()), datetime.timedelta(seconds=timeout))
+        except RuntimeError as error:
+            raise Error(f"not all of the ranks {ranks} call compiled code: {error}") from None
+        values = [each for key in keys.values() for each in json.loads(store.get(key))]
     return values
 
 
@@ -85,12 +88,13 @@ class World:
         except Error as error:
             problem = f"on rank {dist.get_rank()}: {error}"
         ours = self.rank, uuid.uuid4().hex, socket.gethostname(), problem
-        _, names, hosts, problems = zip(*sorted(_gather_through_torch(ours, mesh)), strict=True)
+        timeout = torch_internals.timeout_seconds(mesh.get_group(0))
+        everyone = sorted(_gather_through_stores(ours, mesh, timeout))
+        _, names, hosts, problems = zip(*everyone, strict=True)
         if any(problems):
             raise Error(next(filter(None, problems)))
         if len(set(hosts)) > 1:
             raise Error(f"a mesh's ranks must share one host, but are on {sorted(set(hosts))}")
-        timeout = torch_internals.timeout_seconds(mesh.get_group(0))
         create = native.runtime().dtensorWorldCreate
         native.check(create(names[0].encode(), self.size, self.rank, timeout, self.handle))
 
