@@ -7,6 +7,8 @@
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/Dialect/Kernel/IR/Kernel.h"
+#include "dtensor/Dialect/Kernel/Transforms/Passes.h"
 #include "dtensor/Pipelines/Pipelines.h"
 #include "dtensor/Pipelines/Targets.h"
 
@@ -14,13 +16,14 @@ namespace mlir::dtensor {
 
 void registerDialects(DialectRegistry &registry) {
   registry.insert<DTensorDialect, collective::CollectiveDialect,
-                  compute::ComputeDialect>();
+                  compute::ComputeDialect, kernel::KernelDialect>();
   registerBufferizationModels(registry);
 }
 
 void registerPasses() {
   registerShardingPasses();
   registerBufferPasses();
+  registerKernelPasses();
   registerCodegenPasses();
   registerPipelines();
   registerTargetPipelines();
