@@ -5,7 +5,7 @@ SOURCES = git ls-files --cached --others --exclude-standard -z --
 CXX_SOURCES = $(SOURCES) '*.c' '*.cpp' '*.h'
 TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
 
-.PHONY: build demo test test-long lint format bench docs packages python
+.PHONY: build demo test test-long lint format bench gpu-bundle docs packages python
 .NOTPARALLEL:
 
 build: packages
@@ -25,12 +25,14 @@ test: build python
 test-long: build python
 	DTENSOR_MLIR_SEEDS=0:500 $(BIN)/pytest test/python/test_property.py
 	$(BIN)/python scripts/break_rules.py
+	$(BIN)/pytest --double=all
 
 lint: build python
 	$(CXX_SOURCES) | xargs -0 clang-format-22 --dry-run --Werror
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy python benchmarks examples scripts
+	$(BIN)/mypy test/gpu-bundle
 	$(BIN)/python scripts/tidy.py
 
 format: packages python
@@ -41,6 +43,9 @@ format: packages python
 bench: build python
 	@$(TWO_RANKS) benchmarks/step.py
 	@$(BIN)/python benchmarks/moves.py
+
+gpu-bundle: build python
+	$(BIN)/python test/gpu-bundle/build.py build/gpu-bundle
 
 docs: packages
 	@scripts/write-reference.sh
