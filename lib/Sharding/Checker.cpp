@@ -309,7 +309,8 @@ Error checkMove(const Layout &from, const Layout &to, ArrayRef<Step> steps,
       size = 1;
       for (const Layout *layout : layouts)
         size = std::lcm(size, layout->dims[dim].outer * layout->dims[dim].unit);
-      size *= blocks;
+      if (any_of(layouts, [&](auto *l) { return !l->dims[dim].isWhole(); }))
+        size *= blocks;
     }
     shapes.insert(shape);
   }

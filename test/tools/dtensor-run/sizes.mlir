@@ -13,7 +13,7 @@
 // SYNTAX: error: a size is given as name=value, not as 'rows'
 // NAME: error: the program has no size 'row'; its sizes are (rows, columns)
 // RANGE: error: the size 'rows' is 0, but must be in [1,
-// STRAYS: error: {{.*}}these sizes
+// STRAYS: error: {{.*}}sizes.mlir:{{.*}}for these sizes, a tensor has a negative size
 // HUGE: error: the workspace for these sizes is too large to address
 
 #shard0 = #dtensor.layout<<tp = 2>, [shard(0)]>

@@ -1,5 +1,6 @@
 dtensor_library(DTensorTransforms
   Expansions.cpp
+  GradientClaims.cpp
   Grains.cpp
   Graph.cpp
   InsertBoundaries.cpp

@@ -2,9 +2,6 @@
 
 #include "Grains.h"
 
-#include "Rules.h"
-#include "mlir/Dialect/Tensor/IR/Tensor.h"
-
 #include <numeric>
 
 using namespace mlir;
@@ -76,4 +73,49 @@ void Grains::spread(Operation *op, Shapes &shapes) {
   for (auto [tensor, dim, factor, inner] : cuts)
     if (int64_t grain = ofFactor[factor] * inner; grain > 1)
       grains[{tensor, dim}] = std::lcm(get(tensor, dim), grain);
+}
+
+OpSharding Recutter::recut(tensor::ExpandShapeOp op, const ShardingRule &rule,
+                           OpSharding cheapest) {
+  if (!grains)
+    grains.emplace(body, shapes);
+  MeshAttr mesh = getLayoutAttr(op.getSrcType()).getMesh();
+  Layout held = getLayout(op.getSrcType());
+  Layout taken = getLayout(cheapest.operands.front());
+  Layout layout = getLayout(cheapest.results.front());
+  for (auto [before, after, group] :
+       llvm::zip_equal(held.dims, taken.dims, op.getReassociationIndices())) {
+    for (int64_t dim : group) {
+      DimSplit &split = layout.dims[dim];
+      int64_t size = op.getResultType().getDimSize(dim);
+      if (before == after || split.isWhole() || split.outer != 1 ||
+          size == unknownSize)
+        continue;
+      split.unit = grains->get(op, dim);
+      if (size / split.unit < groupSize(mesh.getShape(), split.axes))
+        split = {};
+    }
+  }
+  Type chosen = getPlacedType(op.getResultType(), mesh, layout);
+  forEachSharding(op, rule, chosen, [&](const OpSharding &sharding) {
+    if (sharding.results.front() == chosen)
+      cheapest = sharding;
+  });
+
+  taken = getLayout(cheapest.operands.front());
+  for (auto [size, from, to] :
+       llvm::zip_equal(op.getSrcType().getShape(), held.dims, taken.dims))
+    if (from.axes == to.axes && from.unit != to.unit && size != unknownSize &&
+        !llvm::is_contained(shifts, Shift{size, from, to}))
+      shifts.push_back({size, from, to});
+  return cheapest;
+}
+
+RankedTensorType Recutter::restore(RankedTensorType placed) const {
+  Layout layout = getLayout(placed);
+  for (auto [size, split] : llvm::zip_equal(placed.getShape(), layout.dims))
+    for (const Shift &shift : shifts)
+      if (shift.size == size && shift.to == split && shift.from.unit == 1)
+        split = shift.from;
+  return getPlacedType(placed, getLayoutAttr(placed).getMesh(), layout);
 }

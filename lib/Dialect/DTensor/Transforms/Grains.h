@@ -10,7 +10,8 @@
 #ifndef DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_GRAINS_H
 #define DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_GRAINS_H
 
-#include "dtensor/Dialect/DTensor/Transforms/Shapes.h"
+#include "Rules.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 namespace mlir::dtensor {
 
@@ -25,6 +26,34 @@ private:
   void spread(Operation *op, Shapes &shapes);
 
   DenseMap<std::pair<Value, unsigned>, int64_t> grains;
+};
+
+/// Shifts the cuts of a dimension that a reshape takes apart, as into heads
+/// that do not divide by the ranks, and back when one puts it together again.
+class Recutter {
+public:
+  Recutter(Block &body, Shapes &shapes) : body(body), shapes(shapes) {}
+
+  /// For an `op` that must move its operand. The cuts go where later ops can
+  /// keep them too, unless that leaves ranks with nothing.
+  OpSharding recut(tensor::ExpandShapeOp op, const ShardingRule &rule,
+                   OpSharding cheapest);
+  /// `placed` with the cuts that each dimension like it had before `recut`,
+  /// which are those of the weights that it will meet.
+  RankedTensorType restore(RankedTensorType placed) const;
+
+private:
+  struct Shift {
+    bool operator==(const Shift &) const = default;
+    int64_t size;
+    DimSplit from, to;
+  };
+
+  Block &body;
+  Shapes &shapes;
+  /// Found when a reshape first needs them.
+  std::optional<Grains> grains;
+  SmallVector<Shift> shifts;
 };
 
 } // namespace mlir::dtensor

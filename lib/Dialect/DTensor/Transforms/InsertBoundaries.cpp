@@ -5,6 +5,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "GradientClaims.h"
 #include "Graph.h"
 #include "PlanIndex.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
@@ -62,7 +63,6 @@ private:
                             MutableArrayRef<Value> leaves);
   LogicalResult processBlock(Block &block);
   LogicalResult processCall(CallOp call);
-  void processGradient(GradientOp op);
   void replace(Value unplaced, Value replacement);
   void inferKind(Operation *op);
   void settleResults();
@@ -74,9 +74,7 @@ private:
   DenseMap<Value, EagerKind> kinds;
   /// The `from_local` ops by which local values come back into global code.
   DenseSet<Operation *> reentries;
-  /// For a leaf that goes on as local, its gradient's declared type, and whose
-  /// it is.
-  DenseMap<Value, std::pair<RankedTensorType, Subject>> gradientClaims;
+  SmallVector<LocalLeaf> localLeaves;
   /// The first declaration that each plain argument went straight into.
   DenseMap<Value, std::pair<Type, std::string>> declarations;
 };
@@ -218,12 +216,10 @@ FailureOr<Value> BoundaryInserter::convert(Value value, LeafAttr leaf,
     return value;
 
   PlacementsAttr gradient;
-  RankedTensorType gradientType;
   if (leaf.getGradient() && isFloat) {
     FailureOr<RankedTensorType> placed = fit(leaf.getGradient(), type, subject);
     if (failed(placed))
       return failure();
-    gradientType = *placed;
     gradient = getLayoutAttr(*placed).getPlacements();
   }
   Value piece = ToLocalOp::create(
@@ -232,8 +228,7 @@ FailureOr<Value> BoundaryInserter::convert(Value value, LeafAttr leaf,
                                      piece, StringAttr());
   reentries.insert(reentry);
   track(reentry);
-  if (gradient)
-    gradientClaims.try_emplace(value, gradientType, subject);
+  localLeaves.push_back({reentry, subject.description});
   return value;
 }
 
@@ -274,8 +269,6 @@ static bool acceptsLayout(OpOperand &use) {
   Operation *user = use.getOwner();
   if (auto structured = dyn_cast<DestinationStyleOpInterface>(user))
     return structured.isDpsInput(&use);
-  if (auto gradient = dyn_cast<GradientOp>(user))
-    return &use == &gradient.getLeafMutable();
   if (isa<func::ReturnOp>(user))
     return cast<func::FuncOp>(user->getParentOp()).isPublic();
   return isa<CallOp, YieldOp, FromLocalOp, RedistributeOp, tensor::CastOp,
@@ -324,30 +317,11 @@ LogicalResult BoundaryInserter::processCall(CallOp call) {
   return success();
 }
 
-void BoundaryInserter::processGradient(GradientOp op) {
-  builder.setInsertionPoint(op);
-  Value gradient = op.getGradient();
-  if (auto claim = gradientClaims.find(op.getLeaf());
-      claim != gradientClaims.end()) {
-    auto [declared, subject] = claim->second;
-    gradient = FromLocalOp::create(
-        builder, subject.loc, declared.clone(op.getType().getElementType()),
-        gradient,
-        builder.getStringAttr("the gradient of " + subject.description));
-  }
-  replace(op, gradient);
-  op.erase();
-}
-
 LogicalResult BoundaryInserter::processBlock(Block &block) {
   for (Operation &op : llvm::make_early_inc_range(block)) {
     if (auto call = dyn_cast<CallOp>(op)) {
       if (failed(processCall(call)))
         return failure();
-      continue;
-    }
-    if (auto gradient = dyn_cast<GradientOp>(op)) {
-      processGradient(gradient);
       continue;
     }
     for (Region &region : op.getRegions())
@@ -378,10 +352,6 @@ void BoundaryInserter::inferKind(Operation *op) {
 }
 
 void BoundaryInserter::settleResults() {
-  // An argument may have turned out to be a piece after its first uses.
-  for (Operation &op : function.front())
-    inferKind(&op);
-
   for (OpOperand &result : function.front().getTerminator()->getOpOperands()) {
     unsigned index = result.getOperandNumber();
     Value value = result.get();
@@ -432,6 +402,13 @@ LogicalResult BoundaryInserter::run() {
   }
   if (failed(processBlock(function.front())))
     return failure();
+  // An argument may have turned out to be a piece after its first uses.
+  for (Operation &op : function.front())
+    inferKind(&op);
+  if (failed(checkGradientClaims(function, localLeaves, [&](Value value) {
+        return kinds.lookup(value) == EagerKind::DTensor;
+      })))
+    return failure();
   if (function.isPublic())
     settleResults();
   for (Operation *reentry : reentries)
@@ -451,18 +428,17 @@ struct InsertBoundariesPass
       // What the caller gets is settled once, as the calls' kinds are then
       // lost.
       bool isDone = !plan && function->hasAttr(attr_names::mesh) &&
-                    function.getOps<CallOp>().empty() &&
-                    function.getOps<GradientOp>().empty();
+                    function.getOps<CallOp>().empty();
       if (function.isExternal() || function->hasAttr(attr_names::perRank) ||
           isDone)
         continue;
+      if (plan && plan.getStrict())
+        function->setAttr(attr_names::strict, UnitAttr::get(&getContext()));
       FailureOr<MeshAttr> mesh =
           settleMesh(function, plan ? plan.getMesh() : MeshAttr());
       if (failed(mesh) ||
           failed(BoundaryInserter(function, *mesh, index).run()))
         return signalPassFailure();
-      if (plan && plan.getStrict())
-        function->setAttr(attr_names::strict, UnitAttr::get(&getContext()));
     }
     if (failed(index.verifyAllMatched()))
       return signalPassFailure();

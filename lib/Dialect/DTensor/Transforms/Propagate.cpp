@@ -13,6 +13,7 @@
 #include "Moves.h"
 #include "Rules.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -41,7 +42,8 @@ public:
   Propagator(func::FuncOp function, JointSignature signature, MeshAttr mesh,
              Shapes &shapes, MovePlanner &planner)
       : function(function), signature(signature), mesh(mesh), shapes(shapes),
-        planner(planner), builder(function) {}
+        planner(planner), builder(function),
+        recutter(function.front(), shapes) {}
 
   LogicalResult run();
 
@@ -56,7 +58,6 @@ private:
 
   Price priceOf(Operation *op, const ShardingRule &rule,
                 const OpSharding &sharding, ArrayRef<Type> hints);
-  Type chooseCuts(tensor::ExpandShapeOp op, const OpSharding &cheapest);
   void applyRule(Operation *op, const ShardingRule &rule);
   LogicalResult checkClaim(FromLocalOp op);
   RankedTensorType chooseResultType(unsigned index, Value value);
@@ -83,8 +84,10 @@ private:
   /// Values whose layout the graph itself asks for.
   DenseSet<Value> requested;
   SmallVector<DimSplit> callersSplits;
-  /// Found when a reshape first needs them.
-  std::optional<Grains> grains;
+  /// Where the reduction that is pending in a value began.
+  DenseMap<Value, Location> origins;
+  bool isInBackward = false;
+  Recutter recutter;
 };
 
 } // namespace
@@ -176,38 +179,20 @@ Price Propagator::priceOf(Operation *op, const ShardingRule &rule,
   return price;
 }
 
-static std::string explainMove(Operation *op, Value operand, Type to) {
+static std::string explainMove(Operation *op, Value operand, Type to,
+                               Location loc) {
   // A reduction just before a boundary, as for a bias, is that boundary's.
   RedistributeOp next =
       op->getNumResults() == 1 ? getOnlyMove(op->getResult(0)) : nullptr;
   if (next && next.getReason() && getReducedType(operand.getType()) == to)
     return next.getReason()->str();
-  return "an op cannot take " + describeLayout(operand.getType());
-}
-
-/// The result type of a reshape that must shift its operand's cuts. They go
-/// where later ops can keep them too, unless that leaves ranks with nothing.
-Type Propagator::chooseCuts(tensor::ExpandShapeOp op,
-                            const OpSharding &cheapest) {
-  if (!grains)
-    grains.emplace(function.front(), shapes);
-  Layout held = getLayout(op.getSrcType()),
-         taken = getLayout(cheapest.operands.front());
-  Layout layout = getLayout(cheapest.results.front());
-  for (auto [before, after, group] :
-       llvm::zip_equal(held.dims, taken.dims, op.getReassociationIndices())) {
-    for (int64_t dim : group) {
-      DimSplit &split = layout.dims[dim];
-      int64_t size = op.getResultType().getDimSize(dim);
-      if (before == after || split.isWhole() || split.outer != 1 ||
-          size == unknownSize)
-        continue;
-      split.unit = grains->get(op, dim);
-      if (size / split.unit < groupSize(mesh.getShape(), split.axes))
-        split = {};
-    }
-  }
-  return getPlacedType(op.getResultType(), mesh, layout);
+  std::string user = isa<tensor::ExpandShapeOp, tensor::CollapseShapeOp>(op)
+                         ? "a reshape"
+                         : "an op";
+  if (std::optional<StringRef> module = getModulePath(op->getLoc());
+      module && !module->empty() && module != getModulePath(loc))
+    user += " of '" + module->str() + "'";
+  return user + " cannot take " + describeLayout(operand.getType());
 }
 
 void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
@@ -238,13 +223,9 @@ void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
 
   bool isRearranged = lowest && lowest->second.movesShards;
   if (auto expand = dyn_cast<tensor::ExpandShapeOp>(op);
-      expand && isRearranged && !hints.front()) {
-    Type chosen = chooseCuts(expand, best);
-    forEachSharding(op, rule, chosen, [&](const OpSharding &sharding) {
-      if (sharding.results.front() == chosen)
-        best = sharding;
-    });
-  }
+      expand && isRearranged && !hints.front())
+    best = recutter.recut(expand, rule, best);
+  std::optional<Location> origin;
   for (auto [operand, type] : llvm::zip_equal(rule.operands, best.operands)) {
     Value value = operand.use->get();
     if (!operand.isRead) {
@@ -253,9 +234,17 @@ void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
       continue;
     }
     isRearranged |= rearranged.contains(value);
+    // A backward has no boundaries, so a reduction belongs where it began.
+    Location loc = op->getLoc();
+    if (auto began = origins.find(value); began != origins.end()) {
+      if (getLayout(type).isPartial())
+        origin = began->second;
+      else
+        loc = began->second;
+    }
     if (value.getType() != type)
       operand.use->set(
-          move(value, type, op->getLoc(), explainMove(op, value, type)));
+          move(value, type, loc, explainMove(op, value, type, loc)));
   }
 
   builder.setInsertionPointAfter(op);
@@ -264,10 +253,20 @@ void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
     result.setType(type);
     if (isRearranged)
       rearranged.insert(result);
+    if (isInBackward && getLayout(type).isPartial())
+      origins.try_emplace(result, origin.value_or(op->getLoc()));
+    StringAttr reason;
+    if (!wanted && isa<tensor::CollapseShapeOp>(op) && !getOnlyMove(result)) {
+      wanted = recutter.restore(type);
+      reason =
+          builder.getStringAttr("the cuts go back to where the plan has them");
+    }
     if (wanted && wanted != type) {
-      auto moved = RedistributeOp::create(builder, op->getLoc(), wanted, result,
-                                          StringAttr());
+      auto moved =
+          RedistributeOp::create(builder, op->getLoc(), wanted, result, reason);
       result.replaceAllUsesExcept(moved, moved);
+      if (reason && isRearranged)
+        rearranged.insert(moved);
     }
   }
 }
@@ -400,6 +399,7 @@ LogicalResult Propagator::finishForward(Operation *next) {
              << " is computed";
   builder.setInsertionPoint(next);
   placeResults(outputs);
+  isInBackward = true;
 
   for (BlockArgument tangent : signature.getTangents(function)) {
     Value output = outputs[*getIndex(function.getArgAttr(
@@ -493,7 +493,7 @@ void Propagator::placeArguments() {
 
 LogicalResult Propagator::place(Operation *op, bool &expanded) {
   builder.setInsertionPoint(op);
-  if (isa<CallOp, GradientOp>(op))
+  if (isa<CallOp>(op))
     return emitError(op->getLoc()) << "a module call is left; run "
                                       "--dtensor-insert-boundaries first";
   if (isa<func::ReturnOp>(op)) {

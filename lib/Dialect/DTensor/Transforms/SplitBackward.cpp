@@ -1,7 +1,6 @@
 //===- SplitBackward.cpp - A joint graph as a forward and a backward ------===//
 
 #include "Graph.h"
-#include "Moves.h"
 #include "Rules.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -19,24 +18,19 @@ namespace mlir::dtensor {
 using namespace mlir;
 using namespace mlir::dtensor;
 
+static int64_t countPieces(Type placed) {
+  MeshShape mesh = getLayoutAttr(placed).getMesh().getShape();
+  int64_t count = 1;
+  for (const DimSplit &split : getLayout(placed).dims)
+    count *= groupSize(mesh, split.axes);
+  return count;
+}
+
 /// Whether to run `op` again in the backward and save its operands, not its
 /// results: it is free, or its result is the larger.
 static bool isRepeated(Operation *op) {
-  if (auto move = dyn_cast<RedistributeOp>(op)) {
-    Type from = move.getInput().getType();
-    TensorOnMesh tensor = getTensorOnMesh(move.getType());
-    auto elements = [&](Type type) {
-      Layout layout = getLayout(type);
-      double count = 1;
-      for (auto [split, size] : llvm::zip_equal(layout.dims, tensor.shape))
-        count *=
-            size == unknownSize
-                ? 1 / static_cast<double>(groupSize(tensor.mesh, split.axes))
-                : static_cast<double>(maxExtent(split, size, tensor.mesh));
-      return count;
-    };
-    return elements(move.getType()) > elements(from) * (1 + 1e-9);
-  }
+  if (auto move = dyn_cast<RedistributeOp>(op))
+    return countPieces(move.getType()) < countPieces(move.getInput().getType());
   // A transpose or a broadcast.
   if (auto generic = dyn_cast<linalg::GenericOp>(op))
     return generic.getNumReductionLoops() == 0 &&

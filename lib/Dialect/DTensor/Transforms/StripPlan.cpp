@@ -27,8 +27,8 @@ static LogicalResult stripLayouts(func::FuncOp function) {
       op.getInput().setType(op.getType());
   });
   function.walk([](Operation *op) {
-    if (isa<FromLocalOp, ToLocalOp, GradientOp, RedistributeOp>(op)) {
-      op->replaceAllUsesWith(op->getOperands().take_front());
+    if (isa<FromLocalOp, ToLocalOp, RedistributeOp>(op)) {
+      op->replaceAllUsesWith(op->getOperands());
       op->erase();
     }
   });

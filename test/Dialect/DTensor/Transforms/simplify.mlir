@@ -73,3 +73,22 @@ func.func @unused_result_is_not_communicated(%a: !P) {
   %1 = dtensor.to_local %0 : !R
   return
 }
+
+// CHECK-LABEL: @a_reduction_that_happens_anyway_serves_a_linear_op
+// CHECK: %[[REDUCED:.*]] = dtensor.redistribute %arg0 {{.*}} to #shard0
+// CHECK-NOT: #partial> to
+// CHECK: linalg.mul ins(%[[REDUCED]],
+// CHECK-NOT: #partial> to
+// CHECK: return
+#sum = #dtensor.layout<<tp = 2>, [partial(sum)]>
+#rows = #dtensor.layout<<tp = 2>, [shard(0)]>
+#copies = #dtensor.layout<<tp = 2>, [replicate]>
+func.func @a_reduction_that_happens_anyway_serves_a_linear_op(%g: tensor<8xf32, #sum>, %w: tensor<8xf32, #copies>)
+    -> (tensor<8xf32, #rows>, tensor<8xf32, #rows>) {
+  %0 = tensor.empty() : tensor<8xf32, #sum>
+  %1 = linalg.mul ins(%g, %w : tensor<8xf32, #sum>, tensor<8xf32, #copies>)
+      outs(%0 : tensor<8xf32, #sum>) -> tensor<8xf32, #sum>
+  %scaled = dtensor.redistribute %1 : tensor<8xf32, #sum> to #rows
+  %plain = dtensor.redistribute %g : tensor<8xf32, #sum> to #rows
+  return %scaled, %plain : tensor<8xf32, #rows>, tensor<8xf32, #rows>
+}

@@ -95,3 +95,19 @@ func.func @result_needs_its_tangent(%dy: !V {dtensor.tangent_of = 0}) -> !V {
   %y = math.exp %dy : !V
   return %y : !V
 }
+
+// -----
+
+#shard0 = #dtensor.layout<<tp = 2>, [shard(0)]>
+!V = tensor<8xf32>
+
+// CHECK-LABEL: func @a_reduction_says_who_needs_it
+// CHECK: func @backward
+// CHECK: dtensor.redistribute {{.*}} for "an op of 'act' cannot take partial(sum)"
+func.func @a_reduction_says_who_needs_it(%x: tensor<f32>, %w: !V {dtensor.layout = #shard0},
+    %dy: !V {dtensor.tangent_of = 0}) -> (!V, tensor<f32> {dtensor.gradient_of = 0}) {
+  %zero = arith.constant dense<0.0> : tensor<f32>
+  %0 = linalg.dot ins(%dy, %w : !V, !V) outs(%zero : tensor<f32>) -> tensor<f32> loc(fused<"up">["model.py":1:1])
+  %dx = math.tanh %0 : tensor<f32> loc(fused<"act">["model.py":2:1])
+  return %w, %dx : !V, tensor<f32>
+}
