@@ -65,6 +65,16 @@ def test_a_new_mask_for_each_batch_is_compiled_once():
     assert (dtm.explain(compiled).compilations, dtm.explain(compiled).fallbacks) == (1, [])
 
 
+def test_lengths_that_vary_are_compiled_twice():
+    compiled = dtm.compile(attend)
+    for length in (5, 7, 8, 11):
+        qkv = [torch.randn(2, heads, length, 8, requires_grad=True) for heads in (4, 2, 2)]
+        mask = create_block_mask(causal, None, None, length, length, "cpu", BLOCK_SIZE=2)
+        expected, _ = masked_attention(*qkv, torch.ones(length, length).bool().tril())
+        assert_same_with_gradients(compiled(*qkv, mask), expected, qkv)
+    assert dtm.explain(compiled).compilations == 2
+
+
 WIDTH = None
 
 
