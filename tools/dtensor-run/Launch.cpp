@@ -2,11 +2,13 @@
 
 #include "Launch.h"
 
+#include "Gpu.h"
 #include "Inputs.h"
 #include "llvm/ADT/DenseMap.h"
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/ADT/ScopeExit.h"
 #include "llvm/ADT/Sequence.h"
+#include "llvm/ADT/SmallVectorExtras.h"
 #include "llvm/Support/Errno.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/Process.h"
@@ -117,6 +119,9 @@ mlir::dtensor::launch(const DTensorProgram *program, const Signature &signature,
   // The end of its process frees what a rank holds.
   auto runRank = [&](int64_t rank) -> Error {
     limitThreads(size);
+    bool isOnGpu = signature.target == "gpu";
+    if (Error error = isOnGpu ? selectGpu(rank, size) : Error::success())
+      return error;
     DTensorWorld *world = nullptr;
     DTensorInstance *instance = nullptr;
     if (dtensorWorldCreate(id.c_str(), size, rank, options.timeoutSeconds,
@@ -126,16 +131,20 @@ mlir::dtensor::launch(const DTensorProgram *program, const Signature &signature,
       return createStringError(Twine(dtensorLastError()));
 
     std::vector<Tensor> arguments;
-    std::vector<void *> buffers;
+    std::vector<MutableArrayRef<std::byte>> buffers;
     for (size_t i : seq(signature.arguments.size())) {
       Expected<Tensor> piece = makeArgument(signature, i, rank, options.seed);
       if (!piece)
         return piece.takeError();
-      buffers.push_back(arguments.emplace_back(std::move(*piece)).data());
+      buffers.push_back(arguments.emplace_back(std::move(*piece)).getBytes());
     }
     for (const Pieces &pieces : results)
-      buffers.push_back(pieces[rank].data());
-    if (dtensorInstanceRun(instance, buffers.data(), std::ssize(buffers)))
+      buffers.push_back(pieces[rank].getBytes());
+    if (isOnGpu)
+      return runOnGpu(instance, buffers);
+    auto addresses = map_to_vector(
+        buffers, [](auto buffer) -> void * { return buffer.data(); });
+    if (dtensorInstanceRun(instance, addresses.data(), std::ssize(addresses)))
       return createStringError(Twine(dtensorLastError()));
     return Error::success();
   };

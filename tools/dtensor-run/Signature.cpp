@@ -174,6 +174,7 @@ static bool fromJSON(const json::Value &value, Signature &signature,
       !object.mapOptional("sizes", signature.sizes) ||
       !object.map("arguments", signature.arguments) ||
       !object.map("results", signature.results) ||
+      !object.map("target", signature.target) ||
       !object.map("imports", signature.imports) ||
       !object.map("fallbacks", signature.fallbacks))
     return false;

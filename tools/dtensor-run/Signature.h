@@ -60,6 +60,7 @@ struct Signature {
   std::vector<SizeSpec> sizes;
   std::vector<TensorSpec> arguments, results;
   std::vector<std::string> imports, fallbacks;
+  std::string target;
 };
 
 } // namespace mlir::dtensor

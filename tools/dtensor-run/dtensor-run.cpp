@@ -11,6 +11,7 @@
 #include "llvm/Support/Path.h"
 #include "llvm/Support/Program.h"
 #include "llvm/Support/Signals.h"
+#include "llvm/Support/StringSaver.h"
 #include "llvm/Support/WithColor.h"
 
 using namespace llvm;
@@ -46,6 +47,15 @@ static cl::opt<bool> shouldResolve(
     "resolve",
     cl::desc("Only load the program, and list the library of each call"),
     cl::cat(category));
+static cl::opt<std::string>
+    target("target",
+           cl::desc("As for dtensor-compile, if the input is a graph"),
+           cl::cat(category));
+static cl::opt<std::string> chip("chip", cl::desc("As for dtensor-compile"),
+                                 cl::cat(category));
+static cl::opt<std::string> deviceCode("device-code",
+                                       cl::desc("As for dtensor-compile"),
+                                       cl::cat(category));
 
 namespace {
 struct LoadedProgram {
@@ -71,7 +81,12 @@ static Error compile(StringRef graph, StringRef output, bool unsharded) {
   SmallString<128> compiler(
       sys::path::parent_path(sys::fs::getMainExecutable(nullptr, nullptr)));
   sys::path::append(compiler, "dtensor-compile");
+  BumpPtrAllocator flags;
   SmallVector<StringRef> command{compiler, "-o", output};
+  // The reference is always for the CPU.
+  for (const cl::opt<std::string> *option : {&target, &chip, &deviceCode})
+    if (!unsharded && option->getNumOccurrences() > 0)
+      command.append({StringSaver(flags).save("--" + option->ArgStr), *option});
   if (unsharded)
     command.push_back("--unsharded");
   command.append({"--", graph});
