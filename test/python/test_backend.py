@@ -74,6 +74,30 @@ class Attention(nn.Module):
 
 
 @on("two_ranks")
+def test_megatron_style_code_with_uneven_heads_has_the_gradients_of_one_device():
+    rank, x = dist.get_rank(), torch.randn(2, 5, 8)
+    reference = nn.Sequential(nn.LayerNorm(8), Attention(3))
+    model = nn.Sequential(nn.LayerNorm(8), Attention(2 - rank, is_split=True))
+
+    def held(name, whole):
+        if name.startswith("0"):
+            return whole
+        return whole.split(4, 1)[rank] if "out" in name else whole.split(12)[rank]
+
+    model.load_state_dict({name: held(name, p) for name, p in reference.state_dict().items()})
+    run = compiled(model)
+    report = dtm.backend.explain(lambda: run(x).sin().sum().backward())
+    reference(x).sin().sum().backward()
+    for name, whole in reference.named_parameters():
+        assert_close(model.get_parameter(name).grad, held(name, whole.grad))
+    assert kinds(report) == [("forward", "all_reduce"), ("backward", "all_reduce")]
+    assert {(c.module, c.bytes) for c in report.collectives} == {("1", 2 * 5 * 8 * 4)}
+    assert all("test_backend.py:" in c.source for c in report.collectives)
+    assert (report.fallbacks, report.compilations) == ([], 2)
+    assert dtm.backend.explain(run, x).compilations == 0
+
+
+@on("two_ranks")
 def test_a_model_under_torchs_own_parallelize_module():
     reference = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 6), nn.GELU(), nn.Linear(6, 4))
     plan = {
@@ -171,6 +195,30 @@ def test_dynamic_shapes_forward_and_backward():
         actual, expected = run(x, weight), pool(x, weight)
         assert_close(actual, expected)
         assert_close(*(torch.autograd.grad(y.sin().sum(), weight) for y in (actual, expected)))
+
+
+def test_many_shapes_get_a_warning():
+    run = compiled(lambda x: x + 1, dynamic=True)
+    with pytest.warns(dtm.PlanWarning, match="each new shape"):
+        for x in map(torch.randn, range(2, 10)):
+            assert_close(run(x), x + 1)
+
+
+def test_masked_attention_with_shared_keys():
+    def attend(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True)
+
+    inputs = [torch.randn(2, heads, 5, 8, requires_grad=True) for heads in (4, 2, 2)]
+    mask, run, results = torch.rand(2, 1, 5, 5) > 0.3, compiled(attend), []
+    mask[0, 0, 1] = False
+
+    def step(function):
+        y = function(*inputs, mask)
+        results.append((y, torch.autograd.grad(y.sin().sum(), inputs)))
+
+    assert dtm.backend.explain(step, run).fallbacks == []
+    step(attend)
+    assert_close(*results)
 
 
 def test_views_strides_and_writes_are_as_in_eager():

@@ -25,7 +25,7 @@ from ..ir.types import tensor_type
 from ..lowering.registry import aten
 from ..operands import Operands
 from ..options import Options
-from . import collectives, internals, nodes, reports
+from . import attention, collectives, internals, nodes, reports
 
 # Tells this process's kinds of call apart, whatever their stage.
 _numbers = itertools.count()
@@ -59,6 +59,16 @@ def _refuse_unsupported(node: fx.Node) -> None:
             f"what {node.target} gives depends on a tensor's values, which are not known while "
             f"compiling; use torch.where or a mask, or {way_out}"
         )
+
+
+def _emit(node: fx.Node, values: nodes.Values, group: collectives.Collectives) -> Any:
+    _refuse_unsupported(node)
+    args, kwargs = values.operands(node)
+    if collectives.group_of(node) is not None:
+        return group.lower(node, args)
+    replacement = attention.REPLACEMENTS.get(node.target)
+    result = replacement(*args, **kwargs) if replacement else NotImplemented
+    return values.call(node) if result is NotImplemented else result
 
 
 class _Input(NamedTuple):
@@ -161,7 +171,8 @@ class Stage:
         capture = dataclasses.replace(capture, code=Code(text, "\n".join(outline)))
         program = Program(capture.code, capture.fallbacks, world)
         # Bound as if for one process, a rank keeps its own random numbers and plain results.
-        return _Loaded(Binding(capture, program, alone, False, lambda _: None), program.manifest)
+        binding = Binding(capture, program, alone, (), strict=False, compiled=lambda _: None)
+        return _Loaded(binding, program.manifest)
 
     def _trace(self, group: collectives.Collectives, inputs: Sequence[_Input]) -> list[Tensor]:
         values = nodes.Values(wait=collectives.waited)
@@ -169,11 +180,7 @@ class Stage:
             values[node] = nodes.from_memory_order(value, order)
         for node in self._body:
             try:
-                _refuse_unsupported(node)
-                if collectives.group_of(node) is None:
-                    values[node] = values.call(node)
-                else:
-                    values[node] = group.lower(node, values.operands(node)[0])
+                values[node] = _emit(node, values, group)
             except Error as error:
                 raise type(error)(f"{nodes.source_of(node)}: {error}") from None
         for future in group.futures:
