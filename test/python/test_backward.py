@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import forward_ad
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -378,6 +379,25 @@ def test_double_backward_raises():
     x = torch.randn(3, requires_grad=True)
     with pytest.raises(dtm.Error, match="double backward"):
         torch.autograd.grad(dtm.compile(torch.sin)(x).sum(), x, create_graph=True)
+
+
+def test_forward_mode_and_function_transforms_raise():
+    x, sine = torch.randn(3), dtm.compile(torch.sin)
+    sine(x)
+    with forward_ad.dual_level(), pytest.raises(dtm.Error, match="forward-mode"):
+        sine(forward_ad.make_dual(x, x))
+    for transform in (torch.func.jacrev, torch.func.vmap):
+        with pytest.raises(dtm.Error, match="transforms"):
+            transform(sine)(x)
+
+
+@pytest.mark.filterwarnings("ignore:Error detected in")
+def test_anomaly_mode_sees_a_programs_gradients():
+    x, root = torch.tensor([4.0], requires_grad=True), dtm.compile(torch.sqrt)
+    with torch.autograd.set_detect_anomaly(True):
+        assert torch.autograd.grad(root(x), x) == (0.25,)
+        with pytest.raises(RuntimeError, match="returned nan"):
+            root(-x).backward()
 
 
 def test_backward_inside_compiled_code_raises():

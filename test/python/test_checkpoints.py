@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import decoders
 import dtensor_mlir as dtm
 from decoders import Decoder, batches, train
-from ranks import mesh_of, on
+from ranks import Pool, mesh_of, on
 from test_commands import ROOT, torchrun
 
 
@@ -105,6 +105,24 @@ def language_model_leg(name, is_planned, load, save, steps):
     if is_planned:
         assert (dtm.explain(model).compilations, dtm.explain(model).fallbacks) == (1, [])
     return history
+
+
+def test_a_dense_and_an_moe_model_follow_one_device_for_50_steps_across_a_restart(
+    two_ranks, tmp_path
+):
+    restarted = Pool(2)
+    try:
+        for name in ("llama", "qwen3_moe"):
+            folder = tmp_path / name
+            expected, _ = two_ranks.run(language_model_leg, name, False, None, None, slice(50))
+            before = two_ranks.run(language_model_leg, name, True, None, folder, slice(25))
+            after = restarted.run(language_model_leg, name, True, folder, None, slice(25, 50))
+            assert expected[-1, 0] < expected[0, 0] / 2
+            for halves in zip(before, after, strict=True):
+                # Each step's rounding is fed back through the parameters.
+                assert_close(torch.cat(halves), expected, rtol=1e-4, atol=0)
+    finally:
+        restarted.stop()
 
 
 def example(folder, steps):

@@ -1,6 +1,7 @@
 """Planned models under PyTorch's other kinds of parallelism, and under torch.compile."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -130,6 +131,26 @@ def test_ddp():
     assert dtm.explain(model).compilations == 1
 
 
+@on("two_ranks")
+def test_hugging_face_models_under_fsdp_with_their_default_cache_or_their_checkpointing():
+    from hugging_face import small
+
+    def loss(model, tokens):
+        return model(tokens, labels=tokens).loss
+
+    mesh = mesh_of(dp=1, tp=2)
+    for checkpointing in (False, True):
+        reference = small("qwen3").train()
+        model = copy.deepcopy(reference)
+        dtm.parallelize_module(model, mesh["tp"], dtm.transformers_plan(model))
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        for unit in (*model.model.layers, model):
+            fully_shard(unit, mesh=mesh["dp"])
+        assert_close(*(train(each, adamw(each), batches(3), loss) for each in (model, reference)))
+        assert dtm.explain(model).compilations == 1
+
+
 @pytest.mark.parametrize("schedule", ["Schedule1F1B", "ScheduleInterleavedZeroBubble"])
 @on("four_ranks")
 def test_a_pipeline_whose_stages_have_identities_for_what_they_lack(schedule):
@@ -152,6 +173,18 @@ def test_a_pipeline_whose_stages_have_identities_for_what_they_lack(schedule):
     for name, parameter in model.named_parameters():
         whole = reference.get_parameter(name.replace("layers.0", f"layers.{index}"))
         assert_matches(parameter.grad, whole.grad)
+
+
+@on("four_ranks")
+def test_a_stage_that_takes_pieces_for_replicas_is_an_error():
+    mesh = mesh_of(pp=2, tp=2)
+    index = mesh.get_local_rank("pp")
+    style = dtm.NoParallel(use_local_output=True) if index else dtm.ColwiseParallel()
+    model = dtm.parallelize_module(nn.Linear(4, 8), mesh["tp"], style)
+    stage = pipelining.PipelineStage(model, index, 2, "cpu", group=mesh.get_group("pp"))
+    with torch.no_grad(), pytest.raises(RuntimeError) if index else nullcontext() as raised:
+        pipelining.ScheduleGPipe(stage, 1).step(*[torch.randn(2, 4)] * (index == 0))
+    assert not index or "hold different values" in str(raised.value.__cause__)
 
 
 @pytest.mark.parametrize("compiled", ["the step", "the model", "each block"])
