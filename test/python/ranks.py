@@ -69,7 +69,7 @@ class Pool:
         # Ranks fork from a server that has done the slow imports and nothing else.
         context = multiprocessing.get_context("forkserver")
         slow = ["torch.distributed.tensor.parallel", "torch._dynamo", "transformers.modeling_utils"]
-        context.set_forkserver_preload(slow)
+        context.set_forkserver_preload([*slow, "torchtitan.models.llama3"])
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
