@@ -12,7 +12,7 @@
 // REDEFINE: %{name} = mlp
 // RUN: %{check}
 // RUN: dtensor-opt --dtensor-spmd %t/mlp.mlir | FileCheck %s --check-prefix=MLP
-// RUN: dtensor-compile %t/mlp.mlir --target=gpu -o %t/gpu.so
+// RUN: %run-on-double --check %t/mlp.mlir --size n=1
 // MLP-LABEL: func @forward
 // MLP-SAME: tensor<3x4xf32>
 // MLP-NOT: collective.all
@@ -26,6 +26,7 @@
 // REDEFINE: %{name} = moves
 // RUN: %{check}
 // RUN: dtensor-opt --dtensor-spmd %t/moves.mlir | FileCheck %s --check-prefix=MOVES
+// RUN: %run-on-double --check %t/moves.mlir --size n=1 --size b=3
 // MOVES-DAG: collective.all_gather
 // MOVES-DAG: collective.all_reduce
 // MOVES-DAG: collective.reduce_scatter

@@ -18,12 +18,12 @@
 // RUN: %{fails} %t/cpu.so --reference=%t/assert.mlir 2>&1 | FileCheck %s --check-prefix=OTHER
 // OTHER: error: argument 0 is 4xf32 [shard(0)], but 4xi64 {{.*}} in the reference
 
-// A GPU program resolves, but does not run.
+// With no device, a GPU program resolves, but does not run.
 // RUN: dtensor-compile %t/gather.mlir --target=gpu --chip=sm_90 -o %t/gpu.so
 // RUN: dtensor-run %t/gpu.so --resolve | FileCheck %s --check-prefix=RESOLVE
-// RUN: %{fails} %t/gpu.so 2>&1 | FileCheck %s --check-prefix=GPU
+// RUN: env CUDA_VISIBLE_DEVICES= %{fails} %t/gpu.so 2>&1 | FileCheck %s --check-prefix=GPU
 // RESOLVE: ncclAllGather => {{.*}}libnccl.so.2
-// GPU: error: rank {{[01]}}: this runtime loads GPU programs but cannot run them
+// GPU: error: rank {{[01]}}: cudaGetDeviceCount failed
 
 // Nothing is left behind.
 // RUN: rmdir %t/tmp

@@ -12,6 +12,7 @@
 #include "Graph.h"
 #include "Moves.h"
 #include "Rules.h"
+#include "SizeChecks.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
@@ -62,7 +63,6 @@ private:
   LogicalResult checkClaim(FromLocalOp op);
   RankedTensorType chooseResultType(unsigned index, Value value);
   void collectCallersSplits();
-  LogicalResult verifyBlocks();
   void placeArguments();
   void placeResults(MutableArrayRef<OpOperand> results);
   Operation *findStartOfBackward();
@@ -434,50 +434,6 @@ void Propagator::collectCallersSplits() {
         callersSplits.push_back(split);
 }
 
-/// A layout that the graph asks for must fit a `?` at every value.
-LogicalResult Propagator::verifyBlocks() {
-  auto verify = [&](Value value, Attribute given) -> LogicalResult {
-    auto layout = cast_if_present<LayoutAttr>(
-        given || !isPlaced(value.getType()) ? given
-                                            : getLayoutAttr(value.getType()));
-    if (!layout || !isGlobal(value.getType()))
-      return success();
-    ArrayRef<Placement> placements = layout.getPlacements().getValue();
-    for (const Placement &shard : placements) {
-      int64_t block = shard.outer * shard.unit;
-      if (block == 1 || shapes.getSize(value, shard.dim).isMultipleOf(block))
-        continue;
-      return emitError(value.getLoc())
-             << getPlainType(value.getType()) << " cannot be "
-             << toString(placements) << ": dimension " << shard.dim
-             << " is not a multiple of " << block << " for all sizes";
-    }
-    return success();
-  };
-  for (auto [index, argument] : llvm::enumerate(function.getArguments()))
-    if (failed(
-            verify(argument, function.getArgAttr(index, attr_names::layout))))
-      return failure();
-  for (Operation &op : function.front()) {
-    auto local = dyn_cast<ToLocalOp>(op);
-    if (local && local.getGradient()) {
-      RankedTensorType type = local.getInput().getType();
-      Layout layout = resolvePlacements(local.getGradient()->getValue(), type);
-      if (failed(verify(local.getInput(), LayoutAttr::get(mesh, layout))))
-        return failure();
-    }
-    for (Value result : op.getResults())
-      if (failed(verify(result, nullptr)))
-        return failure();
-  }
-  for (auto [index, result] :
-       llvm::enumerate(function.front().getTerminator()->getOperands()))
-    if (failed(
-            verify(result, function.getResultAttr(index, attr_names::layout))))
-      return failure();
-  return success();
-}
-
 void Propagator::placeArguments() {
   for (BlockArgument argument : function.getArguments()) {
     auto type = dyn_cast<RankedTensorType>(argument.getType());
@@ -556,8 +512,6 @@ LogicalResult Propagator::place(Operation *op, bool &expanded) {
 }
 
 LogicalResult Propagator::run() {
-  if (failed(verifyBlocks()))
-    return failure();
   placeArguments();
   collectCallersSplits();
   Block &body = function.front();
@@ -592,7 +546,8 @@ struct PropagatePass : dtensor::impl::PropagatePassBase<PropagatePass> {
     if (failed(mesh))
       return signalPassFailure();
     Shapes shapes(function);
-    if (failed(verifyShapes(function, shapes)))
+    if (failed(verifyShapes(function, shapes)) ||
+        failed(verifyBlocks(function, shapes)))
       return signalPassFailure();
     FailureOr<MovePlanner> planner = MovePlanner::create(function, shapes);
     FailureOr<JointSignature> signature = getJointSignature(function);

@@ -2,6 +2,7 @@
 
 #include "SizeChecks.h"
 
+#include "Graph.h"
 #include "Rules.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -34,15 +35,21 @@ private:
   Shapes &shapes;
   ImplicitLocOpBuilder b;
   DenseSet<AffineExpr> knownNonNegative;
+  bool hasFailed = false;
 };
 } // namespace
 
 void SizeChecker::requireOrder(AffineExpr low, AffineExpr high,
                                StringRef message) {
   AffineExpr slack = high - low;
-  if (!isOfSizes(slack) || !knownNonNegative.insert(slack).second ||
+  if (!Shapes::isExplained(slack) || !knownNonNegative.insert(slack).second ||
       shapes.isNonNegative(slack))
     return;
+  if (shapes.isNonNegative(-slack - 1)) {
+    emitError(b.getLoc()) << message << ", whatever the sizes are";
+    hasFailed = true;
+    return;
+  }
   SizeBuilder sizes(b, b.getLoc(), shapes);
   Value lhs = sizes.build(low), rhs = sizes.build(high);
   cf::AssertOp::create(
@@ -120,8 +127,8 @@ LogicalResult SizeChecker::checkSlice(OffsetSizeAndStrideOpInterface op,
     bool isGuarded = op.isDynamicOffset(dim) && !isOfSizes(first);
     if (isGuarded)
       guardOffset(op->getOpOperand(op.getIndexOfDynamicOffset(dim)), last);
-    requireOrder(zero, isGuarded ? last : first, message);
-    requireOrder(first, last, message);
+    requireOrder(zero, isGuarded ? zero : first, message);
+    requireOrder(isGuarded ? zero : first, last, message);
   }
   return success();
 }
@@ -135,8 +142,12 @@ LogicalResult SizeChecker::check(Operation *op) {
   auto insert = dyn_cast<tensor::InsertSliceOp>(op);
   if (insert && failed(checkSlice(insert, insert.getDest())))
     return failure();
-  if (shapes.getDeclared().empty())
-    return success();
+  auto isDynamic = [](Type type) {
+    return isa<ShapedType>(type) && !cast<ShapedType>(type).hasStaticShape();
+  };
+  if (llvm::none_of(op->getOperandTypes(), isDynamic) &&
+      llvm::none_of(op->getResultTypes(), isDynamic))
+    return failure(hasFailed);
 
   checkFactors(op);
   if (insert) {
@@ -161,7 +172,7 @@ LogicalResult SizeChecker::check(Operation *op) {
   }
   for (Value result : op->getResults())
     checkShape(result);
-  return success();
+  return failure(hasFailed);
 }
 
 LogicalResult dtensor::insertSizeChecks(func::FuncOp function, Shapes &shapes) {
@@ -171,4 +182,44 @@ LogicalResult dtensor::insertSizeChecks(func::FuncOp function, Shapes &shapes) {
     checker.checkShape(argument);
   return success(llvm::all_of(
       ops, [&](Operation *op) { return succeeded(checker.check(op)); }));
+}
+
+static LogicalResult verifyBlocksOf(Value value, PlacementsAttr placements,
+                                    Shapes &shapes) {
+  auto type = dyn_cast<RankedTensorType>(value.getType());
+  if (!placements || !isGlobal(value.getType()) || type.hasStaticShape())
+    return success();
+  Layout layout = resolvePlacements(placements.getValue(), type);
+  for (auto [dim, split] : llvm::enumerate(layout.dims))
+    if (int64_t block = split.outer * split.unit;
+        block > 1 && !shapes.getSize(value, dim).isMultipleOf(block))
+      return emitError(value.getLoc())
+             << getPlainType(type) << " cannot be "
+             << toString(placements.getValue()) << ": dimension " << dim
+             << " is not a multiple of " << block << " for all sizes";
+  return success();
+}
+
+LogicalResult dtensor::verifyBlocks(func::FuncOp function, Shapes &shapes) {
+  SmallVector<std::pair<Value, PlacementsAttr>> asked;
+  auto add = [&](Value value, Attribute layout) {
+    if (layout)
+      asked.emplace_back(value, cast<LayoutAttr>(layout).getPlacements());
+  };
+  for (auto [index, argument] : llvm::enumerate(function.getArguments())) {
+    add(argument, getLayoutAttr(argument.getType()));
+    add(argument, function.getArgAttr(index, attr_names::layout));
+  }
+  for (Operation &op : function.front()) {
+    for (Value result : op.getResults())
+      add(result, getLayoutAttr(result.getType()));
+    if (auto local = dyn_cast<ToLocalOp>(op))
+      asked.emplace_back(local.getInput(), local.getGradientAttr());
+  }
+  for (auto [index, result] :
+       llvm::enumerate(function.front().getTerminator()->getOperands()))
+    add(result, function.getResultAttr(index, attr_names::layout));
+  return success(llvm::all_of(asked, [&](auto each) {
+    return succeeded(verifyBlocksOf(each.first, each.second, shapes));
+  }));
 }

@@ -14,7 +14,11 @@ namespace mlir::dtensor {
 
 /// Adds a `cf.assert` for what each op needs of the function's sizes, unless
 /// their ranges imply it, and guards offsets that come from anything else.
+/// What no sizes can satisfy is an error at once.
 LogicalResult insertSizeChecks(func::FuncOp function, Shapes &shapes);
+
+/// Checks that each `?` is made of the whole blocks that its layouts ask for.
+LogicalResult verifyBlocks(func::FuncOp function, Shapes &shapes);
 
 } // namespace mlir::dtensor
 

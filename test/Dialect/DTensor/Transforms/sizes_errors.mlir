@@ -83,3 +83,22 @@ func.func @pieces_of_what(%n: index {dtensor.range = array<i64: 1, 9>, dtensor.t
   %y = dtensor.from_local %0 : !Piece -> tensor<?xf32, #shard0>
   return %y : tensor<?xf32, #shard0>
 }
+
+// -----
+
+func.func @a_constant_size_is_checked_at_once(%x: tensor<6xf32>) -> tensor<?xf32> {
+  %c4 = arith.constant 4 : index
+  // expected-error @+1 {{a slice is out of range, whatever the sizes are}}
+  %y = tensor.extract_slice %x[3] [%c4] [1] : tensor<6xf32> to tensor<?xf32>
+  return %y : tensor<?xf32>
+}
+
+// -----
+
+func.func @never_equal(%x: tensor<?xf32> {dtensor.shape = affine_map<()[n] -> (n)>},
+    %y: tensor<?xf32> {dtensor.shape = affine_map<()[n] -> (n + 1)>},
+    %n: index {dtensor.range = array<i64: 1, 9>, dtensor.typical = 6}) -> tensor<?xf32> {
+  // expected-error @+1 {{the sizes of an op's tensors do not match, whatever the sizes are}}
+  %z = arith.addf %x, %y : tensor<?xf32>
+  return %z : tensor<?xf32>
+}
