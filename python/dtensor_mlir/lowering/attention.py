@@ -30,15 +30,17 @@ fused = torch.ops.dtensor_mlir.attention.default
 fused_backward = torch.ops.dtensor_mlir.attention_backward.default
 
 
-@torch.library.register_fake(fused)
 def _infer(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     rows = q.shape[:-1]
     return q.new_empty(*rows, v.shape[-1]), q.new_empty(rows, dtype=compute_type(q.dtype))
 
 
-@torch.library.register_fake(fused_backward)
 def _infer_backward(*operands: Tensor) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(x.shape) for x in operands[:3])
+
+
+torch.library.register_fake(fused, _infer)
+torch.library.register_fake(fused_backward, _infer_backward)
 
 
 def scale_of(width: int, scale: float | None) -> float:
@@ -64,6 +66,31 @@ def _fused_backward(b: Context, *arguments: Any) -> list[Value]:
     wide = [TensorType(shape, compute_type(dtype)) for shape, dtype in b.results]
     gradients = b.compute(_spell("attention_backward", is_causal, scale), inputs, wide)
     return [b.cast(gradient, b.dtype) for gradient in gradients]
+
+
+def _cpu_options(
+    b: Context,
+    q: Value,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> tuple[Value | None, bool, float]:
+    """Ours, from those of PyTorch's CPU kernel, which is what torch.compile's graphs call."""
+    if dropout_p:
+        raise Unsupported
+    mask = attn_mask and b.reshape(attn_mask, (1,) * (4 - attn_mask.rank) + attn_mask.shape)
+    return mask, is_causal, scale_of(q.shape[-1], scale)
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu)
+def _for_cpu(b: Context, q: Value, k: Value, v: Value, *args: Any, **kwargs: Any) -> list[Value]:
+    return _fused(b, q, k, v, *_cpu_options(b, q, *args, **kwargs))
+
+
+@lowers(aten._scaled_dot_product_flash_attention_for_cpu_backward)
+def _for_cpu_backward(b: Context, gradient: Value, *args: Any, **kwargs: Any) -> list[Value]:
+    return _fused_backward(b, *args[:5], gradient, *_cpu_options(b, args[0], *args[5:], **kwargs))
 
 
 @lowers(aten.scaled_dot_product_attention.default, whole=True)

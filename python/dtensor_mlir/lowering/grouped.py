@@ -30,7 +30,6 @@ def operands(
     return a, mat2, offs
 
 
-@torch.library.register_fake(product)
 def _infer(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
     def require(holds: bool, what: str) -> None:
         if not holds:
@@ -46,6 +45,9 @@ def _infer(a: Tensor, b: Tensor, offs: Tensor | None) -> Tensor:
     groups = (a if offs is None else offs).shape[0]
     require(all(x.shape[0] == groups for x in (a, b) if x.ndim == 3), "a matrix for each group")
     return a.new_empty(*[groups] * (a.ndim == b.ndim), a.shape[-2], b.shape[-1])
+
+
+torch.library.register_fake(product, _infer)
 
 
 def _transposed(b: Builder, x: Value) -> Value:

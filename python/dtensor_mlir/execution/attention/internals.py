@@ -135,12 +135,12 @@ class Efficient:
         queries = lse.shape[-1]
         lse = F.pad(lse, (0, _rounded(queries, _QUERY_BLOCK) - queries), value=math.inf)
         unread = lse.new_empty((), dtype=torch.int64)
-        *gradients, _ = aten._scaled_dot_product_efficient_attention_backward(
+        dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
             *(gradient, self.q, self.k, self.v, self.bias, output, lse, unread, unread, 0.0),
             *([True, True, True, False], self.problem.is_causal),
             scale=self.problem.scale,
         )
-        return gradients
+        return [dq, dk, dv]
 
 
 class CpuFlash(Efficient):
