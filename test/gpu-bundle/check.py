@@ -58,6 +58,15 @@ def why_no_torch() -> str | None:
     return None if is_new else f"torch {version} is older than 2.11"
 
 
+def describe_endings(codes: list[int | None], reports: list[Path]) -> str:
+    ranks: dict[str, list[int]] = {}
+    for rank, (code, report) in enumerate(zip(codes, reports, strict=True)):
+        log = Path(f"{report}.log").read_text(errors="replace")[-3000:]
+        how = "were stopped" if code is None else f"ended with status {code}"
+        ranks.setdefault(f"{how}:\n{log}", []).append(rank)
+    return "\n".join(f"ranks {which} {ending}" for ending, which in ranks.items())
+
+
 class Checker:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.deadline = options, time.monotonic() + 60 * options.minutes
@@ -68,7 +77,10 @@ class Checker:
         self.results["checks"].append(record)
         self.options.output.write_text(json.dumps(self.results, indent=1))
         word = "FAILED" if "problem" in record else "skipped" if "skipped" in record else "ok"
-        details = (f"{v:.3g} {k}" if isinstance(v, float) else f"{v}" for k, v in record.items())
+        details = (
+            f"{key} {value:.3g}" if isinstance(value, float | int) else str(value)
+            for key, value in record.items()
+        )
         print(f"{word:8}", ", ".join(details), flush=True)
 
     def describe_machine(self) -> int:
@@ -145,12 +157,7 @@ class Checker:
                         common | same[0] | ({"problem": "\n".join(problems)} if problems else {})
                     )
             if not all(each and "is_done" in each[-1] for each in records):
-                endings = (
-                    f"rank {rank} {'was stopped' if code is None else f'ended with {code}'}:\n"
-                    + Path(f"{report}.log").read_text(errors="replace")[-3000:]
-                    for rank, (code, report) in enumerate(zip(codes, reports, strict=True))
-                )
-                self.add(common | {"check": "finish", "problem": "\n".join(endings)})
+                self.add(common | {"check": "finish", "problem": describe_endings(codes, reports)})
                 return names[index + 1 :]
         return []
 

@@ -165,20 +165,7 @@ def check_bad_token(run: Run) -> Record:
     return {"problem": "a token that is out of range gave no error"}
 
 
-def check(job: Job, world: c_void_p, name: str, case: Record) -> Iterator[Record]:
-    run, tolerance = Run(job, world, case), case["tolerance"]
-    run.reset()
-    run.enqueue()
-    yield {"check": "launch", **run.compare(tolerance)}
-
-    if "llama-f32" in name:
-        run.reset()
-        run.enqueue(tf32=True)
-        yield {"check": "tf32", **run.compare(TF32_TOLERANCE)}
-        yield {"check": "bad token", **check_bad_token(run)}
-    if job.is_staged:
-        return
-
+def check_graphs(run: Run, tolerance: float) -> Iterator[Record]:
     for _ in range(2):
         run.reset()
         run.enqueue(replay=True)
@@ -195,6 +182,21 @@ def check(job: Job, world: c_void_p, name: str, case: Record) -> Iterator[Record
     run.reset()
     cuda("cudaGraphLaunch", executable, run.stream)
     yield {"check": "caller's capture", **run.compare(tolerance)}
+
+
+def check(job: Job, world: c_void_p, name: str, case: Record) -> Iterator[Record]:
+    run, tolerance = Run(job, world, case), case["tolerance"]
+    run.reset()
+    run.enqueue()
+    yield {"check": "launch", **run.compare(tolerance)}
+    if not job.is_staged:
+        yield from check_graphs(run, tolerance)
+    # Elsewhere, rounding could change which elements are chosen.
+    if "tokens" in case["tensors"]:
+        run.reset()
+        run.enqueue(tf32=True)
+        yield {"check": "tf32", **run.compare(max(tolerance, TF32_TOLERANCE))}
+        yield {"check": "bad token", **check_bad_token(run)}
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from dtensor_mlir.errors import Error
 from dtensor_mlir.execution import devices, native
 from dtensor_mlir.execution.instance import Instance
 
+ROUNDS, STEPS = 7, 20
+
 
 def choose_device(gpu: int) -> devices.Device:
     torch.cuda.set_device(gpu)
@@ -31,16 +33,16 @@ def measure(actual: torch.Tensor, expected: torch.Tensor) -> tuple[float, float]
 
 
 def time_steps(step: Callable[[], object]) -> Record:
-    """The median over rounds of 20 steps. The host's time ends when they are all enqueued."""
+    """The median over rounds. The host's time ends when a round's steps are all enqueued."""
     host, total = [], []
-    for _ in range(7):
+    for _ in range(ROUNDS):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(20):
+        for _ in range(STEPS):
             step()
-        host.append((time.perf_counter() - start) / 20)
+        host.append((time.perf_counter() - start) / STEPS)
         torch.cuda.synchronize()
-        total.append((time.perf_counter() - start) / 20)
+        total.append((time.perf_counter() - start) / STEPS)
     return {"ms": 1e3 * statistics.median(total), "host_ms": 1e3 * statistics.median(host)}
 
 
@@ -118,7 +120,7 @@ def check(job: Job, world: ctypes.c_void_p, name: str, case: Record) -> Iterator
         torch.autograd.backward(model(**inputs), tangents)
 
     # Ranks that share a GPU have no times worth taking.
-    if device.where.type == "cuda" and not job.is_staged:
+    if not job.is_staged:
         yield from check_on_gpu(run, eager)
 
 

@@ -4,6 +4,7 @@ Tests run for the CPU. Those that match double_cases.py also run for the GPU tar
 double for CUDA; `--double=all` runs every test there instead.
 """
 
+import collections
 import functools
 
 import pytest
@@ -17,14 +18,31 @@ def pytest_addoption(parser):
     parser.addoption("--double", choices=["some", "all", "none"], default="some")
 
 
+def name_of(test):
+    return f"{test.path.name}::{test.originalname}"
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc):
-    name = f"{metafunc.definition.path.name}::{metafunc.definition.name}"
-    choice = metafunc.config.getoption("double")
+    name, choice = name_of(metafunc.definition), metafunc.config.getoption("double")
     if choice == "all" and not double_cases.is_cpu_only(name):
         metafunc.parametrize("on_double", [True], ids=["double"], indirect=True)
     elif choice == "some" and double_cases.is_chosen(name):
         metafunc.parametrize("on_double", [False, True], ids=["cpu", "double"], indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    counts = collections.Counter()
+
+    def is_kept(test):
+        is_extra = config.getoption("double") == "some" and double_cases.is_chosen(name_of(test))
+        if not (is_extra and test.callspec.params["on_double"]):
+            return True
+        counts[name_of(test)] += 1
+        return counts[name_of(test)] <= double_cases.MAX_PARAMETERS
+
+    items[:] = filter(is_kept, items)
 
 
 @pytest.fixture(autouse=True)

@@ -2,11 +2,27 @@
 
 from fnmatch import fnmatch
 
-# In every run of the suite.
-CHOSEN = ()
+# In every run of the suite, with at most this many of each one's parameters.
+MAX_PARAMETERS = 6
+CHOSEN = (
+    "test_backward.py::test_the_backward_drops_what_the_forward_dropped",
+    "test_backward.py::test_writes_to_arguments_are_differentiated",
+    "test_lengths.py::test_a_sharded_length_may_leave_ranks_empty",
+    "test_models.py::test_llama_with_sequence_and_vocabulary_parallelism",
+    "test_moves.py::test_every_kind_of_partial",
+    "test_operators.py::test_a_fallback_that_raises_names_its_line_and_cause",
+    "test_operators.py::test_other_ops_run_through_pytorch_on_whole_operands",
+    "test_property.py::test_*_pytorch*",
+    "test_training.py::test_*_every_gradient_of_one_device",
+)
 
-# Not even with --double=all.
-CPU_ONLY = ()
+# Not even with --double=all: these start programs of their own, for the CPU.
+CPU_ONLY = (
+    "test_commands.py::*",
+    "test_gpu_bundle.py::*",
+    "test_models.py::test_under_torchrun",
+    "test_property.py::test_matches_the_unsharded_program_on_larger_meshes",
+)
 
 
 def is_chosen(name):
