@@ -1,0 +1,219 @@
+//===- AttentionTest.cpp - Attention against its definition ---------------===//
+
+#include "Attention.h"
+#include "Exponential.h"
+#include "Numbers.h"
+
+#include <gmock/gmock.h>
+
+#include <random>
+
+using namespace dtensor::runtime;
+
+namespace {
+
+/// The matrices of one batch, stored by row and then by head. Between them is
+/// NaN, which spoils any result that reads it.
+template <typename T>
+struct Heads {
+  Heads(int64_t heads, int64_t rows, int64_t width)
+      : heads(heads), rows(rows), width(width),
+        data(rows * heads * (width + 1), static_cast<T>(NAN)) {}
+
+  Heads &randomize(std::minstd_rand &engine) {
+    std::normal_distribution<float> normal;
+    for (size_t i = 0; i < data.size(); ++i)
+      if (static_cast<int64_t>(i) % (width + 1) < width)
+        data[i] = static_cast<T>(normal(engine));
+    return *this;
+  }
+  T &at(int64_t head, int64_t row, int64_t column) {
+    return data[(row * heads + head) * (width + 1) + column];
+  }
+  double get(int64_t head, int64_t row, int64_t column) {
+    return static_cast<Wide<T>>(at(head, row, column));
+  }
+  DTensorHeads describe() {
+    return {data.data(), {0, width + 1, heads * (width + 1), 1}};
+  }
+  /// As these, but zeros in f64.
+  Heads<double> zeros() const {
+    Heads<double> other(heads, rows, width);
+    for (size_t i = 0; i < data.size(); ++i)
+      if (static_cast<int64_t>(i) % (width + 1) < width)
+        other.data[i] = 0;
+    return other;
+  }
+
+  int64_t heads, rows, width;
+  std::vector<T> data;
+};
+
+template <typename T>
+void expectNear(const Heads<T> &actual, const Heads<double> &expected,
+                double tolerance, const char *name) {
+  for (size_t i = 0; i < actual.data.size(); ++i) {
+    double got = static_cast<Wide<T>>(actual.data[i]), want = expected.data[i];
+    if (std::isnan(want))
+      ASSERT_TRUE(std::isnan(got)) << name << " is written in a gap, at " << i;
+    else
+      ASSERT_NEAR(got, want, tolerance * (1 + std::abs(want))) << name << i;
+  }
+}
+
+struct Case {
+  int64_t heads, keyHeads, queries, keys;
+  bool isCausal, isMasked;
+};
+
+template <typename T>
+void check(DTensorElementType type, double tolerance, const Case &c) {
+  SCOPED_TRACE(testing::Message() << c.queries << " queries, " << c.keys
+                                  << " keys, vectors of " << maxVectorBytes);
+  constexpr int64_t width = 9, valueWidth = 19;
+  constexpr double scale = 0.4;
+  std::minstd_rand engine;
+  auto q = Heads<T>(c.heads, c.queries, width).randomize(engine);
+  auto k = Heads<T>(c.keyHeads, c.keys, width).randomize(engine);
+  auto v = Heads<T>(c.keyHeads, c.keys, valueWidth).randomize(engine);
+  auto dy = Heads<T>(c.heads, c.queries, valueWidth).randomize(engine);
+  // The first query sees nothing, and the next only keys of a later tile.
+  auto mask = Heads<T>(c.heads, c.queries, c.keys).randomize(engine);
+  for (int64_t j = 0; c.heads > 0 && j < c.keys; ++j)
+    for (int64_t i = 0; i < std::min<int64_t>(c.queries, j < 520 ? 2 : 1); ++i)
+      mask.at(0, i, j) = static_cast<T>(-INFINITY);
+  Heads<T> y(c.heads, c.queries, valueWidth);
+  Heads<Wide<T>> lse(c.heads, c.queries, 1), dq(c.heads, c.queries, width),
+      dk(c.keyHeads, c.keys, width), dv(c.keyHeads, c.keys, valueWidth);
+  for (int64_t isBackward : {0, 1})
+    attention({type,          c.isMasked ? type : int64_t{-1},
+               c.isCausal,    isBackward,
+               scale,         1,
+               c.heads,       c.keyHeads,
+               c.queries,     c.keys,
+               width,         valueWidth,
+               q.describe(),  k.describe(),
+               v.describe(),  mask.describe(),
+               y.describe(),  lse.describe(),
+               dy.describe(), dq.describe(),
+               dk.describe(), dv.describe()});
+
+  auto wantY = y.zeros(), wantLse = lse.zeros(), wantDq = dq.zeros(),
+       wantDk = dk.zeros(), wantDv = dv.zeros();
+  for (int64_t h = 0; h < c.heads; ++h) {
+    int64_t g = h / (c.heads / c.keyHeads);
+    for (int64_t i = 0; i < c.queries; ++i) {
+      int64_t visible = c.isCausal ? std::min(i + 1, c.keys) : c.keys;
+      std::vector<double> weights(visible), ofWeights(visible);
+      double total = 0, mean = 0;
+      for (int64_t j = 0; j < visible; ++j) {
+        double score = c.isMasked ? mask.get(h, i, j) : 0;
+        for (int64_t w = 0; w < width; ++w)
+          score += scale * q.get(h, i, w) * k.get(g, j, w);
+        for (int64_t w = 0; w < valueWidth; ++w)
+          ofWeights[j] += dy.get(h, i, w) * v.get(g, j, w);
+        total += weights[j] = std::exp(score);
+        mean += weights[j] * ofWeights[j];
+      }
+      if (total == 0)
+        continue;
+      wantLse.at(h, i, 0) = std::log(total);
+      for (int64_t j = 0; j < visible; ++j) {
+        double weight = weights[j] / total;
+        double ofScore = scale * weight * (ofWeights[j] - mean / total);
+        for (int64_t w = 0; w < valueWidth; ++w) {
+          wantY.at(h, i, w) += weight * v.get(g, j, w);
+          wantDv.at(g, j, w) += weight * dy.get(h, i, w);
+        }
+        for (int64_t w = 0; w < width; ++w) {
+          wantDq.at(h, i, w) += ofScore * k.get(g, j, w);
+          wantDk.at(g, j, w) += ofScore * q.get(h, i, w);
+        }
+      }
+    }
+  }
+  expectNear(y, wantY, tolerance, "output ");
+  expectNear(lse, wantLse, tolerance, "log-sum-exp ");
+  expectNear(dq, wantDq, tolerance, "query's gradient ");
+  expectNear(dk, wantDk, tolerance, "key's gradient ");
+  expectNear(dv, wantDv, tolerance, "value's gradient ");
+}
+
+/// Tiles that are cut short, several of rows and of keys, and nothing to do.
+constexpr Case cases[] = {
+    {14, 2, 1, 1100, false, false}, {2, 1, 2, 530, false, true},
+    {3, 1, 45, 530, false, true},   {1, 1, 540, 530, true, false},
+    {3, 1, 30, 70, true, true},     {2, 2, 3, 0, false, false},
+    {2, 1, 0, 3, true, false},      {0, 0, 3, 3, false, false}};
+
+TEST(Attention, MatchesItsDefinitionAtEveryVectorWidth) {
+  for (int bytes : {16, 32, 64}) {
+    maxVectorBytes = bytes;
+    for (const Case &c : cases) {
+      check<double>(DTENSOR_F64, 1e-13, c);
+      check<float>(DTENSOR_F32, 4e-6, c);
+      check<Float16>(DTENSOR_F16, 0x1p-8, c);
+      check<BFloat16>(DTENSOR_BF16, 0x1p-5, c);
+    }
+  }
+}
+
+TEST(Attention, SpreadsNanToTheRowsThatSeeIt) {
+  std::minstd_rand engine;
+  auto x = Heads<float>(1, 40, 4).randomize(engine), k = x, y = x;
+  Heads<float> lse(1, 40, 1);
+  k.at(0, 20, 1) = NAN;
+  DTensorAttention call = {DTENSOR_F32,
+                           -1,
+                           1,
+                           0,
+                           1,
+                           1,
+                           1,
+                           1,
+                           40,
+                           40,
+                           4,
+                           4,
+                           x.describe(),
+                           k.describe(),
+                           x.describe(),
+                           {},
+                           y.describe(),
+                           lse.describe(),
+                           {},
+                           {},
+                           {},
+                           {}};
+  attention(call);
+  for (int64_t i = 0; i < 40; ++i)
+    EXPECT_EQ(std::isnan(y.at(0, i, 0)), i >= 20) << i;
+}
+
+TEST(Attention, RefusesWhatNoOpDescribes) {
+  auto refuses = [](const char *why, auto change) {
+    DTensorAttention call = {};
+    call.elementType = DTENSOR_F32;
+    change(call);
+    EXPECT_THAT(
+        [&] { attention(call); },
+        testing::ThrowsMessage<std::exception>(testing::HasSubstr(why)));
+  };
+  refuses("negative", [](auto &call) { call.keys = -1; });
+  refuses("among 2 heads", [](auto &call) { call.heads = 2; });
+  refuses("floating-point", [](auto &call) { call.elementType = DTENSOR_I8; });
+  refuses("mask", [](auto &call) { call.maskType = DTENSOR_F64; });
+}
+
+TEST(Exponential, IsAccurateAndEndsInZero) {
+  for (int step = -87000; step <= 88000; ++step) {
+    float x = static_cast<float>(step) / 1000;
+    ASSERT_NEAR(exponential(x) / std::exp(double{x}), 1, 3e-7) << x;
+  }
+  EXPECT_EQ(exponential(0.0F), 1);
+  for (float x : {-88.0F, -1e30F, -INFINITY})
+    EXPECT_EQ(exponential(x), 0);
+  EXPECT_TRUE(std::isnan(exponential(NAN)));
+}
+
+} // namespace
