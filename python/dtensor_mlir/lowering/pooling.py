@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -137,12 +137,13 @@ def _adaptive_avg_pool_backward(count: int, b: Context, gradient: Value, x: Valu
     return b.cast(gradient, b.dtype)
 
 
-for _name, _lowering in {
+_BY_NAME: dict[str, Callable[..., Any]] = {
     "max_pool{}d_with_indices": _max_pool,
     "max_pool{}d_with_indices_backward": _max_pool_backward,
     "avg_pool{}d": _avg_pool,
     "avg_pool{}d_backward": _avg_pool_backward,
     "_adaptive_avg_pool{}d_backward": _adaptive_avg_pool_backward,
-}.items():
+}
+for _name, _lowering in _BY_NAME.items():
     for _count in (2, 3):
         lowers(getattr(aten, _name.format(_count)))(functools.partial(_lowering, _count))
