@@ -1,17 +1,22 @@
 """Writes per-rank programs by hand and runs them, with neither the frontend nor the partitioner."""
 
+import contextlib
 import ctypes
+import functools
+import hashlib
 import json
+import multiprocessing
 import re
 import subprocess
 import uuid
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
-BUILD = Path(__file__).parents[3] / "build"
+import cuda_double
+from dtensor_mlir.execution import devices, native
+
 DTYPES = {
     "i1": torch.bool,
     "i8": torch.int8,
@@ -68,6 +73,7 @@ class Program:
         self.folder, self.ranks = folder, ranks
         self.lines, self.arguments, self.results = [], [], []
         self.mesh = f"#dtensor.mesh<tp = {ranks}>"
+        self.on_double = devices._KINDS["cpu"] is cuda_double.DoubleGpu
 
     def signature(self, value, tensor, shard):
         placement = "replicate" if shard is None else f"shard({shard})"
@@ -169,24 +175,41 @@ class Program:
             f"func.func @main({arguments}) -> ({results}) "
             f"attributes {{dtensor.per_rank, dtensor.mesh = {self.mesh}}} {{\n{body}\n}}\n"
         )
-        subprocess.run([BUILD / "bin/dtensor-compile", source, "-o", program, *flags], check=True)
+        if self.on_double:
+            flags = "--target=gpu", "--device-code=llvm", *flags
+        compiler = native.find("bin/dtensor-compile")
+        subprocess.run([compiler, source, "-o", program, *flags], check=True)
         return program
 
-    def check(self, *flags):
-        """Runs all ranks, compares their results, and returns the manifest."""
-        path, world = self.compile(*flags), str(uuid.uuid4())
-        with ThreadPoolExecutor(self.ranks) as pool:
-            runs = [pool.submit(self.check_rank, path, world, rank) for rank in range(self.ranks)]
-            manifests = [run.result() for run in runs]
-        return manifests[0]
+    def check(self, *flags, shifts=(0,)):
+        """Runs all ranks, compares their results, and returns the manifest. There is a run for
+        each of `shifts`, with all buffers so many elements past an aligned address, and all runs
+        must give the same bits."""
+        path, outcomes = self.compile(*flags), []
+        # The double is one device for each process.
+        pool, check_rank = ThreadPoolExecutor(self.ranks), self.check_rank
+        if self.on_double and self.ranks > 1:
+            fork = multiprocessing.get_context("fork")
+            pool, check_rank = ProcessPoolExecutor(self.ranks, fork, adopt, (self,)), check_adopted
+        with pool:
+            for shift in shifts:
+                check = functools.partial(check_rank, path, str(uuid.uuid4()), shift)
+                outcomes.append(list(pool.map(check, range(self.ranks))))
+        assert all(outcome == outcomes[0] for outcome in outcomes), "the bits depend on alignment"
+        return outcomes[0][0][0]
 
-    def check_rank(self, path, world, rank):
+    def check_rank(self, path, world, shift, rank):
         inputs = [piece(tensor, shard, self.ranks, rank) for _, tensor, shard in self.arguments]
         wanted = [piece(tensor, shard, self.ranks, rank) for _, tensor, shard, _ in self.results]
-        buffers = [Guarded(tensor) for tensor in inputs + wanted]
+        buffers = [Guarded(tensor, shift) for tensor in inputs + wanted]
         for buffer, tensor in zip(buffers, inputs, strict=False):
             buffer.tensor.copy_(tensor)
-        manifest = run(path, world, self.ranks, rank, [buffer.address for buffer in buffers])
+        with contextlib.ExitStack() as stack:
+            if self.on_double:
+                cuda_double.call("cudaSetDevice", rank)
+                spans = [(buffer.address, buffer.tensor.nbytes) for buffer in buffers]
+                stack.enter_context(cuda_double.device_memory(spans))
+            manifest = run(path, world, self.ranks, rank, [buffer.address for buffer in buffers])
 
         exact = [{"rtol": 0, "atol": 0}] * len(inputs)
         tolerances = exact + [result[3] for result in self.results]
@@ -203,7 +226,17 @@ class Program:
                 msg=lambda text, where=where: f"{where}: {text}",
                 **tolerance,
             )
-        return manifest
+        return manifest, [buffer.digest() for buffer in buffers]
+
+
+def adopt(program):
+    global adopted
+    adopted = program
+    torch.set_num_threads(1)
+
+
+def check_adopted(*arguments):
+    return adopted.check_rank(*arguments)
 
 
 def types(values):
@@ -219,10 +252,15 @@ class Guarded:
 
     MARGIN = 512
 
-    def __init__(self, like):
-        self.bytes = torch.full((2 * self.MARGIN + like.nbytes,), 0xFF, dtype=torch.uint8)
+    def __init__(self, like, shift):
+        skipped = shift * like.itemsize
+        size = skipped + 2 * self.MARGIN + like.nbytes
+        self.bytes = torch.full((size,), 0xFF, dtype=torch.uint8)[skipped:]
         self.address = self.bytes.data_ptr() + self.MARGIN
         self.tensor = self.bytes[self.MARGIN : -self.MARGIN].view(like.dtype).view(like.shape)
+
+    def digest(self):
+        return hashlib.sha256(self.bytes.numpy()).hexdigest()
 
     def is_intact(self):
         margins = torch.cat([self.bytes[: self.MARGIN], self.bytes[-self.MARGIN :]])
@@ -230,7 +268,7 @@ class Guarded:
 
 
 def run(path, world_id, ranks, rank, addresses):
-    runtime = ctypes.CDLL(str(BUILD / "lib/libDTensorRuntime.so"))
+    runtime = ctypes.CDLL(str(native.find("lib/libDTensorRuntime.so")))
     runtime.dtensorLastError.restype = runtime.dtensorProgramManifest.restype = ctypes.c_char_p
 
     def call(function, *arguments):
@@ -239,7 +277,7 @@ def run(path, world_id, ranks, rank, addresses):
 
     i64, out = ctypes.c_int64, ctypes.byref
     world, program, instance = (ctypes.c_void_p() for _ in range(3))
-    timeout = ctypes.c_double(120)
+    timeout = ctypes.c_double(30)
     try:
         call(runtime.dtensorProgramLoad, bytes(path), out(program))
         place = (world_id.encode(), i64(ranks), i64(rank))
