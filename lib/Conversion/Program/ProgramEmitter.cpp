@@ -298,7 +298,7 @@ Value ProgramEmitter::peekFill(linalg::GenericOp op, size_t output) {
   if (op.getNumReductionLoops() == 0)
     return nullptr;
   AffineMap map = op.getMatchingIndexingMap(init);
-  if (!map.isProjectedPermutation(/*allowZeroInResults=*/true))
+  if (!map.dropZeroResults().isProjectedPermutation())
     return nullptr;
   for (auto [expr, size] : llvm::zip_equal(map.getResults(), op.getShape(init)))
     if (!isa<AffineDimExpr>(expr) && size != 1)
@@ -323,7 +323,7 @@ LogicalResult ProgramEmitter::emitGeneric(linalg::GenericOp op) {
   std::optional<MatrixProduct> product;
   if (isMultiplyAdd(op) &&
       llvm::all_of(op.getIndexingMapsArray(), [](AffineMap map) {
-        return map.isProjectedPermutation(/*allowZeroInResults=*/true);
+        return map.dropZeroResults().isProjectedPermutation();
       }))
     product = MatrixProduct::match(*nest);
 
