@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from . import layouts, torch_internals
@@ -103,3 +104,16 @@ def spread_like(tensor: DTensor, whole: torch.Tensor, device: torch.device) -> D
     for box, view in own_views(result):
         view.copy_(whole.detach()[box])
     return result
+
+
+def whole_of(tensor: DTensor) -> torch.Tensor:
+    """As `full_tensor`, which goes by placements alone. `tensor` is not partial."""
+    mesh = tensor.device_mesh
+    # Negative zeros change no number that they are added to.
+    whole = torch.full(tensor.shape, -0.0, dtype=tensor.dtype, device=mesh.device_type)
+    for box, view in own_views(tensor):
+        whole[box] = view
+    for axis, placement in enumerate(tensor.placements):
+        if not placement.is_replicate():
+            dist.all_reduce(whole, group=mesh.get_group(axis))
+    return whole

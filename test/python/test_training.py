@@ -158,6 +158,10 @@ def test_a_model_built_on_meta_is_initialized_or_loaded_afterwards():
         with dtm.single_device_rng() if each is model else contextlib.nullcontext():
             each.apply(lambda module: getattr(module, "reset_parameters", list)())
             nn.init.trunc_normal_(each.layers[0].up.weight, a=-1, b=1)
+            each.embedding.weight.data[7].zero_()
+            nn.init.uniform_(each.layers[0].qkv.weight.detach()[5:20][:, 3])
+            for gain, part in enumerate(each.layers[0].out.weight.data.chunk(3, 1)):
+                nn.init.normal_(part, gain)
     assert_close(get_model_state_dict(model, options=full), reference.state_dict(), rtol=0, atol=0)
     with dtm.single_device_rng(), pytest.raises(dtm.Error, match="reads a sharded tensor"):
         torch.bernoulli(model.head.weight.detach())

@@ -7,7 +7,6 @@ would refuse to save one, and would load the wrong rows into it without a word.
 import functools
 
 import torch
-import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from .. import boxes
@@ -18,22 +17,10 @@ def _by_offsets(tensor: DTensor) -> dict[torch.Size, torch.Tensor]:
     return {torch.Size(rows.start for rows in box): view for box, view in boxes.own_views(tensor)}
 
 
-def _whole(tensor: DTensor) -> torch.Tensor:
-    mesh = tensor.device_mesh
-    # Negative zeros change no number that they are added to.
-    whole = torch.full(tensor.shape, -0.0, dtype=tensor.dtype, device=mesh.device_type)
-    for box, view in boxes.own_views(tensor):
-        whole[box] = view
-    for axis, placement in enumerate(tensor.placements):
-        if not placement.is_replicate():
-            dist.all_reduce(whole, group=mesh.get_group(axis))
-    return whole
-
-
 @functools.cache
 def _teach_pytorch() -> None:
     internals.override_chunks(boxes.is_strided, _by_offsets)
-    internals.override_full_state_dicts(boxes.is_strided, boxes.spread_like, _whole)
+    internals.override_full_state_dicts(boxes.is_strided, boxes.spread_like, boxes.whole_of)
 
 
 def prepare_for(parameter: DTensor) -> None:
