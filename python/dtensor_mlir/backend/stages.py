@@ -25,7 +25,7 @@ from ..ir.types import tensor_type
 from ..lowering.registry import aten
 from ..operands import Operands
 from ..options import Options
-from . import attention, collectives, internals, nodes, reports
+from . import collectives, internals, nodes, reports
 
 # Tells this process's kinds of call apart, whatever their stage.
 _numbers = itertools.count()
@@ -63,12 +63,9 @@ def _refuse_unsupported(node: fx.Node) -> None:
 
 def _emit(node: fx.Node, values: nodes.Values, group: collectives.Collectives) -> Any:
     _refuse_unsupported(node)
-    args, kwargs = values.operands(node)
-    if collectives.group_of(node) is not None:
-        return group.lower(node, args)
-    replacement = attention.REPLACEMENTS.get(node.target)
-    result = replacement(*args, **kwargs) if replacement else NotImplemented
-    return values.call(node) if result is NotImplemented else result
+    if collectives.group_of(node) is None:
+        return values.call(node)
+    return group.lower(node, values.operands(node)[0])
 
 
 class _Input(NamedTuple):
