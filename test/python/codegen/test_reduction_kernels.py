@@ -108,7 +108,8 @@ def test_contractions(tmp_path, element):
         bias = sample(expected.shape, product.element)
         biased = contract(program, equation, left, right, program.argument(bias))
         program.expect(biased, expected + bias)
-    assert ("dtensorGemm" in program.check()["imports"]) == (element != "i32")
+    library = "cublasLtMatmul" if program.on_double else "dtensorGemm"
+    assert (library in program.check()["imports"]) == (element != "i32")
 
 
 @pytest.mark.parametrize("hidden", [2, 50])
