@@ -154,7 +154,8 @@ class Case:
             }
             torch.autograd.backward([results[index] for index in tangents], [*tangents.values()])
             values |= {f"tangent {index}": tangent for index, tangent in tangents.items()}
-            values |= {f"gradient {name}": p.grad for name, p in model.named_parameters()}
+            gradients = {name: p.grad for name, p in model.named_parameters()}
+            values |= {f"gradient {name}": g for name, g in gradients.items() if g is not None}
         return {name: value.detach() for name, value in values.items()}
 
 

@@ -56,7 +56,8 @@ class Run:
                     Instance((FOLDER / step["program"]).read_bytes(), self.device)
                 )
                 self.instances[-1].start(world, no_fallback)
-        self.given, self.expected = {}, {}
+        self.given: Tensors = {}
+        self.expected: Tensors = {}
         for name, tensor in case["tensors"].items():
             if name in values:
                 piece = piece_of(values[name], tensor, case["ranks"], job.rank)
