@@ -4,7 +4,6 @@
 
 #include "Simd.h"
 
-#include <cstring>
 #include <utility>
 
 using namespace dtensor::runtime;
@@ -18,20 +17,6 @@ struct Kernel {
   static constexpr int lanes = VectorBytes / sizeof(Wide<T>);
   static constexpr int numStreams = VectorBytes == 64 ? 4 : 3;
   using Sums = Vector<Wide<T>, lanes>;
-
-  /// Loads `count` elements and widens them; the other lanes are 0.
-  template <typename From>
-  DTENSOR_INLINE static void load(Sums &result, const From *from,
-                                  int64_t count) {
-    constexpr bool isBFloat = std::is_same_v<From, BFloat16>;
-    Vector<std::conditional_t<isBFloat, uint16_t, From>, lanes> stored = 0;
-    std::memcpy(&stored, from, count * sizeof(From));
-    if constexpr (isBFloat)
-      result = __builtin_bit_cast(
-          Sums, __builtin_convertvector(stored, Vector<uint32_t, lanes>) << 16);
-    else
-      result = __builtin_convertvector(stored, Sums);
-  }
 
   /// Halves the lanes that each sum is spread over, until sum i is in lane
   /// i % lanes of vector i / lanes.
@@ -56,12 +41,12 @@ struct Kernel {
     Sums x, y[numStreams];
 #pragma unroll
     for (int j = 0; j < numStreams; ++j) {
-      load(y[j], streams[j] + p, count);
+      loadWide(y[j], streams[j] + p, count);
       __builtin_prefetch(streams[j] + p + b.stride, /*rw=*/0, /*locality=*/2);
     }
 #pragma unroll
     for (int i = 0; i < NumRows; ++i) {
-      load(x, a[row + i] + p, count);
+      loadWide(x, a[row + i] + p, count);
 #pragma unroll
       for (int j = 0; j < numStreams; ++j)
         sums[i * numStreams + j] += x * y[j];
