@@ -5,22 +5,30 @@ from fnmatch import fnmatch
 # In every run of the suite, with at most this many of each one's parameters.
 MAX_PARAMETERS = 6
 CHOSEN = (
+    "test_attention.py::test_lengths_become_symbolic",
+    "test_attention.py::test_masks_groups_and_shapes",
     "test_backward.py::test_the_backward_drops_what_the_forward_dropped",
     "test_backward.py::test_writes_to_arguments_are_differentiated",
+    "test_grouped_products.py::test_every_form_*",
+    "test_grouped_products.py::test_sharded_*",
     "test_lengths.py::test_a_sharded_length_may_leave_ranks_empty",
     "test_models.py::test_llama_with_sequence_and_vocabulary_parallelism",
     "test_moves.py::test_every_kind_of_partial",
     "test_operators.py::test_a_fallback_that_raises_names_its_line_and_cause",
     "test_operators.py::test_other_ops_run_through_pytorch_on_whole_operands",
+    "test_pointwise_kernels.py::test_halves_round_as_pytorch_does",
     "test_property.py::test_*_pytorch*",
+    "test_random_programs.py::*",
     "test_training.py::test_*_every_gradient_of_one_device",
 )
 
-# Not even with --double=all: these start programs of their own, for the CPU.
+# Not even with --double=all: these are about the CPU, or start programs of their own.
 CPU_ONLY = (
+    "test_attention.py::test_the_kernel_in_torch_compiles_*",
     "test_commands.py::*",
     "test_gpu_bundle.py::*",
     "test_models.py::test_under_torchrun",
+    "test_pointwise_kernels.py::test_every_length_has_its_tail",
     "test_property.py::test_matches_the_unsharded_program_on_larger_meshes",
 )
 
