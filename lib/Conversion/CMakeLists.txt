@@ -4,11 +4,21 @@ dtensor_library(DTensorConversion
   CPU/VectorKernel.cpp
   GPU/AssembleKernels.cpp
   GPU/CublasLt.cpp
+  GPU/DeviceBuilder.cpp
   GPU/EmitGpu.cpp
-  GPU/ThreadKernel.cpp
+  GPU/Forms.cpp
+  GPU/Launcher.cpp
+  GPU/NestKernel.cpp
+  GPU/ReductionKernel.cpp
+  GPU/RowsKernel.cpp
+  GPU/ScanKernel.cpp
+  GPU/ScatterKernel.cpp
+  GPU/Streams.cpp
+  GPU/TopKKernels.cpp
   LowerToLLVM.cpp
   Program/BodyTranslator.cpp
   Program/CodeBuilder.cpp
+  Program/FusedProduct.cpp
   Program/GroupedProduct.cpp
   Program/HostBuilder.cpp
   Program/KernelTable.cpp
@@ -21,6 +31,7 @@ dtensor_library(DTensorConversion
   Program/NestBuilder.cpp
   Program/ProgramEmitter.cpp
   Program/RowKernels.cpp
+  Program/RowNest.cpp
   Program/Views.cpp
   LINK DTensorKernelTransforms dtensor-cuda-headers)
 target_include_directories(DTensorConversion PRIVATE .)

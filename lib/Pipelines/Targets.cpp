@@ -4,6 +4,7 @@
 
 #include "dtensor/Conversion/Passes.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
+#include "dtensor/Dialect/Kernel/Transforms/Passes.h"
 #include "dtensor/Pipelines/Pipelines.h"
 #include "mlir/Conversion/AffineToStandard/AffineToStandard.h"
 #include "mlir/Pass/PassRegistry.h"
@@ -18,11 +19,20 @@ static void buildBufferPipeline(OpPassManager &pm, bool isForGpu = false) {
   pm.addNestedPass<func::FuncOp>(createCanonicalizerPass());
   pm.addNestedPass<func::FuncOp>(createCSEPass());
   pm.addNestedPass<func::FuncOp>(createFoldTransposesPass());
-  if (isForGpu)
+  if (isForGpu) {
     pm.addNestedPass<func::FuncOp>(createTileGroupsPass());
+    pm.addNestedPass<func::FuncOp>(createOrderFloatsPass());
+  }
   pm.addNestedPass<func::FuncOp>(createDecomposePass());
+  if (isForGpu)
+    pm.addNestedPass<func::FuncOp>(createSinkScalarsPass());
   pm.addNestedPass<func::FuncOp>(createFusePass());
   pm.addPass(createBufferizePass());
+  if (isForGpu) {
+    pm.addNestedPass<func::FuncOp>(createSortScattersPass());
+    pm.addNestedPass<func::FuncOp>(createFuseEpiloguesPass());
+    pm.addNestedPass<func::FuncOp>(createFuseRowsPass());
+  }
   pm.addNestedPass<func::FuncOp>(createLowerAffinePass());
   pm.addNestedPass<func::FuncOp>(createPlanMemoryPass());
 }
@@ -49,6 +59,11 @@ void dtensor::buildGpuPipeline(OpPassManager &pm, StringRef chip,
 }
 
 namespace {
+struct BufferOptions : PassPipelineOptions<BufferOptions> {
+  Option<bool> isForGpu{*this, "gpu",
+                        llvm::cl::desc("Add the steps that the GPU needs")};
+};
+
 template <typename Derived>
 struct EntryOptions : PassPipelineOptions<Derived> {
   detail::PassOptions::Option<std::string> entry{
@@ -74,9 +89,11 @@ struct GpuOptions : EntryOptions<GpuOptions> {
 } // namespace
 
 void dtensor::registerTargetPipelines() {
-  PassPipelineRegistration<>(
+  PassPipelineRegistration<BufferOptions>(
       "dtensor-to-buffers", "Fuses the per-rank program and plans its buffers",
-      [](OpPassManager &pm) { buildBufferPipeline(pm); });
+      [](OpPassManager &pm, const BufferOptions &options) {
+        buildBufferPipeline(pm, options.isForGpu);
+      });
   PassPipelineRegistration<CpuOptions>(
       "dtensor-to-cpu", "Turns an exported graph into a program for this CPU",
       [](OpPassManager &pm, const CpuOptions &options) {

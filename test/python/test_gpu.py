@@ -80,6 +80,19 @@ def test_a_cuda_device_gets_the_gpu_target_for_its_chip_on_the_current_stream():
         devices.of(torch.device("meta"))
 
 
+@on("two_doubles")
+def test_products_follow_pytorchs_tf32_setting():
+    a, b = torch.full((16, 16), 1 + 2**-15), torch.eye(16)
+    compiled = dtm.compile(torch.mm)
+    assert torch.equal(compiled(a, b), a)
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    try:
+        assert torch.equal(compiled(a, b), torch.ones(16, 16))
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = "none"
+    assert dtm.explain(compiled).compilations == 1
+
+
 class Mutants:
     """A program for the double, and runs of it with one thing taken out."""
 

@@ -80,16 +80,16 @@ def EmitGpuPass : Pass<"dtensor-emit-gpu", "::mlir::ModuleOp"> {
     Option<"chip", "chip", "std::string", [{"sm_80,sm_90,sm_100"}],
            "The GPU's architecture, or several with commas between them">
   ];
-  let dependentDialects = emittedDialects # ["::mlir::cf::ControlFlowDialect",
-                                             "::mlir::gpu::GPUDialect",
-                                             "::mlir::NVVM::NVVMDialect"];
+  let dependentDialects = emittedDialects # ["::mlir::gpu::GPUDialect",
+                                             "::mlir::NVVM::NVVMDialect",
+                                             "::mlir::vector::VectorDialect"];
 }
 
 def LowerToLLVMPass : Pass<"dtensor-lower-to-llvm", "::mlir::ModuleOp"> {
   let summary = "Lowers an emitted program to the LLVM and NVVM dialects";
   let description = [{
     These are upstream's patterns, in one conversion that must leave nothing
-    behind. In a `gpu.module`, math calls libdevice and `cf.assert` is CUDA's.
+    behind. In a `gpu.module`, math calls libdevice.
 
     ```mlir
     %y = math.exp %x : f32

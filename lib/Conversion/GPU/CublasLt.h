@@ -10,6 +10,7 @@
 
 #include "Program/HostBuilder.h"
 #include "Program/MatrixProduct.h"
+#include "dtensor/Dialect/Kernel/Transforms/Epilogue.h"
 
 namespace mlir::dtensor {
 
@@ -17,21 +18,26 @@ class CublasLtEmitter {
 public:
   explicit CublasLtEmitter(HostBuilder &host);
 
-  /// Enqueues `gemm` on the compute stream. Does nothing if a size is 0.
-  void emit(const Gemm &gemm);
+  /// Enqueues `gemm` on the compute stream. Does nothing if a size is 0. `bias`
+  /// is null or has an element for each column, and the result may be of
+  /// halves.
+  void emit(const Gemm &gemm, Value bias = {},
+            Activation activation = Activation::None);
 
 private:
-  /// Describes matrices whose columns, of `rows` elements, are `leading` apart.
-  void describe(Value layout, Type element, const Size &rows,
-                const Size &columns, const Size &leading, const Size &batch,
-                const Size &batchStride);
+  void describeOperation(const Gemm &gemm, Value bias, Activation activation);
+  void describeMatrices(Value layout, const Matrices &matrices, Type element,
+                        const Size &batch, Size rows, Size columns);
+  /// The address of the best algorithm for what has been described, or null.
+  Value chooseAlgorithm(const Gemm &gemm, Value bias);
+  Value getAlignment(const Matrices &matrices, Type element, Value bias = {});
   void setAttribute(StringRef setter, Value descriptor, int32_t attribute,
                     Value value);
 
   HostBuilder &host;
   /// Stack memory, which all products share.
-  Value operation, firstLayout, secondLayout, resultLayout, attributeValue,
-      alpha, beta;
+  Value operation, firstLayout, secondLayout, resultLayout, preference, choice,
+      numChoices, attributeValue, alpha, beta;
 };
 
 } // namespace mlir::dtensor

@@ -1,15 +1,18 @@
 //===- EmitGpu.cpp - A program for an NVIDIA GPU --------------------------===//
 
 #include "GPU/CublasLt.h"
-#include "GPU/ThreadKernel.h"
+#include "GPU/Kernels.h"
+#include "GPU/Streams.h"
+#include "Program/FusedProduct.h"
 #include "Program/LibraryCalls.h"
 #include "Program/ProgramEmitter.h"
 #include "dtensor/Conversion/Passes.h"
-#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
+#include "dtensor/Dialect/Compute/Transforms/Generics.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_EMITGPUPASS
@@ -19,113 +22,118 @@ namespace mlir::dtensor {
 using namespace mlir;
 using namespace mlir::dtensor;
 
-/// Many times what any device runs at once.
-static constexpr int64_t maxBlocks = 1 << 16;
-
 /// The PTX version, times ten, that introduced each chip that CUDA 13 supports.
 static constexpr std::pair<StringLiteral, int> chips[] = {
     {"sm_75", 70},  {"sm_80", 70},  {"sm_86", 71},  {"sm_87", 74},
     {"sm_89", 78},  {"sm_90", 78},  {"sm_100", 86}, {"sm_103", 88},
     {"sm_110", 90}, {"sm_120", 87}, {"sm_121", 88}};
 
+/// A chip that is not in the list runs the PTX of the one before it.
+static NVVM::NVVMTargetAttr getTarget(MLIRContext *context, StringRef chip) {
+  unsigned number = 0;
+  if (!chip.starts_with("sm_") ||
+      chip.split('_').second.getAsInteger(10, number))
+    return nullptr;
+  for (auto [known, version] : llvm::reverse(chips))
+    if (known.compare_numeric(chip) <= 0)
+      return NVVM::NVVMTargetAttr::get(context, /*optLevel=*/3,
+                                       "nvptx64-nvidia-cuda", known,
+                                       "+ptx" + std::to_string(version));
+  return nullptr;
+}
+
 namespace {
 
 class GpuEmitter final : public ProgramEmitter {
 public:
   GpuEmitter(func::FuncOp function, StringRef chip, ArrayRef<Attribute> targets)
-      : ProgramEmitter(function, "gpu", chip), targets(targets), blas(host) {}
+      : ProgramEmitter(function, "gpu", chip),
+        launcher(module, targets, host, manifest, *this, kernels), blas(host),
+        streams(host, manifest) {}
 
 private:
-  Block *getDeviceCode() {
-    if (!device) {
-      OpBuilder builder = OpBuilder::atBlockEnd(module.getBody());
-      device = gpu::GPUModuleOp::create(builder, module.getLoc(),
-                                        "dtensor_device_code",
-                                        builder.getArrayAttr(targets));
-    }
-    return device.getBody();
-  }
-
-  Value getSharedMemory(CodeBuilder &builder, int64_t bytes) {
-    LLVM::GlobalOp &memory = sharedMemories[bytes];
-    if (!memory) {
-      OpBuilder front = OpBuilder::atBlockBegin(getDeviceCode());
-      memory = LLVM::GlobalOp::create(
-          front, module.getLoc(),
-          LLVM::LLVMArrayType::get(front.getI8Type(), bytes),
-          /*isConstant=*/false, LLVM::Linkage::Internal,
-          "shared_" + std::to_string(bytes), Attribute(), alignof(int64_t),
-          static_cast<unsigned>(NVVM::NVVMMemorySpace::Shared));
-    }
-    return LLVM::AddressOfOp::create(builder, memory);
-  }
-
-  void launch(function_ref<LaunchShape(CodeBuilder &)> build) {
-    LaunchShape shape{};
-    KernelCall kernel = kernels.getOrCreate(
-        getDeviceCode(), host.getLoc(),
-        [&](CodeBuilder &builder) { shape = build(builder); });
-    if (!kernel.function->hasAttr(NVVM::NVVMDialect::getKernelFuncAttrName())) {
-      kernel.function->setAttr(NVVM::NVVMDialect::getKernelFuncAttrName(),
-                               host.getUnitAttr());
-      kernel.function->setAttr(
-          NVVM::NVVMDialect::getMaxntidAttrName(),
-          host.getDenseI32ArrayAttr(static_cast<int32_t>(shape.threads)));
-      manifest.append("kernels", kernel.function.getName().str());
-    }
-
-    // The launch copies each argument from where its list points.
-    while (argumentSlots.size() < kernel.arguments.size())
-      argumentSlots.push_back(host.allocate(sizeof(int64_t)));
-    Value &list = argumentLists[kernel.arguments.size()];
-    if (!list)
-      list = host.allocate(kernel.arguments.size() * sizeof(void *));
-    for (auto [index, argument] : llvm::enumerate(kernel.arguments)) {
-      Type type = argument.getType();
-      host.storeAt(argumentSlots[index], 0,
-                   type.isInteger(1) ? host.toStorage(argument, type)
-                                     : argument);
-      host.storeAt(list, index * sizeof(void *), argumentSlots[index]);
-    }
-
-    Value blocks = host.createOrFold<arith::CeilDivSIOp>(
-        host.i64(shape.positions), host.i64(shape.positionsPerBlock));
-    blocks = host.createOrFold<arith::MinSIOp>(blocks, host.i64(maxBlocks));
-    // A dim3 is passed in two registers: x and y in one, and z in the other.
-    Value yIsOne = host.i64(int64_t{1} << 32), z = host.i32(1);
-    host.onlyIf(host.less(host.i64(0), blocks), [&] {
-      host.call(
-          "cudaLaunchKernel",
-          {host.loadPointer(offsetof(DTensorFrame, kernels), kernel.number),
-           host.add(blocks, yIsOne), z,
-           host.add(host.i64(shape.threads), yIsOne), z, list,
-           /*sharedMem=*/host.i64(0), getComputeStream()});
-    });
-  }
-
-  void emitNest(const LoopNest &nest) override {
-    launch([&](CodeBuilder &builder) {
-      return emitThreadKernel(builder, *this, nest, [&](int64_t bytes) {
-        return getSharedMemory(builder, bytes);
-      });
-    });
-  }
+  void emitNest(const LoopNest &nest) override { launchNest(launcher, nest); }
 
   void emitPoints(ArrayRef<Loop> loops, size_t numAccesses,
                   PointBody body) override {
-    launch([&](CodeBuilder &builder) {
-      return emitThreadLoop(
-          builder, loops, numAccesses,
-          [&](const Position &position) { body(builder, position); });
-    });
+    launchPoints(launcher, loops, numAccesses, body);
   }
 
+  std::optional<LogicalResult> emitOwnCode(Operation *op) override {
+    if (auto rows = dyn_cast<kernel::RowsOp>(op))
+      return emitRows(rows);
+    if (auto topK = dyn_cast<compute::TopKOp>(op))
+      launchTopK(launcher, topK);
+    else if (auto scatter = dyn_cast<kernel::SortedScatterOp>(op))
+      launchSortedScatter(launcher, scatter);
+    else if (auto scan = dyn_cast<compute::ScanOp>(op);
+             !scan || !launchScan(launcher, scan))
+      return std::nullopt;
+    return success();
+  }
+
+  LogicalResult emitRows(kernel::RowsOp op) {
+    auto stages = llvm::to_vector(op.getBody()->getOps<linalg::GenericOp>());
+    if (llvm::any_of(stages, isMatrixProduct))
+      return emitProduct(stages);
+    FailureOr<RowNest> rows = RowNest::get(op, getHostValues(), host);
+    if (succeeded(rows))
+      launchRows(launcher, *rows);
+    return rows;
+  }
+
+  LogicalResult emitOneByOne(ArrayRef<linalg::GenericOp> stages) {
+    for (linalg::GenericOp stage : stages) {
+      host.setLoc(stage.getLoc());
+      if (failed(emitGeneric(stage)))
+        return failure();
+    }
+    return flushFills();
+  }
+
+  LogicalResult emitProduct(ArrayRef<linalg::GenericOp> stages) {
+    auto fused = FusedProduct::match(stages, getHostValues(), host);
+    if (!fused)
+      return emitOneByOne(stages);
+    const MatrixProduct &product = fused->product;
+    size_t numAccesses = fused->bias ? 4 : 3;
+    host.forEach(product.outerLoops, Position(numAccesses, host.i64(0)),
+                 [&](const Position &position) {
+                   blas.emit(product.at(host, position), fused->bias,
+                             fused->activation);
+                 });
+
+    // With no terms, the library is not called.
+    LogicalResult result = success();
+    if (!product.gemm.k.getConstant())
+      host.onlyIf(host.equal(host.i64(product.gemm.k), host.i64(0)), [&] {
+        result = emitOneByOne({stages.front(), stages.back()});
+      });
+    return result;
+  }
+
+  // A device assertion would end the CUDA context, so a kernel leaves word of
+  // the first failed check and goes on. Racing threads all have a true answer.
   void reportIf(CodeBuilder &builder, Value hasFailed, Operation *op,
                 StringRef message) override {
     if (&builder == &host)
       return host.recordFailureIf(host, hasFailed, op, message);
-    cf::AssertOp::create(builder, op->getLoc(), builder.negate(hasFailed),
-                         message);
+    auto [entry, isNew] = checkSites.try_emplace(op);
+    if (isNew)
+      entry->second = manifest.addSite(op->getLoc(), message);
+    // Unlike an arith constant this becomes an argument, so kernels that differ
+    // only in their sites are equal.
+    Type i64 = host.getI64Type();
+    Value site = LLVM::ConstantOp::create(host, i64, entry->second);
+    Value word = host.loadPointer(offsetof(DTensorFrame, failedCheck));
+    builder.when(hasFailed, [&] {
+      Value earlier = LLVM::LoadOp::create(builder, i64, word, alignof(int64_t),
+                                           /*isVolatile=*/true);
+      builder.when(builder.less(earlier, builder.i64(0)), [&] {
+        LLVM::StoreOp::create(builder, site, word, alignof(int64_t),
+                              /*isVolatile=*/true);
+      });
+    });
   }
 
   void emitGemm(const Gemm &gemm) override { blas.emit(gemm); }
@@ -139,39 +147,11 @@ private:
              }});
   }
 
-  Value getComputeStream() {
-    return host.loadPointer(offsetof(DTensorFrame, computeStream));
-  }
-  Value getEvent(int64_t index) {
-    return host.loadPointer(offsetof(DTensorFrame, events), index);
-  }
-
-  // Each collective in flight has an event. It is recorded first on the compute
-  // stream, for the input, and then on the collective stream, for the result. A
-  // stream waits for the record that came last before the call.
   LogicalResult emitStart(collective::StartOpInterface start,
                           function_ref<LogicalResult(Value)> enqueue) override {
-    if (!start->hasOneUse())
-      return start.emitError("a collective needs exactly one wait");
-    if (freeEvents.empty()) {
-      freeEvents.push_back(numEvents++);
-      manifest.set("events", numEvents);
-    }
-    Value event = getEvent(events[start] = freeEvents.pop_back_val());
-    Value stream = host.loadPointer(offsetof(DTensorFrame, collectiveStream));
-    host.call("cudaEventRecord", {event, getComputeStream()});
-    host.call("cudaStreamWaitEvent", {stream, event, host.i32(0)});
-    if (failed(enqueue(stream)))
-      return failure();
-    host.call("cudaEventRecord", {event, stream});
-    return success();
+    return streams.start(start, enqueue);
   }
-
-  void emitWait(collective::WaitOp wait) override {
-    freeEvents.push_back(events.at(wait.getStart()));
-    host.call("cudaStreamWaitEvent",
-              {getComputeStream(), getEvent(freeEvents.back()), host.i32(0)});
-  }
+  void emitWait(collective::WaitOp wait) override { streams.wait(wait); }
 
   LogicalResult verifyHostAccess(Operation *op) override {
     if (!op->walk([](memref::LoadOp) {
@@ -180,20 +160,13 @@ private:
       return success();
     return op->emitError(
         "the host of a GPU program cannot read a tensor's elements; "
-        "read them inside a linalg.generic");
+        "run --dtensor-sink-scalars before --dtensor-bufferize");
   }
 
-  ArrayRef<Attribute> targets;
+  Launcher launcher;
   CublasLtEmitter blas;
-  gpu::GPUModuleOp device;
-  /// By their size in bytes.
-  DenseMap<int64_t, LLVM::GlobalOp> sharedMemories;
-  /// Stack memory that all launches share; the lists are by their length.
-  SmallVector<Value> argumentSlots;
-  DenseMap<size_t, Value> argumentLists;
-  DenseMap<Operation *, int64_t> events;
-  SmallVector<int64_t> freeEvents;
-  int64_t numEvents = 0;
+  Streams streams;
+  DenseMap<Operation *, int64_t> checkSites;
 };
 
 struct EmitGpu : dtensor::impl::EmitGpuPassBase<EmitGpu> {
@@ -202,17 +175,15 @@ struct EmitGpu : dtensor::impl::EmitGpuPassBase<EmitGpu> {
   void runOnOperation() override {
     SetVector<Attribute> targets;
     for (StringRef name : llvm::split(chip, ',')) {
-      const auto *known =
-          llvm::find_if(chips, [&](auto entry) { return entry.first == name; });
-      if (known == std::end(chips)) {
+      Attribute target = getTarget(&getContext(), name);
+      if (!target) {
         emitError(getOperation().getLoc(), "unknown chip '")
             << name << "'; use one of "
-            << llvm::join(llvm::make_first_range(chips), ", ");
+            << llvm::join(llvm::make_first_range(chips), ", ")
+            << ", or a later one";
         return signalPassFailure();
       }
-      targets.insert(NVVM::NVVMTargetAttr::get(
-          &getContext(), /*optLevel=*/3, "nvptx64-nvidia-cuda", name,
-          "+ptx" + std::to_string(known->second)));
+      targets.insert(target);
     }
     func::FuncOp function = findProgram(getOperation()).value_or(nullptr);
     if (!function ||

@@ -3,6 +3,7 @@
 #include "Program/CodeBuilder.h"
 
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -100,6 +101,11 @@ Value CodeBuilder::broadcast(Value value, int64_t lanes) {
       VectorType::get(lanes, value.getType()), value);
 }
 
+Value CodeBuilder::log2Ceil(Value count) {
+  Value highest = sub(max(count, i64(1)), i64(1));
+  return sub(i64(64), createOrFold<math::CountLeadingZerosOp>(highest));
+}
+
 Value CodeBuilder::negate(Value condition) {
   return equal(condition, zero(condition.getType()));
 }
@@ -128,10 +134,27 @@ void CodeBuilder::loop(Value begin, Value end, function_ref<void(Value)> body) {
 }
 
 void CodeBuilder::when(Value condition, function_ref<void()> body) {
-  auto op = scf::IfOp::create(*this, condition, /*withElseRegion=*/false);
+  when(condition, {}, [&] {
+    body();
+    return Values();
+  });
+}
+
+Values CodeBuilder::when(Value condition, ValueRange otherwise,
+                         function_ref<Values()> body) {
+  if (std::optional<int64_t> known = getConstantIntValue(condition))
+    return *known != 0 ? body() : Values(otherwise);
+  auto op = scf::IfOp::create(*this, otherwise.getTypes(), condition,
+                              /*addThenBlock=*/true,
+                              /*addElseBlock=*/!otherwise.empty());
   InsertionGuard guard(*this);
   setInsertionPointToStart(op.thenBlock());
-  body();
+  scf::YieldOp::create(*this, body());
+  if (!otherwise.empty()) {
+    setInsertionPointToStart(op.elseBlock());
+    scf::YieldOp::create(*this, otherwise);
+  }
+  return op.getResults();
 }
 
 static bool isHalf(Type type) { return type.isF16() || type.isBF16(); }
@@ -224,15 +247,9 @@ Value CodeBuilder::load(Value address, Type element, int64_t lanes,
     stored = LLVM::MaskedLoadOp::create(*this, type, address, mask, zero(type),
                                         alignment);
   } else {
-    auto branch = scf::IfOp::create(*this, type, mask, /*withElseRegion=*/true);
-    InsertionGuard guard(*this);
-    setInsertionPointToStart(branch.thenBlock());
-    scf::YieldOp::create(
-        *this,
-        LLVM::LoadOp::create(*this, type, address, alignment).getResult());
-    setInsertionPointToStart(branch.elseBlock());
-    scf::YieldOp::create(*this, zero(type));
-    stored = branch.getResult(0);
+    stored = when(mask, zero(type), [&] {
+      return Values{LLVM::LoadOp::create(*this, type, address, alignment)};
+    })[0];
   }
   return fromStorage(stored, element);
 }

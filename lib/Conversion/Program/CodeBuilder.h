@@ -41,6 +41,7 @@ using Values = SmallVector<Value, 4>;
 class CodeBuilder : public ImplicitLocOpBuilder {
 public:
   using ImplicitLocOpBuilder::ImplicitLocOpBuilder;
+  virtual ~CodeBuilder() = default;
 
   Type getPointerType() { return LLVM::LLVMPointerType::get(getContext()); }
   /// `element`, or a vector of it if `like` is a vector.
@@ -65,6 +66,14 @@ public:
   Value mul(Value a, Value b) { return createOrFold<arith::MulIOp>(a, b); }
   Value div(Value a, Value b) { return createOrFold<arith::DivUIOp>(a, b); }
   Value rem(Value a, Value b) { return createOrFold<arith::RemUIOp>(a, b); }
+  Value ceilDiv(Value a, Value b) { return div(add(a, sub(b, i64(1))), b); }
+  Value min(Value a, Value b) { return createOrFold<arith::MinSIOp>(a, b); }
+  Value max(Value a, Value b) { return createOrFold<arith::MaxSIOp>(a, b); }
+  Value shiftLeft(Value a, Value b) {
+    return createOrFold<arith::ShLIOp>(a, b);
+  }
+  /// The least n for which 2^n >= `count`, an i64.
+  Value log2Ceil(Value count);
   Value both(Value a, Value b) { return createOrFold<arith::AndIOp>(a, b); }
   Value either(Value a, Value b) { return createOrFold<arith::OrIOp>(a, b); }
   Value negate(Value condition);
@@ -87,7 +96,11 @@ public:
               function_ref<Values(Value index, ValueRange state)> body);
   /// The same with a step of 1 and no state.
   void loop(Value begin, Value end, function_ref<void(Value index)> body);
+  /// Runs `body` if `condition` holds, with no branch if that is a constant.
   void when(Value condition, function_ref<void()> body);
+  /// The same for a body that gives values.
+  Values when(Value condition, ValueRange otherwise,
+              function_ref<Values()> body);
 
   /// In registers, an index is an i64, and an f16 or a bf16 is the f32 that
   /// equals it. In memory the halves are i16, and a boolean is an i8.
@@ -96,14 +109,15 @@ public:
   Value fromStorage(Value stored, Type element);
   Value toStorage(Value value, Type element);
   /// The `element` that is nearest to the f32 `value`, if that is a half.
-  Value roundTo(Value value, Type element);
+  virtual Value roundTo(Value value, Type element);
 
   /// The address of `base[offset]`, or a vector of them.
   Value address(Value base, Type element, Value offset);
   /// Lanes outside `mask`, which may be null, are not read and give zero. A
   /// vector comes from a vector of addresses, or from consecutive ones.
-  Value load(Value address, Type element, int64_t lanes = 1, Value mask = {});
-  void store(Value value, Value address, Type element, Value mask = {});
+  virtual Value load(Value address, Type element, int64_t lanes = 1,
+                     Value mask = {});
+  virtual void store(Value value, Value address, Type element, Value mask = {});
 };
 
 } // namespace mlir::dtensor

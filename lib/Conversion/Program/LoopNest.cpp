@@ -2,6 +2,7 @@
 
 #include "Program/LoopNest.h"
 
+#include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 
 using namespace mlir;
@@ -67,18 +68,7 @@ static LogicalResult addLinear(CodeBuilder &host, AffineExpr expr,
   return failure();
 }
 
-static Operation *findCombiner(BlockArgument accumulator, Value yielded) {
-  Operation *op = yielded.getDefiningOp();
-  bool isCombiner = op && op->getBlock() == accumulator.getOwner() &&
-                    op->hasOneUse() && accumulator.hasOneUse() &&
-                    llvm::is_contained(op->getOperands(), accumulator) &&
-                    !yielded.getType().isIndex() &&
-                    arith::getNeutralElement(op);
-  return isCombiner ? op : nullptr;
-}
-
-/// Makes one loop of each two where the outer goes on where the inner stops.
-static void mergeNeighbours(SmallVectorImpl<Loop> &loops) {
+void dtensor::mergeNeighbours(SmallVectorImpl<Loop> &loops) {
   for (size_t inner = loops.size(); inner-- > 1;) {
     Loop &outer = loops[inner - 1];
     bool continues = llvm::equal(outer.strides, loops[inner].strides,
@@ -92,7 +82,15 @@ static void mergeNeighbours(SmallVectorImpl<Loop> &loops) {
   }
 }
 
-static SmallVector<Loop> getExtents(linalg::GenericOp op,
+void dtensor::sortAndMerge(SmallVectorImpl<Loop> &loops) {
+  llvm::sort(loops, [](const Loop &a, const Loop &b) {
+    return !a.strides.empty() &&
+           a.strides.front().estimate() > b.strides.front().estimate();
+  });
+  mergeNeighbours(loops);
+}
+
+SmallVector<Loop> dtensor::getLoops(linalg::GenericOp op,
                                     const HostValues &values) {
   SmallVector<Loop> loops(op.getNumLoops());
   llvm::SmallBitVector isStatic(loops.size());
@@ -110,12 +108,40 @@ static SmallVector<Loop> getExtents(linalg::GenericOp op,
   return loops;
 }
 
+FailureOr<Access> dtensor::addAccess(MutableArrayRef<Loop> loops,
+                                     OpOperand &operand,
+                                     const HostValues &values,
+                                     CodeBuilder &host) {
+  auto op = cast<linalg::GenericOp>(operand.getOwner());
+  const View &view = values.getView(operand.get());
+  AffineMap map = op.getMatchingIndexingMap(&operand);
+  Size offset = 0;
+  for (Loop &loop : loops)
+    loop.strides.emplace_back(0);
+  for (auto [expr, stride] : llvm::zip_equal(map.getResults(), view.strides))
+    if (failed(addLinear(host, expr, stride, loops, offset)))
+      return op.emitError("cannot generate code for the indexing map ")
+             << AffineMapAttr::get(map) << ": it is not linear";
+  Access access;
+  access.value = op.getMatchingBlockArgument(&operand);
+  access.pointer = host.address(view.pointer, view.element, host.i64(offset));
+  return access;
+}
+
+Access dtensor::addAccess(MutableArrayRef<Loop> loops, linalg::IndexOp index) {
+  for (auto [dim, loop] : llvm::enumerate(loops))
+    loop.strides.emplace_back(dim == index.getDim() ? 1 : 0);
+  Access access;
+  access.value = index;
+  return access;
+}
+
 FailureOr<LoopNest> LoopNest::get(linalg::GenericOp op,
                                   const HostValues &values, CodeBuilder &host) {
   LoopNest nest;
   nest.body = op.getBody();
   nest.numOutputs = op.getNumDpsInits();
-  SmallVector<Loop> loops = getExtents(op, values);
+  SmallVector<Loop> loops = getLoops(op, values);
 
   auto operands =
       llvm::to_vector(llvm::make_pointer_range(op.getDpsInitsMutable()));
@@ -123,30 +149,21 @@ FailureOr<LoopNest> LoopNest::get(linalg::GenericOp op,
     if (op.payloadUsesValueFromOperand(input))
       operands.push_back(input);
   for (OpOperand *operand : operands) {
-    const View &view = values.getView(operand->get());
-    AffineMap map = op.getMatchingIndexingMap(operand);
-    Size offset = 0;
-    for (Loop &loop : loops)
-      loop.strides.emplace_back(0);
-    for (auto [expr, stride] : llvm::zip_equal(map.getResults(), view.strides))
-      if (failed(addLinear(host, expr, stride, loops, offset)))
-        return op.emitError("cannot generate code for the indexing map ")
-               << AffineMapAttr::get(map) << ": it is not linear";
-    Access &access = nest.accesses.emplace_back();
-    access.value = op.getMatchingBlockArgument(operand);
-    access.pointer = host.address(view.pointer, view.element, host.i64(offset));
+    FailureOr<Access> access = addAccess(loops, *operand, values, host);
+    if (failed(access))
+      return failure();
+    nest.accesses.push_back(*access);
   }
   op.walk([&](linalg::IndexOp index) {
-    nest.accesses.emplace_back().value = index;
-    for (auto [dim, loop] : llvm::enumerate(loops))
-      loop.strides.emplace_back(dim == index.getDim() ? 1 : 0);
+    nest.accesses.push_back(addAccess(loops, index));
   });
 
   // With a map such as i + j, any two iterations might write one element.
   nest.isReassociable = llvm::all_of(
       ArrayRef(operands).take_front(nest.numOutputs), [&](OpOperand *output) {
-        return op.getMatchingIndexingMap(output).isProjectedPermutation(
-            /*allowZeroInResults=*/true);
+        return op.getMatchingIndexingMap(output)
+            .dropZeroResults()
+            .isProjectedPermutation();
       });
   for (const Loop &loop : loops) {
     if (loop.extent == 1)
@@ -156,11 +173,7 @@ FailureOr<LoopNest> LoopNest::get(linalg::GenericOp op,
                          ArrayRef(loop.strides).take_front(nest.numOutputs), 0);
     isCarried ? nest.carried.push_back(loop) : nest.parallel.push_back(loop);
   }
-  llvm::sort(nest.parallel, [](const Loop &a, const Loop &b) {
-    return !a.strides.empty() &&
-           a.strides.front().estimate() > b.strides.front().estimate();
-  });
-  mergeNeighbours(nest.parallel);
+  sortAndMerge(nest.parallel);
   mergeNeighbours(nest.carried);
 
   for (size_t index : llvm::seq(nest.numOutputs)) {
@@ -169,8 +182,8 @@ FailureOr<LoopNest> LoopNest::get(linalg::GenericOp op,
     output.isAccumulator = llvm::all_of(nest.carried, staysPut);
     if (output.isAccumulator)
       output.combiner =
-          findCombiner(cast<BlockArgument>(output.value),
-                       nest.body->getTerminator()->getOperand(index));
+          kernel::findCombiner(cast<BlockArgument>(output.value),
+                               nest.body->getTerminator()->getOperand(index));
     if (!output.combiner && llvm::any_of(nest.carried, staysPut))
       nest.isReassociable = false;
   }

@@ -14,6 +14,7 @@
 
 namespace mlir::linalg {
 class GenericOp;
+class IndexOp;
 } // namespace mlir::linalg
 
 namespace mlir::dtensor {
@@ -53,6 +54,21 @@ struct Access {
   /// The associative op that alone updates an accumulator, if there is one.
   Operation *combiner = nullptr;
 };
+
+/// The loops of `op`, which move no access yet.
+SmallVector<Loop> getLoops(linalg::GenericOp op, const HostValues &values);
+
+/// Gives each of `loops` a stride for `operand`, which is a generic's. Fails
+/// with a message if its indexing map is not linear.
+FailureOr<Access> addAccess(MutableArrayRef<Loop> loops, OpOperand &operand,
+                            const HostValues &values, CodeBuilder &host);
+Access addAccess(MutableArrayRef<Loop> loops, linalg::IndexOp index);
+
+/// Makes one loop of each two where the outer goes on where the inner stops.
+void mergeNeighbours(SmallVectorImpl<Loop> &loops);
+
+/// Puts the loops that move the first access furthest first, and merges them.
+void sortAndMerge(SmallVectorImpl<Loop> &loops);
 
 struct LoopNest {
   /// Fails with a message if an indexing map is not linear.

@@ -9,6 +9,20 @@ static Size getLaneStride(size_t access, const Lanes &lanes) {
   return lanes.count == 1 ? 0 : lanes.loop->strides[access];
 }
 
+Value dtensor::getIdentity(CodeBuilder &builder, Operation *combiner) {
+  return builder.constant(arith::getNeutralElement(combiner).value_or(nullptr));
+}
+
+Value dtensor::applyCombiner(CodeBuilder &builder, KernelContext &context,
+                             Operation *combiner, Value a, Value b,
+                             int64_t lanes) {
+  BodyTranslator translator(builder, context, lanes);
+  translator.bind(combiner->getOperand(0), a);
+  translator.bind(combiner->getOperand(1), b);
+  translator.translate(combiner);
+  return translator.lookup(combiner->getResult(0));
+}
+
 NestBuilder::NestBuilder(CodeBuilder &builder, KernelContext &context,
                          const LoopNest &nest)
     : builder(builder), context(context), nest(nest) {
@@ -106,24 +120,17 @@ void NestBuilder::runInOrder(const Position &position, const Lanes &lanes) {
 
 Values NestBuilder::getIdentities(int64_t lanes) {
   Values identities;
-  for (size_t index : accumulators) {
-    TypedAttr neutral = arith::getNeutralElement(nest.accesses[index].combiner)
-                            .value_or(nullptr);
-    identities.push_back(builder.broadcast(builder.constant(neutral), lanes));
-  }
+  for (size_t index : llvm::seq(accumulators.size()))
+    identities.push_back(
+        builder.broadcast(getIdentity(builder, getCombiner(index)), lanes));
   return identities;
 }
 
 Values NestBuilder::combine(ValueRange a, ValueRange b, int64_t lanes) {
   Values combined;
-  for (auto [index, lhs, rhs] : llvm::zip_equal(accumulators, a, b)) {
-    Operation *combiner = nest.accesses[index].combiner;
-    BodyTranslator translator(builder, context, lanes);
-    translator.bind(combiner->getOperand(0), lhs);
-    translator.bind(combiner->getOperand(1), rhs);
-    translator.translate(combiner);
-    combined.push_back(translator.lookup(combiner->getResult(0)));
-  }
+  for (auto [index, lhs, rhs] : llvm::enumerate(a, b))
+    combined.push_back(
+        applyCombiner(builder, context, getCombiner(index), lhs, rhs, lanes));
   return combined;
 }
 

@@ -21,6 +21,12 @@ struct Lanes {
   Value mask;
 };
 
+/// What a reduction by `combiner`, an op of a body, starts from.
+Value getIdentity(CodeBuilder &builder, Operation *combiner);
+
+Value applyCombiner(CodeBuilder &builder, KernelContext &context,
+                    Operation *combiner, Value a, Value b, int64_t lanes = 1);
+
 /// A state is the value of each accumulator of the nest.
 class NestBuilder {
 public:
@@ -40,12 +46,17 @@ public:
   Values getIdentities(int64_t lanes);
   Values combine(ValueRange a, ValueRange b, int64_t lanes);
   void finish(const Position &position, ValueRange total);
+  /// The combiner of one value of a state.
+  Operation *getCombiner(size_t index) const {
+    return nest.accesses[accumulators[index]].combiner;
+  }
 
-private:
-  Value getAddress(size_t access, const Position &position, const Lanes &lanes);
   Value load(size_t access, const Position &position, const Lanes &lanes);
   void store(size_t access, const Position &position, const Lanes &lanes,
              Value value);
+
+private:
+  Value getAddress(size_t access, const Position &position, const Lanes &lanes);
   Values loadState(const Position &position, const Lanes &lanes);
   void storeState(const Position &position, const Lanes &lanes,
                   ValueRange state);

@@ -3,6 +3,7 @@
 #include "Program/RowKernels.h"
 
 #include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -10,20 +11,6 @@ using namespace mlir;
 using namespace mlir::dtensor;
 
 namespace {
-
-struct Row {
-  Value load(Value index) const { return builder.load(at(index), element); }
-  void store(Value index, Value value) const {
-    builder.store(value, at(index), element);
-  }
-  Value at(Value index) const {
-    return builder.address(start, element, builder.mul(index, stride));
-  }
-
-  CodeBuilder &builder;
-  Type element;
-  Value start, length, stride;
-};
 
 /// Keeps the best k elements so far as a heap in the outputs, with the worst at
 /// the root, and then sorts that in place: n log k steps and no other memory.
@@ -36,16 +23,14 @@ public:
   void emit();
 
 private:
-  struct Entry {
-    Value value, index;
-  };
   Entry get(Value slot) { return {values.load(slot), indices.load(slot)}; }
   void set(Value slot, Entry entry) {
     values.store(slot, entry.value);
     indices.store(slot, entry.index);
   }
-  Value isGreater(Value a, Value b);
-  Value isBetter(Entry a, Entry b);
+  Value isBetter(Entry a, Entry b) {
+    return comesFirst(builder, a, b, smallest);
+  }
   /// Puts `entry` at or below the free `slot` of a heap of `size`.
   void siftDown(Value slot, Value size, Entry entry);
 
@@ -56,7 +41,7 @@ private:
 
 } // namespace
 
-Value TopK::isGreater(Value a, Value b) {
+static Value isGreater(CodeBuilder &builder, Value a, Value b) {
   using namespace arith;
   if (a.getType().isInteger())
     return CmpIOp::create(builder,
@@ -68,8 +53,10 @@ Value TopK::isGreater(Value a, Value b) {
                       CmpFOp::create(builder, CmpFPredicate::ORD, b, b));
 }
 
-Value TopK::isBetter(Entry a, Entry b) {
-  Value wins = isGreater(a.value, b.value), loses = isGreater(b.value, a.value);
+Value dtensor::comesFirst(CodeBuilder &builder, Entry a, Entry b,
+                          bool smallest) {
+  Value wins = isGreater(builder, a.value, b.value);
+  Value loses = isGreater(builder, b.value, a.value);
   if (smallest)
     std::swap(wins, loses);
   Value isEarlier = builder.less(a.index, b.index);
@@ -127,7 +114,7 @@ void TopK::emit() {
   });
 }
 
-static arith::AtomicRMWKind getArithKind(Reduction reduction, Type type) {
+arith::AtomicRMWKind dtensor::getArithKind(Reduction reduction, Type type) {
   using Kind = arith::AtomicRMWKind;
   auto choose = [&](Kind boolean, Kind integer, Kind real) {
     if (type.isInteger(1))
@@ -155,22 +142,33 @@ static void emitScan(CodeBuilder &builder, const Row &input, const Row &output,
                });
 }
 
+Value dtensor::addElements(CodeBuilder &builder, Type element, Value a,
+                           Value b) {
+  return builder.roundTo(
+      arith::getReductionOp(getArithKind(Reduction::Sum, a.getType()), builder,
+                            builder.getLoc(), a, b),
+      element);
+}
+
+Value dtensor::checkTarget(CodeBuilder &builder, KernelContext &context,
+                           Operation *scatter, Value target,
+                           const Row &output) {
+  Value isValid = builder.inRange(target, output.length);
+  context.reportIf(builder, builder.negate(isValid), scatter,
+                   "scatter index out of range");
+  return isValid;
+}
+
 static void emitScatter(CodeBuilder &builder, KernelContext &context,
                         compute::ScatterOp op, ArrayRef<Row> rows) {
   const Row &indices = rows[0], &updates = rows[1], &output = rows[2];
   builder.loop(builder.i64(0), indices.length, [&](Value index) {
     Value target = indices.load(index);
-    Value isValid = builder.inRange(target, output.length);
-    context.reportIf(builder, builder.negate(isValid), op,
-                     "scatter index out of range");
-    builder.when(isValid, [&] {
+    builder.when(checkTarget(builder, context, op, target, output), [&] {
       Value value = updates.load(index);
       if (op.getAccumulate())
-        value = builder.roundTo(
-            arith::getReductionOp(getArithKind(Reduction::Sum, value.getType()),
-                                  builder, builder.getLoc(),
-                                  output.load(target), value),
-            output.element);
+        value =
+            addElements(builder, output.element, output.load(target), value);
       output.store(target, value);
     });
   });
@@ -178,8 +176,8 @@ static void emitScatter(CodeBuilder &builder, KernelContext &context,
 
 static size_t getRowDim(Operation *op) {
   return TypeSwitch<Operation *, size_t>(op)
-      .Case<compute::TopKOp, compute::ScanOp, compute::ScatterOp>(
-          [](auto rowOp) { return rowOp.getDim(); });
+      .Case<compute::TopKOp, compute::ScanOp, compute::ScatterOp,
+            kernel::SortedScatterOp>([](auto rowOp) { return rowOp.getDim(); });
 }
 
 SmallVector<Loop> dtensor::getRowLoops(Operation *op,
@@ -191,16 +189,18 @@ SmallVector<Loop> dtensor::getRowLoops(Operation *op,
       continue;
     Loop &loop = loops.emplace_back();
     loop.extent = size;
-    for (Value operand : op->getOperands())
-      loop.strides.push_back(values.getView(operand).strides[dim]);
+    for (Value operand : op->getOperands()) {
+      const View &view = values.getView(operand);
+      loop.strides.push_back(view.sizes[dim] == 1 ? 0 : view.strides[dim]);
+    }
   }
   return loops;
 }
 
-void dtensor::emitRow(CodeBuilder &builder, KernelContext &context,
-                      Operation *op, const Position &position) {
+std::vector<Row> dtensor::getRows(CodeBuilder &builder, KernelContext &context,
+                                  Operation *op, ArrayRef<Value> position) {
   size_t dim = getRowDim(op);
-  SmallVector<Row, 3> rows;
+  std::vector<Row> rows;
   for (auto [operand, offset] : llvm::zip_equal(op->getOperands(), position)) {
     const View &view = context.getHostValues().getView(operand);
     rows.push_back({builder, view.element,
@@ -208,6 +208,12 @@ void dtensor::emitRow(CodeBuilder &builder, KernelContext &context,
                     builder.i64(view.sizes[dim]),
                     builder.i64(view.strides[dim])});
   }
+  return rows;
+}
+
+void dtensor::emitRow(CodeBuilder &builder, KernelContext &context,
+                      Operation *op, const Position &position) {
+  std::vector<Row> rows = getRows(builder, context, op, position);
   if (auto topK = dyn_cast<compute::TopKOp>(op))
     TopK(builder, rows, topK.getSmallest()).emit();
   else if (auto scan = dyn_cast<compute::ScanOp>(op))

@@ -1,7 +1,8 @@
 //===- RowKernels.h - Code for top_k, scan and scatter ----------*- C++ -*-===//
 //
 // Each of these ops works on its rows, the lines along its `dim`, one by one.
-// The code for a row is scalar and the same for both targets.
+// This is scalar code for a row, and the pieces of it that the GPU also uses
+// when many threads share one.
 //
 //===----------------------------------------------------------------------===//
 
@@ -10,11 +11,48 @@
 
 #include "Program/BodyTranslator.h"
 #include "Program/LoopNest.h"
+#include "dtensor/Sharding/Layout.h"
 
 namespace mlir::dtensor {
 
+struct Row {
+  Value load(Value index) const { return builder.load(at(index), element); }
+  void store(Value index, Value value) const {
+    builder.store(value, at(index), element);
+  }
+  Value at(Value index) const {
+    return builder.address(start, element, builder.mul(index, stride));
+  }
+
+  CodeBuilder &builder;
+  Type element;
+  Value start, length, stride;
+};
+
 /// The loops over the rows of `op`, with a stride for each of its operands.
 SmallVector<Loop> getRowLoops(Operation *op, const HostValues &values);
+
+/// The row at `position` of each operand of `op`.
+std::vector<Row> getRows(CodeBuilder &builder, KernelContext &context,
+                         Operation *op, ArrayRef<Value> position);
+
+/// An element, and where in its row it was.
+struct Entry {
+  Value value, index;
+};
+
+/// Whether top_k puts `a` before `b`.
+Value comesFirst(CodeBuilder &builder, Entry a, Entry b, bool smallest);
+
+/// How a scan combines values of the register type `type`.
+arith::AtomicRMWKind getArithKind(Reduction reduction, Type type);
+
+/// The sum as a scatter accumulates it.
+Value addElements(CodeBuilder &builder, Type element, Value a, Value b);
+
+/// Whether `target` lies in `output`. If not, that is reported.
+Value checkTarget(CodeBuilder &builder, KernelContext &context,
+                  Operation *scatter, Value target, const Row &output);
 
 /// Emits the code for the row at `position`.
 void emitRow(CodeBuilder &builder, KernelContext &context, Operation *op,

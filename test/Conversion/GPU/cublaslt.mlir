@@ -8,10 +8,10 @@
 // CHECK-LABEL: llvm.func @dtensor_main
 // CHECK-NOT:   cudaLaunchKernel
 // CHECK:       llvm.call @cublasLtMatmulDescInit_internal(%[[DESC:[0-9]+]],
-// CHECK:       llvm.call @cublasLtMatrixLayoutInit_internal(%[[W:[0-9]+]], %{{.*}}, %c14_i32{{.*}}, %c32_i64{{.*}}, %c48_i64{{.*}}, %c32_i64
 // CHECK:       llvm.call @cublasLtMatmulDescSetAttribute(%[[DESC]], %c3_i32
-// CHECK:       llvm.call @cublasLtMatrixLayoutInit_internal(%[[X:[0-9]+]], %{{.*}}, %c14_i32{{.*}}, %c32_i64{{.*}}, %c16_i64{{.*}}, %c32_i64
 // CHECK-NOT:   cublasLtMatmulDescSetAttribute
+// CHECK:       llvm.call @cublasLtMatrixLayoutInit_internal(%[[W:[0-9]+]], %{{.*}}, %c14_i32{{.*}}, %c32_i64{{.*}}, %c48_i64{{.*}}, %c32_i64
+// CHECK:       llvm.call @cublasLtMatrixLayoutInit_internal(%[[X:[0-9]+]], %{{.*}}, %c14_i32{{.*}}, %c32_i64{{.*}}, %c16_i64{{.*}}, %c32_i64
 // CHECK:       llvm.call @cublasLtMatrixLayoutInit_internal(%[[Y:[0-9]+]], %{{.*}}, %c0_i32{{.*}}, %c48_i64{{.*}}, %c16_i64{{.*}}, %c48_i64
 // CHECK:       llvm.call @cublasLtMatmul(%{{[0-9]+}}, %[[DESC]], %{{.*}}, %[[W]], %{{.*}}, %[[X]], %{{.*}}, %[[Y]], %{{.*}}, %[[Y]],
 func.func @main(%x: tensor<16x32xbf16> {dtensor.global = tensor<16x32xbf16, #whole>},

@@ -1,30 +1,65 @@
-// RUN: dtensor-opt %s --dtensor-to-buffers --dtensor-emit-gpu=chip=sm_80 --dtensor-lower-to-llvm \
-// RUN:   | FileCheck %s
+// RUN: dtensor-opt %s --split-input-file --dtensor-to-buffers=gpu --dtensor-emit-gpu=chip=sm_80 | FileCheck %s
 
 #mesh = #dtensor.mesh<tp = 1>
 #whole = #dtensor.layout<#mesh, [replicate]>
-!matrix = tensor<512x512xf32>
-!row = tensor<512xf32>
+!halves = tensor<4096xbf16>
 
-// CHECK-LABEL: gpu.module @dtensor_device_code [#nvvm.target<{{.*}}chip = "sm_80"
-func.func @main(%x: !matrix {dtensor.global = tensor<512x512xf32, #whole>},
-                %i: tensor<512xi64> {dtensor.global = tensor<512xi64, #whole>})
-    -> (!row {dtensor.global = tensor<512xf32, #whole>})
+// The host picks the vector kernel if both addresses are multiples of 16.
+// CHECK-LABEL: llvm.func @dtensor_main
+// CHECK-COUNT-2: arith.andi %{{.*}}, %c15_i64
+// CHECK:       %[[FAST:.*]] = arith.cmpi eq
+// CHECK:       %[[KERNEL:.*]] = llvm.select %[[FAST]]
+// CHECK:       llvm.call @cudaLaunchKernel(%[[KERNEL]],
+// CHECK:       llvm.func @kernel_0
+// CHECK:       llvm.load %{{.*}} {alignment = 2 : i64} : !llvm.ptr -> i16
+// CHECK:       llvm.func @kernel_1
+// CHECK:       llvm.load %{{.*}} {alignment = 16 : i64} : !llvm.ptr -> vector<8xi16>
+// CHECK:       llvm.store %{{.*}} {alignment = 16 : i64} : vector<8xi16>
+func.func @main(%x: !halves {dtensor.global = tensor<4096xbf16, #whole>})
+    -> (!halves {dtensor.global = tensor<4096xbf16, #whole>})
     attributes {dtensor.per_rank, dtensor.mesh = #mesh} {
-  %zero = arith.constant dense<0.0> : !row
-  // Along rows, neighbouring elements belong to one sum, so a block shares it.
-  // CHECK-LABEL: llvm.func @kernel_0({{.*}}nvvm.kernel
-  // CHECK:       llvm.mlir.addressof @shared_
-  // CHECK:       llvm.call @__nv_expf
-  // CHECK:       nvvm.barrier0
-  %e = math.exp %x : !matrix
-  %rows = linalg.reduce { arith.addf } ins(%e : !matrix) outs(%zero : !row) dimensions = [1]
-  // Along columns each thread has a sum of its own.
-  // CHECK-LABEL: llvm.func @kernel_1({{.*}}nvvm.kernel
-  // CHECK-NOT:   nvvm.barrier0
-  %columns = linalg.reduce { arith.addf } ins(%x : !matrix) outs(%zero : !row) dimensions = [0]
-  // CHECK-LABEL: llvm.func @kernel_2({{.*}}nvvm.kernel
-  // CHECK:       llvm.call @__assertfail
-  %y = compute.scatter dim 0 ins(%i, %rows : tensor<512xi64>, !row) outs(%columns : !row) -> !row
-  return %y : !row
+  %y = math.exp %x : !halves
+  return %y : !halves
+}
+
+// -----
+
+#mesh = #dtensor.mesh<tp = 1>
+#whole = #dtensor.layout<#mesh, [replicate]>
+
+// Only a count that is known to fit is divided in 32 bits. The large kernel has
+// more work than a grid of 65536 blocks takes at once, so it loops.
+// CHECK-LABEL: llvm.func @dtensor_main
+// CHECK:       llvm.func @kernel_0
+// CHECK-NOT:   scf.for
+// CHECK:       arith.remui %{{.*}} : i32
+// CHECK:       llvm.func @kernel_1
+// CHECK-NOT:   arith.trunci
+// CHECK:       scf.for {{.*}} : i64
+// CHECK:       arith.remui %{{.*}} : i64
+func.func @main(%x: tensor<3xi8> {dtensor.global = tensor<3xi8, #whole>})
+    -> (tensor<99x3xi8> {dtensor.global = tensor<99x3xi8, #whole>},
+        tensor<4294967296x3xi8> {dtensor.global = tensor<4294967296x3xi8, #whole>})
+    attributes {dtensor.per_rank, dtensor.mesh = #mesh} {
+  %few = tensor.empty() : tensor<99x3xi8>
+  %small = linalg.broadcast ins(%x : tensor<3xi8>) outs(%few : tensor<99x3xi8>) dimensions = [0]
+  %many = tensor.empty() : tensor<4294967296x3xi8>
+  %large = linalg.broadcast ins(%x : tensor<3xi8>) outs(%many : tensor<4294967296x3xi8>) dimensions = [0]
+  return %small, %large : tensor<99x3xi8>, tensor<4294967296x3xi8>
+}
+
+// -----
+
+#mesh = #dtensor.mesh<tp = 1>
+#whole = #dtensor.layout<#mesh, [replicate]>
+
+// CHECK-LABEL: llvm.func @dtensor_main
+// CHECK-NOT:   cudaLaunchKernel
+// CHECK:       llvm.return
+func.func @main(%x: tensor<0x99xf32> {dtensor.global = tensor<0x99xf32, #whole>})
+    -> (tensor<0x99xf32> {dtensor.global = tensor<0x99xf32, #whole>})
+    attributes {dtensor.per_rank, dtensor.mesh = #mesh} {
+  %e = math.exp %x : tensor<0x99xf32>
+  %y = compute.scan <sum> dim 1 ins(%e : tensor<0x99xf32>) outs(%x : tensor<0x99xf32>) -> tensor<0x99xf32>
+  return %y : tensor<0x99xf32>
 }

@@ -1,0 +1,346 @@
+//===- DeviceBuilder.cpp - The code of one GPU thread ---------------------===//
+
+#include "GPU/DeviceBuilder.h"
+
+#include "dtensor/Dialect/Compute/Transforms/Buffers.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+/// Values cross warps through slots of this size, in rounds of at most so many
+/// bytes. A block may declare 48 KiB in all.
+static constexpr int64_t slotBytes = 8, maxExchangeBytes = 16384;
+
+int64_t dtensor::guess(const Size &size) {
+  return size.getConstant().value_or(
+      static_cast<int64_t>(std::clamp(size.estimate(), 0x1p10, 0x1p40)));
+}
+
+int64_t dtensor::fitPowerOfTwo(int64_t count, int64_t low, int64_t high) {
+  return static_cast<int64_t>(llvm::PowerOf2Ceil(std::clamp(count, low, high)));
+}
+
+Teams Teams::forRows(int64_t rows, int64_t steps) {
+  int64_t members = fitPowerOfTwo(steps, 1, usualThreads);
+  if (members > warpSize)
+    return {members, 1};
+  return {members,
+          fitPowerOfTwo(rows, warpSize / members, usualThreads / members)};
+}
+
+//===----------------------------------------------------------------------===//
+// Elements
+//===----------------------------------------------------------------------===//
+
+Value DeviceBuilder::roundTo(Value value, Type element) {
+  if (!element.isBF16())
+    return CodeBuilder::roundTo(value, element);
+  // Here that is one instruction.
+  Value half =
+      arith::TruncFOp::create(*this, withLanesOf(value, element), value);
+  return fromStorage(
+      arith::BitcastOp::create(*this, withLanesOf(value, getI16Type()), half),
+      element);
+}
+
+Value DeviceBuilder::extract(Value value, int64_t lane) {
+  if (!isa<VectorType>(value.getType()))
+    return value;
+  return createOrFold<vector::ExtractOp>(value, lane);
+}
+
+static uint32_t getAlignment(Type element, int64_t lanes) {
+  return static_cast<uint32_t>(
+      std::min(lanes * getElementBytes(element), vectorBytes));
+}
+
+/// One lane of a vector of addresses, or the `lane`th from a single one.
+static Value getLaneAddress(DeviceBuilder &builder, Value address, Type element,
+                            int64_t lane) {
+  if (!isa<VectorType>(address.getType()))
+    return builder.address(address, element, builder.i64(lane));
+  // LLVM would lose track of the address space in a vector of pointers.
+  auto vector = address.getDefiningOp<LLVM::GEPOp>();
+  return builder.address(vector.getBase(), element,
+                         builder.extract(vector.getDynamicIndices()[0], lane));
+}
+
+Value DeviceBuilder::loadLanes(Value address, Type element, int64_t lanes,
+                               Value mask) {
+  Values elements;
+  for (int64_t lane : llvm::seq(lanes))
+    elements.push_back(load(getLaneAddress(*this, address, element, lane),
+                            element, 1, mask ? extract(mask, lane) : nullptr));
+  return vector::FromElementsOp::create(
+      *this, VectorType::get(lanes, getRegisterType(element)), elements);
+}
+
+Value DeviceBuilder::load(Value address, Type element, int64_t lanes,
+                          Value mask) {
+  if (lanes == 1)
+    return CodeBuilder::load(address, element, 1, mask);
+  if (isa<VectorType>(address.getType()))
+    return loadLanes(address, element, lanes, mask);
+  uint32_t alignment = getAlignment(element, lanes);
+  if (!mask)
+    return fromStorage(
+        LLVM::LoadOp::create(*this,
+                             VectorType::get(lanes, getStorageType(element)),
+                             address, alignment),
+        element);
+
+  // The data chose this address, so the host has not checked it.
+  Value bits = LLVM::PtrToIntOp::create(*this, getI64Type(), address);
+  Value isWhole =
+      both(equal(both(bits, i64(alignment - 1)), i64(0)),
+           vector::ReductionOp::create(*this, vector::CombiningKind::AND,
+                                       broadcast(mask, lanes)));
+  Values whole =
+      when(isWhole, zero(VectorType::get(lanes, getRegisterType(element))),
+           [&] { return Values{load(address, element, lanes)}; });
+  return when(negate(isWhole), whole, [&] {
+    return Values{loadLanes(address, element, lanes, mask)};
+  })[0];
+}
+
+void DeviceBuilder::store(Value value, Value address, Type element,
+                          Value mask) {
+  auto vector = dyn_cast<VectorType>(value.getType());
+  int64_t lanes = vector ? vector.getNumElements() : 1;
+  if (!mask && !isa<VectorType>(address.getType())) {
+    LLVM::StoreOp::create(*this, toStorage(value, element), address,
+                          getAlignment(element, lanes));
+    return;
+  }
+  for (int64_t lane : llvm::seq(lanes))
+    when(mask ? extract(mask, lane) : integer(getI1Type(), 1), [&] {
+      store(extract(value, lane), getLaneAddress(*this, address, element, lane),
+            element);
+    });
+}
+
+//===----------------------------------------------------------------------===//
+// Dealing out work
+//===----------------------------------------------------------------------===//
+
+Value DeviceBuilder::narrow(Value index) {
+  return form.isNarrow ? createOrFold<arith::TruncIOp>(getI32Type(), index)
+                       : index;
+}
+
+Value DeviceBuilder::widen(Value index) {
+  return index.getType().isInteger(64)
+             ? index
+             : createOrFold<arith::ExtUIOp>(getI64Type(), index);
+}
+
+std::pair<Value, Value> DeviceBuilder::divide(Value a, Value b) {
+  a = narrow(a);
+  b = narrow(b);
+  return {widen(div(a, b)), widen(rem(a, b))};
+}
+
+Values DeviceBuilder::stride(Value first, Value end, Value step,
+                             ValueRange state,
+                             function_ref<Values(Value, ValueRange)> body) {
+  first = narrow(first);
+  end = narrow(end);
+  return loop(first, end, narrow(step), state,
+              [&](Value index, ValueRange current) {
+                return body(widen(index), current);
+              });
+}
+
+Value DeviceBuilder::getThread() {
+  return widen(NVVM::ThreadIdXOp::create(*this, getI32Type()));
+}
+
+void DeviceBuilder::forEachThread(const Size &count,
+                                  function_ref<void(Value)> body) {
+  forEachTeam({1, fitPowerOfTwo(guess(count), warpSize, usualThreads)}, count,
+              1, [&](const Member &member) {
+                when(member.isActive, [&] { body(member.item); });
+              });
+}
+
+void DeviceBuilder::forEachTeam(const Teams &division, const Size &items,
+                                const Size &parts,
+                                function_ref<void(const Member &)> body) {
+  teams = division;
+  Value count = host.i64(items), perBlock = host.i64(teams.perBlock);
+  Value tiles = host.ceilDiv(count, perBlock);
+  blocks = host.mul(tiles, host.i64(parts));
+  bool isEven = isZeroInteger(host.rem(count, perBlock));
+
+  Value team = i64(0), rank = getThread();
+  if (teams.areInterleaved)
+    std::tie(rank, team) = divide(rank, perBlock);
+  else if (teams.perBlock > 1)
+    std::tie(team, rank) = divide(rank, i64(teams.members));
+  auto runBlock = [&](Value block, ValueRange) {
+    auto [part, tile] =
+        parts == 1 ? std::pair(i64(0), block) : divide(block, tiles);
+    Value item = add(mul(tile, perBlock), team);
+    body(
+        {item, part, rank,
+         isEven ? integer(getI1Type(), 1) : less(narrow(item), narrow(count))});
+    return Values();
+  };
+  Value block = widen(NVVM::BlockIdXOp::create(*this, getI32Type()));
+  if (getConstantIntValue(blocks).value_or(maxBlocks + 1) <= maxBlocks)
+    runBlock(block, {});
+  else
+    stride(block, blocks, widen(NVVM::GridDimXOp::create(*this, getI32Type())),
+           {}, runBlock);
+}
+
+Position DeviceBuilder::locate(ArrayRef<Loop> loops, Position position,
+                               Value flat) {
+  for (const Loop &loop : llvm::reverse(loops)) {
+    Value index = flat;
+    if (&loop != loops.begin())
+      std::tie(flat, index) = divide(flat, i64(loop.extent));
+    position = advance(*this, position, loop, index);
+  }
+  return position;
+}
+
+SmallVector<Loop> DeviceBuilder::makeChunks(ArrayRef<Loop> loops,
+                                            int64_t width) {
+  SmallVector<Loop> chunks(loops);
+  if (width == 1)
+    return chunks;
+  Loop &last = chunks.back();
+  last.extent = Size(host.ceilDiv(host.i64(last.extent), host.i64(width)));
+  for (Size &stride : last.strides)
+    stride = stride * width;
+  return chunks;
+}
+
+Values DeviceBuilder::sweepChunks(ArrayRef<Loop> loops, int64_t width,
+                                  const Position &start, Value first,
+                                  Value step, ValueRange state, Step body) {
+  SmallVector<Loop> chunks = makeChunks(loops, width);
+  const Loop &last = loops.back();
+  auto runChunk = [&](Value flat, ValueRange current) {
+    Position position = locate(chunks, start, flat);
+    if (width == 1)
+      return body(position, {}, current);
+    if (width == form.lanes)
+      return body(position, {&last, width, nullptr}, current);
+    if (chunks.size() > 1)
+      flat = divide(flat, i64(chunks.back().extent)).second;
+    Value left = sub(i64(last.extent), mul(flat, i64(width)));
+    return loop(i64(0), min(left, i64(width)), i64(1), current,
+                [&](Value lane, ValueRange inner) {
+                  return body(advance(*this, position, last, lane), {}, inner);
+                });
+  };
+  return stride(first, i64(countIterations(chunks)), step, state, runChunk);
+}
+
+//===----------------------------------------------------------------------===//
+// Working together
+//===----------------------------------------------------------------------===//
+
+Value DeviceBuilder::getShared(int64_t bytes) {
+  return LLVM::AddressOfOp::create(*this, getSharedMemory(bytes));
+}
+
+void DeviceBuilder::barrier() { NVVM::Barrier0Op::create(*this); }
+
+Value DeviceBuilder::shuffle(Value value, int64_t distance) {
+  using namespace arith;
+  Type type = value.getType();
+  unsigned width = type.getIntOrFloatBitWidth();
+  if (!type.isInteger())
+    return BitcastOp::create(
+        *this, type,
+        shuffle(BitcastOp::create(*this, getIntegerType(width), value),
+                distance));
+  if (width < 32)
+    return TruncIOp::create(
+        *this, type,
+        shuffle(ExtUIOp::create(*this, getI32Type(), value), distance));
+  if (width == 32)
+    return NVVM::ShflOp::create(*this, type, /*thread_mask=*/i32(-1), value,
+                                i32(distance), i32(warpSize - 1),
+                                NVVM::ShflKind::bfly, UnitAttr());
+  auto shuffleHalf = [&](int64_t shift) {
+    Value half = TruncIOp::create(*this, getI32Type(),
+                                  createOrFold<ShRUIOp>(value, i64(shift)));
+    return shiftLeft(widen(shuffle(half, distance)), i64(shift));
+  };
+  Value low = shuffleHalf(0);
+  return either(low, shuffleHalf(32));
+}
+
+SmallVector<Values> DeviceBuilder::exchangeWarps(ValueRange values) {
+  int64_t threads = getThreads();
+  int64_t perRound =
+      std::min(std::ssize(values), maxExchangeBytes / (threads * slotBytes));
+  Value shared = getShared(perRound * threads * slotBytes);
+  Value thread = getThread(), lane = both(thread, i64(warpSize - 1));
+  SmallVector<Values> received;
+  for (; !values.empty();
+       values = values.drop_front(std::min(perRound, std::ssize(values)))) {
+    ValueRange round = values.take_front(perRound);
+    auto slot = [&](size_t index, Value owner) {
+      Value row = address(shared, getI64Type(), i64(index * threads));
+      return address(row, round[index].getType(), owner);
+    };
+    for (auto [index, value] : llvm::enumerate(round))
+      store(value, slot(index, thread), value.getType());
+    barrier();
+    for (auto [index, type] : llvm::enumerate(round.getTypes())) {
+      Values &fromWarps = received.emplace_back();
+      for (int64_t first = 0; first < threads; first += warpSize)
+        fromWarps.push_back(load(slot(index, add(lane, i64(first))), type));
+    }
+    // The slots will be written again.
+    barrier();
+  }
+  return received;
+}
+
+Values DeviceBuilder::combineTeam(Values values, Combiner combine) {
+  int64_t spacing = teams.areInterleaved ? teams.perBlock : 1;
+  int64_t span = spacing * teams.members;
+  for (int64_t distance = std::min(span, warpSize) / 2; distance >= spacing;
+       distance /= 2)
+    for (auto [index, value] : llvm::enumerate(values))
+      value = combine(index, value, shuffle(value, distance));
+  if (span <= warpSize || values.empty())
+    return values;
+  for (auto [index, fromWarps] : llvm::enumerate(exchangeWarps(values))) {
+    values[index] = fromWarps.front();
+    for (Value next : llvm::drop_begin(fromWarps))
+      values[index] = combine(index, values[index], next);
+  }
+  return values;
+}
+
+std::pair<Value, Value>
+DeviceBuilder::scanTeam(Value value, Value identity,
+                        function_ref<Value(Value, Value)> combine) {
+  Value thread = getThread(), inWarp = identity;
+  for (int64_t distance = 1; distance < warpSize; distance *= 2) {
+    Value other = shuffle(value, distance);
+    Value isLower = equal(both(thread, i64(distance)), i64(0));
+    inWarp = select(isLower, inWarp, combine(other, inWarp));
+    value = combine(value, other);
+  }
+  if (getThreads() == warpSize)
+    return {inWarp, value};
+
+  Values totals = exchangeWarps(value).front();
+  Value before = identity, total = identity;
+  for (auto [warp, next] : llvm::enumerate(totals)) {
+    before = select(less(thread, i64(warp * warpSize)), before, total);
+    total = combine(total, next);
+  }
+  return {combine(before, inWarp), total};
+}

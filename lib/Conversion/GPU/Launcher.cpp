@@ -1,0 +1,96 @@
+//===- Launcher.cpp - Kernels, and the calls that launch them -------------===//
+
+#include "GPU/Launcher.h"
+
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+using NVVM::NVVMDialect;
+
+Block *Launcher::getDeviceCode() {
+  if (!deviceCode) {
+    OpBuilder builder = OpBuilder::atBlockEnd(module.getBody());
+    deviceCode = gpu::GPUModuleOp::create(builder, module.getLoc(),
+                                          "dtensor_device_code",
+                                          builder.getArrayAttr(targets))
+                     .getBody();
+  }
+  return deviceCode;
+}
+
+LLVM::GlobalOp Launcher::getSharedMemory(int64_t bytes) {
+  LLVM::GlobalOp &memory = sharedMemories[bytes];
+  if (!memory) {
+    OpBuilder front = OpBuilder::atBlockBegin(getDeviceCode());
+    memory = LLVM::GlobalOp::create(
+        front, module.getLoc(),
+        LLVM::LLVMArrayType::get(front.getI8Type(), bytes),
+        /*isConstant=*/false, LLVM::Linkage::Internal,
+        "shared_" + std::to_string(bytes), Attribute(), alignof(int64_t),
+        static_cast<unsigned>(NVVM::NVVMMemorySpace::Shared));
+  }
+  return memory;
+}
+
+Launcher::Call Launcher::prepare(Form form, Body body, ArgumentArea &area) {
+  Value blocks;
+  int32_t threads = 0;
+  auto getShared = [&](int64_t bytes) { return getSharedMemory(bytes); };
+  KernelCall kernel =
+      kernels.getOrCreate(getDeviceCode(), host.getLoc(), [&](CodeBuilder &at) {
+        DeviceBuilder builder(at, host, form, getShared);
+        body(builder);
+        blocks = builder.getBlocks();
+        threads = static_cast<int32_t>(builder.getThreads());
+      });
+
+  LLVM::LLVMFuncOp function = kernel.function;
+  auto bound = function->getAttrOfType<DenseI32ArrayAttr>(
+      NVVMDialect::getMaxntidAttrName());
+  if (!bound)
+    manifest.append("kernels", function.getName().str());
+  function->setAttr(NVVMDialect::getKernelFuncAttrName(), host.getUnitAttr());
+  function->setAttr(
+      NVVMDialect::getMaxntidAttrName(),
+      host.getDenseI32ArrayAttr(std::max(threads, bound ? bound[0] : 0)));
+  // Or else ptxas would spill registers to fit more blocks on a multiprocessor.
+  function->setAttr(NVVMDialect::getMinctasmAttrName(),
+                    host.getI32IntegerAttr(1));
+
+  // The launch copies each argument from where its list points.
+  while (area.slots.size() < kernel.arguments.size())
+    area.slots.push_back(host.allocate(sizeof(int64_t)));
+  Value &list = area.lists[kernel.arguments.size()];
+  if (!list)
+    list = host.allocate(kernel.arguments.size() * sizeof(void *));
+  for (auto [index, argument] : llvm::enumerate(kernel.arguments)) {
+    Type type = argument.getType();
+    host.storeAt(area.slots[index], 0,
+                 type.isInteger(1) ? host.toStorage(argument, type) : argument);
+    host.storeAt(list, index * sizeof(void *), area.slots[index]);
+  }
+  return {host.loadPointer(offsetof(DTensorFrame, kernels), kernel.number),
+          host.min(blocks, host.i64(maxBlocks)), host.i64(threads), list};
+}
+
+void Launcher::launch(const Forms &forms, Body body) {
+  Call call = prepare(forms.general, body, generalArea);
+  if (forms.isFast) {
+    Call fast = prepare(forms.fast, body, fastArea);
+    for (Value Call::*field :
+         {&Call::kernel, &Call::blocks, &Call::threads, &Call::arguments})
+      call.*field = host.createOrFold<LLVM::SelectOp>(forms.isFast, fast.*field,
+                                                      call.*field);
+  }
+  // A dim3 is passed in two registers: x and y in one, and z in the other.
+  Value yIsOne = host.i64(int64_t{1} << 32), z = host.i32(1);
+  host.onlyIf(host.less(host.i64(0), call.blocks), [&] {
+    host.call("cudaLaunchKernel",
+              {call.kernel, host.add(call.blocks, yIsOne), z,
+               host.add(call.threads, yIsOne), z, call.arguments,
+               /*sharedMem=*/host.i64(0),
+               host.loadPointer(offsetof(DTensorFrame, computeStream))});
+  });
+}

@@ -1,0 +1,136 @@
+//===- NestKernel.cpp - A thread for each position of a nest --------------===//
+//
+// Neighbouring threads take neighbouring vectors, so their accesses coalesce.
+//
+//===----------------------------------------------------------------------===//
+
+#include "GPU/Kernels.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+/// A team pays for sharing a reduction of this many terms: adjacent ones, whose
+/// loads it coalesces, or ones that lie apart.
+static constexpr int64_t minAdjacentTerms = 8, minDistantTerms = 32;
+/// This many positions keep any device busy with a thread each.
+static constexpr int64_t manyPositions = 1 << 19;
+
+void dtensor::launchPoints(
+    Launcher &launcher, ArrayRef<Loop> loops, size_t numAccesses,
+    function_ref<void(CodeBuilder &, const Position &)> body) {
+  Size count = countIterations(loops);
+  if (count == 0)
+    return;
+  launcher.launch(Forms::withoutVectors(count), [&](DeviceBuilder &builder) {
+    builder.forEachThread(count, [&](Value flat) {
+      body(builder,
+           builder.locate(loops, Position(numAccesses, builder.i64(0)), flat));
+    });
+  });
+}
+
+/// How many of the elements that `nest` touches have a neighbour along `loop`.
+static double countAdjacent(const LoopNest &nest, const Loop &loop) {
+  double total = 0;
+  for (auto [index, access] : llvm::enumerate(nest.accesses)) {
+    if (!access.pointer || loop.strides[index] != 1)
+      continue;
+    double elements = 1;
+    for (const Loop &other :
+         llvm::concat<const Loop>(nest.parallel, nest.carried))
+      if (other.strides[index] != 0)
+        elements *= static_cast<double>(guess(other.extent));
+    total += elements;
+  }
+  return total;
+}
+
+/// Makes the one of `loops` with the most adjacent elements the innermost, and
+/// returns how many it has.
+static double moveAdjacentInward(const LoopNest &nest,
+                                 MutableArrayRef<Loop> loops) {
+  if (loops.empty())
+    return 0;
+  Loop *best = &loops.back();
+  for (Loop &loop : loops)
+    if (countAdjacent(nest, loop) > countAdjacent(nest, *best))
+      best = &loop;
+  std::rotate(best, best + 1, loops.end());
+  return countAdjacent(nest, loops.back());
+}
+
+/// In a transposition, the position among the parallel loops of the one along
+/// which an input is contiguous.
+static std::optional<size_t> findTransposedLoop(const LoopNest &nest) {
+  for (auto [index, stride] : llvm::enumerate(nest.parallel.back().strides)) {
+    if (!nest.accesses[index].pointer || stride == 0 || stride == 1)
+      continue;
+    for (auto [position, loop] : llvm::enumerate(nest.parallel))
+      if (loop.strides[index] == 1 && guess(loop.extent) >= warpSize / 4)
+        return position;
+  }
+  return std::nullopt;
+}
+
+/// The only parallel loop ends in elements that fill no vector. The threads
+/// after those of the vectors take one each.
+static void emitWithTail(DeviceBuilder &builder, CodeBuilder &host,
+                         NestBuilder &steps, const Lanes &lanes) {
+  Value extent = host.i64(lanes.loop->extent), width = host.i64(lanes.count);
+  Value vectors = host.div(extent, width), rest = host.rem(extent, width);
+  builder.forEachThread(Size(host.add(vectors, rest)), [&](Value flat) {
+    auto runAt = [&](Value index, const Lanes &active) {
+      steps.runInOrder(advance(builder, steps.getOrigin(), *lanes.loop, index),
+                       active);
+    };
+    Value isVector = builder.less(flat, vectors);
+    builder.when(isVector, [&] { runAt(builder.mul(flat, width), lanes); });
+    builder.when(builder.negate(isVector), [&] {
+      Value tail = builder.mul(vectors, width);
+      runAt(builder.add(tail, builder.sub(flat, vectors)), {});
+    });
+  });
+}
+
+static void launchInOrder(Launcher &launcher, const LoopNest &nest) {
+  bool allowsTail = nest.parallel.size() == 1;
+  Forms forms =
+      nest.parallel.empty()
+          ? Forms::withoutVectors({})
+          : Forms::choose(launcher.host, nest, nest.parallel.back(),
+                          nest.body->getOperations().size(), allowsTail);
+  launcher.launch(forms, [&](DeviceBuilder &builder) {
+    NestBuilder steps(builder, launcher.context, nest);
+    Lanes lanes{nullptr, builder.getLanes(), nullptr};
+    SmallVector<Loop> loops = builder.makeChunks(nest.parallel, lanes.count);
+    if (lanes.count > 1) {
+      lanes.loop = &nest.parallel.back();
+      if (allowsTail &&
+          lanes.loop->extent.getConstant().value_or(1) % lanes.count != 0)
+        return emitWithTail(builder, launcher.host, steps, lanes);
+      // Each thread writes a whole vector, and a warp reads neighbours.
+      if (std::optional<size_t> across = findTransposedLoop(nest))
+        std::rotate(&loops[*across], &loops[*across] + 1, loops.end());
+    }
+    builder.forEachThread(countIterations(loops), [&](Value flat) {
+      steps.runInOrder(builder.locate(loops, steps.getOrigin(), flat), lanes);
+    });
+  });
+}
+
+void dtensor::launchNest(Launcher &launcher, LoopNest nest) {
+  if (nest.carried.empty())
+    return launchInOrder(launcher, nest);
+  double adjacentResults = moveAdjacentInward(nest, nest.parallel);
+  if (!nest.isReassociable)
+    return launchInOrder(launcher, nest);
+
+  bool isAlongRows = moveAdjacentInward(nest, nest.carried) > adjacentResults ||
+                     nest.parallel.empty();
+  int64_t terms = guess(countIterations(nest.carried));
+  if (isAlongRows ? terms >= minAdjacentTerms
+                  : terms >= minDistantTerms &&
+                        guess(countIterations(nest.parallel)) < manyPositions)
+    return launchReduction(launcher, nest, isAlongRows);
+  launchInOrder(launcher, nest);
+}

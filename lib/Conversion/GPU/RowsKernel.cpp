@@ -1,0 +1,278 @@
+//===- RowsKernel.cpp - A team of threads takes a row through all stages --===//
+//
+// Every member holds all of the row's scalars, such as its maximum, and has the
+// same columns in each stage. So members meet only to finish a reduction.
+//
+// A row that fits is resident: it is read once, and stays in registers. Any
+// other streams through each stage, and what stages pass on goes through
+// memory.
+//
+//===----------------------------------------------------------------------===//
+
+#include "GPU/Kernels.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+using Stage = RowNest::Stage;
+using Use = RowNest::Use;
+
+/// For one thread of a resident row: its columns, the values that it holds
+/// between stages, and the ops of all its copies of the bodies.
+static constexpr int64_t maxColumns = 32, maxHeldValues = 96, maxOps = 2048;
+
+static size_t countOps(const RowNest &rows) {
+  size_t total = 0;
+  for (const Stage &stage : rows.stages)
+    if (stage.hasColumns)
+      total += stage.body->getOperations().size();
+  return total;
+}
+
+/// The accesses with columns that more than one stage uses.
+static int64_t countHeld(const RowNest &rows) {
+  SmallVector<const Stage *> first(rows.roles.size());
+  llvm::SmallBitVector isHeld(rows.roles.size());
+  for (const Stage &stage : rows.stages) {
+    for (const Use &use :
+         llvm::concat<const Use>(stage.inputs, stage.outputs)) {
+      if (!first[use.access])
+        first[use.access] = &stage;
+      if (first[use.access] != &stage && rows.roles[use.access].hasColumns)
+        isHeld.set(use.access);
+    }
+  }
+  return static_cast<int64_t>(isHeld.count());
+}
+
+namespace {
+
+/// For each access, the value that a thread has for it, or null.
+using Registers = SmallVector<Value>;
+
+/// Consecutive columns of a resident row.
+struct Chunk {
+  Position position;
+  Value isValid;
+  Registers registers;
+};
+
+class RowsKernel {
+public:
+  RowsKernel(DeviceBuilder &builder, KernelContext &context,
+             const RowNest &rows, int64_t width)
+      : builder(builder), context(context), rows(rows), nest(rows.nest),
+        accesses(builder, context, nest), width(width) {}
+
+  void emit();
+
+private:
+  /// How many chunks a member holds, or 0 if the rows stream.
+  int64_t countResidentChunks() const;
+  void emitRow(const Member &member);
+  void runOnRow(const Stage &stage, Value isActive);
+  void runOnColumns(const Stage &stage, const Member &member);
+  Values runOnChunks(const Stage &stage, Values state);
+  /// Runs a body with columns once, and returns its next reduced values.
+  Values step(const Stage &stage, const Position &position, const Lanes &lanes,
+              ValueRange state, Registers &registers);
+  Value zero(const Use &use) {
+    return builder.broadcast(
+        builder.zero(CodeBuilder::getRegisterType(use.value.getType())), width);
+  }
+
+  DeviceBuilder &builder;
+  KernelContext &context;
+  const RowNest &rows;
+  const LoopNest &nest;
+  NestBuilder accesses;
+  /// The columns in a chunk.
+  int64_t width;
+  Teams teams;
+
+  Position row;
+  Registers scalars;
+  SmallVector<Chunk, 0> chunks;
+};
+
+} // namespace
+
+int64_t RowsKernel::countResidentChunks() const {
+  std::optional<int64_t> columns = countIterations(nest.carried).getConstant();
+  if (!columns || builder.getLanes() != width)
+    return 0;
+  int64_t count = llvm::divideCeilSigned(*columns / width, teams.members);
+  int64_t own = count * width;
+  bool fits = own <= maxColumns && own * countHeld(rows) <= maxHeldValues &&
+              own * static_cast<int64_t>(countOps(rows)) <= maxOps;
+  return fits ? count : 0;
+}
+
+void RowsKernel::runOnRow(const Stage &stage, Value isActive) {
+  BodyTranslator body(builder, context, /*lanes=*/1, isActive);
+  for (const Use &input : stage.inputs)
+    body.bind(input.value, scalars[input.access]);
+  for (auto [output, value] :
+       llvm::zip_equal(stage.outputs, body.translate(*stage.body)))
+    scalars[output.access] = value;
+}
+
+Values RowsKernel::step(const Stage &stage, const Position &position,
+                        const Lanes &lanes, ValueRange state,
+                        Registers &registers) {
+  BodyTranslator body(builder, context, lanes.count);
+  for (auto [value, access, combiner] : stage.inputs) {
+    if (!rows.roles[access].hasColumns)
+      body.bind(value, scalars[access]);
+    else if (!nest.accesses[access].pointer)
+      body.bindIndex(value, position[access],
+                     nest.carried.back().strides[access]);
+    else
+      body.bind(value, registers[access]
+                           ? registers[access]
+                           : accesses.load(access, position, lanes));
+  }
+  Values next;
+  for (const Use &output : stage.outputs) {
+    if (!output.combiner)
+      continue;
+    next.push_back(state[next.size()]);
+    body.bind(output.value, lanes.count == 1
+                                ? next.back()
+                                : getIdentity(builder, output.combiner));
+  }
+
+  Value *total = next.begin();
+  for (auto [output, value] :
+       llvm::zip_equal(stage.outputs, body.translate(*stage.body))) {
+    if (!output.combiner) {
+      registers[output.access] = builder.broadcast(value, lanes.count);
+      if (chunks.empty() || !rows.roles[output.access].isPrivate)
+        accesses.store(output.access, position, lanes, value);
+      continue;
+    }
+    // Lane by lane, as the general form goes.
+    for (int64_t lane : llvm::seq(lanes.count))
+      *total = lanes.count == 1
+                   ? value
+                   : applyCombiner(builder, context, output.combiner, *total,
+                                   builder.extract(value, lane));
+    ++total;
+  }
+  return next;
+}
+
+Values RowsKernel::runOnChunks(const Stage &stage, Values state) {
+  Lanes lanes{&nest.carried.back(), width, nullptr};
+  // All loads come before the first store, so that they are in flight together.
+  for (Chunk &chunk : chunks) {
+    for (const Use &input : stage.inputs) {
+      Value &held = chunk.registers[input.access];
+      if (held || !rows.roles[input.access].hasColumns ||
+          !nest.accesses[input.access].pointer)
+        continue;
+      held = builder.when(chunk.isValid, zero(input), [&] {
+        return Values{builder.broadcast(
+            accesses.load(input.access, chunk.position, lanes), width)};
+      })[0];
+    }
+  }
+
+  auto written = llvm::make_filter_range(
+      stage.outputs, [](const Use &output) { return !output.combiner; });
+  for (Chunk &chunk : chunks) {
+    Values results = state;
+    for (const Use &output : written)
+      results.push_back(zero(output));
+    results = builder.when(chunk.isValid, results, [&] {
+      Values next = step(stage, chunk.position, lanes, state, chunk.registers);
+      for (const Use &output : written)
+        next.push_back(chunk.registers[output.access]);
+      return next;
+    });
+    for (auto [output, value] :
+         llvm::zip_equal(written, llvm::drop_begin(results, state.size())))
+      chunk.registers[output.access] = value;
+    state.assign(results.begin(), results.begin() + state.size());
+  }
+  return state;
+}
+
+void RowsKernel::runOnColumns(const Stage &stage, const Member &member) {
+  auto reduced = llvm::filter_to_vector(
+      stage.outputs, [](const Use &output) { return output.combiner; });
+  Values state = llvm::map_to_vector<4>(reduced, [&](const Use &output) {
+    return getIdentity(builder, output.combiner);
+  });
+  auto stream = [&](const Position &position, const Lanes &lanes,
+                    ValueRange current) {
+    Registers none(rows.roles.size());
+    return step(stage, position, lanes, current, none);
+  };
+  if (!chunks.empty())
+    state = runOnChunks(stage, state);
+  else
+    state = builder.when(member.isActive, state, [&] {
+      return builder.sweepChunks(nest.carried, width, row, member.rank,
+                                 builder.i64(teams.members), state, stream);
+    });
+
+  auto combine = [&](size_t index, Value a, Value b) {
+    return applyCombiner(builder, context, reduced[index].combiner, a, b);
+  };
+  for (auto [index, total] :
+       llvm::enumerate(builder.combineTeam(state, combine))) {
+    Value &scalar = scalars[reduced[index].access];
+    scalar = combine(index, scalar, total);
+  }
+}
+
+void RowsKernel::emitRow(const Member &member) {
+  // Spare teams read the scalars of the first row.
+  row = builder.locate(
+      nest.parallel, accesses.getOrigin(),
+      builder.select(member.isActive, member.item, builder.i64(0)));
+  scalars.resize(rows.roles.size());
+  for (auto [index, role, access] : llvm::enumerate(rows.roles, nest.accesses))
+    if (!role.hasColumns && !role.isWritten)
+      scalars[index] =
+          access.pointer ? accesses.load(index, row, {}) : row[index];
+
+  SmallVector<Loop> columns = builder.makeChunks(nest.carried, width);
+  for (int64_t index : llvm::seq(countResidentChunks())) {
+    int64_t first = index * teams.members;
+    int64_t left = guess(countIterations(columns)) - first;
+    Value isValid = member.isActive;
+    if (left < teams.members)
+      isValid =
+          builder.both(isValid, builder.less(member.rank, builder.i64(left)));
+    Value flat = builder.add(member.rank, builder.i64(first));
+    chunks.push_back({builder.locate(columns, row, flat), isValid,
+                      Registers(rows.roles.size())});
+  }
+
+  for (const Stage &stage : rows.stages)
+    stage.hasColumns ? runOnColumns(stage, member)
+                     : runOnRow(stage, member.isActive);
+  Value isFirst = builder.equal(member.rank, builder.i64(0));
+  builder.when(builder.both(member.isActive, isFirst), [&] {
+    for (auto [index, role] : llvm::enumerate(rows.roles))
+      if (!role.hasColumns && role.isWritten && !role.isPrivate)
+        accesses.store(index, row, {}, scalars[index]);
+  });
+}
+
+void RowsKernel::emit() {
+  Size count = countIterations(nest.parallel);
+  int64_t steps = guess(countIterations(nest.carried)) / width;
+  teams = Teams::forRows(guess(count), steps > warpSize ? steps / 2 : steps);
+  builder.forEachTeam(teams, count, 1,
+                      [&](const Member &member) { emitRow(member); });
+}
+
+void dtensor::launchRows(Launcher &launcher, const RowNest &rows) {
+  Forms forms = Forms::choose(launcher.host, rows.nest,
+                              rows.nest.carried.back(), countOps(rows));
+  launcher.launch(forms, [&](DeviceBuilder &builder) {
+    RowsKernel(builder, launcher.context, rows, forms.fast.lanes).emit();
+  });
+}

@@ -1,0 +1,76 @@
+//===- ScatterKernel.cpp - A thread for each update of a scatter ----------===//
+//
+// The updates of one element are a run in the sorted order. The thread of the
+// first applies them all, in their original order, which gives the CPU's bits.
+//
+//===----------------------------------------------------------------------===//
+
+#include "GPU/Kernels.h"
+#include "Program/RowKernels.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+/// Where the run of `target` that starts at `first` ends, by bisection. Knowing
+/// that lets the loads of a long run overlap.
+static Value findLast(CodeBuilder &builder, const Row &targets, Value target,
+                      Value first) {
+  Value one = builder.i64(1), bits = builder.log2Ceil(targets.length);
+  Value final = builder.sub(targets.length, one);
+  auto reach = [&](Value from, Value distance) {
+    Value probe = builder.min(builder.add(from, distance), final);
+    return builder.select(builder.equal(targets.load(probe), target), probe,
+                          from);
+  };
+  return builder.when(builder.less(first, reach(first, one)), first, [&] {
+    return builder.loop(
+        builder.i64(0), bits, one, first, [&](Value done, ValueRange last) {
+          Value bit = builder.sub(builder.sub(bits, one), done);
+          return Values{reach(last[0], builder.shiftLeft(one, bit))};
+        });
+  })[0];
+}
+
+static void scatterRun(CodeBuilder &builder, KernelContext &context,
+                       kernel::SortedScatterOp op, ArrayRef<Row> rows,
+                       Value slot) {
+  const Row &updates = rows[0], &targets = rows[1], &order = rows[2],
+            &output = rows[3];
+  Value zero = builder.i64(0), one = builder.i64(1);
+  Value target = targets.load(slot);
+  Value previous = targets.load(builder.max(builder.sub(slot, one), zero));
+  Value isFirst =
+      builder.either(builder.equal(slot, zero), builder.less(previous, target));
+  Value isValid = checkTarget(builder, context, op, target, output);
+  builder.when(builder.both(isFirst, isValid), [&] {
+    Value last = findLast(builder, targets, target, slot);
+    if (!op.getAccumulate())
+      return output.store(target, updates.load(order.load(last)));
+    Values sum = builder.loop(
+        slot, builder.add(last, one), one, output.load(target),
+        [&](Value next, ValueRange state) {
+          return Values{addElements(builder, output.element, state[0],
+                                    updates.load(order.load(next)))};
+        });
+    output.store(target, sum[0]);
+  });
+}
+
+void dtensor::launchSortedScatter(Launcher &launcher,
+                                  kernel::SortedScatterOp op) {
+  const HostValues &values = launcher.context.getHostValues();
+  // The last access counts along the rows.
+  SmallVector<Loop> loops = getRowLoops(op, values);
+  for (Loop &loop : loops)
+    loop.strides.emplace_back(0);
+  loops.insert(
+      loops.begin() + op.getDim(),
+      {values.getView(op.getUpdates()).sizes[op.getDim()], {0, 0, 0, 0, 1}});
+  launchPoints(launcher, loops, op->getNumOperands() + 1,
+               [&](CodeBuilder &builder, const Position &position) {
+                 auto rows = getRows(builder, launcher.context, op,
+                                     ArrayRef(position).drop_back());
+                 scatterRun(builder, launcher.context, op, rows,
+                            position.back());
+               });
+}

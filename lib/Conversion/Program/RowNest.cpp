@@ -1,0 +1,82 @@
+//===- RowNest.cpp - A kernel.rows as loops and strides -------------------===//
+
+#include "Program/RowNest.h"
+
+#include "Program/BodyTranslator.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+/// A view of the workspace stands for an allocation, so it has no alias.
+static bool isPrivateTo(kernel::RowsOp op, Value buffer) {
+  return buffer.getDefiningOp<memref::ViewOp>() &&
+         llvm::all_of(buffer.getUsers(),
+                      [&](Operation *user) { return op->isAncestor(user); });
+}
+
+FailureOr<RowNest> RowNest::get(kernel::RowsOp op, const HostValues &values,
+                                CodeBuilder &host) {
+  auto generics = op.getBody()->getOps<linalg::GenericOp>();
+  size_t rank = op.getRank();
+  SmallVector<Loop> loops;
+  for (linalg::GenericOp generic : generics)
+    if (generic.getNumLoops() > loops.size())
+      loops = getLoops(generic, values);
+
+  RowNest rows;
+  DenseMap<std::pair<Value, ArrayRef<AffineExpr>>, size_t> known;
+  for (linalg::GenericOp generic : generics) {
+    Stage &stage = rows.stages.emplace_back();
+    stage.body = generic.getBody();
+    stage.hasColumns = generic.getNumLoops() > rank;
+    for (Operation &nested : *stage.body)
+      if (failed(BodyTranslator::verify(&nested)))
+        return failure();
+
+    for (OpOperand &operand : generic->getOpOperands()) {
+      BlockArgument value = generic.getMatchingBlockArgument(&operand);
+      bool isOutput = generic.isDpsInit(&operand);
+      if (!isOutput && value.use_empty())
+        continue;
+      AffineMap map = generic.getMatchingIndexingMap(&operand);
+      auto [entry, isNew] = known.try_emplace({operand.get(), map.getResults()},
+                                              rows.roles.size());
+      if (isNew) {
+        FailureOr<Access> access = addAccess(loops, operand, values, host);
+        if (failed(access))
+          return failure();
+        rows.nest.accesses.push_back(*access);
+        bool hasColumns =
+            llvm::any_of(llvm::seq(rank, loops.size()), [&](size_t column) {
+              return map.isFunctionOfDim(column);
+            });
+        rows.roles.push_back(
+            {hasColumns, /*isWritten=*/false, isPrivateTo(op, operand.get())});
+      }
+      Use use{value, entry->second};
+      Role &role = rows.roles[use.access];
+      if (isOutput && stage.hasColumns && !role.hasColumns)
+        use.combiner = kernel::findCombiner(
+            value, generic.getMatchingYieldValue(&operand)->get());
+      else if (!value.use_empty())
+        stage.inputs.push_back(use);
+      if (isOutput) {
+        role.isWritten = true;
+        stage.outputs.push_back(use);
+      }
+    }
+    generic.walk([&](linalg::IndexOp index) {
+      stage.inputs.push_back({index, rows.roles.size()});
+      rows.nest.accesses.push_back(addAccess(loops, index));
+      rows.roles.push_back({/*hasColumns=*/index.getDim() >= rank});
+    });
+  }
+
+  rows.nest.parallel.assign(loops.begin(), loops.begin() + rank);
+  rows.nest.carried.assign(loops.begin() + rank, loops.end());
+  mergeNeighbours(rows.nest.parallel);
+  mergeNeighbours(rows.nest.carried);
+  return rows;
+}
