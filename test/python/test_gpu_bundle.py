@@ -85,3 +85,13 @@ def test_its_libraries_need_only_the_c_library_of_2021(name):
     needed = set(re.findall(r"Shared library: \[(.*?)[.-]", listing))
     assert needed <= {"libc", "libm", "ld", "libDTensorRuntime"}
     assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", listing))) <= 35
+
+
+def test_every_function_of_the_double_is_in_the_real_libraries(bundle):
+    """So whatever runs on the double, the runtime's own calls included, resolves there."""
+    command = ["llvm-nm-22", "-DUj", native.find("lib/libCudaDouble.so")]
+    names = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    names.remove("cudaDoubleCountCalls")
+    assert {"cudaGraphLaunch", "cublasLtMatmul", "ncclCommAbort"} <= set(names)
+    script = f"import plain_rank; list(map(plain_rank.find, {names}))"
+    subprocess.run([sys.executable, "-S", "-c", script], cwd=bundle, check=True)
