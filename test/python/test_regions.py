@@ -165,7 +165,7 @@ def test_written_inputs_buffers_and_attributes_are_written_back_each_call():
         assert_close(x, y)
         assert_close(dict(model.named_buffers()), dict(reference.named_buffers()))
         assert_close(model.loss, reference.loss)
-    assert dtm.explain(model).compilations == 2
+    assert dtm.explain(model).compilations == 1
 
 
 @on("two_ranks")
