@@ -5,7 +5,7 @@
 #include "Error.h"
 #include "Exponential.h"
 #include "Gemm.h"
-#include "Numbers.h"
+#include "WeightedSums.h"
 
 #include <array>
 #include <limits>
@@ -17,6 +17,8 @@ using namespace dtensor::runtime;
 /// skip more of a causal mask. A tile of scores stays in the second-level
 /// cache.
 static constexpr int64_t tileRows = 64, tileKeys = 512;
+/// Up to this many rows, as in generation, repay neither packing nor widening.
+static constexpr int64_t fewRows = 8;
 
 template <typename W>
 static constexpr W infinity = std::numeric_limits<W>::infinity();
@@ -31,6 +33,9 @@ struct Matrix {
   }
   Matrix sliceRows(int64_t begin, int64_t count) const {
     return {(*this)[begin], count, columns, rowStride, columnStride};
+  }
+  Rows<const W> rowsFrom(int64_t row) const {
+    return {(*this)[row], rowStride};
   }
 
   W *data = nullptr;
@@ -59,7 +64,8 @@ class Kernel {
 public:
   Kernel(const DTensorAttention &call, int64_t batch, int64_t keyHead)
       : call(call), batch(batch), keyHead(keyHead),
-        group(call.heads / call.keyHeads), scale(static_cast<W>(call.scale)) {}
+        group(call.heads / call.keyHeads), scale(static_cast<W>(call.scale)),
+        readsInPlace(!call.isBackward && call.queries * group <= fewRows) {}
 
   void run();
 
@@ -104,6 +110,8 @@ private:
   const DTensorAttention &call;
   int64_t batch, keyHead, group;
   W scale;
+  bool readsInPlace;
+  /// Unless they are read in place.
   Matrix<W> keys, values;
   std::array<Row, tileRows> tile;
   int64_t numRows = 0, numKeys = 0;
@@ -210,7 +218,12 @@ template <typename T>
 Matrix<Wide<T>> Kernel<T>::score(Matrix<W> queries, int64_t first) {
   int64_t count = std::min(tileKeys, numKeys - first);
   Matrix<W> scores = memory.scores.take(numRows, count);
-  multiply(queries, keys.sliceRows(first, count).transposed(), scores, false);
+  if (readsInPlace)
+    dotProducts<T>(numRows, count, call.width, queries.rowsFrom(0),
+                   matrixOf<T>(call.key, call.width).rowsFrom(first),
+                   {scores.data, count}, false);
+  else
+    multiply(queries, keys.sliceRows(first, count).transposed(), scores, false);
   withWidestVectors([&]<int>() DTENSOR_INLINE {
     for (int64_t i = 0; i < numRows; ++i) {
       int64_t visible = std::clamp<int64_t>(
@@ -232,8 +245,7 @@ template <typename T>
 void Kernel<T>::forward() {
   Matrix<W> queries = pack(call.query, call.width, scale, memory.queries);
   Matrix<W> sums = memory.sums.take(numRows, call.valueWidth);
-  if (numKeys == 0)
-    std::fill_n(sums.data, sums.rows * sums.columns, 0);
+  std::fill_n(sums.data, sums.rows * sums.columns, 0);
   std::array<W, tileRows> tops, totals = {};
   tops.fill(-infinity<W>);
   // Until a row has seen a key, all its powers are e^-inf.
@@ -254,7 +266,16 @@ void Kernel<T>::forward() {
         tops[i] = top;
       }
     });
-    multiply(scores, values.sliceRows(first, scores.columns), sums, first > 0);
+    if (readsInPlace)
+      WeightedSums<T>{numRows,
+                      sums.columns,
+                      scores.columns,
+                      scores.rowsFrom(0),
+                      matrixOf<T>(call.value, sums.columns).rowsFrom(first),
+                      {sums.data, sums.rowStride}}
+          .run();
+    else
+      multiply(scores, values.sliceRows(first, scores.columns), sums, true);
   }
 
   withWidestVectors([&]<int>() DTENSOR_INLINE {
@@ -317,8 +338,10 @@ void Kernel<T>::backward(Matrix<W> keyGradient, Matrix<W> valueGradient) {
 
 template <typename T>
 void Kernel<T>::run() {
-  keys = widen(call.key, call.width, memory.keys);
-  values = widen(call.value, call.valueWidth, memory.values);
+  if (!readsInPlace) {
+    keys = widen(call.key, call.width, memory.keys);
+    values = widen(call.value, call.valueWidth, memory.values);
+  }
   auto zeroed = [&](const DTensorHeads &heads, int64_t width) {
     Matrix<W> matrix = matrixOf<W>(heads, width);
     for (int64_t i = 0; i < matrix.rows; ++i)

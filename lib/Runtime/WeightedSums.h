@@ -1,0 +1,64 @@
+//===- WeightedSums.h - A few rows times a row-major matrix -----*- C++ -*-===//
+//
+// The counterpart of DotProducts.h for a right operand whose rows run along the
+// result's. It too is read in place and in its own type, with no packed copy.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_RUNTIME_WEIGHTEDSUMS_H
+#define DTENSOR_LIB_RUNTIME_WEIGHTEDSUMS_H
+
+#include "DotProducts.h"
+#include "Simd.h"
+
+namespace dtensor::runtime {
+
+/// c[i] += the sum of a[i][p] b[p], for m rows of a and k rows of b, each of
+/// length n.
+template <typename T>
+struct WeightedSums {
+  void run() const {
+    withWidestVectors([&]<int VectorBytes>() DTENSOR_INLINE {
+      // A tile of c fills eight registers.
+      constexpr int tileSize = 8 * VectorBytes / sizeof(Wide<T>);
+      int64_t row = 0;
+      for (; row + 4 <= m; row += 4)
+        addTiles<4, tileSize / 4>(row, 0);
+      if (m & 2)
+        addTiles<2, tileSize / 2>(row, 0);
+      if (m & 1)
+        addTiles<1, tileSize>(m - 1, 0);
+    });
+  }
+
+  /// Covers the columns from `column` on, with ever narrower tiles.
+  template <int Height, int Width>
+  DTENSOR_INLINE void addTiles(int64_t row, int64_t column) const {
+    for (; column + Width <= n; column += Width) {
+      Vector<Wide<T>, Width> sums[Height] = {}, term;
+      for (int64_t p = 0; p < k; ++p) {
+        loadWide(term, b[p] + column, Width);
+#pragma unroll
+        for (int i = 0; i < Height; ++i)
+          sums[i] += a[row + i][p] * term;
+      }
+#pragma unroll
+      for (int i = 0; i < Height; ++i) {
+        loadWide(term, c[row + i] + column, Width);
+        term += sums[i];
+        std::memcpy(c[row + i] + column, &term, sizeof(term));
+      }
+    }
+    if constexpr (Width > 1)
+      addTiles<Height, Width / 2>(row, column);
+  }
+
+  int64_t m, n, k;
+  Rows<const Wide<T>> a;
+  Rows<const T> b;
+  Rows<Wide<T>> c;
+};
+
+} // namespace dtensor::runtime
+
+#endif // DTENSOR_LIB_RUNTIME_WEIGHTEDSUMS_H
