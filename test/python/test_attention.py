@@ -101,6 +101,22 @@ def test_only_calls_that_the_op_cannot_take_are_decomposed():
     assert [graph.count("compute.attention ") for graph in graphs] == [0, len(calls(*tensors))]
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 4e-6), (torch.double, 1e-14)])
+def test_the_kernel_in_torch_compiles_graphs_is_lowered_too(dtype, tolerance):
+    def step(q, k, _, bias):
+        q, k = q.transpose(1, 2), k.transpose(1, 2)
+        return {
+            "causal": attend(q, k, k.sin(), is_causal=True, enable_gqa=True),
+            "masked": attend(q[:, :2], k, k.cos(), bias[0, 0] > 0, scale=0.2),
+        }
+
+    q, k, v, bias = operands(dtype)
+    compiled = torch.compile(step, backend="dtensor_mlir", dynamic=False)
+    tensors = q, k, v.detach(), bias
+    report = dtm.backend.explain(assert_matches_definition, compiled, step, tensors, tolerance)
+    assert (report.compilations, report.fallbacks) == (2, [])
+
+
 def layer(q, k, v, bias, is_causal):
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     mask = None if is_causal else bias
