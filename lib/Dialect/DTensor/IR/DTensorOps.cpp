@@ -308,7 +308,7 @@ LogicalResult LocalMapOp::verifyRegions() {
 }
 
 //===----------------------------------------------------------------------===//
-// FromLocalOp, ToLocalOp, GradientOp and RedistributeOp
+// FromLocalOp, ToLocalOp and RedistributeOp
 //===----------------------------------------------------------------------===//
 
 static LogicalResult verifySameTensor(Operation *op, Type input, Type result) {
@@ -366,14 +366,6 @@ OpFoldResult ToLocalOp::fold(FoldAdaptor) {
       fromLocal.getInput().getType() == getType())
     return fromLocal.getInput();
   return {};
-}
-
-LogicalResult GradientOp::verify() {
-  if (getGradient().getType().getShape() == getLeaf().getType().getShape())
-    return success();
-  return emitOpError("takes ")
-         << getGradient().getType() << " for the gradient of "
-         << getLeaf().getType();
 }
 
 LogicalResult RedistributeOp::verify() {

@@ -204,30 +204,6 @@ def DTensor_ToLocalOp : DTensor_Op<"to_local", [Pure,
   let hasFolder = 1;
 }
 
-def DTensor_GradientOp : DTensor_Op<"gradient", [Pure,
-    AllTypesMatch<["gradient", "result"]>]> {
-  let summary = "Says which leaf of a module call a gradient belongs to";
-  let description = [{
-    The backward of a joint graph is flat, so this is all that ties it to the
-    plan. `leaf` is a result of a `dtensor.call`, or an argument of its body, and
-    the result is `gradient`.
-
-    ```mlir
-    %dy = dtensor.gradient %0 of %y : tensor<4x8xf32>, tensor<4x8xf32>
-    ```
-
-    Inserting boundaries turns it into a claim if the plan declares a `gradient`
-    for that leaf, and removes it otherwise.
-  }];
-  let arguments = (ins DTensor_GlobalTensor:$gradient,
-                       DTensor_GlobalTensor:$leaf);
-  let results = (outs DTensor_GlobalTensor:$result);
-  let assemblyFormat = [{
-    $gradient `of` $leaf attr-dict `:` type($gradient) `,` type($leaf)
-  }];
-  let hasVerifier = 1;
-}
-
 def DTensor_RedistributeOp : DTensor_Op<"redistribute", [Pure]> {
   let summary = "The same value in another layout";
   let description = [{
