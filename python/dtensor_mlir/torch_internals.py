@@ -167,6 +167,10 @@ def global_hooks() -> tuple[int, ...]:
     )
 
 
+def users_global_hooks() -> list[Callable[..., Any]]:
+    return [hook for hooks in _GLOBAL_HOOKS for hook in hooks.values() if not _is_observer(hook)]
+
+
 @contextlib.contextmanager
 def _without_observers() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
@@ -256,12 +260,17 @@ def _with_autograd_kernel(op: OpOverload, kernel: Callable[..., Any]) -> Iterato
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = vars(owner)[name]
+    """A class may also be given its own `name` where it has only inherited one."""
+    is_own = name in vars(owner)
+    original = vars(owner)[name] if is_own else getattr(owner, name)
     setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, name, original)
+        if is_own:
+            setattr(owner, name, original)
+        else:
+            delattr(owner, name)
 
 
 def on_local_map(

@@ -117,6 +117,16 @@ def test_a_dtensor_whose_piece_has_another_size_is_refused():
         double(wrong)
 
 
+@on("two_ranks")
+def test_a_size_that_differs_between_the_ranks_is_an_error_on_both():
+    scale = dtm.compile(lambda x, factor: x * factor, mesh=mesh_of(tp=2))
+    for factor in (2, 3):
+        scale(torch.ones(4), factor)
+    with pytest.raises(dtm.Error, match=r"'factor' differs between the ranks: \{0: 4, 1: 5\}"):
+        scale(torch.ones(4), 4 + torch.distributed.get_rank())
+    assert_close(scale(torch.ones(4), 6), torch.full((4,), 6.0))
+
+
 USES_OF_A_LENGTH = {
     "arithmetic": lambda x, n: (x * n + x / n, x * n**-0.5, x + (n - 1) // 2, x > n, x / (n + 0.5)),
     "factories": lambda x, n: (torch.arange(n), torch.arange(3, n + 4), torch.full((n, 2), n)),
@@ -142,6 +152,21 @@ def test_code_may_compute_with_a_length(use):
         x = torch.randn(length, 4)
         assert_close(compiled(x), function(x))
     assert compilations(compiled) == 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, k: x * {"6": 2.0}.get(str(x.shape[0]), 1.0),
+        lambda x, k: x * len(f"{k:03d} {x.shape}"),
+        lambda x, k: x + k * k * k * k * k % 1000,
+    ],
+    ids=["str", "format", "overflow"],
+)
+def test_a_size_behaves_as_a_python_integer(function):
+    compiled = dtm.compile(function)
+    for length, k in ((4, 20), (6, 30), (12, 100_000), (6, 40)):
+        assert_close(compiled(torch.ones(length), k), function(torch.ones(length), k))
 
 
 def test_a_branch_on_a_length_gets_a_program_for_each_side():

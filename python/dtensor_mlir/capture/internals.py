@@ -106,15 +106,23 @@ def _decided(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
     return decide
 
 
+def _spelled_as(number: type, name: str, spell: Callable[..., str]) -> Callable[..., str]:
+    def text(self: Any, *options: Any) -> str:
+        return str(getattr(number(self), name)(*options)) if _is_users(1) else spell(self, *options)
+
+    return text
+
+
 @contextlib.contextmanager
 def sizes_pass_for_numbers() -> Iterator[None]:
-    """In users' code, `isinstance(x.shape[0], int)` holds, and comparing it gives a `bool`."""
+    """In users' code a size is an instance of `int`, compares to a `bool`, and prints its value."""
     with contextlib.ExitStack() as stack:
         for kind, number in ((torch.SymInt, int), (torch.SymFloat, float)):
-            if "__getattribute__" in vars(kind):
-                continue
-            kind.__getattribute__ = _disguised_as(number)  # type: ignore[method-assign]
-            stack.callback(delattr, kind, "__getattribute__")
+            methods: dict[str, Callable[..., Any]] = {"__getattribute__": _disguised_as(number)}
             for name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__"):
-                stack.enter_context(patched(kind, name, _decided(getattr(kind, name))))
+                methods[name] = _decided(getattr(kind, name))
+            for name in ("__repr__", "__format__"):
+                methods[name] = _spelled_as(number, name, getattr(kind, name))
+            for name, method in methods.items():
+                stack.enter_context(patched(kind, name, method))
         yield

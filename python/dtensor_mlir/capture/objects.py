@@ -63,6 +63,10 @@ class Substitution:
         self._closed.append((name, value, trees.contents(value)))
         return value
 
+    def children(self) -> list[Any]:
+        """What the caller's objects hold now."""
+        return [c for each in self.opened.values() for c in _items(_table(each.value)).values()]
+
     def refuse_other_changes(self, source: object) -> None:
         for name, value, contents in self._closed:
             if trees.contents(value) != contents:

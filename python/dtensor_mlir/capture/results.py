@@ -91,6 +91,23 @@ def _require_settled_sizes(trace: "Trace", stored: Sequence[Leaf]) -> None:
         raise FoundGrowth(grown)
 
 
+def _refuse_kept_views(trace: "Trace", stored: Sequence[Leaf], substitution: Substitution) -> None:
+    """What a call stores is a copy, so writes would no longer pass between it and its base."""
+    held = [*substitution.children(), *(tensor for _, tensor in trace.state.holders())]
+    bases = {
+        argument.cell: (argument.name, stand_in)
+        for argument, stand_in in trace.stand_ins.items()
+        if argument.cell.writes and any(each is stand_in for each in held)
+    }
+    for name, tensor, _ in stored if bases else ():
+        base, stand_in = bases.get(trace.traced(tensor).cell.root, ("", tensor))
+        if tensor is not stand_in:
+            raise Error(
+                f"{tensor.source}: {name!r} is kept as a view of {base!r}, which the code writes "
+                "to; take the view in each call, or keep a clone"
+            )
+
+
 def finish(
     trace: "Trace", returned: Any, inputs: Sequence[Traced], substitution: Substitution
 ) -> Capture:
@@ -117,12 +134,14 @@ def finish(
     steps = [recipes.build("", returned)]
     counts = len(recipes.tensors), len(recipes.numbers)
     steps += [recipes.build(f"self.{name}", value) for name, _, value in assigned]
+    old = {id(value) for _, before in trace.state.snapshots for value in before.values()}
     for name, slot, value in trace.state.assigned_plainly():
-        # An object is built anew only if it must be, since others may share it.
-        is_built = holds_symbol(value)
+        # A list that the code makes is new in each call, but one that it moves is not.
+        is_built = holds_symbol(value) or (type(value) in (list, dict) and id(value) not in old)
         steps.append(recipes.build(f"self.{name}", value) if is_built else constant(value))
         assigned.append((name, slot, value))
     steps += recipes.stores()
+    _refuse_kept_views(trace, recipes.tensors[counts[0] :], substitution)
     if not trace.exported:
         _require_settled_sizes(trace, recipes.tensors[counts[0] :] + recipes.numbers[counts[1] :])
 

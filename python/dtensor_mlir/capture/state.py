@@ -12,6 +12,7 @@ from torch import nn
 from .. import plans, torch_internals, trees
 from ..errors import is_library
 from ..parameters import was_placed
+from ..torch_internals import patched
 from .arguments import Slot
 from .tensors import Traced
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from .trace import Trace
 
 Table = dict[Any, Any]
+DELETED = object()
 
 
 class State:
@@ -31,25 +33,25 @@ class State:
         self._stand_ins: dict[tuple[int, str], Any] = {}
         # By the identity of a module's attributes, the names that have been looked up.
         self._read: dict[int, set[str]] = collections.defaultdict(set)
+        # A write counts even if it leaves the value as it was, since another call may not.
+        self._written: set[tuple[int, str]] = set()
 
     @contextlib.contextmanager
-    def noting_reads(self) -> Iterator[None]:
-        outer = vars(nn.Module).get("__getattribute__")
-        plain = outer or object.__getattribute__
+    def noting_accesses(self) -> Iterator[None]:
+        get, put = nn.Module.__getattribute__, nn.Module.__setattr__
 
-        def note(module: nn.Module, name: str) -> Any:
+        def read(module: nn.Module, name: str) -> Any:
             # PyTorch itself goes through the dict to find a parameter.
             if name != "__dict__" or not is_library(sys._getframe(1).f_code.co_filename):
                 self._read[id(object.__getattribute__(module, "__dict__"))].add(name)
-            return plain(module, name)
+            return get(module, name)
 
-        nn.Module.__getattribute__ = note  # type: ignore[method-assign,assignment]
-        try:
+        def write(module: nn.Module, name: str, value: Any) -> None:
+            self._written.add((id(vars(module)), name))
+            put(module, name, value)
+
+        with patched(nn.Module, "__getattribute__", read), patched(nn.Module, "__setattr__", write):
             yield
-        finally:
-            del nn.Module.__getattribute__
-            if outer:
-                nn.Module.__getattribute__ = outer  # type: ignore[method-assign]
 
     def names_read(self) -> dict[int, set[str]]:
         """For the attributes of each module that the code reached only by name, those names."""
@@ -92,7 +94,7 @@ class State:
     def _changes(self) -> Iterator[tuple[str, Slot, Table]]:
         for path, table, before in self._tables:
             for key, value in list(table.items()):
-                if key not in before or value is not before[key]:
+                if value is not before.get(key, DELETED) or (id(table), key) in self._written:
                     yield plans.join(path, key), Slot(table, key), before
 
     def _is_stand_in(self, slot: Slot) -> bool:
@@ -108,8 +110,14 @@ class State:
         ]
 
     def assigned_plainly(self) -> list[tuple[str, Slot, Any]]:
-        """Those that it set to something with no tensor."""
-        return [
+        """Those that it set to something with no tensor, or deleted."""
+        deleted = [
+            (plans.join(path, key), Slot(table, key), DELETED)
+            for path, table, before in self._tables
+            for key in before
+            if key not in table
+        ]
+        return deleted + [
             (name, slot, slot.table[slot.key])
             for name, slot, _ in self._changes()
             if not self._is_stand_in(slot) and not trees.tensors(slot.table[slot.key])
@@ -126,6 +134,8 @@ class State:
                     table[key] = before[key]
                 else:
                     del table[key]
+        for _, table, before in self._tables:
+            table.update({key: value for key, value in before.items() if key not in table})
         self._stand_ins.clear()
 
     def holders(self) -> Iterator[tuple[str, torch.Tensor]]:

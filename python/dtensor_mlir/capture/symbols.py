@@ -45,6 +45,7 @@ class Symbols:
         self.seen: dict[str, tuple[int, ...]] = {}
         # Sizes that have always changed together share a symbol.
         self._symbols: dict[tuple[int, ...], tuple[int, str]] = {}
+        self._must_fit: set[Any] = set()
         self._sources: list[Source] = []
 
     def __bool__(self) -> bool:
@@ -87,7 +88,9 @@ class Symbols:
         return list(found.values())
 
     def prologue(self) -> Prologue | None:
-        return Prologue(self._arguments(), self.environment.simplify) if self else None
+        if not self:
+            return None
+        return Prologue(self._arguments(), self.environment.simplify, self._must_fit)
 
     def evaluator(self, number: Any) -> Callable[[Sizes], Any]:
         """Computes a symbolic number in each call. It must not be used before tracing ends."""
@@ -137,8 +140,10 @@ class Symbols:
         positions = list(map(spelled.index, symbols))
         kept = [symbols.index(argument.expression) for argument in self._arguments()]
         expected = environment.function(symbols, spelled)
-        guards = environment.guards()
-        holds = environment.function(symbols, guards, lazy=True)
+        fitting = [bound for each in self._must_fit for bound in (each < 2**63, each >= -(2**63))]
+        holds = environment.function(symbols, [*environment.guards(), *fitting], lazy=True)
+        if not holds(*(sizes.example(size) for size, _ in self._symbols.values())):
+            raise sizes.NotSymbolic("the code computes with integers of more than 64 bits")
 
         def sizes_for(given: Sequence[int]) -> Sizes | None:
             if len(given) != len(spelled):

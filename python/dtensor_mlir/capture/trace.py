@@ -334,7 +334,7 @@ class Trace:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(torch_internals.tracing(self.dispatcher, whole))
                 stack.enter_context(self.draws.following_rng_state())
-                stack.enter_context(self.state.noting_reads())
+                stack.enter_context(self.state.noting_accesses())
                 stack.enter_context(global_view.enforced(self))
                 stack.enter_context(local_shapes.refusing_size_queries(self))
                 stack.enter_context(nn.modules.module.register_module_forward_pre_hook(self._adopt))

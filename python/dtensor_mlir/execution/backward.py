@@ -1,6 +1,7 @@
 """A compiled call as a node of autograd's graph, and the programs that run its backward."""
 
 import ctypes
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -30,6 +31,7 @@ class _Variant:
     sizes: Sizes | None = None
     shapes: Sequence[Shape] = ()
     outputs: Sequence[Output] = ()
+    argument_bytes: Sequence[int] = ()
 
     def resize(self, sizes: Sizes, world: World) -> None:
         if sizes != self.sizes:
@@ -37,6 +39,19 @@ class _Variant:
             self.sizes, self.shapes = sizes, self.program.shapes(sizes)
             gradients = self.shapes[len(self.shapes) - len(self.forms) :]
             self.outputs = outputs_of(self.forms, gradients, world)
+            read = [Form.saved(record, world) for record in self.program.manifest["arguments"]]
+            pieces = outputs_of(read, self.shapes[: len(read)], world)
+            self.argument_bytes = [math.prod(each.shape) * each.dtype.itemsize for each in pieces]
+
+    def require_sizes(self, data: Tensors) -> None:
+        """Assigning to `.data`, as `module.to(dtype)` does, is a change that autograd misses."""
+        records = self.program.manifest["arguments"]
+        for record, tensor, expected in zip(records, data, self.argument_bytes, strict=True):
+            if tensor.nbytes != expected:
+                raise Error(
+                    f"{record['name']!r} has become {tensor.dtype} {tuple(tensor.shape)} "
+                    "between the forward and the backward"
+                )
 
 
 class Backward:
@@ -118,6 +133,7 @@ class Backward:
             manifest, outputs = variant.program.manifest, variant.outputs
             given = zip(manifest["arguments"], variant.shapes, strict=False)
             data = [tensors.dense(find(r, shape), r["name"], device) for r, shape in given]
+            variant.require_sizes(data)
             pieces = [device.empty(output.shape, output.dtype) for output in outputs]
             addresses = [each.data_ptr() for each in (*data, *pieces)]
             variant.program.run((ctypes.c_void_p * len(addresses))(*addresses))

@@ -14,6 +14,7 @@ from .. import layouts, torch_internals
 from ..capture.arguments import Argument, Captured, Input, Seed, Slot
 from ..capture.objects import Parts
 from ..capture.results import Capture
+from ..capture.state import DELETED
 from ..capture.symbols import Sizes
 from ..errors import Error
 from ..layouts import Shape
@@ -113,6 +114,17 @@ class Binding:
         self._require_pieces(self._fresh, inputs)
         self._sizes = sizes
 
+    def _require_equal_sizes(self, sizes: Sizes) -> None:
+        world, pattern = self._world, f"{len(sizes)}q"
+        ours = struct.pack(pattern, *sizes)
+        if (joined := world.gather_bytes(ours)) == ours * world.size:
+            return
+        columns = zip(*struct.iter_unpack(pattern, joined), strict=True)
+        for record, values in zip(self._program.manifest["sizes"], columns, strict=True):
+            if len(set(values)) > 1:
+                by_rank = dict(zip(world.names, values, strict=True))
+                raise Error(f"the size {record['name']!r} differs between the ranks: {by_rank}")
+
     def _require_pieces(self, chosen: Chosen, inputs: Sequence[torch.Tensor]) -> None:
         for index, argument in chosen:
             if why := _misfit(argument, _find(argument, inputs), self._shapes[index], self._world):
@@ -180,6 +192,8 @@ class Binding:
     def __call__(self, operands: Operands, sizes: Sizes = ()) -> Any:
         inputs = operands.tensors
         with self._world.lock:
+            if sizes:
+                self._require_equal_sizes(sizes)
             if sizes != self._sizes:
                 self._resize(sizes, inputs)
             elif sizes:
@@ -257,5 +271,8 @@ class Binding:
         parts = Parts(leaves, operands.objects, sizes)
         returned, *stored = [step(parts) for step in self._steps]
         for (table, key), value in zip(self._assigned, stored, strict=False):
-            table[key] = value
+            if value is DELETED:
+                table.pop(key, None)
+            else:
+                table[key] = value
         return returned

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from .. import layouts, torch_internals
 from ..capture.arguments import Distribution
 from ..capture.inference import BadCall
+from ..capture.objects import holds_symbol
 from ..capture.restarts import FoundGrowth, FoundMesh, FoundPiece
 from ..capture.results import Capture
 from ..capture.symbols import Fit, History, Sizes
@@ -82,8 +83,12 @@ class _Entry(NamedTuple):
     fit: Fit | None
     # The layouts of the plain arguments that are pieces, by position.
     pieces: dict[int, Layout]
+    # The arguments that the code can also reach by name, by their positions among the objects.
+    shared: list[tuple[int, Any]]
 
-    def is_valid(self) -> bool:
+    def is_valid(self, operands: Operands) -> bool:
+        if self.shared and any(operands.objects[at] is not each for at, each in self.shared):
+            return False
         return self.variables.holds() and self.binding.is_valid()
 
 
@@ -159,13 +164,13 @@ class Compiled:
         took_pieces, key = self._takes_pieces, self._key(operands)
         stale = self._static.get(key, [])
         for entry in stale:
-            if entry.is_valid():
+            if entry.is_valid(operands):
                 return entry.binding(operands)
         kind = operands.form, tuple(map(tensors.kind, operands.tensors)), _modes()
         pieces = self._pieces(operands.tensors)
         for entry in self._symbolic.get(kind, ()):
             if (sizes := self._sizes(entry, operands, pieces)) is not None:
-                if entry.is_valid():
+                if entry.is_valid(operands):
                     return entry.binding(operands, sizes)
                 stale = [*stale, entry]
 
@@ -197,7 +202,9 @@ class Compiled:
 
     def _compile(self, call: Call, operands: Operands, kind: Hashable) -> tuple[_Entry, Sizes]:
         """With symbolic sizes where they have varied, or else, if that fails, without."""
-        variables = VariableGuard(self._function if self._module is None else self._module)
+        root = self._function if self._module is None else self._module
+        variables = VariableGuard(root, runs_hooks=root is self._function)
+        shared = [(at, each) for at, each in enumerate(operands.objects) if variables.reaches(each)]
         meshes = [
             self._mesh,
             *(tensor.device_mesh for tensor in operands.tensors if isinstance(tensor, DTensor)),
@@ -210,7 +217,9 @@ class Compiled:
             try:
                 with world.together():
                     history = None if obstacle else self._history
-                    traced = self._trace(world, call, operands.tensors, history, symbolic)
+                    traced = self._trace(
+                        world, call, operands.tensors, variables, history, symbolic
+                    )
                     fit = traced.capture.fit
                     conditions = world.gather(fit and fit.guards, "comparing conditions on sizes")
                     if any(each != conditions[0] for each in conditions):
@@ -239,13 +248,14 @@ class Compiled:
         for warning in program.manifest["warnings"]:
             _warn(warning["message"], warning["source"])
         pieces = {at: piece.layout or () for at, piece in traced.pieces.items()}
-        return _Entry(variables, binding, fit, pieces), sizes
+        return _Entry(variables, binding, fit, pieces, shared), sizes
 
     def _trace(
         self,
         world: World,
         call: Call,
         inputs: Sequence[torch.Tensor],
+        variables: VariableGuard,
         history: History | None,
         symbolic: list[str],
     ) -> _Traced:
@@ -253,6 +263,7 @@ class Compiled:
         pieces: dict[int, Distribution] = {}
         taken: list[str] = []
         while True:
+            variables.rewind()
             trace = Trace(world, self._options, history=history, device=world.device.where)
             try:
                 generator = torch.get_rng_state()
@@ -262,6 +273,10 @@ class Compiled:
                         f"{user_source()}: compiled code seeds torch's generator, which later "
                         "calls would not do; seed it before each call"
                     )
+                if trace.symbols and holds_symbol(
+                    [*variables.changed(), *call[0], *call[1].values()]
+                ):
+                    raise NotSymbolic("the code keeps a size in an object or a variable")
                 return _Traced(capture, pieces, trace.symbols.seen)
             except FoundGrowth as found:
                 history = {**(history or {}), **{k: (n,) for k, n in found.values.items()}}

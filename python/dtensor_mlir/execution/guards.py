@@ -42,7 +42,7 @@ class StateGuard:
         self._traced = self._describe(contents)
         self._remember(contents)
 
-    def _describe(self, contents: Sequence[Table]) -> list[tuple[int, Any, Any]]:
+    def _describe(self, contents: Sequence[Table]) -> list[tuple[Any, ...]]:
         """What matters: of a tensor, its signature and the first one that it is tied to."""
         first: dict[int, int] = {}
         found = []
@@ -52,26 +52,22 @@ class StateGuard:
                 if _is_tensor(value := items[key]):
                     describe = kind if (id(table), key) in self._resizable else signature
                     value = describe(value), first.setdefault(id(value), len(found))
-                found.append((id(table), key, value))
+                found.append((id(table), key, type(value), value))
         return found
 
     def _remember(self, contents: Sequence[Table]) -> None:
         """Lets later calls see quickly that nothing at all has changed."""
         pairs = list(zip(self._tables, contents, strict=True))
         self._empty = [now for now, then in pairs if not then]
-        # Comparing these with == would compare tensors.
-        mixed = [(now, then) for now, then in pairs if any(map(_is_tensor, then.values()))]
-        plain = [pair for pair in pairs if pair[1] and not any(map(_is_tensor, pair[1].values()))]
-        self._plain, self._plain_then = [now for now, _ in plain], [then for _, then in plain]
-        self._mixed, self._lengths = [now for now, _ in mixed], [len(then) for _, then in mixed]
-        self._values = [value for _, then in mixed for value in then.values()]
+        self._filled = [now for now, then in pairs if then]
+        self._lengths = [len(then) for then in contents if then]
+        self._values = [value for then in contents for value in then.values()]
 
     def holds(self) -> bool:
-        values = itertools.chain.from_iterable(map(dict.values, self._mixed))
+        values = itertools.chain.from_iterable(map(dict.values, self._filled))
         if (
             not any(self._empty)
-            and _equal(self._plain_then, self._plain)
-            and list(map(len, self._mixed)) == self._lengths
+            and list(map(len, self._filled)) == self._lengths
             and all(map(operator.is_, values, self._values))
         ):
             return True

@@ -7,16 +7,32 @@ the packages that the model is defined in.
 
 import argparse
 import dataclasses
+import functools
 import inspect
+import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 from torch import nn
 
+from .. import torch_internals
+
 _MISSING = object()
 _NEVER_FOLLOWED = {"torch", "builtins", __package__.partition(".")[0]}
+
+# Those that code calls without naming them.
+_IMPLICIT = {"forward", "__call__", "__getitem__", "__getattr__", "__iter__", "__len__", "__bool__"}
+_LARGEST_ARRAY = 2**16
 
 
 def _contents(cell: CellType) -> Any:
@@ -27,7 +43,7 @@ def _contents(cell: CellType) -> Any:
 
 
 def _same(old: Any, new: Any) -> bool:
-    return old is new or (isinstance(old, int | float | str) and repr(old) == repr(new))
+    return old is new or (isinstance(old, int | float | str | bytes) and repr(old) == repr(new))
 
 
 def _names(code: CodeType) -> Iterator[str]:
@@ -45,26 +61,55 @@ def _package(value: Any) -> str:
     return str(name).partition(".")[0]
 
 
-def _items(container: list[Any] | dict[Any, Any] | set[Any]) -> list[Any]:
-    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+def _is_array(value: Any) -> bool:
+    return _package(type(value)) == "numpy" and type(value).__name__ == "ndarray"
+
+
+def _items(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return [*container, *container.values()]
+    return list(container) if isinstance(container, list | set) else [container.tobytes()]
+
+
+def _are_same(old: list[Any], new: list[Any]) -> bool:
+    return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(_same, old, new)))
+
+
+class _Slots(Mapping[str, Any]):
+    """The attributes of an object that has no dict."""
+
+    def __init__(self, owner: Any) -> None:
+        self._owner = owner
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._owner, name, _MISSING)
+
+    def __iter__(self) -> Iterator[str]:
+        members = (item for base in type(self._owner).__mro__ for item in vars(base).items())
+        return (name for name, member in members if isinstance(member, MemberDescriptorType))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 class _Search:
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: Any, runs_hooks: bool) -> None:
+        self._unhooked = None if runs_hooks else root
         self.variables: list[tuple[Mapping[str, Any], str]] = []
         self.cells: list[CellType] = []
         self.containers: list[Any] = []
-        self._names, self._packages = {"forward"}, set[str]()
+        self._names, self._packages = set(_IMPLICIT), set[str]()
         # Each namespace, whether to watch it, and the names that have been looked up in it.
         self._namespaces: list[tuple[Mapping[str, Any], bool, set[str]]] = []
-        self._seen: dict[int, Any] = {}
+        self.seen: dict[int, Any] = {}
         self._pending = [root]
         self._own(root.__func__ if isinstance(root, MethodType) else inspect.unwrap(root))
+        self._follow_hooks(torch_internals.users_global_hooks())
         while self._pending:
             while self._pending:
                 self._visit(self._pending.pop())
             for namespace, is_watched, done in self._namespaces:
-                for name in (self._names & namespace.keys()) - done:
+                for name in self._names.intersection(namespace) - done:
                     done.add(name)
                     self.variables += [(namespace, name)] * is_watched
                     self._pending.append(namespace[name])
@@ -72,15 +117,26 @@ class _Search:
     def _own(self, value: Any) -> None:
         self._packages |= {_package(value)} - _NEVER_FOLLOWED
 
+    def _follow_hooks(self, hooks: Iterable[Any]) -> None:
+        for hook in hooks:
+            self._own(hook.func if isinstance(hook, functools.partial) else hook)
+            self._pending.append(hook)
+
     def _visit(self, value: Any) -> None:
-        if id(value) in self._seen:
+        if id(value) in self.seen:
             return
-        self._seen[id(value)] = value
+        self.seen[id(value)] = value
         if isinstance(value, nn.Module):
             # StateGuard watches the module's own dict.
             self._own(type(value))
             self._namespaces.append((vars(value), False, set()))
             self._pending += [type(value), *value.children()]
+            for hooks in torch_internals.module_tables(value)[4:] * (value is not self._unhooked):
+                self._follow_hooks(hooks.values())
+        elif isinstance(value, functools.partial):
+            self._pending += [value.func, value.args, value.keywords]
+        elif _is_array(value):
+            self.containers += [value] * (value.nbytes <= _LARGEST_ARRAY)
         elif isinstance(value, list | dict | set | tuple):
             self.containers += [value] * (not isinstance(value, tuple))
             self._pending += value if isinstance(value, tuple) else _items(value)
@@ -94,12 +150,12 @@ class _Search:
             if _package(value) in self._packages:
                 self._namespaces.append((vars(value), True, set()))
             self._pending += getattr(value, "__bases__", ())
-        elif hasattr(value, "__dict__") and (
+        elif (
             _package(type(value)) in self._packages
             or isinstance(value, SimpleNamespace | argparse.Namespace)
             or dataclasses.is_dataclass(value)
         ):
-            self._namespaces.append((vars(value), True, set()))
+            self._namespaces.append((getattr(value, "__dict__", _Slots(value)), True, set()))
             self._pending.append(type(value))
 
     def _visit_function(self, function: FunctionType) -> None:
@@ -111,34 +167,68 @@ class _Search:
         self.cells += function.__closure__ or ()
         self._pending += [function.__globals__[name] for name in named]
         self._pending += map(_contents, function.__closure__ or ())
+        self._pending += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
 
 
 class VariableGuard:
-    """Made before tracing, so that a variable that the code itself changes is never stale."""
+    """Made before tracing. `runs_hooks` says whether those of `root` itself are traced."""
 
-    def __init__(self, root: Callable[..., Any]) -> None:
-        search = _Search(root)
+    def __init__(self, root: Callable[..., Any], runs_hooks: bool) -> None:
+        search = _Search(root, runs_hooks)
         unique = {(id(table), name): (table, name) for table, name in search.variables}
-        self._getters = [table.get for table, _ in unique.values()]
+        self._tables = [table for table, _ in unique.values()]
+        self._getters = [table.get for table in self._tables]
         self._names = [name for _, name in unique.values()]
         self._cells, self._containers = search.cells, search.containers
-        self._values = self._current()
-        self._contents: list[list[Any]] = []
+        self._values, self._contents = self._current(), list(map(_items, self._containers))
+        self._is_spent = False
+        self._reached = set(search.seen)
+
+    def reaches(self, value: Any) -> bool:
+        """Whether the code can get at `value` by name. Ask this before tracing."""
+        return id(value) in self._reached
+
+    def changed(self) -> list[Any]:
+        """What they hold now, and did not before tracing."""
+        before = set(map(id, itertools.chain(self._values, *self._contents)))
+        now = itertools.chain(self._current(), *map(_items, self._containers))
+        return [value for value in now if id(value) not in before]
+
+    def rewind(self) -> None:
+        """Takes back what an attempt at tracing has changed, as the next will do it again."""
+        for table, name, old in zip(self._tables, self._names, self._values, strict=False):
+            if isinstance(table, dict) and table.get(name) is not old:
+                table[name] = old
+        for cell, old in zip(self._cells, self._values[len(self._names) :], strict=True):
+            if old is not _MISSING:
+                cell.cell_contents = old
+        for container, old in zip(self._containers, self._contents, strict=True):
+            if _is_array(container) or _are_same(old, _items(container)):
+                continue
+            container.clear()
+            if isinstance(container, dict):
+                for key, value in zip(old, old[len(old) // 2 :], strict=False):
+                    container[key] = value
+            else:
+                (container.extend if isinstance(container, list) else container.update)(old)
 
     def settle(self) -> None:
-        """After tracing: what it appended to a list is a side effect, which is not repeated."""
-        self._contents = list(map(_items, self._containers))
+        """After tracing. Appending to a list is a side effect, which later calls do without.
+
+        They could not do without any other change, so then they need a trace of their own.
+        """
+        for index, container in enumerate(self._containers):
+            old = self._contents[index]
+            if isinstance(container, list) and _are_same(old, container[: len(old)]):
+                self._contents[index] = list(container)
+        self._is_spent = not self.holds()
 
     def _current(self) -> list[Any]:
         return [*map(operator.call, self._getters, self._names), *map(_contents, self._cells)]
 
     def holds(self) -> bool:
-        pairs = zip(
-            [self._values, *self._contents],
-            [self._current(), *map(_items, self._containers)],
-            strict=True,
-        )
-        return all(
-            len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(_same, old, new)))
-            for old, new in pairs
+        return (
+            not self._is_spent
+            and _are_same(self._values, self._current())
+            and all(map(_are_same, self._contents, map(_items, self._containers)))
         )

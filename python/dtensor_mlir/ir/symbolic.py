@@ -64,17 +64,23 @@ _ARITH = {
     **{"Add": "addi", "Mul": "muli", "Min": "minsi", "Max": "maxsi", "Mod": "remsi"},
     **{"FloorDiv": "floordivsi", "CleanDiv": "floordivsi", "CeilDiv": "ceildivsi"},
 }
-_ROUNDED = {"FloorToInt": "floordivsi", "CeilToInt": "ceildivsi"}
+_ROUNDED = {"FloorToInt": "FloorDiv", "CeilToInt": "CeilDiv"}
 _AFFINE = {"Add": "+", "Mul": "*", "FloorDiv": "floordiv", "CleanDiv": "floordiv", "Mod": "mod"}
 
 
 class Prologue:
-    """The ops that compute sizes from `symbols`. `simplify` applies what tracing has learned."""
+    """The ops that compute sizes from `symbols`. `simplify` applies what tracing has learned.
+
+    `must_fit` receives what gives a wrong result if it overflows. A sum or a product does not.
+    """
 
     def __init__(
-        self, symbols: Sequence[Symbol], simplify: Callable[[Expression], Expression]
+        self,
+        symbols: Sequence[Symbol],
+        simplify: Callable[[Expression], Expression],
+        must_fit: set[Expression],
     ) -> None:
-        self.symbols, self._simplify = symbols, simplify
+        self.symbols, self._simplify, self._must_fit = symbols, simplify, must_fit
         self.lines: list[str] = []
         self._names = {symbol.expression: f"%size{i}" for i, symbol in enumerate(symbols)}
         self._defined: dict[str, str] = {}
@@ -104,12 +110,14 @@ class Prologue:
             return self._define("constant", expression)
         if kind in ("Pow", "PowByNatural") and parts[1].is_Integer and parts[1] > 0:
             kind, parts = "Mul", [parts[0]] * int(parts[1])
+        if kind in _ROUNDED and operator_of(parts[0]) == "IntTrueDiv":
+            kind, parts = _ROUNDED[kind], parts[0].args
+        if kind not in ("Add", "Mul"):
+            self._must_fit.update(part for part in parts if not part.is_Atom)
         if kind in _ARITH:
             return functools.reduce(
                 functools.partial(self._define, _ARITH[kind]), map(self.name, parts)
             )
-        if kind in _ROUNDED and operator_of(parts[0]) == "IntTrueDiv":
-            return self._define(_ROUNDED[kind], *map(self.name, parts[0].args))
         if kind == "PythonMod":
             dividend, divisor = map(self.name, parts)
             quotient = self._define("floordivsi", dividend, divisor)
