@@ -4,7 +4,7 @@ import contextlib
 import threading
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -328,6 +328,10 @@ def tracing(
 def not_tracing() -> Iterator[None]:
     with _python_dispatch._disable_current_modes(), no_python_dispatcher():
         yield
+
+
+def is_logging(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("torch._logging")
 
 
 def is_transforming() -> bool:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from .. import torch_internals
 from ..errors import error_here
 from ..flex.internals import traceable
 from ..torch_internals import on_local_map, patched
@@ -33,7 +34,8 @@ def enforced(trace: "Trace") -> Iterator[None]:
         @functools.wraps(original)
         def either(*args: Any, **kwargs: Any) -> Any:
             is_global = trace.is_current() and trace.graph.local_map is None
-            # torch.distributed asks for the rank to log an error of ours.
+            # PyTorch asks for the rank to log an error of ours, or a symbolic size.
+            is_global &= not torch_internals.is_logging(sys._getframe(1))
             is_global &= not isinstance(sys.exception(), NeedsValues)
             return (traced if is_global else original)(*args, **kwargs)
 
