@@ -4,7 +4,7 @@ import contextlib
 import threading
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from types import FrameType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -330,8 +330,10 @@ def not_tracing() -> Iterator[None]:
         yield
 
 
-def is_logging(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("torch._logging")
+def is_logging() -> bool:
+    """Whether PyTorch's loggers are running, which ask for the rank."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("torch._logging") for name in modules)
 
 
 def is_transforming() -> bool:

@@ -35,7 +35,7 @@ def enforced(trace: "Trace") -> Iterator[None]:
         def either(*args: Any, **kwargs: Any) -> Any:
             is_global = trace.is_current() and trace.graph.local_map is None
             # PyTorch asks for the rank to log an error of ours, or a symbolic size.
-            is_global &= not torch_internals.is_logging(sys._getframe(1))
+            is_global = is_global and not torch_internals.is_logging()
             is_global &= not isinstance(sys.exception(), NeedsValues)
             return (traced if is_global else original)(*args, **kwargs)
 

@@ -31,4 +31,4 @@ class Origins:
 def _module_of(block: Block | None) -> str | None:
     while block is not None and not isinstance(block, Call):
         block = block.parent
-    return block and block.path
+    return None if block is None else block.path

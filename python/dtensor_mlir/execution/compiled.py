@@ -146,7 +146,7 @@ class Compiled:
             shapes[position] = layouts.global_shape(
                 pieces[position], layout, self._takes_pieces.mesh, what
             )
-        held = [table.get(key) for table, key in entry.fit.slots]
+        held: list[Any] = [table.get(key) for table, key in entry.fit.slots]
         if not all(isinstance(each, torch.Tensor) for each in held):
             return None
         extents = itertools.chain(*shapes, operands.numbers, *map(tensors.whole_shape, held))

@@ -45,7 +45,7 @@ class StateGuard:
     def _describe(self, contents: Sequence[Table]) -> list[tuple[Any, ...]]:
         """What matters: of a tensor, its signature and the first one that it is tied to."""
         first: dict[int, int] = {}
-        found = []
+        found: list[tuple[Any, ...]] = []
         for table, items in zip(self._tables, contents, strict=True):
             read = self._names_read.get(id(table))
             for key in items if read is None else sorted(read & items.keys()):
