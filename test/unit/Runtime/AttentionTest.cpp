@@ -72,6 +72,7 @@ void check(DTensorElementType type, double tolerance, const Case &c) {
                                   << " keys, vectors of " << maxVectorBytes);
   constexpr int64_t width = 9, valueWidth = 19;
   constexpr double scale = 0.4;
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): failures must repeat.
   std::minstd_rand engine;
   auto q = Heads<T>(c.heads, c.queries, width).randomize(engine);
   auto k = Heads<T>(c.keyHeads, c.keys, width).randomize(engine);
@@ -159,6 +160,7 @@ TEST(Attention, MatchesItsDefinitionAtEveryVectorWidth) {
 }
 
 TEST(Attention, SpreadsNanToTheRowsThatSeeIt) {
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): failures must repeat.
   std::minstd_rand engine;
   auto x = Heads<float>(1, 40, 4).randomize(engine), k = x, y = x;
   Heads<float> lse(1, 40, 1);
