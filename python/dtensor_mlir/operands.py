@@ -15,6 +15,7 @@ class Operands:
         tensors: every tensor, in stateful objects too.
         numbers: every integer.
         objects: every list, dict or object that the code may store into.
+        opaque: every other object.
         form: all the rest, and which of the tensors are one.
     """
 
@@ -22,6 +23,7 @@ class Operands:
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[int] = []
         self.objects: list[Any] = []
+        self.opaque: list[Any] = []
         self._positions: dict[int, int] = {}
         structure = tuple(map(self._visit, (*args, *kwargs.values())))
         first: dict[int, int] = {}
@@ -47,5 +49,6 @@ class Operands:
                 return kind, *map(self._visit, table)
             return kind, tuple(table), *map(self._visit, table.values())
         if (node := trees.split(value)) is None:
+            self.opaque.append(value)
             return trees.fingerprint(value)
         return kind, tuple(node.keys), node.context, *map(self._visit, node.children)

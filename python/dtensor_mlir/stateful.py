@@ -2,10 +2,12 @@
 
 from typing import Any, TypeVar
 
+import torch
 from torch.distributed.tensor import DTensor
 
 from . import torch_internals, trees
-from .errors import Error
+from .capture import schemas
+from .errors import Error, error_here
 
 _C = TypeVar("_C", bound=type)
 
@@ -29,16 +31,28 @@ class StateTensor(DTensor):
     does to reorder a cache. Those are taken to be replicated, as in compiled code.
     """
 
+    # Whether it was asked for as a view, but had to be gathered.
+    is_copy = False
+
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if any(getattr(t, "is_copy", False) for t in schemas.written(op, args, kwargs or {})):
+            raise error_here(
+                "this writes through an index of a dimension that is sharded, which would not "
+                "reach the ranks' pieces; do it in a function under dtm.compile"
+            )
         with torch_internals.plain_tensors_replicated():
             result = super().__torch_dispatch__(op, types, args, kwargs)  # type: ignore[no-untyped-call]
-        given = (
-            torch_internals.make_dtensor(
-                torch_internals.local_of(t), torch_internals.spec_of(t), cls
-            )
-            if isinstance(t, DTensor)
-            else t
-            for t in trees.tensors(result)
-        )
-        return trees.replace(result, given)
+        viewed = args[0] if schemas.is_view(op) else None
+        return trees.replace(result, (cls._adopt(each, viewed) for each in trees.tensors(result)))
+
+    @classmethod
+    def _adopt(cls, tensor: torch.Tensor, viewed: "StateTensor | None") -> torch.Tensor:
+        if not isinstance(tensor, DTensor):
+            return tensor
+        local, spec = torch_internals.local_of(tensor), torch_internals.spec_of(tensor)
+        result: Any = torch_internals.make_dtensor(local, spec, cls)
+        if viewed is not None:
+            base = torch_internals.local_of(viewed).untyped_storage()
+            result.is_copy = viewed.is_copy or local.untyped_storage() is not base
+        return result  # type: ignore[no-any-return]

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 from torch.testing import assert_close
+from transformers import StaticCache
 
 import dtensor_mlir as dtm
 from hugging_face import VOCABULARY, small
@@ -87,6 +88,18 @@ def test_a_cache_may_be_copied_cropped_selected_and_used_again():
 
 
 @on("two_ranks")
+def test_a_static_cache_may_be_reordered_reset_and_used_again():
+    models = planned(num_hidden_layers=1)
+    caches = [StaticCache(models[1].config, max_cache_len=12) for _ in models]
+    for _ in range(2):
+        with torch.inference_mode():
+            generate_both(models, prompt(1, 4), caches, num_beams=2)
+            for cache in caches:
+                cache.reset()
+    assert dtm.explain(models[0]).compilations <= 3
+
+
+@on("two_ranks")
 def test_a_sliding_window_fills_and_slides():
     models = planned("mixtral", sliding_window=6)
     generate_both(models, prompt(1, 3))
@@ -133,6 +146,11 @@ def test_a_registered_class_is_written_back_and_carries_gradients():
     assert dtm.explain(model).compilations == 2
     (actual.sum() + expected.sum()).backward()
     assert_close(model.up.weight.grad.full_tensor(), reference.up.weight.grad)
+    with torch.no_grad():
+        ours.rows[1].zero_()
+        assert not ours.rows.full_tensor()[1].any()
+        with pytest.raises(dtm.Error, match="through an index of a dimension that is sharded"):
+            ours.rows[:, 1].zero_()
 
 
 def test_lists_and_dicts_that_the_code_changes_change_in_each_call():

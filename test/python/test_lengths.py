@@ -67,6 +67,19 @@ def test_a_model_trains_on_any_batch_and_length_with_two_compilations(name):
     assert dtm.explain(model).fallbacks == []
 
 
+@on("two_ranks")
+def test_a_model_with_its_default_dropout_trains_with_no_fallback():
+    model = small("gpt2", n_layer=1).train()
+    dtm.parallelize_module(model, mesh_of(tp=2), dtm.transformers_plan(model))
+    tokens, losses = torch.randint(VOCABULARY, (2, 6)), []
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        losses.append(model(tokens, labels=tokens).loss)
+        losses[-1].backward()
+    assert losses[0] == losses[1] != losses[2]
+    assert dtm.explain(model).fallbacks == []
+
+
 @pytest.mark.parametrize("as_dtensor", [False, True])
 @on("two_ranks")
 def test_a_sharded_length_may_be_uneven(as_dtensor):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 
 import numpy as np
 import pytest
@@ -142,3 +143,35 @@ def test_keeping_a_view_of_what_the_code_writes_is_an_error():
 
     with pytest.raises(dtm.Error, match=r"'state\.window' is kept as a view of 'state\.buffer'"):
         dtm.compile(function)(torch.ones(2), {"buffer": torch.zeros(4)})
+
+
+class Position:
+    def __init__(self):
+        self.at, self.buffer = 0, torch.zeros(8)
+
+
+@pytest.mark.parametrize("is_argument", [False, True])
+def test_a_position_in_an_unregistered_object_moves_again_after_a_reset(is_argument):
+    named = Position()
+
+    def step(x, given=None):
+        position = given or named
+        position.at += 2
+        return x * position.at
+
+    compiled = dtm.compile(step)
+    position = Position() if is_argument else named
+    for _ in range(2):
+        position.at = 0
+        results = [compiled(torch.ones(()), *[position] * is_argument) for _ in range(2)]
+        assert (results, position.at) == ([2, 4], 4)
+
+
+def test_what_a_function_argument_or_another_file_reads_is_watched(tmp_path, monkeypatch):
+    (tmp_path / "sibling.py").write_text("class Config:\n    factor = 1.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    config, settings = importlib.import_module("sibling").Config(), {"factor": 1.0}
+    compiled = dtm.compile(lambda x, function: function(x) * config.factor)
+    function = functools.partial(scale, settings=settings)
+    for settings["factor"], config.factor in ((1.0, 1.0), (3.0, 1.0), (3.0, 5.0)):
+        assert compiled(torch.ones(()), function) == settings["factor"] * config.factor

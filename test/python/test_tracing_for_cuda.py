@@ -8,6 +8,7 @@ import torch
 
 import dtensor_mlir as dtm
 from dtensor_mlir import torch_internals
+from dtensor_mlir.execution.binding import draw_seed
 from hugging_face import small
 from ranks import Pool
 
@@ -49,3 +50,15 @@ def test_a_model_on_cuda_gives_the_graph_that_it_does_on_the_cpu():
     process = Pool(1)
     process.run(trace_on_both)
     process.stop()
+
+
+def test_seeds_follow_the_seed_and_the_offset_of_a_gpus_generator():
+    def seeds(initial):
+        """From a stand-in for a generator on "cuda", which cannot be made without one."""
+        generator = mock.Mock(device=torch.device("cuda"), offset=0)
+        generator.initial_seed, generator.get_offset = lambda: initial, lambda: generator.offset
+        generator.set_offset = lambda offset: setattr(generator, "offset", offset)
+        return [draw_seed(generator) for _ in range(3)]
+
+    assert seeds(1) == seeds(1)
+    assert len({*seeds(1), *seeds(2)}) == 6

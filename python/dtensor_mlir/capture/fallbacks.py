@@ -63,7 +63,7 @@ def for_effect(run: Callable[..., Any]) -> Callable[..., list[torch.Tensor]]:
     return run_for_effect
 
 
-def _generator(device: torch.device) -> torch.Generator:
+def generator_of(device: torch.device) -> torch.Generator:
     is_gpu = device.type == "cuda"
     return torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
 
@@ -79,8 +79,8 @@ def unseeded(
     """`run`, which must draw no random numbers, since each rank would draw others."""
 
     def run_unseeded(*operands: torch.Tensor) -> Sequence[torch.Tensor]:
-        before, results = _generator(device).get_state(), run(*operands)
-        if not torch.equal(before, _generator(device).get_state()):
+        before, results = generator_of(device).get_state(), run(*operands)
+        if not torch.equal(before, generator_of(device).get_state()):
             raise Error("it draws random numbers; give it torch.Tag.nondeterministic_seeded")
         return results
 
@@ -92,7 +92,7 @@ def seeded(run: Callable[..., Sequence[torch.Tensor]], number: int) -> Callable[
 
     def run_seeded(seed: torch.Tensor, *operands: torch.Tensor) -> Sequence[torch.Tensor]:
         with own_generator(seed.device):
-            _generator(seed.device).manual_seed(int(seed) + number)
+            generator_of(seed.device).manual_seed(int(seed) + number)
             return run(*operands)
 
     return run_seeded

@@ -87,7 +87,7 @@ class Inference:
         key = op, structure, *(each.key if self._symbols else each for each in given)
         if key not in self._answers:
             symbolic += [n for each in given for n in each.numbers if sizes.is_symbolic(n)]
-            with self._symbols.environment.fake_tensors if symbolic else contextlib.nullcontext():
+            with self._symbols.environment.fake_tensors() if symbolic else contextlib.nullcontext():
                 result = _run(op, args, kwargs, given, None if symbolic else self._device)
             self._answers[key] = (
                 trees.template(result),

@@ -1,6 +1,7 @@
 """PyTorch's private machinery for symbolic shapes."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -31,11 +32,20 @@ class SizeEnvironment:
     def __init__(self, on_guard: Callable[[], None]) -> None:
         self._shapes = _ShapeEnv(duck_shape=False, allow_scalar_outputs=False)
         self._shapes.on_guard = on_guard
-        # Within it, PyTorch's ops give tensors with symbolic shapes and no data.
-        self.fake_tensors = FakeTensorMode(
+        self._fake_tensors = FakeTensorMode(
             shape_env=self._shapes, allow_fallback_kernels=False, allow_non_fake_inputs=True
         )
-        self.fake_tensors.cache_enabled = False
+        self._fake_tensors.cache_enabled = False
+
+    @contextlib.contextmanager
+    def fake_tensors(self) -> Iterator[None]:
+        """In here, PyTorch's ops give tensors with symbolic shapes and no data."""
+        # It would log the traceback of a bad call, which the caller is about to be told of.
+        with (
+            patched(logging.getLogger(FakeTensorMode.__module__), "disabled", True),
+            self._fake_tensors,
+        ):
+            yield
 
     def symbol(self, name: str, value: int, valid: range) -> Any:
         from torch._dynamo.source import ConstantSource

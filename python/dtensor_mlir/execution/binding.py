@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from .. import layouts, torch_internals
 from ..capture.arguments import Argument, Captured, Input, Seed, Slot
+from ..capture.fallbacks import generator_of
 from ..capture.objects import Parts
 from ..capture.results import Capture
 from ..capture.state import DELETED
@@ -39,6 +40,15 @@ def _find(argument: Argument, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
         return inputs[origin.position]
     assert not isinstance(origin, Seed)
     return origin.tensor if isinstance(origin, Captured) else origin.table[origin.key]
+
+
+def draw_seed(generator: torch.Generator) -> int:
+    """Advances `generator`. A GPU's is a counter on the host, so the device is not waited for."""
+    if generator.device.type == "cpu":
+        return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+    offset = generator.get_offset()
+    generator.set_offset(offset + 4)  # Philox counts in fours.
+    return hash((generator.initial_seed(), offset)) % 2**62
 
 
 def _misfit(argument: Argument, tensor: torch.Tensor, whole: Shape, world: World) -> str | None:
@@ -167,8 +177,7 @@ class Binding:
         """Every rank advances its generator, and all use the first rank's number."""
         seeds = {}
         for index, (generator,) in self._seeds:
-            where = generator.device if generator else "cpu"
-            drawn = int(torch.randint(2**62, (), generator=generator, device=where))
+            drawn = draw_seed(generator or generator_of(self._world.device.where))
             (first,) = struct.unpack_from("q", self._world.gather_bytes(struct.pack("q", drawn)))
             seeds[index] = self._world.device.seed(first)
             self._buffers[index] = seeds[index].data_ptr()

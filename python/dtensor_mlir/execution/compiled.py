@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from .. import layouts, torch_internals
 from ..capture.arguments import Distribution
+from ..capture.fallbacks import generator_of
 from ..capture.inference import BadCall
 from ..capture.objects import holds_symbol
 from ..capture.restarts import FoundGrowth, FoundMesh, FoundPiece
@@ -203,7 +204,7 @@ class Compiled:
     def _compile(self, call: Call, operands: Operands, kind: Hashable) -> tuple[_Entry, Sizes]:
         """With symbolic sizes where they have varied, or else, if that fails, without."""
         root = self._function if self._module is None else self._module
-        variables = VariableGuard(root, runs_hooks=root is self._function)
+        variables = VariableGuard(root, root is self._function, operands.opaque)
         shared = [(at, each) for at, each in enumerate(operands.objects) if variables.reaches(each)]
         meshes = [
             self._mesh,
@@ -266,9 +267,10 @@ class Compiled:
             variables.rewind()
             trace = Trace(world, self._options, history=history, device=world.device.where)
             try:
-                generator = torch.get_rng_state()
+                generators = torch.default_generator, generator_of(world.device.where)
+                states = [generator.get_state() for generator in generators]
                 capture = trace.run(self._function, *call, self._module, pieces)
-                if not torch.equal(generator, torch.get_rng_state()):
+                if not all(map(torch.equal, states, map(torch.Generator.get_state, generators))):
                     raise Error(
                         f"{user_source()}: compiled code seeds torch's generator, which later "
                         "calls would not do; seed it before each call"

@@ -2,7 +2,7 @@
 
 Code can only read what it names. So this starts from a function, or from each module's `forward`,
 and follows the names in their code through globals, closures, classes and objects. It stays within
-the packages that the model is defined in.
+the user's own files and the packages that the model is defined in.
 """
 
 import argparse
@@ -11,6 +11,9 @@ import functools
 import inspect
 import itertools
 import operator
+import site
+import sys
+import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import (
     CellType,
@@ -61,6 +64,15 @@ def _package(value: Any) -> str:
     return str(name).partition(".")[0]
 
 
+@functools.cache
+def _is_users(package: str) -> bool:
+    """Whether it is neither installed nor part of Python."""
+    installed = sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()
+    module = sys.modules.get(package)
+    path = getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), "")
+    return bool(path) and not path.startswith(installed) and package not in _NEVER_FOLLOWED
+
+
 def _is_array(value: Any) -> bool:
     return _package(type(value)) == "numpy" and type(value).__name__ == "ndarray"
 
@@ -93,7 +105,7 @@ class _Slots(Mapping[str, Any]):
 
 
 class _Search:
-    def __init__(self, root: Any, runs_hooks: bool) -> None:
+    def __init__(self, root: Any, runs_hooks: bool, arguments: Iterable[Any]) -> None:
         self._unhooked = None if runs_hooks else root
         self.variables: list[tuple[Mapping[str, Any], str]] = []
         self.cells: list[CellType] = []
@@ -104,7 +116,8 @@ class _Search:
         self.seen: dict[int, Any] = {}
         self._pending = [root]
         self._own(root.__func__ if isinstance(root, MethodType) else inspect.unwrap(root))
-        self._follow_hooks(torch_internals.users_global_hooks())
+        self._add_roots(torch_internals.users_global_hooks())
+        self._pending += arguments
         while self._pending:
             while self._pending:
                 self._visit(self._pending.pop())
@@ -117,10 +130,13 @@ class _Search:
     def _own(self, value: Any) -> None:
         self._packages |= {_package(value)} - _NEVER_FOLLOWED
 
-    def _follow_hooks(self, hooks: Iterable[Any]) -> None:
-        for hook in hooks:
-            self._own(hook.func if isinstance(hook, functools.partial) else hook)
-            self._pending.append(hook)
+    def _follows(self, value: Any) -> bool:
+        return (package := _package(value)) in self._packages or _is_users(package)
+
+    def _add_roots(self, roots: Iterable[Any]) -> None:
+        for root in roots:
+            self._own(root.func if isinstance(root, functools.partial) else root)
+            self._pending.append(root)
 
     def _visit(self, value: Any) -> None:
         if id(value) in self.seen:
@@ -132,7 +148,7 @@ class _Search:
             self._namespaces.append((vars(value), False, set()))
             self._pending += [type(value), *value.children()]
             for hooks in torch_internals.module_tables(value)[4:] * (value is not self._unhooked):
-                self._follow_hooks(hooks.values())
+                self._add_roots(hooks.values())
         elif isinstance(value, functools.partial):
             self._pending += [value.func, value.args, value.keywords]
         elif _is_array(value):
@@ -147,11 +163,11 @@ class _Search:
         elif isinstance(value, FunctionType):
             self._visit_function(value)
         elif isinstance(value, type | ModuleType):
-            if _package(value) in self._packages:
+            if self._follows(value):
                 self._namespaces.append((vars(value), True, set()))
             self._pending += getattr(value, "__bases__", ())
         elif (
-            _package(type(value)) in self._packages
+            self._follows(type(value))
             or isinstance(value, SimpleNamespace | argparse.Namespace)
             or dataclasses.is_dataclass(value)
         ):
@@ -159,7 +175,7 @@ class _Search:
             self._pending.append(type(value))
 
     def _visit_function(self, function: FunctionType) -> None:
-        if _package(function) not in self._packages:
+        if not self._follows(function):
             return
         self._names.update(_names(function.__code__))
         named = function.__globals__.keys() & _names(function.__code__)
@@ -171,10 +187,15 @@ class _Search:
 
 
 class VariableGuard:
-    """Made before tracing. `runs_hooks` says whether those of `root` itself are traced."""
+    """Made before tracing. `runs_hooks` says whether those of `root` itself are traced.
 
-    def __init__(self, root: Callable[..., Any], runs_hooks: bool) -> None:
-        search = _Search(root, runs_hooks)
+    `arguments` are those that the call does not take apart, such as functions.
+    """
+
+    def __init__(
+        self, root: Callable[..., Any], runs_hooks: bool, arguments: Iterable[Any]
+    ) -> None:
+        search = _Search(root, runs_hooks, arguments)
         unique = {(id(table), name): (table, name) for table, name in search.variables}
         self._tables = [table for table, _ in unique.values()]
         self._getters = [table.get for table in self._tables]
