@@ -1,9 +1,11 @@
 """Attention against PyTorch's definition in float64, with gradients, on one rank and sharded."""
 
+import functools
 import math
 
 import pytest
 import torch
+from torch._functorch import config as aot_config
 from torch.distributed.tensor import Replicate, Shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
@@ -115,6 +117,53 @@ def test_the_kernel_in_torch_compiles_graphs_is_lowered_too(dtype, tolerance):
     tensors = q, k, v.detach(), bias
     report = dtm.backend.explain(assert_matches_definition, compiled, step, tensors, tolerance)
     assert (report.compilations, report.fallbacks) == (2, [])
+
+
+# With symbolic sizes, AOTAutograd otherwise allows only one backward for each forward.
+@aot_config.patch(donated_buffer=False)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_cuda_kernels_in_torch_compiles_graphs_become_ours(dynamic):
+    """They are replaced before anything runs, so the graphs need no GPU."""
+    aten = torch.ops.aten
+    torch.compiler.reset()
+
+    def flash(q, k, v, bias, is_causal):
+        return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, is_causal, scale=0.3)[0]
+
+    def with_bias(kernel):
+        return lambda q, k, v, bias, causal: kernel(q, k, v, bias, True, 0.0, causal, scale=0.3)[0]
+
+    def step(kernels, q, k, _, bias):
+        q, k = q.transpose(1, 2), k.transpose(1, 2)
+        bias = bias[:, :1].expand_as(bias)
+        return {
+            # The view relies on the strides of the kernel's output.
+            f"{name}, {is_causal}": kernel(q, k, k.sin(), mask, is_causal)
+            .transpose(1, 2)
+            .view(3, -1)
+            for name, kernel in kernels.items()
+            for mask, is_causal in [(None, True), (None if name == "flash" else bias, False)]
+        }
+
+    def definition(q, k, v, bias, is_causal):
+        output = attend(q, k, v, bias, is_causal=is_causal, scale=0.3)
+        return output.transpose(1, 2).contiguous().transpose(1, 2)
+
+    kernels = {
+        "flash": flash,
+        "efficient": with_bias(aten._scaled_dot_product_efficient_attention),
+        "cudnn": with_bias(aten._scaled_dot_product_cudnn_attention),
+    }
+    q, k, v, bias = operands(torch.float32, heads=2, keys=5, width=8)
+    compiled = torch.compile(
+        lambda *xs: step(kernels, *xs), backend="dtensor_mlir", dynamic=dynamic
+    )
+    expected = functools.partial(step, dict.fromkeys(kernels, definition))
+    tensors = q, k, v.detach(), bias
+    report = dtm.backend.explain(assert_matches_definition, compiled, expected, tensors, 4e-6)
+    assert (report.compilations, report.fallbacks) == (2, [])
+    with torch.inference_mode():
+        assert_close(compiled(*tensors), expected(*tensors))
 
 
 def layer(q, k, v, bias, is_causal):

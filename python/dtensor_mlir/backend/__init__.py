@@ -11,6 +11,7 @@ from torch import fx
 
 from ..errors import Error
 from . import internals
+from .attention import DECOMPOSITIONS
 from .graphs import CompiledGraph
 from .reports import explain
 
@@ -23,7 +24,7 @@ def compile_graph(
     """What Dynamo calls with each graph that it captures."""
     if options:
         raise Error(f"the dtensor_mlir backend takes no mode or options, but got {options}")
-    return internals.through_aot_autograd(graph, example_inputs, CompiledGraph)
+    return internals.through_aot_autograd(graph, example_inputs, CompiledGraph, DECOMPOSITIONS)
 
 
 internals.register("dtensor_mlir", compile_graph)

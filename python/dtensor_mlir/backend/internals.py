@@ -37,6 +37,7 @@ def through_aot_autograd(
     graph: fx.GraphModule,
     example_inputs: Sequence[Any],
     compile_half: Callable[[fx.GraphModule, str], Callable[..., Any]],
+    decompositions: dict[Any, Callable[..., Any]],
 ) -> Callable[..., Any]:
     """`compile_half` gets a functional graph of ATen ops, and "forward" or "backward"."""
     from torch._dynamo.backends.common import aot_autograd
@@ -46,6 +47,7 @@ def through_aot_autograd(
         fw_compiler=lambda half, _: make_boxed_func(compile_half(half, "forward")),
         bw_compiler=lambda half, _: make_boxed_func(compile_half(half, "backward")),
         partition_fn=_partition,
+        decompositions=decompositions,
     )(graph, example_inputs)
 
 
