@@ -8,6 +8,7 @@ import torch
 
 import dtensor_mlir as dtm
 from dtensor_mlir import torch_internals
+from dtensor_mlir.capture import recurrent
 from dtensor_mlir.execution.binding import draw_seed
 from hugging_face import small
 from ranks import Pool
@@ -41,6 +42,9 @@ def trace_on_both():
 
     with mock.patch("torch.cuda._lazy_init"), torch.no_grad():
         assert graph("cuda:0") == graph("cpu")
+        for cell in (torch.nn.LSTMCell(4, 4, False, "meta"), torch.nn.GRUCell(4, 4, device="meta")):
+            x = on("cuda:0", torch.empty(2, 4))
+            assert "fallback" not in str(dtm.export(cell, (x,), mesh={"tp": 2}))
         with pytest.raises(dtm.Error, match="runs on cuda:0, and cannot make a tensor on cpu"):
             dtm.export(lambda x: x.cpu(), (on("cuda:0", torch.empty(2)),), mesh={"tp": 2})
 
@@ -62,3 +66,14 @@ def test_seeds_follow_the_seed_and_the_offset_of_a_gpus_generator():
 
     assert seeds(1) == seeds(1)
     assert len({*seeds(1), *seeds(2)}) == 6
+
+
+def test_the_cells_that_a_gpu_fuses_are_those_of_the_cpu():
+    x, hidden, old = torch.randn(3, 2, 4)
+    for cell, state, fused in (
+        (torch.nn.LSTMCell(4, 4), (hidden, old), lambda *a: recurrent.lstm(*a)[:2]),
+        (torch.nn.GRUCell(4, 4), hidden, lambda *a: recurrent.gru(*a)[0]),
+    ):
+        gates = x @ cell.weight_ih.T, hidden @ cell.weight_hh.T
+        kept = hidden if state is hidden else old
+        torch.testing.assert_close(fused(*gates, kept, cell.bias_ih, cell.bias_hh), cell(x, state))

@@ -58,7 +58,7 @@ def operator_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -
 def for_effect(run: Callable[..., Any]) -> Callable[..., list[torch.Tensor]]:
     def run_for_effect(*operands: torch.Tensor) -> list[torch.Tensor]:
         run(*operands)
-        return [torch.tensor(True)]
+        return [torch.ones((), dtype=torch.bool, device=operands[0].device if operands else None)]
 
     return run_for_effect
 

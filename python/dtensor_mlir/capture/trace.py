@@ -23,7 +23,7 @@ from ..lowering.registry import Complex, Lowered, aten
 from ..options import Options
 from ..pieces import known_piece
 from ..plans import Rule
-from . import derivatives, global_view, gradients, local_shapes, results
+from . import derivatives, global_view, gradients, local_shapes, recurrent, results
 from .arguments import Argument, Captured, Distribution, Input, Origin, Seed, Slot
 from .calls import Calls, Parameters
 from .cells import Root, from_parts, parts
@@ -332,7 +332,9 @@ class Trace:
         whole = {op: functools.partial(derivatives.call_whole, self, op) for op in registry.WHOLE}
         try:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(torch_internals.tracing(self.dispatcher, whole))
+                stack.enter_context(
+                    torch_internals.tracing(self.dispatcher, whole | recurrent.KERNELS)
+                )
                 stack.enter_context(self.draws.following_rng_state())
                 stack.enter_context(self.state.noting_accesses())
                 stack.enter_context(global_view.enforced(self))
