@@ -61,10 +61,20 @@ bool dtensor::isMatrixProduct(linalg::GenericOp op) {
   return getUnusedDimsBitVector(maps[0]) != getUnusedDimsBitVector(maps[1]);
 }
 
+/// Whether `op` visits each element of `operand` once.
+static bool coversOnce(linalg::GenericOp op, OpOperand *operand) {
+  AffineMap map = op.getMatchingIndexingMap(operand);
+  for (auto [index, size] :
+       llvm::zip_equal(map.getResults(), op.getShape(operand)))
+    if (!isa<AffineDimExpr>(index) && size != 1)
+      return false;
+  return map.dropZeroResults().isPermutation();
+}
+
 Value dtensor::getFillValue(linalg::GenericOp op) {
   Block *body = op.getBody();
   if (op.getNumDpsInits() != 1 || !llvm::hasSingleElement(*body) ||
-      !op.getIndexingMapsArray().back().isPermutation())
+      !coversOnce(op, op.getDpsInitOperand(0)))
     return nullptr;
   Value value = body->getTerminator()->getOperand(0);
   return value.getParentBlock() == body ? nullptr : value;

@@ -36,7 +36,7 @@ static LogicalResult verifyOutput(linalg::GenericOp stage, OpOperand &output,
   AffineMap map = stage.getMatchingIndexingMap(&output);
   llvm::SmallBitVector unused = getUnusedDimsBitVector(map);
   bool isReduced = unused.any();
-  if (!map.isProjectedPermutation(/*allowZeroInResults=*/true) ||
+  if (!map.dropZeroResults().isProjectedPermutation() ||
       (isReduced && (unused.find_first() != static_cast<int>(rank) ||
                      unused.count() != map.getNumDims() - rank)))
     return stage.emitOpError("must write one element for each row or each "
@@ -70,7 +70,8 @@ LogicalResult RowsOp::verifyRegions() {
     return emitOpError("needs a stage that has columns");
 
   for (auto stage : getBody()->getOps<linalg::GenericOp>()) {
-    size_t numLoops = stage.getNumLoops() > getRank() ? shape.size() : getRank();
+    size_t numLoops =
+        stage.getNumLoops() > getRank() ? shape.size() : getRank();
     if (failed(verifyCompatibleShape(stage.getStaticLoopRanges(),
                                      ArrayRef(shape).take_front(numLoops))))
       return stage.emitOpError("has other rows or columns than the rest");

@@ -210,7 +210,7 @@ bool RowGroup::endsInLastColumn(AffineMap map) const {
 
 bool RowGroup::isValidOutput(Stage stage, OpOperand &output) const {
   AffineMap map = stage.accesses[output.getOperandNumber()].map;
-  if (!map.isProjectedPermutation(/*allowZeroInResults=*/true))
+  if (!map.dropZeroResults().isProjectedPermutation())
     return false;
   llvm::SmallBitVector unused = getUnusedDimsBitVector(map);
   if (unused.none())
