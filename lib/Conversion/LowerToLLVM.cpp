@@ -31,6 +31,13 @@ static LogicalResult lowerClassTest(OpT op, PatternRewriter &rewriter) {
   return success();
 }
 
+/// libdevice's would be approximate, unlike PyTorch's and the CPU's.
+static LogicalResult lowerExactSqrt(math::SqrtOp op,
+                                    PatternRewriter &rewriter) {
+  rewriter.replaceOpWithNewOp<LLVM::SqrtOp>(op, op.getType(), op.getOperand());
+  return success();
+}
+
 /// `root` is a module; one with device code may call libdevice.
 static LogicalResult lower(Operation *root) {
   MLIRContext *context = root->getContext();
@@ -45,8 +52,10 @@ static LogicalResult lower(Operation *root) {
   patterns.add(lowerClassTest<math::IsInfOp, llvm::fcInf>);
   patterns.add(lowerClassTest<math::IsNormalOp, llvm::fcNormal>);
   populateVectorToLLVMConversionPatterns(converter, patterns);
-  if (isa<gpu::GPUModuleOp>(root))
+  if (isa<gpu::GPUModuleOp>(root)) {
     populateGpuToNVVMConversionPatterns(converter, patterns, /*benefit=*/10);
+    patterns.add(lowerExactSqrt, /*benefit=*/20);
+  }
 
   LLVMConversionTarget target(*context);
   target.addLegalDialect<NVVM::NVVMDialect>();

@@ -140,3 +140,8 @@ def test_removing_a_bounds_guard_is_caught(tmp_path):
     mutants = Mutants(tmp_path, torch.neg, torch.ones(1001), None)
     problem = mutants.replacing(rb"icmp ([su])lt", lambda match: b"icmp %sle" % match[1])
     assert "out of bounds" in problem
+
+
+def test_aligned_buffers_get_the_vector_kernel(tmp_path):
+    mutants = Mutants(tmp_path, torch.neg, torch.ones(2048), None)
+    assert "not aligned" in mutants.replacing(rb"align 16", lambda _: b"align 64")

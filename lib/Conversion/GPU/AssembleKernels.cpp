@@ -109,7 +109,8 @@ static FailureOr<std::string> assembleFatBinary(gpu::GPUModuleOp device) {
   SmallString<128> folder;
   if (auto error = llvm::sys::fs::createUniqueDirectory("dtensor", folder))
     return emitFailure(device) << "no temporary folder: " << error.message();
-  llvm::scope_exit cleanUp([&] { llvm::sys::fs::remove_directories(folder); });
+  llvm::scope_exit cleanUp(
+      [&] { std::ignore = llvm::sys::fs::remove_directories(folder); });
   auto file = [&](StringRef name) { return (folder + "/" + name).str(); };
   std::string source = file("kernels.ptx"), result = file("kernels.fatbin");
   if (llvm::Error error = llvm::writeToOutput(source, [&](raw_ostream &stream) {

@@ -48,7 +48,7 @@ static double countAdjacent(const LoopNest &nest, const Loop &loop) {
 /// Makes the one of `loops` with the most adjacent elements the innermost, and
 /// returns how many it has.
 static double moveAdjacentInward(const LoopNest &nest,
-                                 MutableArrayRef<Loop> loops) {
+                                 SmallVectorImpl<Loop> &loops) {
   if (loops.empty())
     return 0;
   Loop *best = &loops.back();

@@ -58,6 +58,13 @@ def test_copies_in_vectors_with_tails_transposes_and_broadcasts(tmp_path, elemen
     program.check(**BOTH)
 
 
+def test_more_work_than_the_largest_grid_takes_at_once(tmp_path):
+    program, x = Program(tmp_path), sample((65536 * 256 // 3 + 700, 3), "i8")
+    moved = program.generic("ij->ji", [program.argument(x)], ["i8"], "linalg.yield %a : i8")
+    program.expect(moved, x.T)
+    program.check()
+
+
 @pytest.mark.parametrize("width", [2, 71, 72])
 def test_sizes_that_differ_between_ranks_choose_the_form_at_run_time(tmp_path, width):
     program = Program(tmp_path, ranks=3)
@@ -137,7 +144,7 @@ def test_teams_combine_every_type(tmp_path, equation):
 
 
 @pytest.mark.parametrize(
-    "shape", [(37, 12), (5, 83), (9, 128), (3, 1160), (2, 4096), (2, 9000)]
+    "shape", [(1, 5), (37, 12), (5, 83), (9, 128), (3, 1160), (2, 4096), (2, 9000)]
 )
 def test_softmax_is_one_kernel(tmp_path, shape):
     program, x = Program(tmp_path), noise(*shape).bfloat16()
@@ -341,7 +348,7 @@ GELU = """%c = arith.constant 0.044715 : f32
     %ht = arith.mulf %h, %tanh : f32
     %t = arith.addf %h, %ht : f32"""
 ACTIVATIONS = {
-    "relu": ("%zero = arith.constant 0.0 : f32\n%t = arith.maximumf %s, %zero : f32", torch.relu),
+    "relu": ("%zero = arith.constant 0.0 : f32\n%t = arith.maxnumf %s, %zero : f32", torch.relu),
     "gelu": (GELU, lambda x: torch.nn.functional.gelu(x, approximate="tanh")),
     "nearly gelu": (
         GELU.replace("0.044715", "0.05"),
@@ -376,6 +383,14 @@ def test_a_bias_and_an_activation_are_the_librarys(tmp_path, element, name):
     tolerances = {"rtol": max(torch.finfo(x.dtype).eps, 1e-5), "atol": 1e-6}
     program.expect(linear(program, x, weight, bias, body), expected, **tolerances)
     assert launches(program.check(**BOTH)) == (name == "nearly gelu")
+
+
+def test_a_relu_that_keeps_nan_is_not_the_librarys(tmp_path):
+    program, body = Program(tmp_path), ACTIVATIONS["relu"][0].replace("maxnumf", "maximumf")
+    x, weight, bias = sample((9, 13)), sample((11, 13)), sample((11,))
+    x[2, 3] = math.nan
+    program.expect(linear(program, x, weight, bias, body), (x @ weight.T + bias).relu())
+    assert launches(program.check()) == 1
 
 
 def test_a_bias_along_the_rows_of_the_result_needs_a_kernel(tmp_path):

@@ -100,8 +100,7 @@ std::optional<Activation> BodyReader::findActivation(Block &body, Value x) {
   Value yielded = stripCasts(body.getTerminator()->getOperand(0));
   if (yielded == x)
     return Activation::None;
-  if (Operation *op = yielded.getDefiningOp();
-      isa_and_nonnull<arith::MaximumFOp, arith::MaxNumFOp>(op))
+  if (auto op = yielded.getDefiningOp<arith::MaxNumFOp>())
     for (unsigned side : {0, 1})
       if (stripCasts(op->getOperand(side)) == x &&
           matchPattern(op->getOperand(1 - side), m_AnyZeroFloat()))

@@ -16,7 +16,8 @@ class GenericOp;
 
 namespace mlir::dtensor {
 
-/// `Gelu` is the form with tanh.
+/// `Relu` is `arith.maxnumf`, since no library promises to keep a NaN as
+/// `arith.maximumf` does. `Gelu` is the form with tanh.
 enum class Activation : uint8_t { None, Relu, Gelu };
 
 /// activation(product + bias), in f32 or rounded to the factors' type.
