@@ -1,0 +1,89 @@
+"""Training steps through NVIDIA's own assembler and libraries. Nothing here runs a kernel."""
+
+import ctypes
+import importlib.util
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+import dtensor_mlir as dtm
+from dtensor_mlir.execution import native
+
+ROOT = Path(__file__).parents[2]
+CHIPS = "sm_80", "sm_90", "sm_100"
+# Wide enough for vector kernels, and for teams that span warps.
+SIZES = {
+    "hidden_size": 1024,
+    "intermediate_size": 256,
+    "vocab_size": 512,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "use_cache": False,
+}
+
+
+def output_of(*command, **options):
+    run = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    assert run.returncode == 0, run.stderr
+    return run.stdout + run.stderr
+
+
+def assert_no_spills(program):
+    toolkit = os.environ.get("CUDA_ROOT") or output_of(ROOT / "scripts/install-cuda.sh").split()[0]
+    code = ctypes.c_char.in_dll(ctypes.CDLL(str(program)), "dtensor_device_code")
+    ptx = program.with_suffix(".ptx")
+    ptx.write_bytes(ctypes.string_at(ctypes.addressof(code)))
+    kernels = re.findall(r"\.entry (\w+)", ptx.read_text())
+    assert kernels
+    for chip in CHIPS:
+        log = output_of(f"{toolkit}/bin/ptxas", "-v", "-arch", chip, ptx, "-o", f"{ptx}.cubin")
+        spills = re.findall(r"properties for (\w+)\n.* (\d+) bytes spill stores", log)
+        assert {name: int(size) for name, size in spills if name in kernels or int(size)} == (
+            dict.fromkeys(kernels, 0)
+        ), chip
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mixtral"])
+def test_a_training_step_has_no_spills_and_all_its_calls_resolve(tmp_path, family):
+    import transformers
+
+    config = getattr(transformers, f"{family}Config")(**SIZES)
+    with torch.device("meta"):
+        model = getattr(transformers, f"{family}ForCausalLM")(config).bfloat16()
+        ids = torch.zeros(2, 128, dtype=torch.int64)
+    plan, graph = dtm.transformers_plan(model), tmp_path / "graph.mlir"
+    dtm.export(model, (ids,), {"labels": ids}, mesh={"tp": 2}, plan=plan, backward=True).save(graph)
+
+    real = {name: value for name, value in os.environ.items() if "DTENSOR_CUDA" not in name}
+    for entry in ("forward", "backward"):
+        program = tmp_path / f"{entry}.so"
+        flags = "--target=gpu", "--device-code=ptx", f"--entry={entry}"
+        output_of(native.find("bin/dtensor-compile"), graph, *flags, "-o", program)
+        assert_no_spills(program)
+        resolved = output_of(native.find("bin/dtensor-run"), "--resolve", program, env=real)
+        libraries = dict(re.findall(r"(\w+) => .*/lib(\w+)\.so", resolved))
+        assert libraries["cudaLaunchKernel"] == "cudart"
+        assert libraries["cublasLtMatmulAlgoGetHeuristic"] == "cublasLt"
+        assert libraries["ncclAllReduce"] == "nccl"
+        assert "dtensorFallback" not in libraries and "double" not in resolved.lower()
+
+
+def test_what_a_layer_of_llama_3_8b_takes_on_8_ranks():
+    spec = importlib.util.spec_from_file_location("gpu_counts", ROOT / "benchmarks/gpu_counts.py")
+    spec.loader.exec_module(script := importlib.util.module_from_spec(spec))
+    two, three = (script.count_step(layers, 8192, "--device-code=llvm") for layers in (2, 3))
+    names = (
+        "distinct kernels",
+        "kernel launches",
+        "cuBLASLt products",
+        "attention calls",
+        "all_reduce",
+    )
+    layer = {phase: [three[phase][name] - two[phase][name] for name in names] for phase in three}
+    assert layer == {"forward": [0, 13, 7, 1, 2], "backward": [0, 40, 14, 1, 5]}
+    assert not any(counts["fallbacks"] for counts in three.values())
