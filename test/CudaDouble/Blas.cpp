@@ -86,9 +86,9 @@ static void initialize(Opaque *opaque, size_t size, const T &contents) {
 
 template <typename T>
 static T read(const void *opaque) {
-  T contents = {};
-  if (opaque)
-    std::memcpy(&contents, opaque, sizeof(T));
+  require(opaque, invalid, "a descriptor is null");
+  T contents;
+  std::memcpy(&contents, opaque, sizeof(T));
   require(contents.tag == T::ownTag, invalid, "a descriptor is uninitialized");
   return contents;
 }
@@ -216,7 +216,7 @@ static std::vector<Real> load(const Layout &layout, Range range,
                               int32_t transposition = CUBLAS_OP_N) {
   std::vector<Real> values(layout.rows * layout.columns);
   withType(layout.type, [&]<typename T>(T) {
-    const auto *data = reinterpret_cast<const T *>(range.begin);
+    const auto *data = range.as<const T>();
     for (int64_t j = 0; j < layout.columns; ++j)
       for (int64_t i = 0; i < layout.rows; ++i)
         values[transposition == CUBLAS_OP_T ? i * layout.columns + j
@@ -279,7 +279,7 @@ static void multiply(const Product &product, int64_t index,
       for (int64_t i = 0; i < m; ++i)
         sums[i] += a[l * m + i] * b[j * k + l];
     withType(result.type, [&]<typename T>(T) {
-      T *column = reinterpret_cast<T *>(target.begin) + j * result.leading;
+      T *column = target.as<T>() + j * result.leading;
       for (int64_t i = 0; i < m; ++i) {
         Real x = product.alpha * sums[i];
         x += c.empty() ? 0 : product.beta * c[j * m + i];

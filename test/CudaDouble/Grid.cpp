@@ -26,7 +26,7 @@ struct alignas(16) Stack {
   /// A fiber that calls `entry`, laid out as `switchFiber` leaves one.
   void *prepare(void (*entry)()) {
     words.end()[-2] = reinterpret_cast<void *>(entry);
-    return &words.end()[-8];
+    return static_cast<void *>(&words.end()[-8]);
   }
   std::array<void *, 16 << 10> words;
 };
@@ -134,8 +134,7 @@ void Launch::run() {
 
 void Launch::runBlock() {
   for (Range variable : kernel.sharedVariables)
-    std::fill_n(reinterpret_cast<uint8_t *>(variable.begin),
-                variable.end - variable.begin, 0xff);
+    std::fill_n(variable.as<uint8_t>(), variable.end - variable.begin, 0xff);
   while (true) {
     ++phase;
     for (Thread &thread : threads)

@@ -19,6 +19,10 @@ struct Range {
   Range(const void *data, size_t bytes)
       : begin(reinterpret_cast<uintptr_t>(data)), end(begin + bytes) {}
 
+  template <typename T>
+  T *as() const {
+    return reinterpret_cast<T *>(begin); // NOLINT(performance-no-int-to-ptr)
+  }
   bool contains(Range other) const {
     return begin <= other.begin && other.end <= end && other.begin <= other.end;
   }

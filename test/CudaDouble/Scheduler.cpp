@@ -100,8 +100,9 @@ bool Scheduler::query(const Past &past) {
   return true;
 }
 
-void Scheduler::await(const Past &given) {
-  // Another thread may change `given` while this one waits.
-  for (Past past = given; !query(past);)
+// A copy, since another thread may change the original while this one waits.
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+void Scheduler::await(Past past) {
+  while (!query(past))
     progress.wait_for(getGlobal<std::mutex>(), std::chrono::milliseconds(1));
 }

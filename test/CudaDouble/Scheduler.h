@@ -41,7 +41,7 @@ public:
   Past getEverything() const;
 
   /// Runs work until `past` is done, giving up the lock while it cannot.
-  void await(const Past &past);
+  void await(Past past);
   /// The same, but gives false where `await` would block.
   bool query(const Past &past);
   /// Any thread may call this when a poll may have turned true.

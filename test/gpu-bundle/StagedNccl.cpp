@@ -42,7 +42,9 @@ static void copy(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
   static auto *wait =
       find<decltype(cudaStreamSynchronize)>("cudaStreamSynchronize");
   cudaError_t status = enqueue(to, from, bytes, kind, stream);
-  if (status || (status = wait(stream)))
+  if (!status)
+    status = wait(stream);
+  if (status)
     fail("a staged copy failed: ",
          find<decltype(cudaGetErrorString)>("cudaGetErrorString")(status));
 }
@@ -92,7 +94,8 @@ ncclResult_t ncclGroupStart() {
 
 ncclResult_t ncclGroupEnd() {
   ncclResult_t status = host::groupEnd();
-  if (groupDepth == 0 || --groupDepth > 0)
+  groupDepth = std::max(groupDepth - 1, 0);
+  if (groupDepth > 0)
     return status;
   std::list<Staged> calls = std::exchange(staged, {});
   return status ? status : resultOf([&] {
