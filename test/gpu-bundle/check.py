@@ -54,6 +54,8 @@ def why_no_torch() -> str | None:
         version = importlib.metadata.version("torch")
     except importlib.metadata.PackageNotFoundError:
         return "this Python has no torch"
+    if not importlib.util.find_spec("numpy"):
+        return "this Python has no numpy, which torch needs to borrow device memory"
     is_new = tuple(map(int, version.split(".")[:2])) >= (2, 11)
     return None if is_new else f"torch {version} is older than 2.11"
 
