@@ -15,7 +15,7 @@ from string import Template
 from typing import Any
 
 import torch
-from cases import CASES, DTYPES, Case, Collectives, piece_of
+from cases import CASES, DTYPES, Case, Collectives, CommunicatorOfOne, piece_of
 from torch.distributed.tensor import Replicate, Shard
 
 import dtensor_mlir as dtm
@@ -33,13 +33,14 @@ TOLERANCES = {torch.bfloat16: 4e-2, torch.float16: 5e-3, torch.float32: 2e-5, to
 
 
 def export(case: Case) -> str:
+    if case.model is CommunicatorOfOne:
+        return (HERE / "communicator_of_one.mlir").read_text()
     if case.model is Collectives:
         n = case.ranks
         return Template((HERE / "collectives.mlir").read_text()).substitute(
             ranks=n,
             rows=n * n,
             elements=48 * n,
-            shard="shard(0)" if n > 1 else "replicate",
             sources=[(rank + 1) % n for rank in range(n)],
         )
 
@@ -67,7 +68,10 @@ def compile_program(graph: str, case: Case, entry: str, flags: Sequence[str]) ->
         source.write_text(graph)
         tool = native.find("bin/dtensor-compile")
         subprocess.run([tool, source, *options, "-o", program], check=True)
-        return program.read_bytes()
+        binary = program.read_bytes()
+    if case.model is CommunicatorOfOne:
+        return binary.replace(b'"name":"tp","size":3', b'"name":"tp","size":1')
+    return binary
 
 
 def buffer_names(manifest: dict[str, Any], forward: dict[str, Any]) -> Iterator[str]:

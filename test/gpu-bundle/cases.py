@@ -73,23 +73,26 @@ class Experts(nn.Module):
         self.down = nn.Parameter(torch.randn(experts, hidden, width) / hidden**0.5)
 
     def forward(self, x: Tensor) -> Sequence[Tensor]:
-        weights, chosen = self.router(x).softmax(-1).topk(2)
+        # In float32, so that rounding does not change the choice.
+        scores = F.linear(x.float(), self.router.weight.float(), self.router.bias.float())
+        weights, chosen = scores.softmax(-1).topk(2)
         experts, order = chosen.flatten().sort(stable=True)
         numbers = torch.arange(len(self.up), device=x.device)
         ends = (experts[:, None] == numbers).sum(0).cumsum(0).int()
         hidden = F.silu(F.grouped_mm(x[order // 2], self.up, offs=ends))
         terms = F.grouped_mm(hidden, self.down, offs=ends) * weights.flatten()[order, None]
-        return x.index_add(0, order // 2, terms), chosen
+        return x.index_add(0, order // 2, terms.to(x.dtype)), chosen
 
 
 class Mlp(nn.Module):
-    def __init__(self, width: int, hidden: int) -> None:
+    def __init__(self, width: int, hidden: int, relu: bool) -> None:
         super().__init__()
+        self.activation = nn.ReLU() if relu else nn.GELU(approximate="tanh")
         self.norm = nn.LayerNorm(width)
         self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
 
     def forward(self, x: Tensor) -> Sequence[Tensor]:
-        return (self.down(F.gelu(self.up(self.norm(x)), approximate="tanh")),)
+        return (self.down(self.activation(self.up(self.norm(x)))),)
 
 
 class Reductions(nn.Module):
@@ -108,6 +111,23 @@ class Collectives(nn.Module):
         blocks = x.unflatten(0, (ranks, ranks))
         moved = blocks.transpose(0, 1).flatten(0, 1), blocks.roll(-1, 0).flatten(0, 1)
         return blocks.sum(0), blocks.sum(0).flatten(), blocks, *moved
+
+
+class CommunicatorOfOne(nn.Module):
+    """What communicator_of_one.mlir computes."""
+
+    def forward(self, x: Tensor) -> Sequence[Tensor]:
+        return x, x[0], x, x[0], x
+
+
+class MaskedAttention(nn.Module):
+    def __init__(self, queries: int, keys: int) -> None:
+        super().__init__()
+        self.q = nn.Parameter(torch.randn(2, 4, queries, 32))
+        self.k, self.v = (nn.Parameter(torch.randn(2, 2, keys, 32)) for _ in range(2))
+
+    def forward(self, x: Tensor) -> Sequence[Tensor]:
+        return (F.scaled_dot_product_attention(self.q, self.k, self.v, x > -1, enable_gqa=True),)
 
 
 @dataclass(frozen=True)
@@ -193,9 +213,14 @@ def _language(
     return Case(name, model, {**inputs}, plan=_LAYERS, **rest)
 
 
-def _mlp(name: str, **rest: Any) -> Case:
+def _mlp(name: str, width: int = 40, relu: bool = False, **rest: Any) -> Case:
     plan: dict[str, str | dict[str, int]] = {"up": "colwise", "down": "rowwise"}
-    return Case(name, lambda: Mlp(40, 75), {"x": ((37, 40), None)}, plan=plan, **rest)
+    return Case(name, lambda: Mlp(width, 75, relu), {"x": ((37, width), None)}, plan=plan, **rest)
+
+
+def _masked(name: str, queries: int, **rest: Any) -> Case:
+    model, shape = functools.partial(MaskedAttention, queries, 37), (2, 1, queries, 37)
+    return Case(name, model, {"x": (shape, None)}, dtype=_BF16, in_torch=True, **rest)
 
 
 def _collectives(ranks: int) -> Case:
@@ -207,10 +232,17 @@ _TINY, _LARGE = ((2, 12), 51, 64, 88, 16), ((2, 1024), 8192, 2048, 5632, 128)
 CASES = {
     case.name: case
     for case in (
-        *map(_collectives, (1, 2, 4)),
+        Case("collectives-1", CommunicatorOfOne, {"x": ((3, 48), None)}, backward=False),
+        *map(_collectives, (2, 4)),
         Case("reductions", Reductions, {"x": ((9, 40_000), None)}, backward=False),
         _mlp("mlp-f16", dtype=torch.float16),
         _mlp("mlp-f64", dtype=torch.float64, backward=False),
+        # Odd widths leave rows aligned only to their elements.
+        _mlp("mlp-bf16-odd-gelu", 41, dtype=_BF16),
+        # A backward needs the value before the activation, which then is no epilogue.
+        _mlp("mlp-f32-gelu", backward=False),
+        _mlp("mlp-bf16-odd-relu", 41, relu=True, dtype=_BF16, backward=False),
+        Case("experts-bf16", lambda: Experts(4, 32, 48), {"x": ((24, 32), None)}, dtype=_BF16),
         _mlp("mlp-symbolic-2", ranks=2, symbolic=("x.0",)),
         _language("llama-f32", *_TINY),
         _language("llama-bf16-2", *_TINY, ranks=2, dtype=_BF16),
@@ -222,6 +254,8 @@ CASES = {
             ranks=2,
             plan={"": {"up": 2, "down": 1}},
         ),
+        _masked("torch-masked-attention", 24),
+        _masked("torch-one-query", 1, backward=False),
         _language("torch-llama-f32-2", *_TINY, ranks=2, in_torch=True),
         _language(
             "torch-llama-small", (1, 16), 512, 256, 704, 64, layers=8, dtype=_BF16, in_torch=True

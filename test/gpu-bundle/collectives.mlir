@@ -1,8 +1,8 @@
-// Each of NCCL's calls. It is written for one rank, since the partitioner drops
-// the collectives of a mesh of one. The builder fills in what has a dollar sign.
+// Each of NCCL's calls, as a rank runs them. The builder fills in what has a
+// dollar sign.
 #mesh = #dtensor.mesh<tp = $ranks>
 #whole = #dtensor.layout<#mesh, [replicate]>
-#split = #dtensor.layout<#mesh, [$shard]>
+#split = #dtensor.layout<#mesh, [shard(0)]>
 !block = tensor<${ranks}x48xf32>
 !blocks = tensor<${ranks}x${ranks}x48xf32>
 !row = tensor<48xf32>

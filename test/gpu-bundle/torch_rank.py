@@ -87,8 +87,11 @@ def check_on_gpu(run: Run, eager: Callable[[], None]) -> Iterator[Record]:
     assert isinstance(run.device, devices.Gpu)
     yield {"check": "time launched", **time_steps(run.step)}
     run.device.allows_replay = True
-    yield {"check": "time replayed", **time_steps(run.step)}
+    times = time_steps(run.step)
     replays = [native.runtime().dtensorInstanceNumReplays(i.handle) for i in run.instances]
+    if 2 * min(replays) < ROUNDS * STEPS:
+        times = {"problem": f"only {replays} of {ROUNDS * STEPS} steps were replayed"}
+    yield {"check": "time replayed", **times}
     yield {"check": "replay", "replays": replays, **run.compare(run.step())}
     yield {"check": "time eager, unsharded on one GPU", **time_steps(eager)}
 
@@ -113,12 +116,17 @@ def check(job: Job, world: ctypes.c_void_p, name: str, case: Record) -> Iterator
     run = Run(job, world, case, values)
     yield {"check": "launch", "torch": torch.__version__, **run.compare(run.step())}
 
-    tangents = [values[f"tangent {index}"] for index in range(2)]
-    tangents[1] = tangents[1].to(CASES[name].dtype)
+    tangents = [
+        values[f"tangent {index}"].to(result.dtype)
+        for index, result in enumerate(model(**inputs) if CASES[name].backward else ())
+    ]
 
     def eager() -> None:
         model.zero_grad()
-        torch.autograd.backward(model(**inputs), tangents)
+        with torch.set_grad_enabled(bool(tangents)):
+            results = model(**inputs)
+        if tangents:
+            torch.autograd.backward(results, tangents)
 
     # Ranks that share a GPU have no times worth taking.
     if not job.is_staged:

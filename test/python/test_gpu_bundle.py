@@ -9,9 +9,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import cuda_double
-from dtensor_mlir.execution import native
+from dtensor_mlir.execution import devices, native
+from dtensor_mlir.execution.instance import Instance
 
 HERE = Path(__file__).parent
 CASES = ["collectives-1", "collectives-2", "mlp-symbolic-2", "torch-llama-f32-2"]
@@ -50,6 +52,14 @@ def test_every_check_passes_with_a_gpu_for_each_rank(bundle):
     expected |= {(CASES[3], kind, "NCCL"): None for kind in ("launch", "torch.cuda.graph")}
     assert expected.items() <= outcomes(results).items() and results["failed"] == 0
     assert results["machine"]["gpus"][0]["name"] == "test double, not a GPU"
+
+
+def test_one_gpu_makes_each_of_nccls_calls(bundle):
+    (step,) = json.loads((bundle / "cases.json").read_text())["collectives-1"]["steps"]
+    program = Instance((bundle / step["program"]).read_bytes(), devices.of(torch.device("cpu")))
+    calls = "AllReduce", "ReduceScatter", "AllGather", "AlltoAll", "Send", "Recv"
+    assert program.manifest["mesh"] == [{"name": "tp", "size": 1}]
+    assert {f"nccl{call}" for call in calls} <= set(program.manifest["imports"])
 
 
 def test_ranks_share_a_single_gpu_and_the_experiment_may_fail(bundle):
