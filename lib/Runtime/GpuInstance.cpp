@@ -126,6 +126,8 @@ void GpuInstance::enqueue(std::span<void *const> buffers,
   if (status != cudaStreamCaptureStatusNone) {
     meet(/*isCapturing=*/true, {});
     loaded->wasCaptured = true;
+    if (communicators)
+      device->getCommunicators().expectUnseenRuns();
     frame.collectiveStream = device->getStreams().callersCapture.get();
     return launch(frame);
   }

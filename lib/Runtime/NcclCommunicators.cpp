@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <future>
 #include <ranges>
+#include <utility>
 
 using namespace dtensor::runtime;
 using namespace std::chrono_literals;
@@ -28,11 +30,33 @@ NcclCommunicators::~NcclCommunicators() {
       cuda::ncclCommDestroy.unchecked(communicator);
 }
 
+/// ncclCommInitRank waits for ever for a rank that fails inside it, and there
+/// is nothing to abort yet. So it gets a thread that can be left behind.
+ncclComm_t NcclCommunicators::start(ncclUniqueId id, int size, int position) {
+  std::packaged_task<ncclComm_t()> task([=, device = ordinal] {
+    ncclComm_t communicator = nullptr;
+    cuda::cudaSetDevice(device);
+    cuda::ncclCommInitRank(&communicator, size, id, position);
+    return communicator;
+  });
+  std::future<ncclComm_t> started = task.get_future();
+  std::thread(std::move(task)).detach();
+  const Peers &peers = world.getPeers();
+  Clock::time_point begin = Clock::now();
+  while (started.wait_for(pollingPeriod) != std::future_status::ready) {
+    if (std::string reason = peers.findAbsence(); !reason.empty())
+      fail(reason);
+    if (Clock::now() - begin > peers.getTimeout())
+      fail("rank ", world.getRank(), " timed out after ",
+           peers.getTimeout().count(), " s starting a communicator");
+  }
+  return started.get();
+}
+
 ncclComm_t NcclCommunicators::getCommunicator(const std::vector<int> &members) {
   if (auto known = communicators.find(members); known != communicators.end())
     return known->second;
 
-  // ncclCommInitRank would wait for ever for a rank that has failed.
   ncclUniqueId id = {};
   world.together([&] {
     if (world.getRank() == members.front())
@@ -42,8 +66,8 @@ ncclComm_t NcclCommunicators::getCommunicator(const std::vector<int> &members) {
   auto position = std::ranges::find(members, world.getRank()) - members.begin();
   ncclComm_t communicator = nullptr;
   try {
-    cuda::ncclCommInitRank(&communicator, static_cast<int>(members.size()), id,
-                           static_cast<int>(position));
+    communicator =
+        start(id, static_cast<int>(members.size()), static_cast<int>(position));
   } catch (const std::exception &error) {
     world.getPeers().abort(error.what());
   }
@@ -84,6 +108,12 @@ void NcclCommunicators::endRun(cudaStream_t stream) {
   runs.push_back({std::move(end), Clock::now()});
 }
 
+void NcclCommunicators::expectUnseenRuns() {
+  std::lock_guard lock(mutex);
+  if (!std::exchange(hasUnseenRuns, true))
+    lastWithAllRanks = Clock::now();
+}
+
 void NcclCommunicators::checkNotAborted() {
   std::lock_guard lock(mutex);
   if (!failure.empty())
@@ -100,6 +130,13 @@ void NcclCommunicators::poll() {
   const Peers &peers = world.getPeers();
   if (std::string reason = peers.findFailure(); !reason.empty())
     fail(reason);
+  if (hasUnseenRuns) {
+    std::string reason = peers.findAbsence();
+    if (reason.empty())
+      lastWithAllRanks = Clock::now();
+    else if (Clock::now() - lastWithAllRanks > gracePeriod)
+      fail(reason);
+  }
 
   for (; !runs.empty(); runs.pop_front()) {
     cudaError_t status = cuda::cudaEventQuery.unchecked(runs.front().end.get());
@@ -147,10 +184,10 @@ void NcclCommunicators::watch() {
     for (void *&slot : table)
       std::atomic_ref<void *>(slot).store(nullptr);
   // A caller that is waiting for the stream now goes on with wrong data.
-  if (!runs.empty())
+  if (!runs.empty() || hasUnseenRuns)
     std::fprintf(stderr,
                  "dtensor-mlir: rank %d aborts its collectives, so the results "
-                 "of its unfinished runs are invalid: %s\n",
+                 "of any unfinished runs are invalid: %s\n",
                  world.getRank(), failure.c_str());
   lock.unlock();
   // A call into NCCL that has read its slot either returns soon or is stuck.

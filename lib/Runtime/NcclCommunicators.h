@@ -33,6 +33,9 @@ public:
   void beginRun(cudaStream_t stream);
   void endRun(cudaStream_t stream);
 
+  /// From now on, the caller's graphs may launch runs that we never see.
+  void expectUnseenRuns();
+
   /// Fails, and fails the world, if the communicators have been aborted.
   void checkNotAborted();
 
@@ -44,6 +47,7 @@ private:
   };
 
   ncclComm_t getCommunicator(const std::vector<int> &members);
+  ncclComm_t start(ncclUniqueId id, int size, int position);
   void watch();
   /// Fails with the reason to abort, if there is one.
   void poll();
@@ -62,6 +66,8 @@ private:
   std::deque<Run> runs;
   std::vector<cuda::Event> spareEvents;
   Clock::time_point lastProgress;
+  bool hasUnseenRuns = false;
+  Clock::time_point lastWithAllRanks = Clock::now();
   std::string failure;
   bool isStopping = false;
   std::condition_variable stopped;

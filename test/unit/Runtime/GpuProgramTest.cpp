@@ -277,6 +277,33 @@ TEST_F(GpuPrograms, AbortWhenARankDies) {
       /*killed=*/1);
 }
 
+TEST_F(GpuPrograms, AbortWhenARankDiesBetweenTheCallersGraphs) {
+  onMesh(
+      1, 2,
+      [&](int rank) {
+        cudaGraph_t graph = nullptr;
+        cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
+        EXPECT_EQ(enqueue(), "");
+        cudaStreamEndCapture(stream, &graph);
+        if (rank == 1)
+          raise(SIGKILL);
+        alarm(120);
+        while (cudaDoubleCountCalls("ncclCommAbort") == 0)
+          usleep(10'000);
+        EXPECT_THAT(enqueue(), HasSubstr("died"));
+      },
+      /*killed=*/1);
+}
+
+TEST_F(GpuPrograms, FailIfTheirCommunicatorDoesNotStart) {
+  ASSERT_EQ(loadWith({{"mesh", {{{"size", 1}}, {{"size", 2}}}}}), "");
+  onRanks(2, [&](const char *id, int rank) {
+    ASSERT_EQ(dtensorWorldCreate(id, 2, rank, timeout, &world), 0);
+    EXPECT_NE(dtensorInstanceCreate(program, world, &instance), 0);
+    EXPECT_THAT(dtensorLastError(), HasSubstr("use the same GPU"));
+  });
+}
+
 TEST_F(GpuPrograms, AbortWhenARankStalls) {
   timeout = 2;
   int released[2];
