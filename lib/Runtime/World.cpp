@@ -87,7 +87,8 @@ std::string World::shareProblem(const std::string &ours) {
 }
 
 void World::together(const std::function<void()> &body) {
-  std::string problem = shareProblem(statusOf(std::cref(body)) ? lastError : "");
+  std::string problem =
+      shareProblem(statusOf(std::cref(body)) ? lastError : "");
   if (!problem.empty())
     fail(problem);
 }
