@@ -407,8 +407,7 @@ TEST(Nccl, NeedsRanksToMakeTheSameCalls) {
   onCommunicator([](ncclComm_t comm, int rank) {
     int *data = allocate();
     ncclAllReduce(data, data, 1, ncclInt32, rank ? ncclMax : ncclSum, comm, {});
-    EXPECT_THAT(awaitError(comm),
-                HasSubstr("calls all_reduce(1 x i32, max)"));
+    EXPECT_THAT(awaitError(comm), HasSubstr("calls all_reduce(1 x i32, max)"));
   });
 }
 
