@@ -126,7 +126,7 @@ def main() -> None:
 
     graph = BUILD / "demo" / "block.mlir"
     if dist.get_rank() == 0:
-        graph.parent.mkdir(exist_ok=True)
+        graph.parent.mkdir(parents=True, exist_ok=True)
         dtm.export(single, (x,), mesh={"tp": mesh.size()}, plan=PLAN).save(graph)
         show_boundaries(graph)
 

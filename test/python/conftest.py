@@ -6,12 +6,16 @@ double for CUDA; `--double=all` runs every test there instead.
 
 import collections
 import functools
+import os
 
 import pytest
 
 import cuda_double
 import double_cases
 from ranks import Pool
+
+# Tests neither use nor fill the user's cache of programs.
+os.environ["DTENSOR_MLIR_CACHE_MB"] = "0"
 
 
 def pytest_addoption(parser):

@@ -17,14 +17,13 @@ from ..capture.results import Code
 from ..errors import Error
 from ..ir.graph import TensorType
 from . import native
+from .cache import cached
 from .devices import Device
 from .instance import Instance
 from .world import World
 
 
-# Code is traced again for changes that often leave its graph as it was.
-@functools.lru_cache(maxsize=16)
-def _compile(tool: Path, text: str, flags: tuple[str, ...]) -> bytes:
+def _run_compiler(tool: Path, text: str, flags: tuple[str, ...]) -> bytes:
     with tempfile.TemporaryDirectory(prefix="dtensor-mlir-") as folder:
         graph, output = Path(folder, "graph.mlir"), Path(folder, "program.so")
         graph.write_text(text)
@@ -37,6 +36,12 @@ def _compile(tool: Path, text: str, flags: tuple[str, ...]) -> bytes:
             ending = f"{tool.name} ended with status {run.returncode}"
             raise Error(run.stderr.decode(errors="replace").strip() or ending)
         return output.read_bytes()
+
+
+# Code is traced again for changes that often leave its graph as it was.
+@functools.lru_cache(maxsize=16)
+def _compile(tool: Path, text: str, flags: tuple[str, ...]) -> bytes:
+    return cached(tool, [text, *flags], functools.partial(_run_compiler, tool, text, flags))
 
 
 def _without_positions(text: str) -> str:
