@@ -53,10 +53,11 @@ def test_demo():
     assert len(output.splitlines()) < 50
 
 
-def test_benchmark_checks_every_system_and_states_each_target():
-    output = torchrun("benchmarks/step.py", "--only", "decode", "--rounds", "1")
-    assert re.search(r"eager DTensor .* target 5x: (met|MISSED)", output)
-    assert re.search(r"torch.compile .* target 3x: (met|MISSED)", output)
+def test_benchmark_checks_each_system_and_states_each_target():
+    rivals = "eager DTensor", "XLA", "products alone"
+    output = torchrun("benchmarks/step.py", "--only=moe", "--rounds=1", "--against", *rivals)
+    assert re.search(r"XLA .* target 1.25x: (met|MISSED)", output)
+    assert all(re.search(f"{rival} .* speed-up", output) for rival in rivals)
 
 
 @pytest.fixture
