@@ -48,7 +48,8 @@ def compiled(workload: Workload, mesh: DeviceMesh) -> Prepared:
 
 @cache
 def _silent_mesh() -> DeviceMesh:
-    return DeviceMesh.from_group(dist.new_group(backend="fake"), "cpu")
+    group: Any = dist.new_group(backend="fake")
+    return DeviceMesh.from_group(group, "cpu")
 
 
 def eager(workload: Workload, mesh: DeviceMesh, compiles: bool = False) -> Prepared:

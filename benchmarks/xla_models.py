@@ -17,7 +17,7 @@ Weights = dict[str, jax.Array]
 
 
 def _norm(x: jax.Array, weight: jax.Array) -> jax.Array:
-    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + jnp.finfo(x.dtype).eps) * weight
+    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + torch.finfo().eps) * weight
 
 
 def _mlp(weights: Weights, prefix: str, x: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@
 """
 
 import argparse
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,7 +27,9 @@ model = dtm.from_pretrained(AutoModelForCausalLM, options.model, mesh, dtype=tor
 
 for question in options.questions:
     chat = [{"role": "user", "content": question}]
-    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    inputs: Any = tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt"
+    )
     greedy = {**inputs, "max_new_tokens": options.tokens, "do_sample": False}
     tokens = model.generate(**greedy)
     if dist.get_rank() != 0:

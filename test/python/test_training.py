@@ -41,11 +41,12 @@ def test_llama_has_the_loss_and_every_gradient_of_one_device():
     assert kinds(model, "forward") == kinds(model, "backward") == ["all_reduce"] * 4
 
 
+@pytest.mark.parametrize("products", ["grouped_mm", "batched_mm"])
 @on("two_ranks")
-def test_mixtral_with_sharded_experts_has_every_gradient_of_one_device():
+def test_mixtral_with_sharded_experts_has_every_gradient_of_one_device(products):
     from transformers import MixtralConfig, MixtralForCausalLM
 
-    config = MixtralConfig(**SIZES, num_local_experts=3, experts_implementation="batched_mm")
+    config = MixtralConfig(**SIZES, num_local_experts=3, experts_implementation=products)
     whole = dtm.Leaf(wanted=Replicate(), local=True)
     plan = {"model.layers.*.mlp.experts": dtm.Boundary({"*": Shard(0)}, outputs=whole)}
     model, reference = planned(MixtralForCausalLM(config), plan)
