@@ -25,6 +25,7 @@ test: build python
 test-long: build python
 	DTENSOR_MLIR_SEEDS=0:500 $(BIN)/pytest test/python/test_property.py
 	$(BIN)/python scripts/break_rules.py
+	$(BIN)/pytest -m long
 	$(BIN)/pytest --double=all
 
 lint: build python

@@ -28,7 +28,7 @@ class Prepared(NamedTuple):
 def through_module(
     workload: Workload, model: nn.Module, x: Tensor, call: Callable[..., Tensor] | None = None
 ) -> Prepared:
-    forward, parameters = call or model, dict(model.named_parameters())
+    forward, parameters = model if call is None else call, dict(model.named_parameters())
 
     def train() -> tuple[Tensor, ...]:
         y = forward(x)

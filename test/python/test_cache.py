@@ -34,7 +34,7 @@ def test_a_later_process_skips_the_compiler(folder, monkeypatch):
     for _ in range(2):
         program._compile.cache_clear()
         torch.testing.assert_close(dtm.compile(torch.sin)(x), x.sin())
-        monkeypatch.setattr(program, "_run_compiler", None)
+        monkeypatch.setattr(program, "_run_compiler", lambda *_: pytest.fail("compiled again"))
 
 
 def test_other_inputs_or_another_compiler_have_their_own_entries(folder, tmp_path):

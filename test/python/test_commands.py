@@ -53,8 +53,14 @@ def test_demo():
     assert len(output.splitlines()) < 50
 
 
-def test_benchmark_checks_each_system_and_states_each_target():
-    rivals = "eager DTensor", "XLA", "products alone"
+@pytest.mark.parametrize(
+    "rivals",
+    [
+        ("eager DTensor", "XLA", "products alone"),
+        pytest.param(("torch.compile", "XLA"), marks=pytest.mark.long),
+    ],
+)
+def test_benchmark_checks_each_system_and_states_each_target(rivals):
     output = torchrun("benchmarks/step.py", "--only=moe", "--rounds=1", "--against", *rivals)
     assert re.search(r"XLA .* target 1.25x: (met|MISSED)", output)
     assert all(re.search(f"{rival} .* speed-up", output) for rival in rivals)

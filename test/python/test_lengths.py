@@ -50,7 +50,7 @@ BY_SEQUENCE = {
 }
 
 
-@pytest.mark.parametrize("name", ["llama", "mixtral", "bert"])
+@pytest.mark.parametrize("name", ["llama", "mixtral", pytest.param("bert", marks=pytest.mark.long)])
 @on("two_ranks")
 def test_a_model_trains_on_any_batch_and_length_with_two_compilations(name):
     reference = small(name, max_position_embeddings=64)

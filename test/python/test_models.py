@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
@@ -154,6 +155,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.long
 def test_under_torchrun(tmp_path):
     (tmp_path / "step.py").write_text(SCRIPT)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

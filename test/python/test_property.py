@@ -17,7 +17,7 @@ from random_models import random_model
 from ranks import mesh_of
 from spreading import assert_matches, spread
 
-SEEDS = range(*map(int, os.environ.get("DTENSOR_MLIR_SEEDS", "0:24").split(":")))
+SEEDS = range(*map(int, os.environ.get("DTENSOR_MLIR_SEEDS", "0:16").split(":")))
 RANK_MESHES = [{"tp": 2}, {"dp": 2, "tp": 2}, {"tp": 2}, {"tp": 4}]
 LARGER_MESHES = [{"tp": 3}, {"dp": 2, "tp": 3}, {"a": 2, "b": 2, "c": 2}, {"dp": 1, "tp": 2}]
 

@@ -46,7 +46,9 @@ def test_llama_has_the_loss_and_every_gradient_of_one_device():
 def test_mixtral_with_sharded_experts_has_every_gradient_of_one_device(products):
     from transformers import MixtralConfig, MixtralForCausalLM
 
-    config = MixtralConfig(**SIZES, num_local_experts=3, experts_implementation=products)
+    # PyTorch's own grouped product needs rows of a multiple of 16 bytes.
+    sizes = {**SIZES, "intermediate_size": 44} if products == "grouped_mm" else SIZES
+    config = MixtralConfig(**sizes, num_local_experts=3, experts_implementation=products)
     whole = dtm.Leaf(wanted=Replicate(), local=True)
     plan = {"model.layers.*.mlp.experts": dtm.Boundary({"*": Shard(0)}, outputs=whole)}
     model, reference = planned(MixtralForCausalLM(config), plan)
