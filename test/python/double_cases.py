@@ -3,7 +3,7 @@
 from fnmatch import fnmatch
 
 # In every run of the suite, with at most this many of each one's parameters.
-MAX_PARAMETERS = 6
+MAX_PARAMETERS = 7
 CHOSEN = (
     "test_attention.py::test_lengths_become_symbolic",
     "test_attention.py::test_masks_groups_and_shapes",

@@ -97,10 +97,14 @@ void CublasLtEmitter::describeMatrices(Value layout, const Matrices &matrices,
     leading = matrices.rowStride;
     std::swap(rows, columns);
   }
+  // The stride of what turns out to be one column may be anything, but cuBLASLt
+  // checks it all the same.
+  Value stride = host.select(host.equal(host.i64(columns), host.i64(1)),
+                             host.i64(rows), host.i64(leading));
   host.call("cublasLtMatrixLayoutInit_internal",
             {layout, host.i64(sizeof(cublasLtMatrixLayoutOpaque_t)),
              host.i32(getCudaType(element)), host.i64(rows), host.i64(columns),
-             host.i64(leading)});
+             stride});
   if (batch == 1 && !matrices.addresses)
     return;
   auto set = [&](cublasLtMatrixLayoutAttribute_t attribute, Value value) {
