@@ -27,6 +27,7 @@ CHOSEN = (
 # Not even with --double=all: these are about the CPU, or start programs of their own.
 CPU_ONLY = (
     "test_attention.py::test_the_kernel_in_torch_compiles_*",
+    "test_checkpoints.py::test_the_example_*",
     "test_commands.py::*",
     "test_gpu_bundle.py::*",
     "test_models.py::test_under_torchrun",
