@@ -18,6 +18,7 @@ include(AddLLVM)
 include(AddMLIR)
 include(AddDTensor)
 include(CudaLibraries)
+include(Sanitizers)
 
 add_compile_options(-Wall -Wextra -Wno-unused-parameter)
 include_directories(SYSTEM ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS}

@@ -28,6 +28,7 @@ set(users
 foreach(target DTensorPrecompiled ${users})
   # Their flags must be the same, and ccache needs a file that has no dates in it.
   target_compile_options(${target} PRIVATE -fPIC $<$<CONFIG:Release>:-O1>
+    $<$<CONFIG:Debug>:-O0>
     "$<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang -fno-pch-timestamp>")
 endforeach()
 foreach(target ${users})

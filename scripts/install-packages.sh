@@ -11,7 +11,7 @@ packages=(
   libdnnl-dev nlohmann-json3-dev
   # Tests, lint and benchmarks
   clang-format-22 clang-tidy-22 clang-tools-22 libgmock-dev libgtest-dev
-  libopenblas-dev libxsmm-dev
+  libclang-rt-22-dev libopenblas-dev libxsmm-dev
 )
 
 if ! command -v dpkg-query >/dev/null; then
