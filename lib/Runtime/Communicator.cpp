@@ -20,6 +20,7 @@ enum class Communicator::Kind : uint32_t {
   ReduceScatter,
   AllGather,
   AllToAll,
+  Meeting,
   Failure,
 };
 
@@ -51,6 +52,8 @@ std::string Communicator::describe(const Call &call) {
     return concat("calls all_gather(", data, ")");
   case Kind::AllToAll:
     return concat("calls all_to_all(", data, ")");
+  case Kind::Meeting:
+    return "is between programs";
   case Kind::Failure:
     break;
   }
@@ -190,6 +193,28 @@ void Communicator::allToAll(const std::byte *send, std::byte *receive,
     for (size_t i = 0; i < members.size(); ++i)
       std::copy_n(inboxes[i], bytes, receive + i * call.getBytes() + offset);
   });
+}
+
+void Communicator::meet(std::string_view ours, std::vector<std::string> &all) {
+  constexpr size_t chunk = slotBytes - sizeof(size_t);
+  all.resize(members.size());
+  size_t longest = 0;
+  for (size_t offset = 0; offset == 0 || offset < longest; offset += chunk) {
+    std::byte *outbox = getOutbox();
+    *reinterpret_cast<size_t *>(outbox) = ours.size();
+    if (offset < ours.size())
+      ours.copy(reinterpret_cast<char *>(outbox + sizeof(size_t)), chunk,
+                offset);
+    exchange({Kind::Meeting, 0});
+    for (size_t i = 0; i < all.size(); ++i) {
+      size_t length = *reinterpret_cast<const size_t *>(inboxes[i]);
+      longest = std::max(longest, length);
+      all[i].resize(length);
+      if (offset < length)
+        std::copy_n(reinterpret_cast<const char *>(inboxes[i] + sizeof(size_t)),
+                    std::min(chunk, length - offset), &all[i][offset]);
+    }
+  }
 }
 
 void Communicator::agreeOnFailure(size_t site, Seconds limit) {

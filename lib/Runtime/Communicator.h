@@ -42,6 +42,9 @@ public:
   void allToAll(const std::byte *send, std::byte *receive, size_t count,
                 ncclDataType_t type);
 
+  /// Gathers messages of any lengths.
+  void meet(std::string_view ours, std::vector<std::string> &all);
+
   /// Returns if all ranks report the same `site` within `limit`.
   void agreeOnFailure(size_t site, Seconds limit);
 

@@ -67,6 +67,17 @@ int dtensorWorldAllGather(DTensorWorld *world, const void *send, void *receive,
   });
 }
 
+int dtensorWorldMeet(DTensorWorld *world, const void *data, int64_t bytes,
+                     DTensorBytes *all) {
+  return statusOf([&] {
+    auto ours = requiredArray(static_cast<const char *>(data), bytes, "data");
+    required(all, "all");
+    std::lock_guard lock(required(world, "world")->getMutex());
+    for (const std::string &each : world->meet({ours.data(), ours.size()}))
+      *all++ = {each.data(), std::ssize(each)};
+  });
+}
+
 int dtensorProgramLoad(const char *path, DTensorProgram **program) {
   return statusOf([&] {
     *required(program, "program") = nullptr;

@@ -58,6 +58,15 @@ public:
     return all;
   }
 
+  /// Every rank's message, in order, until the next meeting. Lengths may
+  /// differ, so any two meetings match, and ranks that learn here that they
+  /// disagree are still in step. A short message takes one round, and no
+  /// allocation.
+  std::span<const std::string> meet(std::string_view ours) {
+    everyone->meet(ours, messages);
+    return messages;
+  }
+
   /// `ours` if it is not empty, or else that of the first rank that has one.
   std::string shareProblem(const std::string &ours);
 
@@ -80,6 +89,7 @@ private:
   std::map<std::vector<int>, Communicator> communicators;
   Communicator *everyone = nullptr;
   int64_t numbersTaken = 0;
+  std::vector<std::string> messages;
   /// Last, since its thread uses the rest.
   std::unique_ptr<Device> device;
 };

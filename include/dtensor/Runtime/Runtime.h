@@ -38,6 +38,17 @@ void dtensorWorldDestroy(DTensorWorld *world);
 int dtensorWorldAllGather(DTensorWorld *world, const void *send, void *receive,
                           int64_t bytes);
 
+typedef struct DTensorBytes {
+  const void *data;
+  int64_t size;
+} DTensorBytes;
+
+/// The same for messages whose lengths may differ, so that any two of these
+/// calls match. `all` has an element for each rank, which holds until the next
+/// call on this world.
+int dtensorWorldMeet(DTensorWorld *world, const void *data, int64_t bytes,
+                     DTensorBytes *all);
+
 /// Opens the program and resolves every call that it makes. The file may be
 /// removed afterwards. A GPU program needs the CUDA libraries, not a device.
 int dtensorProgramLoad(const char *path, DTensorProgram **program);

@@ -30,6 +30,10 @@ class Buffer(ctypes.Structure):
     )
 
 
+class Bytes(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("size", c_int64))
+
+
 class Launch(ctypes.Structure):
     _fields_ = (
         ("stream", c_void_p),
@@ -48,6 +52,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "dtensorWorldCreate": (c_int32, c_char_p, c_int64, c_int64, c_double, _Handle),
     "dtensorWorldDestroy": (None, c_void_p),
     "dtensorWorldAllGather": (c_int32, c_void_p, c_char_p, c_char_p, c_int64),
+    "dtensorWorldMeet": (c_int32, c_void_p, c_char_p, c_int64, POINTER(Bytes)),
     "dtensorProgramLoad": (c_int32, c_char_p, _Handle),
     "dtensorProgramDestroy": (None, c_void_p),
     "dtensorProgramManifest": (c_char_p, c_void_p),

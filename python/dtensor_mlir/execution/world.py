@@ -2,14 +2,10 @@
 
 import contextlib
 import ctypes
-import datetime
-import json
 import math
 import pickle
-import socket
 import struct
 import threading
-import uuid
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -18,10 +14,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from .. import torch_internals
 from ..errors import Error, PlanWarning
 from ..layouts import Mesh, Shape
 from . import devices, native
+from .connection import connect
 
 
 class _FailedElsewhere(Error):
@@ -32,23 +28,6 @@ def device_of(mesh: DeviceMesh) -> devices.Device:
     if not isinstance(mesh, DeviceMesh):
         raise Error(f"the mesh must be a DeviceMesh, not {type(mesh).__name__}")
     return devices.of(torch.device(mesh.device_type))
-
-
-def _gather_through_stores(value: Any, mesh: DeviceMesh, timeout: float) -> list[Any]:
-    """Uses no collective, which on a GPU would wait for the stream and start PyTorch's NCCL."""
-    values = [value]
-    for group in mesh.get_all_groups():
-        store, ranks = group.get_group_store(), dist.get_process_group_ranks(group)
-        prefix = f"dtensor-mlir/{ranks}"
-        turn = store.add(f"{prefix}/turns/{dist.get_rank()}", 1)
-        keys = {rank: f"{prefix}/{turn}/{rank}" for rank in ranks}
-        store.set(keys[dist.get_rank()], json.dumps(values))
-        try:
-            store.wait(list(keys.values()), datetime.timedelta(seconds=timeout))
-        except RuntimeError as error:
-            raise Error(f"not all of the ranks {ranks} call compiled code: {error}") from None
-        values = [each for key in keys.values() for each in json.loads(store.get(key))]
-    return values
 
 
 class World:
@@ -79,24 +58,7 @@ class World:
                 stacklevel=1,
             )
         if device_mesh and self.size > 1:
-            self._connect(device_mesh)
-
-    def _connect(self, mesh: DeviceMesh) -> None:
-        problem = None
-        try:
-            native.runtime()
-        except Error as error:
-            problem = f"on rank {dist.get_rank()}: {error}"
-        ours = self.rank, uuid.uuid4().hex, socket.gethostname(), problem
-        timeout = torch_internals.timeout_seconds(mesh.get_group(0))
-        everyone = sorted(_gather_through_stores(ours, mesh, timeout))
-        _, names, hosts, problems = zip(*everyone, strict=True)
-        if any(problems):
-            raise Error(next(filter(None, problems)))
-        if len(set(hosts)) > 1:
-            raise Error(f"a mesh's ranks must share one host, but are on {sorted(set(hosts))}")
-        create = native.runtime().dtensorWorldCreate
-        native.check(create(names[0].encode(), self.size, self.rank, timeout, self.handle))
+            self.handle = connect(device_mesh, self.rank)
 
     def gather_bytes(self, data: bytes) -> bytes:
         """All ranks' `data`, which has one length, in row-major order."""

@@ -139,6 +139,19 @@ TEST_P(Collectives, EveryRankGetsTheSameBits) {
   });
 }
 
+TEST_P(Collectives, MeetingsTakeMessagesOfAnyLengths) {
+  onRanks(GetParam(), [&](const char *id, int rank) {
+    World world(id, GetParam(), rank, patience);
+    for (size_t shift = 0; shift < std::size(counts); ++shift) {
+      std::vector<std::string> all(GetParam());
+      for (size_t i = 0; i < all.size(); ++i)
+        while (all[i].size() < 3 * counts[(i + shift) % std::size(counts)])
+          all[i] += std::to_string(i + all[i].size());
+      EXPECT_TRUE(std::ranges::equal(world.meet(all[rank]), all));
+    }
+  });
+}
+
 TEST(MeshGroups, AreRowMajorAndIndependent) {
   onRanks(8, [](const char *id, int rank) {
     World world(id, 8, rank, patience);
