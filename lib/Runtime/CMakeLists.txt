@@ -23,6 +23,7 @@ add_library(DTensorRuntimeInternals STATIC
   Reduce.cpp
   Replay.cpp
   SharedFile.cpp
+  Threads.cpp
   World.cpp)
 target_include_directories(DTensorRuntimeInternals
   INTERFACE ${CMAKE_CURRENT_SOURCE_DIR}

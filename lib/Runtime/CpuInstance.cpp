@@ -40,8 +40,14 @@ void CpuInstance::setSizes(std::span<const int64_t> newSizes) {
   growWorkspace();
 }
 
+void CpuInstance::setThreads(int64_t count) {
+  std::lock_guard lock(getMutex());
+  numThreads = checkThreads(count);
+}
+
 void CpuInstance::run(std::span<void *const> buffers) {
   std::lock_guard lock(getMutex());
+  UsingThreads threads(numThreads);
   DTensorFrame frame = makeFrame(buffers);
   frame.workspace = workspace.get();
   frame.constants = program.getConstants();

@@ -8,6 +8,7 @@
 #define DTENSOR_LIB_RUNTIME_CPUINSTANCE_H
 
 #include "Instance.h"
+#include "Threads.h"
 
 namespace dtensor::runtime {
 
@@ -16,6 +17,7 @@ public:
   CpuInstance(const Program &program, World *world);
 
   void setSizes(std::span<const int64_t> newSizes) override;
+  void setThreads(int64_t count);
   void run(std::span<void *const> buffers) override;
 
 private:
@@ -25,6 +27,7 @@ private:
   std::vector<void *> communicators;
   Mapping workspace;
   size_t capacity = 0;
+  int64_t numThreads = getDefaultThreads();
 };
 
 } // namespace dtensor::runtime

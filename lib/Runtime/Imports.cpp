@@ -8,6 +8,7 @@
 #include "Gemm.h"
 #include "GpuInstance.h"
 #include "HostNccl.h"
+#include "Threads.h"
 
 #include <map>
 #include <string_view>
@@ -16,6 +17,15 @@ using namespace dtensor::runtime;
 
 static int32_t runGemm(void *, const DTensorGemm *product) {
   return statusOf([&] { gemm(*product); });
+}
+
+static int32_t runKernel(void *, DTensorKernel kernel, const void *arguments,
+                         int64_t count, int64_t work) {
+  return statusOf([&] {
+    forEachRange(count, countThreadsFor(work), [&](int64_t begin, int64_t end) {
+      kernel(arguments, begin, end);
+    });
+  });
 }
 
 static int32_t runAttention(void *, const DTensorAttention *call) {
@@ -44,6 +54,7 @@ static int32_t runFallback(void *runtime, int64_t id,
 void *dtensor::runtime::findCpuImport(const std::string &name) {
   static const std::map<std::string_view, void *> functions = {
       DTENSOR_IMPORT(dtensorGemm, runGemm),
+      DTENSOR_IMPORT(dtensorParallelFor, runKernel),
       DTENSOR_IMPORT(dtensorAttention, runAttention),
       DTENSOR_IMPORT(dtensorFallback, runFallback),
       DTENSOR_IMPORT(ncclAllReduce, host::allReduce),

@@ -140,6 +140,14 @@ int dtensorInstanceSetSizes(DTensorInstance *instance, const int64_t *sizes,
   });
 }
 
+int dtensorInstanceSetThreads(DTensorInstance *instance, int64_t count) {
+  return statusOf([&] {
+    Instance *any = required(instance, "instance")->owned.get();
+    if (auto *onCpu = dynamic_cast<CpuInstance *>(any))
+      onCpu->setThreads(count);
+  });
+}
+
 int dtensorInstanceRun(DTensorInstance *instance, void *const *buffers,
                        int64_t numBuffers) {
   return statusOf([&] {

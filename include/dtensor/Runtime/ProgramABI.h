@@ -16,7 +16,9 @@
 //
 // Only a program that has "sizes" exports `dtensor_measure`. It returns the
 // bytes of workspace that any rank needs for them, and writes the global extent
-// for each null in the shapes of the arguments and then of the results.
+// for each null in the shapes of the arguments and then of the results. It
+// returns -1 if that workspace is too large to address, and -2 - i if the sizes
+// fail the ith of the manifest's "size_checks".
 //
 //===----------------------------------------------------------------------===//
 
@@ -121,10 +123,24 @@ typedef struct DTensorBuffer {
   const int64_t *shape;
 } DTensorBuffer;
 
-// Besides these two, which return 0 on success, a program imports functions of
+/// Runs the iterations [begin, end) of a kernel's outermost loop.
+typedef void (*DTensorKernel)(const void *arguments, int64_t begin,
+                              int64_t end);
+
+// Besides these, which return 0 on success, a program imports functions of
 // NCCL and, on the GPU, of the CUDA runtime and cuBLASLt, by their own names.
 
 int32_t dtensorGemm(void *runtime, const DTensorGemm *gemm);
+
+/// Runs `count` products, none of which writes what another touches. An operand
+/// that neighbours have in common is prepared once.
+int32_t dtensorGemmGroup(void *runtime, const DTensorGemm *gemms,
+                         int64_t count);
+
+/// Deals `count` iterations out to the rank's threads. `work` is about how many
+/// elements all of them read and write.
+int32_t dtensorParallelFor(void *runtime, DTensorKernel kernel,
+                           const void *arguments, int64_t count, int64_t work);
 
 /// Runs the `compute.fallback` op whose id is `id`. `buffers` holds its
 /// operands, then its results.

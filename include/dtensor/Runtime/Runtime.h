@@ -84,6 +84,11 @@ void dtensorInstanceSetFallbackHandler(DTensorInstance *instance,
 int dtensorInstanceSetSizes(DTensorInstance *instance, const int64_t *sizes,
                             int64_t numSizes);
 
+/// Lets the CPU runs that follow use up to `count` threads, the caller's among
+/// them. An instance starts with $OMP_NUM_THREADS, or else 1. Results have the
+/// same bits for any count. A GPU program ignores it.
+int dtensorInstanceSetThreads(DTensorInstance *instance, int64_t count);
+
 /// Runs the program once on `buffers`: the arguments, then the results. Those
 /// of a GPU program are in device memory; it runs on the legacy default stream,
 /// with a workspace of its own, and has finished when this returns.

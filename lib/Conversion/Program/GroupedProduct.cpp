@@ -8,18 +8,6 @@ using namespace mlir;
 using namespace mlir::dtensor;
 using namespace mlir::dtensor::group_tiles;
 
-static Value min(CodeBuilder &builder, Value a, Value b) {
-  return builder.createOrFold<arith::MinSIOp>(a, b);
-}
-
-static Value max(CodeBuilder &builder, Value a, Value b) {
-  return builder.createOrFold<arith::MaxSIOp>(a, b);
-}
-
-static Value ceilDiv(CodeBuilder &builder, Value a, Value b) {
-  return builder.div(builder.add(a, builder.sub(b, builder.i64(1))), b);
-}
-
 /// The address of the element of `view` at `indices`, which end in zeros.
 static Value at(CodeBuilder &builder, const View &view, ValueRange indices) {
   Value offset = builder.i64(0);
@@ -135,8 +123,8 @@ Span GroupedProduct::loadSpan(CodeBuilder &builder, Value group, Value earliest,
   };
   Span given = {load(0), load(1)}, span;
   Value limit = builder.i64(size);
-  span.begin = min(builder, max(builder, given.begin, earliest), limit);
-  span.end = min(builder, max(builder, given.end, span.begin), limit);
+  span.begin = builder.min(builder.max(given.begin, earliest), limit);
+  span.end = builder.min(builder.max(given.end, span.begin), limit);
   if (checks) {
     Value isValid = builder.both(builder.equal(span.begin, given.begin),
                                  builder.equal(span.end, given.end));
@@ -218,7 +206,7 @@ Values GroupedProduct::scanGroups(CodeBuilder &builder, bool checks,
         ValueRange ends = carried.take_back(2);
         Span rows = loadSpan(builder, group, ends[0], checks);
         Value count =
-            ceilDiv(builder, builder.sub(rows.end, rows.begin), height);
+            builder.ceilDiv(builder.sub(rows.end, rows.begin), height);
         Span tiles = {ends[1], builder.add(ends[1], count)};
         Values next = visit(group, rows, tiles, carried.drop_back(2));
         next.append({rows.end, tiles.end});
@@ -268,7 +256,7 @@ void GroupedProduct::writeTable(const View &left, const View &products) {
 void GroupedProduct::writePlaces() {
   // Even with no rows, one thread has to check the bounds.
   Value count = host.i64(groupsRows ? size : groups);
-  Size threads(max(host, count, host.i64(1)));
+  Size threads(host.max(count, host.i64(1)));
   launch(threads, [&](CodeBuilder &builder, const Position &position) {
     Value index = position[0];
     Values found = scanGroups(
@@ -369,12 +357,12 @@ void GroupedProduct::multiplyTermTiles() {
 
 void GroupedProduct::emitTiles() {
   Value one = host.i64(1), rows = host.i64(size), count = host.i64(groups);
-  height = max(host, ceilDiv(host, rows, max(host, count, one)), one);
+  height = host.max(host.ceilDiv(rows, host.max(count, one)), one);
   if (groupsRows)
-    height = min(host, height, host.i64(maxHeight));
-  Value padding = host.mul(min(host, count, rows), host.sub(height, one));
-  numTiles = host.mul(host.div(host.add(rows, padding), height),
-                      min(host, count, one));
+    height = host.min(height, host.i64(maxHeight));
+  Value padding = host.mul(host.min(count, rows), host.sub(height, one));
+  numTiles =
+      host.mul(host.div(host.add(rows, padding), height), host.min(count, one));
   writePlaces();
   if (groupsRows)
     multiplyRowTiles();

@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from . import attention, native
 from .devices import Buffers, Device
 
@@ -45,6 +47,7 @@ class Instance:
         weakref.finalize(self, _release, self._program, self.handle).atexit = False
         self.manifest: dict[str, Any] = json.loads(runtime.dtensorProgramManifest(self._program))
         self.sizes: Sequence[int] = ()
+        self._threads = 0
         self._failures: list[BaseException] = []
         self._handlers: list[object] = []
         records = self.manifest["arguments"] + self.manifest["results"]
@@ -82,6 +85,9 @@ class Instance:
 
     def run(self, buffers: Buffers) -> None:
         """On a GPU, a failed check is raised by a later `run`, or by `synchronize`."""
+        if (threads := torch.get_num_threads()) != self._threads:
+            native.check(native.runtime().dtensorInstanceSetThreads(self.handle, threads))
+            self._threads = threads
         status = self.device.run(self.handle, buffers)
         if status and self._failures:
             raise self._failures.pop()

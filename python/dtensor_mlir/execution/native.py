@@ -61,6 +61,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "dtensorInstanceDestroy": (None, c_void_p),
     "dtensorInstanceSetFallbackHandler": (None, c_void_p, FallbackHandler, c_void_p),
     "dtensorInstanceSetSizes": (c_int32, c_void_p, c_void_p, c_int64),
+    "dtensorInstanceSetThreads": (c_int32, c_void_p, c_int64),
     "dtensorInstanceRun": (c_int32, c_void_p, c_void_p, c_int64),
     "dtensorInstanceSetAttentionHandler": (c_int32, c_void_p, c_void_p, c_void_p),
     "dtensorInstanceWorkspaceBytes": (c_int64, c_void_p),

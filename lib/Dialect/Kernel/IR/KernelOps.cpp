@@ -85,6 +85,25 @@ LogicalResult RowsOp::verifyRegions() {
   return success();
 }
 
+LogicalResult ProductsOp::verifyRegions() {
+  DenseSet<Value> read, written;
+  for (Operation &op : *getBody()) {
+    auto step = dyn_cast<linalg::GenericOp>(op);
+    if (!step || !step.hasPureBufferSemantics() || step.getNumDpsInits() != 1)
+      return op.emitOpError("cannot be among products: only generics that "
+                            "write one buffer can");
+    Value output = step.getOutputs().front();
+    read.insert_range(step.getInputs());
+    if (read.contains(output) || written.contains(output) ||
+        llvm::any_of(step.getInputs(),
+                     [&](Value input) { return written.contains(input); }))
+      return op.emitOpError("depends on an earlier product of its group");
+    if (step.getNumReductionLoops() > 0)
+      written.insert(output);
+  }
+  return success();
+}
+
 LogicalResult SortedScatterOp::verify() {
   MemRefType updates = getUpdates().getType(), output = getOutput().getType();
   MemRefType targets = getTargets().getType();

@@ -2,7 +2,9 @@ dtensor_library(DTensorKernelTransforms
   Epilogue.cpp
   FuseEpilogues.cpp
   FuseRows.cpp
+  GroupProducts.cpp
   OrderFloats.cpp
+  Reordering.cpp
   RowGroup.cpp
   SinkScalars.cpp
   SortScatters.cpp

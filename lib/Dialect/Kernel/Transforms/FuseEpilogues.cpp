@@ -42,7 +42,7 @@ static bool canWaitFor(GenericOp product, Operation *user) {
   for (Operation *op = product->getNextNode(); op != user;
        op = op->getNextNode())
     if (!isBookkeeping(op) &&
-        (++passed > maxOpsPassed || conflict(product, op) ||
+        (++passed > maxOpsPassed || Footprint(product).conflictsWith(op) ||
          !isa<GenericOp, kernel::RowsOp>(op)))
       return false;
   return true;

@@ -32,15 +32,11 @@ static bool isWorthSplitting(const RowGroup &group) {
          ShapedType::getNumElements(group.getColumns()) > longRow;
 }
 
-/// Collectives and their waits stay where they were scheduled.
-static bool mayBePassed(Operation *op) {
-  return isa<DestinationStyleOpInterface, kernel::RowsOp>(op);
-}
-
 template <typename Range>
 static bool conflictsWithAny(Operation *op, const Range &others) {
-  return llvm::any_of(others,
-                      [&](Operation *other) { return conflict(op, other); });
+  Footprint touched(op);
+  return llvm::any_of(
+      others, [&](Operation *other) { return touched.conflictsWith(other); });
 }
 
 namespace {

@@ -9,53 +9,6 @@ using namespace mlir;
 using namespace mlir::dtensor;
 using linalg::GenericOp;
 
-static Value getAllocation(Value buffer) {
-  while (auto view = buffer.getDefiningOp<ViewLikeOpInterface>())
-    buffer = view.getViewSource();
-  return buffer;
-}
-
-bool dtensor::isBookkeeping(Operation *op) {
-  return isa<memref::AllocOp>(op) ||
-         (isMemoryEffectFree(op) && !op->hasTrait<OpTrait::IsTerminator>());
-}
-
-/// Whether `root` may write each allocation that it touches.
-static llvm::SmallDenseMap<Value, bool> getTouched(Operation *root) {
-  llvm::SmallDenseMap<Value, bool> touched;
-  root->walk([&](Operation *op) {
-    auto styled = dyn_cast<DestinationStyleOpInterface>(op);
-    for (OpOperand &operand : op->getOpOperands())
-      if (isa<MemRefType>(operand.get().getType()))
-        touched[getAllocation(operand.get())] |=
-            styled ? styled.isDpsInit(&operand) : !isa<memref::LoadOp>(op);
-  });
-  return touched;
-}
-
-bool dtensor::conflict(Operation *a, Operation *b) {
-  auto others = getTouched(b);
-  return llvm::any_of(getTouched(a), [&](auto entry) {
-    auto other = others.find(entry.first);
-    return other != others.end() && (entry.second || other->second);
-  });
-}
-
-SmallVector<GenericOp> dtensor::findFills(Operation *op) {
-  SmallVector<GenericOp> fills;
-  auto user = dyn_cast<DestinationStyleOpInterface>(op);
-  while (user && (op = op->getPrevNode())) {
-    if (isBookkeeping(op))
-      continue;
-    auto fill = dyn_cast<GenericOp>(op);
-    if (!fill || !getFillValue(fill) ||
-        !llvm::is_contained(user.getDpsInits(), fill.getOutputs().front()))
-      break;
-    fills.insert(fills.begin(), fill);
-  }
-  return fills;
-}
-
 /// If `reshape` only adds or drops sizes of 1, the indices into its source.
 template <typename OpT>
 static std::optional<SmallVector<AffineExpr>>

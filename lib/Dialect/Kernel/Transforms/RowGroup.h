@@ -10,19 +10,11 @@
 #ifndef DTENSOR_LIB_DIALECT_KERNEL_TRANSFORMS_ROWGROUP_H
 #define DTENSOR_LIB_DIALECT_KERNEL_TRANSFORMS_ROWGROUP_H
 
+#include "Reordering.h"
 #include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 
 namespace mlir::dtensor {
-
-/// Whether `op` touches no element: it is an allocation, a view or arithmetic.
-bool isBookkeeping(Operation *op);
-
-/// Whether one of two ops on buffers may write what the other touches.
-bool conflict(Operation *a, Operation *b);
-
-/// The fills of outputs of `op` that run right before it.
-SmallVector<linalg::GenericOp> findFills(Operation *op);
 
 class RowGroup {
 public:

@@ -45,6 +45,28 @@ def Kernel_RowsOp : Op<Kernel_Dialect, "rows", [
   let hasRegionVerifier = 1;
 }
 
+def Kernel_ProductsOp : Op<Kernel_Dialect, "products", [
+    NoRegionArguments, NoTerminator, RecursiveMemoryEffects, SingleBlock]> {
+  let summary = "Matrix products that are issued together";
+  let description = [{
+    The body is a list of `linalg.generic` ops: products, each after the fill of
+    its result if it has one. No product writes what another touches, so they may
+    run in any order or at once, and an operand that they share is prepared once.
+
+    ```mlir
+    kernel.products {
+      linalg.generic outs(%gate) { 0.0 }
+      linalg.generic ins(%x, %w1) outs(%gate) { arith.mulf, arith.addf }
+      linalg.generic outs(%up) { 0.0 }
+      linalg.generic ins(%x, %w2) outs(%up) { arith.mulf, arith.addf }
+    }
+    ```
+  }];
+  let regions = (region SizedRegion<1>:$steps);
+  let assemblyFormat = "attr-dict-with-keyword $steps";
+  let hasRegionVerifier = 1;
+}
+
 def Kernel_SortedScatterOp : Op<Kernel_Dialect, "sorted_scatter"> {
   let summary = "`compute.scatter` with its indices sorted";
   let description = [{

@@ -92,6 +92,30 @@ def FuseRowsPass : KernelPass<"dtensor-fuse-rows"> {
   }];
 }
 
+def GroupProductsPass : KernelPass<"dtensor-group-products"> {
+  let summary = "Groups the matrix products that share an operand";
+  let description = [{
+    Such are the projections to queries, keys and values, those of all experts,
+    and in a backward the gradients of their weights.
+
+    ```mlir
+    linalg.generic ins(%x, %w1) outs(%gate) { arith.mulf, arith.addf }
+    linalg.generic ins(%gate) outs(%active) { math.tanh }
+    linalg.generic ins(%x, %w2) outs(%up) { arith.mulf, arith.addf }
+    ```
+    becomes
+    ```mlir
+    kernel.products {
+      linalg.generic ins(%x, %w1) outs(%gate) { arith.mulf, arith.addf }
+      linalg.generic ins(%x, %w2) outs(%up) { arith.mulf, arith.addf }
+    }
+    linalg.generic ins(%gate) outs(%active) { math.tanh }
+    ```
+
+    No product moves past a collective, or so that it keeps much memory alive.
+  }];
+}
+
 def SortScattersPass : KernelPass<"dtensor-sort-scatters"> {
   let summary = "Sorts the indices of scatters that have many for each row";
   let description = [{
