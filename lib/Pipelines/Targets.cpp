@@ -42,7 +42,7 @@ void dtensor::buildCpuPipeline(OpPassManager &pm, int64_t vectorBits,
   buildSpmdPipeline(pm, entry);
   buildBufferPipeline(pm);
   pm.addPass(createEmitCpuPass({vectorBits}));
-  pm.addPass(createCpuMathPass());
+  pm.addPass(createCpuMathPass({vectorBits}));
   pm.addPass(createLowerToLLVMPass());
 }
 

@@ -51,6 +51,10 @@ def CpuMathPass : Pass<"dtensor-cpu-math", "::mlir::ModuleOp"> {
     %y = llvm.call @_ZGVdN8v_erff(%x) : (vector<8xf32>) -> vector<8xf32>
     ```
   }];
+  let options = [
+    Option<"vectorBits", "vector-bits", "int64_t", "0",
+           "The widest vector that a call may take; by default, this CPU's">
+  ];
   let dependentDialects = ["::mlir::arith::ArithDialect",
                            "::mlir::LLVM::LLVMDialect",
                            "::mlir::vector::VectorDialect"];

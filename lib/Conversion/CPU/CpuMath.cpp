@@ -93,9 +93,14 @@ static std::string findVectorVariant(StringRef function, int64_t bits,
 
 namespace {
 struct CpuMath : dtensor::impl::CpuMathPassBase<CpuMath> {
+  using Base::Base;
+
   void runOnOperation() override {
     SymbolTable symbols(getOperation());
-    hostBits = getHostVectorBits();
+    // libmvec's forms need the instructions that this CPU has for their width.
+    maxBits = getHostVectorBits();
+    if (vectorBits > 0)
+      maxBits = std::min<int64_t>(maxBits, vectorBits);
     getOperation().walk([&](Operation *op) {
       if (getLibmName(op).empty())
         return;
@@ -142,7 +147,7 @@ struct CpuMath : dtensor::impl::CpuMathPassBase<CpuMath> {
 
     int64_t lanes = type.getNumElements(),
             elementBits = element.getIntOrFloatBitWidth();
-    int64_t bits = std::min(hostBits, lanes * elementBits),
+    int64_t bits = std::min(maxBits, lanes * elementBits),
             chunk = bits / elementBits;
     std::string vectorName;
     if (bits >= 128 && llvm::isPowerOf2_64(lanes))
@@ -176,6 +181,6 @@ struct CpuMath : dtensor::impl::CpuMathPassBase<CpuMath> {
     return parts.back();
   }
 
-  int64_t hostBits = 0;
+  int64_t maxBits = 0;
 };
 } // namespace
