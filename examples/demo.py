@@ -15,9 +15,9 @@ from torch.distributed.tensor.parallel import ParallelStyle, parallelize_module
 from torch.nn import functional as F
 
 import dtensor_mlir as dtm
+import dtensor_mlir_tools
 
 WIDTH, HIDDEN, HEAD_SIZE, EXPERTS, TOKENS = 256, 512, 32, 8, 16
-BUILD = Path(__file__).resolve().parent.parent / "build"
 
 
 class Gate(nn.Module):
@@ -86,8 +86,9 @@ def say(*lines: object) -> None:
 
 
 def tool(name: str, *arguments: str | Path) -> list[str]:
-    command = [BUILD / "bin" / name, *arguments]
-    return subprocess.check_output(command, text=True).splitlines()
+    command = [dtensor_mlir_tools.find(f"bin/{name}"), *arguments]
+    output = subprocess.check_output(command, text=True, env=dtensor_mlir_tools.environment())
+    return output.splitlines()
 
 
 def show_boundaries(graph: Path) -> None:
@@ -102,8 +103,12 @@ def show_boundaries(graph: Path) -> None:
 
 def show_gpu_program(graph: Path) -> None:
     program = graph.with_name("block.sm_90.so")
-    tool("dtensor-compile", graph, "--target=gpu", "--chip=sm_90", "-o", program)
-    say("\n== The GPU program (compiled and loaded, not run)", program.relative_to(BUILD.parent))
+    say("\n== The GPU program (compiled and loaded, not run)")
+    try:
+        tool("dtensor-compile", graph, "--target=gpu", "--chip=sm_90", "-o", program)
+    except subprocess.CalledProcessError:
+        raise SystemExit("This last part needs pip install 'dtensor-mlir[cuda]'") from None
+    say(program)
     libraries = {Path(line).name for line in tool("dtensor-run", "--resolve", program)}
     say(f"every call resolves, in {', '.join(sorted(libraries))}")
 
@@ -124,7 +129,7 @@ def main() -> None:
     single, x = Block().eval(), torch.randn(1, TOKENS, WIDTH)
     say(f"A transformer block of {EXPERTS} experts; its gate returns (logits, weights, experts).")
 
-    graph = BUILD / "demo" / "block.mlir"
+    graph = Path("build/demo/block.mlir")
     if dist.get_rank() == 0:
         graph.parent.mkdir(parents=True, exist_ok=True)
         dtm.export(single, (x,), mesh={"tp": mesh.size()}, plan=PLAN).save(graph)

@@ -10,7 +10,7 @@ build = Path(config.dtensor_build_dir)
 config.name = "dtensor-mlir"
 config.test_format = lit.formats.ShTest()
 config.suffixes = [".mlir", ".test"]
-config.excludes = ["CudaDouble", "Inputs", "gpu-bundle", "python", "unit"]
+config.excludes = ["CudaDouble", "Inputs", "gpu-bundle", "install", "python", "unit"]
 config.test_source_root = str(Path(__file__).parent)
 config.test_exec_root = str(build / "test")
 config.substitutions.append(("%plugin", str(build / "lib" / "libDTensorPlugin.so")))
@@ -22,3 +22,4 @@ config.environment["PATH"] = os.pathsep.join(
     [str(build / "bin"), config.llvm_tools_dir, os.environ["PATH"]]
 )
 config.environment["OMP_NUM_THREADS"] = "1"
+config.environment["DTENSOR_MLIR_REPRODUCERS"] = "none"

@@ -1,5 +1,8 @@
 """Tensor parallelism for PyTorch, compiled with MLIR."""
 
+from . import versions  # noqa: F401
+
+# isort: split
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,

@@ -19,6 +19,7 @@ from cases import CASES, DTYPES, Case, Collectives, CommunicatorOfOne, piece_of
 from torch.distributed.tensor import Replicate, Shard
 
 import dtensor_mlir as dtm
+import dtensor_mlir_tools
 from dtensor_mlir import layouts
 from dtensor_mlir.execution import devices, native
 from dtensor_mlir.execution.instance import Instance
@@ -142,6 +143,7 @@ def copy_code(folder: Path) -> None:
     for library, place in (("libDTensorRuntime.so", "lib"), ("libnccl.so.2", "lib/staged")):
         (folder / place).mkdir()
         shutil.copy(native.find(f"lib/gpu-bundle/{library}"), folder / place)
+    shutil.copy(dtensor_mlir_tools.__file__, folder / "dtensor_mlir_tools.py")
     package, source = folder / "dtensor_mlir", Path(native.__file__).parent
     (package / "execution").mkdir(parents=True)
     (package / "__init__.py").touch()

@@ -2,23 +2,21 @@
 
 import ctypes
 import functools
-import os
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_double, c_int32, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
-from ..errors import Error
+import dtensor_mlir_tools
 
-_VARIABLE = "DTENSOR_MLIR_BUILD"
+from ..errors import Error
 
 
 def find(relative: str) -> Path:
     """A file such as "bin/dtensor-compile" in the build that we use."""
-    build = os.environ.get(_VARIABLE) or Path(__file__).resolve().parents[3] / "build"
-    path = Path(build, relative)
-    if not path.is_file():
-        raise Error(f"{path} is missing; run `make build`, or set {_VARIABLE} to a build folder")
-    return path
+    try:
+        return dtensor_mlir_tools.find(relative)
+    except FileNotFoundError as error:
+        raise Error(str(error)) from None
 
 
 class Buffer(ctypes.Structure):

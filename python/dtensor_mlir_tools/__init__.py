@@ -1,0 +1,73 @@
+"""Finds and starts the native tools.
+
+This is not inside dtensor_mlir, since a command should not wait for PyTorch to be imported.
+"""
+
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+_VARIABLE = "DTENSOR_MLIR_BUILD"
+_PACKAGE = Path(__file__).resolve().parent
+
+
+def _folder() -> Path:
+    """Holds bin and lib. A wheel has them in this package, and a checkout in its build."""
+    if chosen := os.environ.get(_VARIABLE):
+        return Path(chosen)
+    return _PACKAGE if (_PACKAGE / "bin").is_dir() else _PACKAGE.parents[1] / "build"
+
+
+def find(relative: str) -> Path:
+    """A file such as "bin/dtensor-compile"."""
+    path = _folder() / relative
+    if not path.is_file():
+        remedy = "reinstall dtensor-mlir" if _folder() == _PACKAGE else "run `make build`"
+        raise FileNotFoundError(
+            f"{path} is missing; {remedy}, or set {_VARIABLE} to a build folder"
+        )
+    return path
+
+
+def _in_nvidia_wheels(relative: str) -> Path | None:
+    paths = (Path(folder, "nvidia", relative).absolute() for folder in sys.path)
+    return next((path for path in paths if path.exists()), None)
+
+
+def environment() -> dict[str, str]:
+    """This process's, and what a tool needs to find the parts of CUDA that pip has installed."""
+    result = dict(os.environ)
+    if result.get("CUDA_ROOT"):
+        return result
+    result.pop("CUDA_ROOT", None)
+    if assembler := _in_nvidia_wheels("cu13/bin/ptxas"):
+        result["CUDA_ROOT"] = str(assembler.parents[1])
+    folders = [result.get("LD_LIBRARY_PATH"), *map(_in_nvidia_wheels, ("cu13/lib", "nccl/lib"))]
+    if any(folders):
+        result["LD_LIBRARY_PATH"] = os.pathsep.join(str(folder) for folder in folders if folder)
+    return result
+
+
+def _become(name: str) -> NoReturn:
+    # Python ignores these, and the tool would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        tool = find(f"bin/{name}")
+        os.execve(tool, [str(tool), *sys.argv[1:]], environment())
+    except OSError as error:
+        sys.exit(f"{name}: error: {error}")
+
+
+def dtensor_compile() -> NoReturn:
+    _become("dtensor-compile")
+
+
+def dtensor_opt() -> NoReturn:
+    _become("dtensor-opt")
+
+
+def dtensor_run() -> NoReturn:
+    _become("dtensor-run")
