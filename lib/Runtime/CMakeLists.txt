@@ -16,6 +16,7 @@ add_library(DTensorRuntimeInternals STATIC
   HostNccl.cpp
   Imports.cpp
   Instance.cpp
+  Loan.cpp
   Manifest.cpp
   NcclCommunicators.cpp
   Peers.cpp

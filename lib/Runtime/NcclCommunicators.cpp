@@ -27,7 +27,8 @@ NcclCommunicators::~NcclCommunicators() {
   thread.join();
   if (failure.empty())
     for (ncclComm_t communicator : std::views::values(communicators))
-      cuda::ncclCommDestroy.unchecked(communicator);
+      if (!borrowed.contains(communicator))
+        cuda::ncclCommDestroy.unchecked(communicator);
 }
 
 /// ncclCommInitRank waits for ever for a rank that fails inside it, and there
@@ -73,6 +74,16 @@ ncclComm_t NcclCommunicators::getCommunicator(const std::vector<int> &members) {
   }
   std::lock_guard lock(mutex);
   return communicators[members] = communicator;
+}
+
+void NcclCommunicators::borrow(const std::vector<int> &members,
+                               ncclComm_t communicator,
+                               std::function<void(const char *)> abort) {
+  std::lock_guard lock(mutex);
+  if (!failure.empty())
+    fail(failure);
+  communicators[members] = communicator;
+  borrowed[communicator] = std::move(abort);
 }
 
 void *const *NcclCommunicators::getTable(const Manifest &manifest) {
@@ -162,7 +173,10 @@ void NcclCommunicators::abortAll() {
   // As one group, since each abort waits for the kernels that others block.
   cuda::ncclGroupStart.unchecked();
   for (ncclComm_t communicator : std::views::values(communicators))
-    cuda::ncclCommAbort.unchecked(communicator);
+    if (auto loan = borrowed.find(communicator); loan != borrowed.end())
+      loan->second(failure.c_str());
+    else
+      cuda::ncclCommAbort.unchecked(communicator);
   cuda::ncclGroupEnd.unchecked();
 }
 

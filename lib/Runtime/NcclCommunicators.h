@@ -28,6 +28,14 @@ public:
   /// are aborted. All ranks call this together.
   void *const *getTable(const Manifest &manifest);
 
+  bool has(const std::vector<int> &members) const {
+    return communicators.contains(members);
+  }
+  /// Takes the caller's communicator for `members`, and never destroys it.
+  /// `abort` is called, with the reason, in place of aborting it.
+  void borrow(const std::vector<int> &members, ncclComm_t communicator,
+              std::function<void(const char *)> abort);
+
   /// A run with collectives goes between these two. Runs keep their order, even
   /// on different streams, and each must end within the world's timeout.
   void beginRun(cudaStream_t stream);
@@ -62,6 +70,7 @@ private:
   std::mutex mutex;
   /// By their members' ranks in the world.
   std::map<std::vector<int>, ncclComm_t> communicators;
+  std::map<ncclComm_t, std::function<void(const char *)>> borrowed;
   std::map<std::vector<ncclComm_t>, std::vector<void *>> tables;
   std::deque<Run> runs;
   std::vector<cuda::Event> spareEvents;

@@ -5,6 +5,7 @@
 #include "CpuInstance.h"
 #include "Error.h"
 #include "GpuInstance.h"
+#include "Loan.h"
 
 #include <dlfcn.h>
 
@@ -186,6 +187,11 @@ int64_t dtensorInstanceNumReplays(const DTensorInstance *instance) {
   int64_t count = 0;
   statusOf([&] { count = onGpu(instance).getNumReplays(); });
   return count;
+}
+
+int dtensorWorldLendCommunicator(DTensorWorld *world, const DTensorLoan *loan) {
+  return statusOf(
+      [&] { acceptLoan(*required(world, "world"), *required(loan, "loan")); });
 }
 
 int dtensorFindCudaFunction(const char *name, void **function) {

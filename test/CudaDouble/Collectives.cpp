@@ -21,6 +21,7 @@ using namespace dtensor::runtime;
 // NOLINTNEXTLINE(readability-identifier-naming): the header declares it.
 struct ncclComm {
   std::shared_ptr<World> world;
+  int device = currentDevice;
   int64_t numCaptured = 0;
   std::string asyncError = {};
   bool isAborted = false;
@@ -330,6 +331,25 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id,
     require(std::ranges::adjacent_find(devices) == devices.end(),
             ncclInvalidUsage, "two ranks of a communicator use the same GPU");
     *comm = getCommunicators().create(ncclComm{world});
+  });
+}
+
+ncclResult_t ncclCommCount(ncclComm_t comm, int *count) {
+  CUDA_DOUBLE_SERVE(ncclResult_t, {
+    *count =
+        getCommunicators().get(comm, ncclInvalidArgument)->world->getSize();
+  });
+}
+
+ncclResult_t ncclCommUserRank(ncclComm_t comm, int *rank) {
+  CUDA_DOUBLE_SERVE(ncclResult_t, {
+    *rank = getCommunicators().get(comm, ncclInvalidArgument)->world->getRank();
+  });
+}
+
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device) {
+  CUDA_DOUBLE_SERVE(ncclResult_t, {
+    *device = getCommunicators().get(comm, ncclInvalidArgument)->device;
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include "BlankProgram.h"
 #include "OnDouble.h"
+#include "dtensor/Runtime/Nccl.h"
 
 #include <csignal>
 
@@ -322,6 +323,92 @@ TEST_F(GpuPrograms, AbortWhenARankStalls) {
     EXPECT_THAT(run(), HasSubstr(rank ? "failed" : "timed out after 2 s"));
     EXPECT_EQ(::write(released[1], &byte, 1), 1);
   });
+}
+
+/// On a mesh of two columns, whose rows have communicators of the caller's.
+class Loans : public GpuPrograms {
+protected:
+  void onRows(int rows, const std::function<void(int)> &body, int killed = -1) {
+    ASSERT_EQ(loadWith({{"mesh", {{{"size", rows}}, {{"size", 2}}}}}), "");
+    auto run = [&](const char *id, int rank) {
+      prepareRank(rank);
+      ASSERT_EQ(dtensorWorldCreate(id, 2 * rows, rank, timeout, &world), 0);
+      ncclUniqueId ours, all[4];
+      ncclGetUniqueId(&ours);
+      dtensorWorldAllGather(world, &ours, all, sizeof(ours));
+      row = {rank & ~1, rank | 1};
+      ASSERT_EQ(ncclCommInitRank(&loan.communicator, 2, all[row[0]], rank % 2),
+                ncclSuccess);
+      body(rank);
+    };
+    onRanks(2 * rows, run, killed);
+  }
+
+  std::string lend(const int64_t *ranks) {
+    loan.ranks = ranks;
+    return dtensorWorldLendCommunicator(world, &loan) ? dtensorLastError() : "";
+  }
+
+  std::array<int64_t, 2> row = {};
+  DTensorLoan loan = {};
+};
+
+TEST_F(Loans, ServeTheirGroupsAndStayTheCallers) {
+  onRows(2, [&](int rank) {
+    ASSERT_EQ(lend(row.data()), "");
+    ASSERT_EQ(dtensorInstanceCreate(program, world, &instance), 0);
+    EXPECT_EQ(enqueue(), "");
+    ncclAllReduce(result, result, 1, ncclInt32, ncclSum, loan.communicator,
+                  stream);
+    EXPECT_EQ(synchronize(), rank < 2 ? "6" : "14");
+    EXPECT_EQ(cudaDoubleCountCalls("ncclCommInitRank"), 1);
+    close();
+    EXPECT_EQ(ncclCommDestroy(loan.communicator), ncclSuccess);
+  });
+}
+
+TEST_F(Loans, AreRefusedOnAllRanksIfOneIsWrong) {
+  onRows(2, [&](int rank) {
+    auto lendWith = [&](std::array<int64_t, 2> onRankOne) {
+      return lend(rank == 1 ? onRankOne.data() : row.data());
+    };
+    EXPECT_THAT(lend(nullptr), HasSubstr("2 ranks, but the world has 4"));
+    EXPECT_THAT(lendWith({1, 0}), HasSubstr("ascending, but number 1 is 0"));
+    EXPECT_THAT(lendWith({1, 4}), HasSubstr("ascending, but number 1 is 4"));
+    EXPECT_THAT(lendWith({1, 2}), HasSubstr("which is that of rank 2"));
+    int64_t crossed[] = {rank == 3 ? 1 : row[0], row[1]};
+    EXPECT_THAT(lend(crossed), HasSubstr("groups overlap"));
+    EXPECT_EQ(lend(row.data()), "");
+    EXPECT_THAT(lend(row.data()), HasSubstr("for this group already"));
+    close();
+  });
+}
+
+TEST_F(Loans, AreLeftToTheCallerToAbort) {
+  onRows(
+      1,
+      [&](int rank) {
+        std::string heard;
+        loan.userData = &heard;
+        loan.onFailure = [](void *heard, ncclComm_t lent, const char *reason) {
+          *static_cast<std::string *>(heard) += reason;
+          EXPECT_EQ(ncclCommAbort(lent), ncclSuccess);
+        };
+        ASSERT_EQ(lend(nullptr), "");
+        ASSERT_EQ(dtensorInstanceCreate(program, world, &instance), 0);
+        callsHandler = rank == 1;
+        dtensorInstanceSetFallbackHandler(
+            instance,
+            [](void *, int64_t, const DTensorBuffer *, int64_t) {
+              return raise(SIGKILL);
+            },
+            nullptr);
+        EXPECT_THAT(run(), HasSubstr("died"));
+        close();
+        EXPECT_THAT(heard, HasSubstr("died"));
+        EXPECT_EQ(cudaDoubleCountCalls("ncclCommAbort"), 1);
+      },
+      /*killed=*/1);
 }
 
 TEST_F(GpuPrograms, RefuseAWrongWorkspace) {
