@@ -8,9 +8,11 @@ from torch.distributed.tensor import DTensor
 
 from .. import layouts, torch_internals
 from ..capture.results import Result
+from ..capture.symbols import Sizes
 from ..layouts import Layout, Place, Shape
 from ..pieces import Piece, remember_piece
 from ..stateful import StateTensor
+from .program import Program
 from .world import World
 
 # By their names in a manifest. A saved value is only kept, so signs do not matter.
@@ -77,6 +79,28 @@ class Form(NamedTuple):
             return Output(held, self.dtype, spec, self.wrapper)
         piece = Piece(mesh, self.layout, whole) if mesh and self.is_piece else None
         return Output(held, self.dtype, piece=piece)
+
+
+class Extents:
+    """A program's sizes, and what follows from them. `forms` are those of its results."""
+
+    def __init__(self, program: Program, forms: Sequence[Form], world: World) -> None:
+        self._program, self._forms, self._world = program, forms, world
+        self.sizes: Sizes | None = None
+        # The global shape of each argument and then of each result.
+        self.shapes: list[Shape] = []
+        self.outputs: list[Output] = []
+
+    def resize(self, sizes: Sizes) -> bool:
+        """Gives the program `sizes` for the runs that follow, and says whether they are new."""
+        if sizes == self.sizes:
+            return False
+        self.sizes = None
+        self._program.resize(sizes)
+        self.shapes = self._program.shapes(sizes)
+        results = self.shapes[len(self.shapes) - len(self._forms) :]
+        self.outputs, self.sizes = outputs_of(self._forms, results, self._world), sizes
+        return True
 
 
 def outputs_of(forms: Sequence[Form], shapes: Sequence[Shape], world: World) -> list[Output]:
