@@ -47,14 +47,14 @@ def compiled(workload: Workload, mesh: DeviceMesh) -> Prepared:
 
 
 @cache
-def _silent_mesh() -> DeviceMesh:
+def silent_mesh() -> DeviceMesh:
     group: Any = dist.new_group(backend="fake")
     return DeviceMesh.from_group(group, "cpu")
 
 
 def eager(workload: Workload, mesh: DeviceMesh, compiles: bool = False) -> Prepared:
     model, x = workload.build()
-    mesh = _silent_mesh() if workload.is_host_cost else mesh
+    mesh = silent_mesh() if workload.is_host_cost else mesh
     parallelize_module(model, mesh, workload.plan(), src_data_rank=None)
     call = torch.compile(model, fullgraph=True, dynamic=False) if compiles else None
     prepared = through_module(workload, model, x, call)

@@ -25,6 +25,7 @@ add_library(DTensorRuntimeInternals STATIC
   Replay.cpp
   SharedFile.cpp
   Threads.cpp
+  Workspace.cpp
   World.cpp)
 target_include_directories(DTensorRuntimeInternals
   INTERFACE ${CMAKE_CURRENT_SOURCE_DIR}

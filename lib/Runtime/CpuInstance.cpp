@@ -4,8 +4,7 @@
 
 #include "Error.h"
 #include "HostNccl.h"
-
-#include <algorithm>
+#include "Workspace.h"
 
 using namespace dtensor::runtime;
 
@@ -14,30 +13,24 @@ CpuInstance::CpuInstance(const Program &program, World *givenWorld)
   std::lock_guard lock(getMutex());
   for (const std::vector<size_t> &axes : getManifest().groups)
     communicators.push_back(&world->getCommunicator(getManifest().mesh, axes));
-  growWorkspace();
+  reserveWorkspace();
 }
 
-void CpuInstance::growWorkspace() {
-  static_assert(DTENSOR_WORKSPACE_ALIGNMENT <= 4096, "pages align it");
-  if (workspaceBytes <= capacity)
-    return;
-  // Lengths often grow by one in each call.
-  size_t bytes = std::max(workspaceBytes, capacity + capacity / 2);
-  void *data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
-                    MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (data == MAP_FAILED) {
+CpuInstance::~CpuInstance() { Workspace::freeIdle(); }
+
+void CpuInstance::reserveWorkspace() {
+  try {
+    Workspace reserved(workspaceBytes);
+  } catch (...) {
     sizes.clear();
-    fail("cannot allocate a workspace of ", bytes, " bytes: ", describeErrno());
+    throw;
   }
-  madvise(data, bytes, MADV_HUGEPAGE);
-  workspace = {static_cast<std::byte *>(data), Unmap{bytes}};
-  capacity = bytes;
 }
 
 void CpuInstance::setSizes(std::span<const int64_t> newSizes) {
   std::lock_guard lock(getMutex());
   Instance::setSizes(newSizes);
-  growWorkspace();
+  reserveWorkspace();
 }
 
 void CpuInstance::setThreads(int64_t count) {
@@ -49,6 +42,7 @@ void CpuInstance::run(std::span<void *const> buffers) {
   std::lock_guard lock(getMutex());
   UsingThreads threads(numThreads);
   DTensorFrame frame = makeFrame(buffers);
+  Workspace workspace(workspaceBytes);
   frame.workspace = workspace.get();
   frame.constants = program.getConstants();
   frame.communicators = communicators.data();

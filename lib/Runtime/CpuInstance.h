@@ -1,6 +1,6 @@
 //===- CpuInstance.h - A CPU program on one rank ----------------*- C++ -*-===//
 //
-// Keeps its workspace from call to call.
+// Borrows a workspace for each run.
 //
 //===----------------------------------------------------------------------===//
 
@@ -15,18 +15,18 @@ namespace dtensor::runtime {
 class CpuInstance final : public Instance {
 public:
   CpuInstance(const Program &program, World *world);
+  ~CpuInstance() override;
 
   void setSizes(std::span<const int64_t> newSizes) override;
   void setThreads(int64_t count);
   void run(std::span<void *const> buffers) override;
 
 private:
-  void growWorkspace();
+  /// So that a lack of memory shows here, and not while other ranks run.
+  void reserveWorkspace();
   [[noreturn]] void reportFailedCall(int64_t index);
 
   std::vector<void *> communicators;
-  Mapping workspace;
-  size_t capacity = 0;
   int64_t numThreads = getDefaultThreads();
 };
 

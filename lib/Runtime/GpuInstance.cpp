@@ -137,9 +137,10 @@ void GpuInstance::enqueue(std::span<void *const> buffers,
   key.push_back(reinterpret_cast<intptr_t>(options.workspace));
   for (void *buffer : buffers)
     key.push_back(reinterpret_cast<intptr_t>(buffer));
+  bool mayReplay = options.allowsReplay && !hasStageHandler();
   ReplayCache::Matches agreed =
       meet(/*isCapturing=*/false,
-           options.allowsReplay ? cache.match(key) : ReplayCache::Matches());
+           mayReplay ? cache.match(key) : ReplayCache::Matches());
   const Recording *chosen =
       cache.choose(key, agreed, [&] { return record(frame); });
 

@@ -47,6 +47,10 @@ static int32_t runFallback(void *runtime, int64_t id,
   });
 }
 
+static int32_t beginStage(void *runtime, int64_t stage) {
+  return statusOf([&] { static_cast<Instance *>(runtime)->beginStage(stage); });
+}
+
 /// Does not compile unless `function` has the type that a header gives `name`.
 #define DTENSOR_IMPORT(name, function)                                         \
   {#name, reinterpret_cast<void *>(static_cast<decltype(&(name))>(function))}
@@ -56,6 +60,7 @@ void *dtensor::runtime::findCpuImport(const std::string &name) {
       DTENSOR_IMPORT(dtensorGemm, runGemm),
       DTENSOR_IMPORT(dtensorParallelFor, runKernel),
       DTENSOR_IMPORT(dtensorAttention, runAttention),
+      DTENSOR_IMPORT(dtensorBeginStage, beginStage),
       DTENSOR_IMPORT(dtensorFallback, runFallback),
       DTENSOR_IMPORT(ncclAllReduce, host::allReduce),
       DTENSOR_IMPORT(ncclReduceScatter, host::reduceScatter),
@@ -73,6 +78,7 @@ void *dtensor::runtime::findCpuImport(const std::string &name) {
 void *dtensor::runtime::findGpuImport(const std::string &name) {
   static const std::map<std::string_view, void *> handlers = {
       DTENSOR_IMPORT(dtensorAttention, handOverAttention),
+      DTENSOR_IMPORT(dtensorBeginStage, beginStage),
       DTENSOR_IMPORT(dtensorFallback, runFallback),
   };
   auto found = handlers.find(name);

@@ -53,6 +53,11 @@ DTensorFrame Instance::makeFrame(std::span<void *const> buffers) const {
   return frame;
 }
 
+void Instance::beginStage(int64_t stage) {
+  if (int32_t status = stageHandler ? stageHandler(stageData, stage) : 0)
+    fail("the stage handler returned ", status);
+}
+
 void Instance::runFallback(int64_t id, std::span<const DTensorBuffer> buffers) {
   if (!handler)
     fail("the program has an op that runs through PyTorch, and no fallback "

@@ -24,6 +24,12 @@ public:
     handlerData = data;
   }
 
+  void setStageHandler(int32_t (*newHandler)(void *, int64_t), void *data) {
+    stageHandler = newHandler;
+    stageData = data;
+  }
+  void beginStage(int64_t stage);
+
   virtual void setSizes(std::span<const int64_t> newSizes);
   virtual void run(std::span<void *const> buffers) = 0;
   virtual void runFallback(int64_t id, std::span<const DTensorBuffer> buffers);
@@ -34,6 +40,9 @@ protected:
 
   const Manifest &getManifest() const { return program.getManifest(); }
   std::recursive_mutex &getMutex() { return world ? world->getMutex() : mutex; }
+
+  /// Whether the caller gives some results their addresses during the run.
+  bool hasStageHandler() const { return stageHandler != nullptr; }
 
   /// The fields that do not depend on the target.
   DTensorFrame makeFrame(std::span<void *const> buffers) const;
@@ -52,6 +61,8 @@ private:
   std::vector<int64_t> coordinates, extents;
   DTensorFallbackHandler handler = nullptr;
   void *handlerData = nullptr;
+  int32_t (*stageHandler)(void *, int64_t) = nullptr;
+  void *stageData = nullptr;
   /// Guards the workspace where there is no world whose mutex does.
   std::recursive_mutex mutex;
 };

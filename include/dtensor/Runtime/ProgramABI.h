@@ -52,7 +52,8 @@ typedef enum DTensorElementType {
 /// Everything that one call of a program works with. Every field takes 8 bytes.
 typedef struct DTensorFrame {
   /// This rank's piece of each argument, then of each result: dense, row-major
-  /// and aligned to its element. Arguments are only read.
+  /// and aligned to its element. Arguments are only read, but a result that is
+  /// "in_place" may be given the address of the argument that it "writes".
   void *const *buffers;
   /// The value of each of the manifest's "sizes".
   const int64_t *sizes;
@@ -141,6 +142,11 @@ int32_t dtensorGemmGroup(void *runtime, const DTensorGemm *gemms,
 /// elements all of them read and write.
 int32_t dtensorParallelFor(void *runtime, DTensorKernel kernel,
                            const void *arguments, int64_t count, int64_t work);
+
+/// Says that the program is done with the arguments whose "stage" in the
+/// manifest is `stage`, and is about to load the addresses of such results.
+/// Stages count from 1.
+int32_t dtensorBeginStage(void *runtime, int64_t stage);
 
 /// Runs the `compute.fallback` op whose id is `id`. `buffers` holds its
 /// operands, then its results.

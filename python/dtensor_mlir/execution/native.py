@@ -43,6 +43,7 @@ class Launch(ctypes.Structure):
 
 
 FallbackHandler = CFUNCTYPE(c_int32, c_void_p, c_int64, POINTER(Buffer), c_int64)
+StageHandler = CFUNCTYPE(c_int32, c_void_p, c_int64)
 
 _Handle = POINTER(c_void_p)
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
@@ -58,6 +59,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "dtensorInstanceCreate": (c_int32, c_void_p, c_void_p, _Handle),
     "dtensorInstanceDestroy": (None, c_void_p),
     "dtensorInstanceSetFallbackHandler": (None, c_void_p, FallbackHandler, c_void_p),
+    "dtensorInstanceSetStageHandler": (None, c_void_p, c_void_p, c_void_p),
     "dtensorInstanceSetSizes": (c_int32, c_void_p, c_void_p, c_int64),
     "dtensorInstanceSetThreads": (c_int32, c_void_p, c_int64),
     "dtensorInstanceRun": (c_int32, c_void_p, c_void_p, c_int64),
