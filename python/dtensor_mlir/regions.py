@@ -52,17 +52,8 @@ class Region:
             return self.compiled.report if self.compiled else None
         parts = [("", crossing.report) for crossing in self._eager.crossings.values()]
         parts += [(path, region.report) for path, region in _regions_below(self.module)]
-        reports = [(path, report) for path, report in parts if report]
-        return Report(
-            [
-                dataclasses.replace(collective, module=plans.join(path, collective.module))
-                for path, report in reports
-                for collective in report.collectives
-            ],
-            list(dict.fromkeys(name for _, report in reports for name in report.fallbacks)),
-            [warning for _, report in reports for warning in report.warnings],
-            max((report.compilations for _, report in reports), default=0),
-        )
+        reports = [_below(path, report) for path, report in parts if report]
+        return Report.joined(reports, max((each.compilations for each in reports), default=0))
 
     def _runs_eagerly(self) -> bool:
         """Code above an FSDP unit, or above a module on another mesh, is not compiled."""
@@ -94,6 +85,14 @@ class Region:
 def region_of(module: nn.Module) -> Region | None:
     forward = vars(module).get("forward")
     return forward if isinstance(forward, Region) else None
+
+
+def _below(path: str, report: Report) -> Report:
+    collectives = [
+        dataclasses.replace(each, module=plans.join(path, each.module))
+        for each in report.collectives
+    ]
+    return dataclasses.replace(report, collectives=collectives)
 
 
 def _regions_below(module: nn.Module, path: str = "") -> Iterator[tuple[str, Region]]:

@@ -1,5 +1,6 @@
 """What the compiler made of a model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -36,21 +37,41 @@ class Report:
         fallbacks: the names of the ops that run through PyTorch.
         warnings: the compiler's, each after its position.
         compilations: how many there have been.
+        tracing_seconds: what all of them spent running Python code to make graphs.
+        compiling_seconds: what all of them spent compiling and loading, backwards too.
     """
 
     collectives: list[Collective]
     fallbacks: list[str]
     warnings: list[str]
     compilations: int
+    tracing_seconds: float
+    compiling_seconds: float
 
     @staticmethod
-    def of(manifest: dict[str, Any], compilations: int) -> "Report":
+    def of(
+        manifest: dict[str, Any], compilations: int, tracing: float, compiling: float
+    ) -> "Report":
         names = [field.name for field in fields(Collective)]
         return Report(
             [Collective(*(record[name] for name in names)) for record in manifest["collectives"]],
             list(dict.fromkeys(manifest["fallbacks"])),
             [f"{w['source']}: {w['message']}".removeprefix(": ") for w in manifest["warnings"]],
             compilations,
+            tracing,
+            compiling,
+        )
+
+    @staticmethod
+    def joined(reports: Sequence["Report"], compilations: int) -> "Report":
+        """Of programs that run one after another."""
+        return Report(
+            [collective for report in reports for collective in report.collectives],
+            list(dict.fromkeys(name for report in reports for name in report.fallbacks)),
+            [warning for report in reports for warning in report.warnings],
+            compilations,
+            sum(report.tracing_seconds for report in reports),
+            sum(report.compiling_seconds for report in reports),
         )
 
     def __str__(self) -> str:

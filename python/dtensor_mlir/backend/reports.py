@@ -13,9 +13,13 @@ _P = ParamSpec("_P")
 _watchers: list[list[Report]] = []
 
 
-def record(manifest: dict[str, Any], phase: str, is_new: bool) -> None:
+def record(report: Report, phase: str, is_new: bool) -> None:
+    """A program that is not new has cost this call nothing to compile."""
     for seen in _watchers:
-        report = Report.of(manifest, int(is_new))
+        if not is_new:
+            report = dataclasses.replace(
+                report, compilations=0, tracing_seconds=0.0, compiling_seconds=0.0
+            )
         collectives = [dataclasses.replace(each, phase=phase) for each in report.collectives]
         seen.append(dataclasses.replace(report, collectives=collectives))
 
@@ -23,7 +27,7 @@ def record(manifest: dict[str, Any], phase: str, is_new: bool) -> None:
 def explain(step: Callable[_P, Any], /, *args: _P.args, **kwargs: _P.kwargs) -> Report:
     """Calls `step`, and reports on the backend's programs that ran in it, backwards too.
 
-    `compilations` counts the programs that this call had to compile.
+    `compilations` and the seconds are those of the programs that this call had to compile.
     """
     seen: list[Report] = []
     _watchers.append(seen)
@@ -33,9 +37,4 @@ def explain(step: Callable[_P, Any], /, *args: _P.args, **kwargs: _P.kwargs) -> 
         _watchers[:] = [each for each in _watchers if each is not seen]
     if not seen:
         raise Error('this call ran nothing from torch.compile(..., backend="dtensor_mlir")')
-    return Report(
-        [collective for report in seen for collective in report.collectives],
-        list(dict.fromkeys(name for report in seen for name in report.fallbacks)),
-        [warning for report in seen for warning in report.warnings],
-        sum(report.compilations for report in seen),
-    )
+    return Report.joined(seen, sum(report.compilations for report in seen))

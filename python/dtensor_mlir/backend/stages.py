@@ -19,12 +19,14 @@ from ..capture.trace import Trace
 from ..errors import Error, PlanWarning
 from ..execution.binding import Binding
 from ..execution.program import Program
+from ..execution.reporter import Stopwatch
 from ..execution.world import World, world_of
 from ..ir.graph import Graph, Value
 from ..ir.types import tensor_type
 from ..lowering.registry import aten
 from ..operands import Operands
 from ..options import Options
+from ..report import Report
 from . import collectives, internals, nodes, reports
 
 # Tells this process's kinds of call apart, whatever their stage.
@@ -94,7 +96,7 @@ class _Input(NamedTuple):
 
 class _Loaded(NamedTuple):
     binding: Binding
-    manifest: dict[str, Any]
+    report: Report
 
 
 class Stage:
@@ -138,13 +140,13 @@ class Stage:
             if is_new := key not in self._programs:
                 with world.together(), torch.autocast(device, enabled=False):
                     self._programs[key] = self._compile(inputs, tensors, world, alone)
-            binding, manifest = self._programs[key]
+            binding, report = self._programs[key]
             results = binding(Operands(tensors, {}))
         if is_new and len(self._programs) == _TOO_MANY_PROGRAMS:
             message = "this graph is compiled again for each new shape; pad to a few lengths"
             file, line, _ = nodes.source_of(self._body[0])
             warnings.warn_explicit(message, PlanWarning, file, line)
-        reports.record(manifest, self._phase, is_new)
+        reports.record(report, self._phase, is_new)
         for node, result, order in zip(self._outputs, results, self._orders, strict=True):
             values[node] = nodes.from_memory_order(result, order)
 
@@ -163,13 +165,16 @@ class Stage:
             outline.extend(group.outline)
             return outputs
 
-        capture = trace.run(forward, tensors, {})
-        text = _per_rank_text(trace.graph, [each.value for each in capture.arguments], results)
+        tracing, compiling = Stopwatch(), Stopwatch()
+        with tracing.running():
+            capture = trace.run(forward, tensors, {})
+            text = _per_rank_text(trace.graph, [each.value for each in capture.arguments], results)
         capture = dataclasses.replace(capture, code=Code(text, "\n".join(outline)))
-        program = Program(capture.code, capture.fallbacks, world)
+        with compiling.running():
+            program = Program(capture.code, capture.fallbacks, world)
         # Bound as if for one process, a rank keeps its own random numbers and plain results.
-        binding = Binding(capture, program, alone, (), strict=False, compiled=lambda _: None)
-        return _Loaded(binding, program.manifest)
+        binding = Binding(capture, program, alone, (), strict=False, compiled=lambda *_: None)
+        return _Loaded(binding, Report.of(program.manifest, 1, tracing.seconds, compiling.seconds))
 
     def _trace(self, group: collectives.Collectives, inputs: Sequence[_Input]) -> list[Tensor]:
         values = nodes.Values(wait=collectives.waited)

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -58,7 +59,7 @@ class Backward:
     """Compiles a program for each set of results that gradients arrive for."""
 
     def __init__(
-        self, capture: Capture, world: World, compiled: Callable[[dict[str, Any]], None]
+        self, capture: Capture, world: World, compiled: Callable[[dict[str, Any], float], None]
     ) -> None:
         assert capture.derivative is not None
         self._capture, self._world, self._compiled = capture, world, compiled
@@ -81,12 +82,13 @@ class Backward:
                 raise Error("the ranks have gradients for different results of a compiled call")
         absent = frozenset(self._results) - frozenset(arrived)
         if absent not in self._programs:
+            start = time.perf_counter()
             with self._world.together():
                 code = self._render(absent)
                 program = Program(code, self._capture.fallbacks, self._world, "backward")
             forms = list(map(self._form, program.manifest["results"]))
             self._programs[absent] = _Variant(program, forms)
-            self._compiled(program.manifest)
+            self._compiled(program.manifest, time.perf_counter() - start)
         return self._programs[absent]
 
     def _place(self, tangent: torch.Tensor, record: dict[str, Any], whole: Shape) -> torch.Tensor:

@@ -67,7 +67,7 @@ def _misfit(argument: Argument, tensor: torch.Tensor, whole: Shape, world: World
 
 
 class Binding:
-    """`compiled` is given the manifest of each backward program."""
+    """`compiled` is given the manifest of each backward program, and the seconds that it took."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class Binding:
         world: World,
         resizable: Sequence[Slot],
         strict: bool,
-        compiled: Callable[[dict[str, Any]], None],
+        compiled: Callable[[dict[str, Any], float], None],
     ) -> None:
         self._program, self._world = program, world
         self._arguments = arguments = capture.arguments
@@ -140,8 +140,7 @@ class Binding:
             if why := _misfit(argument, _find(argument, inputs), self._shapes[index], self._world):
                 raise Error(why)
 
-    def _check(self, chosen: Chosen, inputs: Sequence[torch.Tensor]) -> None:
-        self._require_pieces(chosen, inputs)
+    def _require_equal_replicas(self, chosen: Chosen, inputs: Sequence[torch.Tensor]) -> None:
         found = [(a.name, _find(a, inputs), a.distribution.layout or ()) for _, a in chosen]
         tensors.require_equal_replicas(found, self._world)
 
@@ -150,7 +149,8 @@ class Binding:
         self._resize(sizes, inputs)
         # Such a call is on uninitialized memory, so the first real one is checked.
         self._is_unchecked = torch_internals.is_inferring_pipeline_shapes()
-        self._check([*self._fresh, *self._kept], inputs)
+        self._require_pieces(self._kept, inputs)
+        self._require_equal_replicas([*self._fresh, *self._kept], inputs)
 
     def _is_unchanged(self, argument: Argument) -> bool:
         return tensors.signature(_find(argument, ())) == self._signatures[argument]
@@ -212,7 +212,8 @@ class Binding:
                     self.check_arguments(inputs, sizes)
             elif self._is_strict:
                 with self._world.together():
-                    self._check([each for each in self._fresh if not each[1].paths], inputs)
+                    data_only = [each for each in self._fresh if not each[1].paths]
+                    self._require_equal_replicas(data_only, inputs)
             if self._writes:
                 self._refuse_overlaps(inputs)
             if self._addresses is None:

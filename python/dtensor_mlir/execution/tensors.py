@@ -16,16 +16,7 @@ from .world import World, world_of
 
 def signature(tensor: torch.Tensor) -> Hashable:
     """Everything about a tensor that a program is specialized on."""
-    if isinstance(tensor, DTensor):
-        local = torch_internals.local_of(tensor)
-        return torch_internals.spec_of(tensor), tensor.requires_grad, local.shape, local.dtype
-    return tensor.shape, known_piece(tensor), *_plain_kind(tensor)
-
-
-def _plain_kind(tensor: torch.Tensor) -> tuple[Hashable, ...]:
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise Error("compiled code takes dense tensors, not sparse or nested ones")
-    return arrangement_of(tensor), tensor.dtype, tensor.requires_grad, tensor.is_cuda
+    return kind(tensor), sizes(tensor)
 
 
 def kind(tensor: torch.Tensor) -> Hashable:
@@ -33,8 +24,18 @@ def kind(tensor: torch.Tensor) -> Hashable:
     if isinstance(tensor, DTensor):
         spec = torch_internals.spec_without_shape(torch_internals.spec_of(tensor))
         return spec, tensor.ndim, tensor.requires_grad, torch_internals.local_of(tensor).dtype
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise Error("compiled code takes dense tensors, not sparse or nested ones")
     piece = known_piece(tensor)
-    return tensor.ndim, piece and (piece.mesh, piece.layout), *_plain_kind(tensor)
+    spread, order = piece and (piece.mesh, piece.layout), arrangement_of(tensor)
+    return tensor.ndim, spread, order, tensor.dtype, tensor.requires_grad, tensor.is_cuda
+
+
+def sizes(tensor: torch.Tensor) -> Hashable:
+    """The rest of its signature."""
+    if isinstance(tensor, DTensor):
+        return torch_internals.spec_of(tensor), torch_internals.local_of(tensor).shape
+    return tensor.shape, known_piece(tensor)
 
 
 def whole_shape(tensor: torch.Tensor) -> Shape:
