@@ -52,6 +52,17 @@ def timeout_seconds(group: dist.ProcessGroup) -> float:
     return float(backend.options._timeout.total_seconds())
 
 
+def default_group() -> dist.ProcessGroup:
+    return dist.distributed_c10d._get_default_group()
+
+
+def gloo_backend(group: dist.ProcessGroup) -> dist.ProcessGroupGloo | None:
+    """What `group` uses for CPU tensors, if that is Gloo."""
+    cpu = torch.device("cpu")
+    backend = group._get_backend(cpu) if cpu in group._device_types else None
+    return backend if isinstance(backend, dist.ProcessGroupGloo) else None
+
+
 def shard_orders(tensor: DTensor) -> list[Sequence[int]]:
     """The mesh axes of each sharded dimension in order, unless strided shards say so."""
     if any(isinstance(placement, StridedShard) for placement in tensor.placements):
