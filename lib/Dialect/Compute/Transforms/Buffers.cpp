@@ -61,12 +61,45 @@ Value dtensor::copyToDense(OpBuilder &builder, Location loc, Value buffer) {
   return builder.createOrFold<memref::CastOp>(loc, type, copy);
 }
 
-memref::AllocOp dtensor::getWholeAllocation(Value buffer) {
-  Operation *op = buffer.getDefiningOp();
+Value dtensor::getWholeSource(Value buffer) {
   while (isa_and_nonnull<memref::CastOp, memref::CollapseShapeOp,
-                         memref::ExpandShapeOp>(op))
-    op = op->getOperand(0).getDefiningOp();
-  return dyn_cast_or_null<memref::AllocOp>(op);
+                         memref::ExpandShapeOp>(buffer.getDefiningOp()))
+    buffer = buffer.getDefiningOp()->getOperand(0);
+  return buffer;
+}
+
+memref::AllocOp dtensor::getWholeAllocation(Value buffer) {
+  return getWholeSource(buffer).getDefiningOp<memref::AllocOp>();
+}
+
+DenseMap<Value, Lifetime> dtensor::findLifetimes(func::FuncOp function) {
+  DenseMap<Value, Lifetime> lifetimes;
+  DenseMap<Value, Value> owners;
+  auto addOwner = [&](Value buffer) {
+    owners[buffer] = buffer;
+    lifetimes.try_emplace(buffer);
+  };
+  for (Value argument : function.getArguments())
+    if (isa<MemRefType>(argument.getType()))
+      addOwner(argument);
+  for (Operation &op : function.front()) {
+    if (auto alloc = dyn_cast<memref::AllocOp>(op)) {
+      addOwner(alloc);
+    } else if (auto view = dyn_cast<ViewLikeOpInterface>(op)) {
+      if (Value owner = owners.lookup(view.getViewSource()))
+        owners[view.getViewDest()] = owner;
+    } else {
+      op.walk([&](Operation *nested) {
+        for (Value operand : nested->getOperands()) {
+          if (Value owner = owners.lookup(operand)) {
+            Lifetime &lifetime = lifetimes[owner];
+            lifetime = {lifetime.first ? lifetime.first : &op, &op};
+          }
+        }
+      });
+    }
+  }
+  return lifetimes;
 }
 
 BufferBounds::Bounds BufferBounds::boundByConstants(Value index) {

@@ -1,4 +1,5 @@
 dtensor_library(DTensorComputeTransforms
+  AliasResults.cpp
   BufferizationModels.cpp
   Bufferize.cpp
   Buffers.cpp
@@ -8,6 +9,7 @@ dtensor_library(DTensorComputeTransforms
   Fuse.cpp
   Generics.cpp
   PlanMemory.cpp
+  ReleaseSaved.cpp
   ResolveSizes.cpp
   TileGroups.cpp
   LINK DTensorTransforms)

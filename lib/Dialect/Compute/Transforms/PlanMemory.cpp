@@ -24,9 +24,7 @@ using namespace mlir::dtensor;
 namespace {
 struct Temporary {
   memref::AllocOp alloc;
-  /// The positions of the first and the last op that touch it.
-  int64_t first = std::numeric_limits<int64_t>::max();
-  int64_t last = 0;
+  Lifetime lifetime;
   AffineExpr bytes = {};
   /// Where it lies for the sizes that are planned for.
   Interval planned = {};
@@ -45,32 +43,16 @@ static SmallVector<Temporary> findTemporaries(func::FuncOp function) {
   for (Value result : function.front().getTerminator()->getOperands())
     results.insert(getWholeAllocation(result));
 
+  DenseMap<Value, Lifetime> lifetimes = findLifetimes(function);
   SmallVector<Temporary> temporaries;
-  DenseMap<Value, size_t> owners;
-  for (auto [position, op] : llvm::enumerate(function.front())) {
-    if (auto alloc = dyn_cast<memref::AllocOp>(op)) {
-      if (!results.contains(alloc)) {
-        owners[alloc] = temporaries.size();
-        temporaries.push_back({alloc});
-      }
-    } else if (auto view = dyn_cast<ViewLikeOpInterface>(op)) {
-      if (auto it = owners.find(view.getViewSource()); it != owners.end())
-        owners.try_emplace(view.getViewDest(), size_t{it->second});
-    } else {
-      op.walk([&, now = static_cast<int64_t>(position)](Operation *nested) {
-        for (Value operand : nested->getOperands()) {
-          if (auto it = owners.find(operand); it != owners.end()) {
-            Temporary &temporary = temporaries[it->second];
-            temporary.first = std::min(temporary.first, now);
-            temporary.last = now;
-          }
-        }
-      });
-    }
+  for (auto alloc : function.getOps<memref::AllocOp>()) {
+    Lifetime lifetime = lifetimes.lookup(alloc);
+    if (!results.contains(alloc))
+      temporaries.push_back(
+          {alloc, lifetime.first ? lifetime : Lifetime{alloc, alloc}});
   }
-  llvm::sort(temporaries, [](const Temporary &a, const Temporary &b) {
-    return a.first != b.first ? a.first < b.first
-                              : a.alloc->isBeforeInBlock(b.alloc);
+  llvm::stable_sort(temporaries, [](const Temporary &a, const Temporary &b) {
+    return a.lifetime.first->isBeforeInBlock(b.lifetime.first);
   });
   return temporaries;
 }
@@ -85,8 +67,9 @@ static void arrange(MutableArrayRef<Temporary> temporaries, Sizes &sizes) {
       continue;
     int64_t bytes = std::clamp<int64_t>(
         sizes.evaluate(next.bytes, Sizes::Sample::Large), 1, tooLarge);
-    std::erase_if(live,
-                  [&](auto entry) { return entry.second->last < next.first; });
+    std::erase_if(live, [&](auto entry) {
+      return entry.second->lifetime.last->isBeforeInBlock(next.lifetime.first);
+    });
     Temporary *under = nullptr;
     int64_t offset = 0;
     for (auto [start, other] : live) {

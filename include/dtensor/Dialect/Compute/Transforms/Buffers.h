@@ -18,6 +18,10 @@ namespace mlir::dtensor {
 class Shapes;
 class SizeBuilder;
 
+/// Marks a result that may share the buffer of the argument that it writes, and
+/// the copy from one to the other; see --dtensor-alias-results.
+inline constexpr StringLiteral inPlaceAttrName = "compute.in_place";
+
 /// Fails with a message unless `function` is one block, with no tensor or
 /// buffer made inside a nested region.
 LogicalResult verifyStraightLine(func::FuncOp function);
@@ -45,8 +49,20 @@ Value allocateLike(OpBuilder &builder, Location loc, Value buffer);
 /// A new dense buffer with the contents of `buffer`.
 Value copyToDense(OpBuilder &builder, Location loc, Value buffer);
 
+/// The buffer of which `buffer` is all, in the same order, before any reshape.
+Value getWholeSource(Value buffer);
+
 /// The allocation of which `buffer` is all, in the same order; or null.
 memref::AllocOp getWholeAllocation(Value buffer);
+
+/// The first and the last op of a function's body that touch a buffer, through
+/// any view. They are null if none does.
+struct Lifetime {
+  Operation *first = nullptr, *last = nullptr;
+};
+
+/// For each argument that is a buffer, and each allocation.
+DenseMap<Value, Lifetime> findLifetimes(func::FuncOp function);
 
 /// Upper bounds, over all ranks, on the sizes of a function's buffers, as
 /// expressions of its symbolic sizes.

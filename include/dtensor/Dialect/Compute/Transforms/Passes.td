@@ -164,6 +164,41 @@ def BufferizePass : Pass<"dtensor-bufferize", "::mlir::ModuleOp"> {
                            "::mlir::memref::MemRefDialect"];
 }
 
+def AliasResultsPass : Pass<"dtensor-alias-results", "::mlir::func::FuncOp"> {
+  let summary = "Marks the results that may share the argument that they write";
+  let description = [{
+    A result with `dtensor.writes` gets `compute.in_place` if the program is
+    also right when its caller passes one buffer for both. That holds if the old
+    value is last read before the new one is first written, or by the same op
+    and element by element. If that op is a copy it is marked too, and is
+    skipped when the buffers are one, so an update touches only what it changes:
+
+    ```mlir
+    %new = memref.alloc() : memref<64x8xf32>
+    linalg.generic ins(%cache) outs(%new) attrs = {compute.in_place} // a copy
+    compute.scatter dim 0 ins(%indices, %row) outs(%new)
+    ```
+
+    No op may be moved or merged afterwards.
+  }];
+}
+
+def ReleaseSavedPass : Pass<"dtensor-release-saved", "::mlir::func::FuncOp"> {
+  let summary = "Hands a backward's saved values back after their last use";
+  let description = [{
+    Gradients can then take the memory of the activations that have been
+    consumed. A release only matters to the next allocation of a result, so
+    releases are gathered there, and each such run begins a stage of the program.
+
+    ```mlir
+    linalg.generic ins(%saved, %dy) outs(%dw1)
+    memref.dealloc %saved : memref<8x4xf32>
+    %dw0 = memref.alloc() : memref<4x4xf32>
+    ```
+  }];
+  let dependentDialects = ["::mlir::memref::MemRefDialect"];
+}
+
 def PlanMemoryPass : Pass<"dtensor-plan-memory", "::mlir::func::FuncOp"> {
   let summary = "Places all temporary buffers in one workspace";
   let description = [{
