@@ -9,6 +9,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from .. import progress
 from ..capture.restarts import FoundMesh
 from ..capture.results import Capture
 from ..capture.symbols import Fit, Sizes
@@ -101,11 +102,12 @@ class Compiler:
         shared = [(at, each) for at, each in enumerate(operands.objects) if variables.reaches(each)]
         call = Call(self._function, self._module, args, kwargs, operands.tensors, variables)
         mesh = self._mesh or _mesh_among(call.inputs)
+        name = getattr(root, "__name__", type(root).__name__)
         while True:
             world = world_of(mesh, call.inputs)
             tracer = Tracer(call, world, self._options, None if obstacle else self._history)
             try:
-                with world.together():
+                with progress.step(name), world.together():
                     capture = self._trace(tracer, world)
                     program, binding, sizes = self._bind(capture, world, call.inputs)
                 break
@@ -125,7 +127,7 @@ class Compiler:
 
     def _trace(self, tracer: Tracer, world: World) -> Capture:
         try:
-            with self.reporter.tracing.running():
+            with progress.step("tracing"), self.reporter.tracing.running():
                 capture = tracer.run()
         finally:
             if tracer.pieces:
