@@ -26,4 +26,5 @@ function(dtensor_library name)
   # The time goes into libMLIR and libLLVM, so more than -O1 only slows builds.
   target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)
   add_dependencies(${name} dtensor-headers)
+  set_property(GLOBAL APPEND PROPERTY DTENSOR_LIBRARIES ${name})
 endfunction()
