@@ -14,8 +14,9 @@ import cuda_double
 import double_cases
 from ranks import Pool
 
-# Tests neither use nor fill the user's cache of programs.
+# Tests neither use nor fill the user's cache of programs, and leave no reproducers there.
 os.environ["DTENSOR_MLIR_CACHE_MB"] = "0"
+os.environ["DTENSOR_MLIR_REPRODUCERS"] = "none"
 
 
 def pytest_addoption(parser):
