@@ -5,6 +5,10 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 @dataclass(frozen=True)
 class Collective:
     """One collective of each call.
@@ -84,6 +88,7 @@ class Report:
         ]
         if all(c.phase == "forward" for c in self.collectives):
             rows = [row[1:] for row in rows]
+        rows = [tuple(map(_printable, row)) for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         lines = lines or ["no collectives"]
