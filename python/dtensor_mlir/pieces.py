@@ -1,12 +1,13 @@
 """Remembers the layouts of our local results, for when they are passed back to us."""
 
 import ctypes
+import functools
+import weakref
 import zlib
 from typing import NamedTuple
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .layouts import Layout, Shape
 
@@ -23,8 +24,18 @@ class Piece(NamedTuple):
         return any(place.kind == "partial" for place in self.layout)
 
 
-# Beside the tensors, not on them, so that they pickle as any other.
-_pieces = WeakIdKeyDictionary()
+class _Known(NamedTuple):
+    piece: Piece
+    shape: Shape
+    # What a partial result held when it was returned.
+    contents: torch.Tensor | None
+    # Removes this record when the tensor dies.
+    reference: weakref.ref[torch.Tensor]
+
+
+# Beside the tensors, not on them, so that they pickle as any other. Each call looks up all of its
+# tensors, which is many times quicker by `id` than in a WeakIdKeyDictionary.
+_pieces: dict[int, _Known] = {}
 
 
 def checksum(dense: torch.Tensor) -> int:
@@ -37,19 +48,22 @@ def _bytes(dense: torch.Tensor) -> torch.Tensor:
 
 
 def remember_piece(tensor: torch.Tensor, piece: Piece) -> None:
-    _pieces[tensor] = piece, tensor.shape, _bytes(tensor).clone() if piece.is_partial else None
+    contents = _bytes(tensor).clone() if piece.is_partial else None
+    reference = weakref.ref(tensor, functools.partial(_pieces.pop, id(tensor)))
+    _pieces[id(tensor)] = _Known(piece, tensor.shape, contents, reference)
 
 
 def forget_piece(tensor: torch.Tensor) -> None:
-    _pieces.pop(tensor, None)
+    _pieces.pop(id(tensor), None)
 
 
 def known_piece(tensor: torch.Tensor) -> Piece | None:
-    piece: Piece | None
-    piece, shape, _ = _pieces.get(tensor, (None, None, None))
-    return piece if tensor.shape == shape else None
+    known = _pieces.get(id(tensor))
+    return known.piece if known and tensor.shape == known.shape else None
 
 
 def was_written(partial: torch.Tensor) -> bool:
     """Goes by the contents, since `dist.all_reduce` leaves a tensor's version as it was."""
-    return not partial.is_contiguous() or not torch.equal(_bytes(partial), _pieces[partial][2])
+    contents = _pieces[id(partial)].contents
+    assert contents is not None
+    return not partial.is_contiguous() or not torch.equal(_bytes(partial), contents)

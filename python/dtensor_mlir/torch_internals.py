@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch._decomp
 import torch.distributed as dist
+from torch._C._dynamo import guards as _guards
 from torch._compile import _disable_dynamo
 from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
 from torch._ops import OpOverload, OpOverloadPacket
@@ -83,7 +84,8 @@ def dtensor_spec(
 
 
 def make_dtensor(piece: torch.Tensor, spec: DTensorSpec, cls: type[DTensor] = DTensor) -> DTensor:
-    return cls(piece, spec, requires_grad=False)
+    # `__init__` does nothing, slowly.
+    return cls.__new__(cls, piece, spec, requires_grad=False)
 
 
 @contextlib.contextmanager
@@ -128,6 +130,19 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
 def locals_in(slots: Iterable[tuple[dict[str, Any], str]]) -> list[torch.Tensor]:
     """The data of the DTensors in `slots`, as quickly as it can be had."""
     return [table[name]._local_tensor for table, name in slots]
+
+
+def versions_of(tables: Iterable[dict[Any, Any]]) -> list[int]:
+    """A dict gets a new number whenever it gains, loses or replaces an item."""
+    return list(map(_guards.dict_version, tables))
+
+
+def metadata_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Given tensors, says in one call whether they have all the metadata that these have now.
+
+    It also says no to a tensor that is given twice, and under other dispatch modes.
+    """
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 class ModuleTables(NamedTuple):

@@ -1,5 +1,6 @@
 """Python state that compiled code reads or changes. The oracle is the same code run eagerly."""
 
+import collections
 import dataclasses
 import functools
 import importlib
@@ -56,6 +57,24 @@ def test_the_next_call_sees_what_hooks_and_other_callables_read():
         change()
         assert_close([compiled(x), compiled(x)], [module(x)] * 2)
     assert dtm.explain(compiled).compilations == 6
+
+
+def test_writes_that_change_nothing_and_changes_that_are_undone_need_no_compilation():
+    module, x = Reader(), torch.ones(2)
+    compiled = dtm.compile(module)
+    for step, factor in enumerate((1.0, 1.0, 2.0, 1.0, 2.0)):
+        module.never_read, module.hooked["factor"] = step, factor + 0
+        assert_close(compiled(x), module(x))
+    assert dtm.explain(compiled).compilations == 2
+
+
+def test_a_new_order_of_a_dict_is_a_change():
+    steps = collections.OrderedDict(first=torch.sin, second=torch.exp)
+    compiled = dtm.compile(lambda x: functools.reduce(lambda y, f: f(y), steps.values(), x))
+    x = torch.ones(2)
+    assert_close(compiled(x), x.sin().exp())
+    steps.move_to_end("first")
+    assert_close(compiled(x), x.exp().sin())
 
 
 class Counts(nn.Module):

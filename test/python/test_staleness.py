@@ -8,7 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import dtensor_mlir as dtm
-from ranks import on
+from ranks import mesh_of, on
 from test_backward import Net, assert_same_gradients, mlp, planned
 
 PLAN = {"inner.0": dtm.ColwiseParallel(), "inner.2": dtm.RowwiseParallel()}
@@ -94,6 +94,27 @@ def test_a_change_of_the_model(kind):
             assert_same_step(model, reference)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+@on("two_ranks")
+def test_a_weight_that_was_frozen_at_the_first_call_trains_once_it_is_not():
+    model, reference = (each.eval() for each in planned(Model(), PLAN))
+    for trains in (False, True):
+        for each in (model, reference):
+            each.inner[0].requires_grad_(trains)
+        assert_same_step(model, reference)
+
+
+@on("two_ranks")
+def test_a_piece_whose_data_is_swapped_or_restrided():
+    model = dtm.parallelize_module(nn.Linear(2, 4, False), mesh_of(tp=2), dtm.ColwiseParallel())
+    x = torch.randn(3, 2)
+    with torch.no_grad():
+        piece = model.weight._local_tensor
+        for change in (lambda old: old, torch.sin, torch.t, torch.t, torch.clone):
+            piece.data = change(piece.data)
+            assert_close([model(x), model(x)], [x @ piece.T] * 2)
+    assert dtm.explain(model).compilations == 1
 
 
 @on("two_ranks")

@@ -9,7 +9,7 @@ import torch
 import dtensor_mlir as dtm
 from dtensor_mlir import torch_internals
 from dtensor_mlir.capture import recurrent
-from dtensor_mlir.execution.binding import draw_seed
+from dtensor_mlir.execution.feed import draw_seed
 from hugging_face import small
 from ranks import Pool
 

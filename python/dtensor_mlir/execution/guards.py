@@ -1,8 +1,7 @@
 """Tells whether the modules that a graph was traced from are still as they were."""
 
-import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +9,7 @@ import torch
 from ..capture.arguments import Slot
 from ..capture.state import Table
 from .tensors import kind, signature
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, torch.Tensor)
+from .watch import DictWatch
 
 
 def _equal(old: Any, new: Any) -> bool:
@@ -21,6 +17,46 @@ def _equal(old: Any, new: Any) -> bool:
         return old is new or bool(old == new)
     except (RuntimeError, ValueError):  # An array has taken the place of something else.
         return False
+
+
+def _ties(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """For each, the position of the first that is the same."""
+    first: dict[int, int] = {}
+    return [first.setdefault(id(tensor), position) for position, tensor in enumerate(tensors)]
+
+
+class _Traced:
+    """What tracing saw of one dict: those of its items that were `read`, or all."""
+
+    def __init__(
+        self, table: Table, then: Table, read: set[str] | None, resizable: set[str]
+    ) -> None:
+        self.table, self._read, self._resizable = table, read, resizable
+        self.accepted = self._relevant(then)
+        self._description = self._describe(self.accepted)
+        self.tensor_keys = [k for k, v in self.accepted.items() if isinstance(v, torch.Tensor)]
+
+    def _relevant(self, items: Table) -> Table:
+        if self._read is None:
+            return dict(items)
+        return {key: items[key] for key in sorted(self._read & items.keys())}
+
+    def _describe(self, items: Table) -> list[tuple[Any, ...]]:
+        return [(key, type(value), self._essence(key, value)) for key, value in items.items()]
+
+    def _essence(self, key: Any, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return value
+        return kind(value) if key in self._resizable else signature(value)
+
+    def holds(self) -> bool:
+        old, new = self.accepted, self._relevant(self.table)
+        if list(old) == list(new) and all(map(operator.is_, old.values(), new.values())):
+            return True
+        if not _equal(self._description, self._describe(new)):
+            return False
+        self.accepted = new
+        return True
 
 
 class StateGuard:
@@ -36,42 +72,27 @@ class StateGuard:
         names_read: Mapping[int, set[str]],
         resizable: Sequence[Slot],
     ) -> None:
-        self._tables, self._names_read = [now for now, _ in snapshots], names_read
-        self._resizable = {(id(table), key) for table, key in resizable}
-        contents = [then for _, then in snapshots]
-        self._traced = self._describe(contents)
-        self._remember(contents)
+        free: dict[int, set[str]] = {}
+        for table, key in resizable:
+            free.setdefault(id(table), set()).add(key)
+        # Most are hooks' dicts, and emptiness is quicker to test than a version.
+        self._empty = [table for table, then in snapshots if not then]
+        self._filled = [
+            _Traced(table, then, names_read.get(id(table)), free.get(id(table), set()))
+            for table, then in snapshots
+            if then
+        ]
+        self._watch = DictWatch(each.table for each in self._filled)
+        self._slots = [(each.table, key) for each in self._filled for key in each.tensor_keys]
+        self._ties = _ties(each.accepted[key] for each in self._filled for key in each.tensor_keys)
 
-    def _describe(self, contents: Sequence[Table]) -> list[tuple[Any, ...]]:
-        """What matters: of a tensor, its signature and the first one that it is tied to."""
-        first: dict[int, int] = {}
-        found: list[tuple[Any, ...]] = []
-        for table, items in zip(self._tables, contents, strict=True):
-            read = self._names_read.get(id(table))
-            for key in items if read is None else sorted(read & items.keys()):
-                if _is_tensor(value := items[key]):
-                    describe = kind if (id(table), key) in self._resizable else signature
-                    value = describe(value), first.setdefault(id(value), len(found))
-                found.append((id(table), key, type(value), value))
-        return found
-
-    def _remember(self, contents: Sequence[Table]) -> None:
-        """Lets later calls see quickly that nothing at all has changed."""
-        pairs = list(zip(self._tables, contents, strict=True))
-        self._empty = [now for now, then in pairs if not then]
-        self._filled = [now for now, then in pairs if then]
-        self._lengths = [len(then) for then in contents if then]
-        self._values = [value for then in contents for value in then.values()]
+    def _accepts(self, written: Iterable[int]) -> bool:
+        tables = [self._filled[position] for position in written]
+        if not all(map(_Traced.holds, tables)):
+            return False
+        if not any(each.tensor_keys for each in tables):
+            return True
+        return _ties([table[key] for table, key in self._slots]) == self._ties
 
     def holds(self) -> bool:
-        values = itertools.chain.from_iterable(map(dict.values, self._filled))
-        if (
-            not any(self._empty)
-            and list(map(len, self._filled)) == self._lengths
-            and all(map(operator.is_, values, self._values))
-        ):
-            return True
-        if not _equal(self._traced, self._describe(self._tables)):
-            return False
-        self._remember([dict(table) for table in self._tables])
-        return True
+        return not any(self._empty) and self._watch.holds(self._accepts)

@@ -102,5 +102,7 @@ def require_equal_replicas(
 def span(tensor: torch.Tensor) -> tuple[int, int]:
     """The addresses between which this rank's data lies."""
     local = torch_internals.local_of(tensor)
+    if local.is_contiguous():
+        return (start := local.data_ptr()), start + local.nbytes
     last = sum((size - 1) * step for size, step in zip(local.shape, local.stride(), strict=True))
     return local.data_ptr(), local.data_ptr() + (last + 1) * local.itemsize * bool(local.numel())

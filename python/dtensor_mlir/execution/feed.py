@@ -1,0 +1,153 @@
+"""Gives a program its arguments: finds each, checks it, and writes down its address."""
+
+import functools
+import struct
+from collections.abc import Sequence
+
+import torch
+
+from .. import layouts, torch_internals
+from ..capture.arguments import Argument, Captured, Input, Seed, Slot
+from ..capture.fallbacks import generator_of
+from ..errors import Error
+from ..layouts import Shape
+from . import tensors
+from .devices import Buffers
+from .weights import Weights
+from .world import World
+
+_piece_shape = functools.lru_cache(maxsize=256)(layouts.piece_shape)
+
+Inputs = Sequence[torch.Tensor]
+# Arguments, each with its index.
+Chosen = list[tuple[int, Argument]]
+
+
+def find(argument: Argument, inputs: Inputs) -> torch.Tensor:
+    origin = argument.origin
+    if isinstance(origin, Input):
+        return inputs[origin.position]
+    assert not isinstance(origin, Seed)
+    return origin.tensor if isinstance(origin, Captured) else origin.table[origin.key]
+
+
+def draw_seed(generator: torch.Generator) -> int:
+    """Advances `generator`. A GPU's is a counter on the host, so the device is not waited for."""
+    if generator.device.type == "cpu":
+        return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+    offset = generator.get_offset()
+    generator.set_offset(offset + 4)  # Philox counts in fours.
+    return hash((generator.initial_seed(), offset)) % 2**62
+
+
+class Feed:
+    """It fills the start of `buffers`. The modules' tensors in `resizable` have symbolic sizes."""
+
+    def __init__(
+        self,
+        arguments: Sequence[Argument],
+        resizable: Sequence[Slot],
+        buffers: Buffers,
+        world: World,
+    ) -> None:
+        self._buffers, self._world = buffers, world
+        self._seeds: list[tuple[int, Seed]] = []
+        self._kept: Chosen = []
+        # Those that are bound in each call.
+        self._fresh: Chosen = []
+        # Those of them that neither the call's key nor its sizes describe, with their signatures.
+        self._watched: list[tuple[Argument, object]] = []
+        for index, argument in enumerate(arguments):
+            origin = argument.origin
+            if isinstance(origin, Seed):
+                self._seeds.append((index, origin))
+            elif isinstance(origin, Input) or any(origin is slot for slot in resizable):
+                self._fresh.append((index, argument))
+            elif isinstance(origin, Slot) and argument.paths and argument.distribution.is_dtensor:
+                self._kept.append((index, argument))
+            else:
+                self._fresh.append((index, argument))
+                self._watched.append((argument, tensors.signature(find(argument, ()))))
+        self._weights = Weights(self._kept)
+
+    def is_valid(self) -> bool:
+        """Whether the tensors that the call does not pass have the form that was traced."""
+        for argument, signature in self._watched:
+            if tensors.signature(find(argument, ())) != signature:
+                return False
+        return self._weights.are_valid()
+
+    def _require_pieces(self, chosen: Chosen, inputs: Inputs, shapes: Sequence[Shape]) -> None:
+        world, last = self._world, None
+        for index, argument in chosen:
+            geometry, layout, _ = argument.distribution
+            assert layout is not None
+            whole = shapes[index][: len(geometry.shape)]
+            # The layers of a cache follow one another, and are alike.
+            if (whole, layout) != last:
+                last = whole, layout
+                expected = _piece_shape(whole, layout, world.mesh, world.coordinates)
+            local = torch_internals.local_of(find(argument, inputs))
+            if local.shape != expected or local.dtype != geometry.dtype:
+                raise Error(
+                    f"{argument.name!r} is {geometry.dtype} {whole} as {layouts.spell(layout)}, so "
+                    f"this rank should hold {expected}, not {local.dtype} {tuple(local.shape)}; "
+                    "for uneven pieces, give DTensor.from_local the whole shape"
+                )
+
+    def require_fresh_pieces(self, inputs: Inputs, shapes: Sequence[Shape]) -> None:
+        """Given the arguments' global shapes, each must be the piece that the program reads."""
+        self._require_pieces(self._fresh, inputs, shapes)
+
+    def _require_equal_replicas(self, chosen: Chosen, inputs: Inputs) -> None:
+        found = [(a.name, find(a, inputs), a.distribution.layout or ()) for _, a in chosen]
+        tensors.require_equal_replicas(found, self._world)
+
+    def check_all(self, inputs: Inputs, shapes: Sequence[Shape]) -> None:
+        everything = [*self._fresh, *self._kept]
+        self._require_pieces(everything, inputs, shapes)
+        self._require_equal_replicas(everything, inputs)
+
+    def require_equal_data(self, inputs: Inputs) -> None:
+        """Compares the replicas of all but parameters."""
+        self._require_equal_replicas([each for each in self._fresh if not each[1].paths], inputs)
+
+    def refuse_overlaps(self, written: set[Argument], inputs: Inputs) -> None:
+        """The graph takes its arguments to be apart, which matters once it writes to one."""
+        spans = [tensors.span(find(argument, inputs)) for _, argument in self._fresh]
+        spans += self._weights.spans()
+        chosen = self._fresh + self._kept
+        # Of those that start earlier, the one that ends last, and the same among the written.
+        any_end = written_end = 0
+        any_last = written_last = chosen[0][1]
+        for at in sorted(range(len(spans)), key=spans.__getitem__):
+            (start, end), (_, argument) = spans[at], chosen[at]
+            if start == end:
+                continue
+            is_written = argument in written
+            if start < (any_end if is_written else written_end):
+                target, other = (argument, any_last) if is_written else (written_last, argument)
+                raise Error(
+                    f"compiled code writes to {target.name!r}, which shares memory with "
+                    f"{other.name!r}; clone one of them"
+                )
+            if end > any_end:
+                any_end, any_last = end, argument
+            if is_written:
+                written_end, written_last = end, argument
+
+    def bind(self, inputs: Inputs) -> dict[int, torch.Tensor]:
+        """By index, what the program reads besides the weights. Keep it until that has run."""
+        buffers, device, data = self._buffers, self._world.device, {}
+        if not self._weights.is_bound:
+            self._weights.bind(buffers, device)
+        for index, argument in self._fresh:
+            dense = data[index] = tensors.dense(find(argument, inputs), argument.name, device)
+            buffers[index] = dense.data_ptr()
+        # Every rank advances its generator, and all use the first rank's number.
+        for index, (generator,) in self._seeds:
+            drawn = draw_seed(generator or generator_of(device.where))
+            (first,) = struct.unpack_from("q", self._world.gather_bytes(struct.pack("q", drawn)))
+            data[index] = device.seed(first)
+            buffers[index] = data[index].data_ptr()
+        return data
