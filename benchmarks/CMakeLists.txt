@@ -3,9 +3,9 @@ target_link_libraries(benchmark-transport PRIVATE DTensorRuntimeInternals)
 
 # Only where the libraries that it compares with are installed.
 find_library(DTENSOR_OPENBLAS_LIBRARY openblas)
-find_library(DTENSOR_XSMM_LIBRARY xsmm)
-if(DTENSOR_OPENBLAS_LIBRARY AND DTENSOR_XSMM_LIBRARY)
+find_library(DTENSOR_DNNL_LIBRARY dnnl)
+if(DTENSOR_OPENBLAS_LIBRARY AND DTENSOR_DNNL_LIBRARY)
   add_executable(benchmark-gemm EXCLUDE_FROM_ALL gemm.cpp)
   target_link_libraries(benchmark-gemm PRIVATE DTensorRuntimeInternals
-    ${DTENSOR_XSMM_LIBRARY} ${DTENSOR_OPENBLAS_LIBRARY} ${DTENSOR_DNNL_LIBRARY})
+    ${DTENSOR_OPENBLAS_LIBRARY} ${DTENSOR_DNNL_LIBRARY})
 endif()

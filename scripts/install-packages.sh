@@ -8,10 +8,10 @@ packages=(
   # The compiler
   libmlir-22-dev llvm-22-dev llvm-22-tools mlir-22-tools
   # The runtime
-  libdnnl-dev nlohmann-json3-dev
+  libgomp1 nlohmann-json3-dev
   # Tests, lint and benchmarks
   clang-format-22 clang-tidy-22 clang-tools-22 libgmock-dev libgtest-dev
-  libclang-rt-22-dev libopenblas-dev libxsmm-dev
+  libclang-rt-22-dev libdnnl-dev libopenblas-dev
 )
 
 if ! command -v dpkg-query >/dev/null; then

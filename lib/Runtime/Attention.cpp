@@ -2,21 +2,24 @@
 
 #include "Attention.h"
 
+#include "DotProducts.h"
 #include "Error.h"
 #include "Exponential.h"
-#include "Gemm.h"
+#include "Panels.h"
+#include "Threads.h"
 #include "WeightedSums.h"
 
 #include <array>
 #include <limits>
-#include <vector>
+#include <numeric>
 
 using namespace dtensor::runtime;
 
-/// Taller tiles repay the GEMM's packing of the keys better, and shorter ones
-/// skip more of a causal mask. A tile of scores stays in the second-level
-/// cache.
-static constexpr int64_t tileRows = 64, tileKeys = 512;
+/// Shorter tiles skip more of a causal mask, and taller ones add to the keys'
+/// gradients less often. Both sizes are whole panels on any CPU.
+static constexpr int64_t tileRows = 48, tileKeys = 288;
+/// Keys are dealt out to threads in these units, which are whole panels too.
+static constexpr int64_t keyUnit = 32;
 /// Up to this many rows, as in generation, repay neither packing nor widening.
 static constexpr int64_t fewRows = 8;
 
@@ -25,34 +28,13 @@ static constexpr W infinity = std::numeric_limits<W>::infinity();
 
 namespace {
 
-template <typename W>
-struct Matrix {
-  W *operator[](int64_t row) const { return data + row * rowStride; }
-  Matrix transposed() const {
-    return {data, columns, rows, columnStride, rowStride};
-  }
-  Matrix sliceRows(int64_t begin, int64_t count) const {
-    return {(*this)[begin], count, columns, rowStride, columnStride};
-  }
-  Rows<const W> rowsFrom(int64_t row) const {
-    return {(*this)[row], rowStride};
-  }
-
-  W *data = nullptr;
-  int64_t rows = 0, columns = 0, rowStride = 0, columnStride = 1;
-};
-
-/// Memory that a thread keeps between calls.
-template <typename W>
-class Scratch {
-public:
-  Matrix<W> take(int64_t rows, int64_t columns) {
-    storage.resize(std::max<size_t>(storage.size(), rows * columns));
-    return {storage.data(), rows, columns, columns};
-  }
-
-private:
-  std::vector<W> storage;
+/// What one thread does of the work for a key head.
+struct Part {
+  /// It takes every `tileStep`th tile of rows.
+  int64_t firstTile = 0, tileStep = 1;
+  int64_t firstKey = 0, endKey = 0;
+  /// Which gradients a backward gives.
+  bool forQueries = true, forKeys = true;
 };
 
 /// The work for one batch and key head. Its rows are those of all the heads
@@ -62,8 +44,9 @@ class Kernel {
   using W = Wide<T>;
 
 public:
-  Kernel(const DTensorAttention &call, int64_t batch, int64_t keyHead)
-      : call(call), batch(batch), keyHead(keyHead),
+  Kernel(const DTensorAttention &call, int64_t batch, int64_t keyHead,
+         Part part)
+      : call(call), part(part), batch(batch), keyHead(keyHead),
         group(call.heads / call.keyHeads), scale(static_cast<W>(call.scale)),
         readsInPlace(!call.isBackward && call.queries * group <= fewRows) {}
 
@@ -89,13 +72,26 @@ private:
   int64_t countKeysBefore(int64_t query) const {
     return call.isCausal ? std::min(query, call.keys) : call.keys;
   }
-  /// The keys or values that any query sees, in the wide type.
-  Matrix<W> widen(const DTensorHeads &heads, int64_t width, Scratch<W> &memory);
+  /// The part's keys or values that any query sees.
+  Matrix<const T> getSeen(const DTensorHeads &heads, int64_t width) const {
+    return matrixOf<const T>(heads, width)
+        .sliceRows(part.firstKey, countSeen(call.queries));
+  }
+  int64_t countSeen(int64_t endQuery) const {
+    return std::clamp(countKeysBefore(endQuery), part.firstKey, part.endKey) -
+           part.firstKey;
+  }
   /// The tile's rows of `heads`, times `factor`.
-  Matrix<W> pack(const DTensorHeads &heads, int64_t width, W factor,
-                 Scratch<W> &memory);
-  /// The masked scores of the tile's `queries` for the keys from `first` on.
-  Matrix<W> score(Matrix<W> queries, int64_t first);
+  Matrix<W> gather(const DTensorHeads &heads, int64_t width, W factor,
+                   Scratch<W> &scratch);
+  /// Sets `queries`, and `queryPanels` if they are needed.
+  void gatherQueries();
+  /// The tile's masked scores for the part's keys from `first` on.
+  Matrix<W> score(int64_t first);
+  /// c += a b.
+  static void addProduct(Matrix<const W> a, Panels<W> b, Matrix<W> c) {
+    multiply(pack(Side::Left, a, memory.weightPanels), b, c, true);
+  }
   template <typename Element>
   DTENSOR_INLINE void applyMask(W *scores, int64_t i, int64_t first,
                                 int64_t count) const;
@@ -104,31 +100,27 @@ private:
     int64_t head, query;
   };
   struct Memory {
-    Scratch<W> keys, values, queries, scores, sums, gradients, scoreGradients;
+    Scratch<W> queries, scores, sums, gradients, scoreGradients;
+    Scratch<W> keyPanels, valuePanels, keyColumns, weightPanels;
+    Scratch<W> queryPanels, gradientPanels, queryColumns, gradientColumns;
   };
 
   const DTensorAttention &call;
+  Part part;
   int64_t batch, keyHead, group;
   W scale;
   bool readsInPlace;
-  /// Unless they are read in place.
-  Matrix<W> keys, values;
+  /// Packed once, unless they are read in place. The forward takes the values
+  /// by columns, and the backward by rows.
+  Panels<W> keys, values, keyColumns;
+  Matrix<W> queries;
+  Panels<W> queryPanels;
   std::array<Row, tileRows> tile;
   int64_t numRows = 0, numKeys = 0;
   static inline thread_local Memory memory;
 };
 
 } // namespace
-
-/// c = a b, or c += a b.
-template <typename W>
-static void multiply(Matrix<W> a, Matrix<W> b, Matrix<W> c, bool accumulate) {
-  auto describe = [](Matrix<W> x) {
-    return DTensorMatrices{x.data, 0, x.rowStride, x.columnStride};
-  };
-  gemm({std::is_same_v<W, float> ? DTENSOR_F32 : DTENSOR_F64, accumulate, 1,
-        c.rows, c.columns, a.columns, describe(a), describe(b), describe(c)});
-}
 
 template <typename To, typename From, typename W>
 DTENSOR_INLINE static inline void scaleRow(To *to, const From *from, W factor,
@@ -168,30 +160,21 @@ DTENSOR_INLINE static inline W exponentiate(W *row, int64_t count, W shift) {
 }
 
 template <typename T>
-Matrix<Wide<T>> Kernel<T>::widen(const DTensorHeads &heads, int64_t width,
-                                 Scratch<W> &scratch) {
-  Matrix<T> stored = matrixOf<T>(heads, width);
-  if constexpr (std::is_same_v<T, W>) {
-    return stored;
-  } else {
-    Matrix<W> wide = scratch.take(countKeysBefore(call.queries), width);
-    withWidestVectors([&]<int>() DTENSOR_INLINE {
-      for (int64_t i = 0; i < wide.rows; ++i)
-        scaleRow(wide[i], stored[i], W(1), width);
-    });
-    return wide;
-  }
+Matrix<Wide<T>> Kernel<T>::gather(const DTensorHeads &heads, int64_t width,
+                                  W factor, Scratch<W> &scratch) {
+  Matrix<W> rows = scratch.take(numRows, width);
+  withWidestVectors([&]<int>() DTENSOR_INLINE {
+    for (int64_t i = 0; i < numRows; ++i)
+      scaleRow(rows[i], rowOf<T>(heads, i), factor, width);
+  });
+  return rows;
 }
 
 template <typename T>
-Matrix<Wide<T>> Kernel<T>::pack(const DTensorHeads &heads, int64_t width,
-                                W factor, Scratch<W> &scratch) {
-  Matrix<W> packed = scratch.take(numRows, width);
-  withWidestVectors([&]<int>() DTENSOR_INLINE {
-    for (int64_t i = 0; i < numRows; ++i)
-      scaleRow(packed[i], rowOf<T>(heads, i), factor, width);
-  });
-  return packed;
+void Kernel<T>::gatherQueries() {
+  queries = gather(call.query, call.width, scale, memory.queries);
+  if (!readsInPlace)
+    queryPanels = pack<W>(Side::Left, queries, memory.queryPanels);
 }
 
 template <typename T>
@@ -215,15 +198,16 @@ inline void Kernel<T>::applyMask(W *scores, int64_t i, int64_t first,
 }
 
 template <typename T>
-Matrix<Wide<T>> Kernel<T>::score(Matrix<W> queries, int64_t first) {
+Matrix<Wide<T>> Kernel<T>::score(int64_t first) {
   int64_t count = std::min(tileKeys, numKeys - first);
   Matrix<W> scores = memory.scores.take(numRows, count);
   if (readsInPlace)
-    dotProducts<T>(numRows, count, call.width, queries.rowsFrom(0),
-                   matrixOf<T>(call.key, call.width).rowsFrom(first),
-                   {scores.data, count}, false);
+    dotProducts<T>(queries,
+                   getSeen(call.key, call.width).sliceRows(first, count),
+                   scores, false);
   else
-    multiply(queries, keys.sliceRows(first, count).transposed(), scores, false);
+    multiply(queryPanels, keys.sliceLines(first, count), scores, false);
+  first += part.firstKey;
   withWidestVectors([&]<int>() DTENSOR_INLINE {
     for (int64_t i = 0; i < numRows; ++i) {
       int64_t visible = std::clamp<int64_t>(
@@ -243,9 +227,8 @@ Matrix<Wide<T>> Kernel<T>::score(Matrix<W> queries, int64_t first) {
 
 template <typename T>
 void Kernel<T>::forward() {
-  Matrix<W> queries = pack(call.query, call.width, scale, memory.queries);
   Matrix<W> sums = memory.sums.take(numRows, call.valueWidth);
-  std::fill_n(sums.data, sums.rows * sums.columns, 0);
+  sums.zero();
   std::array<W, tileRows> tops, totals = {};
   tops.fill(-infinity<W>);
   // Until a row has seen a key, all its powers are e^-inf.
@@ -253,7 +236,7 @@ void Kernel<T>::forward() {
                      DTENSOR_INLINE { return top == -infinity<W> ? 0 : top; };
 
   for (int64_t first = 0; first < numKeys; first += tileKeys) {
-    Matrix<W> scores = score(queries, first);
+    Matrix<W> scores = score(first);
     withWidestVectors([&]<int Bytes>() DTENSOR_INLINE {
       for (int64_t i = 0; i < numRows; ++i) {
         W top = findMaximum<Bytes>(scores[i], scores.columns, tops[i]);
@@ -267,15 +250,13 @@ void Kernel<T>::forward() {
       }
     });
     if (readsInPlace)
-      WeightedSums<T>{numRows,
-                      sums.columns,
-                      scores.columns,
-                      scores.rowsFrom(0),
-                      matrixOf<T>(call.value, sums.columns).rowsFrom(first),
-                      {sums.data, sums.rowStride}}
+      WeightedSums<T>{
+          scores,
+          getSeen(call.value, sums.columns).sliceRows(first, scores.columns),
+          sums}
           .run();
     else
-      multiply(scores, values.sliceRows(first, scores.columns), sums, true);
+      addProduct(scores, values.sliceDepth(first, scores.columns), sums);
   }
 
   withWidestVectors([&]<int>() DTENSOR_INLINE {
@@ -289,11 +270,19 @@ void Kernel<T>::forward() {
 
 template <typename T>
 void Kernel<T>::backward(Matrix<W> keyGradient, Matrix<W> valueGradient) {
-  Matrix<W> queries = pack(call.query, call.width, scale, memory.queries);
   Matrix<W> gradients =
-      pack(call.outputGradient, call.valueWidth, 1, memory.gradients);
+      gather(call.outputGradient, call.valueWidth, 1, memory.gradients);
+  Panels<W> gradientPanels =
+      pack<W>(Side::Left, gradients, memory.gradientPanels);
+  Panels<W> queryColumns, gradientColumns;
+  if (part.forKeys) {
+    queryColumns =
+        pack<W>(Side::Right, queries.transposed(), memory.queryColumns);
+    gradientColumns =
+        pack<W>(Side::Right, gradients.transposed(), memory.gradientColumns);
+  }
   Matrix<W> sums = memory.sums.take(numRows, call.width);
-  std::fill_n(sums.data, sums.rows * sums.columns, 0);
+  sums.zero();
   // A row's weighted mean of its weights' gradients, had without the weights.
   std::array<W, tileRows> means;
   withWidestVectors([&]<int>() DTENSOR_INLINE {
@@ -308,11 +297,10 @@ void Kernel<T>::backward(Matrix<W> keyGradient, Matrix<W> valueGradient) {
   });
 
   for (int64_t first = 0; first < numKeys; first += tileKeys) {
-    Matrix<W> weights = score(queries, first);
+    Matrix<W> weights = score(first);
     int64_t count = weights.columns;
     Matrix<W> ofScores = memory.scoreGradients.take(numRows, count);
-    multiply(gradients, values.sliceRows(first, count).transposed(), ofScores,
-             false);
+    multiply(gradientPanels, values.sliceLines(first, count), ofScores, false);
     withWidestVectors([&]<int>() DTENSOR_INLINE {
       for (int64_t i = 0; i < numRows; ++i) {
         W shift = *rowOf<W>(call.logSumExp, i), mean = means[i];
@@ -323,13 +311,18 @@ void Kernel<T>::backward(Matrix<W> keyGradient, Matrix<W> valueGradient) {
         }
       }
     });
-    multiply(weights.transposed(), gradients,
-             valueGradient.sliceRows(first, count), true);
-    multiply(ofScores.transposed(), queries,
-             keyGradient.sliceRows(first, count), true);
-    multiply(ofScores, keys.sliceRows(first, count), sums, true);
+    if (part.forKeys) {
+      addProduct(weights.transposed(), gradientColumns,
+                 valueGradient.sliceRows(first, count));
+      addProduct(ofScores.transposed(), queryColumns,
+                 keyGradient.sliceRows(first, count));
+    }
+    if (part.forQueries)
+      addProduct(ofScores, keyColumns.sliceDepth(first, count), sums);
   }
 
+  if (!part.forQueries)
+    return;
   withWidestVectors([&]<int>() DTENSOR_INLINE {
     for (int64_t i = 0; i < numRows; ++i)
       scaleRow(rowOf<W>(call.queryGradient, i), sums[i], scale, sums.columns);
@@ -338,33 +331,72 @@ void Kernel<T>::backward(Matrix<W> keyGradient, Matrix<W> valueGradient) {
 
 template <typename T>
 void Kernel<T>::run() {
+  Matrix<const T> keyRows = getSeen(call.key, call.width),
+                  valueRows = getSeen(call.value, call.valueWidth);
   if (!readsInPlace) {
-    keys = widen(call.key, call.width, memory.keys);
-    values = widen(call.value, call.valueWidth, memory.values);
+    keys = pack(Side::Right, keyRows, memory.keyPanels);
+    values =
+        pack(Side::Right, call.isBackward ? valueRows : valueRows.transposed(),
+             memory.valuePanels);
   }
   auto zeroed = [&](const DTensorHeads &heads, int64_t width) {
-    Matrix<W> matrix = matrixOf<W>(heads, width);
-    for (int64_t i = 0; i < matrix.rows; ++i)
-      std::fill_n(matrix[i], width, 0);
+    Matrix<W> matrix =
+        matrixOf<W>(heads, width)
+            .sliceRows(part.firstKey, part.endKey - part.firstKey);
+    matrix.zero();
     return matrix;
   };
   Matrix<W> keyGradient, valueGradient;
-  if (call.isBackward) {
+  if (call.isBackward && part.forKeys) {
     keyGradient = zeroed(call.keyGradient, call.width);
     valueGradient = zeroed(call.valueGradient, call.valueWidth);
   }
+  if (call.isBackward && part.forQueries)
+    keyColumns = pack(Side::Right, keyRows.transposed(), memory.keyColumns);
 
   int64_t allRows = call.queries * group;
-  for (int64_t first = 0; first < allRows; first += tileRows) {
+  for (int64_t first = part.firstTile * tileRows; first < allRows;
+       first += part.tileStep * tileRows) {
     numRows = std::min(tileRows, allRows - first);
     for (int64_t i = 0; i < numRows; ++i)
       tile[i] = {keyHead * group + (first + i) % group, (first + i) / group};
-    numKeys = countKeysBefore(tile[numRows - 1].query + 1);
+    // A few masked keys cost less than the ends of vectors do.
+    numKeys = std::min(roundUp(countSeen(tile[numRows - 1].query + 1), 16),
+                       keyRows.rows);
+    gatherQueries();
     if (call.isBackward)
       backward(keyGradient, valueGradient);
     else
       forward();
   }
+}
+
+/// Into how many parts the work for each of `count` key heads is split.
+static int64_t countParts(const DTensorAttention &call, int64_t count,
+                          int64_t threads) {
+  // A split backward has parts for the queries and others for the keys, so that
+  // no sum changes its order. Both compute the scores.
+  if (call.isBackward)
+    return threads < 2 * count ? 1 : 2 * divideUp(threads, count);
+  int64_t tiles = divideUp(call.queries * call.heads / call.keyHeads, tileRows);
+  if (count >= 4 * threads)
+    return 1;
+  return std::min(tiles, threads / std::gcd(threads, count));
+}
+
+static Part getPart(const DTensorAttention &call, int64_t parts,
+                    int64_t index) {
+  if (!call.isBackward || parts == 1)
+    return {index, parts, 0, call.keys};
+  parts /= 2;
+  if (index >= parts)
+    return {index - parts,    parts, 0, call.keys, /*forQueries=*/true,
+            /*forKeys=*/false};
+  auto startOf = [&](int64_t part) {
+    int64_t units = divideUp(call.keys, keyUnit);
+    return std::min(startOfPart(units, parts, part) * keyUnit, call.keys);
+  };
+  return {0, 1, startOf(index), startOf(index + 1), /*forQueries=*/false};
 }
 
 template <typename T>
@@ -373,9 +405,20 @@ static void attentionOf(const DTensorAttention &call) {
   if (call.maskType != -1 && call.maskType != DTENSOR_BOOL &&
       call.maskType != call.elementType && call.maskType != wideType)
     fail("attention cannot take a mask of type ", call.maskType);
-  for (int64_t batch = 0; batch < call.batch; ++batch)
-    for (int64_t keyHead = 0; keyHead < call.keyHeads; ++keyHead)
-      Kernel<T>(call, batch, keyHead).run();
+  int64_t count = call.batch * call.keyHeads;
+  if (count == 0)
+    return;
+  // Reading a key takes about as long as multiplying it by four rows.
+  int64_t rows = call.queries * call.heads / call.keyHeads;
+  int64_t threads = countThreadsFor(count * divideUp(rows, 4) * call.keys *
+                                    (call.width + call.valueWidth));
+  int64_t parts = countParts(call, count, threads);
+  forEachTask(count * parts, threads, [&](int64_t task) {
+    int64_t head = task % count;
+    Kernel<T>(call, head / call.keyHeads, head % call.keyHeads,
+              getPart(call, parts, task / count))
+        .run();
+  });
 }
 
 void dtensor::runtime::attention(const DTensorAttention &call) {

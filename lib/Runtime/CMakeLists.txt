@@ -1,10 +1,9 @@
 find_package(nlohmann_json 3.9 REQUIRED)
-find_path(DTENSOR_DNNL_INCLUDE_DIR dnnl.h REQUIRED)
-find_library(DTENSOR_DNNL_LIBRARY dnnl REQUIRED)
 
 # Unit tests and benchmarks link this, to reach what the library hides.
 add_library(DTensorRuntimeInternals STATIC
   Attention.cpp
+  BlockedProduct.cpp
   Channel.cpp
   Communicator.cpp
   CpuInstance.cpp
@@ -19,6 +18,8 @@ add_library(DTensorRuntimeInternals STATIC
   Loan.cpp
   Manifest.cpp
   NcclCommunicators.cpp
+  Packing.cpp
+  Panels.cpp
   Peers.cpp
   Program.cpp
   Reduce.cpp
@@ -28,13 +29,12 @@ add_library(DTensorRuntimeInternals STATIC
   Workspace.cpp
   World.cpp)
 target_include_directories(DTensorRuntimeInternals
-  INTERFACE ${CMAKE_CURRENT_SOURCE_DIR}
-  PRIVATE ${DTENSOR_DNNL_INCLUDE_DIR})
+  INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(DTensorRuntimeInternals PRIVATE
   DTENSOR_CUDA_ROOT="${DTENSOR_CUDA_ROOT}")
 target_link_libraries(DTensorRuntimeInternals
   PUBLIC dtensor-cuda-headers
-  PRIVATE nlohmann_json::nlohmann_json ${DTENSOR_DNNL_LIBRARY} ${CMAKE_DL_LIBS})
+  PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
 add_library(DTensorRuntime SHARED Runtime.cpp)
 target_link_libraries(DTensorRuntime PRIVATE DTensorRuntimeInternals)

@@ -2,20 +2,17 @@
 
 #include "DotProducts.h"
 
-#include "Simd.h"
-
 #include <utility>
 
 using namespace dtensor::runtime;
 
 namespace {
 
-/// Works on tiles of up to 4 rows of a by `numStreams` rows of b, with a vector
+/// Works on tiles of up to Height rows of a by Streams rows of b, with a vector
 /// of partial sums for each pair, all in registers.
-template <typename T, int VectorBytes>
+template <typename T, int VectorBytes, int Height, int Streams>
 struct Kernel {
   static constexpr int lanes = VectorBytes / sizeof(Wide<T>);
-  static constexpr int numStreams = VectorBytes == 64 ? 4 : 3;
   using Sums = Vector<Wide<T>, lanes>;
 
   /// Halves the lanes that each sum is spread over, until sum i is in lane
@@ -38,18 +35,16 @@ struct Kernel {
   template <int NumRows>
   DTENSOR_INLINE void multiply(Sums *sums, int64_t row, const T *const *streams,
                                int64_t p, int64_t count) const {
-    Sums x, y[numStreams];
+    Sums x, y[Streams];
 #pragma unroll
-    for (int j = 0; j < numStreams; ++j) {
+    for (int j = 0; j < Streams; ++j)
       loadWide(y[j], streams[j] + p, count);
-      __builtin_prefetch(streams[j] + p + b.stride, /*rw=*/0, /*locality=*/2);
-    }
 #pragma unroll
     for (int i = 0; i < NumRows; ++i) {
       loadWide(x, a[row + i] + p, count);
 #pragma unroll
-      for (int j = 0; j < numStreams; ++j)
-        sums[i * numStreams + j] += x * y[j];
+      for (int j = 0; j < Streams; ++j)
+        sums[i * Streams + j] += x * y[j];
     }
   }
 
@@ -57,73 +52,93 @@ struct Kernel {
   template <int NumRows>
   DTENSOR_INLINE void tile(int64_t row, int64_t step, int64_t steps) const {
     // A stream that has run out repeats the last row, and is not stored.
-    const T *streams[numStreams];
-    for (int j = 0; j < numStreams; ++j)
-      streams[j] = b[std::min(step + j * steps, n - 1)];
+    const T *streams[Streams];
+    for (int j = 0; j < Streams; ++j)
+      streams[j] = b[std::min(step + j * steps, b.rows - 1)];
 
-    Sums sums[NumRows * numStreams] = {};
+    // A single tile has to stay just ahead of itself: asking from further away
+    // upsets the CPU's own prefetcher. Several share out the streams' next
+    // rows.
+    constexpr int64_t line = cacheLineBytes / sizeof(T);
+    int64_t ahead =
+        a.rows <= Height
+            ? 8 * line
+            : b.rowStride + row / Height * share * divideUp(a.columns, line);
+    Sums sums[NumRows * Streams] = {};
     int64_t p = 0;
-    for (; p + lanes <= k; p += lanes)
+    for (; p + line <= a.columns; p += line, ahead += share) {
+#pragma unroll
+      for (int j = 0; j < Streams; ++j)
+        __builtin_prefetch(streams[j] + ahead);
+#pragma unroll
+      for (int64_t part = 0; part < line; part += lanes)
+        multiply<NumRows>(sums, row, streams, p + part, lanes);
+    }
+    for (; p + lanes <= a.columns; p += lanes)
       multiply<NumRows>(sums, row, streams, p, lanes);
-    if (p < k)
-      multiply<NumRows>(sums, row, streams, p, k - p);
-    addLanes<NumRows * numStreams, lanes>(sums,
-                                          std::make_index_sequence<lanes>());
+    if (p < a.columns)
+      multiply<NumRows>(sums, row, streams, p, a.columns - p);
+    addLanes<NumRows * Streams, lanes>(sums, std::make_index_sequence<lanes>());
 
 #pragma unroll
-    for (int i = 0; i < NumRows * numStreams; ++i) {
-      int64_t column = step + i % numStreams * steps;
-      if (column >= n)
+    for (int i = 0; i < NumRows * Streams; ++i) {
+      int64_t column = step + i % Streams * steps;
+      if (column >= b.rows)
         continue;
-      Wide<T> &result = c[row + i / numStreams][column];
+      Wide<T> &result = c[row + i / Streams][column];
       result = (accumulate ? result : 0) + sums[i / lanes][i % lanes];
     }
   }
 
   DTENSOR_INLINE void run() const {
-    int64_t steps = (n + numStreams - 1) / numStreams;
+    int64_t steps = divideUp(b.rows, Streams);
     for (int64_t step = 0; step < steps; ++step) {
       int64_t row = 0;
-      for (; row + 4 <= m; row += 4)
-        tile<4>(row, step, steps);
-      if (m & 2)
-        tile<2>(row, step, steps);
-      if (m & 1)
-        tile<1>(m - 1, step, steps);
+      for (; row + Height <= a.rows; row += Height)
+        tile<Height>(row, step, steps);
+      if constexpr (Height > 2)
+        if (a.rows & 2)
+          tile<2>(row, step, steps);
+      if constexpr (Height > 1)
+        if (a.rows & 1)
+          tile<1>(a.rows - 1, step, steps);
     }
   }
 
-  int64_t m, n, k;
-  Rows<const Wide<T>> a;
-  Rows<const T> b;
-  Rows<Wide<T>> c;
+  Matrix<const Wide<T>> a;
+  Matrix<const T> b;
+  Matrix<Wide<T>> c;
   bool accumulate;
+  /// The elements of each cache line that fall to one tile to prefetch.
+  int64_t share =
+      divideUp(cacheLineBytes / sizeof(T), divideUp(a.rows, Height));
 };
 
 } // namespace
 
 template <typename T>
-void dtensor::runtime::dotProducts(int64_t m, int64_t n, int64_t k,
-                                   Rows<const Wide<T>> a, Rows<const T> b,
-                                   Rows<Wide<T>> c, bool accumulate) {
-  withWidestVectors([&]<int VectorBytes>() DTENSOR_INLINE {
-    Kernel<T, VectorBytes>{m, n, k, a, b, c, accumulate}.run();
+void dtensor::runtime::dotProducts(Matrix<const Wide<T>> a, Matrix<const T> b,
+                                   Matrix<Wide<T>> c, bool accumulate) {
+  if (a.rows == 0)
+    return;
+  withWidestVectors([&]<int Bytes>() DTENSOR_INLINE {
+    constexpr bool hasManyRegisters = Bytes == 64;
+    if (a.rows == 1)
+      Kernel<T, Bytes, 1, 6>{a, b, c, accumulate}.run();
+    else if (a.rows == 2)
+      Kernel<T, Bytes, 2, hasManyRegisters ? 6 : 4>{a, b, c, accumulate}.run();
+    else
+      Kernel<T, Bytes, 4, hasManyRegisters ? 4 : 3>{a, b, c, accumulate}.run();
   });
 }
 
-template void dtensor::runtime::dotProducts(int64_t, int64_t, int64_t,
-                                            Rows<const float>,
-                                            Rows<const Float16>, Rows<float>,
-                                            bool);
-template void dtensor::runtime::dotProducts(int64_t, int64_t, int64_t,
-                                            Rows<const float>,
-                                            Rows<const BFloat16>, Rows<float>,
-                                            bool);
-template void dtensor::runtime::dotProducts(int64_t, int64_t, int64_t,
-                                            Rows<const float>,
-                                            Rows<const float>, Rows<float>,
-                                            bool);
-template void dtensor::runtime::dotProducts(int64_t, int64_t, int64_t,
-                                            Rows<const double>,
-                                            Rows<const double>, Rows<double>,
-                                            bool);
+namespace dtensor::runtime {
+template void dotProducts(Matrix<const float>, Matrix<const Float16>,
+                          Matrix<float>, bool);
+template void dotProducts(Matrix<const float>, Matrix<const BFloat16>,
+                          Matrix<float>, bool);
+template void dotProducts(Matrix<const float>, Matrix<const float>,
+                          Matrix<float>, bool);
+template void dotProducts(Matrix<const double>, Matrix<const double>,
+                          Matrix<double>, bool);
+} // namespace dtensor::runtime

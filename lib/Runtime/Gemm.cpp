@@ -2,160 +2,189 @@
 
 #include "Gemm.h"
 
+#include "BlockedProduct.h"
 #include "DotProducts.h"
 #include "Error.h"
-#include "Simd.h"
+#include "Threads.h"
+#include "WeightedSums.h"
 
-#include <dnnl.h>
-#include <dnnl_debug.h>
-
-#include <vector>
+#include <array>
 
 using namespace dtensor::runtime;
 
-namespace {
-template <typename T>
-struct Matrix {
-  Matrix transposed() const {
-    return {data, columns, rows, columnStride, rowStride};
-  }
-  Matrix sliceColumns(int64_t begin, int64_t limit) const {
-    return {data + begin * columnStride, rows, std::min(limit, columns - begin),
-            rowStride, columnStride};
-  }
-  bool isRowMajor() const {
-    return (columnStride == 1 || columns == 1) &&
-           (rowStride >= columns || rows == 1);
-  }
-  /// The stride of a dimension of extent 1 is arbitrary, but BLAS checks it.
-  Rows<const T> asRows() const {
-    return {data, rows == 1 ? columns : rowStride};
-  }
-
-  const T *data;
-  int64_t rows, columns, rowStride, columnStride;
-};
-} // namespace
-
-/// A dense row-major copy of `matrix` in its wide type.
-template <typename T>
-static Matrix<Wide<T>> widen(const Matrix<T> &matrix,
-                             std::vector<Wide<T>> &storage) {
-  storage.resize(matrix.rows * matrix.columns);
-  withWidestVectors([&]<int>() DTENSOR_INLINE {
-    Wide<T> *to = storage.data();
-    for (int64_t i = 0; i < matrix.rows; ++i)
-      for (int64_t j = 0; j < matrix.columns; ++j)
-        *to++ = static_cast<Wide<T>>(
-            matrix.data[i * matrix.rowStride + j * matrix.columnStride]);
-  });
-  return {storage.data(), matrix.rows, matrix.columns, matrix.columns, 1};
-}
+/// A longer group is taken in parts.
+static constexpr size_t maxGroup = 16;
 
 /// `matrix` in its wide type with contiguous rows, copied only if need be.
 template <typename T>
-static Matrix<Wide<T>> toRowMajor(const Matrix<T> &matrix,
-                                  std::vector<Wide<T>> &storage) {
+static Matrix<const Wide<T>> widen(Matrix<const T> matrix) {
   if constexpr (std::is_same_v<T, Wide<T>>)
-    if (matrix.isRowMajor())
+    if (matrix.hasContiguousRows())
       return matrix;
-  return widen(matrix, storage);
+  static thread_local Scratch<Wide<T>> scratch;
+  Matrix<Wide<T>> wide = scratch.take(matrix.rows, matrix.columns);
+  withWidestVectors([&]<int>() DTENSOR_INLINE {
+    for (int64_t i = 0; i < matrix.rows; ++i)
+      for (int64_t j = 0; j < matrix.columns; ++j)
+        wide[i][j] = static_cast<Wide<T>>(matrix[i][j * matrix.columnStride]);
+  });
+  return wide;
 }
 
-/// `matrix` in f32, in the order in which it is stored.
+/// Whether b is best read in place: it is used too few times to repay packing,
+/// a stays in the cache, and rows are long enough to repay adding up lanes.
 template <typename T>
-static Matrix<float> toFloat(const Matrix<T> &matrix,
-                             std::vector<float> &storage) {
-  return matrix.isRowMajor()
-             ? toRowMajor(matrix, storage)
-             : toRowMajor(matrix.transposed(), storage).transposed();
-}
-
-static void multiplyWithOneDnn(const Matrix<float> &a, const Matrix<float> &b,
-                               Rows<float> c, bool accumulate) {
-  auto order = [](const Matrix<float> &x) {
-    return x.isRowMajor() ? 'N' : 'T';
-  };
-  auto stride = [](const Matrix<float> &x) {
-    return (x.isRowMajor() ? x : x.transposed()).asRows().stride;
-  };
-  dnnl_status_t status = dnnl_sgemm(
-      order(a), order(b), a.rows, b.columns, a.columns, 1, a.data, stride(a),
-      b.data, stride(b), accumulate ? 1 : 0, c.data, c.stride);
-  if (status != dnnl_success)
-    fail("oneDNN cannot multiply ", a.rows, "x", a.columns, " by ", b.rows, "x",
-         b.columns, ": ", dnnl_status2str(status));
-}
-
-/// Whether dot products beat oneDNN: b is used too few times to repay packing
-/// it, a stays in the cache, and rows are long enough to repay adding up lanes.
-static bool prefersDotProducts(int64_t m, int64_t k) {
-  return m <= 4 || (m <= 32 && k >= 128 && m * k <= 128 << 10);
+static bool prefersStreaming(const Product<T> &product) {
+  int64_t m = product.a.rows, k = product.a.columns;
+  return m <= 4 || (product.b.transposed().hasContiguousRows() && m <= 32 &&
+                    k >= 128 && m * k <= 128 << 10);
 }
 
 template <typename T>
-static void multiply(const Matrix<T> &a, const Matrix<T> &b, Rows<Wide<T>> c,
-                     bool accumulate) {
-  static thread_local std::vector<Wide<T>> aStorage, bStorage;
-  int64_t m = a.rows, n = b.columns, k = a.columns;
-  if (b.transposed().isRowMajor() && prefersDotProducts(m, k))
-    return dotProducts(m, n, k, toRowMajor(a, aStorage).asRows(),
-                       b.transposed().asRows(), c, accumulate);
+static void stream(Matrix<const Wide<T>> a, const Product<T> &product) {
+  auto [narrow, b, c, accumulate] = product;
+  if (b.transposed().hasContiguousRows())
+    return dotProducts(a, b.transposed(), c, accumulate);
+  if (!accumulate)
+    c.zero();
+  // As many rows at a time as the CPU's prefetcher follows.
+  constexpr int64_t streams = 8;
+  for (int64_t p = 0; p < b.rows; p += streams)
+    WeightedSums<T>{a.sliceColumns(p, streams), b.sliceRows(p, streams), c}
+        .run();
+}
 
-  // What has to be copied of b is copied a few columns at a time.
-  constexpr int64_t panel = 256;
-  if constexpr (std::is_same_v<T, double>) {
-    // oneDNN has no f64.
-    Rows<const double> left = toRowMajor(a, aStorage).asRows();
-    for (int64_t j = 0; j < n; j += panel) {
-      auto right = toRowMajor(b.sliceColumns(j, panel).transposed(), bStorage);
-      dotProducts(m, right.rows, k, left, right.asRows(), {c[0] + j, c.stride},
-                  accumulate);
+template <typename T>
+static void multiplyInPlace(const ProductGroup<T> &group) {
+  // Threads do not share cache lines of the result.
+  constexpr int64_t unit = 16;
+  Matrix<const Wide<T>> a = widen(group.getShared());
+  int64_t units = group.countUnits(unit);
+  int64_t threads =
+      countThreadsFor(units * unit * a.columns * divideUp(a.rows, 4));
+  forEachRange(units, threads, [&](int64_t first, int64_t end) {
+    while (first < end) {
+      Product<T> part = group.slice(unit, first, end);
+      stream(a, part);
+      first += divideUp(part.c.columns, unit);
     }
-  } else {
-    Matrix<float> left = toFloat(a, aStorage);
-    int64_t width = std::is_same_v<T, float> ? n : panel;
-    for (int64_t j = 0; j < n; j += width)
-      multiplyWithOneDnn(left, toFloat(b.sliceColumns(j, width), bStorage),
-                         {c[0] + j, c.stride}, accumulate);
+  });
+}
+
+/// Runs the first of `products` and those after it that share an operand with
+/// it, and returns how many they are.
+template <typename T>
+static size_t multiplyFirst(std::span<const Product<T>> products) {
+  const Product<T> &first = products.front();
+  bool streams = prefersStreaming(first);
+  auto findGroup = [&](Side side) {
+    auto end = std::ranges::find_if(products, [&](const Product<T> &other) {
+      return other.getLines(side) != first.getLines(side) ||
+             prefersStreaming(other) != streams;
+    });
+    return ProductGroup<T>{{products.begin(), end}, side};
+  };
+  ProductGroup<T> group = findGroup(Side::Left);
+  if (streams) {
+    multiplyInPlace(group);
+    return group.products.size();
   }
+  // With nothing to share, the smaller operand is the one to hold in the cache.
+  if (ProductGroup<T> other = findGroup(Side::Right);
+      group.products.size() == 1 &&
+      (other.products.size() > 1 || first.c.columns < first.c.rows))
+    group = other;
+  multiplyInBlocks(group);
+  return group.products.size();
 }
 
 template <typename T>
-static void gemmOf(const DTensorGemm &product) {
-  auto [type, accumulate, batch, m, n, k, a, b, c] = product;
-  if (m == 0 || n == 0)
-    return;
-  for (int64_t i = 0; i < batch; ++i) {
-    auto operand = [i](const DTensorMatrices &x, int64_t rows,
-                       int64_t columns) {
-      return Matrix<T>{static_cast<const T *>(x.data) + i * x.batchStride, rows,
-                       columns, x.rowStride, x.columnStride};
-    };
-    Rows<Wide<T>> result{static_cast<Wide<T> *>(c.data) + i * c.batchStride,
-                         m == 1 ? n : c.rowStride};
-    if (k > 0)
-      multiply(operand(a, m, k), operand(b, k, n), result, accumulate != 0);
-    else if (!accumulate)
-      for (int64_t row = 0; row < m; ++row)
-        std::fill_n(result[row], n, 0);
-  }
+static Matrix<T> getMatrix(const DTensorMatrices &batch, int64_t index,
+                           int64_t rows, int64_t columns) {
+  return {static_cast<T *>(batch.data) + index * batch.batchStride, rows,
+          columns, batch.rowStride, batch.columnStride};
 }
 
-void dtensor::runtime::gemm(const DTensorGemm &product) {
-  if (std::min({product.batch, product.m, product.n, product.k}) < 0)
-    fail("a matrix product has a negative size");
-  switch (product.elementType) {
-  case DTENSOR_F16:
-    return gemmOf<Float16>(product);
-  case DTENSOR_BF16:
-    return gemmOf<BFloat16>(product);
-  case DTENSOR_F32:
-    return gemmOf<float>(product);
-  case DTENSOR_F64:
-    return gemmOf<double>(product);
-  default:
-    fail("a matrix product needs floating-point elements, not those of type ",
-         product.elementType);
+namespace {
+
+/// Collects products, to find the neighbours that share an operand.
+template <typename T>
+class Queue {
+public:
+  void add(const DTensorGemm &call, int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) {
+      Product<T> product{getMatrix<const T>(call.a, index, call.m, call.k),
+                         getMatrix<const T>(call.b, index, call.k, call.n),
+                         getMatrix<Wide<T>>(call.c, index, call.m, call.n),
+                         call.accumulate != 0};
+      if (call.k > 0)
+        products[size++] = product;
+      else if (!product.accumulate)
+        product.c.zero();
+      if (size == maxGroup)
+        flush();
+    }
+  }
+
+  void flush() {
+    for (size_t done = 0; done < size;)
+      done += multiplyFirst<T>({&products[done], size - done});
+    size = 0;
+  }
+
+private:
+  std::array<Product<T>, maxGroup> products;
+  size_t size = 0;
+};
+
+} // namespace
+
+template <typename T>
+static void gemmOf(std::span<const DTensorGemm> calls) {
+  Queue<T> queue;
+  for (const DTensorGemm &call : calls) {
+    if (call.m == 0 || call.n == 0)
+      continue;
+    int64_t work = divideUp(call.m, 4) * call.n * call.k;
+    int64_t threads = countThreadsFor(call.batch * work);
+    // Each thread takes whole products if they go round, or are too small to
+    // split.
+    if (threads == 1 ||
+        (call.batch % threads != 0 && call.batch < 4 * threads &&
+         countThreadsFor(work) == threads)) {
+      queue.add(call, 0, call.batch);
+      continue;
+    }
+    forEachRange(call.batch, threads, [&](int64_t begin, int64_t end) {
+      Queue<T> own;
+      own.add(call, begin, end);
+      own.flush();
+    });
+  }
+  queue.flush();
+}
+
+void dtensor::runtime::gemm(std::span<const DTensorGemm> products) {
+  for (const DTensorGemm &product : products)
+    if (std::min({product.batch, product.m, product.n, product.k}) < 0)
+      fail("a matrix product has a negative size");
+  while (!products.empty()) {
+    int64_t type = products.front().elementType;
+    std::span alike(products.begin(),
+                    std::ranges::find_if(products, [&](const DTensorGemm &x) {
+                      return x.elementType != type;
+                    }));
+    products = products.subspan(alike.size());
+    if (type == DTENSOR_F16)
+      gemmOf<Float16>(alike);
+    else if (type == DTENSOR_BF16)
+      gemmOf<BFloat16>(alike);
+    else if (type == DTENSOR_F32)
+      gemmOf<float>(alike);
+    else if (type == DTENSOR_F64)
+      gemmOf<double>(alike);
+    else
+      fail("a matrix product needs floating-point elements, not those of type ",
+           type);
   }
 }

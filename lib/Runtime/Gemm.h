@@ -1,6 +1,6 @@
 //===- Gemm.h - Matrix products on the CPU ----------------------*- C++ -*-===//
 //
-// Chooses between oneDNN and our streaming kernel; docs/runtime.md has the
+// Chooses a kernel for each product by its shape; docs/cpu.md has the
 // measurements behind the choice.
 //
 //===----------------------------------------------------------------------===//
@@ -10,9 +10,14 @@
 
 #include "dtensor/Runtime/ProgramABI.h"
 
+#include <span>
+
 namespace dtensor::runtime {
 
-void gemm(const DTensorGemm &product);
+/// None may write what another touches.
+void gemm(std::span<const DTensorGemm> products);
+
+inline void gemm(const DTensorGemm &product) { gemm({&product, 1}); }
 
 } // namespace dtensor::runtime
 

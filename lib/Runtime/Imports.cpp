@@ -19,6 +19,11 @@ static int32_t runGemm(void *, const DTensorGemm *product) {
   return statusOf([&] { gemm(*product); });
 }
 
+static int32_t runGemmGroup(void *, const DTensorGemm *products,
+                            int64_t count) {
+  return statusOf([&] { gemm({products, static_cast<size_t>(count)}); });
+}
+
 static int32_t runKernel(void *, DTensorKernel kernel, const void *arguments,
                          int64_t count, int64_t work) {
   return statusOf([&] {
@@ -58,6 +63,7 @@ static int32_t beginStage(void *runtime, int64_t stage) {
 void *dtensor::runtime::findCpuImport(const std::string &name) {
   static const std::map<std::string_view, void *> functions = {
       DTENSOR_IMPORT(dtensorGemm, runGemm),
+      DTENSOR_IMPORT(dtensorGemmGroup, runGemmGroup),
       DTENSOR_IMPORT(dtensorParallelFor, runKernel),
       DTENSOR_IMPORT(dtensorAttention, runAttention),
       DTENSOR_IMPORT(dtensorBeginStage, beginStage),

@@ -33,13 +33,24 @@ template <typename Body>
 }
 #endif
 
+/// The size of this CPU's vectors.
+inline int getVectorBytes() {
+#ifdef __x86_64__
+  if (maxVectorBytes >= 64 && __builtin_cpu_supports("x86-64-v4"))
+    return 64;
+  if (maxVectorBytes >= 32 && __builtin_cpu_supports("x86-64-v3"))
+    return 32;
+#endif
+  return 16;
+}
+
 /// Calls `body.operator()<Bytes>()` with the size of this CPU's vectors.
 template <typename Body>
 void withWidestVectors(const Body &body) {
 #ifdef __x86_64__
-  if (maxVectorBytes >= 64 && __builtin_cpu_supports("x86-64-v4"))
+  if (getVectorBytes() == 64)
     return withAvx512(body);
-  if (maxVectorBytes >= 32 && __builtin_cpu_supports("x86-64-v3"))
+  if (getVectorBytes() == 32)
     return withAvx2(body);
 #endif
   body.template operator()<16>();

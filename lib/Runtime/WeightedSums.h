@@ -8,13 +8,11 @@
 #ifndef DTENSOR_LIB_RUNTIME_WEIGHTEDSUMS_H
 #define DTENSOR_LIB_RUNTIME_WEIGHTEDSUMS_H
 
-#include "DotProducts.h"
-#include "Simd.h"
+#include "Matrix.h"
 
 namespace dtensor::runtime {
 
-/// c[i] += the sum of a[i][p] b[p], for m rows of a and k rows of b, each of
-/// length n.
+/// c[i] += the sum of a[i][p] b[p]. All have contiguous rows.
 template <typename T>
 struct WeightedSums {
   void run() const {
@@ -22,21 +20,21 @@ struct WeightedSums {
       // A tile of c fills eight registers.
       constexpr int tileSize = 8 * VectorBytes / sizeof(Wide<T>);
       int64_t row = 0;
-      for (; row + 4 <= m; row += 4)
+      for (; row + 4 <= c.rows; row += 4)
         addTiles<4, tileSize / 4>(row, 0);
-      if (m & 2)
+      if (c.rows & 2)
         addTiles<2, tileSize / 2>(row, 0);
-      if (m & 1)
-        addTiles<1, tileSize>(m - 1, 0);
+      if (c.rows & 1)
+        addTiles<1, tileSize>(c.rows - 1, 0);
     });
   }
 
   /// Covers the columns from `column` on, with ever narrower tiles.
   template <int Height, int Width>
   DTENSOR_INLINE void addTiles(int64_t row, int64_t column) const {
-    for (; column + Width <= n; column += Width) {
+    for (; column + Width <= c.columns; column += Width) {
       Vector<Wide<T>, Width> sums[Height] = {}, term;
-      for (int64_t p = 0; p < k; ++p) {
+      for (int64_t p = 0; p < a.columns; ++p) {
         loadWide(term, b[p] + column, Width);
 #pragma unroll
         for (int i = 0; i < Height; ++i)
@@ -53,10 +51,9 @@ struct WeightedSums {
       addTiles<Height, Width / 2>(row, column);
   }
 
-  int64_t m, n, k;
-  Rows<const Wide<T>> a;
-  Rows<const T> b;
-  Rows<Wide<T>> c;
+  Matrix<const Wide<T>> a;
+  Matrix<const T> b;
+  Matrix<Wide<T>> c;
 };
 
 } // namespace dtensor::runtime

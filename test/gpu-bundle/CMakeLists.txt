@@ -13,7 +13,7 @@ function(bundle_library target name exports)
 endfunction()
 
 bundle_library(BundleRuntime DTensorRuntime ${runtime}/Exports.map
-  ${runtime}/Runtime.cpp NoGemm.cpp)
+  ${runtime}/Runtime.cpp)
 
 # The runtime that it names is the one that loads it.
 bundle_library(StagedNccl nccl ${CMAKE_CURRENT_SOURCE_DIR}/StagedNccl.map StagedNccl.cpp)

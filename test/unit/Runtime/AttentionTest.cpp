@@ -3,6 +3,7 @@
 #include "Attention.h"
 #include "Exponential.h"
 #include "Numbers.h"
+#include "Threads.h"
 
 #include <gmock/gmock.h>
 
@@ -157,6 +158,45 @@ TEST(Attention, MatchesItsDefinitionAtEveryVectorWidth) {
       check<BFloat16>(DTENSOR_BF16, 0x1p-5, c);
     }
   }
+}
+
+/// The bits of all results of a forward and a backward.
+std::vector<uint32_t> runOnThreads(int64_t count, const Case &c) {
+  constexpr int64_t width = 24;
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): failures must repeat.
+  std::minstd_rand engine;
+  auto q = Heads<float>(c.heads, c.queries, width).randomize(engine);
+  auto k = Heads<float>(c.keyHeads, c.keys, width).randomize(engine);
+  auto mask = Heads<float>(c.heads, c.queries, c.keys).randomize(engine);
+  Heads<float> y = q, dq = q, dk = k, dv = k, lse(c.heads, c.queries, 1);
+  UsingThreads threads(count);
+  for (int64_t isBackward : {0, 1})
+    attention({DTENSOR_F32,   c.isMasked ? DTENSOR_F32 : int64_t{-1},
+               c.isCausal,    isBackward,
+               0.2,           1,
+               c.heads,       c.keyHeads,
+               c.queries,     c.keys,
+               width,         width,
+               q.describe(),  k.describe(),
+               k.describe(),  mask.describe(),
+               y.describe(),  lse.describe(),
+               q.describe(),  dq.describe(),
+               dk.describe(), dv.describe()});
+  std::vector<uint32_t> bits;
+  for (const Heads<float> *result : {&y, &lse, &dq, &dk, &dv})
+    for (float element : result->data)
+      bits.push_back(std::bit_cast<uint32_t>(element));
+  return bits;
+}
+
+TEST(Attention, GivesTheSameBitsOnAnyThreads) {
+  for (const Case &c :
+       {Case{2, 1, 310, 310, true, false}, Case{3, 1, 45, 530, false, true},
+        Case{3, 1, 100, 400, true, true}, Case{12, 6, 1, 900, false, false},
+        Case{3, 3, 300, 40, false, false}})
+    for (int64_t count : {2, 3, 7})
+      EXPECT_TRUE(runOnThreads(count, c) == runOnThreads(1, c))
+          << c.queries << " queries on " << count << " threads";
 }
 
 TEST(Attention, SpreadsNanToTheRowsThatSeeIt) {

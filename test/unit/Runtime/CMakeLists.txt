@@ -1,6 +1,6 @@
 dtensor_unit_test(TransportTests CollectivesTest.cpp ReduceTest.cpp WorldTest.cpp
   LINK DTensorRuntimeInternals)
-dtensor_unit_test(GemmTests GemmTest.cpp LINK DTensorRuntimeInternals)
+dtensor_unit_test(GemmTests GemmTest.cpp ThreadsTest.cpp LINK DTensorRuntimeInternals)
 dtensor_unit_test(AttentionTests AttentionTest.cpp LINK DTensorRuntimeInternals)
 
 find_package(nlohmann_json 3.9 REQUIRED)

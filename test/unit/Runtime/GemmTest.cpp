@@ -4,6 +4,7 @@
 #include "Numbers.h"
 #include "Ranks.h"
 #include "Simd.h"
+#include "Threads.h"
 
 #include <random>
 
@@ -73,8 +74,9 @@ void check(DTensorElementType type, int64_t m, int64_t n, int64_t k,
 template <typename T>
 void checkAll(DTensorElementType type) {
   constexpr int64_t shapes[][3] = {
-      {0, 3, 3},  {3, 0, 3},    {3, 3, 0}, {1, 1, 1},   {1, 37, 70}, {3, 5, 16},
-      {9, 1, 33}, {7, 13, 131}, {5, 9, 1}, {6, 300, 9}, {70, 10, 20}};
+      {0, 3, 3},    {3, 0, 3},    {3, 3, 0},     {1, 1, 1},  {1, 37, 70},
+      {3, 5, 16},   {9, 1, 33},   {7, 13, 131},  {5, 9, 1},  {6, 300, 9},
+      {70, 10, 20}, {37, 101, 3}, {38, 33, 390}, {2, 37, 70}};
   for (int vectorBytes : {16, 32, 64}) {
     maxVectorBytes = vectorBytes;
     for (auto [m, n, k] : shapes)
@@ -87,6 +89,67 @@ TEST(Gemm, F16) { checkAll<Float16>(DTENSOR_F16); }
 TEST(Gemm, BF16) { checkAll<BFloat16>(DTENSOR_BF16); }
 TEST(Gemm, F32) { checkAll<float>(DTENSOR_F32); }
 TEST(Gemm, F64) { checkAll<double>(DTENSOR_F64); }
+
+TEST(Gemm, SplitsWhatOutgrowsTheCache) {
+  for (int variant : {2, 5})
+    check<double>(DTENSOR_F64, 290, 281, 380, variant);
+}
+
+/// Products of inexact numbers, whose bits show the order of their terms.
+struct Group {
+  Group(int64_t batch, int64_t shared, std::vector<int64_t> others, int64_t k,
+        bool sharesA, bool isBColumnMajor) {
+    operands.reserve(3 * others.size());
+    auto make = [&](int64_t rows, int64_t columns, bool isColumnMajor) {
+      auto &made = operands.emplace_back(batch, rows, columns, isColumnMajor);
+      for (float &element : made.data)
+        element /= 3;
+      return made.describe();
+    };
+    DTensorMatrices common =
+        sharesA ? make(shared, k, false) : make(k, shared, isBColumnMajor);
+    for (int64_t other : others) {
+      int64_t m = sharesA ? shared : other, n = sharesA ? other : shared;
+      calls.push_back({DTENSOR_F32, other % 2, batch, m, n, k,
+                       sharesA ? common : make(m, k, true),
+                       sharesA ? make(k, n, isBColumnMajor) : common,
+                       make(m, n, false)});
+    }
+  }
+
+  std::vector<Operand<float>> operands;
+  std::vector<DTensorGemm> calls;
+};
+
+TEST(Gemm, GivesTheSameBitsInAGroupAndOnAnyThreads) {
+  auto compare = [](int64_t batch, int64_t shared,
+                    const std::vector<int64_t> &others, bool sharesA) {
+    for (bool isBColumnMajor : {false, true}) {
+      auto make = [&] {
+        return Group(batch, shared, others, 400, sharesA, isBColumnMajor);
+      };
+      Group expected = make();
+      for (const DTensorGemm &call : expected.calls)
+        gemm(call);
+      for (int64_t count : {1, 2, 5}) {
+        SCOPED_TRACE(testing::Message() << shared << " on " << count);
+        UsingThreads threads(count);
+        Group actual = make();
+        gemm(actual.calls);
+        for (size_t i = 0; i < actual.operands.size(); ++i)
+          EXPECT_TRUE(std::ranges::equal(
+              std::as_bytes(std::span(actual.operands[i].data)),
+              std::as_bytes(std::span(expected.operands[i].data))));
+      }
+    }
+  };
+  for (int64_t shared : {1, 7, 50}) {
+    compare(1, shared, {301, 0, 3, 128}, /*sharesA=*/true);
+    compare(1, shared, {61, 0, 3, 128}, /*sharesA=*/false);
+  }
+  compare(1, 40, std::vector<int64_t>(19, 9), /*sharesA=*/true);
+  compare(3, 40, {50, 21}, /*sharesA=*/true);
+}
 
 TEST(Gemm, IgnoresTheStrideOfADimensionOfOne) {
   float a[] = {1, 2, 3, 4, 5, 6}, b[] = {10, 20}, c[12];
