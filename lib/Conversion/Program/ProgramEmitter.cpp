@@ -223,7 +223,10 @@ LogicalResult ProgramEmitter::emit(Operation *op) {
     return success();
   }
   if (auto generic = dyn_cast<linalg::GenericOp>(op))
-    return emitGeneric(generic);
+    return op->hasAttr(inPlaceAttrName) ? emitCopyIfApart(generic)
+                                        : emitGeneric(generic);
+  if (auto release = dyn_cast<memref::DeallocOp>(op))
+    return emitRelease(release);
 
   if (!isMemoryEffectFree(op) && failed(flushFills()))
     return failure();
@@ -249,6 +252,27 @@ LogicalResult ProgramEmitter::emit(Operation *op) {
   if (isa<compute::ComputeDialect>(op->getDialect()))
     return emitLibraryOp(op);
   return emitScalar(op);
+}
+
+LogicalResult ProgramEmitter::emitRelease(memref::DeallocOp op) {
+  if (!isa<BlockArgument>(op.getMemref()))
+    return op.emitError("a program can release only its arguments");
+  if (!isa<memref::DeallocOp>(op->getNextNode()))
+    host.call(
+        "dtensorBeginStage",
+        {host.loadPointer(offsetof(DTensorFrame, runtime)), host.i64(++stage)});
+  return success();
+}
+
+LogicalResult ProgramEmitter::emitCopyIfApart(linalg::GenericOp copy) {
+  if (failed(flushFills()))
+    return failure();
+  Value from = values.getView(copy->getOperands().front()).pointer;
+  Value to = values.getView(copy->getOperands().back()).pointer;
+  LogicalResult result = success();
+  host.onlyIf(LLVM::ICmpOp::create(host, LLVM::ICmpPredicate::ne, from, to),
+              [&] { result = emitGeneric(copy); });
+  return result;
 }
 
 LogicalResult ProgramEmitter::emitScalar(Operation *op) {

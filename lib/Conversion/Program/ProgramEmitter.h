@@ -83,6 +83,9 @@ private:
   Value peekFill(linalg::GenericOp op, size_t output);
   LogicalResult emitCollective(collective::StartOpInterface start);
   LogicalResult emitFallback(compute::FallbackOp op);
+  LogicalResult emitRelease(memref::DeallocOp op);
+  /// Copies an argument to its new value's buffer, unless the two are one.
+  LogicalResult emitCopyIfApart(linalg::GenericOp copy);
   LogicalResult emitScalar(Operation *op);
 
   func::FuncOp function;
@@ -98,6 +101,8 @@ private:
   /// For each allocation that is a result, its position among the buffers.
   DenseMap<Operation *, int64_t> resultBuffers;
   bool hasWorkspace = false;
+  /// How many times the program has called dtensorBeginStage so far.
+  int64_t stage = 0;
   std::string constants;
   /// Fills that the next op may do along the way, in program order.
   SmallVector<linalg::GenericOp> pendingFills;
