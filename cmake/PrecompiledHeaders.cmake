@@ -22,7 +22,7 @@ target_precompile_headers(DTensorPrecompiled PRIVATE
 
 set(users
   DTensorCollectiveDialect DTensorComputeDialect DTensorDialect DTensorKernelDialect
-  DTensorComputeTransforms DTensorKernelTransforms DTensorTransforms
+  DTensorCollectiveTransforms DTensorComputeTransforms DTensorKernelTransforms DTensorTransforms
   DTensorConversion DTensorPipelines DTensorInitAll
   DTensorPlugin dtensor-compile dtensor-opt)
 foreach(target DTensorPrecompiled ${users})

@@ -4,6 +4,7 @@
 
 #include "dtensor/Conversion/Passes.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "dtensor/Dialect/Collective/Transforms/Passes.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
@@ -22,6 +23,7 @@ void registerDialects(DialectRegistry &registry) {
 
 void registerPasses() {
   registerShardingPasses();
+  collective::registerSchedulePasses();
   registerBufferPasses();
   registerKernelPasses();
   registerCodegenPasses();

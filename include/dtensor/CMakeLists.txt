@@ -25,6 +25,9 @@ dtensor_tablegen(Dialect/Compute/IR/ComputeOps.td
 dtensor_tablegen(Dialect/DTensor/Transforms/Passes.td
   Dialect/DTensor/Transforms/Passes.h.inc "-gen-pass-decls -name Sharding")
 
+dtensor_tablegen(Dialect/Collective/Transforms/Passes.td
+  Dialect/Collective/Transforms/Passes.h.inc "-gen-pass-decls -name Schedule")
+
 dtensor_tablegen(Dialect/Compute/Transforms/Passes.td
   Dialect/Compute/Transforms/Passes.h.inc "-gen-pass-decls -name Buffer")
 

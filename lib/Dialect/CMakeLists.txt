@@ -1,4 +1,5 @@
 add_subdirectory(Collective/IR)
+add_subdirectory(Collective/Transforms)
 add_subdirectory(Compute/IR)
 add_subdirectory(Compute/Transforms)
 add_subdirectory(DTensor/IR)

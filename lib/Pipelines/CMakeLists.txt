@@ -1,4 +1,5 @@
 dtensor_library(DTensorPipelines
   Pipelines.cpp
+  Switches.cpp
   Targets.cpp
-  LINK DTensorConversion DTensorTransforms)
+  LINK DTensorCollectiveTransforms DTensorConversion DTensorTransforms)

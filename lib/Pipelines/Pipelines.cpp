@@ -2,6 +2,7 @@
 
 #include "dtensor/Pipelines/Pipelines.h"
 
+#include "dtensor/Dialect/Collective/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Pass/PassRegistry.h"
@@ -9,25 +10,53 @@
 
 namespace mlir::dtensor {
 
-void buildSpmdPipeline(OpPassManager &pm, StringRef entry) {
+/// Chunks come last, for the collectives that no other work has hidden.
+static void buildSchedulePipeline(OpPassManager &pm,
+                                  const PipelineOptions &options) {
+  if (options.isEnabled(Switch::Bucket))
+    pm.addPass(collective::createBucketPass({options.isForGpu()}));
+  if (options.isEnabled(Switch::Overlap))
+    pm.addPass(collective::createOverlapPass({options.isForGpu()}));
+  if (options.isEnabled(Switch::Chunk))
+    pm.addPass(collective::createChunkPass({options.isForGpu()}));
+  pm.addPass(collective::createFinishSchedulePass());
+}
+
+void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
   // No upstream pass may fold before partitioning, so the inliner runs none.
-  pm.addPass(createInlinerPass({}, [](OpPassManager &) {}));
+  // It is told so by an option, which a printed pipeline keeps.
+  std::unique_ptr<Pass> inliner = createInlinerPass();
+  std::ignore = inliner->initializeOptions(
+      "default-pipeline=", [](const Twine &) { return failure(); });
+  pm.addPass(std::move(inliner));
   pm.addPass(createSymbolDCEPass());
   pm.addPass(createInsertBoundariesPass());
   pm.addNestedPass<func::FuncOp>(createNormalizePass());
   pm.addNestedPass<func::FuncOp>(createPropagatePass());
-  pm.addPass(createSplitBackwardPass({entry.str()}));
+  if (options.isEnabled(Switch::KeepRowsLocal))
+    pm.addNestedPass<func::FuncOp>(createKeepRowsLocalPass());
+  pm.addPass(createSplitBackwardPass(
+      {options.entry, options.isEnabled(Switch::Recompute)}));
   OpPassManager &graph = pm.nest<func::FuncOp>();
-  graph.addPass(createSimplifyPass());
+  graph.addPass(createSimplifyPass(
+      {.postpone = options.isEnabled(Switch::MergeReductions),
+       .widen = options.isEnabled(Switch::WidenSums),
+       .hoist = options.isEnabled(Switch::HoistSlices),
+       .share = options.isEnabled(Switch::ShareMoves)}));
   graph.addPass(createPlanMovesPass());
   graph.addPass(createPartitionPass());
   graph.addPass(createCSEPass());
+  buildSchedulePipeline(graph, options);
 }
 
 void registerPipelines() {
-  PassPipelineRegistration<>(
+  PassPipelineRegistration<EitherTargetFlags>(
       "dtensor-spmd", "Turns an exported graph into the per-rank program",
-      [](OpPassManager &pm) { buildSpmdPipeline(pm); });
+      [](OpPassManager &pm, const EitherTargetFlags &flags) {
+        PipelineOptions options = flags.getOptions();
+        options.entry.clear();
+        buildSpmdPipeline(pm, options);
+      });
 }
 
 } // namespace mlir::dtensor

@@ -5,83 +5,92 @@
 #include "dtensor/Conversion/Passes.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/Kernel/Transforms/Passes.h"
-#include "dtensor/Pipelines/Pipelines.h"
 #include "mlir/Conversion/AffineToStandard/AffineToStandard.h"
 #include "mlir/Pass/PassRegistry.h"
 #include "mlir/Transforms/Passes.h"
 
 using namespace mlir;
+using namespace mlir::dtensor;
 
 /// From the per-rank program to fused ops on planned buffers.
-static void buildBufferPipeline(OpPassManager &pm, bool isForGpu = false) {
-  using namespace dtensor;
+static void buildBufferPipeline(OpPassManager &pm,
+                                const PipelineOptions &options) {
   pm.addNestedPass<func::FuncOp>(createResolveSizesPass());
   pm.addNestedPass<func::FuncOp>(createCanonicalizerPass());
   pm.addNestedPass<func::FuncOp>(createCSEPass());
-  pm.addNestedPass<func::FuncOp>(createFoldTransposesPass());
-  if (isForGpu) {
+  if (options.isEnabled(Switch::Transposes))
+    pm.addNestedPass<func::FuncOp>(createFoldTransposesPass());
+  if (options.isForGpu()) {
     pm.addNestedPass<func::FuncOp>(createTileGroupsPass());
     pm.addNestedPass<func::FuncOp>(createOrderFloatsPass());
   }
   pm.addNestedPass<func::FuncOp>(createDecomposePass());
-  if (isForGpu)
+  if (options.isForGpu())
     pm.addNestedPass<func::FuncOp>(createSinkScalarsPass());
-  pm.addNestedPass<func::FuncOp>(createFusePass());
+  if (options.isEnabled(Switch::Fuse))
+    pm.addNestedPass<func::FuncOp>(createFusePass());
   pm.addPass(createBufferizePass());
-  if (isForGpu) {
+  if (options.isForGpu()) {
     pm.addNestedPass<func::FuncOp>(createSortScattersPass());
-    pm.addNestedPass<func::FuncOp>(createFuseEpiloguesPass());
-    pm.addNestedPass<func::FuncOp>(createFuseRowsPass());
+    if (options.isEnabled(Switch::Epilogues))
+      pm.addNestedPass<func::FuncOp>(createFuseEpiloguesPass());
+    if (options.isEnabled(Switch::Rows))
+      pm.addNestedPass<func::FuncOp>(createFuseRowsPass());
   }
   pm.addNestedPass<func::FuncOp>(createLowerAffinePass());
   pm.addNestedPass<func::FuncOp>(createPlanMemoryPass());
 }
 
-void dtensor::buildCpuPipeline(OpPassManager &pm, int64_t vectorBits,
-                               StringRef entry) {
-  buildSpmdPipeline(pm, entry);
-  buildBufferPipeline(pm);
-  pm.addPass(createEmitCpuPass({vectorBits}));
-  pm.addPass(createCpuMathPass({vectorBits}));
+static void buildCpuBackend(OpPassManager &pm, const PipelineOptions &options) {
+  buildBufferPipeline(pm, options);
+  pm.addPass(createEmitCpuPass({options.vectorBits}));
+  pm.addPass(createCpuMathPass({options.vectorBits}));
   pm.addPass(createLowerToLLVMPass());
 }
 
-void dtensor::buildGpuPipeline(OpPassManager &pm, StringRef chip,
-                               StringRef entry, StringRef deviceCode,
-                               bool decomposeAttention) {
-  buildSpmdPipeline(pm, entry);
+static void buildGpuBackend(OpPassManager &pm, const PipelineOptions &options) {
   pm.addNestedPass<func::FuncOp>(
-      createDecomposeAttentionPass({/*onlyF64=*/!decomposeAttention}));
-  buildBufferPipeline(pm, /*isForGpu=*/true);
-  pm.addPass(createEmitGpuPass({chip.str()}));
+      createDecomposeAttentionPass({/*onlyF64=*/!options.decomposeAttention}));
+  buildBufferPipeline(pm, options);
+  pm.addPass(createEmitGpuPass({options.chip}));
   pm.addPass(createLowerToLLVMPass());
-  pm.addPass(createAssembleKernelsPass({deviceCode.str()}));
+  pm.addPass(createAssembleKernelsPass({options.deviceCode}));
+}
+
+void dtensor::buildTargetPipeline(OpPassManager &pm,
+                                  const PipelineOptions &options) {
+  buildSpmdPipeline(pm, options);
+  if (options.isForGpu())
+    buildGpuBackend(pm, options);
+  else
+    buildCpuBackend(pm, options);
 }
 
 namespace {
-struct BufferOptions : PassPipelineOptions<BufferOptions> {
-  Option<bool> isForGpu{*this, "gpu",
-                        llvm::cl::desc("Add the steps that the GPU needs")};
-};
-
 template <typename Derived>
-struct EntryOptions : PassPipelineOptions<Derived> {
-  detail::PassOptions::Option<std::string> entry{
+struct EntryFlags : SwitchFlags<Derived> {
+  PipelineOptions getOptions(Target target) const {
+    PipelineOptions options = SwitchFlags<Derived>::getOptions(target);
+    options.entry = entry;
+    return options;
+  }
+
+  mlir::detail::PassOptions::Option<std::string> entry{
       *this, "entry",
       llvm::cl::desc("'forward', or the 'backward' of a joint graph"),
-      llvm::cl::init("forward")};
+      llvm::cl::init(PipelineOptions().entry)};
 };
 
-struct CpuOptions : EntryOptions<CpuOptions> {};
+struct CpuFlags : EntryFlags<CpuFlags> {};
 
-struct GpuOptions : EntryOptions<GpuOptions> {
+struct GpuFlags : EntryFlags<GpuFlags> {
   Option<std::string> chip{*this, "chip",
                            llvm::cl::desc("The GPU's architectures"),
-                           llvm::cl::init(dtensor::EmitGpuPassOptions().chip)};
+                           llvm::cl::init(PipelineOptions().chip)};
   Option<std::string> deviceCode{
       *this, "device-code",
       llvm::cl::desc("The form of the kernels: fatbin, ptx or llvm"),
-      llvm::cl::init(dtensor::AssembleKernelsPassOptions().deviceCode)};
+      llvm::cl::init(PipelineOptions().deviceCode)};
   Option<bool> decomposeAttention{
       *this, "decompose-attention",
       llvm::cl::desc("Need no attention kernel from the program's caller")};
@@ -89,21 +98,24 @@ struct GpuOptions : EntryOptions<GpuOptions> {
 } // namespace
 
 void dtensor::registerTargetPipelines() {
-  PassPipelineRegistration<BufferOptions>(
+  PassPipelineRegistration<EitherTargetFlags>(
       "dtensor-to-buffers", "Fuses the per-rank program and plans its buffers",
-      [](OpPassManager &pm, const BufferOptions &options) {
-        buildBufferPipeline(pm, options.isForGpu);
+      [](OpPassManager &pm, const EitherTargetFlags &flags) {
+        buildBufferPipeline(pm, flags.getOptions());
       });
-  PassPipelineRegistration<CpuOptions>(
+  PassPipelineRegistration<CpuFlags>(
       "dtensor-to-cpu", "Turns an exported graph into a program for this CPU",
-      [](OpPassManager &pm, const CpuOptions &options) {
-        buildCpuPipeline(pm, /*vectorBits=*/0, options.entry);
+      [](OpPassManager &pm, const CpuFlags &flags) {
+        buildTargetPipeline(pm, flags.getOptions(Target::Cpu));
       });
-  PassPipelineRegistration<GpuOptions>(
+  PassPipelineRegistration<GpuFlags>(
       "dtensor-to-gpu",
       "Turns an exported graph into a program for an NVIDIA GPU",
-      [](OpPassManager &pm, const GpuOptions &options) {
-        buildGpuPipeline(pm, options.chip, options.entry, options.deviceCode,
-                         options.decomposeAttention);
+      [](OpPassManager &pm, const GpuFlags &flags) {
+        PipelineOptions options = flags.getOptions(Target::Gpu);
+        options.chip = flags.chip;
+        options.deviceCode = flags.deviceCode;
+        options.decomposeAttention = flags.decomposeAttention;
+        buildTargetPipeline(pm, options);
       });
 }

@@ -28,17 +28,23 @@ def _per_axis(given: PerAxis, mesh: Mesh, what: str) -> list[float]:
 
 @dataclass(frozen=True, kw_only=True)
 class CostModel:
-    """What communication costs. The compiler chooses layouts and moves by it.
+    """What communication costs. The compiler chooses layouts, moves and their order by it.
 
     Attributes:
         latency: seconds to start a collective.
         bandwidth: bytes a second.
         memory_limit: the most bytes in a move's buffer, unless its ends need more.
+        flops: arithmetic operations a second, in matrix products.
+        overlap: whether a rank computes while its collectives run.
+        schedule_memory: the most bytes that reordering may keep alive for longer.
     """
 
     latency: PerAxis | None = None
     bandwidth: PerAxis | None = None
     memory_limit: int | None = None
+    flops: float | None = None
+    overlap: bool | None = None
+    schedule_memory: int | None = None
 
     def attribute(self, mesh: Mesh) -> str:
         fields = [
@@ -46,10 +52,19 @@ class CostModel:
             for what, given in (("latency", self.latency), ("bandwidth", self.bandwidth))
             if given is not None
         ]
-        if (limit := self.memory_limit) is not None:
-            if not isinstance(limit, int) or not 0 <= limit < 2**63:
-                raise Error(f"a memory limit is a number of bytes, not {limit!r}")
-            fields.append(f"memory_limit = {limit}")
+        for what in ("memory_limit", "schedule_memory"):
+            if (limit := getattr(self, what)) is not None:
+                if not isinstance(limit, int) or not 0 <= limit < 2**63:
+                    raise Error(f"a memory limit is a number of bytes, not {limit!r}")
+                fields.append(f"{what} = {limit}")
+        if self.flops is not None:
+            if not isinstance(self.flops, int | float) or not 0 < self.flops < math.inf:
+                raise Error(f"flops cannot be {self.flops!r}")
+            fields.append(f"flops = {self.flops:.9e}")
+        if self.overlap is not None:
+            if not isinstance(self.overlap, bool):
+                raise Error(f"overlap is True or False, not {self.overlap!r}")
+            fields.append(f"overlap = {str(self.overlap).lower()}")
         return f"#dtensor.cost_model<{', '.join(fields)}>"
 
 

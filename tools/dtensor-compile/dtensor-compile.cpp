@@ -25,8 +25,6 @@ using namespace mlir::dtensor;
 namespace cl = llvm::cl;
 
 namespace {
-enum class Target : uint8_t { Cpu, Gpu };
-
 struct Options {
   cl::OptionCategory category{"Options"};
   cl::opt<std::string> input{cl::Positional, cl::desc("<graph.mlir>"),
@@ -59,6 +57,9 @@ struct Options {
       "entry",
       cl::desc("'forward' (the default), or the 'backward' of a joint graph"),
       cl::init("forward"), cl::cat(category)};
+  cl::list<std::string, bool, SwitchNameParser> disabled{
+      "disable", cl::desc(describeSwitches()), cl::value_desc("names"),
+      cl::CommaSeparated, cl::cat(category)};
   cl::opt<bool> unsharded{"unsharded",
                           cl::desc("Ignore the plan and all layouts"),
                           cl::cat(category)};
@@ -90,11 +91,14 @@ static LogicalResult lower(ModuleOp module, const Options &options,
   pm.enableTiming(timing);
   if (options.unsharded)
     pm.addPass(createStripPlanPass());
-  if (options.target == Target::Cpu)
-    buildCpuPipeline(pm, options.vectorBits, options.entry);
-  else
-    buildGpuPipeline(pm, options.chip, options.entry, options.deviceCode,
-                     options.decomposeAttention);
+  buildTargetPipeline(
+      pm, {.target = options.target,
+           .entry = options.entry,
+           .disabled = {options.disabled.begin(), options.disabled.end()},
+           .vectorBits = options.vectorBits,
+           .chip = options.chip,
+           .deviceCode = options.deviceCode,
+           .decomposeAttention = options.decomposeAttention});
   return pm.run(module);
 }
 

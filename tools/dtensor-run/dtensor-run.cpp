@@ -56,6 +56,8 @@ static cl::opt<std::string> chip("chip", cl::desc("As for dtensor-compile"),
 static cl::opt<std::string> deviceCode("device-code",
                                        cl::desc("As for dtensor-compile"),
                                        cl::cat(category));
+static cl::opt<std::string>
+    disabled("disable", cl::desc("As for dtensor-compile"), cl::cat(category));
 
 namespace {
 struct LoadedProgram {
@@ -84,7 +86,8 @@ static Error compile(StringRef graph, StringRef output, bool unsharded) {
   BumpPtrAllocator flags;
   SmallVector<StringRef> command{compiler, "-o", output};
   // The reference is always for the CPU.
-  for (const cl::opt<std::string> *option : {&target, &chip, &deviceCode})
+  for (const cl::opt<std::string> *option :
+       {&target, &chip, &deviceCode, &disabled})
     if (!unsharded && option->getNumOccurrences() > 0)
       command.append({StringSaver(flags).save("--" + option->ArgStr), *option});
   if (unsharded)

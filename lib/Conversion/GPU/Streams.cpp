@@ -7,7 +7,9 @@
 using namespace mlir;
 using namespace mlir::dtensor;
 
-static bool isFollowedByStart(Operation *op) {
+static bool isGroupedWithNext(Operation *op) {
+  if (op->getParentOp()->hasAttr(collective::attr_names::scheduled))
+    return false;
   do
     op = op->getNextNode();
   while (op && (isa<memref::AllocOp>(op) || isMemoryEffectFree(op)));
@@ -36,7 +38,7 @@ LogicalResult Streams::start(collective::StartOpInterface op,
   ++pendingWaits[index];
   Value event = loadEvent(index);
   Value stream = host.loadPointer(offsetof(DTensorFrame, collectiveStream));
-  bool isLast = !isFollowedByStart(op);
+  bool isLast = !isGroupedWithNext(op);
   if (!group) {
     host.call("cudaEventRecord",
               {event, host.loadPointer(offsetof(DTensorFrame, computeStream))});

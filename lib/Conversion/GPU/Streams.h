@@ -6,6 +6,10 @@
 // for the results. A stream waits for the record that came last before the
 // call.
 //
+// Those that the compiler has scheduled are never grouped. Small ones are in
+// buckets already, chunks must end one by one, and what lies between two starts
+// may differ by rank, while NCCL needs the same groups on all.
+//
 // Every collective is waited for, so the streams are joined at the end, as the
 // capture of a CUDA graph requires.
 //

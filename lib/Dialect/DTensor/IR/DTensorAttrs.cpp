@@ -269,14 +269,20 @@ void LeafAttr::print(AsmPrinter &printer) const {
 LogicalResult CostModelAttr::verify(ErrorEmitter emitError,
                                     DenseF64ArrayAttr latency,
                                     DenseF64ArrayAttr bandwidth,
-                                    std::optional<int64_t> memoryLimit) {
+                                    std::optional<int64_t> memoryLimit,
+                                    FloatAttr flops, BoolAttr,
+                                    std::optional<int64_t> scheduleMemory) {
   for (double seconds : latency ? latency.asArrayRef() : ArrayRef<double>())
     if (!std::isfinite(seconds) || seconds < 0)
       return emitError() << "a latency cannot be " << seconds;
   for (double rate : bandwidth ? bandwidth.asArrayRef() : ArrayRef<double>())
     if (!std::isnormal(rate) || rate < 0)
       return emitError() << "a bandwidth cannot be " << rate;
-  if (memoryLimit && *memoryLimit < 0)
-    return emitError() << "a memory limit cannot be " << *memoryLimit;
+  if (double rate = flops ? flops.getValueAsDouble() : 1;
+      !std::isnormal(rate) || rate < 0)
+    return emitError() << "flops cannot be " << rate;
+  for (std::optional<int64_t> bytes : {memoryLimit, scheduleMemory})
+    if (bytes && *bytes < 0)
+      return emitError() << "a memory limit cannot be " << *bytes;
   return success();
 }

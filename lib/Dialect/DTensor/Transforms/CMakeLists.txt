@@ -1,9 +1,11 @@
 dtensor_library(DTensorTransforms
+  CostModels.cpp
   Expansions.cpp
   GradientClaims.cpp
   Grains.cpp
   Graph.cpp
   InsertBoundaries.cpp
+  KeepRowsLocal.cpp
   LinalgRule.cpp
   LowerStep.cpp
   Moves.cpp
@@ -22,4 +24,5 @@ dtensor_library(DTensorTransforms
   StripPlan.cpp
   TensorRule.cpp
   VerifyLayouts.cpp
+  WidenSums.cpp
   LINK DTensorCollectiveDialect DTensorComputeDialect)

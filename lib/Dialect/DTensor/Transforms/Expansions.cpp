@@ -105,6 +105,17 @@ dtensor::runReplicated(Operation *op, MeshAttr mesh, Shapes &shapes) {
   return results;
 }
 
+void dtensor::passPiecesOn(RedistributeOp move, Shapes &shapes) {
+  ImplicitLocOpBuilder b(move.getLoc(), move);
+  Value passed =
+      mapPieces(b, move.getInput(), move.getType(), [](ValueRange pieces) {
+        return SmallVector<Value>(pieces);
+      }).front();
+  setShape(passed, shapes.getShape(move), shapes);
+  move.replaceAllUsesWith(passed);
+  shapes.erase(move);
+}
+
 //===----------------------------------------------------------------------===//
 // Top-k
 //===----------------------------------------------------------------------===//

@@ -18,6 +18,9 @@ namespace mlir::dtensor {
 FailureOr<SmallVector<Value>> runReplicated(Operation *op, MeshAttr mesh,
                                             Shapes &shapes);
 
+/// Replaces `move` by a `local_map` that passes each rank's piece on as it is.
+void passPiecesOn(RedistributeOp move, Shapes &shapes);
+
 /// Turns a top-k along a sharded dimension into a top-k of each rank's top-k.
 /// Fails, changing nothing, if that would not move less, or if that depends on
 /// a `?`.

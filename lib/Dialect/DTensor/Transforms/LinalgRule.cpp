@@ -60,7 +60,8 @@ namespace {
 /// Follows the terms of a pending reduction through a body.
 class TermTracker {
 public:
-  TermTracker(LinalgOp op, Reduction kind) : op(op), kind(kind) {}
+  TermTracker(LinalgOp op, Reduction kind, Operation *ignoredRounding = nullptr)
+      : op(op), kind(kind), ignoredRounding(ignoredRounding) {}
 
   bool isLinearIn(ArrayRef<OpOperand *> uses) {
     for (OpOperand *use : uses) {
@@ -109,7 +110,7 @@ private:
       return llvm::none_of(operands, isTerm());
     if (isa<arith::SelectOp>(inner))
       return !terms.contains(operands[0]) && canBeTerms(operands.drop_front());
-    if (isa<arith::ExtFOp>(inner))
+    if (isa<arith::ExtFOp>(inner) || inner == ignoredRounding)
       return true;
     // Terms that are rounded, or overflow, no longer cancel.
     if (auto narrow = dyn_cast<arith::TruncFOp>(inner))
@@ -133,10 +134,20 @@ private:
 
   LinalgOp op;
   Reduction kind;
+  Operation *ignoredRounding;
   DenseSet<Value> terms;
   DenseSet<Operation *> gathers;
 };
 } // namespace
+
+bool dtensor::isLinearBeforeRounding(Operation *operation,
+                                     ArrayRef<OpOperand *> uses) {
+  auto op = cast<LinalgOp>(operation);
+  Value yielded = op.getBlock()->getTerminator()->getOperand(0);
+  return TermTracker(op, Reduction::Sum,
+                     yielded.getDefiningOp<arith::TruncFOp>())
+      .isLinearIn(uses);
+}
 
 //===----------------------------------------------------------------------===//
 // Factors

@@ -3,6 +3,7 @@
 #include "Moves.h"
 
 #include "Rules.h"
+#include "dtensor/Dialect/DTensor/Transforms/CostModels.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
@@ -31,25 +32,11 @@ bool isLocalMove(Type from, Type to) {
 
 FailureOr<MovePlanner> MovePlanner::create(Operation *function,
                                            Shapes &shapes) {
+  FailureOr<CostModel> model = getCostModel(function);
+  if (failed(model))
+    return failure();
   MovePlanner planner(shapes);
-  CostModelAttr costs;
-  for (Operation *op = function; op && !costs; op = op->getParentOp())
-    costs = op->getAttrOfType<CostModelAttr>(attr_names::costModel);
-  if (!costs)
-    return planner;
-
-  MeshAttr mesh = getEnclosingMesh(function);
-  for (auto [given, field] :
-       {std::pair(costs.getLatency(), &planner.model.latency),
-        std::pair(costs.getBandwidth(), &planner.model.bandwidth)}) {
-    if (!given)
-      continue;
-    llvm::append_range(*field, given.asArrayRef());
-    if (field->size() != mesh.getNumAxes())
-      return emitError(function->getLoc())
-             << costs << " needs one number for each axis of " << mesh;
-  }
-  planner.model.memoryLimit = costs.getMemoryLimit();
+  planner.model = std::move(*model);
   return planner;
 }
 
@@ -84,6 +71,13 @@ double MovePlanner::secondsToReduce(Value tensor, Type placed) {
 RedistributeOp getOnlyMove(Value value) {
   return value.hasOneUse() ? dyn_cast<RedistributeOp>(*value.user_begin())
                            : RedistributeOp();
+}
+
+bool isReduction(RedistributeOp move) {
+  RankedTensorType from = move.getInput().getType();
+  return getLayout(from).isPartial() &&
+         !getLayout(move.getType()).isPartial() &&
+         isLocalMove(getReducedType(from), move.getType());
 }
 
 RankedTensorType getReducedType(Type placed) {

@@ -43,6 +43,14 @@ private:
 /// The user of `value`, if it has just one and that is a move.
 RedistributeOp getOnlyMove(Value value);
 
+/// Whether `move` only completes reductions: an all-reduce or a reduce-scatter.
+bool isReduction(RedistributeOp move);
+
+/// A pinned op keeps its layouts, as ranks that they say hold the same values
+/// may differ in rows that no one reads.
+inline constexpr StringLiteral pinnedAttrName = "pinned";
+inline bool isPinned(Operation *op) { return op->hasAttr(pinnedAttrName); }
+
 /// `placed` once its pending reductions are complete.
 RankedTensorType getReducedType(Type placed);
 

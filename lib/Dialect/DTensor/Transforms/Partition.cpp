@@ -80,7 +80,7 @@ private:
   LogicalResult recordGlobalTypes();
   LogicalResult partition(Operation *op);
   LogicalResult partitionMove(RedistributeOp op);
-  void inlineLocalMap(LocalMapOp op);
+  void partitionLocalMap(LocalMapOp op);
   Operation *cloneOnPieces(Operation *op);
   void offsetIndices(linalg::LinalgOp op);
   void localizeGather(tensor::ExtractOp extract);
@@ -144,21 +144,34 @@ LogicalResult Partitioner::partitionMove(RedistributeOp op) {
   return success();
 }
 
-void Partitioner::inlineLocalMap(LocalMapOp op) {
+/// The casts to and from the body's own shapes go inside, as they differ by
+/// rank.
+void Partitioner::partitionLocalMap(LocalMapOp op) {
+  auto local = collective::LocalOp::create(
+      b, llvm::map_to_vector(op.getResultTypes(), getLocalType),
+      llvm::map_to_vector(op.getInputs(),
+                          [&](Value input) { return pieces.lookup(input); }));
+  pieces.map(op.getResults(), local.getResults());
+
+  OpBuilder::InsertionGuard guard(b);
   Block &body = *op.getBody();
+  Block *inside = b.createBlock(&local.getRegion());
   for (auto [argument, input] :
-       llvm::zip_equal(body.getArguments(), op.getInputs()))
-    pieces.map(argument, cast(pieces.lookup(input), argument.getType()));
+       llvm::zip_equal(body.getArguments(), local.getInputs()))
+    pieces.map(argument, cast(inside->addArgument(input.getType(), b.getLoc()),
+                              argument.getType()));
   for (Operation &inner : body.without_terminator())
     b.clone(inner, pieces);
-  for (auto [result, yielded] :
-       llvm::zip_equal(op.getResults(), body.getTerminator()->getOperands()))
-    pieces.map(result,
-               cast(pieces.lookup(yielded), getLocalType(result.getType())));
+  SmallVector<Value> results;
+  for (auto [yielded, type] : llvm::zip_equal(
+           body.getTerminator()->getOperands(), local.getResultTypes()))
+    results.push_back(cast(pieces.lookup(yielded), type));
+  collective::YieldOp::create(b, results);
 }
 
 Operation *Partitioner::cloneOnPieces(Operation *op) {
   Operation *clone = b.clone(*op, pieces);
+  clone->removeDiscardableAttr(pinnedAttrName);
   for (Value result : clone->getResults())
     result.setType(getLocalType(result.getType()));
   return clone;
@@ -282,7 +295,7 @@ LogicalResult Partitioner::partition(Operation *op) {
   TypeSwitch<Operation *>(op)
       .Case<FromLocalOp, ToLocalOp>(
           [&](auto same) { replaceBy(pieces.lookup(same.getInput())); })
-      .Case([&](LocalMapOp map) { inlineLocalMap(map); })
+      .Case([&](LocalMapOp map) { partitionLocalMap(map); })
       .Case([&](tensor::EmptyOp empty) {
         replaceBy(tensor::EmptyOp::create(b, localShape(empty),
                                           empty.getType().getElementType()));
@@ -359,6 +372,7 @@ LogicalResult Partitioner::run() {
   gatherPrologue(*local, sizes);
   updateSignature(function);
   function->setAttr(attr_names::perRank, b.getUnitAttr());
+  function->setAttr(collective::attr_names::uniform, b.getUnitAttr());
   function->removeAttr(attr_names::strict);
   return success();
 }

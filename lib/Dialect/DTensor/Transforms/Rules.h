@@ -13,6 +13,9 @@ std::optional<ShardingRule> getShardingRule(Operation *op, Shapes &shapes);
 
 /// From the indexing maps and the body, if `op` is a structured op.
 std::optional<ShardingRule> deriveLinalgRule(Operation *op, Shapes &shapes);
+/// Whether a structured op could run on the terms of pending sums in `uses`,
+/// were it not for the rounding of what it yields.
+bool isLinearBeforeRounding(Operation *op, ArrayRef<OpOperand *> uses);
 /// From the factors of a view, if `op` is one.
 std::optional<ShardingRule> deriveTensorRule(Operation *op, Shapes &shapes);
 

@@ -8,6 +8,7 @@
 #include "Graph.h"
 #include "Moves.h"
 #include "Rules.h"
+#include "WidenSums.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -112,14 +113,35 @@ static double priceReduction(Value value, Type pending, MovePlanner &planner) {
          planner.seconds(value, value.getType(), move.getType());
 }
 
+/// Takes the partial axes of `layout` off its dimensions. False if none has
+/// any.
+static bool undoScatter(Layout &layout) {
+  SmallVector<DimSplit> scattered(layout.dims.begin(), layout.dims.end());
+  for (DimSplit &split : layout.dims) {
+    llvm::erase_if(split.axes, [&](unsigned axis) {
+      return layout.partials[axis].has_value();
+    });
+    if (split.isWhole())
+      split = {};
+  }
+  return !llvm::equal(scattered, layout.dims);
+}
+
+/// Whether `op` is a view or elementwise.
+static bool isLight(Operation *op) {
+  auto structured = dyn_cast<linalg::LinalgOp>(op);
+  return structured ? structured.getNumReductionLoops() == 0
+                    : isa_and_present<tensor::TensorDialect>(op->getDialect());
+}
+
 /// The way to run `op` on terms that takes over the most reductions.
 static std::optional<Postponable>
 findPostponable(Operation *op, const DenseMap<Value, Postponable> &known,
                 MovePlanner &planner, Shapes &shapes) {
   std::optional<ShardingRule> rule;
-  if (op->getNumResults() == 1 && llvm::any_of(op->getOperands(), [&](Value v) {
-        return known.contains(v);
-      }))
+  if (op->getNumResults() == 1 && !isPinned(op) &&
+      llvm::any_of(op->getOperands(),
+                   [&](Value v) { return known.contains(v); }))
     rule = getShardingRule(op, shapes);
   if (!rule)
     return std::nullopt;
@@ -152,9 +174,8 @@ findPostponable(Operation *op, const DenseMap<Value, Postponable> &known,
     if (source == known.end() || layout.isPartial())
       continue;
     layout.partials = getLayout(source->second.pending).partials;
-    if (llvm::any_of(llvm::enumerate(layout.partials), [&](auto axis) {
-          return axis.value() && layout.dimOf(axis.index());
-        }))
+    // After a reduce-scatter, terms are larger than pieces, and so is the work.
+    if (undoScatter(layout) && !isLight(op))
       continue;
     Type hint = getPlacedType(result.getType(), mesh, layout);
     forEachSharding(op, *rule, hint, [&](const OpSharding &sharding) {
@@ -180,8 +201,10 @@ static void postponeReductions(Block &body, MovePlanner &planner,
     std::optional<Postponable> found;
     if (auto move = dyn_cast<RedistributeOp>(op)) {
       RankedTensorType from = move.getInput().getType();
-      if (from != move.getType() && getReducedType(from) == move.getType())
-        found = {from, planner.secondsToReduce(move, from), false, {}, move, 1};
+      if (isReduction(move))
+        found = {from,  planner.seconds(move, from, move.getType()),
+                 false, {},
+                 move,  1};
     } else {
       found = findPostponable(&op, known, planner, shapes);
       if (found)
@@ -241,6 +264,8 @@ static std::optional<OpSharding> findFreeSharding(Operation *op,
     return sourceRule &&
            findFreeSharding(source, *sourceRule, wanted, shapes, opsLeft - 1);
   };
+  if (isPinned(op))
+    return std::nullopt;
   std::optional<OpSharding> found;
   forEachSharding(op, rule, type, [&](const OpSharding &sharding) {
     if (!found && sharding.results.front() == type &&
@@ -278,8 +303,9 @@ static void hoistSlices(Operation *op, Shapes &shapes) {
     hints[cast<OpResult>(use.get()).getResultNumber()] =
         getReducedType(move.getType());
   }
-  std::optional<ShardingRule> rule =
-      op->use_empty() ? std::nullopt : getShardingRule(op, shapes);
+  std::optional<ShardingRule> rule = op->use_empty() || isPinned(op)
+                                         ? std::nullopt
+                                         : getShardingRule(op, shapes);
   if (!rule)
     return;
 
@@ -332,6 +358,16 @@ static void shareMoves(Value value) {
   }
 }
 
+/// Propagation reduces results, such as gradients, at the return. Where they
+/// are computed, their terms need not be kept, and later work can hide it.
+static void reduceResultsAtOnce(Block &body) {
+  for (Value result : llvm::reverse(body.getTerminator()->getOperands()))
+    if (auto move = result.getDefiningOp<RedistributeOp>();
+        move && isReduction(move))
+      if (Operation *source = move.getInput().getDefiningOp())
+        move->moveAfter(source);
+}
+
 namespace {
 struct SimplifyPass : dtensor::impl::SimplifyPassBase<SimplifyPass> {
   using Base::Base;
@@ -350,21 +386,26 @@ struct SimplifyPass : dtensor::impl::SimplifyPassBase<SimplifyPass> {
     Block &body = function.front();
     foldMoves(body, shapes);
     if (postpone) {
+      if (widen)
+        widenSums(body, shapes);
       postponeReductions(body, *planner, shapes);
       foldMoves(body, shapes);
     }
-    if (hoist) {
-      for (Operation *op :
-           llvm::to_vector(llvm::make_pointer_range(llvm::reverse(body)))) {
+    for (Operation *op :
+         llvm::to_vector(llvm::make_pointer_range(llvm::reverse(body)))) {
+      if (share)
         hoistReduction(op, shapes);
+      if (hoist)
         hoistSlices(op, shapes);
-      }
     }
     foldMoves(body, shapes);
-    llvm::for_each(body.getArguments(), shareMoves);
-    for (Operation *op : llvm::to_vector(llvm::make_pointer_range(body)))
-      llvm::for_each(op->getResults(), shareMoves);
-    foldMoves(body, shapes);
+    if (share) {
+      llvm::for_each(body.getArguments(), shareMoves);
+      for (Operation *op : llvm::to_vector(llvm::make_pointer_range(body)))
+        llvm::for_each(op->getResults(), shareMoves);
+      foldMoves(body, shapes);
+    }
+    reduceResultsAtOnce(body);
   }
 };
 } // namespace

@@ -1,6 +1,6 @@
 // RUN: dtensor-opt %s --dtensor-normalize --dtensor-propagate --dtensor-simplify --dtensor-verify-layouts | FileCheck %s
 // RUN: dtensor-opt %s --dtensor-normalize --dtensor-propagate \
-// RUN:   --dtensor-simplify="postpone-reductions=false hoist-slices=false" | FileCheck %s --check-prefix=OFF
+// RUN:   --dtensor-simplify="postpone-reductions=false hoist-slices=false share-moves=false" | FileCheck %s --check-prefix=OFF
 
 #mesh = #dtensor.mesh<tp = 2>
 #replicate = #dtensor.layout<#mesh, [replicate]>
@@ -91,4 +91,28 @@ func.func @a_reduction_that_happens_anyway_serves_a_linear_op(%g: tensor<8xf32, 
   %scaled = dtensor.redistribute %1 : tensor<8xf32, #sum> to #rows
   %plain = dtensor.redistribute %g : tensor<8xf32, #sum> to #rows
   return %scaled, %plain : tensor<8xf32, #rows>, tensor<8xf32, #rows>
+}
+
+// CHECK-LABEL: @summed_reduce_scatters_merge
+// CHECK-NOT: dtensor.redistribute
+// CHECK: dtensor.redistribute {{.*}} for "first, merged with 1 more" : tensor<8xf32, #partial> to #shard0
+// CHECK-NEXT: return
+// OFF-LABEL: @summed_reduce_scatters_merge
+// OFF-COUNT-2: tensor<8xf32, #partial> to #shard0
+func.func @summed_reduce_scatters_merge(%a: !P, %b: !P) -> !S {
+  %0 = dtensor.redistribute %a for "first" : !P to #shard0
+  %1 = dtensor.redistribute %b for "second" : !P to #shard0
+  %2 = arith.addf %0, %1 : !S
+  return %2 : !S
+}
+
+// CHECK-LABEL: @a_result_is_reduced_where_it_is_computed
+// CHECK: arith.negf
+// CHECK: #partial> to #replicate
+// CHECK: math.exp
+func.func @a_result_is_reduced_where_it_is_computed(%a: !V {dtensor.layout = #partial}, %b: !R) -> (!R, !R) {
+  %0 = arith.negf %a : !V
+  %1 = math.exp %b : !R
+  %2 = dtensor.redistribute %0 : !V to #replicate
+  return %2, %1 : !R, !R
 }

@@ -22,6 +22,14 @@
 
 namespace mlir::collective {
 
+namespace attr_names {
+/// On a function that all ranks have, but for the bodies of its `local`s. Only
+/// then may each rank change the collectives, sure that the others do the same.
+inline constexpr StringLiteral uniform = "collective.uniform";
+/// Replaces `uniform` once the compiler has settled when collectives run.
+inline constexpr StringLiteral scheduled = "collective.scheduled";
+} // namespace attr_names
+
 /// The indices, in its function's mesh, of the axes that `op` runs over.
 dtensor::Axes getGroupAxes(StartOpInterface op);
 /// The number of ranks that take part in `op` together.

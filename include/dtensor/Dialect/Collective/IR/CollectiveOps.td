@@ -5,6 +5,7 @@
 
 include "dtensor/Dialect/DTensor/IR/DTensorAttrs.td"
 include "mlir/IR/OpAsmInterface.td"
+include "mlir/Interfaces/ControlFlowInterfaces.td"
 include "mlir/Interfaces/InferIntRangeInterface.td"
 include "mlir/Interfaces/InferTypeOpInterface.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
@@ -162,6 +163,43 @@ def Collective_WaitOp : Collective_Op<"wait", [
       return getFuture().getDefiningOp<StartOpInterface>();
     }
   }];
+}
+
+def Collective_LocalOp : Collective_Op<"local", [
+    SingleBlockImplicitTerminator<"YieldOp">]> {
+  let summary = "Code that may differ from rank to rank";
+  let description = [{
+    Each rank may compile a body of its own, and yet all must come to the same
+    collectives in the same order. So passes that change collectives do not look
+    inside, and the op has unknown effects, which keeps it from being merged or
+    erased for what its body does.
+
+    ```mlir
+    %r = collective.local %piece : (tensor<8xf32>) -> tensor<8xf32> {
+    ^bb0(%x: tensor<8xf32>):
+      ...
+      collective.yield %y : tensor<8xf32>
+    }
+    ```
+
+    The body takes the operands and yields the results. It uses no tensor from
+    above.
+  }];
+  let arguments = (ins Variadic<AnyRankedTensor>:$inputs);
+  let results = (outs Variadic<AnyType>:$results);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = [{
+    $inputs attr-dict `:` functional-type($inputs, $results) $region
+  }];
+  let hasRegionVerifier = 1;
+}
+
+def Collective_YieldOp : Collective_Op<"yield", [Pure, ReturnLike, Terminator,
+    HasParent<"LocalOp">]> {
+  let summary = "Gives the results of a `local`";
+  let arguments = (ins Variadic<AnyType>:$values);
+  let builders = [OpBuilder<(ins), [{ /* Nothing is yielded. */ }]>];
+  let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
 }
 
 def Collective_CoordinateOp : Collective_Op<"coordinate", [Pure,

@@ -117,13 +117,16 @@ def DTensor_LeafAttr : DTensor_Attr<"Leaf", "leaf"> {
 }
 
 def DTensor_CostModelAttr : DTensor_Attr<"CostModel", "cost_model"> {
-  let summary = "What communication costs, for choosing layouts and moves";
+  let summary = "What communication costs, for choosing layouts, moves and their order";
   let description = [{
     | Field | Meaning | Default |
     | --- | --- | --- |
     | `latency` | Seconds to start a collective, for each mesh axis | 1e-5 |
     | `bandwidth` | Bytes a second, for each mesh axis | 1e10 |
     | `memory_limit` | The most bytes in a move's buffer, unless its ends need more | Less than the whole tensor |
+    | `flops` | Arithmetic operations a second, in matrix products | The target's |
+    | `overlap` | Whether a rank computes while its collectives run | The target's |
+    | `schedule_memory` | The most bytes that reordering may keep alive for longer | The target's |
 
     It goes on a function or its module, as `dtensor.cost_model`.
 
@@ -131,11 +134,14 @@ def DTensor_CostModelAttr : DTensor_Attr<"CostModel", "cost_model"> {
     #dtensor.cost_model<latency = [2.0e-5, 5.0e-6], bandwidth = [2.5e10, 4.0e11]>
     ```
 
-    All numbers are finite; bandwidths are positive, and no other is negative.
+    All numbers are finite; rates are positive, and no other is negative.
   }];
   let parameters = (ins OptionalParameter<"::mlir::DenseF64ArrayAttr">:$latency,
       OptionalParameter<"::mlir::DenseF64ArrayAttr">:$bandwidth,
-      OptionalParameter<"std::optional<int64_t>">:$memory_limit);
+      OptionalParameter<"std::optional<int64_t>">:$memory_limit,
+      OptionalParameter<"::mlir::FloatAttr">:$flops,
+      OptionalParameter<"::mlir::BoolAttr">:$overlap,
+      OptionalParameter<"std::optional<int64_t>">:$schedule_memory);
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;
 }

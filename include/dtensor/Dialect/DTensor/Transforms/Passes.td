@@ -84,6 +84,26 @@ def PropagatePass : Pass<"dtensor-propagate", "::mlir::func::FuncOp"> {
       "::mlir::tensor::TensorDialect"];
 }
 
+def KeepRowsLocalPass : Pass<"dtensor-keep-rows-local", "::mlir::func::FuncOp"> {
+  let summary = "Drops the reductions between the products of sharded experts";
+  let description = [{
+    A grouped product whose groups are sharded is partial, but each row has only
+    one term: that of the rank with the row's group. Where the rows go on, each
+    by itself, only to products of the same groups, no rank reads another's.
+
+    It runs on the joint graph, which has all readers of a saved value.
+
+    ```mlir
+    %h = compute.grouped_matmul ins(%x, %up, %bounds ...) -> tensor<9x8xf32, #partial>
+    %0 = dtensor.redistribute %h : tensor<9x8xf32, #partial> to #replicate
+    %1 = linalg.tanh ins(%0 ...)
+    %y = compute.grouped_matmul ins(%1, %down, %bounds ...)
+    // The move becomes a local_map that passes each rank's term on as it is.
+    ```
+  }];
+  let dependentDialects = ["::mlir::dtensor::DTensorDialect"];
+}
+
 def VerifyLayoutsPass : Pass<"dtensor-verify-layouts", "::mlir::func::FuncOp"> {
   let summary = "Checks each op's layouts against its sharding rule";
   let description = [{
@@ -123,6 +143,8 @@ def SplitBackwardPass : Pass<"dtensor-split-backward", "::mlir::ModuleOp"> {
   let options = [
     Option<"entry", "entry", "std::string", [{""}],
            "Keep only the 'forward' or the 'backward'">,
+    Option<"recompute", "recompute", "bool", "true",
+           "Compute cheap values again instead of saving them">,
   ];
   let dependentDialects = ["::mlir::arith::ArithDialect",
       "::mlir::linalg::LinalgDialect", "::mlir::tensor::TensorDialect"];
@@ -135,7 +157,8 @@ def SimplifyPass : Pass<"dtensor-simplify", "::mlir::func::FuncOp"> {
     all users that it can. Three rewrites change the layouts that ops run in:
 
     - A reduction is postponed through linear ops to where it merges with
-      another, shrinks, or is not needed.
+      another, shrinks, or is not needed. If that merges reductions which are
+      each rounded to a half and then summed, only their sum is rounded.
     - A slice is hoisted through the ops that produce it, so layouts travel
       backward, and an all-reduce before it becomes a reduce-scatter.
     - A reduction is hoisted through linear ops to one that happens anyway.
@@ -152,11 +175,16 @@ def SimplifyPass : Pass<"dtensor-simplify", "::mlir::func::FuncOp"> {
   let options = [
     Option<"postpone", "postpone-reductions", "bool", "true",
            "Postpone reductions through linear ops">,
+    Option<"widen", "widen-sums", "bool", "true",
+           "Round a sum of reductions once, so that they can merge">,
     Option<"hoist", "hoist-slices", "bool", "true",
-           "Hoist slices and reductions through the ops that produce them">,
+           "Hoist slices through the ops that produce them">,
+    Option<"share", "share-moves", "bool", "true",
+           "Let one move serve all users that it can">,
   ];
-  let dependentDialects = ["::mlir::dtensor::DTensorDialect",
-                           "::mlir::tensor::TensorDialect"];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+      "::mlir::dtensor::DTensorDialect", "::mlir::linalg::LinalgDialect",
+      "::mlir::tensor::TensorDialect"];
 }
 
 def PlanMovesPass : Pass<"dtensor-plan-moves", "::mlir::func::FuncOp"> {
@@ -182,7 +210,8 @@ def PartitionPass : Pass<"dtensor-partition", "::mlir::func::FuncOp"> {
     Each tensor becomes this rank's piece. Even sizes stay static; a prologue
     computes the others from the rank's coordinates. `linalg.index` keeps its
     global value. Each step of a move becomes a collective and its wait, with
-    uneven pieces padded, as NCCL needs equal counts.
+    uneven pieces padded, as NCCL needs equal counts. A `local_map` becomes a
+    `collective.local`.
 
     ```mlir
     %y = dtensor.redistribute %x : tensor<8xf32, #shard0> to #replicate

@@ -1,0 +1,236 @@
+//===- Bucket.cpp - Small tensors in one collective -----------------------===//
+//
+// A bucket stays open while only light ops need its members. Those can all be
+// postponed to its last member, so merging makes no cycle and holds up no work.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Estimates.h"
+#include "dtensor/Dialect/Collective/Transforms/Passes.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "llvm/ADT/StringExtras.h"
+
+#include <deque>
+
+namespace mlir::collective {
+#define GEN_PASS_DEF_BUCKETPASS
+#include "dtensor/Dialect/Collective/Transforms/Passes.h.inc"
+} // namespace mlir::collective
+
+using namespace mlir;
+using namespace mlir::collective;
+
+/// A bucket is full when its bytes take this many times its latency.
+static constexpr double fullBucket = 16;
+
+namespace {
+struct Bucket {
+  explicit Bucket(Estimates &estimates) : held(estimates) {}
+
+  SmallVector<StartOpInterface> members;
+  /// The waits and what needs them, in order, up to the last member.
+  SmallVector<Operation *> postponed;
+  size_t numPostponed = 0;
+  HeldMemory held;
+  double transfer = 0;
+  bool isOpen = true;
+};
+
+class BucketFinder {
+public:
+  explicit BucketFinder(Estimates &estimates) : estimates(estimates) {}
+
+  void visit(Operation *op);
+  std::deque<Bucket> &getBuckets() { return buckets; }
+
+private:
+  bool isSmall(StartOpInterface start);
+  void add(StartOpInterface start);
+
+  Estimates &estimates;
+  std::deque<Bucket> buckets;
+  /// By all that members have in common.
+  DenseMap<std::tuple<OperationName, Attribute, Type>, Bucket *> latest;
+  /// The buckets that were open when an op needed them.
+  DenseMap<Operation *, SmallVector<Bucket *, 1>> awaited;
+};
+} // namespace
+
+/// Whether its latency outweighs its bytes, and copying them in and out.
+bool BucketFinder::isSmall(StartOpInterface start) {
+  WaitOp wait = getOnlyWait(start);
+  if (!wait || !start.getInput().getType().hasStaticShape())
+    return false;
+  double bytes = estimates.getBytes(start.getInput());
+  Delay delay = estimates.getDelay(start);
+  double copies =
+      estimates.getCopySeconds(bytes + estimates.getBytes(wait.getResult()));
+  return bytes > 0 && std::max(delay.transfer, copies) < delay.latency;
+}
+
+void BucketFinder::add(StartOpInterface start) {
+  NamedAttrList settings(start->getAttrDictionary());
+  settings.erase("reason");
+  Bucket *&bucket =
+      latest[{start->getName(), settings.getDictionary(start.getContext()),
+              start.getInput().getType().getElementType()}];
+  Delay delay = estimates.getDelay(start);
+  if (bucket && bucket->transfer + delay.transfer > fullBucket * delay.latency)
+    bucket->isOpen = false;
+  if (!bucket || !bucket->isOpen)
+    bucket = &buckets.emplace_back(estimates);
+  bucket->members.push_back(start);
+  bucket->transfer += delay.transfer;
+  bucket->numPostponed = bucket->postponed.size();
+  awaited[start] = {bucket};
+}
+
+void BucketFinder::visit(Operation *op) {
+  auto start = dyn_cast<StartOpInterface>(op);
+  bool isLight = isa<WaitOp>(op) || (isMemoryEffectFree(op) && !isHeavy(op));
+  SmallVector<Bucket *, 1> needed;
+  for (Value input : getValuesUsed(op))
+    for (Bucket *bucket : awaited.lookup(input.getDefiningOp()))
+      if (bucket->isOpen && !llvm::is_contained(needed, bucket))
+        needed.push_back(bucket);
+  for (Bucket *bucket : needed) {
+    bucket->isOpen = isLight && succeeded(bucket->held.hold(op));
+    bucket->postponed.push_back(op);
+  }
+  if (start && isSmall(start))
+    add(start);
+  else if (!needed.empty())
+    awaited[op] = needed;
+}
+
+//===----------------------------------------------------------------------===//
+// Merging
+//===----------------------------------------------------------------------===//
+
+static std::string describe(ArrayRef<StartOpInterface> members) {
+  constexpr size_t mostNamed = 4;
+  SetVector<StringRef> reasons;
+  for (StartOpInterface member : members)
+    if (std::optional<StringRef> reason = member.getReason();
+        reason && !reason->empty())
+      reasons.insert(*reason);
+  std::string text =
+      llvm::join(reasons.getArrayRef().take_front(mostNamed), "; ");
+  if (reasons.size() > mostNamed)
+    text += "; ...";
+  return text + (text.empty() ? "" : " ") + "(a bucket of " +
+         std::to_string(members.size()) + ")";
+}
+
+namespace {
+/// One side of a collective, whose tensors are each one block or a stack.
+struct Side {
+  /// The groups that make a block of `rank` dimensions in all one row.
+  SmallVector<ReassociationIndices> getGroups(int64_t rank) const {
+    SmallVector<ReassociationIndices> groups;
+    if (isStack)
+      groups.push_back({0});
+    groups.push_back(llvm::to_vector(llvm::seq<int64_t>(isStack, rank)));
+    return groups;
+  }
+  /// Those that give a block with no dimension a row of one element.
+  SmallVector<ReassociationIndices> getScalarGroups() const {
+    return SmallVector<ReassociationIndices>(isStack, {0, 1});
+  }
+  RankedTensorType getRowType(ShapedType type, int64_t length) const {
+    SmallVector<int64_t> shape(type.getShape().take_front(isStack));
+    shape.push_back(length);
+    return RankedTensorType::get(shape, type.getElementType());
+  }
+
+  Value toRow(ImplicitLocOpBuilder &b, TypedValue<ShapedType> value) const {
+    int64_t rank = value.getType().getRank();
+    if (rank == (isStack ? 1 : 0))
+      return tensor::ExpandShapeOp::create(b, getRowType(value.getType(), 1),
+                                           value, getScalarGroups());
+    return b.createOrFold<tensor::CollapseShapeOp>(value, getGroups(rank));
+  }
+  Value fromRow(ImplicitLocOpBuilder &b, Value row, ShapedType type) const {
+    if (type.getRank() == (isStack ? 1 : 0))
+      return tensor::CollapseShapeOp::create(b, type, row, getScalarGroups());
+    return b.createOrFold<tensor::ExpandShapeOp>(type, row,
+                                                 getGroups(type.getRank()));
+  }
+
+  bool isStack;
+};
+} // namespace
+
+/// The last member carries them all, and their waits become slices of its.
+static void merge(Bucket &bucket) {
+  StartOpInterface last = bucket.members.back();
+  Side sent = {isa<ReduceScatterOp, AllToAllOp>(*last)};
+  Side received = {isa<AllGatherOp, AllToAllOp>(*last)};
+  ImplicitLocOpBuilder b(bucket.members.front().getLoc(), last);
+  auto rows = llvm::map_to_vector(bucket.members, [&](StartOpInterface member) {
+    return sent.toRow(b, member.getInput());
+  });
+  auto packed = tensor::ConcatOp::create(b, sent.isStack ? 1 : 0, rows);
+
+  auto merged = cast<StartOpInterface>(b.clone(*last));
+  merged->setLoc(b.getLoc());
+  merged->setOperand(0, packed);
+  merged->setAttr("reason", b.getStringAttr(describe(bucket.members)));
+  RankedTensorType type =
+      received.getRowType(last.getFuture().getType().getValueType(),
+                          packed.getType().getShape().back());
+  merged.getFuture().setType(FutureType::get(type));
+  Value all = WaitOp::create(b, merged.getFuture()).getResult();
+
+  auto sizes = getAsIndexOpFoldResult(b.getContext(), type.getShape());
+  SmallVector<OpFoldResult> offsets(sizes.size(), b.getIndexAttr(0));
+  SmallVector<OpFoldResult> strides(sizes.size(), b.getIndexAttr(1));
+  int64_t offset = 0;
+  for (auto [member, row] : llvm::zip_equal(bucket.members, rows)) {
+    int64_t length = cast<ShapedType>(row.getType()).getShape().back();
+    offsets.back() = b.getIndexAttr(std::exchange(offset, offset + length));
+    sizes.back() = b.getIndexAttr(length);
+    Value result = getOnlyWait(member).getResult();
+    result.replaceAllUsesWith(received.fromRow(
+        b, tensor::ExtractSliceOp::create(b, all, offsets, sizes, strides),
+        cast<ShapedType>(result.getType())));
+  }
+  for (Operation *op :
+       ArrayRef(bucket.postponed).take_front(bucket.numPostponed))
+    op->moveBefore(last);
+}
+
+namespace {
+struct BucketPass : collective::impl::BucketPassBase<BucketPass> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    func::FuncOp function = getOperation();
+    if (!isUniform(function))
+      return;
+    FailureOr<Estimates> estimates = Estimates::create(function, isForGpu);
+    if (failed(estimates))
+      return signalPassFailure();
+    BucketFinder finder(*estimates);
+    for (Operation &op : function.front())
+      finder.visit(&op);
+
+    // An op that two buckets postpone must end up behind the later one.
+    DenseMap<Operation *, Bucket *> byLastMember;
+    for (Bucket &bucket : finder.getBuckets())
+      if (bucket.members.size() > 1)
+        byLastMember[bucket.members.back()] = &bucket;
+    for (StartOpInterface start :
+         llvm::to_vector(function.getOps<StartOpInterface>())) {
+      Bucket *bucket = byLastMember.lookup(start);
+      if (!bucket)
+        continue;
+      merge(*bucket);
+      for (StartOpInterface member : bucket->members) {
+        getOnlyWait(member).erase();
+        member.erase();
+      }
+    }
+  }
+};
+} // namespace

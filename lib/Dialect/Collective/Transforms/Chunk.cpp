@@ -1,0 +1,339 @@
+//===- Chunk.cpp - A product and its collective as a pipeline -------------===//
+//
+// All pipelines are found before any is built, while ops have their positions.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Cuts.h"
+#include "Estimates.h"
+#include "dtensor/Dialect/Collective/Transforms/Passes.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "llvm/ADT/MapVector.h"
+#include "llvm/Support/FormatVariadic.h"
+
+namespace mlir::collective {
+#define GEN_PASS_DEF_CHUNKPASS
+#include "dtensor/Dialect/Collective/Transforms/Passes.h.inc"
+} // namespace mlir::collective
+
+using namespace mlir;
+using namespace mlir::collective;
+
+static constexpr int64_t chunkCounts[] = {2, 4, 8};
+/// The most light ops between a product and its collective.
+static constexpr size_t longestChain = 16;
+/// A pipeline must take less than this part of the time without it.
+static constexpr double worthwhile = 0.9;
+
+namespace {
+/// Ops that run chunk by chunk, around one collective.
+struct Pipeline {
+  bool isNeededWhole(Operation *op) const {
+    return llvm::any_of(op->getUsers(),
+                        [&](Operation *user) { return !cuts.contains(user); });
+  }
+
+  StartOpInterface start;
+  /// The cut of what is sent.
+  Cut sent;
+  /// In order, each op with the cut of its result.
+  llvm::MapVector<Operation *, Cut> cuts = {};
+  /// Where the chunks are built.
+  Operation *place = nullptr;
+};
+
+class PipelineFinder {
+public:
+  PipelineFinder(Block &body, Estimates &estimates);
+
+  /// The fastest pipeline around `start`, if one pays. Its ops are then taken.
+  std::optional<Pipeline> find(StartOpInterface start);
+
+private:
+  SmallVector<Pipeline> findAfterGather(StartOpInterface start, int64_t count);
+  SmallVector<Pipeline> findBeforeScatter(StartOpInterface start,
+                                          int64_t count);
+  void addProducts(Pipeline &pipeline, Value gathered);
+  bool addIfReady(Pipeline &pipeline, OpOperand &use);
+  Operation *findProductBefore(StartOpInterface start);
+  double getTimeRatio(const Pipeline &pipeline);
+
+  Block &body;
+  Estimates &estimates;
+  DenseMap<Operation *, size_t> positions;
+  /// The seconds of work before each op.
+  DenseMap<Operation *, double> clock;
+  DenseSet<Operation *> taken;
+};
+} // namespace
+
+PipelineFinder::PipelineFinder(Block &body, Estimates &estimates)
+    : body(body), estimates(estimates) {
+  double now = 0;
+  for (auto [position, op] : llvm::enumerate(body)) {
+    positions[&op] = position + 1;
+    clock[&op] = now;
+    now += estimates.getSeconds(&op);
+  }
+}
+
+/// What the chunks of `op` need. An empty or filled destination is made anew.
+static SmallVector<Value> getValuesForChunks(Operation *op) {
+  SmallVector<Value> values = getValuesUsed(op);
+  if (!isa<linalg::LinalgOp>(op))
+    return values;
+  auto *destination = values.begin() + op->getNumOperands() - 1;
+  if (auto fill = destination->getDefiningOp<linalg::FillOp>())
+    *destination = fill.value();
+  else if (destination->getDefiningOp<tensor::EmptyOp>())
+    values.erase(destination);
+  return values;
+}
+
+/// Adds the owner of `use`, if the cut of the op that gives it goes on there.
+static bool addUser(Pipeline &pipeline, OpOperand &use) {
+  std::optional<Cut> cut =
+      followCut(use, pipeline.cuts.lookup(use.get().getDefiningOp()));
+  return cut && pipeline.cuts.insert({use.getOwner(), *cut}).second;
+}
+
+/// As `addUser`, if all else that it needs is there at the pipeline's place.
+bool PipelineFinder::addIfReady(Pipeline &pipeline, OpOperand &use) {
+  auto isReady = [&](Value value) {
+    Operation *source = value.getDefiningOp();
+    return value == use.get() || !source ||
+           source->hasTrait<OpTrait::ConstantLike>() ||
+           (!pipeline.cuts.contains(source) &&
+            positions.lookup(source) < positions.lookup(pipeline.place));
+  };
+  return canCutLoops(use.getOwner()) &&
+         llvm::all_of(getValuesForChunks(use.getOwner()), isReady) &&
+         addUser(pipeline, use);
+}
+
+/// Adds the products of `gathered`, each with the op that rounds it or adds its
+/// bias, since a library may do that in the same call.
+void PipelineFinder::addProducts(Pipeline &pipeline, Value gathered) {
+  auto getUser = [&](OpOperand *use) {
+    return body.findAncestorOpInBlock(*use->getOwner());
+  };
+  auto uses = llvm::to_vector(llvm::make_pointer_range(gathered.getUses()));
+  llvm::sort(uses, [&](OpOperand *lhs, OpOperand *rhs) {
+    return positions.lookup(getUser(lhs)) < positions.lookup(getUser(rhs));
+  });
+  if (uses.empty() || llvm::any_of(uses, [&](OpOperand *use) {
+        return taken.contains(getUser(use));
+      }))
+    return;
+  pipeline.place = getUser(uses.front());
+  for (OpOperand *use : uses) {
+    Operation *product = use->getOwner();
+    if (product->getBlock() != &body || !isHeavy(product) ||
+        !addIfReady(pipeline, *use) || !product->hasOneUse())
+      continue;
+    OpOperand &next = *product->use_begin();
+    if (next.getOwner()->getBlock() == &body && !isHeavy(next.getOwner()))
+      addIfReady(pipeline, next);
+  }
+}
+
+SmallVector<Pipeline> PipelineFinder::findAfterGather(StartOpInterface start,
+                                                      int64_t count) {
+  SmallVector<Pipeline> found;
+  for (unsigned dim : llvm::seq(start.getInput().getType().getRank())) {
+    Pipeline pipeline = {start, {dim, 1, count}};
+    if (!pipeline.sent.fits(start.getInput().getType()))
+      continue;
+    pipeline.cuts[start] = {dim + 1, 1, count};
+    Operation *last = start;
+    while (last->hasOneUse() && pipeline.cuts.size() < longestChain &&
+           last->user_begin()->getBlock() == &body &&
+           !isHeavy(*last->user_begin()) &&
+           !isa<StartOpInterface>(*last->user_begin()) &&
+           addUser(pipeline, *last->use_begin()))
+      last = *last->user_begin();
+    addProducts(pipeline, last->getResult(0));
+    found.push_back(std::move(pipeline));
+  }
+  return found;
+}
+
+/// The latest product whose result goes, through light ops, only to `start`.
+Operation *PipelineFinder::findProductBefore(StartOpInterface start) {
+  Operation *op = start;
+  for (size_t length = 0; op && !isHeavy(op) && length < longestChain;
+       ++length) {
+    Operation *latest = nullptr;
+    for (Value operand : op->getOperands())
+      if (Operation *source = operand.getDefiningOp();
+          source && source->hasOneUse() && estimates.getTemporary(operand) &&
+          positions.lookup(source) > positions.lookup(latest))
+        latest = source;
+    op = latest;
+  }
+  return op && isHeavy(op) && canCutLoops(op) ? op : nullptr;
+}
+
+SmallVector<Pipeline> PipelineFinder::findBeforeScatter(StartOpInterface start,
+                                                        int64_t count) {
+  SmallVector<Pipeline> found;
+  Operation *product = findProductBefore(start);
+  if (!product)
+    return found;
+  auto type = cast<ShapedType>(product->getResultTypes().front());
+  for (unsigned dim : llvm::seq(type.getRank())) {
+    // The dimension that is scattered has a slab for each rank.
+    for (int64_t outer : {int64_t{1}, getGroupSize(start)}) {
+      Pipeline pipeline = {.start = start, .sent = {}, .place = start};
+      pipeline.cuts[product] = {dim, outer, count};
+      Operation *last = product;
+      if (!pipeline.cuts[product].fits(type))
+        continue;
+      while (!isa<WaitOp>(last) && addUser(pipeline, *last->use_begin()))
+        last = *last->user_begin();
+      if (last == getOnlyWait(start))
+        found.push_back(std::move(pipeline));
+    }
+  }
+  return found;
+}
+
+/// The pipeline's time, over that of its ops one after another.
+double PipelineFinder::getTimeRatio(const Pipeline &pipeline) {
+  double work = 0, copiedBytes = 0, rereadBytes = 0;
+  for (auto [op, cut] : pipeline.cuts) {
+    work += estimates.getSeconds(op);
+    if (pipeline.isNeededWhole(op))
+      copiedBytes += estimates.getBytes(op->getResult(0));
+    if (isHeavy(op))
+      for (OpOperand &operand : op->getOpOperands())
+        if (!getOperandCut(operand, cut))
+          rereadBytes += estimates.getBytes(operand.get());
+  }
+  if (work == 0)
+    return 1;
+  StartOpInterface start = pipeline.start;
+  Delay delay = estimates.getDelay(start);
+  auto count = static_cast<double>(pipeline.cuts.front().second.count);
+  double sending = delay.latency + delay.transfer / count;
+  double working = work / count + estimates.getCopySeconds(rereadBytes) / 2;
+  return (sending + working + (count - 1) * std::max(sending, working) +
+          estimates.getCopySeconds(copiedBytes)) /
+         (delay.total() + work);
+}
+
+std::optional<Pipeline> PipelineFinder::find(StartOpInterface start) {
+  WaitOp wait = getOnlyWait(start);
+  if (!wait || !isa<AllGatherOp, ReduceScatterOp>(*start) ||
+      clock.lookup(wait) - clock.lookup(start) >
+          estimates.getDelay(start).total() / 2)
+    return std::nullopt;
+
+  std::optional<Pipeline> best;
+  double lowest = worthwhile;
+  for (int64_t count : chunkCounts) {
+    for (Pipeline &pipeline : isa<AllGatherOp>(*start)
+                                  ? findAfterGather(start, count)
+                                  : findBeforeScatter(start, count)) {
+      double ratio = getTimeRatio(pipeline);
+      if (ratio < lowest &&
+          llvm::none_of(
+              pipeline.cuts,
+              [&](auto entry) { return taken.contains(entry.first); })) {
+        lowest = ratio;
+        best = std::move(pipeline);
+      }
+    }
+  }
+  if (!best)
+    return best;
+  for (Operation *op : llvm::make_first_range(best->cuts)) {
+    taken.insert(op);
+    positions[op] = positions.lookup(best->place);
+  }
+  return best;
+}
+
+/// The chunks of `user` may be built ahead of its constants.
+static void hoistConstants(Operation *user) {
+  for (Value value : getValuesForChunks(user))
+    if (Operation *source = value.getDefiningOp();
+        source && source->hasTrait<OpTrait::ConstantLike>())
+      source->moveBefore(source->getBlock(), source->getBlock()->begin());
+}
+
+static void build(const Pipeline &pipeline) {
+  StartOpInterface start = pipeline.start;
+  ArrayRef<std::pair<Operation *, Cut>> ops = pipeline.cuts.getArrayRef();
+  int64_t count = ops.front().second.count;
+  ImplicitLocOpBuilder b(start.getLoc(), pipeline.place);
+  SmallVector<IRMapping> chunks(count);
+  auto run = [&](ArrayRef<std::pair<Operation *, Cut>> some, int64_t index) {
+    for (auto [op, cut] : some) {
+      if (op == start && !chunks[index].contains(start.getInput()))
+        chunks[index].map(start.getInput(),
+                          takeChunk(b, start.getInput(), pipeline.sent, index));
+      Operation *clone = cloneOnChunk(b, op, cut, index, chunks[index]);
+      if (op == start)
+        clone->setAttr("reason", b.getStringAttr(llvm::formatv(
+                                     "{0} (chunk {1} of {2})",
+                                     start.getReason().value_or("a move"),
+                                     index + 1, count)));
+    }
+  };
+
+  if (isa<AllGatherOp>(*start)) {
+    run(ops.front(), 0);
+    for (int64_t index : llvm::seq(count)) {
+      run(ops[1], index);
+      if (index + 1 < count)
+        run(ops.front(), index + 1);
+      run(ops.drop_front(2), index);
+    }
+  } else {
+    for (int64_t index : llvm::seq(count))
+      run(ops.drop_back(), index);
+    for (int64_t index : llvm::seq(count))
+      run(ops.back(), index);
+  }
+
+  for (auto [op, cut] : ops) {
+    if (!pipeline.isNeededWhole(op))
+      continue;
+    Value whole = op->getResult(0);
+    auto parts = llvm::map_to_vector(
+        chunks, [&](IRMapping &chunk) { return chunk.lookup(whole); });
+    b.setLoc(op->getLoc());
+    whole.replaceAllUsesWith(joinChunks(b, parts, cut));
+  }
+  for (auto [op, cut] : llvm::reverse(ops))
+    op->erase();
+}
+
+namespace {
+struct Chunk : collective::impl::ChunkPassBase<Chunk> {
+  using Base::Base;
+
+  void runOnOperation() override {
+    func::FuncOp function = getOperation();
+    if (!isUniform(function))
+      return;
+    FailureOr<Estimates> estimates = Estimates::create(function, isForGpu);
+    if (failed(estimates))
+      return signalPassFailure();
+    if (!estimates->canOverlap())
+      return;
+
+    PipelineFinder finder(function.front(), *estimates);
+    SmallVector<Pipeline> pipelines;
+    for (StartOpInterface start : function.getOps<StartOpInterface>())
+      if (std::optional<Pipeline> pipeline = finder.find(start))
+        pipelines.push_back(std::move(*pipeline));
+    for (const Pipeline &pipeline : pipelines) {
+      llvm::for_each(llvm::make_first_range(pipeline.cuts), hoistConstants);
+      build(pipeline);
+    }
+  }
+};
+} // namespace

@@ -1,0 +1,231 @@
+//===- Estimates.cpp - The time and memory of a per-rank program ----------===//
+
+#include "Estimates.h"
+
+#include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/DTensor/Transforms/CostModels.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Transforms/RegionUtils.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::collective;
+using dtensor::Shapes;
+using dtensor::StepKind;
+
+bool collective::isUniform(func::FuncOp function) {
+  return function->hasAttr(attr_names::uniform) &&
+         function.getBody().hasOneBlock() &&
+         dtensor::getEnclosingMesh(function);
+}
+
+WaitOp collective::getOnlyWait(Operation *start) {
+  if (!isa<StartOpInterface>(start) || !start->hasOneUse())
+    return nullptr;
+  auto wait = dyn_cast<WaitOp>(*start->user_begin());
+  return wait && wait.getResult() && wait.getKept().empty() &&
+                 wait->getBlock() == start->getBlock()
+             ? wait
+             : nullptr;
+}
+
+bool collective::isHeavy(Operation *op) {
+  if (auto structured = dyn_cast<linalg::LinalgOp>(op))
+    return structured.getNumDpsInputs() > 1 &&
+           structured.getNumReductionLoops() > 0;
+  return isa_and_present<compute::ComputeDialect>(op->getDialect());
+}
+
+SmallVector<Value> collective::getValuesUsed(Operation *op) {
+  SmallVector<Value> values(op->getOperands());
+  visitUsedValuesDefinedAbove(
+      op->getRegions(), [&](OpOperand *use) { values.push_back(use->get()); });
+  return values;
+}
+
+//===----------------------------------------------------------------------===//
+// Time
+//===----------------------------------------------------------------------===//
+
+/// What `value` is a view of, or itself.
+static Value skipViews(Value value) {
+  while (isa_and_present<tensor::CastOp, tensor::CollapseShapeOp,
+                         tensor::ExpandShapeOp, tensor::ExtractSliceOp>(
+      value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
+  return value;
+}
+
+Estimates::Estimates(func::FuncOp function) : shapes(function) {
+  for (Value result : function.front().getTerminator()->getOperands())
+    results.insert(skipViews(result));
+}
+
+FailureOr<Estimates> Estimates::create(func::FuncOp function, bool isForGpu) {
+  // A CPU's collective is complete when its call returns.
+  constexpr Machine cpu = {.latency = 2e-6,
+                           .bandwidth = 1e10,
+                           .flops = 1e11,
+                           .memoryBandwidth = 2e10,
+                           .budget = 1 << 20,
+                           .overlaps = false};
+  constexpr Machine gpu = {.latency = 1e-5,
+                           .bandwidth = 2e11,
+                           .flops = 4e14,
+                           .memoryBandwidth = 2e12,
+                           .budget = 1 << 29,
+                           .overlaps = true};
+  Estimates estimates(function);
+  Machine &machine = estimates.machine = isForGpu ? gpu : cpu;
+  size_t numAxes = dtensor::getEnclosingMesh(function).getNumAxes();
+  estimates.links.latency.assign(numAxes, machine.latency);
+  estimates.links.bandwidth.assign(numAxes, machine.bandwidth);
+  FailureOr<dtensor::CostModel> links =
+      dtensor::getCostModel(function, estimates.links);
+  if (failed(links))
+    return failure();
+  estimates.links = std::move(*links);
+
+  if (dtensor::CostModelAttr given = dtensor::findCostModel(function)) {
+    if (FloatAttr flops = given.getFlops())
+      machine.flops = flops.getValueAsDouble();
+    if (BoolAttr overlap = given.getOverlap())
+      machine.overlaps = overlap.getValue();
+    if (std::optional<int64_t> budget = given.getScheduleMemory())
+      machine.budget = static_cast<double>(*budget);
+  }
+  return estimates;
+}
+
+Delay Estimates::getDelay(StartOpInterface start) {
+  StepKind kind =
+      TypeSwitch<Operation *, StepKind>(start)
+          .Case([](AllReduceOp) { return StepKind::AllReduce; })
+          .Case([](AllGatherOp) { return StepKind::AllGather; })
+          .Case([](ReduceScatterOp) { return StepKind::ReduceScatter; })
+          .Case([](AllToAllOp) { return StepKind::AllToAll; })
+          .Default(StepKind::Permute);
+  double blockBytes = getBytes(start.getInput());
+  if (isa<ReduceScatterOp, AllToAllOp>(*start))
+    blockBytes /= static_cast<double>(getGroupSize(start));
+  auto seconds = [&](double bytes) {
+    return links.seconds(kind, getGroupAxes(start),
+                         dtensor::getEnclosingMesh(start).getShape(), bytes);
+  };
+  return {seconds(0), seconds(blockBytes) - seconds(0)};
+}
+
+double Estimates::countFlops(Operation *op) {
+  if (auto structured = dyn_cast<linalg::LinalgOp>(op)) {
+    double flops = 2;
+    for (unsigned loop : llvm::seq(structured.getNumLoops())) {
+      Value operand;
+      unsigned dim = 0;
+      if (succeeded(
+              structured.mapIterationSpaceDimToOperandDim(loop, operand, dim)))
+        flops *= getExtent(operand, dim);
+    }
+    return flops;
+  }
+  if (!isa<compute::GroupedMatmulOp, compute::AttentionOp,
+           compute::AttentionBackwardOp>(op))
+    return 0;
+  // Each element on the left meets each column on the right, or each key in two
+  // products, and in five in the backward.
+  Value right = op->getOperand(1);
+  double left = getElements(op->getOperand(0));
+  if (isa<compute::GroupedMatmulOp>(op))
+    return 2 * left *
+           getExtent(right, cast<ShapedType>(right.getType()).getRank() - 1);
+  return (isa<compute::AttentionOp>(op) ? 4 : 10) * left * getExtent(right, 2);
+}
+
+double Estimates::getSeconds(Operation *op) {
+  if (!isHeavy(op))
+    return 0;
+  double bytes = 0;
+  for (Value operand : op->getOperands())
+    bytes += getBytes(operand);
+  return std::max(countFlops(op) / machine.flops,
+                  bytes / machine.memoryBandwidth);
+}
+
+//===----------------------------------------------------------------------===//
+// Memory
+//===----------------------------------------------------------------------===//
+
+double Estimates::getExtent(Value tensor, int64_t dim) {
+  AffineExpr size = shapes.getSize(tensor, dim);
+  if (!Shapes::isExplained(size))
+    return 1;
+  return static_cast<double>(
+      std::max<int64_t>(shapes.evaluate(size, Shapes::Sample::Typical), 0));
+}
+
+double Estimates::getElements(Value tensor) {
+  auto type = dyn_cast<RankedTensorType>(tensor.getType());
+  if (!type)
+    return 0;
+  double elements = 1;
+  for (int64_t dim : llvm::seq(type.getRank()))
+    elements *= getExtent(tensor, dim);
+  return elements;
+}
+
+double Estimates::getBytes(Value tensor) {
+  Type element = getElementTypeOrSelf(tensor);
+  unsigned bits = element.isIntOrFloat() ? element.getIntOrFloatBitWidth() : 64;
+  return getElements(tensor) * llvm::divideCeil(bits, 8);
+}
+
+double Estimates::getMostBytes(Value tensor) {
+  return llvm::all_of(shapes.getShape(tensor), Shapes::isExplained)
+             ? getBytes(tensor)
+             : std::numeric_limits<double>::infinity();
+}
+
+Value Estimates::getTemporary(Value value) {
+  if (!isa<RankedTensorType>(value.getType()))
+    return nullptr;
+  value = skipViews(value);
+  Operation *source = value.getDefiningOp();
+  // A destination is made anew where it is used.
+  if (!source || isa<tensor::EmptyOp, linalg::FillOp>(source) ||
+      source->hasTrait<OpTrait::ConstantLike>() || results.contains(value))
+    return nullptr;
+  return value;
+}
+
+SmallVector<Value> HeldMemory::findTemporaries(Operation *op) {
+  SmallVector<Value> touched = getValuesUsed(op);
+  llvm::append_range(touched, op->getResults());
+  if (auto wait = dyn_cast<WaitOp>(op))
+    touched.push_back(wait.getStart().getInput());
+  SmallVector<Value> temporaries;
+  for (Value value : touched)
+    if (Value temporary = estimates->getTemporary(value);
+        temporary && !llvm::is_contained(temporaries, temporary))
+      temporaries.push_back(temporary);
+  return temporaries;
+}
+
+LogicalResult HeldMemory::hold(Operation *op) {
+  SmallVector<Value> temporaries = findTemporaries(op);
+  double total = bytes;
+  for (Value temporary : temporaries)
+    if (holders.lookup(temporary) == 0)
+      total += estimates->getMostBytes(temporary);
+  if (total > estimates->getMemoryBudget())
+    return failure();
+  bytes = total;
+  for (Value temporary : temporaries)
+    ++holders[temporary];
+  return success();
+}
+
+void HeldMemory::release(Operation *op) {
+  for (Value temporary : findTemporaries(op))
+    if (--holders[temporary] == 0)
+      bytes -= estimates->getMostBytes(temporary);
+}
