@@ -1,11 +1,18 @@
 """A call's arguments taken apart, to find its program and to feed it."""
 
-from collections.abc import Hashable, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from . import trees
+
+
+def ties(tensors: Iterable[torch.Tensor]) -> tuple[int, ...]:
+    """For each, the position of the first that is the same."""
+    first: dict[int, int] = {}
+    return tuple(map(first.setdefault, map(id, tensors), itertools.count()))
 
 
 class Operands:
@@ -26,8 +33,7 @@ class Operands:
         self.opaque: list[Any] = []
         self._positions: dict[int, int] = {}
         structure = tuple(map(self._visit, (*args, *kwargs.values())))
-        first: dict[int, int] = {}
-        repeats = tuple([first.setdefault(id(t), at) for at, t in enumerate(self.tensors)])
+        repeats = ties(self.tensors) if len(self.tensors) > 1 else ()
         self.form: Hashable = tuple(kwargs), structure, repeats
 
     def _visit(self, value: Any) -> Hashable:

@@ -1,6 +1,7 @@
 """Every use of PyTorch's private APIs. Supporting another version of torch starts here."""
 
 import contextlib
+import operator
 import threading
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -124,12 +125,15 @@ def local_of(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's data, outside autograd and with any collective on it complete."""
     if isinstance(tensor, DTensor):
         tensor = tensor._local_tensor
-    return tensor.trigger_wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+    return tensor.trigger_wait() if type(tensor) is AsyncCollectiveTensor else tensor
 
 
-def locals_in(slots: Iterable[tuple[dict[str, Any], str]]) -> list[torch.Tensor]:
-    """The data of the DTensors in `slots`, as quickly as it can be had."""
-    return [table[name]._local_tensor for table, name in slots]
+_LOCAL = operator.attrgetter("_local_tensor")
+
+
+def locals_of(dtensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Their data as quickly as it can be had, with no collective waited for."""
+    return list(map(_LOCAL, dtensors))
 
 
 def versions_of(tables: Iterable[dict[Any, Any]]) -> list[int]:

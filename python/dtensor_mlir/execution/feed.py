@@ -1,6 +1,8 @@
 """Gives a program its arguments: finds each, checks it, and writes down its address."""
 
+import collections
 import functools
+import operator
 import struct
 from collections.abc import Sequence
 
@@ -11,12 +13,14 @@ from ..capture.arguments import Argument, Captured, Input, Seed, Slot
 from ..capture.fallbacks import generator_of
 from ..errors import Error
 from ..layouts import Shape
+from ..pieces import known_piece
 from . import tensors
 from .devices import Buffers
-from .weights import Weights
+from .residents import DistributedResidents, Residents
 from .world import World
 
 _piece_shape = functools.lru_cache(maxsize=256)(layouts.piece_shape)
+_ARE_VALID = operator.methodcaller("are_valid")
 
 Inputs = Sequence[torch.Tensor]
 # Arguments, each with its index.
@@ -40,6 +44,15 @@ def draw_seed(generator: torch.Generator) -> int:
     return hash((generator.initial_seed(), offset)) % 2**62
 
 
+def _residents_for(argument: Argument) -> type[Residents] | None:
+    """Those that it stays bound with, if it is a module's and only its address is needed."""
+    if not isinstance(argument.origin, Slot):
+        return None
+    if argument.distribution.is_dtensor:
+        return DistributedResidents if argument.paths else None
+    return None if argument.cell.writes or known_piece(find(argument, ())) else Residents
+
+
 class Feed:
     """It fills the start of `buffers`. The modules' tensors in `resizable` have symbolic sizes."""
 
@@ -52,30 +65,31 @@ class Feed:
     ) -> None:
         self._buffers, self._world = buffers, world
         self._seeds: list[tuple[int, Seed]] = []
-        self._kept: Chosen = []
         # Those that are bound in each call.
         self._fresh: Chosen = []
         # Those of them that neither the call's key nor its sizes describe, with their signatures.
         self._watched: list[tuple[Argument, object]] = []
+        kept: dict[type[Residents], Chosen] = collections.defaultdict(list)
         for index, argument in enumerate(arguments):
             origin = argument.origin
             if isinstance(origin, Seed):
                 self._seeds.append((index, origin))
             elif isinstance(origin, Input) or any(origin is slot for slot in resizable):
                 self._fresh.append((index, argument))
-            elif isinstance(origin, Slot) and argument.paths and argument.distribution.is_dtensor:
-                self._kept.append((index, argument))
+            elif group := _residents_for(argument):
+                kept[group].append((index, argument))
             else:
                 self._fresh.append((index, argument))
                 self._watched.append((argument, tensors.signature(find(argument, ()))))
-        self._weights = Weights(self._kept)
+        self._residents = [group(members) for group, members in kept.items()]
+        self._all = [*self._fresh, *(each for group in self._residents for each in group.arguments)]
 
     def is_valid(self) -> bool:
         """Whether the tensors that the call does not pass have the form that was traced."""
         for argument, signature in self._watched:
             if tensors.signature(find(argument, ())) != signature:
                 return False
-        return self._weights.are_valid()
+        return all(map(_ARE_VALID, self._residents))
 
     def _require_pieces(self, chosen: Chosen, inputs: Inputs, shapes: Sequence[Shape]) -> None:
         world, last = self._world, None
@@ -104,24 +118,23 @@ class Feed:
         tensors.require_equal_replicas(found, self._world)
 
     def check_all(self, inputs: Inputs, shapes: Sequence[Shape]) -> None:
-        everything = [*self._fresh, *self._kept]
-        self._require_pieces(everything, inputs, shapes)
-        self._require_equal_replicas(everything, inputs)
+        self._require_pieces(self._all, inputs, shapes)
+        self._require_equal_replicas(self._all, inputs)
 
     def require_equal_data(self, inputs: Inputs) -> None:
         """Compares the replicas of all but parameters."""
-        self._require_equal_replicas([each for each in self._fresh if not each[1].paths], inputs)
+        self._require_equal_replicas([each for each in self._all if not each[1].paths], inputs)
 
     def refuse_overlaps(self, written: set[Argument], inputs: Inputs) -> None:
         """The graph takes its arguments to be apart, which matters once it writes to one."""
         spans = [tensors.span(find(argument, inputs)) for _, argument in self._fresh]
-        spans += self._weights.spans()
-        chosen = self._fresh + self._kept
+        for group in self._residents:
+            spans += group.spans()
         # Of those that start earlier, the one that ends last, and the same among the written.
         any_end = written_end = 0
-        any_last = written_last = chosen[0][1]
+        any_last = written_last = self._all[0][1]
         for at in sorted(range(len(spans)), key=spans.__getitem__):
-            (start, end), (_, argument) = spans[at], chosen[at]
+            (start, end), (_, argument) = spans[at], self._all[at]
             if start == end:
                 continue
             is_written = argument in written
@@ -137,10 +150,11 @@ class Feed:
                 written_end, written_last = end, argument
 
     def bind(self, inputs: Inputs) -> dict[int, torch.Tensor]:
-        """By index, what the program reads besides the weights. Keep it until that has run."""
+        """By index, what the program reads besides the residents. Keep it until that has run."""
         buffers, device, data = self._buffers, self._world.device, {}
-        if not self._weights.is_bound:
-            self._weights.bind(buffers, device)
+        for group in self._residents:
+            if not group.is_bound:
+                group.bind(buffers, device)
         for index, argument in self._fresh:
             dense = data[index] = tensors.dense(find(argument, inputs), argument.name, device)
             buffers[index] = dense.data_ptr()

@@ -8,6 +8,7 @@ import torch
 
 from ..capture.arguments import Slot
 from ..capture.state import Table
+from ..operands import ties
 from .tensors import kind, signature
 from .watch import DictWatch
 
@@ -17,12 +18,6 @@ def _equal(old: Any, new: Any) -> bool:
         return old is new or bool(old == new)
     except (RuntimeError, ValueError):  # An array has taken the place of something else.
         return False
-
-
-def _ties(tensors: Iterable[torch.Tensor]) -> list[int]:
-    """For each, the position of the first that is the same."""
-    first: dict[int, int] = {}
-    return [first.setdefault(id(tensor), position) for position, tensor in enumerate(tensors)]
 
 
 class _Traced:
@@ -84,7 +79,7 @@ class StateGuard:
         ]
         self._watch = DictWatch(each.table for each in self._filled)
         self._slots = [(each.table, key) for each in self._filled for key in each.tensor_keys]
-        self._ties = _ties(each.accepted[key] for each in self._filled for key in each.tensor_keys)
+        self._ties = ties(each.accepted[key] for each in self._filled for key in each.tensor_keys)
 
     def _accepts(self, written: Iterable[int]) -> bool:
         tables = [self._filled[position] for position in written]
@@ -92,7 +87,7 @@ class StateGuard:
             return False
         if not any(each.tensor_keys for each in tables):
             return True
-        return _ties([table[key] for table, key in self._slots]) == self._ties
+        return ties([table[key] for table, key in self._slots]) == self._ties
 
     def holds(self) -> bool:
         return not any(self._empty) and self._watch.holds(self._accepts)
