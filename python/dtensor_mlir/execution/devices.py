@@ -36,7 +36,8 @@ class Device:
         return tensor.device == self.where
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.where)
+        # By name, since PyTorch first tries a positional one as a number, which is slow.
+        return torch.empty(size=shape, dtype=dtype, device=self.where)
 
     def seed(self, value: int) -> torch.Tensor:
         """The argument that starts a program's random numbers."""
