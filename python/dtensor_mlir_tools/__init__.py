@@ -37,8 +37,10 @@ def _in_nvidia_wheels(relative: str) -> Path | None:
 
 
 def environment() -> dict[str, str]:
-    """This process's, and what a tool needs to find the parts of CUDA that pip has installed."""
+    """This process's, and what a tool needs to find the linker and CUDA that pip has installed."""
     result = dict(os.environ)
+    if (linker := _folder() / "bin/ld.lld").is_file():
+        result.setdefault("DTENSOR_LINKER", str(linker))
     if result.get("CUDA_ROOT"):
         return result
     result.pop("CUDA_ROOT", None)
