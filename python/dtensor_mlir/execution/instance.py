@@ -6,7 +6,6 @@ The GPU bundle runs this file without the rest of the package; see devices.py.
 import ctypes
 import json
 import os
-import tempfile
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,10 +39,11 @@ class Instance:
         runtime = native.runtime()
         self.device = device
         self._program, self.handle = ctypes.c_void_p(), ctypes.c_void_p()
-        with tempfile.NamedTemporaryFile(prefix="dtensor-mlir-", suffix=".so") as file:
+        with open(os.memfd_create("dtensor-program"), "wb") as file:
             file.write(binary)
             file.flush()
-            native.check(runtime.dtensorProgramLoad(os.fsencode(file.name), self._program))
+            path = f"/proc/self/fd/{file.fileno()}".encode()
+            native.check(runtime.dtensorProgramLoad(path, self._program))
         weakref.finalize(self, _release, self._program, self.handle).atexit = False
         self.manifest: dict[str, Any] = json.loads(runtime.dtensorProgramManifest(self._program))
         self.sizes: Sequence[int] = ()
@@ -65,6 +65,11 @@ class Instance:
             attend = _guarded(lambda call: attention.run(call.contents, device), self._failures)
             self._handlers.append(handler := attention.Handler(attend))
             native.check(runtime.dtensorInstanceSetAttentionHandler(self.handle, handler, None))
+
+    def set_stage_handler(self, begin: Callable[[int], None] | None) -> None:
+        """`begin` takes what dtensorBeginStage does."""
+        self._stage_handler = begin and native.StageHandler(_guarded(begin, self._failures))
+        native.runtime().dtensorInstanceSetStageHandler(self.handle, self._stage_handler, None)
 
     def resize(self, sizes: Sequence[int]) -> None:
         """Gives the symbolic sizes their values for the runs that follow."""
