@@ -1,18 +1,31 @@
 find_package(nlohmann_json 3.9 REQUIRED)
 
+# The host transport, which needs nothing else of the runtime.
+add_library(DTensorTransport STATIC
+  Channel.cpp
+  Communicator.cpp
+  Exchange.cpp
+  HostNccl.cpp
+  Network.cpp
+  Peers.cpp
+  Process.cpp
+  Reduce.cpp
+  Rendezvous.cpp
+  SharedFile.cpp
+  Waiting.cpp)
+target_include_directories(DTensorTransport INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(DTensorTransport PUBLIC dtensor-cuda-headers)
+
 # Unit tests and benchmarks link this, to reach what the library hides.
 add_library(DTensorRuntimeInternals STATIC
   Attention.cpp
   BlockedProduct.cpp
-  Channel.cpp
-  Communicator.cpp
   CpuInstance.cpp
   Cuda.cpp
   Device.cpp
   DotProducts.cpp
   Gemm.cpp
   GpuInstance.cpp
-  HostNccl.cpp
   Imports.cpp
   Instance.cpp
   Loan.cpp
@@ -20,11 +33,8 @@ add_library(DTensorRuntimeInternals STATIC
   NcclCommunicators.cpp
   Packing.cpp
   Panels.cpp
-  Peers.cpp
   Program.cpp
-  Reduce.cpp
   Replay.cpp
-  SharedFile.cpp
   Threads.cpp
   Workspace.cpp
   World.cpp)
@@ -33,7 +43,7 @@ target_include_directories(DTensorRuntimeInternals
 target_compile_definitions(DTensorRuntimeInternals PRIVATE
   DTENSOR_CUDA_ROOT="${DTENSOR_CUDA_ROOT}")
 target_link_libraries(DTensorRuntimeInternals
-  PUBLIC dtensor-cuda-headers
+  PUBLIC DTensorTransport
   PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
 add_library(DTensorRuntime SHARED Runtime.cpp)

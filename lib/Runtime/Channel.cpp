@@ -6,69 +6,123 @@
 #include "Reduce.h"
 
 #include <algorithm>
-#include <atomic>
-#include <vector>
 
 using namespace dtensor::runtime;
 
-struct Channel::Ring {
-  static constexpr size_t numChunks = 2;
-  static constexpr size_t chunkBytes = fileBytes / numChunks - 128;
+namespace {
+
+class SharedChannel final : public Channel {
+public:
+  SharedChannel(Peers &peers, int peer, size_t offset)
+      : Channel(peers, peer, sizeof(Chunk::data)),
+        memory(peers.getFile().map(offset, fileBytes)),
+        chunks(reinterpret_cast<Chunk *>(memory.get())) {
+    static_assert(numChunks * sizeof(Chunk) <= fileBytes);
+    peers.getFile().commit(offset, fileBytes);
+  }
+
+private:
+  static constexpr size_t numChunks = 4;
 
   struct Chunk {
-    /// Of the whole message.
-    size_t count;
-    ncclDataType_t type;
-    alignas(64) std::byte data[chunkBytes];
+    std::atomic<uint64_t> isFull;
+    Header header;
+    alignas(64) std::byte data[fileBytes / numChunks - 64];
   };
 
-  alignas(64) std::atomic<uint64_t> sent;
-  alignas(64) std::atomic<uint64_t> received;
-  Chunk chunks[numChunks];
+  bool canAdvance(bool isSend) const override {
+    const Chunk &chunk = chunks[(isSend ? numSent : numReceived) % numChunks];
+    return chunk.isFull.load(std::memory_order_acquire) != isSend;
+  }
+
+  void send(const Header &header, std::span<const std::byte> data) override {
+    Chunk &chunk = chunks[numSent++ % numChunks];
+    chunk.header = header;
+    std::copy_n(data.data(), data.size(), chunk.data);
+    handOver(chunk, /*isFull=*/true);
+  }
+
+  Header receive(std::span<std::byte> data) override {
+    Chunk &chunk = chunks[numReceived++ % numChunks];
+    Header header = chunk.header;
+    std::copy_n(chunk.data, data.size(), data.data());
+    handOver(chunk, /*isFull=*/false);
+    return header;
+  }
+
+  void handOver(Chunk &chunk, bool isFull) {
+    chunk.isFull.store(isFull, std::memory_order_release);
+    peers.wake({&peer, 1});
+  }
+
+  Mapping memory;
+  Chunk *chunks;
+  size_t numSent = 0, numReceived = 0;
 };
 
-Channel::Channel(Peers &peers, int peer, size_t offset)
-    : peers(peers), peer(peer), ring(peers.getFile().map(offset, fileBytes)) {
-  static_assert(sizeof(Ring) <= fileBytes);
-  peers.getFile().commit(offset, fileBytes);
-}
+class NetworkChannel final : public Channel {
+public:
+  NetworkChannel(Peers &peers, int peer, size_t stream)
+      : Channel(peers, peer, Network::maxDataBytes),
+        network(*peers.getNetworkTo(peer)), stream(stream) {}
 
-Channel::Ring &Channel::getRing() const {
-  return *reinterpret_cast<Ring *>(ring.get());
-}
+private:
+  bool canAdvance(bool isSend) const override {
+    return isSend ? network.isFlushed(peer) : network.hasMessage(peer, stream);
+  }
 
-bool Channel::canAdvance(const Transfer &transfer) const {
-  uint64_t filled = getRing().sent - getRing().received;
-  return transfer.isSend ? filled < Ring::numChunks : filled > 0;
+  void send(const Header &header, std::span<const std::byte> data) override {
+    network.send(peer, stream, std::as_bytes(std::span(&header, 1)), data);
+  }
+
+  Header receive(std::span<std::byte> data) override {
+    Header header = {};
+    network.receive(peer, stream, std::as_writable_bytes(std::span(&header, 1)),
+                    data);
+    return header;
+  }
+
+  void flush() override {
+    peers.await({&peer, 1}, peers.getTimeout(),
+                [&](size_t) { return network.isFlushed(peer); });
+  }
+
+  Network &network;
+  size_t stream;
+};
+
+} // namespace
+
+std::unique_ptr<Channel> Channel::open(Peers &peers, int peer, size_t offset) {
+  if (peers.getNetworkTo(peer))
+    return std::make_unique<NetworkChannel>(peers, peer, offset);
+  return std::make_unique<SharedChannel>(peers, peer, offset);
 }
 
 void Channel::advance(Transfer &transfer) {
   peers.checkNotAborted();
-  auto &position = transfer.isSend ? getRing().sent : getRing().received;
-  Ring::Chunk &chunk = getRing().chunks[position % Ring::numChunks];
   size_t total = transfer.count * sizeOf(transfer.type);
-  size_t bytes = std::min(Ring::chunkBytes, total - transfer.movedBytes);
-  std::byte *data = transfer.data + transfer.movedBytes;
-  if (transfer.isSend) {
-    chunk.count = transfer.count;
-    chunk.type = transfer.type;
-    std::copy_n(data, bytes, chunk.data);
-  } else {
-    if (chunk.count != transfer.count || chunk.type != transfer.type)
-      peers.abort(concat("rank ", peers.getRank(), " receives ", transfer.count,
-                         " x ", nameOf(transfer.type), ", but rank ", peer,
-                         " sends ", chunk.count, " x ", nameOf(chunk.type)));
-    std::copy_n(chunk.data, bytes, data);
-  }
-  ++position;
-  peers.wake(peer);
-  transfer.movedBytes += bytes;
+  std::span chunk(transfer.data + transfer.movedBytes,
+                  std::min(chunkBytes, total - transfer.movedBytes));
+  Header ours{transfer.count, transfer.type};
+  auto describe = [](const Header &header) {
+    return concat(header.count, " x ",
+                  nameOf(static_cast<ncclDataType_t>(header.type)));
+  };
+  if (transfer.isSend)
+    send(ours, chunk);
+  else if (Header theirs = receive(chunk); theirs != ours)
+    peers.abort(concat(peers.nameOf(peers.getRank()), " receives ",
+                       describe(ours), ", but ", peers.nameOf(peer), " sends ",
+                       describe(theirs)));
+  transfer.movedBytes += chunk.size();
   transfer.isDone = transfer.movedBytes == total;
 }
 
 /// The first unfinished transfer in each direction of each channel.
-static std::vector<Transfer *> findActive(std::span<Transfer> transfers) {
-  std::vector<Transfer *> active;
+static void findActive(std::span<Transfer> transfers,
+                       std::vector<Transfer *> &active) {
+  active.clear();
   for (Transfer &transfer : transfers) {
     auto blocks = [&](const Transfer *earlier) {
       return earlier->channel == transfer.channel &&
@@ -77,20 +131,29 @@ static std::vector<Transfer *> findActive(std::span<Transfer> transfers) {
     if (!transfer.isDone && std::ranges::none_of(active, blocks))
       active.push_back(&transfer);
   }
-  return active;
 }
 
 void Channel::complete(std::span<Transfer> transfers) {
+  // Kept, so that a steady step allocates nothing.
+  static thread_local std::vector<Transfer *> active;
+  static thread_local std::vector<int> awaited;
   auto isReady = [](const Transfer *transfer) {
-    return transfer->channel->canAdvance(*transfer);
+    return transfer->channel->canAdvance(transfer->isSend);
   };
-  for (auto active = findActive(transfers); !active.empty();
-       active = findActive(transfers)) {
-    const Channel &first = *active.front()->channel;
-    first.peers.await(first.peer, first.peers.getTimeout(),
-                      [&] { return std::ranges::any_of(active, isReady); });
+  for (findActive(transfers, active); !active.empty();
+       findActive(transfers, active)) {
+    Peers &peers = active.front()->channel->peers;
+    awaited.clear();
+    for (const Transfer *transfer : active)
+      if (&transfer->channel->peers == &peers)
+        awaited.push_back(transfer->channel->peer);
+    peers.await(awaited, peers.getTimeout(),
+                [&](size_t) { return std::ranges::any_of(active, isReady); });
     for (Transfer *transfer : active)
       while (!transfer->isDone && isReady(transfer))
         transfer->channel->advance(*transfer);
   }
+  for (const Transfer &transfer : transfers)
+    if (transfer.isSend)
+      transfer.channel->flush();
 }

@@ -1,6 +1,7 @@
 //===- Channel.h - Messages from one rank to another ------------*- C++ -*-===//
 //
-// A channel is a ring of two chunks in shared memory, made when first used.
+// On one host, a channel is a ring of chunks in shared memory. Between hosts it
+// is a stream of the network. Either is made when first used.
 //
 //===----------------------------------------------------------------------===//
 
@@ -10,8 +11,6 @@
 #include "Peers.h"
 
 #include <nccl.h>
-
-#include <span>
 
 namespace dtensor::runtime {
 
@@ -32,26 +31,40 @@ struct Transfer {
 
 class Channel {
 public:
-  static constexpr size_t fileBytes = SharedFile::granularity;
+  static constexpr size_t fileBytes = 2 * SharedFile::granularity;
 
   /// `peer` is the world's rank at the other end.
-  Channel(Peers &peers, int peer, size_t offset);
+  static std::unique_ptr<Channel> open(Peers &peers, int peer, size_t offset);
+  virtual ~Channel() = default;
 
   /// Does all `transfers` at once, so that ranks which send to each other do
   /// not deadlock. Those in one direction of one channel keep their order.
   static void complete(std::span<Transfer> transfers);
 
-private:
-  struct Ring;
+protected:
+  /// Comes with each chunk, and describes the whole message.
+  struct Header {
+    bool operator==(const Header &) const = default;
+    uint64_t count, type;
+  };
 
-  Ring &getRing() const;
-  bool canAdvance(const Transfer &transfer) const;
-  /// Moves one chunk.
-  void advance(Transfer &transfer);
+  Channel(Peers &peers, int peer, size_t chunkBytes)
+      : peers(peers), peer(peer), chunkBytes(chunkBytes) {}
+
+  /// `send` and `receive` move one chunk, and do not wait.
+  virtual bool canAdvance(bool isSend) const = 0;
+  virtual void send(const Header &header, std::span<const std::byte> data) = 0;
+  virtual Header receive(std::span<std::byte> data) = 0;
+  /// Waits until what was sent would outlive this process.
+  virtual void flush() {}
 
   Peers &peers;
   int peer;
-  Mapping ring;
+
+private:
+  void advance(Transfer &transfer);
+
+  size_t chunkBytes;
 };
 
 } // namespace dtensor::runtime

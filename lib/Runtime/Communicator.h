@@ -1,8 +1,7 @@
-//===- Communicator.h - Collectives in shared memory ------------*- C++ -*-===//
+//===- Communicator.h - Collectives among a group of ranks ------*- C++ -*-===//
 //
-// A collective is a series of rounds. In each, every rank fills a slot of its
-// own, publishes it, waits for the others' and reads them. Two slots a rank
-// suffice: whoever publishes round r + 1 has finished reading round r.
+// A collective is a series of an `Exchange`'s rounds, each of which moves a
+// chunk. What a rank gives to itself does not go through a box.
 //
 //===----------------------------------------------------------------------===//
 
@@ -10,23 +9,14 @@
 #define DTENSOR_LIB_RUNTIME_COMMUNICATOR_H
 
 #include "Channel.h"
-#include "Peers.h"
-
-#include <nccl.h>
-
-#include <map>
-#include <span>
-#include <vector>
+#include "Exchange.h"
 
 namespace dtensor::runtime {
 
-/// Counts and in-place use are as for the NCCL calls of the same names. Every
-/// rank gets the same bits.
+/// Counts and in-place use are as for the NCCL calls of the same names. Terms
+/// are combined in rank order, so every rank gets the same bits, on any hosts.
 class Communicator {
 public:
-  /// Larger messages take several rounds.
-  static constexpr size_t slotBytes = 128 << 10;
-
   /// How much of the shared file a communicator of `size` ranks spans.
   static size_t bytesFor(size_t size);
 
@@ -52,34 +42,33 @@ public:
   Channel &getChannelFrom(int peer) { return getChannel(peer, rank); }
 
 private:
-  enum class Kind : uint32_t;
-  struct Call;
-  struct Slot;
-
-  static std::string describe(const Call &call);
-  Slot &getSlot(size_t member, uint64_t ofRound) const;
   Channel &getChannel(int sender, int receiver);
 
-  /// What this rank will publish in the next round.
-  std::byte *getOutbox() const;
-  /// Does the next round, after which `inboxes` point `offset` bytes into each
-  /// rank's slot.
-  void exchange(const Call &call, size_t offset = 0);
-  void exchange(const Call &call, size_t offset, Seconds limit);
-
-  /// Gives each rank its own part of every rank's `send`, and calls
-  /// `consume(offset, bytes)` for each stretch of those parts.
+  /// Gives the `i`th member what is at `send + i * stride`. For each chunk,
+  /// points `terms` at what all members gave and calls `consume(offset,
+  /// bytes)`.
   template <typename Consume>
-  void scatter(const Call &call, const std::byte *send, Consume consume);
+  void distribute(const Collective &call, const std::byte *send, size_t stride,
+                  Consume consume);
+  void distributeAndReduce(const Collective &call, const std::byte *send,
+                           size_t stride, std::byte *receive);
+  void distributeAndJoin(const Collective &call, const std::byte *send,
+                         size_t stride, std::byte *receive);
+  /// An all-reduce in which each member reduces a share of the elements.
+  void reduceInShares(const Collective &call, const std::byte *send,
+                      std::byte *receive);
+  /// Points `terms` at `offset` in the boxes, and at `ours`.
+  void findTerms(const std::byte *ours, size_t offset = 0);
 
   Peers &peers;
   std::vector<int> members;
+  /// This rank's position among the members, and the others'.
   int rank;
+  std::vector<size_t> others;
   size_t fileOffset;
-  Mapping slots;
-  uint64_t round = 0;
-  std::vector<const std::byte *> inboxes;
-  std::map<size_t, Channel> channels;
+  Exchange exchange;
+  std::vector<const std::byte *> terms;
+  std::map<size_t, std::unique_ptr<Channel>> channels;
 };
 
 } // namespace dtensor::runtime

@@ -8,6 +8,8 @@
 #ifndef DTENSOR_LIB_RUNTIME_ERROR_H
 #define DTENSOR_LIB_RUNTIME_ERROR_H
 
+#include "dtensor/Runtime/Runtime.h"
+
 #include <cerrno>
 #include <sstream>
 #include <stdexcept>
@@ -35,15 +37,23 @@ inline std::string describeErrno(int code = errno) {
 /// The message of this thread's last failure.
 inline thread_local std::string lastError;
 
-/// Returns 0, or sets `lastError` and returns 1 if `body` fails.
+/// The ranks were about to do different things, and are still in step.
+struct Disagreement : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+/// Returns 0, or sets `lastError` and returns a DTensorStatus if `body` fails.
 template <typename Body>
 int statusOf(Body body) noexcept {
   try {
     body();
     return 0;
+  } catch (const Disagreement &error) {
+    lastError = error.what();
+    return DTENSOR_DISAGREEMENT;
   } catch (const std::exception &error) {
     lastError = error.what();
-    return 1;
+    return DTENSOR_FAILURE;
   }
 }
 

@@ -6,8 +6,6 @@
 #include "Error.h"
 #include "Reduce.h"
 
-#include <utility>
-
 using namespace dtensor::runtime;
 
 static thread_local int groupDepth = 0;
@@ -102,9 +100,9 @@ ncclResult_t host::groupEnd() {
   }
   if (--groupDepth > 0)
     return ncclSuccess;
-  std::vector<Transfer> transfers = std::exchange(pending, {});
-  return statusOf([&] { Channel::complete(transfers); }) ? ncclRemoteError
-                                                         : ncclSuccess;
+  int status = statusOf([] { Channel::complete(pending); });
+  pending.clear();
+  return status ? ncclRemoteError : ncclSuccess;
 }
 
 void host::abandonGroup() {

@@ -2,6 +2,8 @@
 
 #include "NcclCommunicators.h"
 
+#include "Process.h"
+
 #include <algorithm>
 #include <cstdio>
 #include <future>
@@ -47,8 +49,10 @@ ncclComm_t NcclCommunicators::start(ncclUniqueId id, int size, int position) {
   while (started.wait_for(pollingPeriod) != std::future_status::ready) {
     if (std::string reason = peers.findAbsence(); !reason.empty())
       fail(reason);
+    if (isInterrupted())
+      fail(peers.nameOf(world.getRank()), " was interrupted");
     if (Clock::now() - begin > peers.getTimeout())
-      fail("rank ", world.getRank(), " timed out after ",
+      fail(peers.nameOf(world.getRank()), " timed out after ",
            peers.getTimeout().count(), " s starting a communicator");
   }
   return started.get();
@@ -165,7 +169,7 @@ void NcclCommunicators::poll() {
       !reason.empty())
     fail(reason);
   if (waited > peers.getTimeout())
-    fail("rank ", world.getRank(), " timed out after ",
+    fail(peers.nameOf(world.getRank()), " timed out after ",
          peers.getTimeout().count(), " s waiting for a run's collectives");
 }
 
@@ -200,9 +204,10 @@ void NcclCommunicators::watch() {
   // A caller that is waiting for the stream now goes on with wrong data.
   if (!runs.empty() || hasUnseenRuns)
     std::fprintf(stderr,
-                 "dtensor-mlir: rank %d aborts its collectives, so the results "
+                 "dtensor-mlir: %s aborts its collectives, so the results "
                  "of any unfinished runs are invalid: %s\n",
-                 world.getRank(), failure.c_str());
+                 world.getPeers().nameOf(world.getRank()).c_str(),
+                 failure.c_str());
   lock.unlock();
   // A call into NCCL that has read its slot either returns soon or is stuck.
   std::this_thread::sleep_for(pollingPeriod);

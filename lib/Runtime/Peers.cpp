@@ -1,46 +1,16 @@
-//===- Peers.cpp - Meeting and waiting for the other ranks ----------------===//
+//===- Peers.cpp - Joining and leaving the other ranks --------------------===//
 
 #include "Peers.h"
 
+#include "Directory.h"
 #include "Error.h"
+#include "Process.h"
+#include "Rendezvous.h"
 
-#include <linux/futex.h>
-#include <sched.h>
-#include <sys/syscall.h>
-
-#include <atomic>
-#include <utility>
+#include <algorithm>
+#include <numeric>
 
 using namespace dtensor::runtime;
-using namespace std::chrono_literals;
-
-/// A wait spins, then lets other ranks have the core, then sleeps. Waking a
-/// sleeper costs tens of microseconds, more than most waits last.
-static constexpr auto spinTime = 3us, yieldTime = 500us;
-/// How often a sleeper checks that its peer is alive.
-static constexpr timespec sleepTime = {0, 100'000'000};
-
-struct alignas(64) Peers::Member {
-  /// The futex word: 1 while the rank sleeps or is about to.
-  std::atomic<uint32_t> sleeping;
-  std::atomic<State> state;
-  pid_t process;
-  char abortReason[500];
-};
-
-struct Peers::Directory {
-  alignas(64) std::atomic<int> size;
-  std::atomic<int> joined;
-  Member members[maxSize];
-};
-
-Peers::Directory &Peers::getDirectory() const {
-  return *reinterpret_cast<Directory *>(directory.get());
-}
-
-Peers::Member &Peers::getMember(int peer) const {
-  return getDirectory().members[peer];
-}
 
 static int checkedSize(int64_t size, int64_t rank, Seconds timeout) {
   if (size < 1 || size > Peers::maxSize)
@@ -52,43 +22,109 @@ static int checkedSize(int64_t size, int64_t rank, Seconds timeout) {
   return static_cast<int>(size);
 }
 
-Peers::Peers(const std::string &id, int64_t size, int64_t rank, Seconds timeout)
+static std::vector<int> ranksBelow(int size) {
+  std::vector<int> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+Peers::Peers(const std::string &id, int64_t size, int64_t rank, Seconds timeout,
+             const DTensorNetwork *callbacks)
     : size(checkedSize(size, rank, timeout)), rank(static_cast<int>(rank)),
-      timeout(timeout), file(id) {
+      timeout(timeout), process(getProcessToken()), isRemote(size) {
+  if (callbacks) {
+    if (!callbacks->arrive || !callbacks->hasArrived || !callbacks->open ||
+        !callbacks->send || !callbacks->receive || !callbacks->cancel)
+      fail("a callback of the network is null");
+    if (callbacks->rankNumbers)
+      numbers.assign(callbacks->rankNumbers, callbacks->rankNumbers + size);
+    if (callbacks->hostNames)
+      hosts.assign(callbacks->hostNames, callbacks->hostNames + size);
+  }
+  join(id, callbacks);
+}
+
+Peers::~Peers() {
+  leave();
+  // A child has none of the threads to end.
+  if (isInherited())
+    std::ignore = network.release();
+}
+
+void Peers::join(const std::string &id, const DTensorNetwork *callbacks) {
+  Rendezvous rendezvous(
+      id, file, [&, start = std::chrono::steady_clock::now()] {
+        if (isInterrupted())
+          fail(nameOf(rank), " was interrupted");
+        if (std::chrono::steady_clock::now() - start > timeout)
+          fail(nameOf(rank), " timed out after ", timeout.count(),
+               " s waiting for the first rank on its host");
+      });
+  enterDirectory();
   try {
-    join();
-  } catch (...) {
-    file.unlink();
-    throw;
+    awaitArrivals(callbacks);
+    if (callbacks && std::ranges::count(isRemote, true) > 0)
+      openNetwork(*callbacks);
+  } catch (const std::exception &error) {
+    abort(error.what());
   }
 }
 
-void Peers::join() {
+void Peers::enterDirectory() {
   directory = file.map(reserve(sizeof(Directory)), sizeof(Directory));
   file.commit(0, offsetof(Directory, members) + size * sizeof(Member));
 
   int agreed = 0;
   if (!getDirectory().size.compare_exchange_strong(agreed, size) &&
       agreed != size)
-    fail("rank ", rank, " expects ", size, " ranks, but another expects ",
+    fail(nameOf(rank), " expects ", size, " ranks, but another expects ",
          agreed);
-  if (getMember(rank).state != State::Absent || !file.tryLock(rank))
-    fail("another process has already joined as rank ", rank);
-
-  // Unlinking comes first, so the name is gone when any rank returns.
-  if (++getDirectory().joined == size)
-    file.unlink();
-  getMember(rank).process = getpid();
+  Member &self = getMember(rank);
+  if (self.state != State::Absent || !file.tryLock(rank))
+    fail("another process has already joined as ", nameOf(rank));
+  self.awaited = -1;
+  self.pid = getpid();
+  self.process = process;
   announce(State::Present);
-  for (int peer = 0; peer < size; ++peer)
-    await(peer, timeout,
-          [&] { return getMember(peer).state != State::Absent; });
 }
 
-Peers::~Peers() {
-  // A forked child that drops its copy does not speak for the rank.
-  if (abortReason.empty() && getMember(rank).process == getpid())
-    announce(State::Left);
+/// A rank enters its host's directory before it arrives. So one that has
+/// arrived and is not in ours shares no memory with us, whatever its host's
+/// name.
+void Peers::awaitArrivals(const DTensorNetwork *callbacks) {
+  if (callbacks && callbacks->arrive(callbacks->userData))
+    fail(nameOf(rank), " cannot announce itself: ", lastError);
+  std::vector<int32_t> arrived(size);
+  auto isHere = [&](int peer) {
+    return getMember(peer).state != State::Absent;
+  };
+  auto hasJoined = [&](size_t index) {
+    int peer = static_cast<int>(index);
+    if (callbacks && !isHere(peer) && !arrived[peer] &&
+        callbacks->hasArrived(callbacks->userData, peer, &arrived[peer]))
+      fail(nameOf(rank), " cannot look for ", nameOf(peer), ": ", lastError);
+    return arrived[peer] || isHere(peer);
+  };
+  awaitSlowly({ranksBelow(size), timeout, hasJoined, /*needsAll=*/true});
+  for (int peer = 0; peer < size; ++peer)
+    isRemote[peer] = !isHere(peer);
+}
+
+void Peers::openNetwork(const DTensorNetwork &callbacks) {
+  if (callbacks.open(callbacks.userData))
+    fail(nameOf(rank), " cannot connect to the other hosts: ", lastError);
+  network = std::make_unique<Network>(
+      callbacks,
+      Network::Listener{[this] { wake({&rank, 1}); },
+                        [this] { return getMember(rank).awaited.load(); }});
+  for (int peer = 0; peer < size; ++peer)
+    if (isRemote[peer])
+      network->addPeer(peer);
+}
+
+std::string Peers::nameOf(int peer) const {
+  std::string name = concat("rank ", numbers.empty() ? peer : numbers[peer]);
+  return isRemote[peer] && !hosts.empty() ? name + " on " + hosts[peer] : name;
 }
 
 size_t Peers::reserve(size_t bytes) {
@@ -97,48 +133,85 @@ size_t Peers::reserve(size_t bytes) {
 
 void Peers::announce(State state) {
   getMember(rank).state = state;
-  for (int peer = 0; peer < size; ++peer)
-    wake(peer);
+  wake(ranksBelow(size));
 }
 
-void Peers::wake(int peer) {
-  std::atomic<uint32_t> &sleeping = getMember(peer).sleeping;
-  if (sleeping && sleeping.exchange(0))
-    syscall(SYS_futex, &sleeping, FUTEX_WAKE, 1);
+void Peers::stop(State state, const std::string &reason) {
+  std::lock_guard lock(stopping);
+  if (isStopped)
+    return;
+  stopReason = reason;
+  isStopped = true;
+  reason.copy(getMember(rank).abortReason, sizeof(Member::abortReason) - 1);
+  announce(state);
+  if (network)
+    network->sayGoodbye(state == State::Aborted ? reason : "");
 }
 
 void Peers::abort(const std::string &reason) {
-  if (abortReason.empty()) {
-    abortReason = reason;
-    reason.copy(getMember(rank).abortReason, sizeof(Member::abortReason) - 1);
-    announce(State::Aborted);
-  }
+  if (!isInherited())
+    stop(State::Aborted, reason);
   fail(reason);
 }
 
+void Peers::leave() {
+  if (isInherited())
+    return;
+  stop(State::Left, nameOf(rank) + " has left");
+  std::lock_guard lock(closing);
+  if (network)
+    network->close();
+}
+
+bool Peers::isInherited() const { return getProcessToken() != process; }
+
+void Peers::checkCaller() const {
+  if (size > 1 && isInherited())
+    fail("a forked child, such as a DataLoader worker, cannot act as ",
+         nameOf(rank), "; call the model from the process that made it");
+  if (isHandlingInterrupt())
+    fail("a signal's handler cannot run a program while ", nameOf(rank),
+         " waits inside another; set a flag, and run it after the step");
+}
+
 void Peers::checkNotAborted() const {
-  if (!abortReason.empty())
-    fail("the ranks are out of step after an earlier failure: ", abortReason);
+  checkCaller();
+  if (isStopped)
+    fail("the ranks are out of step after an earlier failure: ", stopReason);
 }
 
 std::string Peers::describeAbsence(int peer) const {
+  auto left = [&] { return nameOf(peer) + " has already left"; };
+  auto failed = [&](const std::string &reason) {
+    return nameOf(peer) + " failed: " + reason;
+  };
+  if (isRemote[peer]) {
+    std::optional<Network::End> end = network->findEnd(peer);
+    if (!end)
+      return {};
+    if (end->kind == Network::End::Kind::Lost)
+      return concat(nameOf(rank), " lost its connection to ", nameOf(peer),
+                    ", which may have died: ", end->reason);
+    return end->kind == Network::End::Kind::Left ? left() : failed(end->reason);
+  }
   const Member &member = getMember(peer);
   // A rank locks, announces that it is present, announces that it is not, and
   // unlocks: no lock between two readings of Present means that it was killed.
-  if (member.state == State::Present && member.process != getpid() &&
+  if (member.state == State::Present && member.process != process &&
       !file.isLockedByAnotherProcess(peer) && member.state == State::Present)
-    return concat("rank ", peer, " (process ", member.process, ") died");
+    return concat(nameOf(peer), " (process ", member.pid, ") died");
   if (member.state == State::Left)
-    return concat("rank ", peer, " has already left");
-  if (member.state == State::Aborted)
-    return concat("rank ", peer, " failed: ", member.abortReason);
-  return {};
+    return left();
+  return member.state == State::Aborted ? failed(member.abortReason) : "";
 }
 
 std::string Peers::findFailure() const {
-  for (int peer = 0; peer < size; ++peer)
-    if (getMember(peer).state == State::Aborted)
+  for (int peer = 0; peer < size; ++peer) {
+    auto end = isRemote[peer] ? network->findEnd(peer) : std::nullopt;
+    if (getMember(peer).state == State::Aborted ||
+        (end && end->kind == Network::End::Kind::Failed))
       return describeAbsence(peer);
+  }
   return {};
 }
 
@@ -147,35 +220,4 @@ std::string Peers::findAbsence() const {
     if (std::string absence = describeAbsence(peer); !absence.empty())
       return absence;
   return {};
-}
-
-void Peers::awaitSlowly(int peer, Seconds limit, bool (*isReady)(void *),
-                        void *condition) {
-  auto elapsed = [start = std::chrono::steady_clock::now()] {
-    return std::chrono::steady_clock::now() - start;
-  };
-  while (elapsed() < spinTime)
-    if (isReady(condition))
-      return;
-  while (elapsed() < yieldTime) {
-    sched_yield();
-    if (isReady(condition))
-      return;
-  }
-
-  std::atomic<uint32_t> &sleeping = getMember(rank).sleeping;
-  while (true) {
-    sleeping = 1;
-    // A peer may send and then leave, so its data is looked for last.
-    std::string absence = describeAbsence(peer);
-    if (isReady(condition))
-      break;
-    if (!absence.empty())
-      abort(absence);
-    if (elapsed() > limit)
-      abort(concat("rank ", rank, " timed out after ", limit.count(),
-                   " s waiting for rank ", peer));
-    syscall(SYS_futex, &sleeping, FUTEX_WAIT, 1, &sleepTime);
-  }
-  sleeping = 0;
 }

@@ -24,9 +24,27 @@ DTENSOR_INLINE static inline T combine(T x, T y) {
   }
 }
 
+/// The commonest case, in one pass, so that the two terms' cache misses
+/// overlap.
+template <typename T>
+DTENSOR_INLINE static inline void add(const T *x, const T *y, T *result,
+                                      size_t count) {
+  // Otherwise a result that is one of the terms takes a scalar loop.
+#pragma clang loop vectorize(assume_safety)
+  for (size_t i = 0; i < count; ++i)
+    result[i] = static_cast<T>(combine<ncclSum>(static_cast<Wide<T>>(x[i]),
+                                                static_cast<Wide<T>>(y[i])));
+}
+
 template <typename T, ncclRedOp_t Op>
 DTENSOR_INLINE static inline void reduceWith(Terms terms, T *result,
                                              size_t count) {
+  if constexpr (Op == ncclSum &&
+                (std::is_same_v<T, float> || std::is_same_v<T, double> ||
+                 std::is_same_v<T, BFloat16>))
+    if (terms.size() == 2)
+      return add(reinterpret_cast<const T *>(terms[0]),
+                 reinterpret_cast<const T *>(terms[1]), result, count);
   constexpr size_t blockSize = 512;
   Wide<T> block[blockSize];
   for (size_t begin = 0; begin < count; begin += blockSize) {

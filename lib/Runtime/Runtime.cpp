@@ -6,18 +6,21 @@
 #include "Error.h"
 #include "GpuInstance.h"
 #include "Loan.h"
+#include "Process.h"
 
 #include <dlfcn.h>
 
 using namespace dtensor::runtime;
 
-struct DTensorWorld : World {
-  using World::World;
+struct DTensorWorld {
+  std::shared_ptr<World> shared;
 };
 struct DTensorProgram : Program {
   using Program::Program;
 };
 struct DTensorInstance {
+  /// Ending a world waits for the CUDA graphs that its instances recorded.
+  std::shared_ptr<World> world;
   std::unique_ptr<Instance> owned;
 };
 
@@ -35,9 +38,25 @@ static std::span<T> requiredArray(T *data, int64_t size, const char *name) {
   return {size > 0 ? required(data, name) : nullptr, static_cast<size_t>(size)};
 }
 
+/// Comes before any lock, which a forked child may have inherited taken.
+static World &use(const DTensorWorld *world) {
+  required(world, "world")->shared->getPeers().checkCaller();
+  return *world->shared;
+}
+
+static Instance &use(const DTensorInstance *instance) {
+  if (required(instance, "instance")->world)
+    instance->world->getPeers().checkCaller();
+  return *instance->owned;
+}
+
+/// A forked child has none of a world's threads, so it cannot end them.
+static bool isInherited(const std::shared_ptr<World> &world) {
+  return world && world->getPeers().isInherited();
+}
+
 static GpuInstance &onGpu(const DTensorInstance *instance) {
-  auto *found =
-      dynamic_cast<GpuInstance *>(required(instance, "instance")->owned.get());
+  auto *found = dynamic_cast<GpuInstance *>(&use(instance));
   if (!found)
     fail("this is a CPU program; use dtensorInstanceRun");
   return *found;
@@ -45,26 +64,64 @@ static GpuInstance &onGpu(const DTensorInstance *instance) {
 
 const char *dtensorLastError(void) { return lastError.c_str(); }
 
+void dtensorSetLastError(const char *message) {
+  lastError = message ? message : "";
+}
+
+void dtensorSetInterruptHandler(DTensorInterruptHandler handler) {
+  setInterruptHandler(handler);
+}
+
 int dtensorWorldCreate(const char *id, int64_t size, int64_t rank,
                        double timeoutSeconds, DTensorWorld **world) {
+  return dtensorWorldConnect(id, size, rank, timeoutSeconds, nullptr, world);
+}
+
+int dtensorWorldConnect(const char *id, int64_t size, int64_t rank,
+                        double timeoutSeconds, const DTensorNetwork *network,
+                        DTensorWorld **world) {
   return statusOf([&] {
     *required(world, "world") = nullptr;
-    *world = new DTensorWorld(required(id, "id"), size, rank,
-                              Seconds(timeoutSeconds));
+    *world = new DTensorWorld{std::make_shared<World>(
+        required(id, "id"), size, rank, Seconds(timeoutSeconds), network)};
   });
 }
 
-void dtensorWorldDestroy(DTensorWorld *world) { delete world; }
+void dtensorWorldDestroy(DTensorWorld *world) {
+  if (world && !isInherited(world->shared))
+    delete world;
+}
+
+void dtensorWorldAbort(DTensorWorld *world, const char *reason) {
+  if (world)
+    statusOf([&] {
+      world->shared->getPeers().abort(reason && *reason ? reason : "aborted");
+    });
+}
+
+void dtensorWorldLeave(DTensorWorld *world) {
+  if (world)
+    world->shared->getPeers().leave();
+}
+
+int dtensorWorldCheck(DTensorWorld *world) {
+  return statusOf([&] {
+    const Peers &peers = use(world).getPeers();
+    peers.checkNotAborted();
+    if (std::string absence = peers.findAbsence(); !absence.empty())
+      fail(absence);
+  });
+}
 
 int dtensorWorldAllGather(DTensorWorld *world, const void *send, void *receive,
                           int64_t bytes) {
   return statusOf([&] {
     if (bytes < 0 || (bytes > 0 && (!send || !receive)))
       fail("cannot gather ", bytes, " bytes from ", send, " into ", receive);
-    std::lock_guard lock(required(world, "world")->getMutex());
-    world->getEveryone().allGather(static_cast<const std::byte *>(send),
-                                   static_cast<std::byte *>(receive), bytes,
-                                   ncclUint8);
+    std::lock_guard lock(use(world).getMutex());
+    world->shared->getEveryone().allGather(static_cast<const std::byte *>(send),
+                                           static_cast<std::byte *>(receive),
+                                           bytes, ncclUint8);
   });
 }
 
@@ -73,8 +130,9 @@ int dtensorWorldMeet(DTensorWorld *world, const void *data, int64_t bytes,
   return statusOf([&] {
     auto ours = requiredArray(static_cast<const char *>(data), bytes, "data");
     required(all, "all");
-    std::lock_guard lock(required(world, "world")->getMutex());
-    for (const std::string &each : world->meet({ours.data(), ours.size()}))
+    std::lock_guard lock(use(world).getMutex());
+    for (const std::string &each :
+         world->shared->meet({ours.data(), ours.size()}))
       *all++ = {each.data(), std::ssize(each)};
   });
 }
@@ -115,16 +173,21 @@ int dtensorInstanceCreate(const DTensorProgram *program, DTensorWorld *world,
                           DTensorInstance **instance) {
   return statusOf([&] {
     *required(instance, "instance") = nullptr;
+    World *ranks = world ? &use(world) : nullptr;
+    std::unique_ptr<Instance> owned;
     if (required(program, "program")->getManifest().isForGpu)
-      *instance =
-          new DTensorInstance{std::make_unique<GpuInstance>(*program, world)};
+      owned = std::make_unique<GpuInstance>(*program, ranks);
     else
-      *instance =
-          new DTensorInstance{std::make_unique<CpuInstance>(*program, world)};
+      owned = std::make_unique<CpuInstance>(*program, ranks);
+    *instance =
+        new DTensorInstance{world ? world->shared : nullptr, std::move(owned)};
   });
 }
 
-void dtensorInstanceDestroy(DTensorInstance *instance) { delete instance; }
+void dtensorInstanceDestroy(DTensorInstance *instance) {
+  if (instance && !isInherited(instance->world))
+    delete instance;
+}
 
 void dtensorInstanceSetFallbackHandler(DTensorInstance *instance,
                                        DTensorFallbackHandler handler,
@@ -133,12 +196,17 @@ void dtensorInstanceSetFallbackHandler(DTensorInstance *instance,
     instance->owned->setFallbackHandler(handler, userData);
 }
 
+void dtensorInstanceSetStageHandler(DTensorInstance *instance,
+                                    DTensorStageHandler handler,
+                                    void *userData) {
+  if (instance)
+    instance->owned->setStageHandler(handler, userData);
+}
+
 int dtensorInstanceSetSizes(DTensorInstance *instance, const int64_t *sizes,
                             int64_t numSizes) {
-  return statusOf([&] {
-    required(instance, "instance")
-        ->owned->setSizes(requiredArray(sizes, numSizes, "sizes"));
-  });
+  return statusOf(
+      [&] { use(instance).setSizes(requiredArray(sizes, numSizes, "sizes")); });
 }
 
 int dtensorInstanceSetThreads(DTensorInstance *instance, int64_t count) {
@@ -152,8 +220,7 @@ int dtensorInstanceSetThreads(DTensorInstance *instance, int64_t count) {
 int dtensorInstanceRun(DTensorInstance *instance, void *const *buffers,
                        int64_t numBuffers) {
   return statusOf([&] {
-    required(instance, "instance")
-        ->owned->run(requiredArray(buffers, numBuffers, "buffers"));
+    use(instance).run(requiredArray(buffers, numBuffers, "buffers"));
   });
 }
 
@@ -190,8 +257,7 @@ int64_t dtensorInstanceNumReplays(const DTensorInstance *instance) {
 }
 
 int dtensorWorldLendCommunicator(DTensorWorld *world, const DTensorLoan *loan) {
-  return statusOf(
-      [&] { acceptLoan(*required(world, "world"), *required(loan, "loan")); });
+  return statusOf([&] { acceptLoan(use(world), *required(loan, "loan")); });
 }
 
 int dtensorFindCudaFunction(const char *name, void **function) {

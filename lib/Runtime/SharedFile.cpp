@@ -7,30 +7,14 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
-#include <algorithm>
-
 using namespace dtensor::runtime;
 
-static std::string nameFor(const std::string &id) {
-  auto isAllowed = [](unsigned char c) {
-    return c == '-' || (c < 128 && std::isalnum(c));
-  };
-  if (id.empty() || id.size() > 200 || !std::ranges::all_of(id, isAllowed))
-    fail("a world's id is 1 to 200 letters, digits and dashes, not '", id, "'");
-  return "/dtensor-" + id;
+Descriptor SharedFile::create() {
+  Descriptor file(memfd_create("dtensor-world", MFD_CLOEXEC));
+  if (file.get() < 0 || fchmod(file.get(), S_IRUSR | S_IWUSR) != 0)
+    fail("cannot create shared memory: ", describeErrno());
+  return file;
 }
-
-SharedFile::SharedFile(const std::string &id)
-    : name(nameFor(id)),
-      file(shm_open(name.c_str(), O_RDWR | O_CREAT, S_IRUSR | S_IWUSR)) {
-  struct stat status;
-  if (file.get() < 0 || fstat(file.get(), &status) != 0)
-    fail("cannot open the shared memory ", name, ": ", describeErrno());
-  if (status.st_uid != geteuid() || status.st_mode & (S_IRWXG | S_IRWXO))
-    fail("the shared memory ", name, " is not private to this user");
-}
-
-void SharedFile::unlink() const { shm_unlink(name.c_str()); }
 
 Mapping SharedFile::map(size_t offset, size_t bytes) const {
   void *data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED,
@@ -46,7 +30,8 @@ void SharedFile::commit(size_t offset, size_t bytes) const {
     code = posix_fallocate(file.get(), static_cast<off_t>(offset),
                            static_cast<off_t>(bytes));
   if (code != 0)
-    fail("cannot get ", bytes, " bytes of /dev/shm: ", describeErrno(code));
+    fail("cannot get ", bytes,
+         " bytes of shared memory: ", describeErrno(code));
 }
 
 static struct flock lockOn(int index) {

@@ -1,8 +1,8 @@
 //===- SharedFile.h - The memory that ranks share ---------------*- C++ -*-===//
 //
-// One sparse POSIX shared-memory file holds all that a world shares. It has a
-// name only until every rank has opened it, so no crash can leave it behind
-// after that. New memory reads as zeros.
+// One sparse file in memory holds all that a world's ranks on one host share.
+// It never has a name, so no crash can leave it behind, and it takes nothing
+// from /dev/shm. New memory reads as zeros.
 //
 //===----------------------------------------------------------------------===//
 
@@ -10,8 +10,6 @@
 #define DTENSOR_LIB_RUNTIME_SHAREDFILE_H
 
 #include "Handles.h"
-
-#include <string>
 
 namespace dtensor::runtime {
 
@@ -23,13 +21,14 @@ public:
     return (bytes + granularity - 1) / granularity * granularity;
   }
 
-  /// Opens or creates the file, and refuses one that other users can open.
-  explicit SharedFile(const std::string &id);
+  /// A new file, private to this user.
+  static Descriptor create();
 
-  void unlink() const;
+  explicit SharedFile(Descriptor file = Descriptor(-1))
+      : file(std::move(file)) {}
 
   /// A mapped range may be touched once it is committed. Committing turns a
-  /// full /dev/shm into an error, where touching would raise SIGBUS.
+  /// lack of memory into an error, where touching would raise SIGBUS.
   Mapping map(size_t offset, size_t bytes) const;
   void commit(size_t offset, size_t bytes) const;
 
@@ -38,8 +37,9 @@ public:
   bool tryLock(int index) const;
   bool isLockedByAnotherProcess(int index) const;
 
+  int getDescriptor() const { return file.get(); }
+
 private:
-  std::string name;
   Descriptor file;
 };
 

@@ -1,9 +1,10 @@
-//===- World.cpp - The ranks of one mesh, on one host ---------------------===//
+//===- World.cpp - The ranks of one mesh ----------------------------------===//
 
 #include "World.h"
 
 #include "Device.h"
 #include "Error.h"
+#include "Process.h"
 
 #include <algorithm>
 #include <array>
@@ -51,8 +52,9 @@ std::vector<int> dtensor::runtime::groupOf(std::span<const int64_t> mesh,
   return groups[findGroup(groups, rank)];
 }
 
-World::World(const std::string &id, int64_t size, int64_t rank, Seconds timeout)
-    : peers(id, size, rank, timeout) {
+World::World(const std::string &id, int64_t size, int64_t rank, Seconds timeout,
+             const DTensorNetwork *network)
+    : peers(id, size, rank, timeout, network) {
   everyone = &getCommunicator({{size}}, {{size_t{0}}});
 }
 
@@ -60,8 +62,7 @@ World::~World() = default;
 
 std::string World::makeId() {
   static std::atomic<int> count = 0;
-  auto now = std::chrono::steady_clock::now().time_since_epoch().count();
-  return concat(getpid(), "-", now, "-", ++count);
+  return concat(getProcessToken(), "-", ++count);
 }
 
 std::unique_ptr<World> World::makeSolitary() {
@@ -83,7 +84,8 @@ std::string World::shareProblem(const std::string &ours) {
   std::array<char, 1024> message = {};
   ours.copy(message.data(), message.size() - 1);
   message = gather(message)[rank];
-  return ours.empty() ? concat(message.data(), ", on rank ", rank) : ours;
+  return ours.empty() ? concat(message.data(), ", on ", peers.nameOf(rank))
+                      : ours;
 }
 
 void World::together(const std::function<void()> &body) {

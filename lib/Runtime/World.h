@@ -1,4 +1,4 @@
-//===- World.h - The ranks of one mesh, on one host -------------*- C++ -*-===//
+//===- World.h - The ranks of one mesh --------------------------*- C++ -*-===//
 //
 // A world owns the communicators, which all programs that run on it share.
 //
@@ -25,7 +25,8 @@ class Device;
 
 class World {
 public:
-  World(const std::string &id, int64_t size, int64_t rank, Seconds timeout);
+  World(const std::string &id, int64_t size, int64_t rank, Seconds timeout,
+        const DTensorNetwork *network = nullptr);
   ~World();
 
   /// An id that no other world on this host has.

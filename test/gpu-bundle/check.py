@@ -143,7 +143,6 @@ class Checker:
             for process in processes:
                 process.kill()
                 process.wait()
-            Path(f"/dev/shm/dtensor-{world_id}").unlink(missing_ok=True)
 
         # A rank may have been stopped in mid-line.
         lines = [list(map(json.loads, each.read_text().split("\n")[:-1])) for each in reports]

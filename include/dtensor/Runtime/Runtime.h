@@ -16,7 +16,14 @@
 extern "C" {
 #endif
 
-/// The processes of one mesh, on one host.
+typedef enum DTensorStatus {
+  DTENSOR_FAILURE = 1,
+  /// The ranks were about to do different things. They have exchanged no data,
+  /// and can go on.
+  DTENSOR_DISAGREEMENT = 2,
+} DTensorStatus;
+
+/// The processes of one mesh.
 typedef struct DTensorWorld DTensorWorld;
 /// A compiled program whose imports are resolved.
 typedef struct DTensorProgram DTensorProgram;
@@ -26,13 +33,67 @@ typedef struct DTensorInstance DTensorInstance;
 /// The message of this thread's last failure.
 const char *dtensorLastError(void);
 
-/// Joins the other ranks, which all call this with the same `id` (letters,
-/// digits and dashes, unique on the host). `rank` is the row-major position in
-/// the mesh. No wait for another rank lasts more than `timeoutSeconds`.
-/// The shared memory is named "/dtensor-<id>" until all ranks have joined.
+/// For a DTensorNetwork's callback, to say why it fails.
+void dtensorSetLastError(const char *message);
+
+/// While the process's main thread waits for other ranks, it calls `handler`
+/// after a signal and ten times a second. Unless that returns 0, the wait fails
+/// and the world is aborted.
+typedef int32_t (*DTensorInterruptHandler)(void);
+void dtensorSetInterruptHandler(DTensorInterruptHandler handler);
+
+/// Joins the other ranks, which are on this host and all call this with the
+/// same `id` (up to 90 letters, digits and dashes, unique on the host). `rank`
+/// is the row-major position in the mesh. No wait for another rank lasts more
+/// than `timeoutSeconds`.
 int dtensorWorldCreate(const char *id, int64_t size, int64_t rank,
                        double timeoutSeconds, DTensorWorld **world);
+
+/// The caller's way to reach ranks that share no memory with this one. The
+/// callbacks return 0 on success, and `peer` is a position in the mesh.
+typedef struct DTensorNetwork {
+  /// What messages call each rank and its host. Either may be null.
+  const int64_t *rankNumbers;
+  const char *const *hostNames;
+
+  void *userData;
+  /// Called once. From then on, `hasArrived` sets `*result` to 1 on any rank
+  /// that asks about this one. Neither waits for another rank.
+  int32_t (*arrive)(void *userData);
+  int32_t (*hasArrived)(void *userData, int64_t peer, int32_t *result);
+
+  /// The rest is used only if the world spans hosts. All ranks then call `open`
+  /// together.
+  int32_t (*open)(void *userData);
+  /// Move one message, in order, and wait for as long as that takes. Each has a
+  /// thread of its own for each peer. A message may be less than `capacity`.
+  int32_t (*send)(void *userData, int64_t peer, const void *data,
+                  int64_t bytes);
+  int32_t (*receive)(void *userData, int64_t peer, void *data,
+                     int64_t capacity);
+  /// Makes those two fail, now and later. Called if `peer` does not answer when
+  /// this rank leaves.
+  int32_t (*cancel)(void *userData, int64_t peer);
+} DTensorNetwork;
+
+/// As dtensorWorldCreate, for ranks on any hosts. `*network` is copied.
+int dtensorWorldConnect(const char *id, int64_t size, int64_t rank,
+                        double timeoutSeconds, const DTensorNetwork *network,
+                        DTensorWorld **world);
+
+/// The world ends with the last of its instances. A forked child may destroy
+/// what it inherits, which does nothing, but may not use it.
 void dtensorWorldDestroy(DTensorWorld *world);
+
+// Any thread may call the next three, even while another is in the world.
+
+/// Every later exchange fails, and so does each rank that waits for this one.
+void dtensorWorldAbort(DTensorWorld *world, const char *reason);
+/// The same, without a failure to report. No callback of the network runs after
+/// this has returned.
+void dtensorWorldLeave(DTensorWorld *world);
+/// Fails if a rank has died, failed or left. Does not wait.
+int dtensorWorldCheck(DTensorWorld *world);
 
 /// Gives every rank all ranks' `bytes` bytes, in rank order.
 int dtensorWorldAllGather(DTensorWorld *world, const void *send, void *receive,
@@ -65,8 +126,8 @@ int dtensorProgramMeasure(const DTensorProgram *program, const int64_t *sizes,
                           int64_t numSizes, int64_t *extents,
                           int64_t numExtents);
 
-/// All ranks of `world` call this together. `world` and `program` must outlive
-/// the instance. `world` may be null if the program's mesh has one rank.
+/// All ranks of `world` call this together. `program` must outlive the
+/// instance. `world` may be null if the program's mesh has one rank.
 int dtensorInstanceCreate(const DTensorProgram *program, DTensorWorld *world,
                           DTensorInstance **instance);
 void dtensorInstanceDestroy(DTensorInstance *instance);
@@ -78,6 +139,15 @@ typedef int32_t (*DTensorFallbackHandler)(void *userData, int64_t id,
 void dtensorInstanceSetFallbackHandler(DTensorInstance *instance,
                                        DTensorFallbackHandler handler,
                                        void *userData);
+
+/// Lets the caller free a backward's saved values and allocate its gradients
+/// as it goes; see dtensorBeginStage. A result that has a "stage" needs no
+/// address until the handler for that stage returns, which stores it in the
+/// `buffers` of the run. Such runs are never replayed. `handler` may be null.
+typedef int32_t (*DTensorStageHandler)(void *userData, int64_t stage);
+void dtensorInstanceSetStageHandler(DTensorInstance *instance,
+                                    DTensorStageHandler handler,
+                                    void *userData);
 
 /// Gives the manifest's "sizes" their values for the runs that follow. All
 /// ranks must give the same. The workspace grows if it has to.

@@ -1,11 +1,15 @@
-"""How the ranks of a mesh find each other, and make the runtime's world."""
+"""How the ranks of a mesh find each other, and make the runtime's world.
+
+They meet in the store of `torch.distributed`. That takes no collective, which on a GPU would wait
+for the stream and start PyTorch's NCCL.
+"""
 
 import ctypes
-import datetime
 import json
 import socket
+import time
 import uuid
-from typing import Any
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -13,40 +17,62 @@ from torch.distributed.device_mesh import DeviceMesh
 from .. import torch_internals
 from ..errors import Error
 from . import native
+from .network import Network
 
 
-def _gather_through_stores(value: Any, mesh: DeviceMesh, timeout: float) -> list[Any]:
-    """Uses no collective, which on a GPU would wait for the stream and start PyTorch's NCCL."""
-    values = [value]
-    for group in mesh.get_all_groups():
-        store, ranks = group.get_group_store(), dist.get_process_group_ranks(group)
-        prefix = f"dtensor-mlir/{ranks}"
-        turn = store.add(f"{prefix}/turns/{dist.get_rank()}", 1)
-        keys = {rank: f"{prefix}/{turn}/{rank}" for rank in ranks}
-        store.set(keys[dist.get_rank()], json.dumps(values))
-        try:
-            store.wait(list(keys.values()), datetime.timedelta(seconds=timeout))
-        except RuntimeError as error:
-            raise Error(f"not all of the ranks {ranks} call compiled code: {error}") from None
-        values = [each for key in keys.values() for each in json.loads(store.get(key))]
-    return values
+class _Introduction(NamedTuple):
+    """What a rank tells the others. The first one's `proposal` names the world."""
+
+    proposal: str
+    host: str
+    problem: str | None
 
 
-def connect(mesh: DeviceMesh, rank: int) -> ctypes.c_void_p:
-    """A DTensorWorld. All ranks call this together; `rank` is the row-major position."""
+def _introduce_self() -> _Introduction:
     problem = None
     try:
         native.runtime()
     except Error as error:
         problem = f"on rank {dist.get_rank()}: {error}"
-    ours = rank, uuid.uuid4().hex, socket.gethostname(), problem
+    return _Introduction(uuid.uuid4().hex, socket.gethostname(), problem)
+
+
+def _introductions(mesh: DeviceMesh, store: dist.Store, timeout: float) -> list[_Introduction]:
+    """Each rank's, in row-major order."""
+    # Threads may connect several meshes of the same ranks, in any order.
+    identity = repr((mesh.device_type, mesh.mesh_dim_names, mesh.mesh.tolist()))
+    prefix = f"dtensor-mlir/{uuid.uuid5(uuid.NAMESPACE_OID, identity)}"
+    turn = store.add(f"{prefix}/turns/{dist.get_rank()}", 1)
+    keys = {rank: f"{prefix}/{turn}/{rank}" for rank in mesh.mesh.flatten().tolist()}
+    store.set(keys[dist.get_rank()], json.dumps(_introduce_self()))
+    # Ctrl-C would not stop the store's own wait.
+    start = time.monotonic()
+    while not store.check(list(keys.values())):
+        waited = time.monotonic() - start
+        if waited > timeout and (
+            late := [str(rank) for rank, key in keys.items() if not store.check([key])]
+        ):
+            raise Error(
+                f"rank {dist.get_rank()} timed out after {timeout:g} s waiting for rank "
+                f"{', '.join(late)} to use the mesh {mesh.mesh.tolist()}; all of its ranks must "
+                "call compiled code, with the same mesh"
+            )
+        time.sleep(min(0.001 + waited / 10, 0.1))
+    return [_Introduction(*json.loads(store.get(key))) for key in keys.values()]
+
+
+def connect(mesh: DeviceMesh, rank: int) -> ctypes.c_void_p:
+    """A DTensorWorld. All ranks call this together; `rank` is the row-major position."""
+    store = torch_internals.default_group().get_group_store()
     timeout = torch_internals.timeout_seconds(mesh.get_group(0))
-    everyone = sorted(_gather_through_stores(ours, mesh, timeout))
-    _, names, hosts, problems = zip(*everyone, strict=True)
-    if any(problems):
-        raise Error(next(filter(None, problems)))
-    if len(set(hosts)) > 1:
-        raise Error(f"a mesh's ranks must share one host, but are on {sorted(set(hosts))}")
-    handle, create = ctypes.c_void_p(), native.runtime().dtensorWorldCreate
-    native.check(create(names[0].encode(), mesh.size(), rank, timeout, handle))
-    return handle
+    try:
+        everyone = _introductions(mesh, store, timeout)
+    except dist.DistError as error:
+        raise Error(
+            f"rank {dist.get_rank()} lost the store of its process group: {error}"
+        ) from None
+    for each in everyone:
+        if each.problem:
+            raise Error(each.problem)
+    numbers, hosts = mesh.mesh.flatten().tolist(), [each.host for each in everyone]
+    return Network(everyone[0].proposal, store, numbers, hosts, rank, timeout).connect()

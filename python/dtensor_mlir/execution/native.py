@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import threading
+from collections.abc import Iterator
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_double, c_int32, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,10 @@ from typing import Any
 import dtensor_mlir_tools
 
 from ..errors import Error
+
+
+class Disagreement(Error):
+    """The ranks were about to do different things. They exchanged no data, and can go on."""
 
 
 def find(relative: str) -> Path:
@@ -42,14 +48,36 @@ class Launch(ctypes.Structure):
     )
 
 
+class Network(ctypes.Structure):
+    _fields_ = (
+        ("rank_numbers", POINTER(c_int64)),
+        ("host_names", POINTER(c_char_p)),
+        ("user_data", c_void_p),
+        ("arrive", CFUNCTYPE(c_int32, c_void_p)),
+        ("has_arrived", CFUNCTYPE(c_int32, c_void_p, c_int64, POINTER(c_int32))),
+        ("open", CFUNCTYPE(c_int32, c_void_p)),
+        ("send", CFUNCTYPE(c_int32, c_void_p, c_int64, c_void_p, c_int64)),
+        ("receive", CFUNCTYPE(c_int32, c_void_p, c_int64, c_void_p, c_int64)),
+        ("cancel", CFUNCTYPE(c_int32, c_void_p, c_int64)),
+    )
+
+
+_DISAGREEMENT = 2
+_InterruptHandler = CFUNCTYPE(c_int32)
 FallbackHandler = CFUNCTYPE(c_int32, c_void_p, c_int64, POINTER(Buffer), c_int64)
 StageHandler = CFUNCTYPE(c_int32, c_void_p, c_int64)
 
 _Handle = POINTER(c_void_p)
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "dtensorLastError": (c_char_p,),
+    "dtensorSetLastError": (None, c_char_p),
+    "dtensorSetInterruptHandler": (None, _InterruptHandler),
     "dtensorWorldCreate": (c_int32, c_char_p, c_int64, c_int64, c_double, _Handle),
+    "dtensorWorldConnect": (c_int32, c_char_p, c_int64, c_int64, c_double, c_void_p, _Handle),
     "dtensorWorldDestroy": (None, c_void_p),
+    "dtensorWorldAbort": (None, c_void_p, c_char_p),
+    "dtensorWorldLeave": (None, c_void_p),
+    "dtensorWorldCheck": (c_int32, c_void_p),
     "dtensorWorldAllGather": (c_int32, c_void_p, c_char_p, c_char_p, c_int64),
     "dtensorWorldMeet": (c_int32, c_void_p, c_char_p, c_int64, POINTER(Bytes)),
     "dtensorProgramLoad": (c_int32, c_char_p, _Handle),
@@ -81,14 +109,53 @@ class _Runtime(ctypes.CDLL):
         return function
 
 
+_this_thread = threading.local()
+
+
+def defer(error: BaseException) -> None:
+    """For a callback, through which nothing may unwind: has `check` raise `error`."""
+    _this_thread.error = error
+
+
+def _run_signal_handlers() -> Iterator[bool]:
+    """Says at each step whether one has raised, as that of Ctrl-C does.
+
+    Python may run a handler as soon as it runs any code, so a function would raise before it had
+    entered its `try`. A generator resumes inside of it.
+    """
+    has_raised = False
+    while True:
+        try:
+            while True:
+                yield has_raised
+                has_raised = False
+                ctypes.pythonapi.PyErr_CheckSignals()
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            defer(error)
+            has_raised = True
+
+
+_signals = _run_signal_handlers()
+next(_signals)
+_interrupt_handler = _InterruptHandler(_signals.__next__)
+
+
 @functools.cache
 def runtime() -> ctypes.CDLL:
     try:
-        return _Runtime(str(find("lib/libDTensorRuntime.so")))
+        library = _Runtime(str(find("lib/libDTensorRuntime.so")))
     except OSError as error:
         raise Error(f"cannot load the runtime: {error}") from None
+    library.dtensorSetInterruptHandler(_interrupt_handler)
+    return library
 
 
 def check(status: int) -> None:
-    if status:
-        raise Error(runtime().dtensorLastError().decode(errors="replace"))
+    if not status:
+        return
+    if deferred := vars(_this_thread).pop("error", None):
+        raise deferred
+    kind = Disagreement if status == _DISAGREEMENT else Error
+    raise kind(runtime().dtensorLastError().decode(errors="replace"))

@@ -21,3 +21,5 @@ target_compile_definitions(GpuProgramTests PRIVATE
 add_dependencies(GpuProgramTests BlankProgram)
 
 dtensor_unit_test(CudaDoubleTests CudaDoubleTest.cpp LINK CudaDouble dtensor-cuda-headers)
+
+add_subdirectory(Races)

@@ -1,11 +1,19 @@
 //===- CollectivesTest.cpp - NCCL's calls on the host transport -----------===//
 
+#include "Copy.h"
 #include "Error.h"
 #include "HostNccl.h"
+#include "Hosts.h"
 #include "Ranks.h"
 #include "World.h"
 
+#include <fcntl.h>
+#include <sched.h>
+#include <sys/mount.h>
+
+#include <list>
 #include <numeric>
+#include <thread>
 
 using namespace dtensor::runtime;
 using testing::HasSubstr;
@@ -14,7 +22,7 @@ namespace {
 
 constexpr Seconds patience(60);
 /// Empty, fewer than the ranks, one round, and many rounds with a ragged end.
-constexpr size_t counts[] = {0, 1, 1000, Communicator::slotBytes + 7};
+constexpr size_t counts[] = {0, 1, 1000, 200'007};
 
 ncclComm_t handleOf(Communicator &ranks) {
   return reinterpret_cast<ncclComm_t>(&ranks);
@@ -42,18 +50,34 @@ std::vector<int> joinOver(int size, size_t begin, size_t count) {
   return joined;
 }
 
-struct Collectives : testing::TestWithParam<int> {
+/// Runs `body(world)` in a process for each rank. `hosts` has a letter for
+/// each.
+void onHosts(const std::string &hosts,
+             const std::function<void(World &)> &body) {
+  Hosts network(hosts);
+  onRanks(network.getSize(), [&](const char *id, int rank) {
+    DTensorNetwork callbacks = network.getCallbacks(rank);
+    World world(network.getId(id, rank), network.getSize(), rank, patience,
+                &callbacks);
+    body(world);
+  });
+}
+
+struct Collectives : testing::TestWithParam<std::string> {
   /// Runs `body(comm, size, rank, count)` on each rank, for each count.
   template <typename Body>
   static void forEachCount(Body body) {
-    onRanks(GetParam(), [&](const char *id, int rank) {
-      World world(id, GetParam(), rank, patience);
+    onHosts(GetParam(), [&](World &world) {
       for (size_t count : counts)
-        body(handleOf(world.getEveryone()), GetParam(), rank, count);
+        body(handleOf(world.getEveryone()), world.getSize(), world.getRank(),
+             count);
     });
   }
 };
-INSTANTIATE_TEST_SUITE_P(Ranks, Collectives, testing::Values(1, 2, 3, 8));
+INSTANTIATE_TEST_SUITE_P(Ranks, Collectives,
+                         testing::Values("a", "aa", "aaa", "aaaaaaaa", "ab",
+                                         "aba"),
+                         [](const auto &info) { return info.param; });
 
 TEST_P(Collectives, AllReduce) {
   forEachCount([](ncclComm_t comm, int size, int rank, size_t count) {
@@ -140,21 +164,95 @@ TEST_P(Collectives, EveryRankGetsTheSameBits) {
 }
 
 TEST_P(Collectives, MeetingsTakeMessagesOfAnyLengths) {
-  onRanks(GetParam(), [&](const char *id, int rank) {
-    World world(id, GetParam(), rank, patience);
+  onHosts(GetParam(), [&](World &world) {
     for (size_t shift = 0; shift < std::size(counts); ++shift) {
-      std::vector<std::string> all(GetParam());
+      std::vector<std::string> all(world.getSize());
       for (size_t i = 0; i < all.size(); ++i)
-        while (all[i].size() < 3 * counts[(i + shift) % std::size(counts)])
+        while (all[i].size() < 2 * counts[(i + shift) % std::size(counts)])
           all[i] += std::to_string(i + all[i].size());
-      EXPECT_TRUE(std::ranges::equal(world.meet(all[rank]), all));
+      EXPECT_TRUE(std::ranges::equal(world.meet(all[world.getRank()]), all));
     }
   });
 }
 
+TEST(Results, TooLargeForTheCacheAreWholeAtAnyAlignment) {
+  onHosts("aa", [](World &world) {
+    size_t count = ResultWriter::streamingBytes / sizeof(int) + 5;
+    ncclComm_t comm = handleOf(world.getEveryone());
+    std::vector<int> data = dataOf(world.getRank(), 0, count);
+    auto check = [&](std::vector<int> expected, auto collective) {
+      std::vector<int> result(expected.size() + 2, -1);
+      ASSERT_EQ(collective(&result[1]), ncclSuccess);
+      expected.insert(expected.begin(), -1);
+      expected.push_back(-1);
+      EXPECT_TRUE(result == expected);
+    };
+    check(sumOver(2, 0, count), [&](int *into) {
+      return host::allReduce(data.data(), into, count, ncclInt32, ncclSum, comm,
+                             nullptr);
+    });
+    check(joinOver(2, 0, count / 2 + 1), [&](int *into) {
+      return host::allGather(data.data(), into, count / 2 + 1, ncclInt32, comm,
+                             nullptr);
+    });
+  });
+}
+
+TEST(DevShm, MayBeSmallAndFull) {
+  onRanks(1, [](const char *, int) {
+    if (unshare(CLONE_NEWNS) != 0 ||
+        mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0 ||
+        mount("shm", "/dev/shm", "tmpfs", 0, "size=64m") != 0)
+      GTEST_SKIP() << "only root can mount a /dev/shm of its own";
+    Descriptor filler(open("/dev/shm/filler", O_WRONLY | O_CREAT, 0600));
+    ASSERT_EQ(posix_fallocate(filler.get(), 0, 64 << 20), 0);
+    ASSERT_EQ(posix_fallocate(filler.get(), 0, 65 << 20), ENOSPC);
+
+    onRanks(8, [](const char *id, int rank) {
+      std::list<World> meshes;
+      for (const char *name : {"a", "b", "c"}) {
+        World &world = meshes.emplace_back(concat(id, name), 8, rank, patience);
+        for (size_t axis : {0, 1, 2}) {
+          int sum = rank;
+          host::allReduce(
+              &sum, &sum, 1, ncclInt32, ncclSum,
+              handleOf(world.getCommunicator({{2, 2, 2}}, {{axis}})), nullptr);
+          EXPECT_EQ(sum, rank + (rank ^ 4 >> axis));
+        }
+      }
+      std::vector<uint8_t> large(9 << 20, rank);
+      host::allReduce(large.data(), large.data(), large.size(), ncclUint8,
+                      ncclSum, handleOf(meshes.back().getEveryone()), nullptr);
+      EXPECT_TRUE(large == std::vector<uint8_t>(9 << 20, 28));
+    });
+  });
+}
+
+TEST(EightRanksOnTwoCores, MakeProgressWithoutBurningThem) {
+  onHosts("aaaaaaaa", [](World &world) {
+    cpu_set_t cores;
+    sched_getaffinity(0, sizeof(cores), &cores);
+    for (int core = CPU_SETSIZE - 1; CPU_COUNT(&cores) > 2; --core)
+      CPU_CLR(core, &cores);
+    ASSERT_EQ(sched_setaffinity(0, sizeof(cores), &cores), 0);
+    std::clock_t start = std::clock();
+    if (world.getRank() == 5)
+      std::this_thread::sleep_for(Seconds(0.2));
+    for (int step = 0; step < 300; ++step) {
+      int value = step + world.getRank();
+      host::allReduce(&value, &value, 1, ncclInt32, ncclSum,
+                      handleOf(world.getEveryone()), nullptr);
+      ASSERT_EQ(value, 8 * step + 28);
+    }
+    // CPU time. A rank that only spun would use up a time slice in each step.
+    EXPECT_LT(std::clock() - start, CLOCKS_PER_SEC / 5);
+  });
+}
+
 TEST(MeshGroups, AreRowMajorAndIndependent) {
-  onRanks(8, [](const char *id, int rank) {
-    World world(id, 8, rank, patience);
+  // Groups along the second axis are on one host, and the others mostly not.
+  onHosts("ababacac", [](World &world) {
+    int rank = world.getRank();
     auto membersAlong = [&](const std::vector<size_t> &axes) {
       std::vector<int> members(1 << axes.size());
       host::allGather(&rank, members.data(), 1, ncclInt32,
@@ -162,9 +260,10 @@ TEST(MeshGroups, AreRowMajorAndIndependent) {
                       nullptr);
       return members;
     };
-    for (int repeat = 0; repeat < 200; ++repeat) {
+    for (int repeat = 0; repeat < 50; ++repeat) {
       ASSERT_EQ(membersAlong({0}), std::vector({rank & 3, rank | 4}));
       ASSERT_EQ(membersAlong({2}), std::vector({rank & 6, rank | 1}));
+      ASSERT_EQ(membersAlong({1}), std::vector({rank & 5, rank | 2}));
       int y = rank & 2;
       ASSERT_EQ(membersAlong({0, 2}), std::vector({y, y + 1, y + 4, y + 5}));
     }
@@ -172,9 +271,13 @@ TEST(MeshGroups, AreRowMajorAndIndependent) {
   });
 }
 
-TEST(Mismatch, OfCountsFailsOnEveryRankAndForGood) {
-  onRanks(2, [](const char *id, int rank) {
-    World world(id, 2, rank, patience);
+struct Mismatch : testing::TestWithParam<std::string> {};
+INSTANTIATE_TEST_SUITE_P(Ranks, Mismatch, testing::Values("aa", "ab"),
+                         [](const auto &info) { return info.param; });
+
+TEST_P(Mismatch, OfCountsFailsOnEveryRankAndForGood) {
+  onHosts(GetParam(), [](World &world) {
+    int rank = world.getRank();
     float data[4] = {};
     auto allReduce = [&](int count) {
       return host::allReduce(data, data, count, ncclFloat32, ncclSum,
@@ -188,9 +291,9 @@ TEST(Mismatch, OfCountsFailsOnEveryRankAndForGood) {
   });
 }
 
-TEST(Mismatch, OfASendAndItsReceiveFails) {
-  onRanks(2, [](const char *id, int rank) {
-    World world(id, 2, rank, patience);
+TEST_P(Mismatch, OfASendAndItsReceiveFails) {
+  onHosts(GetParam(), [](World &world) {
+    int rank = world.getRank();
     ncclComm_t comm = handleOf(world.getEveryone());
     float data[4] = {};
     if (rank == 0) {

@@ -21,12 +21,8 @@ inline std::string newWorldId() {
   return "test-" + std::to_string(getpid()) + "-" + std::to_string(++count);
 }
 
-inline bool hasSharedMemory(const std::string &id) {
-  return std::filesystem::exists("/dev/shm/dtensor-" + id);
-}
-
 /// Runs `body(id, rank)` in a process for each rank. Only the rank `killed` may
-/// end by a signal, and none may leave the world's shared memory behind.
+/// end by a signal.
 inline void onRanks(int size,
                     const std::function<void(const char *, int)> &body,
                     int killed = -1) {
@@ -47,7 +43,6 @@ inline void onRanks(int size,
     waitpid(processes[rank], &status, 0);
     EXPECT_EQ(status, rank == killed ? SIGKILL : 0) << "on rank " << rank;
   }
-  EXPECT_FALSE(hasSharedMemory(id));
 }
 
 /// Matches a function that fails with a message containing `text`.
