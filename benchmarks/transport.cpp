@@ -1,39 +1,117 @@
-//===- transport.cpp - The time of an all-reduce on two ranks -------------===//
+//===- transport.cpp - Our collectives and Open MPI's, for transport.py ---===//
+//
+// The loops are here, so that no Python runs between calls.
+//
+//===----------------------------------------------------------------------===//
 
-#include "World.h"
+#include "Communicator.h"
+#include "Error.h"
+#include "HostNccl.h"
 
-#include <sys/wait.h>
+#define OMPI_SKIP_MPICXX
+#include <mpi.h>
 
-#include <algorithm>
-#include <cstdio>
+#include <cstring>
+#include <numeric>
 
 using namespace dtensor::runtime;
 
-/// The median, over 15 batches, of the seconds that one call takes.
-static double measure(Communicator &ranks, size_t bytes) {
-  std::vector<std::byte> send(bytes), receive(bytes);
-  size_t calls = std::clamp<size_t>((16 << 20) / bytes, 1, 1000);
-  std::vector<double> seconds(15);
-  for (double &time : seconds) {
-    auto start = std::chrono::steady_clock::now();
-    for (size_t i = 0; i < calls; ++i)
-      ranks.allReduce(send.data(), receive.data(), bytes / sizeof(float),
-                      ncclFloat32, ncclSum);
-    time = Seconds(std::chrono::steady_clock::now() - start).count() / calls;
-  }
-  std::ranges::sort(seconds);
-  return seconds[seconds.size() / 2];
+static int size, rank;
+static std::unique_ptr<Peers> peers;
+static std::unique_ptr<Communicator> communicator;
+
+/// `count` is as in NCCL's calls.
+using Call = std::function<int(const float *send, float *receive, int count)>;
+
+static int getNext() { return (rank + 1) % size; }
+static int getPrevious() { return (rank + size - 1) % size; }
+
+/// Through the functions that a compiled program imports.
+static Call findOurs(std::string_view name) {
+  auto *comm = reinterpret_cast<ncclComm_t>(communicator.get());
+  std::map<std::string_view, Call> calls;
+  calls["all_reduce"] = [=](const float *send, float *receive, int count) {
+    return host::allReduce(send, receive, count, ncclFloat, ncclSum, comm, {});
+  };
+  calls["reduce_scatter"] = [=](const float *send, float *receive, int count) {
+    return host::reduceScatter(send, receive, count, ncclFloat, ncclSum, comm,
+                               {});
+  };
+  calls["all_gather"] = [=](const float *send, float *receive, int count) {
+    return host::allGather(send, receive, count, ncclFloat, comm, {});
+  };
+  calls["all_to_all"] = [=](const float *send, float *receive, int count) {
+    return host::allToAll(send, receive, count, ncclFloat, comm, {});
+  };
+  calls["permute"] = [=](const float *send, float *receive, int count) {
+    host::groupStart();
+    host::send(send, count, ncclFloat, getNext(), comm, {});
+    host::receive(receive, count, ncclFloat, getPrevious(), comm, {});
+    return host::groupEnd();
+  };
+  calls["memcpy"] = [](const float *send, float *receive, int count) {
+    std::memcpy(receive, send, count * sizeof(float));
+    return 0;
+  };
+  return calls.at(name);
 }
 
-int main() {
-  std::string id = "benchmark-" + std::to_string(getpid());
-  pid_t child = fork();
-  World world(id, 2, child == 0 ? 1 : 0, Seconds(60));
-  for (size_t bytes : {8, 2 << 10, 32 << 10, 512 << 10, 64 << 20}) {
-    double seconds = measure(world.getEveryone(), bytes);
-    if (child != 0)
-      std::printf("%9zu bytes %10.1f us %6.1f GB/s\n", bytes, seconds * 1e6,
-                  bytes / seconds * 1e-9);
-  }
-  wait(nullptr);
+static Call findOpenMpis(std::string_view name) {
+  MPI_Comm comm = MPI_COMM_WORLD;
+  std::map<std::string_view, Call> calls;
+  calls["all_reduce"] = [=](const float *send, float *receive, int count) {
+    return MPI_Allreduce(send, receive, count, MPI_FLOAT, MPI_SUM, comm);
+  };
+  calls["reduce_scatter"] = [=](const float *send, float *receive, int count) {
+    return MPI_Reduce_scatter_block(send, receive, count, MPI_FLOAT, MPI_SUM,
+                                    comm);
+  };
+  calls["all_gather"] = [=](const float *send, float *receive, int count) {
+    return MPI_Allgather(send, count, MPI_FLOAT, receive, count, MPI_FLOAT,
+                         comm);
+  };
+  calls["all_to_all"] = [=](const float *send, float *receive, int count) {
+    return MPI_Alltoall(send, count, MPI_FLOAT, receive, count, MPI_FLOAT,
+                        comm);
+  };
+  calls["permute"] = [=](const float *send, float *receive, int count) {
+    return MPI_Sendrecv(send, count, MPI_FLOAT, getNext(), 0, receive, count,
+                        MPI_FLOAT, getPrevious(), 0, comm, MPI_STATUS_IGNORE);
+  };
+  return calls.at(name);
+}
+
+extern "C" {
+
+const char *getLastError() { return lastError.c_str(); }
+
+int start(const char *id) {
+  MPI_Init(nullptr, nullptr);
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return statusOf([&] {
+    peers = std::make_unique<Peers>(id, size, rank, Seconds(60));
+    std::vector<int> all(size);
+    std::iota(all.begin(), all.end(), 0);
+    communicator = std::make_unique<Communicator>(
+        *peers, all, peers->reserve(Communicator::bytesFor(size)));
+  });
+}
+
+/// Times `repeats` calls, after one that brings the ranks into step.
+int measure(int isOurs, const char *name, const float *send, float *receive,
+            int count, int repeats, double *seconds) {
+  return statusOf([&] {
+    Call call = isOurs ? findOurs(name) : findOpenMpis(name);
+    int status = call(send, receive, count);
+    auto begin = std::chrono::steady_clock::now();
+    for (int i = 0; i < repeats; ++i)
+      status |= call(send, receive, count);
+    *seconds = Seconds(std::chrono::steady_clock::now() - begin).count();
+    if (status)
+      fail(name, " failed: ", lastError);
+  });
+}
+
+int finish() { return MPI_Finalize(); }
 }

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the Debian packages that are missing.
+# Installs the Debian packages that are missing, of these and of those given as arguments.
 set -euo pipefail
 
 packages=(
@@ -11,7 +11,8 @@ packages=(
   libgomp1 nlohmann-json3-dev
   # Tests, lint and benchmarks
   clang-format-22 clang-tidy-22 clang-tools-22 libgmock-dev libgtest-dev
-  libclang-rt-22-dev libdnnl-dev libopenblas-dev
+  libclang-rt-22-dev libdnnl-dev libopenblas-dev iproute2
+  "$@"
 )
 
 if ! command -v dpkg-query >/dev/null; then
