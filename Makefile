@@ -5,7 +5,7 @@ SOURCES = git ls-files --cached --others --exclude-standard -z --
 CXX_SOURCES = $(SOURCES) '*.c' '*.cpp' '*.h'
 TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
 
-.PHONY: build demo test test-long lint format bench gpu-bundle docs packages python
+.PHONY: build demo test test-faults test-long lint format bench gpu-bundle docs packages python
 .NOTPARALLEL:
 
 build: packages
@@ -21,6 +21,9 @@ test: build python
 	cmake --build build --target check-dtensor-lit
 	ctest --test-dir build --output-on-failure --no-tests=error
 	$(BIN)/pytest
+
+test-faults: build python
+	$(BIN)/pytest test/faults
 
 test-long: build python
 	DTENSOR_MLIR_SEEDS=0:500 $(BIN)/pytest test/python/test_property.py

@@ -15,6 +15,7 @@ from .capture.trace import current
 from .eager_calls import EagerCalls
 from .errors import Error
 from .execution.compiled import Compiled
+from .execution.planning import planning_together
 from .execution.world import device_of
 from .huggingface import saving
 from .layouts import Mesh
@@ -137,18 +138,21 @@ def parallelize_module(
     if mesh is None:
         raise Error("parallelize_module needs a mesh")
     device_of(mesh)
-    # A bad option is an error before the model changes.
-    Options(strict, cost_model).function_attributes(Mesh.of(mesh))
-    rules = list(plans.resolve(module, parallelize_plan, Mesh.of(mesh)))
-    planned = {each for each, _ in rules}
-    members = list(dict.fromkeys(_members(module, mesh, planned)))
-    for member in members:
-        region = region_of(member)
-        if region and region.mesh != mesh and plans.rules_of(member):
-            raise Error(
-                f"a {type(member).__name__} is planned on another mesh ({Mesh.of(region.mesh)}); "
-                "to use several axes at once, give one plan of dtm.Boundary on the whole mesh"
-            )
+    with planning_together(module, mesh, src_data_rank, strict) as compare:
+        # A bad option is an error before the model changes.
+        Options(strict, cost_model).function_attributes(Mesh.of(mesh))
+        rules = list(plans.resolve(module, parallelize_plan, Mesh.of(mesh)))
+        planned = {each for each, _ in rules}
+        members = list(dict.fromkeys(_members(module, mesh, planned)))
+        for member in members:
+            region = region_of(member)
+            if region and region.mesh != mesh and plans.rules_of(member):
+                raise Error(
+                    f"a {type(member).__name__} is planned on another mesh "
+                    f"({Mesh.of(region.mesh)}); to use several axes at once, give one plan of "
+                    "dtm.Boundary on the whole mesh"
+                )
+        compare(rules)
     parameters.distribute(rules, members, mesh, src_data_rank)
     for each, rule in rules:
         plans.attach(each, rule)

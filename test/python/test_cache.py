@@ -34,7 +34,7 @@ def test_a_later_process_skips_the_compiler(folder, monkeypatch):
     for _ in range(2):
         program._compile.cache_clear()
         torch.testing.assert_close(dtm.compile(torch.sin)(x), x.sin())
-        monkeypatch.setattr(program, "_run_compiler", lambda *_: pytest.fail("compiled again"))
+        monkeypatch.setattr(program, "run_compiler", lambda *_: pytest.fail("compiled again"))
 
 
 def test_other_inputs_or_another_compiler_have_their_own_entries(folder, tmp_path):
@@ -72,6 +72,27 @@ def test_the_entry_that_was_used_longest_ago_makes_room(folder):
     fetch("a", b"new")
     fetch("c", big)
     assert [fetch(name, b"new") for name in "acb"] == [big, big, b"new"]
+
+
+def test_an_entry_above_the_limit_evicts_nothing_and_other_files_stay(folder):
+    fetch("a", b"first")
+    (theirs := folder / "notes.program").write_bytes(bytes(2**20))
+    fetch("b", bytes(2**20))
+    fetch("c", b"small")
+    assert (fetch("a", b"second"), fetch("b", b"new"), theirs.exists()) == (b"first", b"new", True)
+
+
+def test_a_file_system_with_no_nameless_files_is_used_too(folder, monkeypatch):
+    monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)  # It cannot be opened for writing.
+    assert [fetch("a", b"first"), fetch("a", b"second")] == [b"first"] * 2
+    assert len(list(folder.iterdir())) == 1
+
+
+def test_an_entry_that_others_can_write_to_is_replaced(folder):
+    fetch("a", b"first")
+    (entry,) = folder.iterdir()
+    entry.chmod(0o666)
+    assert [fetch("a", b"second"), fetch("a", b"third")] == [b"second"] * 2
 
 
 def test_a_full_disk_costs_only_time(folder):

@@ -174,7 +174,7 @@ def test_ranks_that_disagree_all_raise_and_can_go_on():
     rank, x = dist.get_rank(), torch.randn(3, 4)
     with pytest.raises(dtm.Error, match=r"'input'.*ranks 0 and 1 hold different values"):
         model(x + rank)
-    with pytest.raises(dtm.Error, match=r"(?s)different graphs.*2x4xf32.*3x4xf32"):
+    with pytest.raises(dtm.Error, match=r"'input' is .*\(2, 4\).* rank 0, but .*\(3, 4\)"):
         model(x[: 2 + rank])
     with pytest.raises(RuntimeError, match="rank 1 failed.*dtype" if rank == 0 else "dtype"):
         model(x.double() if rank else x)

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,8 +15,8 @@ from ..capture.objects import Parts
 from ..capture.results import Capture
 from ..capture.state import DELETED
 from ..capture.symbols import Sizes
-from ..errors import Error
 from ..operands import Operands
+from .agreement import this_thread
 from .backward import Backward, CompiledCall, NoBackward, Overwrite
 from .feed import Feed, Inputs, find
 from .guards import StateGuard
@@ -69,17 +68,6 @@ class Binding:
         self._guard = StateGuard(capture.snapshots, capture.names_read, resizable)
         self._feed = Feed(arguments, resizable, self._buffers, world)
 
-    def _require_equal_sizes(self, sizes: Sizes) -> None:
-        world, pattern = self._world, f"{len(sizes)}q"
-        ours = struct.pack(pattern, *sizes)
-        if (joined := world.gather_bytes(ours)) == ours * world.size:
-            return
-        columns = zip(*struct.iter_unpack(pattern, joined), strict=True)
-        for record, values in zip(self._program.manifest["sizes"], columns, strict=True):
-            if len(set(values)) > 1:
-                by_rank = dict(zip(world.names, values, strict=True))
-                raise Error(f"the size {record['name']!r} differs between the ranks: {by_rank}")
-
     def check_arguments(self, inputs: Inputs, sizes: Sizes) -> None:
         """Each rank must hold the piece that its layout gives it, and replicas must be equal."""
         self._extents.resize(sizes)
@@ -92,15 +80,13 @@ class Binding:
         return self._guard.holds() and self._feed.is_valid()
 
     def _check(self, inputs: Inputs, sizes: Sizes) -> None:
-        if sizes:
-            self._require_equal_sizes(sizes)
         if self._extents.resize(sizes) or sizes:
             self._feed.require_fresh_pieces(inputs, self._extents.shapes)
         if self._is_unchecked:
-            with self._world.together():
+            with self._world.together("checks its arguments"):
                 self.check_arguments(inputs, sizes)
         elif self._is_strict:
-            with self._world.together():
+            with self._world.together("compares replicas"):
                 self._feed.require_equal_data(inputs)
         if self._written:
             self._feed.refuse_overlaps(self._written, inputs)
@@ -169,9 +155,10 @@ class Binding:
         else:
             kept = [*map(found.__getitem__, backward.primals), *results[self._first_saved :]]
             arguments = map(found.__getitem__, backward.differentiated)
-            marked = CompiledCall.apply(
-                functools.partial(backward, sizes), outputs, kept, *arguments
-            )
+            assert this_thread.call is not None
+            call, sized = this_thread.call.callee.call_backward, functools.partial(backward, sizes)
+            run = functools.partial(call, sized, self._differentiable)
+            marked = CompiledCall.apply(run, outputs, kept, *arguments)
         for index, result in zip(self._differentiable, marked, strict=True):
             results[index] = result
 

@@ -9,12 +9,13 @@ import functools
 import hashlib
 import os
 import stat
-import tempfile
+import uuid
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ..errors import Error, PlanWarning
+from .versions import build_of
 
 _SUFFIX = ".program"
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -26,10 +27,10 @@ def _digest(parts: Iterable[bytes]) -> bytes:
 
 
 @functools.cache
-def _processor() -> bytes:
-    """Programs are compiled for this one, and a home folder may be shared with others."""
+def processor() -> bytes:
+    """Programs are compiled for this one. A home folder, or a mesh, may have others too."""
     first = Path("/proc/cpuinfo").read_bytes().partition(b"\n\n")[0].split(b"\n")
-    return b"".join(line for line in first if line.startswith((b"model", b"cpu family", b"flags")))
+    return _digest(line for line in first if line.startswith((b"model", b"cpu family", b"flags")))
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -59,26 +60,35 @@ def _read(entry: Path, key: bytes) -> bytes | None:
         digest, program = file.read(_DIGEST_BYTES), file.read()
         if _is_private(os.fstat(file.fileno())) and digest == _digest([key, program]):
             with contextlib.suppress(OSError):
-                entry.touch()
+                os.utime(file.fileno())
             return program
     return None
 
 
-def _write(entry: Path, key: bytes, program: bytes) -> None:
-    # With the suffix, so that what a killed process leaves is evicted like an entry.
-    with tempfile.NamedTemporaryFile(dir=entry.parent, suffix=_SUFFIX, delete=False) as file:
-        try:
-            file.write(_digest([key, program]) + program)
+def _write(entry: Path, content: bytes) -> None:
+    """An entry appears whole, and a process that is killed meanwhile leaves nothing."""
+    # Named like an entry, so that it is evicted like one if it is left after all.
+    draft = entry.with_stem(_digest([uuid.uuid4().bytes]).hex())
+    try:
+        descriptor, is_named = os.open(entry.parent, os.O_WRONLY | os.O_TMPFILE, 0o600), False
+    except OSError:  # As on NFS.
+        descriptor, is_named = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), True
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
             file.flush()
-            os.replace(file.name, entry)
-        finally:
-            Path(file.name).unlink(missing_ok=True)
+            if not is_named:
+                # Only with a `src_dir_fd`, which this path ignores, does Python follow the link.
+                os.link(f"/proc/self/fd/{descriptor}", draft, src_dir_fd=descriptor)
+        os.replace(draft, entry)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _evict(folder: Path, limit: int) -> None:
     """Removes the entries that were used longest ago."""
     found = []
-    for entry in folder.glob(f"*{_SUFFIX}"):
+    for entry in folder.glob("[0-9a-f]" * 2 * _DIGEST_BYTES + _SUFFIX):
         with contextlib.suppress(FileNotFoundError):  # Another process is evicting too.
             status = entry.stat()
             found.append((status.st_mtime_ns, status.st_size, entry))
@@ -93,15 +103,14 @@ def cached(tool: Path, inputs: Iterable[str], build: Callable[[], bytes]) -> byt
     entry, limit = None, _limit()
     with contextlib.suppress(OSError):
         if limit and (folder := _folder()):
-            status = tool.stat()
-            settings = tool, status.st_size, status.st_mtime_ns, os.environ.get("CUDA_ROOT")
-            key = _digest([_processor(), *map(os.fsencode, (repr(settings), *inputs))])
+            settings = build_of(tool), os.environ.get("CUDA_ROOT")
+            key = _digest([processor(), *map(os.fsencode, (repr(settings), *inputs))])
             entry = folder / (key.hex() + _SUFFIX)
     if entry and (program := _read(entry, key)):
         return program
     program = build()
-    if entry:
+    if entry and _DIGEST_BYTES + len(program) <= limit:
         with contextlib.suppress(OSError):
-            _write(entry, key, program)
+            _write(entry, _digest([key, program]) + program)
             _evict(entry.parent, limit)
     return program

@@ -19,6 +19,7 @@ from ..options import Options
 from ..report import Report
 from . import tensors
 from .compiler import Compiler, Entry
+from .planning import callee_for
 from .reporter import warn
 
 # How many states of the modules, such as train and eval, keep their programs for one kind of call.
@@ -72,6 +73,7 @@ class Compiled:
         options: Options,
     ) -> None:
         self._compiler = Compiler(function, module, mesh, options)
+        self._callee = callee_for(function, module)
         self._families: dict[Hashable, _Family] = {}
 
     @property
@@ -109,6 +111,9 @@ class Compiled:
 
     @torch_internals.opaque_to_torch_compile
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self._callee.call(self._attempt, args, kwargs)
+
+    def _attempt(self, args: Sequence[Any], kwargs: dict[str, Any], must_compile: bool) -> Any:
         if torch_internals.is_transforming():
             raise Error(
                 f"{user_source()}: compiled code cannot be called under forward-mode "
@@ -121,14 +126,14 @@ class Compiled:
         took_pieces, key, stale = self._compiler.takes_pieces, None, 0
         if family.static or took_pieces:
             for entry in family.static.get(key := self._static_key(operands), ()):
-                if entry.is_valid(operands):
+                if not must_compile and entry.is_valid(operands):
                     return entry.binding(operands)
                 stale += 1
         pieces = self._pieces(operands.tensors)
         for entry in family.symbolic:
             assert entry.fit is not None
             if (sizes := self._sizes(entry.fit, entry.pieces, operands, pieces)) is not None:
-                if entry.is_valid(operands):
+                if not must_compile and entry.is_valid(operands):
                     return entry.binding(operands, sizes)
                 stale += 1
 

@@ -19,7 +19,10 @@ from ..operands import Operands
 from ..options import Options
 from ..pieces import known_piece
 from ..sizes import NotSymbolic
+from .agreement import Disagreement
 from .binding import Binding
+from .differences import require_same
+from .feed import describe_arguments
 from .program import Program
 from .reporter import Reporter
 from .tracer import Call, Tracer
@@ -113,9 +116,11 @@ class Compiler:
                 break
             except FoundMesh as found:
                 mesh = found.mesh
+            except Disagreement:
+                raise
             except Exception as error:
-                # Until a piece is known for one, it may seem to vary on some ranks only.
-                if obstacle or not (tracer.was_symbolic or (self.takes_pieces and self._history)):
+                # Sizes may have varied on some ranks only.
+                if not world.holds_anywhere(tracer.was_symbolic, "choosing to try again"):
                     raise
                 obstacle = str(error) or repr(error)
 
@@ -141,6 +146,8 @@ class Compiler:
         self, traced: Capture, world: World, inputs: Sequence[torch.Tensor]
     ) -> tuple[Program, Binding, Sizes]:
         with self.reporter.compiling.running():
+            if not traced.fit:
+                require_same("arguments", describe_arguments(traced.arguments, inputs), world)
             capture, program = _load(traced, world)
         add_backward = functools.partial(self.reporter.add_backward, program.manifest)
         resizable = traced.fit.slots if traced.fit else ()

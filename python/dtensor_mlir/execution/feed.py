@@ -35,6 +35,20 @@ def find(argument: Argument, inputs: Inputs) -> torch.Tensor:
     return origin.tensor if isinstance(origin, Captured) else origin.table[origin.key]
 
 
+def describe_arguments(arguments: Sequence[Argument], inputs: Inputs) -> dict[str, str]:
+    """What must be the same on all ranks, in the user's terms. No size may be symbolic."""
+    facts = {"grad mode": "enabled" if torch.is_grad_enabled() else "disabled"}
+    for argument in arguments:
+        if not isinstance(argument.origin, Seed):
+            geometry, layout, _ = argument.distribution
+            is_trained = torch.is_grad_enabled() and find(argument, inputs).requires_grad
+            facts[repr(argument.name)] = (
+                f"{geometry.dtype} {tuple(geometry.shape)} as {layouts.spell(layout or ())}"
+                + " with requires_grad" * is_trained
+            )
+    return facts
+
+
 def draw_seed(generator: torch.Generator) -> int:
     """Advances `generator`. A GPU's is a counter on the host, so the device is not waited for."""
     if generator.device.type == "cpu":
@@ -158,6 +172,9 @@ class Feed:
         for index, argument in self._fresh:
             dense = data[index] = tensors.dense(find(argument, inputs), argument.name, device)
             buffers[index] = dense.data_ptr()
+        if self._seeds:
+            # A call that is made again must not have drawn on some ranks only.
+            self._world.meet(f"draws {len(self._seeds)} seeds")
         # Every rank advances its generator, and all use the first rank's number.
         for index, (generator,) in self._seeds:
             drawn = draw_seed(generator or generator_of(device.where))

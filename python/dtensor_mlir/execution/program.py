@@ -1,75 +1,41 @@
 """A graph compiled and loaded on all ranks."""
 
-import difflib
 import functools
-import hashlib
-import re
-import subprocess
-import tempfile
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .. import progress
 from ..capture.fallbacks import Fallback
 from ..capture.results import Code
 from ..errors import Error
 from ..ir.graph import TensorType
 from . import native
-from .cache import cached
-from .devices import Device
+from .agreement import this_thread
+from .cache import cached, processor
+from .child import run_compiler
+from .devices import Buffers, Device
+from .differences import digest, require_one_graph, require_same, without_positions
 from .instance import Instance
 from .world import World
 
-
-def _run_compiler(tool: Path, text: str, flags: tuple[str, ...]) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="dtensor-mlir-") as folder:
-        graph, output = Path(folder, "graph.mlir"), Path(folder, "program.so")
-        graph.write_text(text)
-        try:
-            command: list[str | Path] = [tool, graph, *flags, "-o", output]
-            run = subprocess.run(command, capture_output=True, check=False)
-        except OSError as error:
-            raise Error(f"cannot run {tool}: {error}") from None
-        if run.returncode:
-            ending = f"{tool.name} ended with status {run.returncode}"
-            raise Error(run.stderr.decode(errors="replace").strip() or ending)
-        return output.read_bytes()
+_DISABLE = "DTENSOR_MLIR_DISABLE"
 
 
 # Code is traced again for changes that often leave its graph as it was.
 @functools.lru_cache(maxsize=16)
 def _compile(tool: Path, text: str, flags: tuple[str, ...]) -> bytes:
-    return cached(tool, [text, *flags], functools.partial(_run_compiler, tool, text, flags))
+    build = functools.partial(run_compiler, tool, text, flags)
+    return cached(tool, [text, *flags], build)
 
 
-def _without_positions(text: str) -> str:
-    return re.sub(r"(?m)^#loc\d+ = .*\n| loc\(#loc\d+\)", "", text)
-
-
-def _digest(text: str) -> bytes:
-    return hashlib.sha256(text.encode()).digest()
-
-
-def _require_one_graph(outline: str, world: World) -> None:
-    digests = world.gather(_digest(outline), "the end of tracing")
-    if len(set(digests)) == 1:
-        return
-    other = next(rank for rank, digest in enumerate(digests) if digest != digests[0])
-    outlines = world.gather(outline if world.rank in (0, other) else "", "comparing graphs")
-    first, second = (outlines[rank].split("\n") for rank in (0, other))
-    names = f"rank {world.names[0]}", f"rank {world.names[other]}"
-    lines = difflib.unified_diff(first, second, *names, n=0)
-    shown = [line.strip()[:160] for line, _ in zip(lines, range(12), strict=False)]
-    raise Error("the ranks compile different graphs:\n" + "\n".join(shown))
-
-
-def _binary(code: Code, world: World, entry: str) -> bytes:
-    """Ranks whose graphs are equal, as they are without a local_map, share one compilation."""
-    _require_one_graph(_without_positions(code.outline), world)
-    flags = f"--entry={entry}", *world.device.compile_flags()
-    ours = _digest(_without_positions(code.text)), flags
+def _binary(code: Code, world: World, flags: tuple[str, ...]) -> bytes:
+    """Ranks share one compilation, unless their local_maps or their processors differ."""
+    require_one_graph(code.outline, world)
+    ours = digest(without_positions(code.text)), flags, processor()
     digests = world.gather(ours, "choosing who compiles")
     first = digests.index(digests[world.rank])
     tool = native.find("bin/dtensor-compile")
@@ -99,10 +65,18 @@ def _run_fallback(fallback: Fallback, buffers: Sequence[native.Buffer], device: 
 
 
 class Program(Instance):
-    """All ranks make it at once, inside `world.together()`."""
+    """All ranks make it at once, inside `world.together()`.
+
+    A backward needs the `disabled` optimizations of its forward, since they decide what is saved.
+    """
 
     def __init__(
-        self, code: Code, fallbacks: Sequence[Fallback], world: World, entry: str = "forward"
+        self,
+        code: Code,
+        fallbacks: Sequence[Fallback],
+        world: World,
+        entry: str = "forward",
+        disabled: str | None = None,
     ) -> None:
         def fall_back(index: int, buffers: Any, count: int) -> None:
             fallback = fallbacks[index]
@@ -112,7 +86,22 @@ class Program(Instance):
                 raise Error(f"{fallback.source}: {fallback.name} failed: {error}") from error
 
         self.world = world
-        with world.device.preparing():
-            super().__init__(_binary(code, world, entry), world.device)
+        self.disabled = os.environ.get(_DISABLE, "") if disabled is None else disabled
+        flags = f"--entry={entry}", *[f"--disable={self.disabled}"] * bool(self.disabled)
+        with progress.step(f"compiling the {entry}"), world.device.preparing():
+            require_same("settings", {_DISABLE: repr(self.disabled)}, world)
+            binary = _binary(code, world, (*flags, *world.device.compile_flags()))
+            super().__init__(binary, world.device)
             world.gather(None, "the end of loading")
+            self._number = world.meetings
             self.start(world.handle, fall_back)
+
+    def run(self, buffers: Buffers) -> None:
+        """The caller holds the world's lock."""
+        world, step = self.world, f"runs its program {self._number}"
+        if world.size > 1 and world._exchange(f"{step} for {self.sizes}", b"") is None:
+            names = (size["name"] for size in self.manifest["sizes"])
+            world.settle(step, sizes=dict(zip(names, self.sizes, strict=False)))
+        super().run(buffers)
+        if call := this_thread.call:
+            call.has_run = True

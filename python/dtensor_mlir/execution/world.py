@@ -3,12 +3,12 @@
 import contextlib
 import ctypes
 import math
+import os
 import pickle
-import struct
 import threading
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -16,12 +16,10 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import Error, PlanWarning
 from ..layouts import Mesh, Shape
-from . import devices, native
+from . import devices, native, versions
+from .agreement import Disagreement, FailedElsewhere, Stance, judge, this_thread
 from .connection import connect
-
-
-class _FailedElsewhere(Error):
-    """All ranks know of this failure already."""
+from .differences import require_same
 
 
 def device_of(mesh: DeviceMesh) -> devices.Device:
@@ -30,8 +28,17 @@ def device_of(mesh: DeviceMesh) -> devices.Device:
     return devices.of(torch.device(mesh.device_type))
 
 
+def _encode(text: str) -> bytes:
+    return text.replace("\0", "").encode(errors="replace")
+
+
 class World:
-    """Without a mesh, this process alone."""
+    """Without a mesh, this process alone.
+
+    Attributes:
+        meetings: how many exchanges have succeeded, which is the same on all ranks.
+        is_in_block: whether the thread that has `lock` is inside `together`.
+    """
 
     def __init__(self, device_mesh: DeviceMesh | None, device: devices.Device) -> None:
         self.device_mesh, self.device = device_mesh, device
@@ -47,6 +54,9 @@ class World:
         self.handle = ctypes.c_void_p()
         # Ranks must see a world's calls in one order.
         self.lock = threading.RLock()
+        self.meetings, self.is_in_block = 0, False
+        self._numbers_taken = 0
+        self._inbox = (native.Bytes * self.size)()
         if device_mesh and any(
             (device_mesh.mesh.diff(dim=a) < 0).any() for a in range(device_mesh.ndim)
         ):
@@ -59,57 +69,101 @@ class World:
             )
         if device_mesh and self.size > 1:
             self.handle = connect(device_mesh, self.rank)
+            self._require_one_version()
+
+    def _require_one_version(self) -> None:
+        # Whichever call has made this world, the ranks are doing the same thing here.
+        call, this_thread.call = this_thread.call, None
+        try:
+            require_same("versions", versions.installed(), self)
+        except BaseException:
+            native.runtime().dtensorWorldDestroy(self.handle)
+            raise
+        finally:
+            this_thread.call = call
+
+    def take_number(self) -> int:
+        """Ranks that make the same calls get the same numbers."""
+        self._numbers_taken += 1
+        return self._numbers_taken
+
+    def _exchange(self, intent: str, note: bytes) -> list[bytes] | None:
+        """Each rank's `note`, or nothing if intents differ. Agreement.h has the form."""
+        heading = _encode(intent) + b"\0"
+        message = heading + note
+        meet = native.runtime().dtensorWorldMeet
+        native.check(meet(self.handle, message, len(message), self._inbox))
+        messages = [ctypes.string_at(each.data, each.size) for each in self._inbox]
+        if not all(each.startswith(heading) for each in messages):
+            return None
+        self.meetings += 1
+        return [each[len(heading) :] for each in messages]
+
+    def settle(
+        self, step: str, found: str = "", sizes: Mapping[str, int] = {}, failure: str = ""
+    ) -> NoReturn:
+        """All ranks call this after their intents differed, and without letting go of `lock`."""
+        ours = pickle.dumps(Stance.here(self, step, sizes, failure))
+        found = found or "the ranks run different code"
+        if (stances := self._exchange("says where it stands", ours)) is None:
+            raise Disagreement(found) from None
+        raise judge(list(map(pickle.loads, stances)), self, found) from None
+
+    def meet(self, step: str, note: bytes = b"", failure: str = "") -> list[bytes]:
+        """Each rank's `note`, in row-major order, if all are at this `step` of the same call."""
+        if self.size == 1:
+            return [note]
+        with self.lock:
+            call = this_thread.call
+            intent = f"{call.describe(self)} and {step}" if call else step
+            return self._exchange(intent, note) or self.settle(step, failure=failure)
 
     def gather_bytes(self, data: bytes) -> bytes:
         """All ranks' `data`, which has one length, in row-major order."""
-        if self.size == 1:
-            return data
-        result = ctypes.create_string_buffer(len(data) * self.size)
-        with self.lock:
-            native.check(
-                native.runtime().dtensorWorldAllGather(self.handle, data, result, len(data))
-            )
-        return result.raw
-
-    def _exchange(self, message: tuple[str | None, Any]) -> list[tuple[str | None, Any]]:
-        data = pickle.dumps(message)
-        lengths = self.gather_bytes(struct.pack("q", len(data)))
-        length = max(struct.unpack(f"{self.size}q", lengths))
-        joined = self.gather_bytes(data.ljust(length))
-        return [pickle.loads(joined[at : at + length]) for at in range(0, len(joined), length)]
+        return b"".join(self.meet(f"exchanges {len(data)} bytes", data))
 
     def gather(self, value: Any, topic: str) -> list[Any]:
         """Each rank's `value`, in row-major order. Raises if a rank failed in `together`."""
-        try:
-            messages = self._exchange((topic, value))
-        except Error as error:
-            raise _FailedElsewhere(*error.args) from None
-        for name, (theirs, content) in zip(self.names, messages, strict=True):
-            if theirs is None:
-                raise _FailedElsewhere(f"rank {name} failed: {content}")
-        for name, (theirs, _) in zip(self.names, messages, strict=True):
-            if theirs != topic:
-                raise _FailedElsewhere(
-                    f"the ranks run different code: this one is at {topic}, rank {name} at {theirs}"
-                )
-        return [content for _, content in messages]
+        return list(map(pickle.loads, self.meet(f"is at {topic}", pickle.dumps(value))))
+
+    def holds_anywhere(self, condition: bool, topic: str) -> bool:
+        """After a failure on all ranks. Nothing holds if they can no longer meet."""
+        with contextlib.suppress(Error):
+            return any(self.gather(condition, topic))
+        return False
+
+    def share_failure(self, error: Exception) -> None:
+        """Takes this rank's place in the next meeting, where the others raise."""
+        with contextlib.suppress(Error):
+            self.meet("has failed", failure=f"{type(error).__name__}: {error}")
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self, step: str = "compiles") -> Iterator[None]:
         """All ranks get through this block, or all raise."""
         with self.lock:
+            if not (was_in_block := self.is_in_block):
+                self.meet(step)
+            self.is_in_block = True
             try:
                 yield
-                self.gather(None, "the end of a step")
-            except _FailedElsewhere as error:
+                self.meet("is done with that")
+            except FailedElsewhere as error:
                 raise Error(*error.args) from None
-            except Exception as error:
-                with contextlib.suppress(Error):
-                    self._exchange((None, f"{type(error).__name__}: {error}"))
+            except Disagreement:
                 raise
+            except Exception as error:
+                self.share_failure(error)
+                raise
+            finally:
+                self.is_in_block = was_in_block
+            if (call := this_thread.call) and not was_in_block and self not in call.callee.numbers:
+                call.callee.enroll(self, self.take_number())
 
 
-_worlds: dict[tuple[DeviceMesh | None, devices.Device], World] = {}
+_Key = tuple[DeviceMesh | None, devices.Device]
+_worlds: dict[_Key, World] = {}
+# One for each world, since threads may connect two meshes in either order.
+_making: "dict[_Key, threading.Lock]" = {}
 
 
 def world_of(mesh: DeviceMesh | None, tensors: Iterable[torch.Tensor] = ()) -> World:
@@ -120,5 +174,17 @@ def world_of(mesh: DeviceMesh | None, tensors: Iterable[torch.Tensor] = ()) -> W
     where = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
     key = mesh, devices.of(where) if mesh is None else device_of(mesh)
     if key not in _worlds:
-        _worlds[key] = World(*key)
+        with _making.setdefault(key, threading.Lock()):
+            if key not in _worlds:
+                _worlds[key] = World(*key)
     return _worlds[key]
+
+
+def _forget_threads() -> None:
+    """Those that held locks are not in a forked child."""
+    _making.clear()
+    for world in _worlds.values():
+        world.lock, world.is_in_block = threading.RLock(), False
+
+
+os.register_at_fork(after_in_child=_forget_threads)
