@@ -38,6 +38,11 @@ static void buildBufferPipeline(OpPassManager &pm,
       pm.addNestedPass<func::FuncOp>(createFuseRowsPass());
   }
   pm.addNestedPass<func::FuncOp>(createLowerAffinePass());
+  // These three rely on the order of the ops, so nothing may change it now.
+  if (options.isEnabled(Switch::InPlace))
+    pm.addNestedPass<func::FuncOp>(createAliasResultsPass());
+  if (options.isEnabled(Switch::ReleaseSaved))
+    pm.addNestedPass<func::FuncOp>(createReleaseSavedPass());
   pm.addNestedPass<func::FuncOp>(createPlanMemoryPass());
 }
 

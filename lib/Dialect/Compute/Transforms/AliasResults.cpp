@@ -1,9 +1,9 @@
 //===- AliasResults.cpp - New values in the buffers of the old ------------===//
 
+#include "Overwriting.h"
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
-#include "mlir/Dialect/Linalg/IR/Linalg.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_ALIASRESULTSPASS
@@ -12,37 +12,6 @@ namespace mlir::dtensor {
 
 using namespace mlir;
 using namespace mlir::dtensor;
-
-static bool isViewOf(Value view, Value buffer) {
-  while (auto op = view.getDefiningOp<ViewLikeOpInterface>())
-    view = op.getViewSource();
-  return view == buffer;
-}
-
-/// Whether `op` touches each element of `old` only in the iteration that writes
-/// the same element of `next`.
-static bool updatesEachElement(linalg::GenericOp op, Value old, Value next) {
-  auto touches = [&](Value value) {
-    return isViewOf(value, old) || isViewOf(value, next);
-  };
-  WalkResult loads = op.getBody()->walk([&](Operation *nested) {
-    return llvm::any_of(nested->getOperands(), touches)
-               ? WalkResult::interrupt()
-               : WalkResult::advance();
-  });
-  if (loads.wasInterrupted() || op.getNumReductionLoops() > 0)
-    return false;
-
-  // With identity maps all shapes are the loops', so equal indices of whole
-  // buffers are equal addresses.
-  return llvm::all_of(op->getOpOperands(), [&](OpOperand &operand) {
-    if (!touches(operand.get()))
-      return true;
-    return getWholeSource(operand.get()) ==
-               (op.isDpsInit(&operand) ? next : old) &&
-           op.getMatchingIndexingMap(&operand).isIdentity();
-  });
-}
 
 namespace {
 struct AliasResults : dtensor::impl::AliasResultsPassBase<AliasResults> {

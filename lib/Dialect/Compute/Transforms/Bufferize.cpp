@@ -4,10 +4,10 @@
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 #include "dtensor/Dialect/Compute/Transforms/Generics.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
+#include "dtensor/Dialect/DTensor/IR/DTensor.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 #include "mlir/Dialect/Bufferization/Transforms/OneShotAnalysis.h"
-#include "mlir/Dialect/Bufferization/Transforms/OneShotModuleBufferize.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/Transforms/CSE.h"
 
@@ -36,6 +36,83 @@ static void keepInputsUntilWaits(func::FuncOp function) {
     wait.erase();
   }
   eraseDeadOps(function);
+}
+
+/// The tensor that `value` is made from by reshapes and partial updates.
+static Value findUpdated(Value value) {
+  while (Operation *op = value.getDefiningOp()) {
+    if (isa<tensor::CastOp, tensor::CollapseShapeOp, tensor::ExpandShapeOp>(op))
+      value = op->getOperand(0);
+    else if (auto update = dyn_cast<DestinationStyleOpInterface>(op))
+      value = update.getTiedOpOperand(cast<OpResult>(value))->get();
+    else
+      break;
+  }
+  return value;
+}
+
+/// Decomposition put a copy before each insertion, for a producer to fuse with.
+/// One that updates the very slice would only make One-Shot see a conflict.
+static void putUpdatedSlicesBack(func::FuncOp function) {
+  for (auto insert : function.getOps<tensor::InsertSliceOp>()) {
+    auto copy = insert.getSource().getDefiningOp<linalg::GenericOp>();
+    if (!copy || !linalg::isaCopyOpInterface(copy))
+      continue;
+    Value updated = copy.getInputs().front();
+    auto slice = findUpdated(updated).getDefiningOp<tensor::ExtractSliceOp>();
+    if (slice && slice.getSource() == insert.getDest() &&
+        updated.getType() == insert.getSourceType() &&
+        slice.isSameAs(insert, isEqualConstantIntOrValue))
+      insert.getSourceMutable().set(updated);
+  }
+}
+
+/// An argument whose new value is an update of it is copied once, up front, so
+/// that updates of its slices need no copies of their own.
+static void copyUpdatedArguments(func::FuncOp function) {
+  OpBuilder builder(function.getBody());
+  for (OpOperand &result : function.front().getTerminator()->getOpOperands()) {
+    auto argument = dyn_cast<BlockArgument>(findUpdated(result.get()));
+    if (!argument || !isa<RankedTensorType>(argument.getType()) ||
+        getIndex(function.getResultAttr(result.getOperandNumber(),
+                                        attr_names::writes)) !=
+            argument.getArgNumber())
+      continue;
+    auto copy = bufferization::AllocTensorOp::create(
+        builder, argument.getLoc(), cast<RankedTensorType>(argument.getType()),
+        ValueRange(), argument);
+    argument.replaceAllUsesExcept(copy, copy);
+  }
+}
+
+/// Makes `function` take read-only buffers and return buffers, all dense.
+/// One-Shot Module Bufferize would compare each argument with each result.
+static void bufferizeSignature(func::FuncOp function) {
+  auto getBufferType = [](Value tensor) {
+    return bufferization::getMemRefTypeWithStaticIdentityLayout(
+        cast<TensorType>(tensor.getType()));
+  };
+  Operation *terminator = function.front().getTerminator();
+  OpBuilder builder(terminator);
+  for (OpOperand &result : terminator->getOpOperands())
+    if (isa<TensorType>(result.get().getType()))
+      result.set(bufferization::ToBufferOp::create(
+          builder, terminator->getLoc(), getBufferType(result.get()),
+          result.get(), /*read_only=*/true));
+
+  builder.setInsertionPointToStart(&function.front());
+  for (BlockArgument argument : function.getArguments()) {
+    Type type = argument.getType();
+    if (!isa<TensorType>(type))
+      continue;
+    argument.setType(getBufferType(argument));
+    auto tensor = bufferization::ToTensorOp::create(
+        builder, argument.getLoc(), type, argument, /*restrict=*/true,
+        /*writable=*/false);
+    argument.replaceAllUsesExcept(tensor, tensor);
+  }
+  function.setFunctionType(builder.getFunctionType(
+      function.front().getArgumentTypes(), terminator->getOperandTypes()));
 }
 
 static void giveResultsOwnAllocations(func::FuncOp function) {
@@ -73,23 +150,17 @@ struct Bufferize : dtensor::impl::BufferizePassBase<Bufferize> {
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       if (failed(verifyStraightLine(function)))
         return signalPassFailure();
+      putUpdatedSlicesBack(function);
       keepInputsUntilWaits(function);
-      for (BlockArgument argument : function.getArguments())
-        if (isa<TensorType>(argument.getType()))
-          function.setArgAttr(
-              argument.getArgNumber(),
-              bufferization::BufferizationDialect::kWritableAttrName,
-              rewriter.getBoolAttr(false));
+      copyUpdatedArguments(function);
+      bufferizeSignature(function);
     }
 
     bufferization::OneShotBufferizationOptions options;
-    options.bufferizeFunctionBoundaries = true;
-    options.setFunctionBoundaryTypeConversion(
-        bufferization::LayoutMapOption::IdentityLayoutMap);
     options.bufferAlignment = 0;
     options.checkParallelRegions = false;
     bufferization::BufferizationState state;
-    if (failed(runOneShotModuleBufferize(getOperation(), options, state)))
+    if (failed(runOneShotBufferize(getOperation(), options, state)))
       return signalPassFailure();
 
     for (auto function : getOperation().getOps<func::FuncOp>()) {

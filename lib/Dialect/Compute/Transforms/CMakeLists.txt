@@ -8,6 +8,7 @@ dtensor_library(DTensorComputeTransforms
   FoldTransposes.cpp
   Fuse.cpp
   Generics.cpp
+  Overwriting.cpp
   PlanMemory.cpp
   ReleaseSaved.cpp
   ResolveSizes.cpp

@@ -5,6 +5,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Overwriting.h"
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/Transforms/Shapes.h"
@@ -26,6 +27,8 @@ struct Temporary {
   memref::AllocOp alloc;
   Lifetime lifetime;
   AffineExpr bytes = {};
+  /// The earlier buffers in its bytes, each of which the next was written over.
+  SmallVector<memref::AllocOp, 1> overwritten = {};
   /// Where it lies for the sizes that are planned for.
   Interval planned = {};
   /// Buffers that are live with it, and that it must start after. It starts
@@ -51,10 +54,36 @@ static SmallVector<Temporary> findTemporaries(func::FuncOp function) {
       temporaries.push_back(
           {alloc, lifetime.first ? lifetime : Lifetime{alloc, alloc}});
   }
-  llvm::stable_sort(temporaries, [](const Temporary &a, const Temporary &b) {
-    return a.lifetime.first->isBeforeInBlock(b.lifetime.first);
+  llvm::sort(temporaries, [](const Temporary &a, const Temporary &b) {
+    return a.lifetime.first != b.lifetime.first
+               ? a.lifetime.first->isBeforeInBlock(b.lifetime.first)
+               : a.alloc->isBeforeInBlock(b.alloc);
   });
   return temporaries;
+}
+
+/// Lets an elementwise op write over an input that nothing reads after it,
+/// which saves room and finds those bytes in the cache.
+static void overwriteInputs(SmallVector<Temporary> &temporaries) {
+  DenseMap<Value, Temporary *> holders;
+  for (Temporary &next : temporaries) {
+    auto op = dyn_cast<linalg::GenericOp>(next.lifetime.first);
+    Temporary *holder = &next;
+    for (Value input : op ? ValueRange(op.getInputs()) : ValueRange()) {
+      Temporary *old = holders.lookup(getWholeSource(input));
+      if (old && old->lifetime.last == op && old->bytes == next.bytes &&
+          updatesEachElement(op, old->alloc, next.alloc)) {
+        holders.erase(old->alloc);
+        old->overwritten.push_back(
+            std::exchange(old->alloc, std::exchange(next.alloc, nullptr)));
+        old->lifetime.last = next.lifetime.last;
+        holder = old;
+        break;
+      }
+    }
+    holders[holder->alloc] = holder;
+  }
+  llvm::erase_if(temporaries, [](Temporary &each) { return !each.alloc; });
 }
 
 /// Puts each buffer in the lowest gap that fits, which keeps reusing the bytes
@@ -176,6 +205,7 @@ struct PlanMemory : dtensor::impl::PlanMemoryPassBase<PlanMemory> {
       constexpr int64_t alignment = DTENSOR_WORKSPACE_ALIGNMENT;
       temporary.bytes = bytes->ceilDiv(alignment) * alignment;
     }
+    overwriteInputs(temporaries);
     arrange(temporaries, shapes);
 
     OpBuilder builder(function.getBody());
@@ -184,14 +214,16 @@ struct PlanMemory : dtensor::impl::PlanMemoryPassBase<PlanMemory> {
         ArrayRef(stack(temporaries, builder, function.getLoc(), shapes)),
         builder.getI8Type());
     for (Temporary &temporary : temporaries) {
-      memref::AllocOp alloc = temporary.alloc;
-      builder.setInsertionPoint(alloc);
-      Value offset = getValueOrCreateConstantIndexOp(builder, alloc.getLoc(),
-                                                     temporary.begin);
-      alloc->replaceAllUsesWith(
-          memref::ViewOp::create(builder, alloc.getLoc(), alloc.getType(),
-                                 workspace, offset, alloc.getDynamicSizes()));
-      alloc.erase();
+      temporary.overwritten.push_back(temporary.alloc);
+      for (memref::AllocOp alloc : temporary.overwritten) {
+        builder.setInsertionPoint(alloc);
+        Value offset = getValueOrCreateConstantIndexOp(builder, alloc.getLoc(),
+                                                       temporary.begin);
+        alloc->replaceAllUsesWith(
+            memref::ViewOp::create(builder, alloc.getLoc(), alloc.getType(),
+                                   workspace, offset, alloc.getDynamicSizes()));
+        alloc.erase();
+      }
     }
   }
 };

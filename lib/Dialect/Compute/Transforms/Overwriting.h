@@ -1,0 +1,17 @@
+//===- Overwriting.h - Ops that may write over what they read ---*- C++ -*-===//
+
+#ifndef DTENSOR_LIB_DIALECT_COMPUTE_TRANSFORMS_OVERWRITING_H
+#define DTENSOR_LIB_DIALECT_COMPUTE_TRANSFORMS_OVERWRITING_H
+
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+
+namespace mlir::dtensor {
+
+/// Whether `op` reads each element of `old` only in the iteration that writes
+/// that element of `next`, so that the two may be at one address. Each is an
+/// allocation or an argument.
+bool updatesEachElement(linalg::GenericOp op, Value old, Value next);
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_LIB_DIALECT_COMPUTE_TRANSFORMS_OVERWRITING_H
