@@ -119,11 +119,38 @@ def _bytes_of_pieces(program):
         yield math.prod(piece) * bits // 8
 
 
+_running = []
+
+
 def _run(program, buffers, run=Instance.run):
     if not isinstance(program.device, DoubleGpu):
         return run(program, buffers)
-    with device_memory(zip((b or 0 for b in buffers), _bytes_of_pieces(program), strict=True)):
-        return run(program, buffers)
+    sizes, arguments = list(_bytes_of_pieces(program)), program.manifest["arguments"]
+
+    def allow_only(stage):
+        """A result that has no address yet is out of bounds, and so is a released argument."""
+        allowed.close()
+        gone = {i for i, each in enumerate(arguments) if each.get("stage", math.inf) <= stage}
+        spans = [(at, sizes[i]) for i, at in enumerate(buffers) if at and i not in gone]
+        allowed.enter_context(device_memory(spans))
+
+    with contextlib.ExitStack() as allowed:
+        allow_only(0)
+        _running.append(allow_only)
+        try:
+            return run(program, buffers)
+        finally:
+            _running.pop()
+
+
+def _set_stage_handler(program, begin, set_handler=Instance.set_stage_handler):
+    def begin_on_double(stage):
+        call("cudaStreamSynchronize", None)
+        begin(stage)
+        _running[-1](stage)
+
+    is_on_double = begin and isinstance(program.device, DoubleGpu)
+    set_handler(program, begin_on_double if is_on_double else begin)
 
 
 def select(on_double, ordinal=0):
@@ -135,3 +162,4 @@ def select(on_double, ordinal=0):
             for name in ("cudaGetLastError", "cublasLtCreate", "ncclGroupEnd"):
                 _find(name)
         DoubleGpu.ordinal, Instance.run = ordinal, _run
+        Instance.set_stage_handler = _set_stage_handler

@@ -1,10 +1,8 @@
 """A compiled call as a node of autograd's graph, and the programs that run its backward."""
 
-import ctypes
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -16,38 +14,32 @@ from ..capture.symbols import Sizes
 from ..errors import Error
 from ..layouts import Shape
 from . import tensors
-from .outputs import Form, Output, layout_in, outputs_of
+from .outputs import Extents, Form, Output, layout_in, outputs_of
 from .program import Program
+from .stages import Stages
 from .world import World
 
 Tensors = Sequence[torch.Tensor]
 Tangents = Sequence[torch.Tensor | None]
 
 
-@dataclass
 class _Variant:
-    program: Program
-    forms: list[Form]
-    # The program's sizes, and what follows from them.
-    sizes: Sizes | None = None
-    shapes: Sequence[Shape] = ()
-    outputs: Sequence[Output] = ()
-    argument_bytes: Sequence[int] = ()
+    def __init__(self, program: Program, forms: Sequence[Form], world: World) -> None:
+        self.program, self._world = program, world
+        self.extents, self.stages = Extents(program, forms, world), Stages(program)
+        self._argument_bytes: Sequence[int] = ()
 
-    def resize(self, sizes: Sizes, world: World) -> None:
-        if sizes != self.sizes:
-            self.program.resize(sizes)
-            self.sizes, self.shapes = sizes, self.program.shapes(sizes)
-            gradients = self.shapes[len(self.shapes) - len(self.forms) :]
-            self.outputs = outputs_of(self.forms, gradients, world)
-            read = [Form.saved(record, world) for record in self.program.manifest["arguments"]]
-            pieces = outputs_of(read, self.shapes[: len(read)], world)
-            self.argument_bytes = [math.prod(each.shape) * each.dtype.itemsize for each in pieces]
+    def resize(self, sizes: Sizes) -> None:
+        if self.extents.resize(sizes):
+            read = [Form.saved(each, self._world) for each in self.program.manifest["arguments"]]
+            pieces = outputs_of(read, self.extents.shapes[: len(read)], self._world)
+            self._argument_bytes = [math.prod(each.shape) * each.dtype.itemsize for each in pieces]
+            self.stages.choose(self.program, self._argument_bytes)
 
     def require_sizes(self, data: Tensors) -> None:
         """Assigning to `.data`, as `module.to(dtype)` does, is a change that autograd misses."""
         records = self.program.manifest["arguments"]
-        for record, tensor, expected in zip(records, data, self.argument_bytes, strict=True):
+        for record, tensor, expected in zip(records, data, self._argument_bytes, strict=True):
             if tensor.nbytes != expected:
                 raise Error(
                     f"{record['name']!r} has become {tensor.dtype} {tuple(tensor.shape)} "
@@ -59,10 +51,15 @@ class Backward:
     """Compiles a program for each set of results that gradients arrive for."""
 
     def __init__(
-        self, capture: Capture, world: World, compiled: Callable[[dict[str, Any], float], None]
+        self,
+        capture: Capture,
+        world: World,
+        compiled: Callable[[dict[str, Any], float], None],
+        disabled: str,
     ) -> None:
         assert capture.derivative is not None
         self._capture, self._world, self._compiled = capture, world, compiled
+        self._disabled = disabled
         self._render, self.differentiated = capture.derivative
         self._results = [i for i, result in enumerate(capture.results) if result.requires_grad]
         # The forward saves what it needs of an argument that it overwrites.
@@ -76,18 +73,14 @@ class Backward:
         return Form(len(geometry.shape), geometry.dtype, layout, wrapper)
 
     def _variant(self, arrived: dict[int, torch.Tensor]) -> _Variant:
-        if len(self._results) > 1:
-            ours = bytes(index in arrived for index in self._results)
-            if self._world.gather_bytes(ours) != ours * self._world.size:
-                raise Error("the ranks have gradients for different results of a compiled call")
         absent = frozenset(self._results) - frozenset(arrived)
         if absent not in self._programs:
             start = time.perf_counter()
             with self._world.together():
-                code = self._render(absent)
-                program = Program(code, self._capture.fallbacks, self._world, "backward")
+                code, fallbacks = self._render(absent), self._capture.fallbacks
+                program = Program(code, fallbacks, self._world, "backward", self._disabled)
             forms = list(map(self._form, program.manifest["results"]))
-            self._programs[absent] = _Variant(program, forms)
+            self._programs[absent] = _Variant(program, forms, self._world)
             self._compiled(program.manifest, time.perf_counter() - start)
         return self._programs[absent]
 
@@ -98,6 +91,7 @@ class Backward:
         whole = whole[: len(self._capture.results[record["tangent_of"]].type.shape)]
         layout = layout_in(record, self._world)
         if isinstance(tangent, DTensor) and layouts.of_dtensor(tangent) != layout:
+            self._world.meet("moves a gradient")  # Threads share the program that does so.
             tangent = redistribute(tangent, layouts.to_placements(layout, self._world.mesh))
         shape = torch_internals.local_of(tangent).shape
         expected = layouts.piece_shape(whole, layout, self._world.mesh, self._world.coordinates)
@@ -109,9 +103,17 @@ class Backward:
         return tangent
 
     def __call__(
-        self, sizes: Sizes, kept: Tensors, tangents: Tangents, wrapped: Sequence[bool]
+        self,
+        sizes: Sizes,
+        kept: Tensors,
+        tangents: Tangents,
+        wrapped: Sequence[bool],
+        release: Callable[[], None],
     ) -> Tangents:
-        """`kept` are the primals and then the saved values; `wrapped` results were DTensors."""
+        """`kept` are the primals and then the saved values, which `release` lets go of.
+
+        `wrapped` says which results were DTensors.
+        """
         arrived = {i: t for i, t in zip(self._results, tangents, strict=True) if t is not None}
         if not arrived:
             return [None] * len(self.differentiated)
@@ -131,14 +133,12 @@ class Backward:
 
         with self._world.lock:
             variant, device = self._variant(arrived), self._world.device
-            variant.resize(sizes, self._world)
-            manifest, outputs = variant.program.manifest, variant.outputs
-            given = zip(manifest["arguments"], variant.shapes, strict=False)
+            variant.resize(sizes)
+            manifest, outputs = variant.program.manifest, variant.extents.outputs
+            given = zip(manifest["arguments"], variant.extents.shapes, strict=False)
             data = [tensors.dense(find(r, shape), r["name"], device) for r, shape in given]
             variant.require_sizes(data)
-            pieces = [device.empty(output.shape, output.dtype) for output in outputs]
-            addresses = [each.data_ptr() for each in (*data, *pieces)]
-            variant.program.run((ctypes.c_void_p * len(addresses))(*addresses))
+            pieces = variant.stages.run(variant.program, data, outputs, release)
         indices = (record["gradient_of"] for record in manifest["results"])
         gradients = dict(zip(indices, map(Output.wrap, outputs, pieces), strict=True))
         return [gradients.get(index) for index in self.differentiated]
@@ -164,7 +164,13 @@ class CompiledCall(torch.autograd.Function):
     def backward(ctx: Any, *tangents: torch.Tensor | None) -> Any:
         if torch.is_grad_enabled():
             raise Error("compiled code has no double backward, so create_graph=True is refused")
-        return None, None, None, *ctx.run(ctx.saved_tensors, tangents, ctx.wrapped)
+        kept = list(ctx.saved_tensors)
+
+        def release() -> None:
+            kept.clear()
+            ctx.maybe_clear_saved_tensors()  # Unless the graph is retained.
+
+        return None, None, None, *ctx.run(kept, tangents, ctx.wrapped, release)
 
 
 class NoBackward(torch.autograd.Function):

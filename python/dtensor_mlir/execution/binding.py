@@ -50,7 +50,9 @@ class Binding:
         self._extents = Extents(program, forms, world)
         self._first_saved = count
         self._backward = (
-            Backward(capture, world, compiled) if capture.derivative else str(capture.joint)
+            Backward(capture, world, compiled, program.disabled)
+            if capture.derivative
+            else str(capture.joint)
         )
         results = list(enumerate(capture.results))
         self._differentiable = [index for index, result in results if result.requires_grad]
