@@ -3,6 +3,7 @@
 #include "Graph.h"
 #include "LowerStep.h"
 #include "Moves.h"
+#include "SignatureAttrs.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/Transforms/PieceBuilder.h"
@@ -100,10 +101,12 @@ private:
 
 LogicalResult Partitioner::recordGlobalTypes() {
   Block &body = function.front();
-  for (auto [values, areArguments] :
-       {std::pair(ValueRange(body.getArguments()), true),
-        std::pair(ValueRange(body.getTerminator()->getOperands()), false)}) {
-    for (auto [index, value] : llvm::enumerate(values)) {
+  SignatureAttrs all(function);
+  for (auto [values, side] :
+       {std::pair(ValueRange(body.getArguments()), &all.arguments),
+        std::pair(ValueRange(body.getTerminator()->getOperands()),
+                  &all.results)}) {
+    for (auto [value, attrs] : llvm::zip_equal(values, *side)) {
       if (!isa<TensorType>(value.getType()))
         continue;
       Type global = findGlobalType(value, shapes);
@@ -111,20 +114,14 @@ LogicalResult Partitioner::recordGlobalTypes() {
         return emitError(value.getLoc())
                << "cannot tell which tensor " << value.getType()
                << " is a piece of; pass it to a from_local";
-      auto record = [&](StringRef name, Attribute attr) {
-        if (areArguments)
-          function.setArgAttr(index, name, attr);
-        else
-          function.setResultAttr(index, name, attr);
-      };
-      record(attr_names::global, TypeAttr::get(global));
+      attrs.set(attr_names::global, TypeAttr::get(global));
       if (llvm::cast<ShapedType>(global).hasStaticShape())
         continue;
       SmallVector<AffineExpr> shape = shapes.getShape(value);
       if (!llvm::all_of(shape, Shapes::isExplained))
         return emitError(value.getLoc())
                << "this piece needs the 'dtensor.shape' of its whole";
-      record(attr_names::shape, shapes.getShapeAttr(shape));
+      attrs.set(attr_names::shape, shapes.getShapeAttr(shape));
     }
   }
   return success();

@@ -12,6 +12,7 @@
 #include "Graph.h"
 #include "Moves.h"
 #include "Rules.h"
+#include "SignatureAttrs.h"
 #include "SizeChecks.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
@@ -362,6 +363,7 @@ RankedTensorType Propagator::chooseResultType(unsigned index, Value value) {
 }
 
 void Propagator::placeResults(MutableArrayRef<OpOperand> results) {
+  SignatureAttrs attrs(function);
   for (OpOperand &result : results) {
     unsigned index = result.getOperandNumber();
     Value value = result.get();
@@ -369,7 +371,7 @@ void Propagator::placeResults(MutableArrayRef<OpOperand> results) {
       continue;
     result.set(move(value, chooseResultType(index, value), value.getLoc(),
                     describeResult(function, index)));
-    function.removeResultAttr(index, builder.getStringAttr(attr_names::layout));
+    attrs.results[index].erase(attr_names::layout);
   }
 }
 
@@ -435,12 +437,13 @@ void Propagator::collectCallersSplits() {
 }
 
 void Propagator::placeArguments() {
+  SignatureAttrs attrs(function);
   for (BlockArgument argument : function.getArguments()) {
     auto type = dyn_cast<RankedTensorType>(argument.getType());
     if (!isGlobal(argument.getType()))
       continue;
-    if (Attribute layout = function.removeArgAttr(
-            argument.getArgNumber(), builder.getStringAttr(attr_names::layout)))
+    if (Attribute layout =
+            attrs.arguments[argument.getArgNumber()].erase(attr_names::layout))
       type = type.cloneWithEncoding(layout);
     argument.setType(isPlaced(type) ? canonical(type)
                                     : getReplicatedType(type, mesh));
