@@ -5,7 +5,7 @@ SOURCES = git ls-files --cached --others --exclude-standard -z --
 CXX_SOURCES = $(SOURCES) '*.c' '*.cpp' '*.h'
 TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
 
-.PHONY: build demo test test-faults test-long lint format bench gpu-bundle docs packages python
+.PHONY: build demo wheel test test-install test-faults test-long lint format bench gpu-bundle docs packages python
 .NOTPARALLEL:
 
 build: packages
@@ -25,7 +25,14 @@ test: build python
 test-faults: build python
 	$(BIN)/pytest test/faults
 
-test-long: build python
+wheel: build python
+	@PATH="$(CURDIR)/$(BIN):$$PATH" scripts/build-wheel.sh
+
+test-install: wheel
+	$(BIN)/pytest test/install
+
+test-long: wheel
+	$(BIN)/pytest -m long test/install
 	DTENSOR_MLIR_SEEDS=0:500 $(BIN)/pytest test/python/test_property.py
 	$(BIN)/python scripts/break_rules.py
 	$(BIN)/pytest -m long

@@ -23,9 +23,10 @@ install(TARGETS DTensorRuntime EXPORT DTensorRuntimeTargets COMPONENT Runtime
 install(TARGETS ${tools} EXPORT DTensorToolsTargets COMPONENT Tools)
 install(TARGETS ${libraries} DTensorPlugin dtensor-cuda-headers
   EXPORT DTensorCompilerTargets COMPONENT Development INCLUDES DESTINATION include)
-install(DIRECTORY include/dtensor ${PROJECT_BINARY_DIR}/include/dtensor
-  DESTINATION include COMPONENT Development
-  FILES_MATCHING PATTERN *.h PATTERN *.td PATTERN *.inc PATTERN CMakeFiles EXCLUDE)
+install(DIRECTORY include/dtensor DESTINATION include COMPONENT Development
+  PATTERN CMakeLists.txt EXCLUDE)
+install(DIRECTORY ${PROJECT_BINARY_DIR}/include/dtensor DESTINATION include COMPONENT Development
+  FILES_MATCHING PATTERN *.inc PATTERN CMakeFiles EXCLUDE)
 
 set(package lib/cmake/DTensor)
 foreach(part Runtime Tools Compiler)
