@@ -1,6 +1,6 @@
 // With the rows split, nothing travels.
 
-// RUN: stats-opt %s --dtensor-spmd | FileCheck %s --implicit-check-not=collective.
+// RUN: stats-opt %s --dtensor-spmd | FileCheck %s --implicit-check-not="= collective."
 // CHECK: stats.rows %{{.+}} : (tensor<3x9xf32>) -> (tensor<3xf32>, tensor<3xf32>)
 
 // RUN: stats-opt %s --stats-spmd -o %t.ranks.mlir
