@@ -15,6 +15,7 @@ dtensor_library(DTensorTransforms
   PlanIndex.cpp
   PlanMoves.cpp
   Propagate.cpp
+  Recomputation.cpp
   Rules.cpp
   Shapes.cpp
   Simplify.cpp

@@ -1,6 +1,7 @@
 //===- SplitBackward.cpp - A joint graph as a forward and a backward ------===//
 
 #include "Graph.h"
+#include "Recomputation.h"
 #include "Rules.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -17,29 +18,6 @@ namespace mlir::dtensor {
 
 using namespace mlir;
 using namespace mlir::dtensor;
-
-static int64_t countPieces(Type placed) {
-  MeshShape mesh = getLayoutAttr(placed).getMesh().getShape();
-  int64_t count = 1;
-  for (const DimSplit &split : getLayout(placed).dims)
-    count *= groupSize(mesh, split.axes);
-  return count;
-}
-
-/// Whether to run `op` again in the backward and save its operands, not its
-/// results: it is free, or its result is the larger.
-static bool isRepeated(Operation *op) {
-  if (auto move = dyn_cast<RedistributeOp>(op))
-    return countPieces(move.getType()) < countPieces(move.getInput().getType());
-  // A transpose or a broadcast.
-  if (auto generic = dyn_cast<linalg::GenericOp>(op))
-    return generic.getNumReductionLoops() == 0 &&
-           llvm::hasSingleElement(*generic.getBody());
-  return isa<ToLocalOp, tensor::EmptyOp, linalg::FillOp,
-             tensor::CollapseShapeOp, tensor::ExpandShapeOp, tensor::CastOp>(
-             op) ||
-         !llvm::all_of(op->getResultTypes(), isPlaced);
-}
 
 //===----------------------------------------------------------------------===//
 // Gradients that did not arrive
@@ -144,7 +122,7 @@ public:
       : joint(joint), signature(signature), shapes(shapes), builder(joint),
         terminator(joint.front().getTerminator()) {}
 
-  FailureOr<func::FuncOp> run();
+  FailureOr<func::FuncOp> run(bool recomputes);
 
 private:
   LogicalResult findForwardOps();
@@ -154,11 +132,13 @@ private:
            argument.getArgNumber() <
                signature.numPrimals + signature.numTangents;
   }
-  bool isWritten(BlockArgument argument);
   bool isSize(Value value) {
     return llvm::is_contained(shapes.getArguments(), value);
   }
+  SetVector<Value> findBackwardOps(SmallVector<Value> needed,
+                                   const DenseSet<Operation *> &recomputed);
   void import(Value value);
+  void cloneWithInputs(Operation *root);
   LogicalResult trimToForward();
 
   func::FuncOp joint, backward;
@@ -167,6 +147,7 @@ private:
   OpBuilder builder;
   Operation *terminator;
   DenseSet<Operation *> forwardOps, backwardOps;
+  DenseSet<unsigned> written;
   IRMapping imported;
   SmallVector<Value> saved;
   SmallVector<DictionaryAttr> argumentAttrs;
@@ -193,11 +174,41 @@ LogicalResult Splitter::findForwardOps() {
   return success();
 }
 
-bool Splitter::isWritten(BlockArgument argument) {
-  return llvm::any_of(llvm::seq(signature.numOutputs), [&](unsigned index) {
-    return getIndex(joint.getResultAttr(index, attr_names::writes)) ==
-           argument.getArgNumber();
-  });
+/// Sets `backwardOps` to those that compute `needed`, and gives what they read
+/// of the forward and of the arguments.
+SetVector<Value>
+Splitter::findBackwardOps(SmallVector<Value> needed,
+                          const DenseSet<Operation *> &recomputed) {
+  SetVector<Value> given;
+  backwardOps.clear();
+  while (!needed.empty()) {
+    Value value = needed.pop_back_val();
+    Operation *op = value.getDefiningOp();
+    if (isSize(value))
+      continue;
+    if (!op || (forwardOps.contains(op) && !isAlwaysRepeated(op) &&
+                !recomputed.contains(op)))
+      given.insert(value);
+    else if (backwardOps.insert(op).second)
+      llvm::append_range(needed, getInputs(op));
+  }
+  return given;
+}
+
+/// Copies `root` to the backward, after those of its inputs that are not there
+/// yet. What is run again thus takes memory only from its first use on.
+void Splitter::cloneWithInputs(Operation *root) {
+  SetVector<Operation *> missing;
+  missing.insert(root);
+  for (size_t next = 0; next < missing.size(); ++next)
+    for (Value input : getInputs(missing[next]))
+      if (!imported.contains(input))
+        missing.insert(input.getDefiningOp());
+  auto ops = missing.takeVector();
+  llvm::sort(ops,
+             [](Operation *a, Operation *b) { return a->isBeforeInBlock(b); });
+  for (Operation *op : ops)
+    builder.clone(*op, imported);
 }
 
 /// Makes `value` an argument of the backward.
@@ -206,7 +217,7 @@ void Splitter::import(Value value) {
   NamedAttrList attrs;
   if (isTangent(value) || isSize(value)) {
     attrs = joint.getArgAttrDict(argument.getArgNumber());
-  } else if (argument && !isWritten(argument)) {
+  } else if (argument && !written.contains(argument.getArgNumber())) {
     attrs = joint.getArgAttrDict(argument.getArgNumber());
     attrs.set(attr_names::primal,
               builder.getI64IntegerAttr(argument.getArgNumber()));
@@ -229,12 +240,13 @@ LogicalResult Splitter::trimToForward() {
   terminator->eraseOperands(gradients);
   if (failed(joint.eraseResults(gradients)))
     return failure();
-  for (Value value : saved) {
-    terminator->insertOperands(terminator->getNumOperands(), value);
-    if (failed(joint.insertResult(joint.getNumResults(), value.getType(),
-                                  builder.getDictionaryAttr({}))))
-      return failure();
-  }
+  terminator->insertOperands(terminator->getNumOperands(), saved);
+  if (failed(joint.insertResults(
+          SmallVector<unsigned>(saved.size(), joint.getNumResults()),
+          ValueRange(saved).getTypes(),
+          SmallVector<DictionaryAttr>(saved.size(),
+                                      builder.getDictionaryAttr({})))))
+    return failure();
 
   // An op that neither side needs stays only for its effects, such as a check.
   DenseSet<Operation *> afterTangents;
@@ -255,7 +267,7 @@ LogicalResult Splitter::trimToForward() {
   return joint.eraseArguments(tangents);
 }
 
-FailureOr<func::FuncOp> Splitter::run() {
+FailureOr<func::FuncOp> Splitter::run(bool recomputes) {
   if (failed(findForwardOps()))
     return failure();
   builder.setInsertionPointAfter(joint);
@@ -267,42 +279,49 @@ FailureOr<func::FuncOp> Splitter::run() {
       terminator->getOperands().drop_front(signature.numOutputs);
   SmallVector<Value> needed(gradients);
   // Either half may be run alone, so each checks the sizes.
+  SmallVector<Operation *> checks;
   for (auto check : joint.getOps<cf::AssertOp>()) {
     auto compare = check.getArg().getDefiningOp<arith::CmpIOp>();
     if (!compare || !llvm::all_of(compare->getOperands(), [&](Value operand) {
           return Shapes::isExplained(shapes.lift(operand));
         }))
       continue;
-    forwardOps.insert(check);
-    backwardOps.insert(check);
+    checks.push_back(check);
     needed.push_back(compare);
   }
-  while (!needed.empty()) {
-    Value value = needed.pop_back_val();
-    Operation *op = value.getDefiningOp();
-    if (imported.contains(value) || isSize(value))
-      continue;
-    if (!op || (forwardOps.contains(op) && !isRepeated(op)))
-      import(value);
-    else if (backwardOps.insert(op).second)
-      llvm::append_range(needed, getInputs(op));
-  }
+  forwardOps.insert_range(checks);
+  SetVector<Value> given = findBackwardOps(needed, {});
+  if (recomputes)
+    given = findBackwardOps(
+        needed, chooseRecomputed(joint, shapes, given, backwardOps));
+
+  for (unsigned index : llvm::seq(signature.numOutputs))
+    if (auto tied = getIndex(joint.getResultAttr(index, attr_names::writes)))
+      written.insert(*tied);
+  for (Value value : given)
+    import(value);
   for (Value size : shapes.getArguments())
     import(size);
   backward->setDiscardableAttrs(joint->getDiscardableAttrDictionary());
   backward->setAttr(attr_names::backward, builder.getUnitAttr());
+  for (Operation *check : checks)
+    cloneWithInputs(check);
   for (Operation &op : joint.front())
-    if (backwardOps.contains(&op))
-      builder.clone(op, imported);
+    if (backwardOps.contains(&op) && !forwardOps.contains(&op))
+      cloneWithInputs(&op);
+  for (Value gradient : gradients)
+    if (!imported.contains(gradient))
+      cloneWithInputs(gradient.getDefiningOp());
   func::ReturnOp::create(builder, terminator->getLoc(),
                          llvm::map_to_vector(gradients, [&](Value gradient) {
                            return imported.lookup(gradient);
                          }));
   updateSignature(backward);
   backward.setAllArgAttrs(argumentAttrs);
-  for (unsigned index : llvm::seq(gradients.size()))
-    backward.setResultAttrs(
-        index, joint.getResultAttrDict(signature.numOutputs + index));
+  SmallVector<DictionaryAttr> resultAttrs;
+  joint.getAllResultAttrs(resultAttrs);
+  backward.setAllResultAttrs(
+      ArrayRef(resultAttrs).drop_front(signature.numOutputs));
 
   if (failed(trimToForward()) || failed(dropAbsentTangents(backward)))
     return failure();
@@ -325,7 +344,7 @@ struct SplitBackwardPass
     if (failed(verifyPlaced(function, shapes)))
       return failure();
     FailureOr<func::FuncOp> backward =
-        Splitter(function, *signature, shapes).run();
+        Splitter(function, *signature, shapes).run(recompute);
     if (failed(backward))
       return failure();
     symbols.insert(*backward);

@@ -1,6 +1,6 @@
 // RUN: dtensor-opt %s --dtensor-normalize --dtensor-propagate | FileCheck %s --check-prefix=PLACED
 // RUN: dtensor-opt %s --dtensor-normalize | FileCheck %s --check-prefix=NORMAL
-// RUN: dtensor-opt %s --dtensor-normalize --dtensor-propagate --dtensor-split-backward | dtensor-opt \
+// RUN: dtensor-opt %s --dtensor-normalize --dtensor-propagate --dtensor-split-backward=recompute=false | dtensor-opt \
 // RUN:   | FileCheck %s --check-prefix=SPLIT
 // RUN: dtensor-opt %s --dtensor-spmd | dtensor-opt | FileCheck %s --check-prefix=LOCAL
 

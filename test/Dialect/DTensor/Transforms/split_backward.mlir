@@ -1,5 +1,5 @@
 // RUN: dtensor-opt %s --split-input-file --verify-diagnostics --dtensor-insert-boundaries --dtensor-normalize \
-// RUN:   --dtensor-propagate --dtensor-split-backward --dtensor-simplify --dtensor-verify-layouts | FileCheck %s
+// RUN:   --dtensor-propagate --dtensor-split-backward=recompute=false --dtensor-simplify --dtensor-verify-layouts | FileCheck %s
 
 #mesh = #dtensor.mesh<tp = 2>
 #shard0 = #dtensor.layout<#mesh, [shard(0)]>
