@@ -2,7 +2,13 @@
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    RowwiseParallel,
+    SequenceParallel,
+)
 from torch.nn import functional as F
 
 
@@ -65,4 +71,17 @@ def decoder_plan() -> dict[str, ParallelStyle]:
             for name in ("query", "key", "value", "gate", "up")
         },
         **{f"layers.*.{name}": RowwiseParallel() for name in ("output", "down")},
+    }
+
+
+def sequence_parallel_plan() -> dict[str, ParallelStyle]:
+    """Each projection gathers its own input, as a plain plan would have it."""
+    return {
+        "layers.*.*_norm": SequenceParallel(),
+        **{
+            key: ColwiseParallel(input_layouts=Shard(1))
+            if isinstance(style, ColwiseParallel)
+            else RowwiseParallel(output_layouts=Shard(1))
+            for key, style in decoder_plan().items()
+        },
     }

@@ -1,108 +1,99 @@
 """Times a step of each workload under each system. Run it under torchrun, as `make bench` does."""
 
 import argparse
-import os
-import statistics
-import tempfile
-import time
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
+import timing
 import torch
 import torch.distributed as dist
-from systems import OURS, SYSTEMS, through_module
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from workloads import WORKLOADS, Workload
+from systems import OURS, SYSTEMS
+from timing import Rounds, Spread
+from torch.distributed.device_mesh import DeviceMesh
+from workloads import OTHER_SIZES, WORKLOADS, Workload
 
-ROUND_SECONDS = 0.25
-
-
-def say(text: str) -> None:
-    if dist.get_rank() == 0:
-        print(text, flush=True)
+import dtensor_mlir as dtm
 
 
-def seconds_per_step(step: Callable[[], Any], count: int) -> float:
-    """The mean of `count` steps, on the slowest rank."""
-    dist.barrier()
-    start = time.perf_counter()
-    for _ in range(count):
-        step()
-    seconds = torch.tensor((time.perf_counter() - start) / count)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return seconds.item()
+class Figures(NamedTuple):
+    workload: Workload
+    rounds: dict[str, Rounds]
+    # Seconds, for each system that compiles.
+    first_calls: dict[str, float]
+    report: dtm.Report
 
 
-class Times(NamedTuple):
-    first_call: float
-    # Seconds a step, in each round.
-    rounds: list[float]
+def measure(workload: Workload, mesh: DeviceMesh, rivals: Sequence[str], rounds: int) -> Figures:
+    expected = timing.on_one_device(workload)
+    prepared, first_calls = {}, {}
+    for name in (OURS, *rivals):
+        if system := SYSTEMS[name](workload, mesh):
+            prepared[name], first_calls[name] = system, timing.seconds_per_step(system.step, 1)
+            timing.check(name, system, expected)
+    times = timing.take_turns({name: each.step for name, each in prepared.items()}, rounds)
+    return Figures(workload, times, first_calls, dtm.explain(prepared[OURS].model))
 
 
-def measure(
-    workload: Workload, mesh: DeviceMesh, systems: list[str], rounds: int
-) -> dict[str, Times]:
-    """Checks each system's results, and then times them in turns."""
-    one_device = through_module(workload, *workload.build())
-    assert one_device.results is not None
-    expected = one_device.results(one_device.step())
-    steps, times = {}, {}
-    for name in systems:
-        if prepared := SYSTEMS[name](workload, mesh):
-            steps[name], times[name] = prepared.step, Times(seconds_per_step(prepared.step, 1), [])
-            outcome = prepared.step()
-            if prepared.results:
-                wrong = f"{name} is wrong: {{}}".format
-                torch.testing.assert_close(prepared.results(outcome), expected, msg=wrong)
-
-    counts = {
-        name: max(3, round(ROUND_SECONDS / seconds_per_step(step, 3)))
-        for name, step in steps.items()
-    }
-    for _ in range(rounds):
-        for name, step in steps.items():
-            times[name].rounds.append(seconds_per_step(step, counts[name]))
-    return times
+def verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
 
 
-def report(workload: Workload, times: dict[str, Times]) -> None:
-    for name, (first_call, seconds) in times.items():
-        median = statistics.median(seconds)
-        spread = f"({min(seconds) * 1e3:.2f} to {max(seconds) * 1e3:.2f})"
-        line = f"  {name:15}{median * 1e3:8.2f} ms {spread:19} first call {first_call:5.1f} s"
-        ratio = median / statistics.median(times[OURS].rounds)
-        if name != OURS:
-            line += f"  speed-up {ratio:5.2f}x"
-        if target := workload.targets.get(name):
-            line += f", target {target}x: {'met' if ratio >= target else 'MISSED'}"
-        say(line)
+def step_row(figures: Figures, systems: Sequence[str]) -> list[str]:
+    workload, rounds = figures.workload, figures.rounds
+    times = [f"{Spread.of(rounds[n]).median * 1e3:.3g}" if n in rounds else "" for n in systems]
+    if workload.peer not in rounds:
+        return [workload.name, *times, "", ""]
+    speed_up = Spread.of_ratio(rounds[workload.peer], rounds[OURS])
+    target = f"{workload.target}x {workload.peer}: {verdict(speed_up.median >= workload.target)}"
+    return [workload.name, *times, speed_up.show(".2f", "x"), target]
+
+
+def first_call_row(figures: Figures) -> list[str]:
+    calls, report = figures.first_calls, figures.report
+    ours = calls[OURS], report.tracing_seconds, report.compiling_seconds
+    seconds = *ours, calls.get("torch.compile"), calls.get("XLA")
+    row = [figures.workload.name, *("" if each is None else f"{each:.2f}" for each in seconds)]
+    return [*row, verdict(calls[OURS] <= rival / 2) if (rival := seconds[-2]) else ""]
 
 
 def main() -> None:
-    names = [workload.name for workload in WORKLOADS]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=names, default=names, help="the workloads")
-    parser.add_argument("--rounds", type=int, default=15, help="how often each system is timed")
+    known = {workload.name: workload for workload in (*WORKLOADS, *OTHER_SIZES)}
     rivals = [name for name in SYSTEMS if name != OURS]
-    parser.add_argument("--against", nargs="*", choices=rivals, default=rivals, help="the rivals")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=known, default=known, help="the workloads")
+    parser.add_argument("--against", nargs="*", choices=rivals, help="the rivals")
+    parser.add_argument("--rounds", type=timing.positive, default=15, help="each system's turns")
+    parser.add_argument("--json", type=Path, help="where to write all times, for plot.py")
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
 
-    dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    say(
-        f"{mesh.size()} ranks of {torch.get_num_threads()} thread(s), f32, "
-        f"torch {torch.__version__}; median (and range) of {options.rounds} interleaved rounds"
-    )
-    with tempfile.TemporaryDirectory() as empty:
-        # First calls are cold.
-        os.environ.update(DTENSOR_MLIR_CACHE_MB="0", TORCHINDUCTOR_CACHE_DIR=empty)
-        for workload in (each for each in WORKLOADS if each.name in options.only):
-            say(f"\n{workload.name}: {workload.description}")
+    with timing.cold_mesh() as mesh:
+        timing.say(
+            f"{mesh.size()} ranks of {torch.get_num_threads()} thread(s), f32, "
+            f"torch {torch.__version__}, {options.rounds} interleaved rounds"
+        )
+        measured = []
+        for workload in (known[name] for name in options.only):
+            timing.say(f"{workload.name}: {workload.description}")
+            usual = rivals if workload in WORKLOADS else [workload.peer, "products alone"]
+            against = usual if options.against is None else options.against
             with torch.set_grad_enabled(workload.trains):
-                report(workload, measure(workload, mesh, [OURS, *options.against], options.rounds))
-    dist.destroy_process_group()
+                measured.append(measure(workload, mesh, against, options.rounds))
+
+        systems = [name for name in SYSTEMS if any(name in each.rounds for each in measured)]
+        timing.say_table(
+            "Milliseconds a step: medians, and the quartiles of the speed-up",
+            ["Workload", *systems, "Speed-up", "Target"],
+            [step_row(each, systems) for each in measured],
+        )
+        timing.say_table(
+            "Seconds for the first call, with empty caches",
+            ["Workload", OURS, "tracing", "compiling", "torch.compile", "XLA", "Half of torch's"],
+            [first_call_row(each) for each in measured if each.workload in WORKLOADS],
+        )
+        if options.json and dist.get_rank() == 0:
+            options.json.write_text(json.dumps({f.workload.name: f.rounds for f in measured}))
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ class Prepared(NamedTuple):
     step: Callable[[], Any]
     # Reads what a step gave, if that can be checked.
     results: Callable[[Any], Results] | None = None
+    model: nn.Module | None = None
 
 
 def through_module(
@@ -38,7 +39,7 @@ def through_module(
         whole = (each.full_tensor() if isinstance(each, DTensor) else each for each in given)
         return dict(zip(["result", *parameters], whole, strict=False))
 
-    return Prepared(train if workload.trains else lambda: (forward(x),), results)
+    return Prepared(train if workload.trains else lambda: (forward(x),), results, model)
 
 
 def compiled(workload: Workload, mesh: DeviceMesh) -> Prepared:

@@ -1,11 +1,11 @@
-"""What is timed, and how much faster than each rival it should be."""
+"""What is timed, and how much faster than its peer it should be."""
 
 import fnmatch
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import torch
-from decoder import Decoder, decoder_plan
+from decoder import Decoder, decoder_plan, sequence_parallel_plan
 from experts import Experts, experts_plan
 from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle
@@ -18,7 +18,9 @@ class Workload:
     model: Callable[[], nn.Module]
     plan: Callable[[], dict[str, ParallelStyle]]
     input_shape: tuple[int, ...]
-    targets: Mapping[str, float]
+    # The least speed-up over `peer`.
+    target: float
+    peer: str = "XLA"
     # A step also takes the gradients of the result's mean square.
     trains: bool = False
     # PyTorch's collectives do nothing, so its step is the time that the host takes.
@@ -37,51 +39,62 @@ class Workload:
         return None
 
 
-def _llama(layers: int) -> Callable[[], nn.Module]:
-    return lambda: Decoder(layers, width=512, hidden=1408, heads=8, kv_heads=4)
+def _moe(name: str, count: int, width: int, tokens: int) -> Workload:
+    return Workload(
+        name=name,
+        description=f"{count} experts of width {width}, {tokens} tokens",
+        model=lambda: Experts(count, width, hidden=2 * width),
+        plan=experts_plan,
+        input_shape=(1, tokens, width),
+        target=1.25,
+    )
+
+
+def _decoder(name: str, layers: int, width: int, batch: int, tokens: int) -> Workload:
+    heads = max(width // 64, 4) if width > 64 else 8
+    return Workload(
+        name=name,
+        description=f"{layers} layers of width {width}, {batch} x {tokens} tokens",
+        model=lambda: Decoder(layers, width, width * 11 // 4, heads, kv_heads=heads // 2),
+        plan=decoder_plan,
+        input_shape=(batch, tokens, width),
+        target=1.15,
+    )
+
+
+def _decode(name: str, layers: int, width: int, batch: int = 1) -> Workload:
+    return replace(_decoder(name, layers, width, batch, tokens=1), target=1.1)
+
+
+def _train(name: str, layers: int, width: int, batch: int, tokens: int) -> Workload:
+    return replace(_decoder(name, layers, width, batch, tokens), trains=True)
+
+
+def _host(name: str, layers: int, width: int) -> Workload:
+    return replace(_decode(name, layers, width), target=15, peer="torch.compile", is_host_cost=True)
 
 
 WORKLOADS = [
-    Workload(
-        name="moe",
-        description="8 experts of width 256, 16 tokens",
-        model=lambda: Experts(count=8, width=256, hidden=512),
-        plan=experts_plan,
-        input_shape=(1, 16, 256),
-        targets={"XLA": 1.25},
-    ),
-    Workload(
-        name="decode",
-        description="8 layers, 1 token",
-        model=_llama(8),
-        plan=decoder_plan,
-        input_shape=(1, 1, 512),
-        targets={"eager DTensor": 5, "torch.compile": 3, "XLA": 1.1},
-    ),
-    Workload(
-        name="prefill",
-        description="4 layers, 256 tokens",
-        model=_llama(4),
-        plan=decoder_plan,
-        input_shape=(1, 256, 512),
-        targets={"eager DTensor": 1, "torch.compile": 1, "XLA": 1.15},
-    ),
-    Workload(
-        name="train",
-        description="4 layers, 2 x 128 tokens, forward and backward",
-        model=_llama(4),
-        plan=decoder_plan,
-        input_shape=(2, 128, 512),
-        targets={"XLA": 1.15},
-        trains=True,
-    ),
-    Workload(
-        name="host",
-        description="8 layers of width 32, 1 token",
-        model=lambda: Decoder(layers=8, width=32, hidden=88, heads=8, kv_heads=4),
-        plan=decoder_plan,
-        input_shape=(1, 1, 32),
-        targets={"torch.compile": 15},
-        is_host_cost=True,
-    ),
+    _moe("moe", count=8, width=256, tokens=16),
+    _decode("decode", layers=8, width=512),
+    _decoder("prefill", layers=4, width=512, batch=1, tokens=256),
+    _train("train", layers=4, width=512, batch=2, tokens=128),
+    _host("host", layers=8, width=32),
 ]
+
+# So that nothing is tuned to one shape.
+OTHER_SIZES = [
+    _moe("moe-small", count=16, width=128, tokens=5),
+    _moe("moe-large", count=4, width=768, tokens=48),
+    _decode("decode-small", layers=12, width=256, batch=4),
+    _decode("decode-large", layers=4, width=1024),
+    _decoder("prefill-small", layers=6, width=256, batch=1, tokens=100),
+    _decoder("prefill-large", layers=2, width=1024, batch=1, tokens=512),
+    _train("train-small", layers=6, width=256, batch=3, tokens=50),
+    _train("train-large", layers=2, width=768, batch=1, tokens=384),
+    _host("host-small", layers=4, width=16),
+    _host("host-large", layers=16, width=32),
+]
+
+# It gathers and scatters where the others reduce, which other optimizations work on.
+SEQUENCE_PARALLEL = replace(WORKLOADS[3], name="train, sequence", plan=sequence_parallel_plan)

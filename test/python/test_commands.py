@@ -62,8 +62,18 @@ def test_demo():
 )
 def test_benchmark_checks_each_system_and_states_each_target(rivals):
     output = torchrun("benchmarks/step.py", "--only=moe", "--rounds=1", "--against", *rivals)
-    assert re.search(r"XLA .* target 1.25x: (met|MISSED)", output)
-    assert all(re.search(f"{rival} .* speed-up", output) for rival in rivals)
+    headers, _, row = (re.split(r" *\| *", line) for line in re.findall(r"\|.*", output)[:3])
+    cells = dict(zip(headers, row, strict=True))
+    assert re.fullmatch(r"1.25x XLA: (met|MISSED)", cells["Target"])
+    assert all(float(cells[system]) > 0 for system in ("dtensor-mlir", *rivals))
+
+
+@pytest.mark.long
+def test_ablations_show_only_the_switches_that_change_a_program():
+    switches = "--disable", "merge-reductions", "chunk"
+    output = torchrun("benchmarks/ablations.py", "--only=moe", "--rounds=1", *switches)
+    assert re.search(r"merge-reductions *\| [\d.]+x \[1 to 8\]", output)
+    assert re.search(r"chunk *\| *\|", output)
 
 
 @pytest.fixture
