@@ -10,22 +10,22 @@
 
 using namespace dtensor::runtime;
 
-/// A strip's lines, in panels of the right side.
-static constexpr int64_t stripPanels = 3;
 /// Packing an element takes about as long as this many multiplications.
 static constexpr int64_t packingCost = 8;
 
-/// Deeper blocks add to the result less often, but leave room for fewer lines.
+/// Deeper blocks add to the result less often and read longer runs of memory,
+/// but leave room for fewer lines. AVX-512's panels are twice as wide.
 static int64_t chooseDepth(int64_t depth) {
-  constexpr int64_t limit = 384;
+  int64_t limit = getVectorBytes() == 64 ? 384 : 512;
   return roundUp(divideUp(depth, divideUp(depth, limit)), 16);
 }
 
-static int64_t getBlockBytes() {
+static int64_t getBlockBytes(Side held) {
   // The size is 0 where it is not known.
-  static const int64_t bytes = std::clamp<int64_t>(
+  static const int64_t cached = std::clamp<int64_t>(
       sysconf(_SC_LEVEL2_CACHE_SIZE) * 3 / 4, 192 << 10, 768 << 10);
-  return bytes;
+  // Tiles read the left side slowly enough for the third level to keep up.
+  return held == Side::Left ? std::max<int64_t>(cached, 576 << 10) : cached;
 }
 
 namespace {
@@ -71,7 +71,7 @@ private:
 template <typename T>
 auto BlockedProduct<T>::chooseGrid(int64_t threads) const -> Grid {
   int64_t panelBytes = heldWidth * blockDepth * sizeof(W);
-  int64_t fewestBlocks = divideUp(heldPanels, getBlockBytes() / panelBytes);
+  int64_t fewestBlocks = divideUp(heldPanels, getBlockBytes(held) / panelBytes);
   Grid best{};
   int64_t bestTime = std::numeric_limits<int64_t>::max();
   for (int64_t parts = 1; parts <= std::min(threads, panels); ++parts) {
@@ -91,7 +91,10 @@ auto BlockedProduct<T>::chooseGrid(int64_t threads) const -> Grid {
 template <typename T>
 void BlockedProduct<T>::runTask(int64_t firstLine, int64_t lines,
                                 int64_t firstPanel, int64_t endPanel) const {
-  int64_t perStrip = stripPanels * getPanelWidth<W>(Side::Right) / width;
+  // Lines that lie side by side are read across, so a strip needs more of them.
+  bool isAcross = !group.products[0].getLines(passing).hasContiguousRows();
+  int64_t perStrip =
+      divideUp((isAcross ? 3 : 1) * getPanelWidth<W>(Side::Right), width);
   auto getStrip = [&](int64_t panel) {
     return group.slice(width, panel, std::min(panel + perStrip, endPanel))
         .sliceLines(held, firstLine, lines);

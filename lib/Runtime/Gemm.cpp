@@ -36,7 +36,7 @@ static Matrix<const Wide<T>> widen(Matrix<const T> matrix) {
 template <typename T>
 static bool prefersStreaming(const Product<T> &product) {
   int64_t m = product.a.rows, k = product.a.columns;
-  return m <= 4 || (product.b.transposed().hasContiguousRows() && m <= 32 &&
+  return m <= 4 || (product.b.transposed().hasContiguousRows() && m <= 24 &&
                     k >= 128 && m * k <= 128 << 10);
 }
 
@@ -47,10 +47,12 @@ static void stream(Matrix<const Wide<T>> a, const Product<T> &product) {
     return dotProducts(a, b.transposed(), c, accumulate);
   if (!accumulate)
     c.zero();
-  // As many rows at a time as the CPU's prefetcher follows.
-  constexpr int64_t streams = 8;
-  for (int64_t p = 0; p < b.rows; p += streams)
-    WeightedSums<T>{a.sliceColumns(p, streams), b.sliceRows(p, streams), c}
+  // A few distant streams of rows, as in DotProducts.h.
+  constexpr int64_t streams = 6;
+  int64_t steps = divideUp(b.rows, streams);
+  for (int64_t step = 0; step < steps; ++step)
+    WeightedSums<T>{a.transposed().strideRows(step, steps).transposed(),
+                    b.strideRows(step, steps), c}
         .run();
 }
 

@@ -40,6 +40,11 @@ struct Matrix {
   Matrix sliceColumns(int64_t first, int64_t count) const {
     return transposed().sliceRows(first, count).transposed();
   }
+  /// The rows `first`, `first + step`, ...
+  Matrix strideRows(int64_t first, int64_t step) const {
+    return {(*this)[first], divideUp(rows - first, step), columns,
+            rowStride * step, columnStride};
+  }
   bool hasContiguousRows() const { return columnStride == 1 || columns == 1; }
 
   /// Needs contiguous rows.

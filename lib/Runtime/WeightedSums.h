@@ -12,7 +12,7 @@
 
 namespace dtensor::runtime {
 
-/// c[i] += the sum of a[i][p] b[p]. All have contiguous rows.
+/// c[i] += the sum of a[i][p] b[p]. b and c have contiguous rows.
 template <typename T>
 struct WeightedSums {
   void run() const {
@@ -38,7 +38,7 @@ struct WeightedSums {
         loadWide(term, b[p] + column, Width);
 #pragma unroll
         for (int i = 0; i < Height; ++i)
-          sums[i] += a[row + i][p] * term;
+          sums[i] += a[row + i][p * a.columnStride] * term;
       }
 #pragma unroll
       for (int i = 0; i < Height; ++i) {

@@ -76,7 +76,7 @@ void checkAll(DTensorElementType type) {
   constexpr int64_t shapes[][3] = {
       {0, 3, 3},    {3, 0, 3},    {3, 3, 0},     {1, 1, 1},  {1, 37, 70},
       {3, 5, 16},   {9, 1, 33},   {7, 13, 131},  {5, 9, 1},  {6, 300, 9},
-      {70, 10, 20}, {37, 101, 3}, {38, 33, 390}, {2, 37, 70}};
+      {70, 10, 20}, {37, 101, 3}, {26, 19, 520}, {2, 37, 70}};
   for (int vectorBytes : {16, 32, 64}) {
     maxVectorBytes = vectorBytes;
     for (auto [m, n, k] : shapes)
@@ -91,8 +91,9 @@ TEST(Gemm, F32) { checkAll<float>(DTENSOR_F32); }
 TEST(Gemm, F64) { checkAll<double>(DTENSOR_F64); }
 
 TEST(Gemm, SplitsWhatOutgrowsTheCache) {
-  for (int variant : {2, 5})
-    check<double>(DTENSOR_F64, 290, 281, 380, variant);
+  // Whichever operand is the smaller is held in blocks.
+  check<double>(DTENSOR_F64, 270, 271, 380, /*variant=*/2);
+  check<double>(DTENSOR_F64, 271, 270, 380, /*variant=*/5);
 }
 
 /// Products of inexact numbers, whose bits show the order of their terms.
@@ -126,7 +127,7 @@ TEST(Gemm, GivesTheSameBitsInAGroupAndOnAnyThreads) {
                     const std::vector<int64_t> &others, bool sharesA) {
     for (bool isBColumnMajor : {false, true}) {
       auto make = [&] {
-        return Group(batch, shared, others, 400, sharesA, isBColumnMajor);
+        return Group(batch, shared, others, 530, sharesA, isBColumnMajor);
       };
       Group expected = make();
       for (const DTensorGemm &call : expected.calls)
