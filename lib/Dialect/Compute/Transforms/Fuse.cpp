@@ -76,7 +76,11 @@ enum class Fusion : uint8_t {
 };
 } // namespace
 
-static Fusion chooseFusion(OpOperand *use) {
+/// The ops before the one that is being fused into. Asking the block instead
+/// would renumber all of it after each insertion.
+using Passed = DenseSet<Operation *>;
+
+static Fusion chooseFusion(OpOperand *use, const Passed &passed) {
   auto consumer = cast<GenericOp>(use->getOwner());
   auto producer = use->get().getDefiningOp<GenericOp>();
   if (!producer || producer.getNumResults() != 1 ||
@@ -101,9 +105,9 @@ static Fusion chooseFusion(OpOperand *use) {
     return Fusion::Recompute;
 
   bool isFirstUse = llvm::all_of(producer->getUses(), [&](OpOperand &other) {
-    return &other == use ||
-           consumer->isBeforeInBlock(
-               consumer->getBlock()->findAncestorOpInBlock(*other.getOwner()));
+    Operation *user =
+        consumer->getBlock()->findAncestorOpInBlock(*other.getOwner());
+    return &other == use || (user != consumer && !passed.contains(user));
   });
   return isFirstUse && consumer.getNumReductionLoops() > 0 &&
                  consumer.getMatchingIndexingMap(use).isPermutation()
@@ -112,7 +116,8 @@ static Fusion chooseFusion(OpOperand *use) {
 }
 
 /// Returns the op that replaces the owner of `use`, or null if nothing changed.
-static GenericOp fuse(RewriterBase &rewriter, OpOperand *use, Fusion fusion) {
+static GenericOp fuse(RewriterBase &rewriter, OpOperand *use, Fusion fusion,
+                      Passed &passed) {
   auto consumer = cast<GenericOp>(use->getOwner());
   auto original = use->get().getDefiningOp<GenericOp>();
   rewriter.setInsertionPoint(consumer);
@@ -137,13 +142,16 @@ static GenericOp fuse(RewriterBase &rewriter, OpOperand *use, Fusion fusion) {
   }
   if (producer != original)
     rewriter.eraseOp(producer);
-  if (original->use_empty())
+  if (original->use_empty()) {
+    passed.erase(original);
     rewriter.eraseOp(original);
+  }
   return succeeded(fused) ? cast<GenericOp>(fused->fusedOp) : nullptr;
 }
 
 /// Fuses one producer into `op`, and returns the new op; or null.
-static GenericOp fuseOneProducer(RewriterBase &rewriter, GenericOp op) {
+static GenericOp fuseOneProducer(RewriterBase &rewriter, GenericOp op,
+                                 Passed &passed) {
   // Once `x * x` has a single operand, x may have a single use.
   rewriter.setInsertionPoint(op);
   if (!isMatrixProduct(op))
@@ -151,8 +159,8 @@ static GenericOp fuseOneProducer(RewriterBase &rewriter, GenericOp op) {
              rewriter, op, /*removeOutputs=*/false)
              .value_or(op);
   for (OpOperand *use : op.getDpsInputOperands())
-    if (Fusion fusion = chooseFusion(use); fusion != Fusion::None)
-      if (GenericOp fused = fuse(rewriter, use, fusion))
+    if (Fusion fusion = chooseFusion(use, passed); fusion != Fusion::None)
+      if (GenericOp fused = fuse(rewriter, use, fusion, passed))
         return fused;
   return nullptr;
 }
@@ -164,9 +172,16 @@ struct Fuse : dtensor::impl::FusePassBase<Fuse> {
     if (failed(verifyStraightLine(function)))
       return signalPassFailure();
     IRRewriter rewriter(&getContext());
-    for (GenericOp op : llvm::to_vector(function.getOps<GenericOp>()))
-      while (op && op.hasPureTensorSemantics())
-        op = fuseOneProducer(rewriter, op);
+    Passed passed;
+    for (Operation &next : llvm::make_early_inc_range(function.front())) {
+      // Whatever replaces an op takes its place before the one after it.
+      Operation *after = next.getNextNode();
+      for (auto op = dyn_cast<GenericOp>(next);
+           op && op.hasPureTensorSemantics();)
+        op = fuseOneProducer(rewriter, op, passed);
+      if (after)
+        passed.insert(after->getPrevNode());
+    }
     eraseDeadOps(function);
   }
 };
