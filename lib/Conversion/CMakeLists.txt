@@ -1,7 +1,10 @@
 dtensor_library(DTensorConversion
   CPU/CpuMath.cpp
   CPU/EmitCpu.cpp
+  CPU/KernelCaller.cpp
+  CPU/StagedKernel.cpp
   CPU/VectorKernel.cpp
+  CPU/Vectors.cpp
   GPU/AssembleKernels.cpp
   GPU/CublasLt.cpp
   GPU/DeviceBuilder.cpp

@@ -29,6 +29,8 @@ CPU_ONLY = (
     "test_attention.py::test_the_kernel_in_torch_compiles_*",
     "test_checkpoints.py::test_the_example_*",
     "test_commands.py::*",
+    "test_cpu.py::test_a_program_runs_on_*",
+    "test_cpu_kernels.py::*",
     "test_gpu_bundle.py::*",
     "test_models.py::test_under_torchrun",
     "test_pointwise_kernels.py::test_every_length_has_its_tail",

@@ -1,13 +1,16 @@
 //===- EmitCpu.cpp - A program for this CPU -------------------------------===//
 
 #include "CPU/HostCpu.h"
+#include "CPU/StagedKernel.h"
 #include "CPU/VectorKernel.h"
 #include "Program/LibraryCalls.h"
 #include "Program/ProgramEmitter.h"
 #include "dtensor/Conversion/Passes.h"
+#include "dtensor/Dialect/Compute/Transforms/Generics.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_EMITCPUPASS
@@ -23,32 +26,68 @@ class CpuEmitter final : public ProgramEmitter {
 public:
   CpuEmitter(func::FuncOp function, int64_t vectorBits)
       : ProgramEmitter(function, "cpu", llvm::sys::getHostCPUName()),
-        vectorBits(vectorBits) {}
+        vectorBits(vectorBits), caller(module, host, kernels) {}
 
 private:
-  void call(function_ref<void(CodeBuilder &)> build) {
-    KernelCall kernel =
-        kernels.getOrCreate(module.getBody(), host.getLoc(), build);
-    kernel.function.setLinkage(LLVM::Linkage::Internal);
-    kernel.function.setNoInline(true);
-    LLVM::CallOp::create(host, kernel.function, kernel.arguments);
-  }
-
   void emitNest(const LoopNest &nest) override {
-    call([&](CodeBuilder &builder) {
-      emitVectorKernel(builder, *this, nest, vectorBits);
-    });
+    callVectorKernel(caller, *this, nest, vectorBits);
   }
 
-  void emitPoints(ArrayRef<Loop> loops, size_t numAccesses,
-                  PointBody body) override {
-    call([&](CodeBuilder &builder) {
-      sweep(builder, loops, Position(numAccesses, builder.i64(0)), {},
-            [&](const Position &position, ValueRange) {
-              body(builder, position);
-              return Values();
-            });
-    });
+  void emitRowByRow(Operation *op, ArrayRef<Loop> rows,
+                    PointBody body) override {
+    // The code is scalar.
+    Size work = getHostValues().getView(op->getOperand(0)).getNumElements() *
+                (vectorBits / 32);
+    caller.call(rows, op->getNumOperands(), work, {},
+                [&](CodeBuilder &builder, ArrayRef<Loop> loops,
+                    const Position &origin) {
+                  sweep(builder, loops, origin, {},
+                        [&](const Position &position, ValueRange) {
+                          body(builder, position);
+                          return Values();
+                        });
+                });
+  }
+
+  std::optional<LogicalResult> emitOwnCode(Operation *op) override {
+    if (auto rows = dyn_cast<kernel::RowsOp>(op))
+      return emitRows(rows);
+    if (auto products = dyn_cast<kernel::ProductsOp>(op))
+      return emitProducts(products);
+    return std::nullopt;
+  }
+
+  LogicalResult emitRows(kernel::RowsOp op) {
+    auto stages = llvm::to_vector(op.getBody()->getOps<linalg::GenericOp>());
+    if (llvm::any_of(stages, isMatrixProduct))
+      return emitOneByOne(stages);
+    FailureOr<RowNest> rows = RowNest::get(op, getHostValues(), host);
+    if (failed(rows))
+      return failure();
+    if (!suitsStagedKernel(*rows))
+      return emitOneByOne(stages);
+    callStagedKernel(caller, *this, *rows, vectorBits);
+    return success();
+  }
+
+  LogicalResult emitProducts(kernel::ProductsOp op) {
+    SmallVector<Gemm, 0> gemms;
+    llvm::SaveAndRestore collecting(group, &gemms);
+    if (failed(emitOneByOne(
+            llvm::to_vector(op.getBody()->getOps<linalg::GenericOp>()))))
+      return failure();
+    host.setLoc(op.getLoc());
+    if (!gemms.empty())
+      host.call("dtensorGemmGroup",
+                {getRuntime(), describe(gemms), host.i64(std::ssize(gemms))});
+    return success();
+  }
+
+  void emitProduct(const MatrixProduct &product) override {
+    if (group && product.outerLoops.empty())
+      group->push_back(product.gemm);
+    else
+      ProgramEmitter::emitProduct(product);
   }
 
   void reportIf(CodeBuilder &builder, Value hasFailed, Operation *op,
@@ -56,14 +95,26 @@ private:
     host.recordFailureIf(builder, hasFailed, op, message);
   }
 
-  void emitGemm(const Gemm &gemm) override {
-    if (!gemmArgument)
-      gemmArgument = host.allocate(sizeof(DTensorGemm));
+  Value getRuntime() {
+    return host.loadPointer(offsetof(DTensorFrame, runtime));
+  }
+
+  /// An array of DTensorGemm, which lasts until the next.
+  Value describe(ArrayRef<Gemm> gemms) {
+    Value &memory = gemmArrays[gemms.size()];
+    if (!memory)
+      memory = host.allocate(gemms.size() * sizeof(DTensorGemm));
+    for (auto [index, gemm] : llvm::enumerate(gemms))
+      storeGemm(gemm, memory, index * sizeof(DTensorGemm));
+    return memory;
+  }
+
+  void storeGemm(const Gemm &gemm, Value memory, size_t offset) {
     auto set = [&](size_t field, const Size &size) {
-      host.storeAt(gemmArgument, field, host.i64(size));
+      host.storeAt(memory, offset + field, host.i64(size));
     };
     auto setMatrices = [&](size_t field, const Matrices &matrices) {
-      host.storeAt(gemmArgument, field + offsetof(DTensorMatrices, data),
+      host.storeAt(memory, offset + field + offsetof(DTensorMatrices, data),
                    matrices.pointer);
       set(field + offsetof(DTensorMatrices, batchStride), matrices.batchStride);
       set(field + offsetof(DTensorMatrices, rowStride), matrices.rowStride);
@@ -80,8 +131,10 @@ private:
     setMatrices(offsetof(DTensorGemm, a), gemm.a);
     setMatrices(offsetof(DTensorGemm, b), gemm.b);
     setMatrices(offsetof(DTensorGemm, c), gemm.c);
-    host.call("dtensorGemm", {host.loadPointer(offsetof(DTensorFrame, runtime)),
-                              gemmArgument});
+  }
+
+  void emitGemm(const Gemm &gemm) override {
+    host.call("dtensorGemm", {getRuntime(), describe(gemm)});
   }
   bool handlesEmptyReduction() const override { return true; }
 
@@ -100,7 +153,11 @@ private:
   LogicalResult verifyHostAccess(Operation *) override { return success(); }
 
   int64_t vectorBits;
-  Value gemmArgument;
+  KernelCaller caller;
+  /// By their length.
+  DenseMap<size_t, Value> gemmArrays;
+  /// Within a `kernel.products`, those that its one call will make.
+  SmallVector<Gemm, 0> *group = nullptr;
 };
 
 struct EmitCpu : dtensor::impl::EmitCpuPassBase<EmitCpu> {

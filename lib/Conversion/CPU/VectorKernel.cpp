@@ -2,15 +2,10 @@
 
 #include "CPU/VectorKernel.h"
 
-#include "mlir/Dialect/Vector/IR/VectorOps.h"
+#include "CPU/Vectors.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
-
-/// A short reduction waits on its own last step, so it gets this many registers
-/// for each accumulator.
-static constexpr int64_t independentChains = 4;
-static constexpr size_t shortBodyOps = 8;
 
 namespace {
 struct Choice {
@@ -40,13 +35,8 @@ static Choice evaluate(const LoopNest &nest, const Loop &loop, bool isReduction,
   if (isReduction)
     cost += 2 * std::log2(std::min(lanes, extent)) / reduced;
 
-  int64_t count = nativeLanes;
-  if (!nest.carried.empty() &&
-      nest.body->getOperations().size() <= shortBodyOps &&
-      extent >= lanes * independentChains)
-    count *= independentChains;
-  if (std::optional<int64_t> known = loop.extent.getConstant())
-    count = std::min(count, static_cast<int64_t>(llvm::PowerOf2Ceil(*known)));
+  int64_t count =
+      countLanes(loop, *nest.body, !nest.carried.empty(), nativeLanes);
   return {{&loop, count, nullptr}, isReduction, cost};
 }
 
@@ -74,54 +64,12 @@ static SmallVector<Loop> without(ArrayRef<Loop> loops, const Loop *left) {
   return others;
 }
 
-/// Runs `body` on each whole vector of the loop of `lanes`, then on the rest.
-static Values sweepVectors(
-    CodeBuilder &builder, Lanes lanes, const Position &start, ValueRange state,
-    function_ref<Values(const Position &, const Lanes &, ValueRange)> body) {
-  Value extent = builder.i64(lanes.loop->extent),
-        step = builder.i64(lanes.count);
-  Value rest = builder.rem(extent, step), tail = builder.sub(extent, rest);
-  auto run = [&](Value index, ValueRange current) {
-    return body(advance(builder, start, *lanes.loop, index), lanes, current);
-  };
-  Values afterWhole = builder.loop(builder.i64(0), tail, step, state, run);
-  Type i32 = builder.getI32Type();
-  lanes.mask = builder.less(
-      builder.iota(i32, lanes.count),
-      builder.broadcast(builder.createOrFold<arith::TruncIOp>(i32, rest),
-                        lanes.count));
-  return builder.loop(tail, extent, step, afterWhole, run);
-}
-
-/// Combines the lanes of each vector in `state`, as a tree.
-static Values combineLanes(CodeBuilder &builder, NestBuilder &steps,
-                           Values state, int64_t lanes) {
-  auto slice = [&](int64_t first) {
-    return llvm::map_to_vector<4>(state, [&](Value vector) -> Value {
-      if (lanes == 1)
-        return vector::ExtractOp::create(builder, vector, first);
-      return vector::ShuffleOp::create(
-          builder, vector, vector,
-          llvm::to_vector(llvm::seq(first, first + lanes)));
-    });
-  };
-  while ((lanes /= 2) > 0) {
-    Values low = slice(0), high = slice(lanes);
-    state = steps.combine(low, high, lanes);
-  }
-  return state;
-}
-
 static void reduceAcrossLanes(CodeBuilder &builder, NestBuilder &steps,
                               const LoopNest &nest, const Lanes &lanes,
                               const Position &position) {
   auto step = [&](const Position &inner, const Lanes &active,
                   ValueRange state) {
-    Values next = steps.step(inner, active, state);
-    if (active.mask)
-      for (auto [value, before] : llvm::zip_equal(next, state))
-        value = builder.select(active.mask, value, before);
-    return next;
+    return steps.step(inner, active, state);
   };
   Values partial =
       sweep(builder, without(nest.carried, lanes.loop), position,
@@ -129,26 +77,39 @@ static void reduceAcrossLanes(CodeBuilder &builder, NestBuilder &steps,
             [&](const Position &row, ValueRange state) {
               return sweepVectors(builder, lanes, row, state, step);
             });
-  steps.finish(position, combineLanes(builder, steps, partial, lanes.count));
+  auto combine = [&](ValueRange a, ValueRange b, int64_t count) {
+    return steps.combine(a, b, count);
+  };
+  steps.finish(position, combineLanes(builder, partial, lanes.count, combine));
 }
 
-void dtensor::emitVectorKernel(CodeBuilder &builder, KernelContext &context,
+void dtensor::callVectorKernel(KernelCaller &caller, KernelContext &context,
                                const LoopNest &nest, int64_t vectorBits) {
   Choice choice = chooseLoop(nest, vectorBits / 32);
-  NestBuilder steps(builder, context, nest);
-  auto runInOrder = [&](const Position &position, const Lanes &lanes,
-                        ValueRange) {
-    steps.runInOrder(position, lanes);
-    return Values();
+  auto emit = [&](CodeBuilder &builder, ArrayRef<Loop> loops,
+                  const Position &origin) {
+    Lanes lanes = choice.lanes;
+    if (lanes.loop && !choice.isReduction)
+      lanes.loop = &loops[lanes.loop - nest.parallel.data()];
+    NestBuilder steps(builder, context, nest);
+    auto runInOrder = [&](const Position &position, const Lanes &active,
+                          ValueRange) {
+      steps.runInOrder(position, active);
+      return Values();
+    };
+    sweep(builder, without(loops, lanes.loop), origin, {},
+          [&](const Position &position, ValueRange) {
+            if (!lanes.loop)
+              steps.runInOrder(position);
+            else if (choice.isReduction)
+              reduceAcrossLanes(builder, steps, nest, lanes, position);
+            else
+              sweepVectors(builder, lanes, position, {}, runInOrder);
+            return Values();
+          });
   };
-  sweep(builder, without(nest.parallel, choice.lanes.loop), steps.getOrigin(),
-        {}, [&](const Position &position, ValueRange) {
-          if (!choice.lanes.loop)
-            steps.runInOrder(position);
-          else if (choice.isReduction)
-            reduceAcrossLanes(builder, steps, nest, choice.lanes, position);
-          else
-            sweepVectors(builder, choice.lanes, position, {}, runInOrder);
-          return Values();
-        });
+  caller.call(nest.parallel, nest.accesses.size(),
+              countIterations(nest.parallel) * countIterations(nest.carried) *
+                  estimateWork(*nest.body),
+              choice.lanes, emit);
 }

@@ -10,12 +10,12 @@
 #ifndef DTENSOR_LIB_CONVERSION_CPU_VECTORKERNEL_H
 #define DTENSOR_LIB_CONVERSION_CPU_VECTORKERNEL_H
 
-#include "Program/NestBuilder.h"
+#include "CPU/KernelCaller.h"
 
 namespace mlir::dtensor {
 
 /// For a CPU whose vector registers have `vectorBits` bits.
-void emitVectorKernel(CodeBuilder &builder, KernelContext &context,
+void callVectorKernel(KernelCaller &caller, KernelContext &context,
                       const LoopNest &nest, int64_t vectorBits);
 
 } // namespace mlir::dtensor

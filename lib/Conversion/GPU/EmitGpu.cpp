@@ -54,9 +54,9 @@ public:
 private:
   void emitNest(const LoopNest &nest) override { launchNest(launcher, nest); }
 
-  void emitPoints(ArrayRef<Loop> loops, size_t numAccesses,
-                  PointBody body) override {
-    launchPoints(launcher, loops, numAccesses, body);
+  void emitRowByRow(Operation *op, ArrayRef<Loop> rows,
+                    PointBody body) override {
+    launchPoints(launcher, rows, op->getNumOperands(), body);
   }
 
   std::optional<LogicalResult> emitOwnCode(Operation *op) override {
@@ -75,23 +75,14 @@ private:
   LogicalResult emitRows(kernel::RowsOp op) {
     auto stages = llvm::to_vector(op.getBody()->getOps<linalg::GenericOp>());
     if (llvm::any_of(stages, isMatrixProduct))
-      return emitProduct(stages);
+      return emitFusedProduct(stages);
     FailureOr<RowNest> rows = RowNest::get(op, getHostValues(), host);
     if (succeeded(rows))
       launchRows(launcher, *rows);
     return rows;
   }
 
-  LogicalResult emitOneByOne(ArrayRef<linalg::GenericOp> stages) {
-    for (linalg::GenericOp stage : stages) {
-      host.setLoc(stage.getLoc());
-      if (failed(emitGeneric(stage)))
-        return failure();
-    }
-    return flushFills();
-  }
-
-  LogicalResult emitProduct(ArrayRef<linalg::GenericOp> stages) {
+  LogicalResult emitFusedProduct(ArrayRef<linalg::GenericOp> stages) {
     auto fused = FusedProduct::match(stages, getHostValues(), host);
     if (!fused)
       return emitOneByOne(stages);
@@ -143,7 +134,7 @@ private:
     return emitLibraryCall(
         op, {host, *this, [&](const Gemm &gemm) { emitGemm(gemm); },
              [&](ArrayRef<Loop> loops, size_t numAccesses, PointBody body) {
-               emitPoints(loops, numAccesses, body);
+               launchPoints(launcher, loops, numAccesses, body);
              }});
   }
 

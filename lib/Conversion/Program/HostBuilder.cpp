@@ -135,10 +135,10 @@ void HostBuilder::recordFailureIf(CodeBuilder &builder, Value hasFailed,
                                     manifest.addSite(check->getLoc(), message));
   Value failedSite = fieldAddress(offsetof(DTensorFrame, failedSite));
   builder.when(hasFailed, [&] {
-    Value earlier = builder.load(failedSite, getI64Type());
-    Value isFirst = builder.less(earlier, builder.i64(0));
-    builder.store(builder.select(isFirst, site, earlier), failedSite,
-                  getI64Type());
+    // Threads may fail at once.
+    LLVM::AtomicCmpXchgOp::create(builder, failedSite, builder.i64(-1), site,
+                                  LLVM::AtomicOrdering::monotonic,
+                                  LLVM::AtomicOrdering::monotonic);
   });
 }
 

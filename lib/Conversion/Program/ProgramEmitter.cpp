@@ -243,10 +243,10 @@ LogicalResult ProgramEmitter::emit(Operation *op) {
   if (isa<compute::TopKOp, compute::ScanOp, compute::ScatterOp>(op)) {
     SmallVector<Loop> loops = getRowLoops(op, values);
     if (countIterations(loops) != 0)
-      emitPoints(loops, op->getNumOperands(),
-                 [&](CodeBuilder &builder, const Position &position) {
-                   emitRow(builder, *this, op, position);
-                 });
+      emitRowByRow(op, loops,
+                   [&](CodeBuilder &builder, const Position &position) {
+                     emitRow(builder, *this, op, position);
+                   });
     return success();
   }
   if (isa<compute::ComputeDialect>(op->getDialect()))
@@ -371,14 +371,28 @@ LogicalResult ProgramEmitter::emitGeneric(linalg::GenericOp op) {
 
   if (failed(flushFills()))
     return failure();
-  if (!product) {
+  if (product)
+    emitProduct(*product);
+  else
     emitNest(*nest);
-    return success();
-  }
-  host.forEach(
-      product->outerLoops, Position(nest->accesses.size(), host.i64(0)),
-      [&](const Position &position) { emitGemm(product->at(host, position)); });
   return success();
+}
+
+void ProgramEmitter::emitProduct(const MatrixProduct &product) {
+  constexpr size_t numMatrices = 3;
+  host.forEach(
+      product.outerLoops, Position(numMatrices, host.i64(0)),
+      [&](const Position &position) { emitGemm(product.at(host, position)); });
+}
+
+LogicalResult
+ProgramEmitter::emitOneByOne(ArrayRef<linalg::GenericOp> generics) {
+  for (linalg::GenericOp generic : generics) {
+    host.setLoc(generic.getLoc());
+    if (failed(emitGeneric(generic)))
+      return failure();
+  }
+  return flushFills();
 }
 
 LogicalResult

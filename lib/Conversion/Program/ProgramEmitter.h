@@ -37,9 +37,11 @@ protected:
   using PointBody = function_ref<void(CodeBuilder &, const Position &)>;
 
   virtual void emitNest(const LoopNest &nest) = 0;
-  /// Runs `body` at each position of `loops`, in any order.
-  virtual void emitPoints(ArrayRef<Loop> loops, size_t numAccesses,
-                          PointBody body) = 0;
+  /// Runs `body` for each of the `rows` of `op`, in any order.
+  virtual void emitRowByRow(Operation *op, ArrayRef<Loop> rows,
+                            PointBody body) = 0;
+  /// By default, `emitGemm` at each position of its outer loops.
+  virtual void emitProduct(const MatrixProduct &product);
   virtual void emitGemm(const Gemm &gemm) = 0;
   /// Whether `emitGemm` stores zeros where `k` turns out to be 0.
   virtual bool handlesEmptyReduction() const = 0;
@@ -61,6 +63,8 @@ protected:
   }
 
   LogicalResult emitGeneric(linalg::GenericOp op);
+  /// Emits each of `generics` in turn, with no fill left over.
+  LogicalResult emitOneByOne(ArrayRef<linalg::GenericOp> generics);
   /// Emits the fills that have been put off.
   LogicalResult flushFills();
 

@@ -53,3 +53,47 @@ func.func @layers(%x: !matrix {dtensor.global = tensor<16x16xf32, #whole>})
   %y = math.tanh %b : !matrix
   return %y : !matrix
 }
+
+// -----
+
+// A norm is one kernel, which takes a range of rows.
+// CHECK-LABEL: llvm.func @dtensor_main
+// CHECK:       llvm.mlir.addressof @range_0
+// CHECK:       llvm.call @dtensorParallelFor
+// CHECK:       llvm.func internal @kernel_0
+// CHECK:         math.rsqrt %{{.*}} : f32
+// CHECK-NOT:   @kernel_1
+// CHECK:       llvm.func internal @range_0(%{{.*}}: !llvm.ptr, %[[BEGIN:.*]]: i64, %[[END:.*]]: i64)
+// CHECK:         llvm.call @kernel_0({{.*}}%[[BEGIN]]
+#whole = #dtensor.layout<#dtensor.mesh<tp = 1>, [replicate]>
+!matrix = tensor<256x256xf32>
+func.func @norm(%x: !matrix {dtensor.global = tensor<256x256xf32, #whole>})
+    -> (!matrix {dtensor.global = tensor<256x256xf32, #whole>})
+    attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp = 1>} {
+  %zero = arith.constant dense<0.0> : tensor<256xf32>
+  %squares = arith.mulf %x, %x : !matrix
+  %sum = linalg.reduce { arith.addf } ins(%squares : !matrix) outs(%zero : tensor<256xf32>) dimensions = [1]
+  %scale = math.rsqrt %sum : tensor<256xf32>
+  %wide = linalg.broadcast ins(%scale : tensor<256xf32>) outs(%x : !matrix) dimensions = [1]
+  %y = arith.mulf %x, %wide : !matrix
+  return %y : !matrix
+}
+
+// -----
+
+// Products of one input are one call, with no kernel to zero their results.
+// CHECK-LABEL: llvm.func @dtensor_main
+// CHECK-NOT:   llvm.call
+// CHECK:       llvm.call @dtensorGemmGroup({{.*}}, %c2_i64
+// CHECK-NOT:   llvm.call
+#whole = #dtensor.layout<#dtensor.mesh<tp = 1>, [replicate]>
+!matrix = tensor<16x16xf32>
+!placed = tensor<16x16xf32, #whole>
+func.func @shared(%x: !matrix {dtensor.global = !placed}, %w: !matrix {dtensor.global = !placed})
+    -> (!matrix {dtensor.global = !placed}, !matrix {dtensor.global = !placed})
+    attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp = 1>} {
+  %zero = arith.constant dense<0.0> : !matrix
+  %a = linalg.matmul ins(%x, %w : !matrix, !matrix) outs(%zero : !matrix) -> !matrix
+  %b = linalg.matmul ins(%x, %x : !matrix, !matrix) outs(%zero : !matrix) -> !matrix
+  return %a, %b : !matrix, !matrix
+}

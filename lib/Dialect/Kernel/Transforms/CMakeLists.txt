@@ -1,11 +1,13 @@
 dtensor_library(DTensorKernelTransforms
   Epilogue.cpp
   FuseEpilogues.cpp
+  FusePieces.cpp
   FuseRows.cpp
   GroupProducts.cpp
   OrderFloats.cpp
   Reordering.cpp
   RowGroup.cpp
+  SinkConcats.cpp
   SinkScalars.cpp
   SortScatters.cpp
   LINK DTensorComputeTransforms DTensorKernelDialect)

@@ -29,8 +29,7 @@ static OpOperand *getOnlyUse(GenericOp product, ArrayRef<GenericOp> stages) {
       continue;
     auto user = dyn_cast<GenericOp>(use.getOwner());
     if (found || !user || !user.isDpsInput(&use) ||
-        user->getBlock() != product->getBlock() ||
-        user->isBeforeInBlock(product))
+        user->getBlock() != product->getBlock() || comesBefore(user, product))
       return nullptr;
     found = &use;
   }

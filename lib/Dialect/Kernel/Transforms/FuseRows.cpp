@@ -69,7 +69,7 @@ private:
 void Grower::prune(SetVector<Operation *> &ops) {
   SmallVector<GenericOp> stages = group.getStages();
   ops.remove_if([&](Operation *op) {
-    return llvm::is_contained(stages, op) || stages.back()->isBeforeInBlock(op);
+    return llvm::is_contained(stages, op) || comesBefore(stages.back(), op);
   });
 }
 

@@ -26,6 +26,15 @@ bool dtensor::mayBePassed(Operation *op) {
       op);
 }
 
+bool dtensor::comesBefore(Operation *a, Operation *b) {
+  Operation *afterA = a, *afterB = b;
+  while (afterA && afterB && afterA != b && afterB != a) {
+    afterA = afterA->getNextNode();
+    afterB = afterB->getNextNode();
+  }
+  return a != b && (afterA == b || !afterB);
+}
+
 void Footprint::add(Operation *root) {
   root->walk([&](Operation *op) {
     auto styled = dyn_cast<DestinationStyleOpInterface>(op);

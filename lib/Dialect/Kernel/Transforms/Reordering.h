@@ -21,6 +21,10 @@ bool isBookkeeping(Operation *op);
 /// Collectives and their waits stay where they were scheduled.
 bool mayBePassed(Operation *op);
 
+/// As `isBeforeInBlock`, in time linear in the ops' distance. That one takes
+/// time linear in the block once any op has moved.
+bool comesBefore(Operation *a, Operation *b);
+
 /// The allocations that some ops touch.
 class Footprint {
 public:

@@ -139,7 +139,7 @@ bool RowGroup::insert(GenericOp op, SmallVector<AffineExpr> loops) {
     return false;
   stages.insert(llvm::find_if(stages,
                               [&](const Stage &other) {
-                                return op->isBeforeInBlock(other.op);
+                                return comesBefore(op, other.op);
                               }),
                 stage);
   return true;

@@ -52,6 +52,40 @@ def SinkScalarsPass : KernelPass<"dtensor-sink-scalars"> {
   }];
 }
 
+def SinkConcatsPass : KernelPass<"dtensor-sink-concats"> {
+  let summary = "Moves concatenations after elementwise ops, and slices before them";
+  let description = [{
+    Fusion cannot see through either. Once each piece is computed on its own, it
+    goes straight from the inputs to its place in the result, as in RoPE:
+
+    ```mlir
+    %turned = tensor.concat dim(0) %minusHigh, %low
+    %y = linalg.generic ins(%turned, %sin) { arith.mulf }
+    ```
+    becomes
+    ```mlir
+    %first = linalg.generic ins(%minusHigh, %sinLow) { arith.mulf }
+    %second = linalg.generic ins(%low, %sinHigh) { arith.mulf }
+    %y = tensor.concat dim(0) %first, %second
+    ```
+
+    No arithmetic is done twice, and pieces too short for a vector are left alone.
+  }];
+}
+
+def FusePiecesPass : KernelPass<"dtensor-fuse-pieces"> {
+  let summary = "Merges neighbouring generics that fill like pieces of one buffer";
+  let description = [{
+    What they both read is then read once.
+
+    ```mlir
+    linalg.generic ins(%low, %high) outs(%firstHalf) { arith.subf }
+    linalg.generic ins(%low, %high) outs(%secondHalf) { arith.addf }
+    ```
+    becomes one generic with both outputs.
+  }];
+}
+
 def FuseEpiloguesPass : KernelPass<"dtensor-fuse-epilogues"> {
   let summary = "Groups each matrix product with what a library can do after it";
   let description = [{

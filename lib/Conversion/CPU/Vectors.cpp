@@ -1,0 +1,66 @@
+//===- Vectors.cpp - Loops that are spread over lanes ---------------------===//
+
+#include "CPU/Vectors.h"
+
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+/// A short reduction waits on its own last step, so it gets this many registers
+/// for each accumulator.
+static constexpr int64_t independentChains = 4;
+static constexpr size_t shortBodyOps = 8;
+
+int64_t dtensor::countLanes(const Loop &loop, Block &body, bool reduces,
+                            int64_t nativeLanes) {
+  int64_t count = nativeLanes;
+  if (reduces && body.getOperations().size() <= shortBodyOps &&
+      loop.extent.estimate() >= static_cast<double>(count * independentChains))
+    count *= independentChains;
+  if (std::optional<int64_t> known = loop.extent.getConstant())
+    count = std::min(count, static_cast<int64_t>(llvm::PowerOf2Ceil(*known)));
+  return count;
+}
+
+Values dtensor::sweepVectors(
+    CodeBuilder &builder, Lanes lanes, const Position &start, ValueRange state,
+    function_ref<Values(const Position &, const Lanes &, ValueRange)> body) {
+  Value extent = builder.i64(lanes.loop->extent),
+        step = builder.i64(lanes.count);
+  Value rest = builder.rem(extent, step), tail = builder.sub(extent, rest);
+  auto run = [&](Value index, ValueRange current) {
+    Values next =
+        body(advance(builder, start, *lanes.loop, index), lanes, current);
+    if (lanes.mask)
+      for (auto [value, before] : llvm::zip_equal(next, current))
+        value = builder.select(lanes.mask, value, before);
+    return next;
+  };
+  Values afterWhole = builder.loop(builder.i64(0), tail, step, state, run);
+  Type i32 = builder.getI32Type();
+  lanes.mask = builder.less(
+      builder.iota(i32, lanes.count),
+      builder.broadcast(builder.createOrFold<arith::TruncIOp>(i32, rest),
+                        lanes.count));
+  return builder.loop(tail, extent, step, afterWhole, run);
+}
+
+Values dtensor::combineLanes(
+    CodeBuilder &builder, Values state, int64_t lanes,
+    function_ref<Values(ValueRange, ValueRange, int64_t)> combine) {
+  auto slice = [&](int64_t first) {
+    return llvm::map_to_vector<4>(state, [&](Value vector) -> Value {
+      if (lanes == 1)
+        return vector::ExtractOp::create(builder, vector, first);
+      return vector::ShuffleOp::create(
+          builder, vector, vector,
+          llvm::to_vector(llvm::seq(first, first + lanes)));
+    });
+  };
+  while ((lanes /= 2) > 0) {
+    Values low = slice(0), high = slice(lanes);
+    state = combine(low, high, lanes);
+  }
+  return state;
+}

@@ -1,0 +1,73 @@
+// RUN: dtensor-opt %s --dtensor-decompose --dtensor-fuse --dtensor-bufferize --dtensor-group-products \
+// RUN:   | dtensor-opt | FileCheck %s
+
+!matrix = tensor<8x8xf32>
+
+// CHECK-LABEL: func.func @users_go_behind_the_group
+// CHECK:       kernel.products {
+// CHECK:         ins(%arg0, %arg1 :
+// CHECK-NOT:     math.tanh
+// CHECK:         ins(%arg0, %arg2 :
+// CHECK:       {{^    }}}
+// CHECK:       math.tanh
+func.func @users_go_behind_the_group(%x: !matrix, %v: !matrix, %w: !matrix) -> (!matrix, !matrix) {
+  %zero = arith.constant dense<0.0> : !matrix
+  %a = linalg.matmul ins(%x, %v : !matrix, !matrix) outs(%zero : !matrix) -> !matrix
+  %t = math.tanh %a : !matrix
+  %b = linalg.matmul ins(%x, %w : !matrix, !matrix) outs(%zero : !matrix) -> !matrix
+  return %t, %b : !matrix, !matrix
+}
+
+// CHECK-LABEL: func.func @one_needs_the_other
+// CHECK-NOT:   kernel.products
+// CHECK:       return
+func.func @one_needs_the_other(%x: !matrix, %w: !matrix) -> !matrix {
+  %zero = arith.constant dense<0.0> : !matrix
+  %a = linalg.matmul ins(%x, %w : !matrix, !matrix) outs(%zero : !matrix) -> !matrix
+  %t = math.tanh %a : !matrix
+  %b = linalg.matmul ins(%x, %t : !matrix, !matrix) outs(%zero : !matrix) -> !matrix
+  return %b : !matrix
+}
+
+// One sums over its columns and the other over its rows.
+// CHECK-LABEL: func.func @an_operand_in_two_roles
+// CHECK-NOT:   kernel.products
+// CHECK:       return
+func.func @an_operand_in_two_roles(%x: !matrix, %v: !matrix, %w: !matrix) -> (!matrix, !matrix) {
+  %zero = arith.constant dense<0.0> : !matrix
+  %a = linalg.matmul ins(%x, %v : !matrix, !matrix) outs(%zero : !matrix) -> !matrix
+  %b = linalg.matmul ins(%w, %x : !matrix, !matrix) outs(%zero : !matrix) -> !matrix
+  return %a, %b : !matrix, !matrix
+}
+
+// CHECK-LABEL: func.func @a_collective_starts_on_time
+// CHECK-NOT:   kernel.products
+// CHECK:       return
+func.func @a_collective_starts_on_time(%x: !matrix, %v: !matrix, %w: !matrix) -> (!matrix, !matrix)
+    attributes {dtensor.mesh = #dtensor.mesh<tp = 2>} {
+  %zero = arith.constant dense<0.0> : !matrix
+  %a = linalg.matmul ins(%x, %v : !matrix, !matrix) outs(%zero : !matrix) -> !matrix
+  %f = collective.all_reduce <sum> %a over ["tp"] : !matrix -> !matrix
+  %b = linalg.matmul ins(%x, %w : !matrix, !matrix) outs(%zero : !matrix) -> !matrix
+  %s = collective.wait %f : !matrix
+  return %s, %b : !matrix, !matrix
+}
+
+!large = tensor<512x512xf32>
+
+// CHECK-LABEL: func.func @large_results_are_not_all_kept_alive
+// CHECK:       kernel.products {
+// CHECK-COUNT-3: arith.mulf
+// CHECK-NOT:     arith.mulf
+// CHECK:       math.tanh
+// CHECK:       arith.mulf
+func.func @large_results_are_not_all_kept_alive(%x: !large, %w: !large) -> (!large, !large, !large, !large) {
+  %zero = arith.constant dense<0.0> : !large
+  %one = arith.constant dense<1.0> : !large
+  %a = linalg.matmul ins(%x, %w : !large, !large) outs(%zero : !large) -> !large
+  %t = math.tanh %a : !large
+  %b = linalg.matmul ins(%x, %w : !large, !large) outs(%one : !large) -> !large
+  %c = linalg.matmul ins(%x, %x : !large, !large) outs(%zero : !large) -> !large
+  %d = linalg.matmul ins(%x, %x : !large, !large) outs(%one : !large) -> !large
+  return %t, %b, %c, %d : !large, !large, !large, !large
+}
