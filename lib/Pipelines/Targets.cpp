@@ -24,19 +24,28 @@ static void buildBufferPipeline(OpPassManager &pm,
     pm.addNestedPass<func::FuncOp>(createTileGroupsPass());
     pm.addNestedPass<func::FuncOp>(createOrderFloatsPass());
   }
+  // Without fusion, pieces would only make more kernels.
+  bool fusesPieces =
+      options.isEnabled(Switch::Pieces) && options.isEnabled(Switch::Fuse);
+  if (fusesPieces)
+    pm.addNestedPass<func::FuncOp>(createSinkConcatsPass());
   pm.addNestedPass<func::FuncOp>(createDecomposePass());
   if (options.isForGpu())
     pm.addNestedPass<func::FuncOp>(createSinkScalarsPass());
   if (options.isEnabled(Switch::Fuse))
     pm.addNestedPass<func::FuncOp>(createFusePass());
   pm.addPass(createBufferizePass());
+  if (fusesPieces)
+    pm.addNestedPass<func::FuncOp>(createFusePiecesPass());
   if (options.isForGpu()) {
     pm.addNestedPass<func::FuncOp>(createSortScattersPass());
     if (options.isEnabled(Switch::Epilogues))
       pm.addNestedPass<func::FuncOp>(createFuseEpiloguesPass());
-    if (options.isEnabled(Switch::Rows))
-      pm.addNestedPass<func::FuncOp>(createFuseRowsPass());
   }
+  if (options.isEnabled(Switch::Rows))
+    pm.addNestedPass<func::FuncOp>(createFuseRowsPass());
+  if (!options.isForGpu() && options.isEnabled(Switch::SharedProducts))
+    pm.addNestedPass<func::FuncOp>(createGroupProductsPass());
   pm.addNestedPass<func::FuncOp>(createLowerAffinePass());
   // These three rely on the order of the ops, so nothing may change it now.
   if (options.isEnabled(Switch::InPlace))
