@@ -7,6 +7,7 @@
 
 #include "Estimates.h"
 #include "dtensor/Dialect/Collective/Transforms/Passes.h"
+#include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/ADT/StringExtras.h"
 
@@ -109,16 +110,19 @@ void BucketFinder::visit(Operation *op) {
 
 static std::string describe(ArrayRef<StartOpInterface> members) {
   constexpr size_t mostNamed = 4;
-  SetVector<StringRef> reasons;
-  for (StartOpInterface member : members)
-    if (std::optional<StringRef> reason = member.getReason();
-        reason && !reason->empty())
-      reasons.insert(*reason);
-  std::string text =
-      llvm::join(reasons.getArrayRef().take_front(mostNamed), "; ");
-  if (reasons.size() > mostNamed)
-    text += "; ...";
-  return text + (text.empty() ? "" : " ") + "(a bucket of " +
+  SmallVector<std::string> reasons;
+  for (StartOpInterface member : members.take_front(mostNamed)) {
+    StringRef reason = member.getReason().value_or("a move");
+    StringRef module = dtensor::getModulePath(member.getLoc()).value_or("");
+    std::string text = reason.str();
+    if (!reason.contains(module))
+      text += " in '" + module.str() + "'";
+    if (!llvm::is_contained(reasons, text))
+      reasons.push_back(text);
+  }
+  if (members.size() > mostNamed)
+    reasons.emplace_back("...");
+  return llvm::join(reasons, "; ") + " (a bucket of " +
          std::to_string(members.size()) + ")";
 }
 

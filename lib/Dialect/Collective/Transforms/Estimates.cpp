@@ -57,7 +57,8 @@ static Value skipViews(Value value) {
   return value;
 }
 
-Estimates::Estimates(func::FuncOp function) : shapes(function) {
+Estimates::Estimates(func::FuncOp function)
+    : function(function), shapes(function) {
   for (Value result : function.front().getTerminator()->getOperands())
     results.insert(skipViews(result));
 }
@@ -155,12 +156,85 @@ double Estimates::getSeconds(Operation *op) {
 // Memory
 //===----------------------------------------------------------------------===//
 
-double Estimates::getExtent(Value tensor, int64_t dim) {
+/// Over all ranks, at the typical sizes.
+std::optional<ConstantIntRanges> Estimates::findRange(Value index) {
+  if (auto known = ranges.find(index); known != ranges.end())
+    return known->second;
+  std::optional<ConstantIntRanges> range;
+  AffineExpr size = index.getType().isIndex() ? shapes.lift(index) : nullptr;
+  if (size && Shapes::isExplained(size)) {
+    range = ConstantIntRanges::constant(APInt(
+        IndexType::kInternalStorageBitWidth,
+        shapes.evaluate(size, Shapes::Sample::Typical), /*isSigned=*/true));
+  } else if (auto op = index.getDefiningOp<InferIntRangeInterface>();
+             op && llvm::all_of(op->getOperandTypes(), [](Type type) {
+               return type.isIntOrIndex();
+             })) {
+    SmallVector<ConstantIntRanges> operands;
+    for (Value operand : op->getOperands())
+      if (std::optional<ConstantIntRanges> its = findRange(operand))
+        operands.push_back(*its);
+    if (operands.size() == op->getNumOperands())
+      op.inferResultRangesFromOptional(
+          llvm::to_vector_of<IntegerValueRange>(operands),
+          [&](Value result, const IntegerValueRange &its) {
+            if (result == index && !its.isUninitialized())
+              range = its.getValue();
+          });
+  }
+  return ranges[index] = range;
+}
+
+std::optional<int64_t> Estimates::findArgumentExtent(BlockArgument argument,
+                                                     int64_t dim) {
+  unsigned index = argument.getArgNumber();
+  auto global =
+      function.getArgAttrOfType<TypeAttr>(index, dtensor::attr_names::global);
+  if (!global)
+    return std::nullopt;
+  SmallVector<int64_t> shape(cast<ShapedType>(global.getValue()).getShape());
+  if (auto symbolic = function.getArgAttrOfType<AffineMapAttr>(
+          index, dtensor::attr_names::shape))
+    for (auto [size, expr] :
+         llvm::zip_equal(shape, symbolic.getValue().getResults()))
+      size =
+          std::max<int64_t>(shapes.evaluate(expr, Shapes::Sample::Typical), 0);
+  if (ShapedType::isDynamicShape(shape))
+    return std::nullopt;
+  return dtensor::getLayout(global.getValue())
+      .maxPieceShape(shape,
+                     dtensor::getEnclosingMesh(function).getShape())[dim];
+}
+
+/// The largest of any rank.
+std::optional<int64_t> Estimates::findExtent(Value tensor, int64_t dim) {
   AffineExpr size = shapes.getSize(tensor, dim);
-  if (!Shapes::isExplained(size))
-    return 1;
-  return static_cast<double>(
-      std::max<int64_t>(shapes.evaluate(size, Shapes::Sample::Typical), 0));
+  DenseMap<AffineExpr, AffineExpr> largest;
+  WalkResult walk = size.walk([&](AffineExpr part) {
+    auto identifier = dyn_cast<AffineDimExpr>(part);
+    if (!identifier)
+      return WalkResult::advance();
+    auto [value, itsDim] = shapes.getUnknown(identifier);
+    std::optional<int64_t> most;
+    if (!itsDim) {
+      if (std::optional<ConstantIntRanges> range = findRange(value))
+        most = range->smax().getSExtValue();
+    } else if (auto argument = dyn_cast<BlockArgument>(value)) {
+      most = findArgumentExtent(argument, *itsDim);
+    }
+    if (!most)
+      return WalkResult::interrupt();
+    largest[part] = shapes.constant(*most);
+    return WalkResult::advance();
+  });
+  if (walk.wasInterrupted())
+    return std::nullopt;
+  return std::max<int64_t>(
+      shapes.evaluate(size.replace(largest), Shapes::Sample::Typical), 0);
+}
+
+double Estimates::getExtent(Value tensor, int64_t dim) {
+  return static_cast<double>(findExtent(tensor, dim).value_or(1));
 }
 
 double Estimates::getElements(Value tensor) {
@@ -180,9 +254,10 @@ double Estimates::getBytes(Value tensor) {
 }
 
 double Estimates::getMostBytes(Value tensor) {
-  return llvm::all_of(shapes.getShape(tensor), Shapes::isExplained)
-             ? getBytes(tensor)
-             : std::numeric_limits<double>::infinity();
+  for (int64_t dim : llvm::seq(cast<ShapedType>(tensor.getType()).getRank()))
+    if (!findExtent(tensor, dim))
+      return std::numeric_limits<double>::infinity();
+  return getBytes(tensor);
 }
 
 Value Estimates::getTemporary(Value value) {

@@ -1,7 +1,8 @@
 //===- Estimates.h - The time and memory of a per-rank program --*- C++ -*-===//
 //
 // What the scheduling passes decide by. Nothing here looks into a
-// `collective.local` or at a rank's coordinates, so all ranks decide alike.
+// `collective.local` or depends on a rank's coordinates, so all ranks decide
+// alike.
 //
 //===----------------------------------------------------------------------===//
 
@@ -49,12 +50,13 @@ public:
   double getCopySeconds(double bytes) const {
     return 2 * bytes / machine.memoryBandwidth;
   }
-  /// An extent that differs by rank counts as 1.
+  /// Of the largest rank's piece. An extent that only a `local` knows counts
+  /// as 1.
   double getBytes(Value tensor);
 
   /// The value whose memory `value` is, if it is a temporary's; otherwise null.
   Value getTemporary(Value value);
-  /// As `getBytes`, but infinite if an extent differs by rank.
+  /// As `getBytes`, but infinite if there is such an extent.
   double getMostBytes(Value tensor);
 
 private:
@@ -64,11 +66,17 @@ private:
   };
 
   explicit Estimates(func::FuncOp function);
+  std::optional<ConstantIntRanges> findRange(Value index);
+  std::optional<int64_t> findArgumentExtent(BlockArgument argument,
+                                            int64_t dim);
+  std::optional<int64_t> findExtent(Value tensor, int64_t dim);
   double getExtent(Value tensor, int64_t dim);
   double getElements(Value tensor);
   double countFlops(Operation *op);
 
+  func::FuncOp function;
   dtensor::Shapes shapes;
+  DenseMap<Value, std::optional<ConstantIntRanges>> ranges;
   dtensor::CostModel links;
   Machine machine = {};
   /// What the function returns, which lives to its end in any order.

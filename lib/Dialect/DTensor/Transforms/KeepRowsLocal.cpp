@@ -27,6 +27,10 @@ using compute::GroupedMatmulOp;
 static bool areEquivalent(Value lhs, Value rhs, unsigned depth) {
   if (lhs == rhs)
     return true;
+  auto move = lhs.getDefiningOp<RedistributeOp>();
+  if (auto other = rhs.getDefiningOp<RedistributeOp>(); move && other)
+    return move.getType() == other.getType() &&
+           areEquivalent(move.getInput(), other.getInput(), depth);
   Operation *left = lhs.getDefiningOp(), *right = rhs.getDefiningOp();
   if (depth == 0 || !left || !right || left->getNumResults() != 1 ||
       isa<LocalMapOp>(left) || !isMemoryEffectFree(left))
@@ -45,8 +49,8 @@ namespace {
 /// The indices along `dim` that lie in this rank's piece of `bounds`.
 struct OwnRows {
   bool operator==(const OwnRows &other) const {
-    // Each product makes its own bounds from the offsets, and slices them.
-    constexpr unsigned depth = 3;
+    // Each product makes its own bounds from the offsets.
+    constexpr unsigned depth = 2;
     return dim == other.dim && areEquivalent(bounds, other.bounds, depth);
   }
   Axes getAxes() const { return getLayout(bounds.getType()).dims[0].axes; }
@@ -196,6 +200,18 @@ void RowAnalysis::findReadRows(Operation *op) {
     read(input, std::nullopt);
 }
 
+/// Propagation computes a weight's gradient for all groups, and then slices it.
+static void shardWeightGradient(GroupedMatmulOp product, Shapes &shapes) {
+  constexpr size_t longestChain = 16;
+  SmallVector<Operation *> chain = {product};
+  while (chain.size() < longestChain && chain.back()->hasOneUse() &&
+         chain.back()->user_begin()->getBlock() == product->getBlock() &&
+         !isa<RedistributeOp>(*chain.back()->user_begin()))
+    chain.push_back(*chain.back()->user_begin());
+  for (Operation *op : llvm::reverse(chain))
+    hoistSlices(op, shapes);
+}
+
 /// Pins the ops that see rows of `value` in which the ranks now differ.
 static void pinReaders(Value value) {
   SmallVector<Operation *> readers(value.getUsers());
@@ -219,6 +235,9 @@ struct KeepRowsLocalPass
     Shapes shapes(function);
     if (failed(verifyLayouts(function, shapes)))
       return signalPassFailure();
+    for (GroupedMatmulOp product : function.getOps<GroupedMatmulOp>())
+      if (!groupsRows(product))
+        shardWeightGradient(product, shapes);
     RowAnalysis analysis(function.front(), shapes);
     for (RedistributeOp move : llvm::filter_to_vector(
              function.getOps<RedistributeOp>(),

@@ -2,7 +2,6 @@
 
 #include "Moves.h"
 
-#include "Rules.h"
 #include "dtensor/Dialect/DTensor/Transforms/CostModels.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -106,6 +105,81 @@ Value rematerialize(OpBuilder &builder, Value value, RankedTensorType type,
   return linalg::FillOp::create(builder, value.getLoc(), fill.value(),
                                 makeEmpty())
       .result();
+}
+
+SmallVector<RedistributeOp> reshard(Operation *op, const ShardingRule &rule,
+                                    const OpSharding &sharding,
+                                    Shapes &shapes) {
+  OpBuilder builder(op);
+  Location loc = op->getLoc();
+  for (auto [operand, type] :
+       llvm::zip_equal(rule.operands, sharding.operands)) {
+    Value value = operand.use->get();
+    if (value.getType() == type)
+      continue;
+    Value remade = operand.isRead
+                       ? rematerialize(builder, value, type, shapes)
+                       : shapes.buildEmpty(builder, loc, value, type);
+    operand.use->set(remade ? remade
+                            : RedistributeOp::create(builder, loc, type, value,
+                                                     StringAttr()));
+  }
+  builder.setInsertionPointAfter(op);
+  SmallVector<RedistributeOp> movesBack;
+  for (auto [result, type] :
+       llvm::zip_equal(op->getResults(), sharding.results)) {
+    if (result.getType() == type)
+      continue;
+    // A user that is a move can start from any layout.
+    if (!llvm::all_of(result.getUsers(), llvm::IsaPred<RedistributeOp>)) {
+      auto back = RedistributeOp::create(builder, loc, result.getType(), result,
+                                         StringAttr());
+      result.replaceAllUsesExcept(back, back);
+      movesBack.push_back(back);
+    }
+    result.setType(type);
+  }
+  return movesBack;
+}
+
+void hoistSlices(Operation *op, Shapes &shapes) {
+  SmallVector<Type> hints(op->getNumResults());
+  for (OpOperand &use : op->getUses()) {
+    auto move = dyn_cast<RedistributeOp>(use.getOwner());
+    if (!move || !isLocalMove(use.get().getType(), move.getType()))
+      return;
+    // Splitting into terms saves no work, so that stays where it is.
+    hints[cast<OpResult>(use.get()).getResultNumber()] =
+        getReducedType(move.getType());
+  }
+  std::optional<ShardingRule> rule = op->use_empty() || isPinned(op)
+                                         ? std::nullopt
+                                         : getShardingRule(op, shapes);
+  if (!rule)
+    return;
+
+  auto isFree = [&](const OpSharding &sharding) {
+    for (auto [operand, type] :
+         llvm::zip_equal(rule->operands, sharding.operands))
+      if (operand.isRead && !isLocalMove(operand.use->get().getType(), type))
+        return false;
+    for (auto [result, type] :
+         llvm::zip_equal(op->getResults(), sharding.results))
+      for (Operation *user : result.getUsers())
+        if (!isLocalMove(result.getType(), type) ||
+            !isLocalMove(type, user->getResult(0).getType()))
+          return false;
+    return true;
+  };
+  std::optional<OpSharding> best;
+  forEachSharding(op, *rule, hints, [&](const OpSharding &sharding) {
+    if ((!best || sharding.parts > best->parts) && isFree(sharding))
+      best = sharding;
+  });
+  if (!best || llvm::equal(best->results, op->getResultTypes()))
+    return;
+
+  reshard(op, *rule, *best, shapes);
 }
 
 } // namespace mlir::dtensor

@@ -3,7 +3,7 @@
 #ifndef DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_MOVES_H
 #define DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_MOVES_H
 
-#include "dtensor/Dialect/DTensor/Transforms/Shapes.h"
+#include "Rules.h"
 #include "dtensor/Sharding/Planner.h"
 #include "mlir/IR/Builders.h"
 
@@ -58,6 +58,15 @@ RankedTensorType getReducedType(Type placed);
 /// same in that layout; otherwise null.
 Value rematerialize(OpBuilder &builder, Value value, RankedTensorType type,
                     Shapes &shapes);
+
+/// Runs `op` as `sharding`, with moves around it that keep the types that its
+/// operands and users have. Gives the moves after it.
+SmallVector<RedistributeOp> reshard(Operation *op, const ShardingRule &rule,
+                                    const OpSharding &sharding, Shapes &shapes);
+
+/// If all users slice an op's results, the op computes only those slices. This
+/// is how layouts travel backward.
+void hoistSlices(Operation *op, Shapes &shapes);
 
 } // namespace mlir::dtensor
 

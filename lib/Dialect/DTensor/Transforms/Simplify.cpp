@@ -45,44 +45,6 @@ static void foldMoves(Block &body, Shapes &shapes) {
   eraseDeadOps();
 }
 
-/// Runs `op` as `sharding`, with moves around it that keep the types that its
-/// operands and users have. Gives the moves after it.
-static SmallVector<RedistributeOp> reshard(Operation *op,
-                                           const ShardingRule &rule,
-                                           const OpSharding &sharding,
-                                           Shapes &shapes) {
-  OpBuilder builder(op);
-  Location loc = op->getLoc();
-  for (auto [operand, type] :
-       llvm::zip_equal(rule.operands, sharding.operands)) {
-    Value value = operand.use->get();
-    if (value.getType() == type)
-      continue;
-    Value remade = operand.isRead
-                       ? rematerialize(builder, value, type, shapes)
-                       : shapes.buildEmpty(builder, loc, value, type);
-    operand.use->set(remade ? remade
-                            : RedistributeOp::create(builder, loc, type, value,
-                                                     StringAttr()));
-  }
-  builder.setInsertionPointAfter(op);
-  SmallVector<RedistributeOp> movesBack;
-  for (auto [result, type] :
-       llvm::zip_equal(op->getResults(), sharding.results)) {
-    if (result.getType() == type)
-      continue;
-    // A user that is a move can start from any layout.
-    if (!llvm::all_of(result.getUsers(), llvm::IsaPred<RedistributeOp>)) {
-      auto back = RedistributeOp::create(builder, loc, result.getType(), result,
-                                         StringAttr());
-      result.replaceAllUsesExcept(back, back);
-      movesBack.push_back(back);
-    }
-    result.setType(type);
-  }
-  return movesBack;
-}
-
 //===----------------------------------------------------------------------===//
 // Postponing reductions
 //===----------------------------------------------------------------------===//
@@ -236,7 +198,7 @@ static void postponeReductions(Block &body, MovePlanner &planner,
 }
 
 //===----------------------------------------------------------------------===//
-// Hoisting slices and sharing moves
+// Sharing moves
 //===----------------------------------------------------------------------===//
 
 /// A way for `op` to give `type` that takes no new collective. Each operand is
@@ -289,48 +251,6 @@ static void hoistReduction(Operation *op, Shapes &shapes) {
   if (std::optional<OpSharding> sharding =
           findFreeSharding(op, *rule, move.getType(), shapes, /*opsLeft=*/3))
     reshard(op, *rule, *sharding, shapes);
-}
-
-/// If all users slice an op's results, the op computes only those slices. This
-/// is how layouts travel backward.
-static void hoistSlices(Operation *op, Shapes &shapes) {
-  SmallVector<Type> hints(op->getNumResults());
-  for (OpOperand &use : op->getUses()) {
-    auto move = dyn_cast<RedistributeOp>(use.getOwner());
-    if (!move || !isLocalMove(use.get().getType(), move.getType()))
-      return;
-    // Splitting into terms saves no work, so that stays where it is.
-    hints[cast<OpResult>(use.get()).getResultNumber()] =
-        getReducedType(move.getType());
-  }
-  std::optional<ShardingRule> rule = op->use_empty() || isPinned(op)
-                                         ? std::nullopt
-                                         : getShardingRule(op, shapes);
-  if (!rule)
-    return;
-
-  auto isFree = [&](const OpSharding &sharding) {
-    for (auto [operand, type] :
-         llvm::zip_equal(rule->operands, sharding.operands))
-      if (operand.isRead && !isLocalMove(operand.use->get().getType(), type))
-        return false;
-    for (auto [result, type] :
-         llvm::zip_equal(op->getResults(), sharding.results))
-      for (Operation *user : result.getUsers())
-        if (!isLocalMove(result.getType(), type) ||
-            !isLocalMove(type, user->getResult(0).getType()))
-          return false;
-    return true;
-  };
-  std::optional<OpSharding> best;
-  forEachSharding(op, *rule, hints, [&](const OpSharding &sharding) {
-    if ((!best || sharding.parts > best->parts) && isFree(sharding))
-      best = sharding;
-  });
-  if (!best || llvm::equal(best->results, op->getResultTypes()))
-    return;
-
-  reshard(op, *rule, *best, shapes);
 }
 
 /// Where one move of `value` gives what another needs, or more, the other takes

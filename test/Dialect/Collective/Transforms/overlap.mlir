@@ -1,7 +1,7 @@
 // RUN: dtensor-opt %s --collective-overlap=gpu | FileCheck %s
 // RUN: dtensor-opt %s --collective-overlap | FileCheck %s --check-prefix=CPU
 
-// CPU-COUNT-6: collective.all_reduce {{.*[[:space:]].*}} collective.wait
+// CPU-COUNT-7: collective.all_reduce {{.*[[:space:]].*}} collective.wait
 
 #mesh = #dtensor.mesh<tp = 2>
 !M = tensor<1024x1024xf32>
@@ -88,12 +88,29 @@ func.func @checks_and_locals_are_not_passed(%a: !M, %b: !M, %holds: i1) -> (!M, 
   return %0, %1, %2 : !M, !M, !M
 }
 
-// CHECK-LABEL: @memory_that_differs_by_rank_is_not_held
+// CHECK-LABEL: @memory_of_unknown_size_is_not_held
 // CHECK-NEXT: collective.all_reduce
 // CHECK-NEXT: collective.wait
-func.func @memory_that_differs_by_rank_is_not_held(%a: tensor<?xf32>, %b: !M) -> !M
+func.func @memory_of_unknown_size_is_not_held(%a: tensor<?xf32>, %b: !M) -> !M
     attributes {dtensor.mesh = #mesh, collective.uniform} {
   %f = collective.all_reduce <sum> %a over ["tp"] : tensor<?xf32> -> tensor<?xf32>
+  %0 = collective.wait %f : tensor<?xf32>
+  %1 = linalg.matmul ins(%b, %b : !M, !M) outs(%b : !M) -> !M
+  return %1 : !M
+}
+
+// CHECK-LABEL: @an_uneven_piece_counts_as_the_largest
+// CHECK: collective.all_reduce
+// CHECK-NEXT: linalg.matmul
+// CHECK-NEXT: collective.wait
+func.func @an_uneven_piece_counts_as_the_largest(%a: tensor<9xf32>, %b: !M) -> !M
+    attributes {dtensor.mesh = #mesh, collective.uniform,
+                dtensor.cost_model = #dtensor.cost_model<schedule_memory = 20>} {
+  %five = arith.constant 5 : index
+  %rank = collective.coordinate "tp"
+  %size = arith.subi %five, %rank : index
+  %piece = tensor.extract_slice %a[0] [%size] [1] : tensor<9xf32> to tensor<?xf32>
+  %f = collective.all_reduce <sum> %piece over ["tp"] : tensor<?xf32> -> tensor<?xf32>
   %0 = collective.wait %f : tensor<?xf32>
   %1 = linalg.matmul ins(%b, %b : !M, !M) outs(%b : !M) -> !M
   return %1 : !M
