@@ -114,12 +114,12 @@ def experts(multiply, x, up, down, offs):
 
 
 @pytest.mark.parametrize(
-    ("count", "up", "down", "reductions"),
-    [(3, Shard(1), Shard(2), 1), (3, Shard(0), Shard(0), 2), (1, Shard(0), Shard(0), 2)],
+    ("count", "up", "down"),
+    [(3, Shard(1), Shard(2)), (3, Shard(0), Shard(0)), (1, Shard(0), Shard(0))],
     ids=["columns and terms", "uneven experts", "a rank with no expert"],
 )
 @on("two_ranks")
-def test_sharded_weights_and_their_gradients_never_move(count, up, down, reductions):
+def test_sharded_weights_and_their_gradients_never_move(count, up, down):
     torch.manual_seed(0)
     wholes = [small_integers(*shape) for shape in ((9, 4), (count, 5, 4), (count, 4, 5))]
     offs, placements = offsets(2, 3, 8)[-count:], [Replicate(), up, down]
@@ -135,7 +135,7 @@ def test_sharded_weights_and_their_gradients_never_move(count, up, down, reducti
     assert [leaf.grad.placements for leaf in leaves] == [(each,) for each in placements]
     assert_close([leaf.grad.full_tensor() for leaf in leaves], [whole.grad for whole in wholes])
     assert [(c.kind, c.phase) for c in dtm.explain(compiled).collectives] == [
-        ("all_reduce", phase) for phase in ("forward", "backward") for _ in range(reductions)
+        ("all_reduce", phase) for phase in ("forward", "backward")
     ]
 
 

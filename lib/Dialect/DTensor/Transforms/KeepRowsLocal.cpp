@@ -13,6 +13,8 @@
 #include "Rules.h"
 #include "dtensor/Dialect/Compute/IR/LibraryOps.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/IR/Matchers.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_KEEPROWSLOCALPASS
@@ -140,7 +142,9 @@ void RowAnalysis::findCompleteRows(Operation *op) {
   std::optional<OwnRows> found;
   for (const ShardingRule::Operand &operand : rule->operands) {
     Layout layout = getLayout(operand.use->get().getType());
-    if (!operand.isRead || llvm::all_of(axes, [&](unsigned axis) {
+    auto fill = operand.use->get().getDefiningOp<linalg::FillOp>();
+    bool isZero = fill && matchPattern(fill.value(), m_AnyZeroFloat());
+    if (!operand.isRead || isZero || llvm::all_of(axes, [&](unsigned axis) {
           return layout.isReplicatedOn(axis);
         }))
       continue;
