@@ -1,0 +1,116 @@
+"""What a step allocates, and how much it holds at once. These count bytes and calls, not time."""
+
+import copy
+import os
+import re
+import subprocess
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import dtensor_mlir as dtm
+import memory
+from allocations import allocations
+from dtensor_mlir.execution import native, stages
+from dtensor_mlir.execution.program import Program
+from ranks import mesh_of, on
+
+SMALL = memory.decoder(layers=2, width=64, batch=2, tokens=48)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["gradients as large as activations", "one layer", "Llama"],
+)
+@on("two_ranks")
+def test_a_training_step_peaks_no_higher_than_eager(name):
+    case = {
+        "gradients as large as activations": memory.decoder(3, width=128, batch=2, tokens=32),
+        "one layer": memory.decoder(1, width=64, batch=2, tokens=128),
+        "Llama": memory.llama(2, width=64, vocabulary=256, batch=2, tokens=64),
+    }[name]
+    ours, eager = memory.measure(case, mesh_of(tp=2))
+    assert ours.workspace < ours.first <= eager.first
+
+
+@on("two_ranks")
+def test_a_steady_step_allocates_only_its_results():
+    model, x = dtm.parallelize_module(SMALL.model(), mesh_of(tp=2), SMALL.plan), SMALL.batch()
+    parameters, tangent = list(model.parameters()), torch.ones_like(x)
+    with torch.no_grad():
+        model(x)
+        with allocations() as changes:
+            y = model(x)
+    assert [each for each in changes if each > 0] == [y.nbytes]
+
+    torch.autograd.grad(model(x), parameters, tangent)
+    with allocations() as forward:
+        y = model(x)
+    saved = y.grad_fn.saved_tensors
+    given = {each.data_ptr() for each in (x, *model.buffers())}
+    saved = [
+        each.nbytes for each in saved if type(each) is torch.Tensor and each.data_ptr() not in given
+    ]
+    assert sorted(each for each in forward if each > 0) == sorted([y.nbytes, *saved])
+    with allocations() as backward:
+        gradients = torch.autograd.grad(y, parameters, tangent)
+    expected = [each.to_local().nbytes for each in gradients]
+    assert sorted(each for each in backward if each > 0) == sorted(expected)
+
+
+@pytest.fixture(scope="module")
+def graph(tmp_path_factory):
+    path = tmp_path_factory.mktemp("memory") / "graph.mlir"
+    exported = dtm.export(
+        SMALL.model(), (SMALL.batch(),), mesh={"tp": 2}, plan=SMALL.plan, backward=True
+    )
+    exported.save(path)
+    return path
+
+
+@pytest.mark.parametrize("entry", ["forward", "backward"])
+def test_the_runtime_allocates_nothing_in_a_steady_run(graph, entry):
+    program = graph.with_name(f"{entry}.so")
+    compiler, counter = map(native.find, ("bin/dtensor-compile", "lib/libAllocationCounter.so"))
+    subprocess.run([compiler, graph, f"--entry={entry}", "-o", program], check=True)
+    report = subprocess.run(
+        [native.find("bin/dtensor-run"), program],
+        env={**os.environ, "LD_PRELOAD": str(counter), "OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        check=True,
+    ).stderr
+    assert len(re.findall(r"allocations for the instance: [1-9]", report)) == 2
+    assert re.findall(r"allocations in a steady run: (\d+)", report) == ["0", "0"]
+
+
+def tower():
+    return nn.Sequential(*(each for _ in range(3) for each in (nn.Linear(8, 8), nn.Tanh())))
+
+
+@pytest.mark.parametrize("retains", [False, True])
+def test_saved_values_are_freed_during_the_backward_unless_retained(retains, monkeypatch):
+    monkeypatch.setattr(stages, "MIN_GPU_BYTES", 1)
+    reference, x = tower(), torch.randn(4, 8)
+    model = copy.deepcopy(reference)
+    y = dtm.compile(lambda x: model(x))(x)
+    saved = [
+        weakref.ref(each.untyped_storage())
+        for each in y.grad_fn.saved_tensors
+        if each.shape == x.shape and each.data_ptr() != x.data_ptr()
+    ]
+    alive = []
+
+    def run_and_look(program, *arguments, run=Program.run):
+        run(program, *arguments)
+        alive.append(sum(each() is not None for each in saved))
+
+    monkeypatch.setattr(Program, "run", run_and_look)
+    for _ in range(1 + retains):
+        y.sum().backward(retain_graph=retains)
+        reference(x).sum().backward()
+    assert alive == [3, 3] if retains else alive[0] <= 1 < len(saved)
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)

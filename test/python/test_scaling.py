@@ -1,0 +1,36 @@
+"""How a program grows with its model and its mesh, in counts; benchmarks/scaling.py times it."""
+
+import re
+import subprocess
+from collections import Counter
+
+import pytest
+
+import scaling
+from dtensor_mlir.execution import native
+
+PIPELINES = {
+    "cpu": "--dtensor-to-cpu=entry={}",
+    "gpu": "--dtensor-to-gpu=entry={} chip=sm_90 device-code=llvm",
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("scaling")
+
+
+@pytest.mark.parametrize(("target", "entry"), [("cpu", "backward"), ("gpu", "forward")])
+def test_layers_share_their_kernels_and_ranks_their_code(target, entry, folder):
+    def count(layers, ranks):
+        graph = scaling.export(layers, ranks, folder)
+        command = [native.find("bin/dtensor-opt"), graph, PIPELINES[target].format(entry)]
+        text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        # On the GPU it is the manifest that names them.
+        kernels = set(re.findall(r"(?:@|\\22)(kernel_\d+)", text))
+        return len(kernels), Counter(re.findall(r"llvm\.call @(\w+?)(?:_\d+)?\(", text))
+
+    (kernels, calls), (deep_kernels, deep_calls) = count(2, 8), count(4, 8)
+    assert deep_kernels == kernels > 0
+    assert calls.total() < deep_calls.total() <= 2.2 * calls.total()
+    assert count(2, 1024)[1].total() <= 1.1 * calls.total()
