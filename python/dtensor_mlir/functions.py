@@ -44,10 +44,11 @@ def compile(
     compiled = Compiled(
         fn, module, mesh or torch_internals.current_mesh(), Options(strict, cost_model)
     )
+    run = torch_internals.opaque_to_torch_compile(lambda *call: compiled(*call))
 
     @functools.wraps(fn, updated=())
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        result: _R = fn(*args, **kwargs) if current() else compiled(args, kwargs)
+        result: _R = fn(*args, **kwargs) if current() else run(args, kwargs)
         return result
 
     setattr(call, _COMPILED, compiled)

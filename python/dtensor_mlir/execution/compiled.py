@@ -109,8 +109,8 @@ class Compiled:
         extents = itertools.chain(*shapes, operands.numbers, *map(tensors.whole_shape, held))
         return fit.sizes_for(list(extents))
 
-    @torch_internals.opaque_to_torch_compile
     def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The caller hides this from torch.compile."""
         return self._callee.call(self._attempt, args, kwargs)
 
     def _attempt(self, args: Sequence[Any], kwargs: dict[str, Any], must_compile: bool) -> Any:
