@@ -25,6 +25,8 @@ def launch(ranks: int, prepare: bool) -> int:
             subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.DEVNULL)
     # Its shared-memory transport, with the single-copy path that it takes by default.
     mpirun = "mpirun --allow-run-as-root --oversubscribe --mca pml ob1 --mca btl self,vader"
+    # Gloo's threads need the other cores, and torchrun does not bind ranks either.
+    mpirun += " --bind-to none"
     with tempfile.TemporaryDirectory() as folder:
         script = Path(__file__).with_name("transport_rank.py")
         rank = [sys.executable, str(script), folder, uuid.uuid4().hex, str(LIBRARY)]

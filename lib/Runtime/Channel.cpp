@@ -1,7 +1,8 @@
-//===- Channel.cpp - Messages from one rank to another --------------------===//
+//===- Channel.cpp - Messages between two ranks ---------------------------===//
 
 #include "Channel.h"
 
+#include "Copy.h"
 #include "Error.h"
 #include "Reduce.h"
 
@@ -11,52 +12,81 @@ using namespace dtensor::runtime;
 
 namespace {
 
+/// Each direction has a ring of slots, and each slot holds a buffer. A rank has
+/// a spare one too, which it trades for the slot's in every send and receive.
+/// So, as in an `Exchange`, it sends in the buffer that it has just read.
 class SharedChannel final : public Channel {
 public:
   SharedChannel(Peers &peers, int peer, size_t offset)
-      : Channel(peers, peer, sizeof(Chunk::data)),
+      : Channel(peers, peer, sizeof(Buffer)),
         memory(peers.getFile().map(offset, fileBytes)),
-        chunks(reinterpret_cast<Chunk *>(memory.get())) {
-    static_assert(numChunks * sizeof(Chunk) <= fileBytes);
+        shared(*reinterpret_cast<Shared *>(memory.get())),
+        outward(peers.getRank() > peer), inward(peer > peers.getRank()),
+        spare(numSlots + outward) {
+    static_assert(sizeof(Shared) <= fileBytes);
     peers.getFile().commit(offset, fileBytes);
   }
 
 private:
-  static constexpr size_t numChunks = 4;
+  static constexpr size_t ringSize = 3, numSlots = 2 * ringSize,
+                          numBuffers = numSlots + 2;
 
-  struct Chunk {
+  struct alignas(64) Slot {
     std::atomic<uint64_t> isFull;
     Header header;
-    alignas(64) std::byte data[fileBytes / numChunks - 64];
+    /// The buffer's index xor the slot's, so that zeros are a valid start.
+    size_t buffer;
+  };
+  using Buffer = std::byte[fileBytes / numBuffers - sizeof(Slot)];
+  struct Shared {
+    Slot slots[numSlots];
+    Buffer buffers[numBuffers];
   };
 
-  bool canAdvance(bool isSend) const override {
-    const Chunk &chunk = chunks[(isSend ? numSent : numReceived) % numChunks];
-    return chunk.isFull.load(std::memory_order_acquire) != isSend;
+  size_t getNextSlot(bool isSend) const {
+    return isSend ? outward * ringSize + numSent % ringSize
+                  : inward * ringSize + numReceived % ringSize;
   }
 
-  void send(const Header &header, std::span<const std::byte> data) override {
-    Chunk &chunk = chunks[numSent++ % numChunks];
-    chunk.header = header;
-    std::copy_n(data.data(), data.size(), chunk.data);
-    handOver(chunk, /*isFull=*/true);
+  void trade(size_t slot) {
+    spare = std::exchange(shared.slots[slot].buffer, spare ^ slot) ^ slot;
   }
 
-  Header receive(std::span<std::byte> data) override {
-    Chunk &chunk = chunks[numReceived++ % numChunks];
-    Header header = chunk.header;
-    std::copy_n(chunk.data, data.size(), data.data());
-    handOver(chunk, /*isFull=*/false);
-    return header;
-  }
-
-  void handOver(Chunk &chunk, bool isFull) {
-    chunk.isFull.store(isFull, std::memory_order_release);
+  void handOver(size_t slot, bool isFull) {
+    shared.slots[slot].isFull.store(isFull, std::memory_order_release);
     peers.wake({&peer, 1});
   }
 
+  bool canAdvance(bool isSend) const override {
+    const Slot &slot = shared.slots[getNextSlot(isSend)];
+    return slot.isFull.load(std::memory_order_acquire) != isSend;
+  }
+
+  void send(const Header &header, std::span<const std::byte> data) override {
+    size_t slot = getNextSlot(/*isSend=*/true);
+    std::copy_n(data.data(), data.size(), shared.buffers[spare]);
+    shared.slots[slot].header = header;
+    trade(slot);
+    handOver(slot, /*isFull=*/true);
+    ++numSent;
+  }
+
+  Header receive(std::span<std::byte> data) override {
+    size_t slot = getNextSlot(/*isSend=*/false);
+    Header header = shared.slots[slot].header;
+    trade(slot);
+    handOver(slot, /*isFull=*/false);
+    ++numReceived;
+    ResultWriter(header.count * sizeOf(header.type))
+        .copy(data.data(), shared.buffers[spare], data.size());
+    return header;
+  }
+
   Mapping memory;
-  Chunk *chunks;
+  Shared &shared;
+  /// Which ring goes each way: the same one, if the peer is this rank.
+  size_t outward, inward;
+  size_t spare;
   size_t numSent = 0, numReceived = 0;
 };
 
@@ -106,8 +136,7 @@ void Channel::advance(Transfer &transfer) {
                   std::min(chunkBytes, total - transfer.movedBytes));
   Header ours{transfer.count, transfer.type};
   auto describe = [](const Header &header) {
-    return concat(header.count, " x ",
-                  nameOf(static_cast<ncclDataType_t>(header.type)));
+    return concat(header.count, " x ", nameOf(header.type));
   };
   if (transfer.isSend)
     send(ours, chunk);
@@ -150,7 +179,7 @@ void Channel::complete(std::span<Transfer> transfers) {
     peers.await(awaited, peers.getTimeout(),
                 [&](size_t) { return std::ranges::any_of(active, isReady); });
     for (Transfer *transfer : active)
-      while (!transfer->isDone && isReady(transfer))
+      if (isReady(transfer))
         transfer->channel->advance(*transfer);
   }
   for (const Transfer &transfer : transfers)

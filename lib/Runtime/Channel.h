@@ -1,7 +1,7 @@
-//===- Channel.h - Messages from one rank to another ------------*- C++ -*-===//
+//===- Channel.h - Messages between two ranks -------------------*- C++ -*-===//
 //
-// On one host, a channel is a ring of chunks in shared memory. Between hosts it
-// is a stream of the network. Either is made when first used.
+// On one host, a channel is two rings of chunks in shared memory. Between hosts
+// it is a stream of the network. Either is made when first used.
 //
 //===----------------------------------------------------------------------===//
 
@@ -31,7 +31,7 @@ struct Transfer {
 
 class Channel {
 public:
-  static constexpr size_t fileBytes = 2 * SharedFile::granularity;
+  static constexpr size_t fileBytes = 4 * SharedFile::granularity;
 
   /// `peer` is the world's rank at the other end.
   static std::unique_ptr<Channel> open(Peers &peers, int peer, size_t offset);
@@ -45,7 +45,8 @@ protected:
   /// Comes with each chunk, and describes the whole message.
   struct Header {
     bool operator==(const Header &) const = default;
-    uint64_t count, type;
+    size_t count;
+    ncclDataType_t type;
   };
 
   Channel(Peers &peers, int peer, size_t chunkBytes)

@@ -31,7 +31,7 @@ static void forEachChunk(size_t total, size_t chunk, Body body) {
     body(offset, std::min(chunk, total - offset));
 }
 
-// The boxes come first, then a channel for each ordered pair of ranks.
+// The boxes come first, then a channel for each pair of ranks.
 size_t Communicator::bytesFor(size_t size) {
   return Exchange::bytesFor(size) + size * size * Channel::fileBytes;
 }
@@ -47,12 +47,11 @@ Communicator::Communicator(Peers &peers, std::vector<int> ranks, size_t offset)
     others.push_back((rank + step) % members.size());
 }
 
-Channel &Communicator::getChannel(int sender, int receiver) {
+Channel &Communicator::getChannel(int peer) {
   size_t size = members.size();
-  int peer = sender == rank ? receiver : sender;
   if (peer < 0 || static_cast<size_t>(peer) >= size)
     fail("a communicator of ", size, " ranks has no rank ", peer);
-  size_t index = sender * size + receiver;
+  size_t index = std::min(rank, peer) * size + std::max(rank, peer);
   std::unique_ptr<Channel> &channel = channels[index];
   if (channel)
     return *channel;

@@ -38,12 +38,9 @@ public:
   /// Returns if all ranks report the same `site` within `limit`.
   void agreeOnFailure(size_t site, Seconds limit);
 
-  Channel &getChannelTo(int peer) { return getChannel(rank, peer); }
-  Channel &getChannelFrom(int peer) { return getChannel(peer, rank); }
+  Channel &getChannel(int peer);
 
 private:
-  Channel &getChannel(int sender, int receiver);
-
   /// Gives the `i`th member what is at `send + i * stride`. For each chunk,
   /// points `terms` at what all members gave and calls `consume(offset,
   /// bytes)`.

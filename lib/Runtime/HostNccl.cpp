@@ -75,7 +75,7 @@ static void submit(Transfer transfer) {
 ncclResult_t host::send(const void *data, size_t count, ncclDataType_t type,
                         int peer, ncclComm_t comm, cudaStream_t) {
   return call(comm, type, ncclSum, [&](Communicator &ranks) {
-    submit({&ranks.getChannelTo(peer), /*isSend=*/true,
+    submit({&ranks.getChannel(peer), /*isSend=*/true,
             const_cast<std::byte *>(asBytes(data)), count, type});
   });
 }
@@ -83,7 +83,7 @@ ncclResult_t host::send(const void *data, size_t count, ncclDataType_t type,
 ncclResult_t host::receive(void *data, size_t count, ncclDataType_t type,
                            int peer, ncclComm_t comm, cudaStream_t) {
   return call(comm, type, ncclSum, [&](Communicator &ranks) {
-    submit({&ranks.getChannelFrom(peer), /*isSend=*/false, asBytes(data), count,
+    submit({&ranks.getChannel(peer), /*isSend=*/false, asBytes(data), count,
             type});
   });
 }

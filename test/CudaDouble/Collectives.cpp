@@ -12,6 +12,7 @@
 #include "Streams.h"
 #include "World.h"
 
+#include <csignal>
 #include <cstring>
 #include <thread>
 
@@ -25,6 +26,8 @@ struct ncclComm {
   int64_t numCaptured = 0;
   std::string asyncError = {};
   bool isAborted = false;
+  /// Each call in a graph holds a copy.
+  std::shared_ptr<char> graphToken = std::make_shared<char>();
 };
 
 namespace {
@@ -79,6 +82,17 @@ struct Flight {
 } // namespace
 
 static thread_local Group group;
+/// The `graphToken` of each communicator that this thread is ending.
+static thread_local std::vector<std::weak_ptr<char>> ending;
+
+/// As in NCCL, ending a communicator lasts while a graph holds one of its
+/// calls.
+static ncclResult_t awaitGraphs(int status) {
+  for (; group.depth == 0 && !ending.empty(); ending.pop_back())
+    while (!ending.back().expired())
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  return static_cast<ncclResult_t>(status);
+}
 
 static Handles<ncclComm> &getCommunicators() { return getHandles<ncclComm>(); }
 
@@ -200,8 +214,12 @@ static void submitGroup() {
     for (Call &call : ended.calls)
       if (!call.isPointToPoint())
         call.capture = ++call.communicator->numCaptured;
+  std::vector<std::shared_ptr<char>> tokens;
+  if (isCapturing(ended.stream))
+    for (const Call &call : ended.calls)
+      tokens.push_back(call.communicator->graphToken);
   submit(ended.stream, {ended.calls.front().name,
-                        [calls = ended.calls](Footprint &footprint) {
+                        [calls = ended.calls, tokens](Footprint &footprint) {
                           return takeOff(calls, footprint);
                         }});
 }
@@ -289,11 +307,11 @@ ncclResult_t ncclGroupStart() {
 }
 
 ncclResult_t ncclGroupEnd() {
-  CUDA_DOUBLE_SERVE(ncclResult_t, {
+  return awaitGraphs(serve(__func__, [] {
     require(group.depth > 0, ncclInvalidUsage, "no group has been started");
     if (--group.depth == 0)
       submitGroup();
-  });
+  }));
 }
 
 ncclResult_t ncclGetVersion(int *version) {
@@ -317,6 +335,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
 
 ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id,
                               int rank) {
+  if (auto number = static_cast<int>(getSetting("CUDA_DOUBLE_INIT_SIGNAL", 0)))
+    raise(number);
   // Meeting the other ranks must not hold the lock.
   std::shared_ptr<World> world;
   std::vector<int> devices;
@@ -363,14 +383,19 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
   });
 }
 
+static ncclResult_t end(const char *name, ncclComm_t handle, bool aborts) {
+  return awaitGraphs(serve(name, [&] {
+    auto communicator = getCommunicators().get(handle, ncclInvalidArgument);
+    communicator->isAborted = aborts;
+    ending.emplace_back(std::exchange(communicator->graphToken, nullptr));
+    getCommunicators().destroy(handle);
+  }));
+}
+
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  CUDA_DOUBLE_SERVE(ncclResult_t, {
-    getCommunicators().get(comm, ncclInvalidArgument)->isAborted = true;
-    getCommunicators().destroy(comm);
-  });
+  return end(__func__, comm, /*aborts=*/true);
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
-  CUDA_DOUBLE_SERVE(ncclResult_t,
-                    { getCommunicators().destroy(comm, ncclInvalidArgument); });
+  return end(__func__, comm, /*aborts=*/false);
 }

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from .. import torch_internals
 from ..errors import Error
 from . import native
-from .network import Network
+from .network import Network, is_disconnected
 
 
 class _Introduction(NamedTuple):
@@ -37,6 +37,26 @@ def _introduce_self() -> _Introduction:
     return _Introduction(uuid.uuid4().hex, socket.gethostname(), problem)
 
 
+def _await_keys(store: dist.Store, keys: dict[int, str], timeout: float) -> None:
+    """`keys` has one for each rank. The store's own wait notices neither Ctrl-C nor a death."""
+    start = checked = time.monotonic()
+    while not store.check(list(keys.values())):
+        now = time.monotonic()
+        if now - checked > 1:
+            checked = now
+            late = [rank for rank, key in keys.items() if not store.check([key])]
+            for rank in late:
+                if is_disconnected(rank):
+                    raise Error(f"rank {rank} died or exited before it used the mesh {list(keys)}")
+            if late and now - start > timeout:
+                raise Error(
+                    f"rank {dist.get_rank()} timed out after {timeout:g} s waiting for rank "
+                    f"{', '.join(map(str, late))} to use the mesh {list(keys)}; all of its ranks "
+                    "must call compiled code, with the same mesh"
+                )
+        time.sleep(min(0.001 + (now - start) / 10, 0.1))
+
+
 def _introductions(mesh: DeviceMesh, store: dist.Store, timeout: float) -> list[_Introduction]:
     """Each rank's, in row-major order."""
     # Threads may connect several meshes of the same ranks, in any order.
@@ -45,19 +65,7 @@ def _introductions(mesh: DeviceMesh, store: dist.Store, timeout: float) -> list[
     turn = store.add(f"{prefix}/turns/{dist.get_rank()}", 1)
     keys = {rank: f"{prefix}/{turn}/{rank}" for rank in mesh.mesh.flatten().tolist()}
     store.set(keys[dist.get_rank()], json.dumps(_introduce_self()))
-    # Ctrl-C would not stop the store's own wait.
-    start = time.monotonic()
-    while not store.check(list(keys.values())):
-        waited = time.monotonic() - start
-        if waited > timeout and (
-            late := [str(rank) for rank, key in keys.items() if not store.check([key])]
-        ):
-            raise Error(
-                f"rank {dist.get_rank()} timed out after {timeout:g} s waiting for rank "
-                f"{', '.join(late)} to use the mesh {mesh.mesh.tolist()}; all of its ranks must "
-                "call compiled code, with the same mesh"
-            )
-        time.sleep(min(0.001 + waited / 10, 0.1))
+    _await_keys(store, keys, timeout)
     return [_Introduction(*json.loads(store.get(key))) for key in keys.values()]
 
 

@@ -10,6 +10,7 @@ import ctypes
 import dataclasses
 import datetime
 import functools
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +24,25 @@ from . import native
 # The runtime keeps the time. A wait that Gloo itself ends closes all of the group's connections.
 _FOREVER = datetime.timedelta(days=36500)
 _AT_ONCE = datetime.timedelta(milliseconds=1)
+# Our tags are far from those that people choose. Nothing is ever sent under this one.
+_SILENT_TAG = 1 << 30
+
+
+def _listen_to_silence(group: Any, rank: int) -> Any:
+    return group.recv([torch.empty(1, device="cpu")], rank, _SILENT_TAG)
+
+
+def is_disconnected(rank: int) -> bool:
+    """Whether the default group is known to have lost that rank. Does not wait."""
+    group = torch_internals.gloo_backend(torch_internals.default_group())
+    # A lazy group would wait for the rank, to connect to it.
+    if group is None or os.environ.get("TORCH_GLOO_LAZY_INIT"):
+        return False
+    try:
+        _listen_to_silence(group, rank)
+    except RuntimeError:
+        return True
+    return False
 
 
 def _callback(method: Callable[..., None]) -> Callable[..., int]:
@@ -60,8 +80,7 @@ class Network:
 
     def __post_init__(self) -> None:
         self.store = dist.PrefixStore(f"dtensor-mlir/{self.world_id}", self.store)
-        # Far from the tags that people choose. Nothing is ever sent under the odd one after it.
-        self._tag = 1 << 30 | int(self.world_id[:7], 16) << 1
+        self._tag = _SILENT_TAG + 1 + int(self.world_id[:7], 16)
         self._group: Any = None
         self._addresses = self.numbers
 
@@ -104,8 +123,7 @@ class Network:
 
     def _cancel(self, peer: int) -> None:
         with contextlib.suppress(RuntimeError):
-            nothing = torch.empty(1, device="cpu")
-            self._group.recv([nothing], self._addresses[peer], self._tag + 1).wait(_AT_ONCE)
+            _listen_to_silence(self._group, self._addresses[peer]).wait(_AT_ONCE)
 
 
 def _leave(handle: ctypes.c_void_p, callbacks: native.Network) -> None:

@@ -219,6 +219,8 @@ TEST_F(GpuPrograms, JoinTheCallersCapture) {
     cudaGraphLaunch(executable, stream);
     EXPECT_EQ(synchronize(), "20");
     EXPECT_EQ(dtensorInstanceNumReplays(instance), 0);
+    cudaGraphExecDestroy(executable);
+    cudaGraphDestroy(graph);
 
     if (rank == 1)
       cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
@@ -292,6 +294,7 @@ TEST_F(GpuPrograms, AbortWhenARankDiesBetweenTheCallersGraphs) {
         while (cudaDoubleCountCalls("ncclCommAbort") == 0)
           usleep(10'000);
         EXPECT_THAT(enqueue(), HasSubstr("died"));
+        cudaGraphDestroy(graph);
       },
       /*killed=*/1);
 }
@@ -302,6 +305,39 @@ TEST_F(GpuPrograms, FailIfTheirCommunicatorDoesNotStart) {
     ASSERT_EQ(dtensorWorldCreate(id, 2, rank, timeout, &world), 0);
     EXPECT_NE(dtensorInstanceCreate(program, world, &instance), 0);
     EXPECT_THAT(dtensorLastError(), HasSubstr("use the same GPU"));
+  });
+}
+
+TEST_F(GpuPrograms, FailIfARankDiesWhileCommunicatorsStart) {
+  ASSERT_EQ(loadWith({{"mesh", {{{"size", 1}}, {{"size", 3}}}}}), "");
+  onRanks(
+      3,
+      [&](const char *id, int rank) {
+        cudaSetDevice(rank);
+        if (rank == 1)
+          setenv("CUDA_DOUBLE_INIT_SIGNAL", "9", /*overwrite=*/1);
+        ASSERT_EQ(dtensorWorldCreate(id, 3, rank, timeout, &world), 0);
+        EXPECT_NE(dtensorInstanceCreate(program, world, &instance), 0);
+        EXPECT_THAT(dtensorLastError(), HasSubstr("rank 1 (process "));
+        close();
+      },
+      /*killed=*/1);
+}
+
+TEST_F(GpuPrograms, MayOutliveTheirWorldsHandleAfterAnAbort) {
+  onMesh(1, 2, [&](int) {
+    launch.allowsReplay = 1;
+    for (int step = 0; step < 3; ++step)
+      EXPECT_EQ(run(), "3");
+    ASSERT_GT(dtensorInstanceNumReplays(instance), 0);
+    // The other rank may still be in its last call.
+    EXPECT_EQ(dtensorWorldAllGather(world, nullptr, nullptr, 0), 0);
+    dtensorWorldAbort(world, "enough");
+    alarm(120);
+    while (cudaDoubleCountCalls("ncclCommAbort") == 0)
+      usleep(10'000);
+    dtensorWorldDestroy(std::exchange(world, nullptr));
+    EXPECT_THAT(enqueue(), HasSubstr("enough"));
   });
 }
 

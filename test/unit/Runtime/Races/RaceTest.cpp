@@ -10,6 +10,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <numeric>
 #include <random>
 #include <thread>
@@ -90,9 +91,8 @@ private:
     int to = (rank + salt) % size, from = (rank + size - salt % size) % size;
     Data data = dataOf(rank), result(count);
     Transfer transfers[] = {
-        {&communicator.getChannelTo(to), true, at(data), count, ncclInt32},
-        {&communicator.getChannelFrom(from), false, at(result), count,
-         ncclInt32}};
+        {&communicator.getChannel(to), true, at(data), count, ncclInt32},
+        {&communicator.getChannel(from), false, at(result), count, ncclInt32}};
     Channel::complete(transfers);
     EXPECT_TRUE(result == dataOf(from));
   }

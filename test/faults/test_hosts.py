@@ -1,0 +1,140 @@
+"""How ranks connect, on one host and on several."""
+
+import json
+import re
+import signal
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from harness import Job, results_of, run, tell, wait_for
+from namespaces import ADDRESSES, Hosts
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+
+import dtensor_mlir as dtm
+from dtensor_mlir import torch_internals
+from dtensor_mlir.execution.network import Network
+
+
+def test_torchrun_trains_across_hosts_and_every_rank_notices_a_cut_link(tmp_path):
+    script = Path(__file__).with_name("across_hosts.py")
+    # Once the link is down, torchrun itself waits for minutes; so each rank notes its own status.
+    noting = '"$0" "$1" "$2"; echo $? >>"$2/statuses"'
+    statuses = tmp_path / "statuses"
+    statuses.touch()
+    with Hosts(tmp_path) as hosts:
+        agents = []
+        for node, host in enumerate(ADDRESSES):
+            torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python"]
+            place = f"--nnodes=2 --nproc-per-node=2 --node-rank={node} --master-addr=north"
+            rank = ["sh", "-c", noting, sys.executable, str(script), str(tmp_path)]
+            agents.append(hosts.start(host, [*torchrun, *place.split(), *rank]))
+
+        def is_over():
+            ended = statuses.read_text().split()
+            return len(ended) == 4 or set(ended) - {"0"} or any(a.poll() for a in agents)
+
+        wait_for(is_over)
+        assert statuses.read_text().split() == ["0"] * 4
+
+    reports = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)]
+    assert [report["host"] for report in reports] == ["north", "north", "south", "south"]
+    assert len({report["digest"] for report in reports}) == 1
+    for report, other in zip(reports, ["south", "south", "north", "north"], strict=True):
+        cause = rf"timed out after 8 s waiting for .*rank \d on {other}, which has not answered"
+        assert re.search(cause, report["error"]), report["error"]
+        assert not report["segments"]
+    assert re.search(r"ncclAllReduce.*'1\.2'|'1\.2'.*ncclAllReduce", reports[0]["error"])
+
+
+def apart():
+    """On a rank: no two ranks share memory from now on, although their host's name is the same."""
+    mock.patch.object(Network, "_segment_id", lambda self: f"{self.world_id}-{self.rank}").start()
+
+
+def total(mesh):
+    terms = DTensor.from_local(torch.full((3,), dist.get_rank() + 1.0), mesh, [Partial()])
+    return dtm.redistribute(terms, [Replicate()]).to_local().tolist()
+
+
+def gpu_world_whose_group_has_no_gloo():
+    sys.path.append(str(Path(__file__).parents[1] / "python"))
+    import cuda_double
+
+    cuda_double.select(True, dist.get_rank())
+    apart()
+    mock.patch.object(torch_internals, "gloo_backend", return_value=None).start()
+    mesh = init_device_mesh("cpu", (2,))
+    with mock.patch.object(dist, "ProcessGroupGloo", wraps=dist.ProcessGroupGloo) as make_group:
+        totals = [total(mesh) for _ in range(3)]
+    return totals, make_group.call_count, cuda_double.count_calls("ncclCommInitRank")
+
+
+def test_a_gpu_world_spans_hosts_through_a_group_of_its_own():
+    assert results_of(gpu_world_whose_group_has_no_gloo) == [([[3.0] * 3] * 3, 1, 1)] * 2
+
+
+def two_meshes_beside_the_callers_own_messages():
+    apart()
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    x = torch.arange(35.0).view(5, 7)
+    pieces = dtm.redistribute(x, [Shard(0), Shard(1)], grid)
+    swapped = dtm.redistribute(pieces, [Shard(1), Shard(0)])
+    assert torch.equal(swapped.full_tensor(), x)
+    totals = total(grid["dp"])
+    dist.barrier()
+    dist.destroy_process_group()
+    return totals
+
+
+def test_worlds_share_the_callers_group_with_it_and_with_each_other():
+    totals = results_of(two_meshes_beside_the_callers_own_messages, size=4)
+    assert totals == [[4.0] * 3, [6.0] * 3] * 2
+
+
+def die_before_using_the_mesh():
+    mesh = init_device_mesh("cpu", (2,))
+    if dist.get_rank() == 1:
+        time.sleep(1.5)  # The other has then found it alive once.
+        signal.raise_signal(signal.SIGKILL)
+    total(mesh)
+
+
+def test_a_rank_that_dies_before_it_uses_the_mesh_is_noticed():
+    survivor, _ = run(die_before_using_the_mesh)
+    assert "Error: rank 1 died or exited before it used the mesh [0, 1]" in survivor.error
+
+
+def wait_for_a_sleeper():
+    apart()
+    mesh = init_device_mesh("cpu", (2,))
+    total(mesh)
+    woken = []
+    signal.signal(signal.SIGUSR1, lambda *_: woken.append(True))
+    tell("ready")
+    wait_for(lambda: dist.get_rank() == 0 or woken)
+    total(mesh)
+
+
+def test_a_rank_that_dies_on_another_host_is_noticed_at_once():
+    with Job(wait_for_a_sleeper) as job:
+        job.receive(0), job.receive(1)
+        job.signal(1, signal.SIGKILL)
+        survivor, _ = job.finish()
+    assert re.search(r"^Error: .*rank 0 lost its connection to rank 1 on ", survivor.error)
+    assert survivor.status == 1
+
+
+def test_ctrl_c_stops_a_rank_that_waits_for_another_host():
+    with Job(wait_for_a_sleeper) as job:
+        job.receive(0), job.receive(1)
+        assert wait_for(lambda: "futex" in Path(f"/proc/{job.pids[0]}/wchan").read_text())
+        job.signal(0, signal.SIGINT)
+        assert job.outcome(0).error.startswith("KeyboardInterrupt")
+        job.signal(1, signal.SIGUSR1)
+        _, other = job.finish()
+    assert re.search(r"^Error: .*rank 0 on \S+ failed: rank 0 was interrupted", other.error)
