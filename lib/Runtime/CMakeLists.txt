@@ -18,8 +18,11 @@ target_link_libraries(DTensorTransport PUBLIC dtensor-cuda-headers)
 
 # Unit tests and benchmarks link this, to reach what the library hides.
 add_library(DTensorRuntimeInternals STATIC
+  Agreement.cpp
   Attention.cpp
   BlockedProduct.cpp
+  BufferChecker.cpp
+  CpuFeatures.cpp
   CpuInstance.cpp
   Cuda.cpp
   Device.cpp
@@ -34,6 +37,7 @@ add_library(DTensorRuntimeInternals STATIC
   Packing.cpp
   Panels.cpp
   Program.cpp
+  ProgramFile.cpp
   Replay.cpp
   Threads.cpp
   Workspace.cpp

@@ -42,6 +42,7 @@ void CpuInstance::run(std::span<void *const> buffers) {
   std::lock_guard lock(getMutex());
   UsingThreads threads(numThreads);
   DTensorFrame frame = makeFrame(buffers);
+  meet();
   Workspace workspace(workspaceBytes);
   frame.workspace = workspace.get();
   frame.constants = program.getConstants();

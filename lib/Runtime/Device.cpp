@@ -10,7 +10,7 @@ static std::atomic_ref<int64_t> getFailedCheck(const DeviceProgram &program) {
   return std::atomic_ref(*static_cast<int64_t *>(program.failedCheck.get()));
 }
 
-static bool hasFailedCheck(const DeviceProgram &program) {
+static bool hasFailed(const DeviceProgram &program) {
   return program.failedCheck && getFailedCheck(program) != -1;
 }
 
@@ -62,8 +62,7 @@ void Device::checkChip(const Manifest &manifest) const {
 
 void Device::freeUnusedPrograms() {
   auto isUnused = [](const DeviceProgram &program) {
-    return !program.hasInstance && !program.wasCaptured &&
-           !hasFailedCheck(program);
+    return !program.hasInstance && !program.wasCaptured && !hasFailed(program);
   };
   if (std::ranges::none_of(programs, isUnused))
     return;
@@ -129,10 +128,14 @@ void Device::checkNotAborted() {
   world.getPeers().checkNotAborted();
 }
 
+bool Device::hasFailedCheck() const {
+  return std::ranges::any_of(programs, hasFailed);
+}
+
 std::string Device::takeFailedCheck() {
   std::string first;
   for (const DeviceProgram &program : programs) {
-    if (!hasFailedCheck(program))
+    if (!hasFailed(program))
       continue;
     Site site = findSite(program.sites, getFailedCheck(program).exchange(-1));
     if (first.empty())

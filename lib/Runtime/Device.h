@@ -53,6 +53,7 @@ public:
   /// The message of a check that a kernel has found to fail, or nothing. Each
   /// is given once. Does not wait for the device.
   std::string takeFailedCheck();
+  bool hasFailedCheck() const;
 
   /// A stream that joins a capture is of no other use until that ends, so each
   /// kind of run has its own.

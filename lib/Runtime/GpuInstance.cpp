@@ -2,7 +2,8 @@
 
 #include "GpuInstance.h"
 
-#include <algorithm>
+#include "Agreement.h"
+
 #include <cstdio>
 
 using namespace dtensor::runtime;
@@ -47,7 +48,6 @@ GpuInstance::GpuInstance(const Program &program, World *givenWorld)
       loaded->hasInstance = false;
     throw;
   }
-  number = world->takeNumber();
 }
 
 GpuInstance::~GpuInstance() {
@@ -61,16 +61,17 @@ size_t GpuInstance::getLaunchWorkspaceBytes() const {
 }
 
 DTensorFrame GpuInstance::makeFrame(std::span<void *const> buffers,
-                                    const DTensorLaunch &launch) const {
+                                    const DTensorLaunch &launch) {
   DTensorFrame frame = Instance::makeFrame(buffers);
   auto needed = static_cast<int64_t>(getLaunchWorkspaceBytes());
   if (launch.workspaceBytes < needed || (needed > 0 && !launch.workspace))
-    fail("the launch needs a workspace of ", needed, " bytes, but has ",
-         launch.workspace ? launch.workspaceBytes : 0);
+    refuse(concat("the launch needs a workspace of ", needed,
+                  " bytes, but has ",
+                  launch.workspace ? launch.workspaceBytes : 0));
   if (reinterpret_cast<uintptr_t>(launch.workspace) %
       DTENSOR_WORKSPACE_ALIGNMENT)
-    fail("the workspace at ", launch.workspace, " is not aligned to ",
-         DTENSOR_WORKSPACE_ALIGNMENT, " bytes");
+    refuse(concat("the workspace at ", launch.workspace, " is not aligned to ",
+                  DTENSOR_WORKSPACE_ALIGNMENT, " bytes"));
   loaded->describe(frame);
   frame.blasWorkspace = launch.workspace;
   frame.workspace =
@@ -81,36 +82,26 @@ DTensorFrame GpuInstance::makeFrame(std::span<void *const> buffers,
   return frame;
 }
 
-ReplayCache::Matches GpuInstance::meet(bool isCapturing,
-                                       ReplayCache::Matches ours) {
-  struct Intent {
-    int64_t number;
-    uint64_t sizes;
+ReplayCache::Matches GpuInstance::confer(bool isCapturing,
+                                         ReplayCache::Matches ours) {
+  struct Note {
     ReplayCache::Matches matches;
-    bool isCapturing, hasFailedCheck;
-  };
-  // Such a program may run on some ranks alone.
-  if (world->getSize() > 1 && !communicators && !sharesChecks)
-    return ours;
-  std::string failedCheck = device->takeFailedCheck();
-  Intent intent{number, 0, ours, isCapturing, !failedCheck.empty()};
-  for (int64_t size : sizes)
-    intent.sizes = intent.sizes * 0x9e3779b97f4a7c15 + size;
-
-  std::vector<Intent> all = world->gather(intent);
-  if (std::ranges::any_of(all, &Intent::hasFailedCheck))
-    fail(world->shareProblem(failedCheck), "; that was in an earlier call");
-  for (size_t rank = 0; rank < all.size(); ++rank) {
-    auto require = [&](bool holds, const char *problem) {
-      if (!holds)
-        fail("ranks 0 and ", rank, " ", problem);
-    };
-    require(all[rank].number == all[0].number, "run different programs");
-    require(all[rank].sizes == all[0].sizes, "have different sizes");
-    require(all[rank].isCapturing == all[0].isCapturing,
-            "must both capture a CUDA graph, or neither");
-    ours.intersect(all[rank].matches);
+    uint32_t isCapturing, hasFailedCheck;
+  } note{ours, isCapturing, device->hasFailedCheck()};
+  bool anyHasFailedCheck = note.hasFailedCheck, allAreAlike = true;
+  for (const std::string &message :
+       meet({reinterpret_cast<const char *>(&note), sizeof(note)})) {
+    getNote(message).copy(reinterpret_cast<char *>(&note), sizeof(note));
+    ours.intersect(note.matches);
+    anyHasFailedCheck |= note.hasFailedCheck;
+    allAreAlike &= note.isCapturing == isCapturing;
   }
+  if (anyHasFailedCheck)
+    fail(world->shareProblem(device->takeFailedCheck()),
+         "; that was in an earlier call");
+  if (!allAreAlike)
+    fail("the ranks must all capture a CUDA graph, or none; this one ",
+         isCapturing ? "does" : "does not");
   return ours;
 }
 
@@ -124,7 +115,7 @@ void GpuInstance::enqueue(std::span<void *const> buffers,
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   cuda::cudaStreamIsCapturing(stream, &status);
   if (status != cudaStreamCaptureStatusNone) {
-    meet(/*isCapturing=*/true, {});
+    confer(/*isCapturing=*/true, {});
     loaded->wasCaptured = true;
     if (communicators)
       device->getCommunicators().expectUnseenRuns();
@@ -139,8 +130,8 @@ void GpuInstance::enqueue(std::span<void *const> buffers,
     key.push_back(reinterpret_cast<intptr_t>(buffer));
   bool mayReplay = options.allowsReplay && !hasStageHandler();
   ReplayCache::Matches agreed =
-      meet(/*isCapturing=*/false,
-           mayReplay ? cache.match(key) : ReplayCache::Matches());
+      confer(/*isCapturing=*/false,
+             mayReplay ? cache.match(key) : ReplayCache::Matches());
   const Recording *chosen =
       cache.choose(key, agreed, [&] { return record(frame); });
 
@@ -195,8 +186,7 @@ void GpuInstance::reportFailure(const std::string &message, bool inHandler,
   device->checkNotAborted();
   if (!inHandler && communicators)
     world->getPeers().abort(message);
-  if (communicators || sharesChecks)
-    world->reportFailure(place);
+  world->reportFailure(place);
   fail(message);
 }
 
@@ -218,9 +208,7 @@ std::unique_ptr<Recording> GpuInstance::record(DTensorFrame frame) {
     fresh->finish();
     result = std::move(fresh);
   };
-  if (statusOf([&] {
-        communicators || sharesChecks ? world->together(capture) : capture();
-      }) == 0)
+  if (statusOf([&] { world->together(capture); }) == 0)
     return result;
   std::fprintf(stderr, "dtensor-mlir: a program will not be replayed: %s\n",
                lastError.c_str());
@@ -265,8 +253,7 @@ void GpuInstance::synchronize(cudaStream_t stream) {
   if (statusOf([&] { cuda::cudaStreamSynchronize(stream); }))
     world->getPeers().abort(std::string(lastError));
   device->checkNotAborted();
-  if (world->getSize() > 1 && !communicators && !sharesChecks)
-    return;
+  agree(*world, "waits for its GPU");
   if (std::string failed = world->shareProblem(device->takeFailedCheck());
       !failed.empty())
     fail(failed);

@@ -1,8 +1,8 @@
 //===- GpuInstance.h - A GPU program on one rank ----------------*- C++ -*-===//
 //
-// Before each run the ranks' hosts meet in shared memory, which involves no
-// stream. They check that they are about to enqueue the same collectives, tell
-// each other of failed checks, and decide whether to replay.
+// The meeting before each run is between the ranks' hosts, and involves no
+// stream. They use it to tell each other of failed checks too, and to decide
+// whether to replay.
 //
 //===----------------------------------------------------------------------===//
 
@@ -36,9 +36,9 @@ public:
 
 private:
   DTensorFrame makeFrame(std::span<void *const> buffers,
-                         const DTensorLaunch &launch) const;
+                         const DTensorLaunch &launch);
   /// Gives the matches that all ranks have.
-  ReplayCache::Matches meet(bool isCapturing, ReplayCache::Matches ours);
+  ReplayCache::Matches confer(bool isCapturing, ReplayCache::Matches ours);
   void launch(DTensorFrame &frame);
   std::unique_ptr<Recording> record(DTensorFrame frame);
   void replay(const Recording &recording, cudaStream_t stream);
@@ -50,8 +50,6 @@ private:
   Device *device = nullptr;
   DeviceProgram *loaded = nullptr;
   void *const *communicators = nullptr;
-  /// The same on all ranks, and unique in the world.
-  int64_t number = 0;
   DTensorAttentionHandler attentionHandler = nullptr;
   void *attentionData = nullptr;
   ReplayCache cache;

@@ -7,6 +7,7 @@
 #ifndef DTENSOR_LIB_RUNTIME_INSTANCE_H
 #define DTENSOR_LIB_RUNTIME_INSTANCE_H
 
+#include "BufferChecker.h"
 #include "Program.h"
 #include "World.h"
 #include "dtensor/Runtime/Runtime.h"
@@ -44,8 +45,13 @@ protected:
   /// Whether the caller gives some results their addresses during the run.
   bool hasStageHandler() const { return stageHandler != nullptr; }
 
-  /// The fields that do not depend on the target.
-  DTensorFrame makeFrame(std::span<void *const> buffers) const;
+  /// The fields that do not depend on the target. Refuses wrong buffers.
+  DTensorFrame makeFrame(std::span<void *const> buffers);
+
+  /// Each run begins with one of these two, on every rank; see Agreement.h.
+  /// `meet` gives nothing if there are no other ranks.
+  std::span<const std::string> meet(std::string_view note = {});
+  [[noreturn]] void refuse(const std::string &reason);
 
   const Program &program;
   World *world;
@@ -56,9 +62,15 @@ protected:
   bool sharesChecks = false;
 
 private:
+  void describeIntent();
+
   /// Stands in for a null world, if the program wants communicators.
   std::unique_ptr<World> ownWorld;
   std::vector<int64_t> coordinates, extents;
+  BufferChecker bufferChecker;
+  /// The same on all ranks, and unique in the world.
+  int64_t number = 0;
+  std::string intent;
   DTensorFallbackHandler handler = nullptr;
   void *handlerData = nullptr;
   int32_t (*stageHandler)(void *, int64_t) = nullptr;

@@ -8,9 +8,13 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <map>
 
 using namespace dtensor::runtime;
 using nlohmann::json;
+
+/// Stored programs keep opening, back to this format.
+static constexpr size_t oldestFormat = 1;
 
 std::string Site::locate(const std::string &problem) const {
   return concat(source, source.empty() ? "" : ": ", problem,
@@ -41,9 +45,67 @@ static std::vector<Site> readSites(const json &list) {
   return sites;
 }
 
+static int64_t toExtent(const json &value, const char *name, size_t least = 0) {
+  size_t extent = toSize(value, name);
+  if (extent < least || extent > INT64_MAX)
+    fail("its manifest has ", value, " for ", name);
+  return static_cast<int64_t>(extent);
+}
+
+static size_t getElementBytes(const std::string &type) {
+  static const std::map<std::string, size_t> known = {
+      {"bool", 1}, {"i8", 1},   {"i16", 2}, {"i32", 4}, {"i64", 8},
+      {"f16", 2},  {"bf16", 2}, {"f32", 4}, {"f64", 8}};
+  auto found = known.find(type);
+  if (found == known.end())
+    fail("its manifest has the unknown type '", type, "'");
+  return found->second;
+}
+
+static TensorRecord readTensor(const json &record, size_t numAxes) {
+  TensorRecord tensor;
+  tensor.name = record.value("name", "");
+  if (!record.contains("shape"))
+    return tensor;
+  tensor.elementBytes = getElementBytes(record.at("dtype"));
+  for (const json &extent : record.at("shape"))
+    tensor.shape.push_back(extent.is_null()
+                               ? std::nullopt
+                               : std::optional(toExtent(extent, "an extent")));
+  json placements = record.value("placements", json::array());
+  for (size_t axis = 0; axis < placements.size(); ++axis) {
+    const json &place = placements.at(axis);
+    if (place.at("kind") != "shard")
+      continue;
+    TensorRecord::Split split{axis, toSize(place.at("dim"), "a dimension"), 0,
+                              toExtent(place.at("order"), "an order")};
+    if (axis >= numAxes || split.dim >= tensor.shape.size() ||
+        __builtin_mul_overflow(toExtent(place.at("outer"), "a factor", 1),
+                               toExtent(place.at("unit"), "a unit", 1),
+                               &split.blockExtent))
+      fail("the placement ", place, " does not fit '", tensor.name, "'");
+    tensor.splits.push_back(split);
+  }
+  std::ranges::sort(tensor.splits, {}, [](const TensorRecord::Split &split) {
+    return std::pair(split.order, split.axis);
+  });
+  if (record.value("in_place", false))
+    tensor.inPlaceOf = toSize(record.at("writes"), "a written argument");
+  tensor.hasStage = record.contains("stage");
+  return tensor;
+}
+
+static void checkFormat(size_t format) {
+  if (format > DTENSOR_PROGRAM_FORMAT)
+    fail("it has format ", format, " and this runtime reads up to format ",
+         DTENSOR_PROGRAM_FORMAT, "; upgrade the runtime, or compile it again");
+  if (format < oldestFormat)
+    fail("it has format ", format, " and this runtime reads from format ",
+         oldestFormat, " on; compile it again");
+}
+
 static void readGpuKeys(const json &root, Manifest &manifest) {
-  root.at("chip").get_to(manifest.chip);
-  std::istringstream chips(manifest.chip);
+  std::istringstream chips(root.at("chip").get<std::string>());
   for (std::string chip; std::getline(chips, chip, ',');) {
     int &capability = manifest.capabilities.emplace_back();
     if (!chip.starts_with("sm_") ||
@@ -55,15 +117,15 @@ static void readGpuKeys(const json &root, Manifest &manifest) {
 }
 
 static Manifest read(const json &root) {
-  if (root.at("format") != static_cast<int>(DTENSOR_PROGRAM_FORMAT))
-    fail("it has format ", root.at("format"), " and this runtime reads format ",
-         DTENSOR_PROGRAM_FORMAT, "; compile it again");
+  checkFormat(toSize(root.at("format"), "the format"));
   const json &target = root.at("target");
   if (target != "cpu" && target != "gpu")
     fail("it is for the unknown target ", target);
 
   Manifest manifest;
   manifest.isForGpu = target == "gpu";
+  manifest.chip = root.value("chip", "");
+  root.value("features", json::array()).get_to(manifest.features);
   if (manifest.isForGpu)
     readGpuKeys(root, manifest);
   for (const json &axis : root.at("mesh")) {
@@ -79,10 +141,11 @@ static Manifest read(const json &root) {
     manifest.sizes.push_back(
         {size.at("name"), size.at("range").at(0), size.at("range").at(1)});
   for (const char *side : {"arguments", "results"})
-    for (const json &tensor : root.at(side))
-      if (tensor.contains("shape"))
-        for (const json &extent : tensor.at("shape"))
-          manifest.numSymbolicExtents += extent.is_null();
+    for (const json &record : root.at(side))
+      manifest.tensors.push_back(readTensor(record, manifest.mesh.size()));
+  for (const TensorRecord &tensor : manifest.tensors)
+    for (const std::optional<int64_t> &extent : tensor.shape)
+      manifest.numSymbolicExtents += !extent;
   manifest.workspaceBytes = toSize(root.at("workspace_bytes"), "the workspace");
   manifest.constantBytes = toSize(root.at("constant_bytes"), "the constants");
   root.at("imports").get_to(manifest.imports);
@@ -92,12 +155,17 @@ static Manifest read(const json &root) {
       if (axis >= manifest.mesh.size())
         fail("it communicates along axis ", axis, " of a mesh that has ",
              manifest.mesh.size());
+  for (const json &each : root.value("collectives", json::array()))
+    manifest.collectives.push_back(
+        {{each.at("kind"), each.at("module"), each.at("source")},
+         each.at("axes").dump(),
+         toSize(each.at("bytes"), "the size of a collective")});
   manifest.sites = readSites(root.at("sites"));
   manifest.sizeChecks = readSites(root.value("size_checks", json::array()));
   return manifest;
 }
 
-Manifest Manifest::parse(const char *text) {
+Manifest Manifest::parse(const std::string &text) {
   try {
     return read(json::parse(text));
   } catch (const json::exception &error) {

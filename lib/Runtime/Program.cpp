@@ -2,54 +2,33 @@
 
 #include "Program.h"
 
+#include "CpuFeatures.h"
 #include "Error.h"
 #include "Imports.h"
 
 #include <dlfcn.h>
-#include <elf.h>
-#include <fcntl.h>
-#include <sys/sendfile.h>
-#include <sys/stat.h>
-
-#include <cstring>
-#include <filesystem>
 
 using namespace dtensor::runtime;
 
-/// Copies the shared object at `path`, if it is whole: the dynamic loader
-/// crashes on one that is cut short.
-static void copySharedObject(const std::string &path, int to) {
-  Descriptor from(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  struct stat status;
-  if (from.get() < 0 || fstat(from.get(), &status) != 0)
-    fail(describeErrno());
-  Elf64_Ehdr header;
-  if (pread(from.get(), &header, sizeof(header), 0) != sizeof(header) ||
-      std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0)
-    fail("it is not a compiled program");
-
-  off_t copied = 0;
-  while (copied < status.st_size) {
-    ssize_t bytes = sendfile(to, from.get(), &copied, status.st_size - copied);
-    if (bytes == 0)
-      break;
-    if (bytes < 0 && errno != EINTR)
-      fail(describeErrno());
-  }
-  // Linkers put the table of sections last.
-  size_t end = header.e_shoff + size_t{header.e_shnum} * header.e_shentsize;
-  if (static_cast<size_t>(copied) < end)
-    fail("it is truncated: it has ", copied, " bytes of ", end);
+static void checkProcessor(const Manifest &manifest) {
+  std::string missing;
+  for (const std::string &feature : manifest.features)
+    if (!hasCpuFeature(feature))
+      missing += (missing.empty() ? "" : ", ") + feature;
+  if (!missing.empty())
+    fail("it is for the CPU '", manifest.chip, "', and this one lacks ",
+         missing, "; compile it again on this host");
 }
 
-Program::Program(const std::string &path)
-    : copy(memfd_create("dtensor-program", MFD_CLOEXEC)) {
-  try {
-    load(path);
-    resolveImports();
-  } catch (const std::exception &error) {
-    fail("cannot load '", path, "': ", error.what());
-  }
+Program::Program(const std::string &path) try
+    : file(path), manifestText(file.readManifest()),
+      manifest(Manifest::parse(manifestText)) {
+  checkProcessor(manifest);
+  file.checkSeal();
+  load();
+  resolveImports();
+} catch (const std::exception &error) {
+  fail("cannot load '", path, "': ", error.what());
 }
 
 void Program::Unload::operator()(void *handle) const { dlclose(handle); }
@@ -61,19 +40,10 @@ void *Program::getSymbol(const char *name) const {
   return address;
 }
 
-void Program::load(const std::string &path) {
-  if (copy.get() < 0)
-    fail(describeErrno());
-  copySharedObject(path, copy.get());
-  // A debugger opens this name too, and to it "self" is another process.
-  std::filesystem::path name =
-      std::filesystem::canonical("/proc/self/fd") / std::to_string(copy.get());
-  library.reset(dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL));
+void Program::load() {
+  library.reset(dlopen(file.getPath().c_str(), RTLD_NOW | RTLD_LOCAL));
   if (!library)
     fail(dlerror());
-
-  manifestText = static_cast<const char *>(getSymbol("dtensor_manifest"));
-  manifest = Manifest::parse(manifestText);
   entry = reinterpret_cast<decltype(entry)>(getSymbol("dtensor_main"));
   if (manifest.constantBytes > 0)
     constants = getSymbol("dtensor_constants");

@@ -1,15 +1,15 @@
 //===- Program.h - A compiled program, loaded -------------------*- C++ -*-===//
 //
-// A program runs from a private copy of its file. The dynamic loader would
-// answer a reused path with the old code, and crash if the file were rewritten.
+// Its format, its processor and its checksum are checked before the dynamic
+// loader sees it.
 //
 //===----------------------------------------------------------------------===//
 
 #ifndef DTENSOR_LIB_RUNTIME_PROGRAM_H
 #define DTENSOR_LIB_RUNTIME_PROGRAM_H
 
-#include "Handles.h"
 #include "Manifest.h"
+#include "ProgramFile.h"
 #include "dtensor/Runtime/ProgramABI.h"
 
 #include <span>
@@ -22,7 +22,7 @@ public:
   explicit Program(const std::string &path);
 
   const Manifest &getManifest() const { return manifest; }
-  const char *getManifestText() const { return manifestText; }
+  const char *getManifestText() const { return manifestText.c_str(); }
   const void *getConstants() const { return constants; }
   const void *getDeviceCode() const { return deviceCode; }
   std::span<void *const> getImports() const { return imports; }
@@ -37,14 +37,14 @@ private:
     void operator()(void *handle) const;
   };
 
-  void load(const std::string &path);
+  void load();
   void resolveImports();
   void *getSymbol(const char *name) const;
 
   /// Open for as long as the library is, so that its name stays unique.
-  Descriptor copy;
+  ProgramFile file;
   std::unique_ptr<void, Unload> library;
-  const char *manifestText = nullptr;
+  std::string manifestText;
   Manifest manifest;
   const void *constants = nullptr, *deviceCode = nullptr;
   std::span<void *> imports;

@@ -2,10 +2,9 @@
 
 #include "Link.h"
 
-#include "llvm/ADT/ScopeExit.h"
+#include "dtensor/Runtime/Seal.h"
+#include "dtensor/Support/MemoryFile.h"
 #include "llvm/Support/FileSystem.h"
-#include "llvm/Support/MemoryBuffer.h"
-#include "llvm/Support/Path.h"
 #include "llvm/Support/Process.h"
 #include "llvm/Support/Program.h"
 #include "llvm/Support/raw_ostream.h"
@@ -52,38 +51,32 @@ Error mlir::dtensor::linkProgram(StringRef object, StringRef path) {
   Expected<std::string> linker = findLinker();
   if (!linker)
     return linker.takeError();
-  SmallString<128> folder;
-  if (std::error_code error =
-          sys::fs::createUniqueDirectory("dtensor-compile", folder))
-    return createStringError("cannot make a temporary folder: " +
-                             error.message());
-  scope_exit cleanUp(
-      [&] { std::ignore = sys::fs::remove_directories(folder); });
+  Expected<MemoryFile> input = MemoryFile::create(object);
+  if (!input)
+    return input.takeError();
+  Expected<MemoryFile> output = MemoryFile::create();
+  if (!output)
+    return output.takeError();
 
-  auto write = [](StringRef file, StringRef bytes) {
-    return writeToOutput(file, [&](raw_ostream &stream) {
-      stream << bytes;
-      return Error::success();
-    });
-  };
-  std::string input = (folder + "/program.o").str(),
-              output = (folder + "/program.so").str();
-  if (Error error = write(input, object))
-    return error;
-
+  // Given a path, the linker would make a temporary file beside it.
   SmallVector<StringRef> arguments{
-      *linker,      "-shared", "--no-undefined", "--as-needed",
-      "-Bsymbolic", "-o",      output,           input};
+      *linker, "-shared", "--no-undefined", "--as-needed", "-Bsymbolic",
+      "-o",    "-",       input->getPath()};
   append_range(arguments, findSystemLibraries());
   std::string message;
-  if (int status = sys::ExecuteAndWait(*linker, arguments, std::nullopt, {}, 0,
-                                       0, &message))
+  if (int status =
+          sys::ExecuteAndWait(*linker, arguments, /*Env=*/std::nullopt,
+                              {std::nullopt, output->getPath(), std::nullopt},
+                              /*SecondsToWait=*/0, /*MemoryLimit=*/0, &message))
     return createStringError(
         *linker + " failed: " +
         (message.empty() ? "exit status " + std::to_string(status) : message));
 
-  ErrorOr<std::unique_ptr<MemoryBuffer>> linked = MemoryBuffer::getFile(output);
+  Expected<std::string> linked = output->read();
   if (!linked)
-    return createFileError(output, linked.getError());
-  return write(path, (*linked)->getBuffer());
+    return linked.takeError();
+  return writeToOutput(path, [&](raw_ostream &stream) {
+    stream << *linked << ::dtensor::makeSeal(*linked);
+    return Error::success();
+  });
 }

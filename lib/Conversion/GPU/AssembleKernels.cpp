@@ -7,13 +7,12 @@
 
 #include "dtensor/Conversion/Passes.h"
 #include "dtensor/Runtime/ProgramABI.h"
+#include "dtensor/Support/MemoryFile.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Target/LLVMIR/Export.h"
-#include "llvm/ADT/ScopeExit.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Support/FileSystem.h"
-#include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Process.h"
 #include "llvm/Support/Program.h"
 
@@ -23,6 +22,7 @@ namespace mlir::dtensor {
 } // namespace mlir::dtensor
 
 using namespace mlir;
+using dtensor::MemoryFile;
 
 static std::string getToolkit() {
   return llvm::sys::Process::GetEnv("CUDA_ROOT").value_or(DTENSOR_CUDA_ROOT);
@@ -82,21 +82,31 @@ static FailureOr<std::string> translateToPtx(gpu::GPUModuleOp device) {
   return StringRef(ptx->data(), ptx->size()).rtrim('\0').str() + '\0';
 }
 
-static LogicalResult runTool(gpu::GPUModuleOp device, StringRef tool,
-                             ArrayRef<std::string> arguments,
-                             const std::string &log) {
+template <typename T>
+static FailureOr<T> orReport(gpu::GPUModuleOp device, llvm::Expected<T> value) {
+  if (!value)
+    return emitFailure(device) << toString(value.takeError());
+  return std::move(*value);
+}
+
+/// Gives the file that `tool` writes where `outputFlag` tells it to.
+static FailureOr<MemoryFile> runTool(gpu::GPUModuleOp device, StringRef tool,
+                                     StringRef outputFlag,
+                                     ArrayRef<std::string> arguments) {
   FailureOr<std::string> path = findInToolkit(device, tool);
-  if (failed(path))
+  FailureOr<MemoryFile> output = orReport(device, MemoryFile::create()),
+                        log = orReport(device, MemoryFile::create());
+  if (failed(path) || failed(output) || failed(log))
     return failure();
-  SmallVector<StringRef> command{*path};
+  SmallVector<StringRef> command{*path, outputFlag, output->getPath()};
   llvm::append_range(command, arguments);
   std::string error;
   if (llvm::sys::ExecuteAndWait(*path, command, /*Env=*/std::nullopt,
-                                {std::nullopt, log, log}, /*SecondsToWait=*/0,
-                                /*MemoryLimit=*/0, &error) == 0)
-    return success();
-  if (auto output = llvm::MemoryBuffer::getFile(log))
-    error += (*output)->getBuffer().rtrim();
+                                {std::nullopt, log->getPath(), log->getPath()},
+                                /*SecondsToWait=*/0, /*MemoryLimit=*/0,
+                                &error) == 0)
+    return output;
+  error += StringRef(orReport(device, log->read()).value_or("")).rtrim();
   return emitFailure(device) << *path << " failed: " << error;
 }
 
@@ -106,41 +116,33 @@ static FailureOr<std::string> assembleFatBinary(gpu::GPUModuleOp device) {
   FailureOr<std::string> ptx = translateToPtx(device);
   if (failed(ptx))
     return failure();
-  SmallString<128> folder;
-  if (auto error = llvm::sys::fs::createUniqueDirectory("dtensor", folder))
-    return emitFailure(device) << "no temporary folder: " << error.message();
-  llvm::scope_exit cleanUp(
-      [&] { std::ignore = llvm::sys::fs::remove_directories(folder); });
-  auto file = [&](StringRef name) { return (folder + "/" + name).str(); };
-  std::string source = file("kernels.ptx"), result = file("kernels.fatbin");
-  if (llvm::Error error = llvm::writeToOutput(source, [&](raw_ostream &stream) {
-        stream << StringRef(*ptx).drop_back();
-        return llvm::Error::success();
-      }))
-    return emitFailure(device) << toString(std::move(error));
+  FailureOr<MemoryFile> source =
+      orReport(device, MemoryFile::create(StringRef(*ptx).drop_back()));
+  if (failed(source))
+    return failure();
 
-  SmallVector<std::string> images{"-64", "--create", result};
-  auto addImage = [&](StringRef kind, StringRef chip, StringRef path) {
-    images.push_back(("--image3=kind=" + kind +
-                      ",sm=" + chip.split('_').second + ",file=" + path)
+  SmallVector<std::string> images{"-64"};
+  auto addImage = [&](StringRef kind, StringRef chip, const MemoryFile &file) {
+    images.push_back(("--image3=kind=" + kind + ",sm=" +
+                      chip.split('_').second + ",file=" + file.getPath())
                          .str());
   };
   SmallVector<NVVM::NVVMTargetAttr> targets = *getTargets(device);
+  SmallVector<MemoryFile> cubins;
   for (NVVM::NVVMTargetAttr target : targets) {
     StringRef chip = target.getChip();
-    if (failed(runTool(device, "bin/ptxas",
-                       {"-arch", chip.str(), source, "-o", file(chip)},
-                       file("log"))))
+    FailureOr<MemoryFile> cubin = runTool(
+        device, "bin/ptxas", "-o", {"-arch", chip.str(), source->getPath()});
+    if (failed(cubin))
       return failure();
-    addImage("elf", chip, file(chip));
+    addImage("elf", chip, cubins.emplace_back(std::move(*cubin)));
   }
-  addImage("ptx", targets.front().getChip(), source);
-  if (failed(runTool(device, "bin/fatbinary", images, file("log"))))
+  addImage("ptx", targets.front().getChip(), *source);
+  FailureOr<MemoryFile> binary =
+      runTool(device, "bin/fatbinary", "--create", images);
+  if (failed(binary))
     return failure();
-  auto binary = llvm::MemoryBuffer::getFile(result);
-  if (!binary)
-    return emitFailure(device) << binary.getError().message();
-  return (*binary)->getBuffer().str();
+  return orReport(device, binary->read());
 }
 
 namespace {

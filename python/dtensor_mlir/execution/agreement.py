@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..errors import Error, user_source
 from .differences import by_rank
+from .native import Disagreement
 
 if TYPE_CHECKING:
     from .world import World
@@ -21,10 +22,6 @@ _R = TypeVar("_R")
 # How long in all a call sleeps for other threads, and how long at a time.
 _PATIENCE_SECONDS = 5.0
 _SHORTEST_SLEEP, _LONGEST_SLEEP = 1e-4, 0.05
-
-
-class Disagreement(Error):
-    """The ranks were about to do different things. They exchanged no data, and can go on."""
 
 
 class FailedElsewhere(Error):
@@ -58,6 +55,13 @@ class Call:
             return f"calls {name}"
         return f"runs the backward of {name} with gradients for the results {list(self.gradients)}"
 
+    def locate(self, problem: Error) -> str:
+        """Says what a rank was waiting to begin, as the runtime does before a run."""
+        if not (first := self.callee.first_collective) or self.gradients is not None:
+            return f"{user_source()}: {problem} (in {self.callee.name})"
+        source, module = first["source"] or user_source(), first["module"] or self.callee.name
+        return f"{source}: {first['kind']} cannot start: {problem} (in '{module}')"
+
 
 class _Thread(threading.local):
     call: Call | None = None
@@ -72,12 +76,14 @@ class Callee:
     Attributes:
         numbers: what tells it from others of its name, in each world that has compiled it.
         world: that of its calls, as long as there has been only one.
+        first_collective: the manifest's record, from its latest forward that has one.
     """
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.numbers: dict[World, int] = {}
         self.world: World | None = None
+        self.first_collective: Mapping[str, Any] | None = None
 
     def enroll(self, world: "World", number: int) -> None:
         self.numbers[world] = number

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,15 +11,17 @@ import dtensor_mlir_tools
 
 from ..errors import Error
 
+_POLL_SECONDS = 0.01
+
 
 def _memory_file() -> BinaryIO:
     """Unlike a pipe, it is not kept waiting by a process that another thread forks."""
     return open(os.memfd_create("dtensor-compile"), "w+b")
 
 
-def run_compiler(tool: Path, text: str, flags: Sequence[str]) -> bytes:
-    """The program for the graph `text`."""
-    command = [str(tool), "-", "-o", "-", *flags]
+def run_compiler(tool: Path, text: str, flags: Sequence[str], check: Callable[[], None]) -> bytes:
+    """The program for the graph `text`. `check` raises if there is no point in waiting for it."""
+    command = [str(tool), "-", "-o", "-", f"--exit-with={os.getpid()}", *flags]
     with contextlib.ExitStack() as stack:
         try:
             graph, output, log = (stack.enter_context(_memory_file()) for _ in range(3))
@@ -36,7 +38,11 @@ def run_compiler(tool: Path, text: str, flags: Sequence[str]) -> bytes:
             raise Error(f"cannot run {tool}: {error}") from None
         stack.callback(child.wait)
         stack.callback(child.kill)
-        if child.wait():
+        while child.returncode is None:
+            check()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_POLL_SECONDS)
+        if child.returncode:
             log.seek(0)
             ending = f"{tool.name} ended with status {child.returncode}"
             raise Error(log.read().decode(errors="replace").strip() or ending)

@@ -19,10 +19,10 @@ from ..operands import Operands
 from ..options import Options
 from ..pieces import known_piece
 from ..sizes import NotSymbolic
-from .agreement import Disagreement
 from .binding import Binding
 from .differences import require_same
 from .feed import describe_arguments
+from .native import Disagreement
 from .program import Program
 from .reporter import Reporter
 from .tracer import Call, Tracer

@@ -27,8 +27,8 @@ _DISABLE = "DTENSOR_MLIR_DISABLE"
 
 # Code is traced again for changes that often leave its graph as it was.
 @functools.lru_cache(maxsize=16)
-def _compile(tool: Path, text: str, flags: tuple[str, ...]) -> bytes:
-    build = functools.partial(run_compiler, tool, text, flags)
+def _compile(tool: Path, text: str, flags: tuple[str, ...], world: World) -> bytes:
+    build = functools.partial(run_compiler, tool, text, flags, world.check)
     return cached(tool, [text, *flags], build)
 
 
@@ -39,7 +39,7 @@ def _binary(code: Code, world: World, flags: tuple[str, ...]) -> bytes:
     digests = world.gather(ours, "choosing who compiles")
     first = digests.index(digests[world.rank])
     tool = native.find("bin/dtensor-compile")
-    binary = _compile(tool, code.text, flags) if first == world.rank else b""
+    binary = _compile(tool, code.text, flags, world) if first == world.rank else b""
     binaries: list[bytes] = world.gather(binary, "the end of compiling")
     return binaries[first]
 
@@ -94,14 +94,26 @@ class Program(Instance):
             super().__init__(binary, world.device)
             world.gather(None, "the end of loading")
             self._number = world.meetings
-            self.start(world.handle, fall_back)
+            try:
+                self.start(world.handle, fall_back)
+            except native.Disagreement as found:
+                world.settle("starts a program", str(found))
+        if (call := this_thread.call) and entry == "forward" and self.manifest["collectives"]:
+            call.callee.first_collective = self.manifest["collectives"][0]
 
     def run(self, buffers: Buffers) -> None:
-        """The caller holds the world's lock."""
-        world, step = self.world, f"runs its program {self._number}"
-        if world.size > 1 and world._exchange(f"{step} for {self.sizes}", b"") is None:
+        """The caller holds the world's lock. The runtime compares the ranks' programs and sizes."""
+        try:
+            super().run(buffers)
+        except native.Disagreement as found:
             names = (size["name"] for size in self.manifest["sizes"])
-            world.settle(step, sizes=dict(zip(names, self.sizes, strict=False)))
-        super().run(buffers)
+            sizes = dict(zip(names, self.sizes, strict=False))
+            self.world.settle(f"runs its program {self._number}", str(found), sizes)
         if call := this_thread.call:
             call.has_run = True
+
+    def synchronize(self) -> None:
+        try:
+            super().synchronize()
+        except native.Disagreement as found:
+            self.world.settle("waits for its GPU", str(found))

@@ -14,12 +14,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ..errors import Error, PlanWarning
+from ..errors import Error, PlanWarning, user_source
 from ..layouts import Mesh, Shape
-from . import devices, native, versions
-from .agreement import Disagreement, FailedElsewhere, Stance, judge, this_thread
+from . import devices, exits, native, versions
+from .agreement import FailedElsewhere, Stance, judge, this_thread
 from .connection import connect
 from .differences import require_same
+from .native import Disagreement
 
 
 def device_of(mesh: DeviceMesh) -> devices.Device:
@@ -70,6 +71,7 @@ class World:
         if device_mesh and self.size > 1:
             self.handle = connect(device_mesh, self.rank)
             self._require_one_version()
+            exits.on_uncaught_exception(_abort_all)
 
     def _require_one_version(self) -> None:
         # Whichever call has made this world, the ranks are doing the same thing here.
@@ -77,7 +79,7 @@ class World:
         try:
             require_same("versions", versions.installed(), self)
         except BaseException:
-            native.runtime().dtensorWorldDestroy(self.handle)
+            native.runtime().dtensorWorldLeave(self.handle)
             raise
         finally:
             this_thread.call = call
@@ -116,7 +118,11 @@ class World:
         with self.lock:
             call = this_thread.call
             intent = f"{call.describe(self)} and {step}" if call else step
-            return self._exchange(intent, note) or self.settle(step, failure=failure)
+            try:
+                notes = self._exchange(intent, note)
+            except Error as error:
+                raise Error(call.locate(error) if call else f"{user_source()}: {error}") from None
+            return notes or self.settle(step, failure=failure)
 
     def gather_bytes(self, data: bytes) -> bytes:
         """All ranks' `data`, which has one length, in row-major order."""
@@ -131,6 +137,11 @@ class World:
         with contextlib.suppress(Error):
             return any(self.gather(condition, topic))
         return False
+
+    def check(self) -> None:
+        """Raises if a rank has died or given up. Does not wait."""
+        if self.size > 1:
+            native.check(native.runtime().dtensorWorldCheck(self.handle))
 
     def share_failure(self, error: Exception) -> None:
         """Takes this rank's place in the next meeting, where the others raise."""
@@ -178,6 +189,13 @@ def world_of(mesh: DeviceMesh | None, tensors: Iterable[torch.Tensor] = ()) -> W
             if key not in _worlds:
                 _worlds[key] = World(*key)
     return _worlds[key]
+
+
+def _abort_all(error: BaseException) -> None:
+    reason = _encode(f"it is exiting after {type(error).__name__}: {error}")
+    for world in list(_worlds.values()):
+        if world.size > 1:
+            native.runtime().dtensorWorldAbort(world.handle, reason)
 
 
 def _forget_threads() -> None:

@@ -7,11 +7,17 @@
 
 #include "dtensor/Runtime/ProgramABI.h"
 
+#include <stdlib.h>
+
 typedef int32_t Body(DTensorFrame *frame, void *const *imports);
 
 const char dtensor_manifest[4096] = "the manifest goes here";
 const char dtensor_constants[4] = "abc";
 void *dtensor_imports[8];
+
+__attribute__((constructor)) static void showThatCodeRan(void) {
+  setenv("BLANK_PROGRAM_RAN", "1", /*replace=*/1);
+}
 
 int32_t dtensor_main(DTensorFrame *frame) {
   return ((Body *)frame->buffers[0])(frame, dtensor_imports);

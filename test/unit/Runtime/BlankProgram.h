@@ -9,6 +9,7 @@
 
 #include "Ranks.h"
 #include "dtensor/Runtime/Runtime.h"
+#include "dtensor/Runtime/Seal.h"
 
 #include <nlohmann/json.hpp>
 
@@ -37,7 +38,7 @@ protected:
     std::string bytes(std::istreambuf_iterator<char>(blank), {});
     bytes.replace(bytes.find("the manifest goes here"), text.size() + 1,
                   text.c_str(), text.size() + 1);
-    std::ofstream(path, std::ios::binary) << bytes;
+    std::ofstream(path, std::ios::binary) << bytes << dtensor::makeSeal(bytes);
   }
 
   /// Why the file does not load.

@@ -1,0 +1,61 @@
+//===- MemoryFile.h - A file for a child process, on no disk ----*- C++ -*-===//
+//
+// It has no name in any folder, so it needs no room in one, and nothing is left
+// behind however the compiler ends.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_SUPPORT_MEMORYFILE_H
+#define DTENSOR_SUPPORT_MEMORYFILE_H
+
+#include "llvm/Support/Error.h"
+#include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/raw_ostream.h"
+
+#include <sys/mman.h>
+
+namespace mlir::dtensor {
+
+class MemoryFile {
+public:
+  static llvm::Expected<MemoryFile> create(llvm::StringRef contents = {}) {
+    int descriptor = memfd_create("dtensor-compile", /*flags=*/0);
+    if (descriptor < 0)
+      return describe(llvm::errnoAsErrorCode());
+    MemoryFile file(descriptor);
+    *file.stream << contents;
+    if (std::error_code error = file.stream->error()) {
+      file.stream->clear_error();
+      return describe(error);
+    }
+    return file;
+  }
+
+  /// Valid in this process and in its children, which inherit the descriptor.
+  const std::string &getPath() const { return path; }
+
+  llvm::Expected<std::string> read() const {
+    auto buffer = llvm::MemoryBuffer::getFile(path);
+    if (!buffer)
+      return describe(buffer.getError());
+    return (*buffer)->getBuffer().str();
+  }
+
+private:
+  explicit MemoryFile(int descriptor)
+      : stream(std::make_unique<llvm::raw_fd_ostream>(
+            descriptor, /*shouldClose=*/true, /*unbuffered=*/true)),
+        path("/proc/self/fd/" + std::to_string(descriptor)) {}
+
+  static llvm::Error describe(std::error_code error) {
+    return llvm::createStringError("cannot keep a file in memory: " +
+                                   error.message());
+  }
+
+  std::unique_ptr<llvm::raw_fd_ostream> stream;
+  std::string path;
+};
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_SUPPORT_MEMORYFILE_H
