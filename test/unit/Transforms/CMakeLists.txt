@@ -1,0 +1,1 @@
+dtensor_unit_test(StatedRulesTests StatedRulesTest.cpp LINK DTensorTransforms)

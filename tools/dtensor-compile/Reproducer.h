@@ -1,0 +1,47 @@
+//===- Reproducer.h - What a failed compilation leaves ----------*- C++ -*-===//
+//
+// A reproducer is in MLIR's format, for `dtensor-opt --run-reproducer`: the
+// graph, and the pipeline as a resource. The pass manager could write one too,
+// but it would copy the graph in every compilation, lose its source lines, and
+// miss a failure before or after the passes.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_TOOLS_COMPILE_REPRODUCER_H
+#define DTENSOR_TOOLS_COMPILE_REPRODUCER_H
+
+#include "mlir/Pass/PassManager.h"
+
+namespace mlir::dtensor {
+
+/// Unless it is discarded, it is saved and named on stderr when it is destroyed
+/// or the process crashes. The folder is $DTENSOR_MLIR_REPRODUCERS, where
+/// "none" turns this off, or else dtensor-mlir/reproducers in the user's cache.
+class Reproducer {
+public:
+  /// `input` must outlive this.
+  Reproducer(StringRef input, const PassManager &pm);
+  Reproducer(const Reproducer &) = delete;
+  Reproducer &operator=(const Reproducer &) = delete;
+  ~Reproducer();
+
+  /// Bytecode cannot take a resource, so it is saved only once it has been
+  /// read.
+  void setParsed(Operation *module);
+
+  void discard();
+
+private:
+  /// Does not allocate, since a crash may have damaged the heap.
+  static void saveCurrent(void * = nullptr);
+  std::error_code write() const;
+
+  StringRef graph;
+  std::string printed, resource;
+  /// All empty if reproducers are off.
+  std::string folder, path, unfinished;
+};
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_TOOLS_COMPILE_REPRODUCER_H
