@@ -12,12 +12,18 @@
 #include "dtensor/Dialect/Kernel/Transforms/Passes.h"
 #include "dtensor/Pipelines/Pipelines.h"
 #include "dtensor/Pipelines/Targets.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 
 namespace mlir::dtensor {
 
 void registerDialects(DialectRegistry &registry) {
   registry.insert<DTensorDialect, collective::CollectiveDialect,
                   compute::ComputeDialect, kernel::KernelDialect>();
+  // Bytecode does not load a dialect for the names of attributes, and those of
+  // ours on a function would go unverified.
+  registry.addExtension(+[](MLIRContext *context, func::FuncDialect *) {
+    context->loadDialect<DTensorDialect>();
+  });
   registerBufferizationModels(registry);
 }
 

@@ -11,6 +11,7 @@
 #include "mlir/Conversion/VectorToLLVM/ConvertVectorToLLVM.h"
 #include "mlir/Dialect/Arith/Transforms/Passes.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -68,6 +69,13 @@ static LogicalResult lower(Operation *root) {
 namespace {
 struct LowerToLLVM : dtensor::impl::LowerToLLVMPassBase<LowerToLLVM> {
   void runOnOperation() override {
+    if (auto functions = getOperation().getOps<func::FuncOp>();
+        !functions.empty()) {
+      (*functions.begin())
+          .emitError("this is not a program yet; run --dtensor-emit-cpu or "
+                     "--dtensor-emit-gpu first");
+      return signalPassFailure();
+    }
     for (auto device : getOperation().getOps<gpu::GPUModuleOp>())
       if (failed(lower(device)))
         return signalPassFailure();

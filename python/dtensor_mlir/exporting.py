@@ -1,6 +1,7 @@
 """A model and its plan as MLIR, with no process group."""
 
 import os
+import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from . import plans, trees
 from .capture.trace import CPU, Trace
 from .errors import Error
+from .execution import native
 from .layouts import Mesh
 from .options import CostModel, Options
 
@@ -27,7 +29,23 @@ class Exported:
         return self.text
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        Path(path).write_text(self.text)
+        """Writes MLIR's bytecode if `path` ends in ".mlirbc", and otherwise the text."""
+        data = self.text.encode()
+        Path(path).write_bytes(_to_bytecode(data) if Path(path).suffix == ".mlirbc" else data)
+
+
+def _to_bytecode(text: bytes) -> bytes:
+    tool = native.find("bin/dtensor-opt")
+    try:
+        run = subprocess.run(
+            [tool, "--emit-bytecode"], input=text, capture_output=True, check=False
+        )
+    except OSError as error:
+        raise Error(f"cannot run {tool}: {error}") from None
+    if run.returncode:
+        ending = f"{tool.name} ended with status {run.returncode}"
+        raise Error(run.stderr.decode(errors="replace").strip() or ending)
+    return run.stdout
 
 
 class _FirstRank:

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from . import torch_internals
+from . import limits, torch_internals
 from .errors import Error
 from .torch_internals import StridedShard
 
@@ -25,6 +25,9 @@ _REDUCTIONS = ("sum", "avg", "max", "min", "product")
 class Mesh:
     names: tuple[str, ...]
     shape: Shape
+
+    def __post_init__(self) -> None:
+        limits.check_mesh(self.shape)
 
     @staticmethod
     def of(mesh: DeviceMesh | Mapping[str, int]) -> "Mesh":

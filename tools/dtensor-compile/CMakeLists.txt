@@ -1,4 +1,5 @@
 add_executable(dtensor-compile
+  Cpu.cpp
   dtensor-compile.cpp
   Link.cpp
   ObjectFile.cpp)

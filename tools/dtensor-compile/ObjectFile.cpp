@@ -2,14 +2,10 @@
 
 #include "ObjectFile.h"
 
+#include "Cpu.h"
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/LegacyPassManager.h"
-#include "llvm/MC/TargetRegistry.h"
 #include "llvm/Passes/PassBuilder.h"
-#include "llvm/Support/TargetSelect.h"
-#include "llvm/Target/TargetMachine.h"
-#include "llvm/TargetParser/Host.h"
-#include "llvm/TargetParser/SubtargetFeature.h"
 
 using namespace llvm;
 
@@ -44,23 +40,6 @@ static void callThroughTable(Module &program, const json::Array &imports) {
   }
 }
 
-static Expected<std::unique_ptr<TargetMachine>> createMachine(bool forThisCpu) {
-  InitializeNativeTarget();
-  InitializeNativeTargetAsmPrinter();
-  Triple triple(sys::getProcessTriple());
-  std::string error;
-  const Target *target = TargetRegistry::lookupTarget(triple, error);
-  if (!target)
-    return createStringError(error);
-  SubtargetFeatures features;
-  if (forThisCpu)
-    for (const auto &feature : sys::getHostCPUFeatures())
-      features.AddFeature(feature.getKey(), feature.getValue());
-  return std::unique_ptr<TargetMachine>(target->createTargetMachine(
-      triple, forThisCpu ? sys::getHostCPUName() : "", features.getString(),
-      TargetOptions(), Reloc::PIC_));
-}
-
 static Error optimize(Module &program, TargetMachine &machine) {
   LoopAnalysisManager loops;
   FunctionAnalysisManager functions;
@@ -93,6 +72,7 @@ static Error optimize(Module &program, TargetMachine &machine) {
 }
 
 Expected<SmallString<0>> mlir::dtensor::emitObjectFile(Module &program,
+                                                       TargetMachine &machine,
                                                        json::Array warnings) {
   GlobalVariable *text = program.getNamedGlobal("dtensor_manifest");
   Expected<json::Value> parsed = json::parse(
@@ -101,22 +81,22 @@ Expected<SmallString<0>> mlir::dtensor::emitObjectFile(Module &program,
     return parsed.takeError();
   json::Object &manifest = *parsed->getAsObject();
   manifest["warnings"] = std::move(warnings);
+  manifest["features"] = json::Array(getFeatures(machine));
+  if (manifest.getString("target") == "cpu")
+    manifest["chip"] = machine.getTargetCPU();
   replaceManifest(text, *parsed);
 
-  auto machine = createMachine(manifest.getString("target") == "cpu");
-  if (!machine)
-    return machine.takeError();
-  program.setTargetTriple((*machine)->getTargetTriple());
-  program.setDataLayout((*machine)->createDataLayout());
+  program.setTargetTriple(machine.getTargetTriple());
+  program.setDataLayout(machine.createDataLayout());
   callThroughTable(program, *manifest.getArray("imports"));
-  if (Error error = optimize(program, **machine))
+  if (Error error = optimize(program, machine))
     return error;
 
   SmallString<0> object;
   raw_svector_ostream stream(object);
   legacy::PassManager codegen;
-  if ((*machine)->addPassesToEmitFile(codegen, stream, nullptr,
-                                      CodeGenFileType::ObjectFile))
+  if (machine.addPassesToEmitFile(codegen, stream, nullptr,
+                                  CodeGenFileType::ObjectFile))
     return createStringError("LLVM cannot write object files for this machine");
   codegen.run(program);
   return object;

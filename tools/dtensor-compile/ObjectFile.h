@@ -5,14 +5,15 @@
 
 #include "llvm/IR/Module.h"
 #include "llvm/Support/JSON.h"
+#include "llvm/Target/TargetMachine.h"
 
 namespace mlir::dtensor {
 
 /// Compiles the result of a target's pipeline, with `warnings` in its manifest
-/// and with its imports called through `dtensor_imports`. The code is for this
-/// CPU if it has kernels to run, and for any of its family if a GPU runs them.
-llvm::Expected<llvm::SmallString<0>> emitObjectFile(llvm::Module &program,
-                                                    llvm::json::Array warnings);
+/// and with its imports called through `dtensor_imports`.
+llvm::Expected<llvm::SmallString<0>>
+emitObjectFile(llvm::Module &program, llvm::TargetMachine &machine,
+               llvm::json::Array warnings);
 
 } // namespace mlir::dtensor
 

@@ -1,8 +1,10 @@
 //===- dtensor-compile.cpp - From an exported graph to a program ----------===//
 
+#include "Cpu.h"
 #include "Link.h"
 #include "ObjectFile.h"
 #include "dtensor/Conversion/Passes.h"
+#include "dtensor/Dialect/DTensor/IR/GraphFile.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "dtensor/InitAll.h"
@@ -10,7 +12,6 @@
 #include "mlir/InitAllDialects.h"
 #include "mlir/InitAllExtensions.h"
 #include "mlir/Parser/Parser.h"
-#include "mlir/Support/FileUtilities.h"
 #include "mlir/Support/Timing.h"
 #include "mlir/Target/LLVMIR/Dialect/All.h"
 #include "mlir/Target/LLVMIR/Export.h"
@@ -20,6 +21,10 @@
 #include "llvm/Support/SourceMgr.h"
 #include "llvm/Support/WithColor.h"
 
+#include <csignal>
+#include <sys/prctl.h>
+#include <unistd.h>
+
 using namespace mlir;
 using namespace mlir::dtensor;
 namespace cl = llvm::cl;
@@ -27,14 +32,14 @@ namespace cl = llvm::cl;
 namespace {
 struct Options {
   cl::OptionCategory category{"Options"};
-  cl::opt<std::string> input{cl::Positional, cl::desc("<graph.mlir>"),
-                             cl::Required, cl::cat(category)};
+  cl::opt<std::string> input{cl::Positional, cl::desc("<graph>"), cl::Required,
+                             cl::cat(category)};
   cl::opt<std::string> output{"o", cl::desc("The program to write"),
                               cl::value_desc("file"), cl::Required,
                               cl::cat(category)};
   cl::opt<Target> target{
       "target", cl::desc("What runs the program"),
-      cl::values(clEnumValN(Target::Cpu, "cpu", "This CPU (the default)"),
+      cl::values(clEnumValN(Target::Cpu, "cpu", "A CPU (the default)"),
                  clEnumValN(Target::Gpu, "gpu", "An NVIDIA GPU")),
       cl::init(Target::Cpu), cl::cat(category)};
   cl::opt<std::string> chip{
@@ -49,6 +54,10 @@ struct Options {
       "decompose-attention",
       cl::desc("Need no attention kernel from the GPU program's caller"),
       cl::cat(category)};
+  cl::opt<std::string> cpu{
+      "cpu",
+      cl::desc("The CPU: native (the default), or a name such as x86-64-v2"),
+      cl::init("native"), cl::cat(category)};
   cl::opt<int64_t> vectorBits{
       "vector-bits",
       cl::desc("The width of the CPU's vectors: 128, 256 or 512"),
@@ -63,6 +72,9 @@ struct Options {
   cl::opt<bool> unsharded{"unsharded",
                           cl::desc("Ignore the plan and all layouts"),
                           cl::cat(category)};
+  cl::opt<int> parent{"exit-with",
+                      cl::desc("End when this parent process does"),
+                      cl::value_desc("pid"), cl::Hidden, cl::cat(category)};
 };
 } // namespace
 
@@ -102,7 +114,7 @@ static LogicalResult lower(ModuleOp module, const Options &options,
   return pm.run(module);
 }
 
-static LogicalResult compile(const Options &options) {
+static LogicalResult checkOptions(const Options &options) {
   if (options.target == Target::Cpu && options.chip.getNumOccurrences() > 0)
     return fail("--chip needs --target=gpu");
   if (options.target == Target::Cpu &&
@@ -113,13 +125,34 @@ static LogicalResult compile(const Options &options) {
   if (options.target == Target::Gpu &&
       options.vectorBits.getNumOccurrences() > 0)
     return fail("--vector-bits needs --target=cpu");
+  if (options.target == Target::Gpu && options.cpu.getNumOccurrences() > 0)
+    return fail("--cpu needs --target=cpu");
   if (llvm::sys::fs::equivalent(options.input, options.output))
     return fail("the output '" + options.output + "' is the input");
-  std::string error;
-  std::unique_ptr<llvm::MemoryBuffer> input =
-      openInputFile(options.input, &error);
+  // The program is renamed into place, which would replace a device or a pipe.
+  if (options.output != "/dev/null" && llvm::sys::fs::exists(options.output) &&
+      !llvm::sys::fs::is_regular_file(options.output))
+    return fail("the output '" + options.output + "' is not a regular file");
+  return success();
+}
+
+static LogicalResult compile(Options &options) {
+  if (failed(checkOptions(options)))
+    return failure();
+  // The host code of a GPU program is only calls, and runs on any CPU.
+  auto machine = createMachine(
+      options.target == Target::Cpu ? StringRef(options.cpu) : "x86-64");
+  if (!machine)
+    return fail(toString(machine.takeError()));
+  int64_t widestVectors = getVectorBits(**machine);
+  if (options.vectorBits > widestVectors && options.cpu != "native")
+    return fail("the vectors of " + options.cpu + " have at most " +
+                Twine(widestVectors) + " bits");
+  if (options.vectorBits == 0)
+    options.vectorBits = widestVectors;
+  auto input = openGraphFile(options.input);
   if (!input)
-    return fail(error);
+    return fail(toString(input.takeError()));
 
   DialectRegistry registry;
   registerAllDialects(registry);
@@ -131,7 +164,7 @@ static LogicalResult compile(const Options &options) {
   context.printOpOnDiagnostic(false);
 
   llvm::SourceMgr sources;
-  sources.AddNewSourceBuffer(std::move(input), llvm::SMLoc());
+  sources.AddNewSourceBuffer(std::move(*input), llvm::SMLoc());
   SourceMgrDiagnosticHandler printer(sources, &context);
   llvm::json::Array warnings;
   ScopedDiagnosticHandler collector(&context, [&](Diagnostic &diagnostic) {
@@ -156,7 +189,7 @@ static LogicalResult compile(const Options &options) {
   if (!program)
     return failure();
   llvm::Expected<llvm::SmallString<0>> object =
-      emitObjectFile(*program, std::move(warnings));
+      emitObjectFile(*program, **machine, std::move(warnings));
   if (!object)
     return fail(toString(object.takeError()));
 
@@ -178,5 +211,10 @@ int main(int argc, char **argv) {
   cl::ParseCommandLineOptions(
       argc, argv,
       "Compiles an exported graph into one program for all ranks\n");
+  if (options.parent.getNumOccurrences() > 0 &&
+      (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != options.parent)) {
+    (void)fail("process " + Twine(options.parent) + " is not the parent");
+    return EXIT_FAILURE;
+  }
   return failed(compile(options)) ? EXIT_FAILURE : EXIT_SUCCESS;
 }

@@ -12,9 +12,9 @@
 #include "llvm/Support/Errno.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/Process.h"
-#include "llvm/Support/Signals.h"
 #include "llvm/Support/Threading.h"
 
+#include <csignal>
 #include <dlfcn.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -83,6 +83,29 @@ static void limitThreads(int64_t numRanks) {
     reinterpret_cast<void (*)(int)>(setThreads)(std::max<int>(share, 1));
 }
 
+/// Pages are only taken when they are touched, so without this check too much
+/// would end with the kernel killing some process, perhaps not one of ours.
+static Error checkMemory(const Signature &signature) {
+  double needed = 0;
+  for (const TensorSpec &spec :
+       concat<const TensorSpec>(signature.arguments, signature.results)) {
+    double elements = 1;
+    for (auto [split, size] : zip_equal(spec.layout.dims, spec.shape))
+      elements *= static_cast<double>(size) /
+                  static_cast<double>(groupSize(signature.mesh, split.axes));
+    needed += elements * static_cast<double>(spec.type.bytes) *
+              static_cast<double>(signature.getNumRanks());
+  }
+  double installed = static_cast<double>(sysconf(_SC_PHYS_PAGES)) *
+                     sys::Process::getPageSizeEstimate();
+  if (needed <= installed)
+    return Error::success();
+  return createStringError(
+      formatv("the ranks' arguments and results take {0:F1} GiB, and this host "
+              "has {1:F1} GiB",
+              needed / 0x1p30, installed / 0x1p30));
+}
+
 Expected<std::vector<Pieces>>
 mlir::dtensor::launch(const DTensorProgram *program, const Signature &signature,
                       const LaunchOptions &options) {
@@ -95,6 +118,8 @@ mlir::dtensor::launch(const DTensorProgram *program, const Signature &signature,
     return createStringError(
         formatv("the program needs PyTorch for {0}; run it from Python",
                 iterator_range(signature.fallbacks)));
+  if (Error error = checkMemory(signature))
+    return error;
 
   std::vector<Pieces> results(signature.results.size());
   for (auto [spec, pieces] : zip_equal(signature.results, results)) {
@@ -108,12 +133,8 @@ mlir::dtensor::launch(const DTensorProgram *program, const Signature &signature,
     }
   }
 
-  // Ranks that are stopped before they have all met cannot remove this name.
   std::string id =
       formatv("run-{0}-{1}", getpid(), sys::Process::GetRandomNumber());
-  std::string name = "/dtensor-" + id;
-  sys::RemoveFileOnSignal("/dev/shm" + name);
-  scope_exit removeName([&] { shm_unlink(name.c_str()); });
 
   std::vector<int64_t> sizes = signature.getSizeValues();
   // The end of its process frees what a rank holds.

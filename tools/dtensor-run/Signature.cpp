@@ -51,7 +51,7 @@ Error Signature::setSizes(const DTensorProgram *program,
   for (const TensorSpec &spec : concat<TensorSpec>(arguments, results)) {
     int64_t count = 1;
     for (int64_t extent : spec.shape)
-      if (extent < 0 || MulOverflow(count, extent, count))
+      if (extent < 0 || MulOverflow(count, std::max<int64_t>(extent, 1), count))
         return createStringError(
             formatv("{0} cannot be {1}", spec.title, spec));
   }
@@ -69,6 +69,9 @@ TensorSpec::allocatePiece(MeshShape mesh, ArrayRef<int64_t> coordinates) const {
 
 std::vector<int64_t>
 TensorSpec::positionsOf(MeshShape mesh, ArrayRef<int64_t> coordinates) const {
+  // The other sizes of an empty tensor may be too large to count through.
+  if (is_contained(shape, 0))
+    return {};
   std::vector<int64_t> positions{0};
   for (auto [split, size] : zip_equal(layout.dims, shape)) {
     SmallVector<int64_t> indices = indicesOf(split, size, mesh, coordinates);
@@ -99,7 +102,8 @@ struct MeshAxis {
 
 bool fromJSON(const json::Value &value, MeshAxis &axis, json::Path path) {
   json::ObjectMapper object(value, path);
-  return object && object.map("size", axis.size);
+  return object && object.map("size", axis.size) &&
+         require(axis.size > 0, path, "empty axis");
 }
 } // namespace
 
@@ -151,8 +155,9 @@ static bool fromJSON(const json::Value &value, TensorSpec &spec,
     spec.shape.push_back(size.value_or(unknownSize));
   std::optional<ElementType> type = ElementType::find(dtype);
   auto fits = [&](const Placement &p) {
-    return !p.isShard() || (static_cast<size_t>(p.dim) < spec.shape.size() &&
-                            p.outer > 0 && p.unit > 0);
+    return !p.isShard() ||
+           (static_cast<size_t>(p.dim) < spec.shape.size() && p.outer > 0 &&
+            p.unit > 0 && isInt<32>(p.outer) && isInt<32>(p.unit));
   };
   if (!require(type.has_value(), path, "unknown dtype") ||
       !require(all_of(shape, [](auto size) { return size.value_or(0) >= 0; }),

@@ -14,6 +14,8 @@
 #include "llvm/Support/StringSaver.h"
 #include "llvm/Support/WithColor.h"
 
+#include <cmath>
+
 using namespace llvm;
 using namespace mlir::dtensor;
 
@@ -103,6 +105,12 @@ static Error compile(StringRef graph, StringRef output, bool unsharded) {
 
 static Expected<LoadedProgram> loadOrCompile(const std::string &path,
                                              bool unsharded) {
+  // It is read more than once: here, and by each compilation.
+  sys::fs::file_status status;
+  if (std::error_code code = sys::fs::status(path, status))
+    return createFileError(path, code);
+  if (!sys::fs::is_regular_file(status))
+    return createFileError(path, createStringError("not a regular file"));
   file_magic magic;
   if (std::error_code code = identify_magic(path, magic))
     return createFileError(path, code);
@@ -188,6 +196,10 @@ static Error checkResults(const Signature &signature,
 }
 
 static Error run() {
+  if (!std::isfinite(tolerance) || tolerance < 0)
+    return createStringError("--tolerance must be finite and not negative");
+  if (std::isnan(timeout) || timeout <= 0)
+    return createStringError("--timeout must be a positive number of seconds");
   Expected<LoadedProgram> program =
       loadOrCompile(inputPath, /*unsharded=*/false);
   if (!program)

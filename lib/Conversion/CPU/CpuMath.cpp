@@ -8,6 +8,7 @@
 #include "CPU/HostCpu.h"
 #include "Program/CodeBuilder.h"
 #include "dtensor/Conversion/Passes.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -96,6 +97,11 @@ struct CpuMath : dtensor::impl::CpuMathPassBase<CpuMath> {
   using Base::Base;
 
   void runOnOperation() override {
+    if (!getOperation().getOps<gpu::GPUModuleOp>().empty()) {
+      getOperation().emitError("this is a GPU program; --dtensor-cpu-math "
+                               "follows --dtensor-emit-cpu");
+      return signalPassFailure();
+    }
     SymbolTable symbols(getOperation());
     // libmvec's forms need the instructions that this CPU has for their width.
     maxBits = getHostVectorBits();

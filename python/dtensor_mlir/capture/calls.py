@@ -242,5 +242,7 @@ class Calls:
 def _pattern(key: str, path: str) -> str:
     """The plan's `key` as seen from the traced module, where it matched `path`."""
     names = plans.escape(path).split(".") if path else []
-    tokens = key.split(".")[-len(names) :] if names and re.fullmatch(r"[\w.*?-]+", key) else []
+    # The compiler's `?` stands for one byte, and Python's for one character.
+    is_portable = re.fullmatch(r"[\w.*?-]+", key) and ("?" not in key or path.isascii())
+    tokens = key.split(".")[-len(names) :] if names and is_portable else []
     return ".".join(names[: len(names) - len(tokens)] + tokens)

@@ -10,11 +10,14 @@ from typing import NamedTuple
 
 import torch
 
-from .. import layouts
+from .. import layouts, limits
 from ..errors import Source, error_here
 from ..layouts import Layout, Mesh, Shape
 from .symbolic import Prologue
 from .types import commas, quote, tensor_type
+
+# The version of the text that we write; see GraphFile.h.
+FORMAT = 1
 
 
 class TensorType(NamedTuple):
@@ -160,6 +163,7 @@ class Graph:
         return f"%{'local' * local}{next(self._numbers[local])}"
 
     def value(self, shape: Sequence[int], dtype: torch.dtype, block: Block | None = None) -> Value:
+        limits.check_tensor(shape)
         return Value(self.name(), tuple(shape), dtype, block or self.block)
 
     def append(self, text: str) -> None:
@@ -290,10 +294,12 @@ class Graph:
         lines = [
             f"#mesh = #dtensor.mesh<{commas(f'{quote(name)} = {size}' for name, size in axes)}>",
             *(f"{name} = {text}" for kind in aliases.values() for text, name in kind.items()),
+            f"module attributes {{dtensor.format = {FORMAT}}} {{",
             *plan,
             prologue.resolve(signature) if prologue else signature,
             *body,
-            f"}} {loc}\n",
+            f"}} {loc}",
+            "}\n",
         ]
         if bodies:
             return "\n".join(lines)

@@ -2,6 +2,7 @@
 
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 
+#include "dtensor/Dialect/DTensor/IR/GraphFile.h"
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "mlir/IR/PatternMatch.h"
@@ -61,6 +62,7 @@ void CollectiveDialect::initialize() {
 #define GET_OP_LIST
 #include "dtensor/Dialect/Collective/IR/CollectiveOps.cpp.inc"
       >();
+  addInterfaces<dtensor::GraphBytecodeInterface>();
 }
 
 //===----------------------------------------------------------------------===//

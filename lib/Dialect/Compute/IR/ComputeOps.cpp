@@ -2,6 +2,7 @@
 
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 
+#include "dtensor/Dialect/DTensor/IR/GraphFile.h"
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/TypeUtilities.h"
 
@@ -18,6 +19,7 @@ void ComputeDialect::initialize() {
 #define GET_OP_LIST
 #include "dtensor/Dialect/Compute/IR/ComputeOps.cpp.inc"
       >();
+  addInterfaces<dtensor::GraphBytecodeInterface>();
 }
 
 static ShapedType typeOf(Value value) {

@@ -18,6 +18,15 @@ LogicalResult dtensor::verifyStraightLine(func::FuncOp function) {
   if (!function.getBody().hasOneBlock())
     return function.emitError("cannot compile '")
            << function.getName() << "': its body must be one block";
+  auto isGlobalOp = [](Operation &op) {
+    return isa_and_present<DTensorDialect>(op.getDialect()) ||
+           llvm::any_of(op.getOperandTypes(), getLayoutAttr) ||
+           llvm::any_of(op.getResultTypes(), getLayoutAttr);
+  };
+  if (llvm::any_of(function.front(), isGlobalOp))
+    return function.emitError("'")
+           << function.getName()
+           << "' is not partitioned; run --dtensor-spmd first";
   WalkResult result = function.walk([&](Operation *op) -> WalkResult {
     if (op == function || op->getParentOp() == function ||
         llvm::none_of(op->getResultTypes(), llvm::IsaPred<ShapedType>))

@@ -2,6 +2,7 @@
 
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
 
+#include "dtensor/Dialect/DTensor/IR/Limits.h"
 #include "mlir/IR/Builders.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/StringExtras.h"
@@ -28,17 +29,14 @@ using ErrorEmitter = function_ref<InFlightDiagnostic()>;
 // MeshAttr
 //===----------------------------------------------------------------------===//
 
-static constexpr size_t maxMeshAxes = 8;
-static constexpr int64_t maxMeshRanks = 1 << 20;
-
 LogicalResult MeshAttr::verify(ErrorEmitter emitError,
                                ArrayRef<StringAttr> names,
                                ArrayRef<int64_t> shape) {
   if (names.size() != shape.size())
     return emitError() << "a mesh needs one name for each axis";
-  if (shape.size() > maxMeshAxes)
-    return emitError() << "a mesh has at most " << maxMeshAxes << " axes, not "
-                       << shape.size();
+  if (shape.size() > limits::meshAxes)
+    return emitError() << "a mesh has at most " << limits::meshAxes
+                       << " axes, not " << shape.size();
   int64_t ranks = 1;
   for (auto [name, size] : llvm::zip_equal(names, shape)) {
     if (name.empty())
@@ -48,8 +46,9 @@ LogicalResult MeshAttr::verify(ErrorEmitter emitError,
     if (size < 1)
       return emitError() << "mesh axis " << name << " has size " << size
                          << "; it must be at least 1";
-    if (size > maxMeshRanks / ranks)
-      return emitError() << "a mesh has at most " << maxMeshRanks << " ranks";
+    if (size > limits::meshRanks / ranks)
+      return emitError() << "a mesh has at most " << limits::meshRanks
+                         << " ranks";
     ranks *= size;
   }
   return success();

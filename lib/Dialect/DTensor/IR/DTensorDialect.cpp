@@ -2,6 +2,7 @@
 
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
 
+#include "dtensor/Dialect/DTensor/IR/GraphFile.h"
 #include "dtensor/Dialect/DTensor/IR/ShardingRule.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "mlir/Interfaces/FunctionInterfaces.h"
@@ -59,7 +60,7 @@ void DTensorDialect::initialize() {
 #define GET_OP_LIST
 #include "dtensor/Dialect/DTensor/IR/DTensorOps.cpp.inc"
       >();
-  addInterfaces<AliasInterface, Inliner>();
+  addInterfaces<AliasInterface, GraphBytecodeInterface, Inliner>();
 }
 
 unsigned dtensor::getNumSizes(Operation *op) {
@@ -111,6 +112,8 @@ static std::string checkShape(Operation *function, Attribute value, Type type) {
 LogicalResult DTensorDialect::verifyOperationAttribute(Operation *op,
                                                        NamedAttribute attr) {
   StringRef name = attr.getName();
+  if (name == attr_names::format)
+    return verifyGraphFormat(op, attr.getValue());
   if (name == attr_names::costModel) {
     if (!isa<CostModelAttr>(attr.getValue()))
       return op->emitOpError("needs a #dtensor.cost_model in '") << name << "'";

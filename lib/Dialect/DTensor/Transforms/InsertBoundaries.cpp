@@ -8,6 +8,7 @@
 #include "GradientClaims.h"
 #include "Graph.h"
 #include "PlanIndex.h"
+#include "dtensor/Dialect/DTensor/IR/Limits.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -421,6 +422,9 @@ namespace {
 struct InsertBoundariesPass
     : dtensor::impl::InsertBoundariesPassBase<InsertBoundariesPass> {
   void runOnOperation() override {
+    // Every graph enters the compiler here.
+    if (failed(verifyLimits(getOperation())))
+      return signalPassFailure();
     auto plans = getOperation().getOps<PlanOp>();
     PlanOp plan = plans.empty() ? PlanOp() : *plans.begin();
     PlanIndex index(plan);

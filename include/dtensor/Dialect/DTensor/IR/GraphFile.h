@@ -1,0 +1,49 @@
+//===- GraphFile.h - Graphs in files, and their versions --------*- C++ -*-===//
+//
+// Text states its format in the module's `dtensor.format`, and bytecode also as
+// the version of each of our dialects. docs/programs.md has the rules.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_DIALECT_DTENSOR_IR_GRAPHFILE_H
+#define DTENSOR_DIALECT_DTENSOR_IR_GRAPHFILE_H
+
+#include "mlir/Bytecode/BytecodeImplementation.h"
+#include "llvm/Support/Error.h"
+#include "llvm/Support/MemoryBuffer.h"
+
+namespace mlir::dtensor {
+
+/// The format that this build writes. It reads that and all earlier ones.
+inline constexpr uint64_t graphFormat = 1;
+
+namespace attr_names {
+inline constexpr StringLiteral format = "dtensor.format";
+} // namespace attr_names
+
+/// Checks the `dtensor.format` of `op`.
+LogicalResult verifyGraphFormat(Operation *op, Attribute format);
+
+/// Records the format in bytecode, and refuses one that is too new.
+struct GraphBytecodeInterface : BytecodeDialectInterface {
+  explicit GraphBytecodeInterface(Dialect *dialect)
+      : BytecodeDialectInterface(dialect) {}
+
+  void writeVersion(DialectBytecodeWriter &writer) const override;
+  std::unique_ptr<DialectVersion>
+  readVersion(DialectBytecodeReader &reader) const override;
+};
+
+/// Makes `file` fit for MLIR's parser. Text becomes UTF-8 with no byte order
+/// mark. It is refused if its format is too new, which the parser would report
+/// as bad syntax, or if it nests so deeply that the parser's stack would end.
+llvm::Expected<std::unique_ptr<llvm::MemoryBuffer>>
+prepareGraphFile(std::unique_ptr<llvm::MemoryBuffer> file);
+
+/// Reads and prepares the file at `path`; "-" is the standard input.
+llvm::Expected<std::unique_ptr<llvm::MemoryBuffer>>
+openGraphFile(StringRef path);
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_DIALECT_DTENSOR_IR_GRAPHFILE_H

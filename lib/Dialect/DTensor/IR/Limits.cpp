@@ -1,0 +1,71 @@
+//===- Limits.cpp - The largest graphs that the compiler takes ------------===//
+
+#include "dtensor/Dialect/DTensor/IR/Limits.h"
+
+#include "dtensor/Dialect/DTensor/IR/DTensor.h"
+#include "mlir/IR/AttrTypeSubElements.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+static LogicalResult verifyType(Location loc, ShapedType type) {
+  if (!type.hasRank())
+    return success();
+  if (type.getRank() > limits::tensorRank)
+    return emitError(loc) << "a tensor has at most " << limits::tensorRank
+                          << " dimensions, not " << type.getRank();
+  uint64_t elements = 1;
+  for (int64_t size : type.getShape())
+    elements = llvm::SaturatingMultiply<uint64_t>(elements,
+                                                  std::max<int64_t>(size, 1));
+  if (elements > limits::elements)
+    return emitError(loc) << type
+                          << " is too large: its sizes multiply to more "
+                          << "than 2^" << llvm::Log2_64(limits::elements);
+  return success();
+}
+
+namespace {
+class LimitChecker {
+public:
+  explicit LimitChecker(Location start) : loc(start) {
+    types.addWalk([this](ShapedType type) -> WalkResult {
+      return verifyType(loc, type);
+    });
+  }
+
+  LogicalResult check(Operation *op, int64_t depth) {
+    loc = op->getLoc();
+    if (depth > limits::regionDepth)
+      return emitError(loc) << "module calls and other regions nest more than "
+                            << limits::regionDepth << " deep";
+    if (!areWithinLimits(op->getResultTypes()) ||
+        types.walk(op->getAttrDictionary()).wasInterrupted())
+      return failure();
+    for (Region &region : op->getRegions()) {
+      for (Block &block : region) {
+        if (!areWithinLimits(block.getArgumentTypes()))
+          return failure();
+        for (Operation &nested : block)
+          if (failed(check(&nested, depth + 1)))
+            return failure();
+      }
+    }
+    return success();
+  }
+
+private:
+  bool areWithinLimits(TypeRange range) {
+    return llvm::none_of(
+        range, [&](Type type) { return types.walk(type).wasInterrupted(); });
+  }
+
+  Location loc;
+  /// It visits each type and attribute once.
+  AttrTypeWalker types;
+};
+} // namespace
+
+LogicalResult dtensor::verifyLimits(Operation *root) {
+  return LimitChecker(root->getLoc()).check(root, 0);
+}

@@ -1,0 +1,137 @@
+//===- Compilation.cpp - The compiler, under watch ------------------------===//
+
+#include "Compilation.h"
+
+#include "dtensor-compile/Cpu.h"
+#include "dtensor-compile/ObjectFile.h"
+#include "dtensor/Dialect/DTensor/IR/GraphFile.h"
+#include "dtensor/InitAll.h"
+#include "mlir/Bytecode/BytecodeWriter.h"
+#include "mlir/IR/Verifier.h"
+#include "mlir/InitAllDialects.h"
+#include "mlir/InitAllExtensions.h"
+#include "mlir/Parser/Parser.h"
+#include "mlir/Pass/PassManager.h"
+#include "mlir/Target/LLVMIR/Dialect/All.h"
+#include "mlir/Target/LLVMIR/Export.h"
+#include "llvm/ADT/ScopeExit.h"
+#include "llvm/IR/Verifier.h"
+#include "llvm/Support/SourceMgr.h"
+
+using namespace mlir;
+using namespace fuzz;
+
+static DialectRegistry registerEverything() {
+  dtensor::registerPasses();
+  DialectRegistry registry;
+  registerAllDialects(registry);
+  registerAllExtensions(registry);
+  registerAllToLLVMIRTranslations(registry);
+  dtensor::registerDialects(registry);
+  return registry;
+}
+
+Compiler::Compiler() {
+  static const DialectRegistry registry = registerEverything();
+  context.appendDialectRegistry(registry);
+  context.printOpOnDiagnostic(false);
+  context.getDiagEngine().registerHandler([this](Diagnostic &diagnostic) {
+    if (diagnostic.getSeverity() == DiagnosticSeverity::Error)
+      errors += diagnostic.str() + "\n";
+  });
+}
+
+std::string fuzz::print(ModuleOp module, bool isGeneric) {
+  std::string text;
+  llvm::raw_string_ostream stream(text);
+  module.print(stream, OpPrintingFlags().printGenericOpForm(isGeneric));
+  return text;
+}
+
+std::string fuzz::toBytecode(ModuleOp module) {
+  std::string bytes;
+  llvm::raw_string_ostream stream(bytes);
+  if (failed(writeBytecodeToFile(module, stream)))
+    reportFinding("it has no bytecode");
+  return bytes;
+}
+
+Module Compiler::read(StringRef bytes) {
+  errors.clear();
+  auto file = dtensor::prepareGraphFile(
+      llvm::MemoryBuffer::getMemBufferCopy(bytes, "input"));
+  if (!file) {
+    errors = toString(file.takeError());
+    return {};
+  }
+  llvm::SourceMgr sources;
+  sources.AddNewSourceBuffer(std::move(*file), SMLoc());
+  return parseSourceFile<ModuleOp>(sources, &context);
+}
+
+void Compiler::checkRoundTrips(ModuleOp module) {
+  for (const std::string &bytes : {print(module), toBytecode(module)})
+    if (!read(bytes))
+      reportFinding("what is written does not read back: " + errors);
+}
+
+Outcome Compiler::run(ModuleOp module, StringRef pipeline,
+                      Interceptor intercept) {
+  PassManager pm(&context, ModuleOp::getOperationName(),
+                 PassManager::Nesting::Implicit);
+  // Only this way is a pass on functions nested for us.
+  const PassInfo *single = PassInfo::lookup(pipeline);
+  if (failed(single ? single->addToPipeline(
+                          pm, "", [](const Twine &) { return failure(); })
+                    : parsePassPipeline(pipeline, pm)))
+    reportFinding("there is no pipeline " + pipeline);
+  // The handler verifies, so that a pass's fault is not taken for its refusal.
+  pm.enableVerifier(false);
+  errors.clear();
+  context.registerActionHandler(
+      [&](function_ref<void()> apply, const tracing::Action &action) {
+        const auto *execution = dyn_cast<PassExecutionAction>(&action);
+        StringRef name = execution ? execution->getPass().getArgument() : "";
+        if (name.empty())
+          return apply();
+        auto applyAndVerify = [&] {
+          apply();
+          if (errors.empty() && failed(verify(execution->getOp())))
+            reportFinding(name + " leaves invalid IR: " + errors);
+        };
+        intercept ? intercept(name, applyAndVerify) : applyAndVerify();
+      });
+  llvm::scope_exit unregister([&] { context.registerActionHandler(nullptr); });
+
+  bool hasFailed = failed(pm.run(module));
+  if (hasFailed == errors.empty())
+    reportFinding(hasFailed ? "it fails with no error"
+                            : "it succeeds after the error " + errors);
+  return hasFailed ? Outcome::Refused : Outcome::Accepted;
+}
+
+Outcome Compiler::generateCode(ModuleOp module) {
+  llvm::LLVMContext llvmContext;
+  std::unique_ptr<llvm::Module> program =
+      translateModuleToLLVMIR(module, llvmContext);
+  if (!program)
+    reportFinding("the program has no LLVM IR: " + errors);
+  if (llvm::verifyModule(*program, &llvm::errs()))
+    reportFinding("the LLVM IR is invalid");
+  auto machine = llvm::cantFail(dtensor::createMachine("native"));
+  if (llvm::Error error =
+          dtensor::emitObjectFile(*program, *machine, {}).takeError())
+    reportFinding("the program has no code: " + toString(std::move(error)));
+  return Outcome::Accepted;
+}
+
+std::vector<std::string> fuzz::listPasses() {
+  // Only ours are in the registry, which lists its passes only as options.
+  static PassPipelineCLParser passOptions("", "");
+  std::vector<std::string> names;
+  for (StringRef name : llvm::cl::getRegisteredOptions().keys())
+    if (PassInfo::lookup(name))
+      names.emplace_back(name);
+  llvm::sort(names);
+  return names;
+}

@@ -1,0 +1,51 @@
+//===- Compilation.h - The compiler, under watch ----------------*- C++ -*-===//
+//
+// Beyond not crashing, a step must fail exactly when it reports an error, and
+// each pass must leave IR that verifies. Anything else is a finding.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_TEST_FUZZ_COMPILATION_H
+#define DTENSOR_TEST_FUZZ_COMPILATION_H
+
+#include "Isolation.h"
+#include "mlir/IR/BuiltinOps.h"
+
+namespace fuzz {
+
+using Module = mlir::OwningOpRef<mlir::ModuleOp>;
+
+class Compiler {
+public:
+  Compiler();
+
+  /// As the tools do. Null if `bytes` are not valid.
+  Module read(llvm::StringRef bytes);
+
+  /// Checks that the text and the bytecode of `module` read back.
+  void checkRoundTrips(mlir::ModuleOp module);
+
+  /// `intercept` is given each pass's name and a function that runs the pass.
+  using Interceptor =
+      llvm::function_ref<void(llvm::StringRef, llvm::function_ref<void()>)>;
+  Outcome run(mlir::ModuleOp module, llvm::StringRef pipeline,
+              Interceptor intercept = nullptr);
+
+  /// Takes what a target's pipeline gave to an object file.
+  Outcome generateCode(mlir::ModuleOp module);
+
+private:
+  mlir::MLIRContext context{mlir::MLIRContext::Threading::DISABLED};
+  /// Those since the current step began.
+  std::string errors;
+};
+
+std::string print(mlir::ModuleOp module, bool isGeneric = false);
+std::string toBytecode(mlir::ModuleOp module);
+
+/// The names of all passes of ours that are registered.
+std::vector<std::string> listPasses();
+
+} // namespace fuzz
+
+#endif // DTENSOR_TEST_FUZZ_COMPILATION_H
