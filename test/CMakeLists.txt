@@ -5,6 +5,7 @@ add_custom_target(check-dtensor-lit
   COMMAND ${DTENSOR_LIT} -sv ${CMAKE_CURRENT_BINARY_DIR}
   DEPENDS dtensor-compile dtensor-fuzz dtensor-opt dtensor-run CudaDouble DTensorPlugin
   USES_TERMINAL)
+add_subdirectory(AllocationCounter)
 add_subdirectory(CudaDouble)
 add_subdirectory(fuzz)
 add_subdirectory(gpu-bundle)
