@@ -9,15 +9,15 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
-import timing
 import torch
-from systems import Prepared, Results, compiled
-from timing import Spread
 from torch.distributed.device_mesh import DeviceMesh
-from workloads import SEQUENCE_PARALLEL, WORKLOADS, Workload
 
 import dtensor_mlir as dtm
+import timing
 from dtensor_mlir.execution import native, program
+from systems import Prepared, Results, compiled
+from timing import Spread
+from workloads import SEQUENCE_PARALLEL, WORKLOADS, Workload
 
 # The same program on a second copy of the model, which shows how much is noise.
 CONTROL = "(nothing)"

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import timing
 import torch
 import torch.distributed as dist
-from systems import OURS, SYSTEMS
-from timing import Rounds, Spread
 from torch.distributed.device_mesh import DeviceMesh
-from workloads import OTHER_SIZES, WORKLOADS, Workload
 
 import dtensor_mlir as dtm
+import timing
+from systems import OURS, SYSTEMS
+from timing import Rounds, Spread
+from workloads import OTHER_SIZES, WORKLOADS, Workload
 
 
 class Figures(NamedTuple):

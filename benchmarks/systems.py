@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import parallelize_module
-from workloads import Workload
 
 import dtensor_mlir as dtm
+from workloads import Workload
 
 # The model's result, and when training the gradient of each parameter, by name.
 Results = dict[str, Tensor]

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from systems import Prepared, Results, through_module
 from tabulate import tabulate
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from systems import Prepared, Results, through_module
 from workloads import Workload
 
 ROUND_SECONDS = 0.2

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
-from decoder import Decoder, decoder_plan, sequence_parallel_plan
-from experts import Experts, experts_plan
 from torch import Tensor, nn
 from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle
+
+from decoder import Decoder, decoder_plan, sequence_parallel_plan
+from experts import Experts, experts_plan
 
 
 @dataclass(frozen=True)

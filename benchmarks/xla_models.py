@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
 from decoder import Decoder
 from experts import CHOSEN
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from workloads import Workload
 
 # By PyTorch's names. Matrices are [inputs, outputs], as is usual in JAX.

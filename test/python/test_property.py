@@ -136,7 +136,12 @@ def export_for_larger_mesh(seed):
 def test_matches_the_unsharded_program_on_larger_meshes(tmp_path, seed):
     graph = tmp_path / "graph.mlir"
     export_for_larger_mesh(seed).save(graph)
-    command = [native.find("bin/dtensor-run"), "--check", f"--disable={random_switches(seed)}", graph]
+    command = [
+        native.find("bin/dtensor-run"),
+        "--check",
+        f"--disable={random_switches(seed)}",
+        graph,
+    ]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr
     assert "check passed" in run.stdout
@@ -159,7 +164,9 @@ def compare_network(seed, axes):
     # A dozen roundings to 8 bits lie between the ends of the network.
     error = 1e-9 if x.dtype == torch.float64 else 12 * 2**-8
     for ours, theirs in zip(differentiate(model, x), expected, strict=True):
-        assert_matches(ours.double(), theirs.detach(), rtol=0, atol=error * theirs.abs().max().item())
+        assert_matches(
+            ours.double(), theirs.detach(), rtol=0, atol=error * theirs.abs().max().item()
+        )
 
 
 @pytest.mark.parametrize("seed", network_seeds(SEEDS))
@@ -181,7 +188,9 @@ def default_cases():
 def test_the_default_seeds_give_each_optimization_of_collectives_something_to_do():
     def per_rank(graph, switches):
         command = [native.find("bin/dtensor-opt"), f"--dtensor-spmd=disable={switches}"]
-        return subprocess.run(command, input=graph, capture_output=True, text=True, check=True).stdout
+        return subprocess.run(
+            command, input=graph, capture_output=True, text=True, check=True
+        ).stdout
 
     idle = {"merge-reductions", "widen-sums", "hoist-slices", "share-moves", "keep-rows-local"}
     idle |= {"bucket", "overlap", "chunk"}

@@ -54,7 +54,9 @@ def test_ranks_agree_whatever_their_local_maps_read():
         return dtm.redistribute(terms, whole), dtm.redistribute(b, whole)
 
     compiled = dtm.compile(step, cost_model=dtm.CostModel(latency=1.0, overlap=True))
-    results = compiled(spread(a, mesh, Partial()), spread(b, mesh, Partial()), spread(c, mesh, *whole))
+    results = compiled(
+        spread(a, mesh, Partial()), spread(b, mesh, Partial()), spread(c, mesh, *whole)
+    )
     for actual, expected in zip(results, (a @ c + c, b), strict=True):
         assert_matches(actual, expected)
     assert [each.bytes for each in dtm.explain(compiled).collectives] == [128, 256]
