@@ -5,7 +5,7 @@ SOURCES = git ls-files --cached --others --exclude-standard -z --
 CXX_SOURCES = $(SOURCES) '*.c' '*.cpp' '*.h'
 TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
 
-.PHONY: build demo wheel test test-install test-faults test-long lint format bench gpu-bundle docs packages python
+.PHONY: build demo wheel test test-install test-faults test-long lint format bench bench-parts gpu-bundle docs packages python
 .NOTPARALLEL:
 
 build: packages
@@ -52,7 +52,15 @@ format: packages python
 	$(BIN)/ruff format
 
 bench: build python
-	@$(TWO_RANKS) benchmarks/step.py
+	@$(TWO_RANKS) benchmarks/step.py --json build/steps.json
+	@$(BIN)/python benchmarks/plot.py build/steps.json build/steps.svg
+	@$(TWO_RANKS) benchmarks/generation.py
+
+bench-parts: build python
+	@$(TWO_RANKS) benchmarks/ablations.py
+	@$(TWO_RANKS) benchmarks/memory.py
+	@$(BIN)/python benchmarks/scaling.py
+	@$(BIN)/python benchmarks/transport.py
 	@$(BIN)/python benchmarks/moves.py
 
 gpu-bundle: build python

@@ -1,24 +1,24 @@
 """Times greedy generation with a pretrained model. Run it under torchrun, as `make bench` does."""
 
 import argparse
-import statistics
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.distributed.configuration_utils import DistributedConfig
 
 import dtensor_mlir as dtm
+import timing
+from systems import OURS
+from timing import Rounds, Spread
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "Why is the sky blue?"
 
-OURS = "dtensor-mlir"
 THEIR_PLAN = "transformers' TP"
 THEIR_PLAN_BUT_ATTENTION = "transformers' TP, attention not split"
 ONE_PROCESS = "one process"
@@ -28,8 +28,8 @@ Generate = Callable[[], list[int] | None]
 
 
 class Figures(NamedTuple):
-    # By system, new tokens a second in each round. The time includes the prompt's.
-    rates: dict[str, list[float]]
+    # By system, the seconds for the prompt and all new tokens.
+    rounds: dict[str, Rounds]
     # The error of each system that cannot run the model.
     failures: dict[str, str]
 
@@ -64,17 +64,7 @@ def _under_transformers(name: str, ranks: int, splits_attention: bool) -> Any:
     )
 
 
-def _seconds(generate: Generate) -> float:
-    """On the slowest rank."""
-    dist.barrier()
-    start = time.perf_counter()
-    generate()
-    seconds = torch.tensor(time.perf_counter() - start)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return seconds.item()
-
-
-def measure(mesh: DeviceMesh, rounds: int = 5, tokens: int = 32, name: str = MODEL) -> Figures:
+def measure(mesh: DeviceMesh, rounds: int, tokens: int, name: str) -> Figures:
     """All ranks call this. It checks each system's tokens, and then times the systems in turns."""
     chat = [{"role": "user", "content": QUESTION}]
     prompt: Any = AutoTokenizer.from_pretrained(name).apply_chat_template(
@@ -99,44 +89,34 @@ def measure(mesh: DeviceMesh, rounds: int = 5, tokens: int = 32, name: str = MOD
         if (given := systems[system]()) != expected[0]:
             raise AssertionError(f"{system} gives {given}, but one process {expected[0]}")
 
-    rates: dict[str, list[float]] = {system: [] for system in systems}
-    for _ in range(rounds):
-        for system, generate in systems.items():
-            rates[system].append(tokens / _seconds(generate))
-    return Figures(rates, failures)
+    return Figures(timing.take_turns(systems, rounds, steps_a_round=1), failures)
 
 
-def describe(figures: Figures) -> str:
-    lines = [f"  {system} cannot run it: {error}" for system, error in figures.failures.items()]
-    for system, rates in figures.rates.items():
-        median, spread = statistics.median(rates), f"({min(rates):.1f} to {max(rates):.1f})"
-        ratio = statistics.median(figures.rates[OURS]) / median
-        speed_up = f" speed-up {ratio:.2f}x" * (system != OURS)
-        lines.append(f"  {system:39}{median:6.1f} tokens/s {spread:16}{speed_up}".rstrip())
-    return "\n".join(lines)
+def row(system: str, rounds: dict[str, Rounds], tokens: int) -> list[str]:
+    rate = Spread.of([tokens / seconds for seconds in rounds[system]])
+    speed_up = Spread.of_ratio(rounds[system], rounds[OURS]).show(".2f", "x")
+    return [system, rate.show(".1f"), "" if system == OURS else speed_up]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
-    parser.add_argument("--rounds", type=int, default=5, help="how often each system is timed")
-    parser.add_argument("--tokens", type=int, default=32, help="how many to generate in a round")
+    parser.add_argument("--rounds", type=timing.positive, default=5, help="each system's turns")
+    parser.add_argument("--tokens", type=timing.positive, default=32, help="those of a round")
     options = parser.parse_args()
-    if min(options.rounds, options.tokens) < 1:
-        parser.error("--rounds and --tokens must be at least 1")
 
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    figures = measure(mesh, options.rounds, options.tokens, options.model)
-    if dist.get_rank() == 0:
+    with timing.cold_mesh() as mesh:
+        rounds, failures = measure(mesh, options.rounds, options.tokens, options.model)
         threads = torch.get_num_threads()
-        print(
-            f"{options.model}, f32, {options.tokens} greedy tokens; {mesh.size()} ranks of "
-            f"{threads} thread(s), or one process of {mesh.size() * threads}; median (and range) "
-            f"of {options.rounds} interleaved rounds\n{describe(figures)}"
+        timing.say_table(
+            f"{options.model}, f32, {options.tokens} greedy tokens, on {mesh.size()} ranks of "
+            f"{threads} thread(s) or one process of {mesh.size() * threads}: medians and quartiles",
+            ["System", "Tokens a second", "Our speed-up"],
+            [row(system, rounds, options.tokens) for system in rounds],
         )
-    dist.destroy_process_group()
+        for system, error in failures.items():
+            timing.say(f"{system} cannot run it: {error}")
 
 
 if __name__ == "__main__":

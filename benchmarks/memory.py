@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -24,6 +23,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import dtensor_mlir as dtm
+import timing
 from allocations import allocations
 from decoder import Decoder, decoder_plan
 from dtensor_mlir.execution.program import Program
@@ -108,25 +108,27 @@ def measure(case: Case, mesh: DeviceMesh) -> tuple[Peak, Peak]:
     return ours, peak(case, eager)
 
 
+def row(case: Case, mesh: DeviceMesh) -> list[str]:
+    ours, eager = measure(case, mesh)
+    sizes = (f"{each / 2**20:.1f}" for each in (ours.first, ours.workspace, eager.first))
+    ratios = ours.first / eager.first, ours.accumulating / eager.accumulating
+    return [case.name, *sizes, *(f"{ratio:.2f}{' MISSED' * (ratio > 1)}" for ratio in ratios)]
+
+
 def main() -> None:
-    dist.init_process_group("gloo")
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    say = print if dist.get_rank() == 0 else lambda _: None
-    say("| MiB | Ours | Its workspace | Eager | Ratio | Ratio when accumulating |")
-    say("| --- | ---: | ---: | ---: | ---: | ---: |")
-    for case in (
+    cases = (
         decoder(layers=4, width=512, batch=2, tokens=128),
         decoder(layers=4, width=512, batch=1, tokens=16),
         decoder(layers=1, width=256, batch=4, tokens=256),
         decoder(layers=12, width=256, batch=2, tokens=256),
         llama(layers=4, width=256, vocabulary=4096, batch=2, tokens=256),
-    ):
-        ours, eager = measure(case, mesh)
-        sizes = (f"{each / 2**20:.1f}" for each in (ours.first, ours.workspace, eager.first))
-        ratios = ours.first / eager.first, ours.accumulating / eager.accumulating
-        verdicts = (f"{ratio:.2f}{' MISSED' * (ratio > 1)}" for ratio in ratios)
-        say(f"| {' | '.join([case.name, *sizes, *verdicts])} |")
-    dist.destroy_process_group()
+    )
+    with timing.cold_mesh() as mesh:
+        timing.say_table(
+            "A rank's peak MiB in a training step",
+            ["Model", "Ours", "Its workspace", "Eager", "Ratio", "When accumulating"],
+            [row(case, mesh) for case in cases],
+        )
 
 
 if __name__ == "__main__":

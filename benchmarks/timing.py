@@ -94,9 +94,11 @@ def check(name: str, prepared: Prepared, expected: Results) -> None:
         torch.testing.assert_close(prepared.results(outcome), expected, msg=wrong)
 
 
-def take_turns(steps: Mapping[str, Step], rounds: int) -> dict[str, Rounds]:
+def take_turns(
+    steps: Mapping[str, Step], rounds: int, steps_a_round: int | None = None
+) -> dict[str, Rounds]:
     counts = {
-        name: max(2, round(ROUND_SECONDS / seconds_per_step(step, 3)))
+        name: steps_a_round or max(2, round(ROUND_SECONDS / seconds_per_step(step, 3)))
         for name, step in steps.items()
     }
     times: dict[str, Rounds] = {name: [] for name in steps}
