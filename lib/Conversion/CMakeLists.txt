@@ -35,6 +35,7 @@ dtensor_library(DTensorConversion
   Program/ProgramEmitter.cpp
   Program/RowKernels.cpp
   Program/RowNest.cpp
+  Program/Stages.cpp
   Program/Views.cpp
   LINK DTensorKernelTransforms dtensor-cuda-headers)
 target_include_directories(DTensorConversion PRIVATE .)

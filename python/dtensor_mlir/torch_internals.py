@@ -397,3 +397,21 @@ def running_autograd_node() -> int | None:
     """The number of the node whose backward is running."""
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
+
+
+def will_only_accumulate(node: Any) -> bool:
+    """Whether the running backward adds to the `.grad` of `node`'s leaf, with no hook to see it."""
+    leaf = node.variable
+    if leaf._backward_hooks or leaf._post_accumulate_grad_hooks or not leaf.requires_grad:
+        return False
+    try:
+        if not torch._C._will_engine_execute_node(node):
+            return False
+    except RuntimeError:  # It refuses leaves under torch.autograd.grad.
+        return False
+    # A node shows its hooks only to the handle of another.
+    for register in node.register_prehook, node.register_hook:
+        with register(print) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return False
+    return True

@@ -9,11 +9,12 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
 import dtensor_mlir as dtm
 import memory
 from allocations import allocations
-from dtensor_mlir.execution import native, stages
+from dtensor_mlir.execution import accumulation, backward, native, stages
 from dtensor_mlir.execution.program import Program
 from ranks import mesh_of, on
 
@@ -29,10 +30,11 @@ def test_a_training_step_peaks_no_higher_than_eager(name):
     case = {
         "gradients as large as activations": memory.decoder(3, width=128, batch=2, tokens=32),
         "one layer": memory.decoder(1, width=64, batch=2, tokens=128),
-        "Llama": memory.llama(2, width=64, vocabulary=256, batch=2, tokens=64),
+        "Llama": memory.llama(1, width=64, vocabulary=2048, batch=2, tokens=64),
     }[name]
     ours, eager = memory.measure(case, mesh_of(tp=2))
     assert ours.workspace < ours.first <= eager.first
+    assert ours.accumulating <= eager.accumulating
 
 
 @on("two_ranks")
@@ -114,3 +116,66 @@ def test_saved_values_are_freed_during_the_backward_unless_retained(retains, mon
     assert alive == [3, 3] if retains else alive[0] <= 1 < len(saved)
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad)
+
+
+HOOKS = {
+    "none": lambda weight, seen: None,
+    "tensor": lambda weight, seen: weight.register_hook(lambda g: seen.append(g) or 2 * g),
+    "accumulated": lambda weight, seen: weight.register_post_accumulate_grad_hook(seen.append),
+    "before the node": lambda weight, seen: node_of(weight, seen).register_prehook(
+        lambda gs: (3 * gs[0],)
+    ),
+    "after the node": lambda weight, seen: node_of(weight, seen).register_hook(
+        lambda _, gs: seen.append(gs[0].shape)
+    ),
+}
+
+
+def node_of(weight, keeper):
+    keeper.append(torch.autograd.graph.get_gradient_edge(weight).node)
+    return keeper[-1]
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+def test_gradients_are_added_early_only_where_nothing_can_tell(hook, monkeypatch):
+    monkeypatch.setattr(stages, "MIN_GPU_BYTES", 1)
+    monkeypatch.setattr(accumulation, "MIN_BYTES", 1)
+    reference, x, taken = tower(), torch.randn(4, 8), set()
+    model = copy.deepcopy(reference)
+
+    def add_early(node, *gradient):
+        if is_taken := accumulation.add_early(node, *gradient):
+            taken.add(node.variable)
+        return is_taken
+
+    def train(model, call):
+        HOOKS[hook](model[4].weight, seen := [])
+        for _ in range(2):
+            call(x).sum().backward()
+        call(x).sum().backward(inputs=[model[0].weight])
+        returned = torch.autograd.grad(call(x).sum(), list(model.parameters()))
+        return len(seen), returned, [each.grad for each in model.parameters()]
+
+    monkeypatch.setattr(backward, "add_early", add_early)
+    ours = train(model, dtm.compile(lambda x: model(x)))
+    torch.testing.assert_close(ours, train(reference, reference))
+    assert (model[4].weight in taken) == (hook == "none")
+
+
+@pytest.mark.parametrize(
+    ("shape", "reduction"), [((5,), "mean"), ((6, 5), "none"), ((6, 5), "mean"), ((2, 5, 3), "sum")]
+)
+def test_the_gradient_of_a_weighted_cross_entropy(shape, reduction):
+    logits, weight = torch.randn(shape, requires_grad=True), torch.rand(5)
+    labels = (torch.arange(logits.numel() // 5) % 5).view(
+        shape[:1] + shape[2:] if shape[1:] else ()
+    )
+
+    def loss(logits):
+        return F.cross_entropy(logits, labels, weight, ignore_index=2, reduction=reduction)
+
+    ours, theirs = (
+        torch.autograd.grad(each(logits).square().sum(), logits)
+        for each in (dtm.compile(loss), loss)
+    )
+    torch.testing.assert_close(ours, theirs)

@@ -2,6 +2,7 @@
 
 #include "Program/Manifest.h"
 
+#include "Program/Stages.h"
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/DTensor/Transforms/Sizes.h"
@@ -110,22 +111,6 @@ static FailureOr<json::Object> describeTensor(func::FuncOp function,
   return record;
 }
 
-/// The stage at which each argument is released and each buffer is allocated,
-/// unless that is before the first. Each run of releases begins a stage.
-static DenseMap<Value, int64_t> findStages(func::FuncOp function) {
-  DenseMap<Value, int64_t> stages;
-  int64_t stage = 0;
-  for (Operation &op : function.front()) {
-    if (auto release = dyn_cast<memref::DeallocOp>(op)) {
-      stages[release.getMemref()] = stage + 1;
-      stage += isa<memref::DeallocOp>(op.getNextNode()) ? 0 : 1;
-    } else if (isa<memref::AllocOp>(op) && stage > 0) {
-      stages[op.getResult(0)] = stage;
-    }
-  }
-  return stages;
-}
-
 Manifest::Manifest(StringRef target, StringRef chip) {
   set("format", int64_t{DTENSOR_PROGRAM_FORMAT});
   set("target", text(target));
@@ -149,7 +134,7 @@ LogicalResult Manifest::describe(func::FuncOp function) {
                                  {"range", json::Array{range.begin, range.end}},
                                  {"typical", typical}});
 
-  DenseMap<Value, int64_t> stages = findStages(function);
+  Stages stages(function);
   for (auto [index, type] : llvm::enumerate(
            function.getArgumentTypes().drop_back(getNumSizes(function)))) {
     FailureOr<json::Object> record =
@@ -157,7 +142,7 @@ LogicalResult Manifest::describe(func::FuncOp function) {
                        function.getArgAttrDict(index));
     if (failed(record))
       return failure();
-    if (int64_t stage = stages.lookup(function.getArgument(index)))
+    if (int64_t stage = stages.getRelease(function.getArgument(index)))
       (*record)["stage"] = stage;
     append("arguments", std::move(*record));
   }
@@ -171,8 +156,10 @@ LogicalResult Manifest::describe(func::FuncOp function) {
     if (attributes.contains(inPlaceAttrName))
       (*record)["in_place"] = true;
     Value result = function.front().getTerminator()->getOperand(index);
-    if (int64_t stage = stages.lookup(getWholeSource(result)))
+    if (int64_t stage = stages.getAllocation(result))
       (*record)["stage"] = stage;
+    if (int64_t stage = stages.getCompletion(result))
+      (*record)["complete_at"] = stage;
     append("results", std::move(*record));
   }
   return success();

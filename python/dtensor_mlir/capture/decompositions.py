@@ -20,6 +20,8 @@ _BEYOND_CORE = (
     *("native_layer_norm_backward", "native_group_norm_backward", "native_batch_norm_backward"),
     *("_fused_rms_norm_backward", "embedding_dense_backward"),
 )
+# As a loss's `reduction`.
+_MEAN = 1
 
 
 # PyTorch defines these by `as_strided`, through which no layout passes.
@@ -48,6 +50,26 @@ def _roll(x: torch.Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> t
     return x
 
 
+def _nll_loss_backward(
+    gradient: torch.Tensor,
+    x: torch.Tensor,
+    target: torch.Tensor,
+    weight: torch.Tensor | None,
+    reduction: int,
+    ignore_index: int,
+    total_weight: torch.Tensor,
+) -> torch.Tensor:
+    """PyTorch scatters into zeros, a buffer as large as the logits that no kernel can fuse."""
+    dim = min(x.ndim - 1, 1)
+    target = target.reshape((*x.shape[:dim], *x.shape[dim + 1 :])).long()
+    scale = -(gradient / total_weight if reduction == _MEAN else gradient)
+    if weight is not None:
+        scale = scale * weight.take(torch.where(target == ignore_index, 0, target))
+    scale = torch.where(target == ignore_index, 0, scale)
+    classes = torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.ndim - dim - 1))
+    return torch.where(target.unsqueeze(dim) == classes, scale.unsqueeze(dim), 0)
+
+
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
     theirs = torch_internals.decompositions([getattr(aten, name) for name in _BEYOND_CORE])
@@ -60,5 +82,7 @@ def table() -> dict[Any, Callable[..., Any]]:
         aten.split.Tensor: _split,
         aten.unbind.int: _unbind,
         aten.roll.default: _roll,
+        aten.nll_loss_backward.default: _nll_loss_backward,
+        aten.nll_loss2d_backward.default: _nll_loss_backward,
         aten.take.default: lambda x, index: x.reshape(-1)[index],
     }

@@ -14,9 +14,10 @@ from ..capture.symbols import Sizes
 from ..errors import Error
 from ..layouts import Shape
 from . import tensors
-from .outputs import Extents, Form, Output, layout_in, outputs_of
+from .accumulation import add_early
+from .outputs import Extents, Form, layout_in, outputs_of
 from .program import Program
-from .stages import Stages
+from .stages import Handlers, Stages
 from .world import World
 
 Tensors = Sequence[torch.Tensor]
@@ -109,10 +110,11 @@ class Backward:
         tangents: Tangents,
         wrapped: Sequence[bool],
         release: Callable[[], None],
+        next_nodes: Sequence[Any],
     ) -> Tangents:
         """`kept` are the primals and then the saved values, which `release` lets go of.
 
-        `wrapped` says which results were DTensors.
+        `wrapped` says which results were DTensors, and `next_nodes` where each gradient goes.
         """
         arrived = {i: t for i, t in zip(self._results, tangents, strict=True) if t is not None}
         if not arrived:
@@ -138,9 +140,14 @@ class Backward:
             given = zip(manifest["arguments"], variant.extents.shapes, strict=False)
             data = [tensors.dense(find(r, shape), r["name"], device) for r, shape in given]
             variant.require_sizes(data)
-            pieces = variant.stages.run(variant.program, data, outputs, release)
-        indices = (record["gradient_of"] for record in manifest["results"])
-        gradients = dict(zip(indices, map(Output.wrap, outputs, pieces), strict=True))
+            arguments = [record["gradient_of"] for record in manifest["results"]]
+            nodes = dict(zip(self.differentiated, next_nodes, strict=True))
+
+            def take(index: int, piece: torch.Tensor) -> bool:
+                return add_early(nodes[arguments[index]], piece, outputs[index])
+
+            pieces = variant.stages.run(variant.program, data, outputs, Handlers(release, take))
+        gradients = {arguments[at]: outputs[at].wrap(piece) for at, piece in pieces.items()}
         return [gradients.get(index) for index in self.differentiated]
 
 
@@ -170,7 +177,8 @@ class CompiledCall(torch.autograd.Function):
             kept.clear()
             ctx.maybe_clear_saved_tensors()  # Unless the graph is retained.
 
-        return None, None, None, *ctx.run(kept, tangents, ctx.wrapped, release)
+        next_nodes = [node for node, _ in ctx.next_functions]
+        return None, None, None, *ctx.run(kept, tangents, ctx.wrapped, release, next_nodes)
 
 
 class NoBackward(torch.autograd.Function):

@@ -4,6 +4,7 @@ import ctypes
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -13,6 +14,15 @@ from .outputs import Output
 
 # A run in stages cannot be replayed as a CUDA graph, which is worth more than a little memory.
 MIN_GPU_BYTES = 64 << 20
+
+
+class Handlers(NamedTuple):
+    """What a run may do before it ends."""
+
+    # Drops all other references to the saved values.
+    release: Callable[[], None]
+    # Is offered a complete result, after its index, and says whether it has used it up.
+    take: Callable[[int, torch.Tensor], bool]
 
 
 @functools.cache
@@ -31,9 +41,9 @@ class _Run:
         device: Device,
         arguments: list[torch.Tensor],
         outputs: Sequence[Output],
-        release: Callable[[], None],
+        handlers: Handlers,
     ) -> None:
-        self._device, self._outputs, self.release = device, outputs, release
+        self._device, self._outputs, self.handlers = device, outputs, handlers
         self.held = dict(enumerate(arguments))
         self.results: dict[int, torch.Tensor] = {}
         self._first_result = len(arguments)
@@ -48,14 +58,20 @@ class _Run:
             self.buffers[self._first_result + index] = result.data_ptr()
 
 
+def _indices_by(key: str, records: Sequence[dict[str, int]]) -> dict[int, list[int]]:
+    indices = defaultdict[int, list[int]](list)
+    for index, record in enumerate(records):
+        indices[record.get(key, 0)].append(index)
+    return indices
+
+
 class Stages:
-    """Which arguments a program is done with at each stage, and which results it then needs."""
+    """Which arguments a program is done with at each stage, and which results it needs or has."""
 
     def __init__(self, program: Instance) -> None:
-        self._finished, self._needed = (defaultdict[int, list[int]](list) for _ in range(2))
-        for side, by_stage in ("arguments", self._finished), ("results", self._needed):
-            for index, record in enumerate(program.manifest[side]):
-                by_stage[record.get("stage", 0)].append(index)
+        self._finished = _indices_by("stage", program.manifest["arguments"])
+        self._needed = _indices_by("stage", program.manifest["results"])
+        self._complete = _indices_by("complete_at", program.manifest["results"])
         if program.device.target == "cpu":
             _keep_freed_pages()
         self._is_staged = False
@@ -72,9 +88,12 @@ class Stages:
     def _begin(self, stage: int) -> None:
         run = self._running[-1]
         if stage == 1:
-            run.release()
+            run.handlers.release()
         for index in self._finished[stage]:
             del run.held[index]
+        for index in self._complete[stage]:
+            if run.handlers.take(index, run.results[index]):
+                del run.results[index]
         run.allocate(self._needed[stage])
 
     def run(
@@ -82,14 +101,14 @@ class Stages:
         program: Instance,
         arguments: list[torch.Tensor],
         outputs: Sequence[Output],
-        release: Callable[[], None],
-    ) -> list[torch.Tensor]:
-        """Takes over `arguments`. `release` drops all other references to the saved values."""
-        run, every = _Run(program.device, arguments, outputs, release), range(len(outputs))
+        handlers: Handlers,
+    ) -> dict[int, torch.Tensor]:
+        """Takes over `arguments`. Gives, by index, the results that were not used up."""
+        run, every = _Run(program.device, arguments, outputs, handlers), range(len(outputs))
         run.allocate(self._needed[0] if self._is_staged else every)
         self._running.append(run)
         try:
             program.run(run.buffers)
         finally:
             self._running.pop()
-        return [run.results[index] for index in every]
+        return run.results

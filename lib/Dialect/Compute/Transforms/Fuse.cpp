@@ -66,6 +66,23 @@ static bool suitsMatrixProduct(GenericOp move, OpOperand *use) {
   return true;
 }
 
+/// Whether `op` only picks among broadcast values, as a mask or a one-hot row
+/// does, which costs less than reading its result.
+static bool isPattern(GenericOp op) {
+  constexpr size_t maxOps = 8;
+  llvm::SmallBitVector repeating = getRepeatingLoops(op);
+  return op.getBody()->getOperations().size() <= maxOps &&
+         llvm::all_of(
+             op.getBody()->without_terminator(),
+             [](Operation &each) {
+               return isa<linalg::IndexOp, arith::IndexCastOp, arith::AddIOp,
+                          arith::CmpIOp, arith::SelectOp>(each);
+             }) &&
+         llvm::all_of(op.getDpsInputOperands(), [&](OpOperand *input) {
+           return (repeating & ~getLoopsOf(op, input)).any();
+         });
+}
+
 namespace {
 enum class Fusion : uint8_t {
   None,
@@ -101,7 +118,7 @@ static Fusion chooseFusion(OpOperand *use, const Passed &passed) {
               consumer.getBody()->getOperations().size() >
           maxBodyOps)
     return Fusion::None;
-  if (producer->hasOneUse())
+  if (producer->hasOneUse() || isPattern(producer))
     return Fusion::Recompute;
 
   bool isFirstUse = llvm::all_of(producer->getUses(), [&](OpOperand &other) {

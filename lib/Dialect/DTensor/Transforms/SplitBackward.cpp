@@ -56,6 +56,21 @@ static bool givesAbsent(Operation *op, const DenseSet<Value> &absent,
   return zeros == read || !rule->isLinear(Reduction::Sum, read);
 }
 
+/// If `op` only adds an absent gradient to another, that other one.
+static Value getOnlyTerm(Operation *op, const DenseSet<Value> &absent) {
+  auto sum = dyn_cast<linalg::GenericOp>(op);
+  if (!sum || sum.getNumDpsInputs() != 2 ||
+      !linalg::isaElemwiseSingleBinaryOpInterface(sum) ||
+      !isa<arith::AddFOp>(sum.getBody()->front()))
+    return nullptr;
+  for (auto [term, other] : {std::pair(0, 1), std::pair(1, 0)})
+    if (Value kept = sum.getInputs()[term];
+        absent.contains(sum.getInputs()[other]) &&
+        kept.getType() == sum.getResult(0).getType())
+      return kept;
+  return nullptr;
+}
+
 /// Drops the absent tangents, all that they alone feed, and unused arguments.
 static LogicalResult dropAbsentTangents(func::FuncOp backward) {
   Block &body = backward.front();
@@ -69,8 +84,10 @@ static LogicalResult dropAbsentTangents(func::FuncOp backward) {
       arrived.insert(argument);
   }
   for (Operation &op : body.without_terminator()) {
-    if (llvm::any_of(getInputs(&op),
-                     [&](Value input) { return arrived.contains(input); }))
+    if (Value term = getOnlyTerm(&op, absent))
+      op.getResult(0).replaceAllUsesWith(term);
+    else if (llvm::any_of(getInputs(&op),
+                          [&](Value input) { return arrived.contains(input); }))
       arrived.insert_range(op.getResults());
     else if (givesAbsent(&op, absent, shapes))
       absent.insert_range(op.getResults());

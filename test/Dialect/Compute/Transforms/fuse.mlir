@@ -40,6 +40,26 @@ func.func @a_reduction_stores_what_others_need(%x: !matrix, %init: tensor<8xf32>
   return %e, %s : !matrix, tensor<8xf32>
 }
 
+// CHECK-LABEL: @a_pattern_is_never_stored
+// CHECK:       linalg.generic {{.*}} ["parallel", "reduction"]{{.*}} ins(%arg1, %arg2 :
+// CHECK:         arith.select
+// CHECK:       linalg.generic {{.*}} ins(%arg1, %arg2, %arg0 :
+// CHECK:         arith.select
+// CHECK-NOT:   linalg.generic
+func.func @a_pattern_is_never_stored(%x: !matrix, %rows: tensor<8xi64>, %columns: tensor<8xi64>,
+    %init: tensor<8xf32>) -> (!matrix, tensor<8xf32>) {
+  %empty = tensor.empty() : tensor<8x8xi64>
+  %i = linalg.broadcast ins(%rows : tensor<8xi64>) outs(%empty : tensor<8x8xi64>) dimensions = [1]
+  %j = linalg.broadcast ins(%columns : tensor<8xi64>) outs(%empty : tensor<8x8xi64>) dimensions = [0]
+  %hit = arith.cmpi eq, %i, %j : tensor<8x8xi64>
+  %one = arith.constant dense<1.0> : !matrix
+  %zero = arith.constant dense<0.0> : !matrix
+  %hot = arith.select %hit, %one, %zero : tensor<8x8xi1>, !matrix
+  %s = linalg.reduce { arith.addf } ins(%hot : !matrix) outs(%init : tensor<8xf32>) dimensions = [1]
+  %y = arith.subf %hot, %x : !matrix
+  return %y, %s : !matrix, tensor<8xf32>
+}
+
 // CHECK-LABEL: @a_product_takes_transposes_and_no_arithmetic
 // CHECK:       %[[EXP:.*]] = linalg.generic
 // CHECK:         math.exp

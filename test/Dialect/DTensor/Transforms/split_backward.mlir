@@ -25,6 +25,24 @@ func.func @saved_before_its_gather(%x: !V {dtensor.layout = #shard0}, %dy: !V {d
 // -----
 
 !V = tensor<8xf32>
+dtensor.plan #dtensor.mesh<tp = 2> {}
+
+// CHECK-LABEL: func @an_absent_term_is_not_added
+// CHECK: func @backward
+// CHECK-NOT: arith.addf
+// CHECK: arith.negf
+func.func @an_absent_term_is_not_added(%x: !V,
+    %dy: !V {dtensor.tangent_of = 0}, %dz: !V {dtensor.tangent_of = 1, dtensor.absent})
+    -> (!V, !V, !V {dtensor.gradient_of = 0}) {
+  %y = arith.negf %x : !V
+  %sum = arith.addf %dz, %dy : !V
+  %dx = arith.negf %sum : !V
+  return %y, %y, %dx : !V, !V, !V
+}
+
+// -----
+
+!V = tensor<8xf32>
 dtensor.plan #dtensor.mesh<tp = 2> {
   dtensor.boundary "gate" outputs <wanted [replicate] local gradient [partial(sum)]>
 }

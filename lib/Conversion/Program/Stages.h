@@ -1,0 +1,35 @@
+//===- Stages.h - When a program needs its caller's buffers -----*- C++ -*-===//
+//
+// Each run of memref.dealloc ops begins a stage, which the program announces.
+// Stages count from 1, and 0 means that there is no such stage.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_STAGES_H
+#define DTENSOR_LIB_CONVERSION_PROGRAM_STAGES_H
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+
+namespace mlir::dtensor {
+
+class Stages {
+public:
+  explicit Stages(func::FuncOp function);
+
+  /// The stage from which nothing reads `argument`.
+  int64_t getRelease(BlockArgument argument) const;
+  /// The stage in which `result` is first needed.
+  int64_t getAllocation(Value result) const;
+  /// The stage from which nothing reads or writes `result`.
+  int64_t getCompletion(Value result) const;
+
+private:
+  int64_t getLastUse(Value buffer) const;
+
+  Block &body;
+  DenseMap<Operation *, int64_t> stages;
+};
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_LIB_CONVERSION_PROGRAM_STAGES_H
