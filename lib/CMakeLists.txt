@@ -1,6 +1,7 @@
 add_subdirectory(Sharding)
 add_subdirectory(Dialect)
 add_subdirectory(Conversion)
+add_subdirectory(Explain)
 add_subdirectory(Pipelines)
 
 dtensor_library(DTensorInitAll InitAll.cpp LINK DTensorPipelines)

@@ -10,6 +10,7 @@
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "dtensor/Dialect/Kernel/Transforms/Passes.h"
+#include "dtensor/Explain/Passes.h"
 #include "dtensor/Pipelines/Pipelines.h"
 #include "dtensor/Pipelines/Targets.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -33,6 +34,7 @@ void registerPasses() {
   registerBufferPasses();
   registerKernelPasses();
   registerCodegenPasses();
+  registerExplainPasses();
   registerPipelines();
   registerTargetPipelines();
 }

@@ -11,7 +11,7 @@ packages=(
   libgomp1 nlohmann-json3-dev
   # Tests, lint and benchmarks
   clang-format-22 clang-tidy-22 clang-tools-22 libgmock-dev libgtest-dev
-  libclang-rt-22-dev libdnnl-dev libopenblas-dev iproute2
+  libclang-rt-22-dev libdnnl-dev libopenblas-dev iproute2 chromium
   "$@"
 )
 

@@ -40,6 +40,9 @@ dtensor_tablegen(Dialect/Kernel/IR/KernelOps.td
 dtensor_tablegen(Dialect/Kernel/Transforms/Passes.td
   Dialect/Kernel/Transforms/Passes.h.inc "-gen-pass-decls -name Kernel")
 
+dtensor_tablegen(Explain/Passes.td
+  Explain/Passes.h.inc "-gen-pass-decls -name Explain")
+
 dtensor_tablegen(Conversion/Passes.td
   Conversion/Passes.h.inc "-gen-pass-decls -name Codegen")
 

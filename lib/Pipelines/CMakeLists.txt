@@ -2,4 +2,4 @@ dtensor_library(DTensorPipelines
   Pipelines.cpp
   Switches.cpp
   Targets.cpp
-  LINK DTensorCollectiveTransforms DTensorConversion DTensorTransforms)
+  LINK DTensorCollectiveTransforms DTensorConversion DTensorExplain DTensorTransforms)

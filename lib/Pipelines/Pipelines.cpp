@@ -4,6 +4,7 @@
 
 #include "dtensor/Dialect/Collective/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/Explain/Passes.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Pass/PassRegistry.h"
 #include "mlir/Transforms/Passes.h"
@@ -30,9 +31,13 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
       "default-pipeline=", [](const Twine &) { return failure(); });
   pm.addPass(std::move(inliner));
   pm.addPass(createSymbolDCEPass());
+  if (options.explains)
+    pm.addNestedPass<func::FuncOp>(createPrepareRemarksPass());
   pm.addPass(createInsertBoundariesPass());
   pm.addNestedPass<func::FuncOp>(createNormalizePass());
   pm.addNestedPass<func::FuncOp>(createPropagatePass());
+  if (options.explains)
+    pm.addPass(createCountUnoptimizedPass({options.entry}));
   if (options.isEnabled(Switch::KeepRowsLocal))
     pm.addNestedPass<func::FuncOp>(createKeepRowsLocalPass());
   pm.addPass(createSplitBackwardPass(

@@ -5,6 +5,7 @@
 #include "dtensor/Conversion/Passes.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/Kernel/Transforms/Passes.h"
+#include "dtensor/Explain/Passes.h"
 #include "mlir/Conversion/AffineToStandard/AffineToStandard.h"
 #include "mlir/Pass/PassRegistry.h"
 #include "mlir/Transforms/Passes.h"
@@ -55,17 +56,23 @@ static void buildBufferPipeline(OpPassManager &pm,
   pm.addNestedPass<func::FuncOp>(createPlanMemoryPass());
 }
 
-static void buildCpuBackend(OpPassManager &pm, const PipelineOptions &options) {
+/// All that comes before code generation.
+static void buildPlanningPipeline(OpPassManager &pm,
+                                  const PipelineOptions &options) {
+  buildSpmdPipeline(pm, options);
+  if (options.isForGpu())
+    pm.addNestedPass<func::FuncOp>(createDecomposeAttentionPass(
+        {/*onlyF64=*/!options.decomposeAttention}));
   buildBufferPipeline(pm, options);
+}
+
+static void buildCpuBackend(OpPassManager &pm, const PipelineOptions &options) {
   pm.addPass(createEmitCpuPass({options.vectorBits}));
   pm.addPass(createCpuMathPass({options.vectorBits}));
   pm.addPass(createLowerToLLVMPass());
 }
 
 static void buildGpuBackend(OpPassManager &pm, const PipelineOptions &options) {
-  pm.addNestedPass<func::FuncOp>(
-      createDecomposeAttentionPass({/*onlyF64=*/!options.decomposeAttention}));
-  buildBufferPipeline(pm, options);
   pm.addPass(createEmitGpuPass({options.chip}));
   pm.addPass(createLowerToLLVMPass());
   pm.addPass(createAssembleKernelsPass({options.deviceCode}));
@@ -73,11 +80,19 @@ static void buildGpuBackend(OpPassManager &pm, const PipelineOptions &options) {
 
 void dtensor::buildTargetPipeline(OpPassManager &pm,
                                   const PipelineOptions &options) {
-  buildSpmdPipeline(pm, options);
+  buildPlanningPipeline(pm, options);
   if (options.isForGpu())
     buildGpuBackend(pm, options);
   else
     buildCpuBackend(pm, options);
+}
+
+void dtensor::buildExplainPipeline(OpPassManager &pm,
+                                   const PipelineOptions &options) {
+  PipelineOptions explained = options;
+  explained.explains = true;
+  buildPlanningPipeline(pm, explained);
+  pm.addPass(createEmitRemarksPass());
 }
 
 namespace {
@@ -116,6 +131,14 @@ void dtensor::registerTargetPipelines() {
       "dtensor-to-buffers", "Fuses the per-rank program and plans its buffers",
       [](OpPassManager &pm, const EitherTargetFlags &flags) {
         buildBufferPipeline(pm, flags.getOptions());
+      });
+  PassPipelineRegistration<EitherTargetFlags>(
+      "dtensor-explain",
+      "Says in remarks what becomes of an exported graph; see --remarks-filter",
+      [](OpPassManager &pm, const EitherTargetFlags &flags) {
+        PipelineOptions options = flags.getOptions();
+        options.entry.clear();
+        buildExplainPipeline(pm, options);
       });
   PassPipelineRegistration<CpuFlags>(
       "dtensor-to-cpu", "Turns an exported graph into a program for this CPU",

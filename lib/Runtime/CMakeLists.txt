@@ -34,6 +34,7 @@ add_library(DTensorRuntimeInternals STATIC
   Loan.cpp
   Manifest.cpp
   NcclCommunicators.cpp
+  Observed.cpp
   Packing.cpp
   Panels.cpp
   Program.cpp

@@ -5,6 +5,7 @@
 #include "CpuFeatures.h"
 #include "Error.h"
 #include "Imports.h"
+#include "Observed.h"
 
 #include <dlfcn.h>
 
@@ -80,7 +81,7 @@ size_t Program::measure(std::span<const int64_t> sizes,
   return bytes;
 }
 
-void Program::resolveImports() {
+void Program::resolveImports(bool isObserved) {
   if (manifest.imports.empty())
     return;
   imports = {static_cast<void **>(getSymbol("dtensor_imports")),
@@ -91,6 +92,8 @@ void Program::resolveImports() {
     imports[i] = manifest.isForGpu ? findGpuImport(name) : findCpuImport(name);
     if (!imports[i])
       missing += (missing.empty() ? "" : ", ") + name;
+    else if (isObserved)
+      imports[i] = getObserved(name, imports[i], manifest.isForGpu);
   }
   if (!missing.empty())
     fail("it calls functions that are not in ",

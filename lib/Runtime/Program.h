@@ -30,6 +30,8 @@ public:
   /// Fills `extents` and returns the bytes of workspace that `sizes` need.
   size_t measure(std::span<const int64_t> sizes,
                  std::span<int64_t> extents) const;
+  /// Fills the table of imports, with stand-ins from Observed.h or without.
+  void resolveImports(bool isObserved = false);
   int32_t call(DTensorFrame &frame) const { return entry(&frame); }
 
 private:
@@ -38,7 +40,6 @@ private:
   };
 
   void load();
-  void resolveImports();
   void *getSymbol(const char *name) const;
 
   /// Open for as long as the library is, so that its name stays unique.

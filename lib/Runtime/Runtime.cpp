@@ -6,6 +6,7 @@
 #include "Error.h"
 #include "GpuInstance.h"
 #include "Loan.h"
+#include "Observed.h"
 #include "Process.h"
 
 #include <dlfcn.h>
@@ -157,6 +158,14 @@ const char *dtensorProgramImportLibrary(const DTensorProgram *program,
       !dladdr(program->getImports()[index], &info))
     return nullptr;
   return info.dli_fname;
+}
+
+int dtensorProgramSetObserver(DTensorProgram *program, DTensorObserver observer,
+                              void *userData) {
+  return statusOf([&] {
+    required(program, "program")->resolveImports(observer != nullptr);
+    setObserver(observer, userData);
+  });
 }
 
 int dtensorProgramMeasure(const DTensorProgram *program, const int64_t *sizes,

@@ -1,7 +1,9 @@
 """Compiled functions, and what they may call to say where data lives."""
 
 import functools
+import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -14,6 +16,8 @@ from .capture.local_maps import trace_local_map
 from .capture.trace import current
 from .errors import Error, error_here
 from .execution.compiled import Compiled
+from .execution.program import disabled_by_environment
+from .exporting import Exported
 from .layouts import Mesh, Placements
 from .options import CostModel, Options
 from .pieces import known_piece
@@ -106,13 +110,27 @@ def local_map(
     return call
 
 
-def explain(model_or_fn: nn.Module | Callable[..., Any]) -> Report:
-    """What was last compiled for a planned module, or for a function from `dtm.compile`."""
+def explain(
+    model_or_fn: nn.Module | Callable[..., Any] | Exported | str | os.PathLike[str],
+    *,
+    target: str | None = None,
+) -> Report:
+    """What was last compiled for a planned module, or for a function from `dtm.compile`.
+
+    Given what `dtm.export` returns, or the path of a saved graph, it says what would be compiled
+    for `target`: "cpu" (the default) or "gpu". That needs no GPU and no process group.
+    """
+    if isinstance(model_or_fn, Exported | str | os.PathLike):
+        source = model_or_fn.text if isinstance(model_or_fn, Exported) else Path(model_or_fn)
+        return Report.of_graph(source, target or "cpu", disabled_by_environment())
+    if target is not None:
+        raise Error("only an exported graph takes a target; a model has that of its mesh")
     region = region_of(model_or_fn) if isinstance(model_or_fn, nn.Module) else None
     compiled = region or getattr(model_or_fn, _COMPILED, None)
     if compiled is None:
         raise Error(
-            "dtm.explain takes a module from parallelize_module, or a function from compile"
+            "dtm.explain takes a module from parallelize_module, a function from compile, "
+            "a graph from export, or the path of a saved one"
         )
     report: Report | None = compiled.report
     if report is None:

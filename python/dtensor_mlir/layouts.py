@@ -206,7 +206,7 @@ def misfit(layout: Layout, shape: Sequence[int] | int, dtype: torch.dtype) -> st
     return None
 
 
-def _blocks(layout: Layout, dim: int, size: int, mesh: Mesh, at: Shape) -> tuple[Shape, range]:
+def blocks_of(layout: Layout, dim: int, size: int, mesh: Mesh, at: Shape) -> tuple[Shape, range]:
     """Dimension `dim` seen as (outer, blocks, unit), and the blocks of the rank `at`."""
     axes = splitting_axes(layout, dim)
     outer, unit = (layout[axes[0]].outer, layout[axes[0]].unit) if axes else (1, 1)
@@ -220,7 +220,7 @@ def _blocks(layout: Layout, dim: int, size: int, mesh: Mesh, at: Shape) -> tuple
 def piece_shape(shape: Sequence[int], layout: Layout, mesh: Mesh, at: Shape) -> Shape:
     result = list(shape)
     for dim in {place.dim for place in layout if place.kind == "shard"}:
-        (outer, _, unit), held = _blocks(layout, dim, shape[dim], mesh, at)
+        (outer, _, unit), held = blocks_of(layout, dim, shape[dim], mesh, at)
         result[dim] = outer * len(held) * unit
     return tuple(result)
 
@@ -236,7 +236,7 @@ def local_sizes(shape: Sequence[int], layout: Layout, mesh: Mesh) -> list[int | 
 def piece_of(whole: torch.Tensor, layout: Layout, mesh: Mesh, at: Shape) -> torch.Tensor:
     """A copy of what the rank `at` holds of `whole`."""
     for dim, size in enumerate(whole.shape):
-        factors, held = _blocks(layout, dim, size, mesh, at)
+        factors, held = blocks_of(layout, dim, size, mesh, at)
         blocks = whole.unflatten(dim, factors).narrow(dim + 1, held.start, len(held))
         whole = blocks.flatten(dim, dim + 2)
     piece = whole.clone(memory_format=torch.contiguous_format)

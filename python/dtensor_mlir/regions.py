@@ -1,6 +1,5 @@
 """`parallelize_module`, and the `forward` that it leaves on a model's modules."""
 
-import dataclasses
 import inspect
 import types
 from collections.abc import Callable, Iterator
@@ -53,7 +52,7 @@ class Region:
             return self.compiled.report if self.compiled else None
         parts = [("", crossing.report) for crossing in self._eager.crossings.values()]
         parts += [(path, region.report) for path, region in _regions_below(self.module)]
-        reports = [_below(path, report) for path, report in parts if report]
+        reports = [report.below(path) for path, report in parts if report]
         return Report.joined(reports, max((each.compilations for each in reports), default=0))
 
     def _runs_eagerly(self) -> bool:
@@ -86,14 +85,6 @@ class Region:
 def region_of(module: nn.Module) -> Region | None:
     forward = vars(module).get("forward")
     return forward if isinstance(forward, Region) else None
-
-
-def _below(path: str, report: Report) -> Report:
-    collectives = [
-        dataclasses.replace(each, module=plans.join(path, each.module))
-        for each in report.collectives
-    ]
-    return dataclasses.replace(report, collectives=collectives)
 
 
 def _regions_below(module: nn.Module, path: str = "") -> Iterator[tuple[str, Region]]:

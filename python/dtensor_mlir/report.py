@@ -1,40 +1,33 @@
 """What the compiler made of a model."""
 
+import dataclasses
+import functools
+import os
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
+from .errors import Error
+from .explanation import table
+from .explanation.facts import Facts, Graph
+from .explanation.records import Alternative, Collective, Memory, PlacedTensor
+from .plans import join
 
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+__all__ = ["Collective", "Report"]
 
 
-@dataclass(frozen=True)
-class Collective:
-    """One collective of each call.
-
-    Attributes:
-        kind: "all_reduce", "all_gather", "reduce_scatter", "all_to_all" or "permute".
-        axes: the mesh axes of its group.
-        bytes: the larger of what a rank sends and what it receives.
-        module: the path of the module that it is in.
-        source: "file:line:column".
-        reason: why the data moves.
-        phase: "forward" or "backward".
-    """
-
-    kind: str
-    axes: list[str]
-    bytes: int
-    module: str
-    source: str
-    reason: str
-    phase: str
+def _located(source: str, message: str) -> str:
+    return f"{source}: {message}" if source else message
 
 
 @dataclass(frozen=True)
 class Report:
     """Of the last compilation, and of its backward once that has run.
+
+    The attributes cost nothing. The first use of `str`, `html` or a property runs the compiler's
+    passes again, in this process's own time; no other rank takes part.
 
     Attributes:
         collectives: in the order in which they start.
@@ -51,6 +44,49 @@ class Report:
     compilations: int
     tracing_seconds: float
     compiling_seconds: float
+    _graphs: Sequence[Graph] = field(default=(), repr=False, compare=False)
+
+    @functools.cached_property
+    def _facts(self) -> Facts:
+        return Facts.of(self._graphs)
+
+    @property
+    def next_best(self) -> list[Alternative | None]:
+        """For each of `collectives`, unless there was no other way."""
+        return self._facts.next_best
+
+    @property
+    def unoptimized_collectives(self) -> int:
+        """How many there would be with every optimization disabled."""
+        return self._facts.unoptimized
+
+    @property
+    def tensors(self) -> list[PlacedTensor]:
+        """The modules' inputs, parameters and results, with their layouts."""
+        return self._facts.tensors
+
+    @property
+    def memory(self) -> list[Memory]:
+        """The peak of each forward and backward program."""
+        return self._facts.memory
+
+    @property
+    def peak_bytes(self) -> int:
+        """The highest of `memory`."""
+        return self._facts.peak_bytes
+
+    def __str__(self) -> str:
+        return table.render(self._facts)
+
+    def html(self, path: str | os.PathLike[str]) -> None:
+        """Writes all of this as one page, which needs no other file."""
+        from .explanation import page  # Only this needs Jinja.
+
+        text = page.render(self._facts)
+        try:
+            Path(path).write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise Error(f"cannot write {os.fspath(path)!r}: {error.strerror}") from None
 
     @staticmethod
     def of(
@@ -60,11 +96,27 @@ class Report:
         return Report(
             [Collective(*(record[name] for name in names)) for record in manifest["collectives"]],
             list(dict.fromkeys(manifest["fallbacks"])),
-            [f"{w['source']}: {w['message']}".removeprefix(": ") for w in manifest["warnings"]],
+            [_located(each["source"], each["message"]) for each in manifest["warnings"]],
             compilations,
             tracing,
             compiling,
+            [manifest["graph"]],
         )
+
+    @staticmethod
+    def of_graph(source: str | Path, target: str, disabled: str) -> "Report":
+        """Of a graph's text or file, for which no code is generated."""
+        if target not in ("cpu", "gpu"):
+            raise Error(f"the target is 'cpu' or 'gpu', not {target!r}")
+        graph = Graph(source, (f"--target={target}", *[f"--disable={disabled}"] * bool(disabled)))
+        start = time.perf_counter()
+        facts = Facts.of([graph])
+        fallbacks = list(dict.fromkeys(op for op, _, _ in facts.fallbacks))
+        warnings = [_located(*each) for each in facts.warnings]
+        seconds = time.perf_counter() - start
+        report = Report(facts.collectives, fallbacks, warnings, 0, 0.0, seconds, [graph])
+        vars(report)["_facts"] = facts
+        return report
 
     @staticmethod
     def joined(reports: Sequence["Report"], compilations: int) -> "Report":
@@ -76,22 +128,19 @@ class Report:
             compilations,
             sum(report.tracing_seconds for report in reports),
             sum(report.compiling_seconds for report in reports),
+            [graph for report in reports for graph in report._graphs],
         )
 
-    def __str__(self) -> str:
-        rows: list[tuple[str, ...]] = [
-            ("phase", "collective", "axes", "bytes", "module", "reason")
-        ] * bool(self.collectives)
-        rows += [
-            (c.phase, c.kind, ",".join(c.axes), f"{c.bytes:,}", c.module, c.reason)
-            for c in self.collectives
+    def below(self, path: str) -> "Report":
+        """As seen from a model that has this report's root at `path`."""
+        collectives = [
+            dataclasses.replace(each, module=join(path, each.module)) for each in self.collectives
         ]
-        if all(c.phase == "forward" for c in self.collectives):
-            rows = [row[1:] for row in rows]
-        rows = [tuple(map(_printable, row)) for row in rows]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        lines = lines or ["no collectives"]
-        if self.fallbacks:
-            lines.append(f"run through PyTorch: {', '.join(self.fallbacks)}")
-        return "\n".join([*lines, *(f"warning: {warning}" for warning in self.warnings)])
+        graphs = [each._replace(module=join(path, each.module)) for each in self._graphs]
+        return dataclasses.replace(self, collectives=collectives, _graphs=graphs)
+
+    def in_phase(self, phase: str) -> "Report":
+        """For programs whose caller knows their phase."""
+        collectives = [dataclasses.replace(each, phase=phase) for each in self.collectives]
+        graphs = [each._replace(phase=phase) for each in self._graphs]
+        return dataclasses.replace(self, collectives=collectives, _graphs=graphs)

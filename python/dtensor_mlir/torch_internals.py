@@ -45,6 +45,15 @@ no_torch_function = torch._C._disabled_torch_function_impl
 opaque_to_torch_compile = _disable_dynamo
 
 
+# Its `_is_profiler_enabled` is the quickest way to tell, and holds in all threads.
+profiler = torch.autograd.profiler
+
+
+def profiler_range(name: str, details: dict[str, Any]) -> contextlib.AbstractContextManager[object]:
+    """As `record_function`, with a tenth of its overhead in the time that it records."""
+    return torch._C._profiler._RecordFunctionFast(name, (), details)
+
+
 def current_mesh() -> DeviceMesh | None:
     return _mesh_resources.mesh_stack[-1] if _mesh_resources.mesh_stack else None
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.distributed.tensor import Replicate
 
 import dtensor_mlir as dtm
 from dtensor_mlir import limits
@@ -33,7 +34,7 @@ def test_names_reach_the_report_as_they_are():
     torch.manual_seed(0)
     model, x = Named(), torch.randn(3, 4)
     expected = model(x)
-    plan = {"blocks.*": dtm.RowwiseParallel()}
+    plan = {"blocks.*": dtm.RowwiseParallel(input_layouts=Replicate())}
     dtm.parallelize_module(model, mesh_of(**{AXIS: 2}), plan)
     with torch.no_grad():
         torch.testing.assert_close(model(x), expected)
@@ -41,8 +42,8 @@ def test_names_reach_the_report_as_they_are():
     reductions = [each for each in report.collectives if each.kind == "all_reduce"]
     assert [each.module for each in reductions] == [f"blocks.{name}" for name in NAMES]
     assert all(each.axes == [AXIS] for each in reductions)
-    table = str(dtm.Report(report.collectives, [], [], 1))
-    assert len(table.splitlines()) == len(report.collectives) + 1
+    table = str(report)
+    assert all(line.isprintable() for line in table.split("\n"))
     assert "blocks.层é🙂" in table
     assert "blocks.d\\ne\\r" in table
 

@@ -58,7 +58,7 @@ def test_llama_has_two_all_reduces_a_layer_and_no_fallback():
             for name in ("self_attn.o_proj", "mlp.down_proj")
         ]
         assert all("modeling_llama.py:" in c.source for c in report.collectives)
-    assert "model.layers.1.mlp.down_proj" in str(report)
+    assert "model.layers.{0,1}.mlp.down_proj" in str(report)
 
 
 @on("two_ranks")

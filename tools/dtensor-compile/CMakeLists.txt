@@ -2,6 +2,7 @@ add_executable(dtensor-compile
   Cpu.cpp
   dtensor-compile.cpp
   Link.cpp
+  RemarkLog.cpp
   ObjectFile.cpp)
 target_link_libraries(dtensor-compile PRIVATE DTensorInitAll ${CMAKE_DL_LIBS})
 target_compile_definitions(dtensor-compile PRIVATE

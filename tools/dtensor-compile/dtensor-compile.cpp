@@ -3,6 +3,7 @@
 #include "Cpu.h"
 #include "Link.h"
 #include "ObjectFile.h"
+#include "RemarkLog.h"
 #include "dtensor/Conversion/Passes.h"
 #include "dtensor/Dialect/DTensor/IR/GraphFile.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
@@ -72,6 +73,12 @@ struct Options {
   cl::opt<bool> unsharded{"unsharded",
                           cl::desc("Ignore the plan and all layouts"),
                           cl::cat(category)};
+  cl::opt<bool> explain{
+      "explain",
+      cl::desc(
+          "Write no program, but the remarks of --dtensor-explain as "
+          "JSON, on both halves of a joint graph unless --entry names one"),
+      cl::cat(category)};
   cl::opt<int> parent{"exit-with",
                       cl::desc("End when this parent process does"),
                       cl::value_desc("pid"), cl::Hidden, cl::cat(category)};
@@ -103,9 +110,10 @@ static LogicalResult lower(ModuleOp module, const Options &options,
   pm.enableTiming(timing);
   if (options.unsharded)
     pm.addPass(createStripPlanPass());
-  buildTargetPipeline(
+  bool keepsBoth = options.explain && options.entry.getNumOccurrences() == 0;
+  (options.explain ? buildExplainPipeline : buildTargetPipeline)(
       pm, {.target = options.target,
-           .entry = options.entry,
+           .entry = keepsBoth ? "" : options.entry.getValue(),
            .disabled = {options.disabled.begin(), options.disabled.end()},
            .vectorBits = options.vectorBits,
            .chip = options.chip,
@@ -173,6 +181,10 @@ static LogicalResult compile(Options &options) {
     return failure(); // On to the printer.
   });
 
+  std::optional<RemarkLog> remarks;
+  if (options.explain)
+    remarks.emplace(context);
+
   DefaultTimingManager timer;
   applyDefaultTimingManagerCLOptions(timer);
   TimingScope timing = timer.getRootScope();
@@ -181,6 +193,12 @@ static LogicalResult compile(Options &options) {
   step.stop();
   if (!module || failed(lower(*module, options, timing)))
     return failure();
+
+  if (remarks) {
+    llvm::Error error = remarks->write(options.output);
+    return error ? fail("cannot write " + toString(std::move(error)))
+                 : success();
+  }
 
   step = timing.nest("LLVM");
   llvm::LLVMContext llvmContext;

@@ -24,6 +24,8 @@ struct PipelineOptions {
   std::string entry = "forward";
   /// Names from Switches.def.
   std::vector<std::string> disabled = {};
+  /// Whether to gather what remarks need; see buildExplainPipeline.
+  bool explains = false;
 
   /// For the CPU. 0 stands for this one's.
   int64_t vectorBits = 0;

@@ -10,6 +10,10 @@ namespace mlir::dtensor {
 /// The whole compiler, which ends in the LLVM dialect for either target.
 void buildTargetPipeline(OpPassManager &pm, const PipelineOptions &options);
 
+/// The same passes up to code generation, with remarks on what they did. It can
+/// keep both halves of a joint graph.
+void buildExplainPipeline(OpPassManager &pm, const PipelineOptions &options);
+
 void registerTargetPipelines();
 
 } // namespace mlir::dtensor

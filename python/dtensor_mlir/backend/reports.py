@@ -20,8 +20,7 @@ def record(report: Report, phase: str, is_new: bool) -> None:
             report = dataclasses.replace(
                 report, compilations=0, tracing_seconds=0.0, compiling_seconds=0.0
             )
-        collectives = [dataclasses.replace(each, phase=phase) for each in report.collectives]
-        seen.append(dataclasses.replace(report, collectives=collectives))
+        seen.append(report.in_phase(phase))
 
 
 def explain(step: Callable[_P, Any], /, *args: _P.args, **kwargs: _P.kwargs) -> Report:

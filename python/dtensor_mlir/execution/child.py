@@ -19,9 +19,12 @@ def _memory_file() -> BinaryIO:
     return open(os.memfd_create("dtensor-compile"), "w+b")
 
 
-def run_compiler(tool: Path, text: str, flags: Sequence[str], check: Callable[[], None]) -> bytes:
-    """The program for the graph `text`. `check` raises if there is no point in waiting for it."""
-    command = [str(tool), "-", "-o", "-", f"--exit-with={os.getpid()}", *flags]
+def run_compiler(
+    tool: Path, source: str | Path, flags: Sequence[str], check: Callable[[], None]
+) -> bytes:
+    """The output for a graph's text or file. `check` raises if there is no point in waiting."""
+    text, path = (source, "-") if isinstance(source, str) else ("", str(source.absolute()))
+    command = [str(tool), path, "-o", "-", f"--exit-with={os.getpid()}", *flags]
     with contextlib.ExitStack() as stack:
         try:
             graph, output, log = (stack.enter_context(_memory_file()) for _ in range(3))

@@ -83,6 +83,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "dtensorProgramLoad": (c_int32, c_char_p, _Handle),
     "dtensorProgramDestroy": (None, c_void_p),
     "dtensorProgramManifest": (c_char_p, c_void_p),
+    "dtensorProgramSetObserver": (c_int32, c_void_p, c_void_p, c_void_p),
     "dtensorProgramMeasure": (c_int32, c_void_p, c_void_p, c_int64, c_void_p, c_int64),
     "dtensorInstanceCreate": (c_int32, c_void_p, c_void_p, _Handle),
     "dtensorInstanceDestroy": (None, c_void_p),

@@ -12,8 +12,10 @@ from .. import progress
 from ..capture.fallbacks import Fallback
 from ..capture.results import Code
 from ..errors import Error
+from ..explanation.facts import Graph
 from ..ir.graph import TensorType
-from . import native
+from ..torch_internals import profiler
+from . import native, profiling
 from .agreement import this_thread
 from .cache import cached, processor
 from .child import run_compiler
@@ -23,6 +25,10 @@ from .instance import Instance
 from .world import World
 
 _DISABLE = "DTENSOR_MLIR_DISABLE"
+
+
+def disabled_by_environment() -> str:
+    return os.environ.get(_DISABLE, "")
 
 
 # Code is traced again for changes that often leave its graph as it was.
@@ -86,12 +92,13 @@ class Program(Instance):
                 raise Error(f"{fallback.source}: {fallback.name} failed: {error}") from error
 
         self.world = world
-        self.disabled = os.environ.get(_DISABLE, "") if disabled is None else disabled
+        self.disabled = disabled_by_environment() if disabled is None else disabled
         flags = f"--entry={entry}", *[f"--disable={self.disabled}"] * bool(self.disabled)
         with progress.step(f"compiling the {entry}"), world.device.preparing():
             require_same("settings", {_DISABLE: repr(self.disabled)}, world)
-            binary = _binary(code, world, (*flags, *world.device.compile_flags()))
-            super().__init__(binary, world.device)
+            graph = Graph(code.text, (*flags, *world.device.compile_flags()))
+            super().__init__(_binary(code, world, graph.flags), world.device)
+            self.manifest["graph"] = graph  # For a Report, which asks more of the compiler.
             world.gather(None, "the end of loading")
             self._number = world.meetings
             try:
@@ -104,7 +111,11 @@ class Program(Instance):
     def run(self, buffers: Buffers) -> None:
         """The caller holds the world's lock. The runtime compares the ranks' programs and sizes."""
         try:
-            super().run(buffers)
+            if profiler._is_profiler_enabled:
+                with profiling.profiled(self._program, self.manifest["collectives"], self.device):
+                    super().run(buffers)
+            else:
+                super().run(buffers)
         except native.Disagreement as found:
             names = (size["name"] for size in self.manifest["sizes"])
             sizes = dict(zip(names, self.sizes, strict=False))

@@ -51,4 +51,5 @@ class Reporter:
         self.compiling.seconds += seconds
         new = [warning for warning in backward["warnings"] if warning not in forward["warnings"]]
         both = {key: forward[key] + backward[key] for key in ("collectives", "fallbacks")}
-        self._publish({**both, "warnings": forward["warnings"] + new}, new)
+        graph = backward["graph"].with_both_halves()
+        self._publish({**both, "warnings": forward["warnings"] + new, "graph": graph}, new)

@@ -8,6 +8,7 @@
 #include "Estimates.h"
 #include "dtensor/Dialect/Collective/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
+#include "dtensor/Dialect/DTensor/Transforms/Remarks.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/ADT/StringExtras.h"
 
@@ -33,7 +34,8 @@ struct Bucket {
   SmallVector<Operation *> postponed;
   size_t numPostponed = 0;
   HeldMemory held;
-  double transfer = 0;
+  /// Each member would pay the latency.
+  double latency = 0, transfer = 0;
   bool isOpen = true;
 };
 
@@ -81,6 +83,7 @@ void BucketFinder::add(StartOpInterface start) {
   if (!bucket || !bucket->isOpen)
     bucket = &buckets.emplace_back(estimates);
   bucket->members.push_back(start);
+  bucket->latency = delay.latency;
   bucket->transfer += delay.transfer;
   bucket->numPostponed = bucket->postponed.size();
   awaited[start] = {bucket};
@@ -178,6 +181,11 @@ static void merge(Bucket &bucket) {
 
   auto merged = cast<StartOpInterface>(b.clone(*last));
   merged->setLoc(b.getLoc());
+  if (dtensor::isExplained(last))
+    merged->setLoc(dtensor::withChoice(
+        b.getLoc(),
+        {"send them one by one", bucket.latency + bucket.transfer,
+         bucket.latency * static_cast<double>(rows.size()) + bucket.transfer}));
   merged->setOperand(0, packed);
   merged->setAttr("reason", b.getStringAttr(describe(bucket.members)));
   RankedTensorType type =

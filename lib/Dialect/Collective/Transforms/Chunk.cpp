@@ -7,6 +7,7 @@
 #include "Cuts.h"
 #include "Estimates.h"
 #include "dtensor/Dialect/Collective/Transforms/Passes.h"
+#include "dtensor/Dialect/DTensor/Transforms/Remarks.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/ADT/MapVector.h"
@@ -248,10 +249,16 @@ std::optional<Pipeline> PipelineFinder::find(StartOpInterface start) {
   }
   if (!best)
     return best;
+  double whole = estimates.getDelay(start).total();
   for (Operation *op : llvm::make_first_range(best->cuts)) {
+    whole += estimates.getSeconds(op);
     taken.insert(op);
     positions[op] = positions.lookup(best->place);
   }
+  if (dtensor::isExplained(start))
+    start->setLoc(dtensor::withChoice(
+        start.getLoc(), {"send it whole, not overlapped with its product",
+                         lowest * whole, whole}));
   return best;
 }
 

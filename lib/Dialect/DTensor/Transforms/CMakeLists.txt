@@ -14,9 +14,12 @@ dtensor_library(DTensorTransforms
   PieceBuilder.cpp
   PlanIndex.cpp
   PlanMoves.cpp
+  Probes.cpp
   Propagate.cpp
   Recomputation.cpp
+  Remarks.cpp
   Rules.cpp
+  RunnersUp.cpp
   Shapes.cpp
   Simplify.cpp
   SizeChecks.cpp

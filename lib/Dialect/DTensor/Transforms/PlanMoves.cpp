@@ -2,6 +2,7 @@
 
 #include "Graph.h"
 #include "Moves.h"
+#include "RunnersUp.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "dtensor/Sharding/Checker.h"
 
@@ -33,6 +34,8 @@ static LogicalResult expandMove(RedistributeOp op, MovePlanner &planner,
                     << llvm::toString(std::move(error));
   if (plan->steps.empty())
     return success();
+  if (isExplained(op))
+    noteRoute(op, *plan, planner);
 
   OpBuilder builder(op);
   MeshAttr mesh = getLayoutAttr(to).getMesh();

@@ -11,7 +11,9 @@
 #include "Grains.h"
 #include "Graph.h"
 #include "Moves.h"
+#include "Probes.h"
 #include "Rules.h"
+#include "RunnersUp.h"
 #include "SignatureAttrs.h"
 #include "SizeChecks.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
@@ -44,8 +46,11 @@ public:
   Propagator(func::FuncOp function, JointSignature signature, MeshAttr mesh,
              Shapes &shapes, MovePlanner &planner)
       : function(function), signature(signature), mesh(mesh), shapes(shapes),
-        planner(planner), builder(function),
-        recutter(function.front(), shapes) {}
+        planner(planner), builder(function), probes(function, shapes),
+        recutter(function.front(), shapes) {
+    if (isExplained(function))
+      runnersUp.emplace(planner, shapes);
+  }
 
   LogicalResult run();
 
@@ -77,6 +82,7 @@ private:
   Shapes &shapes;
   MovePlanner &planner;
   OpBuilder builder;
+  Probes probes;
   /// The other layouts that a value has been moved to, and the way back.
   DenseMap<Value, SmallVector<Value, 2>> copies;
   DenseMap<Value, Value> originals;
@@ -89,6 +95,7 @@ private:
   DenseMap<Value, Location> origins;
   bool isInBackward = false;
   Recutter recutter;
+  std::optional<ShardingRunnersUp> runnersUp;
 };
 
 } // namespace
@@ -116,6 +123,8 @@ Value Propagator::move(Value value, RankedTensorType type, Location loc,
     return source;
   if (Value remade = rematerialize(builder, source, type, shapes))
     return remade;
+  if (runnersUp)
+    loc = runnersUp->annotate(loc, value, source, type);
   Value moved = RedistributeOp::create(
       builder, loc, type, source,
       reason.str().empty() ? StringAttr() : builder.getStringAttr(reason));
@@ -220,7 +229,14 @@ void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
       lowest = price;
       best = sharding;
     }
+    if (runnersUp)
+      runnersUp->consider(
+          sharding, {differs, price.second.movesShards, price.second.seconds});
   });
+  if (runnersUp)
+    runnersUp->decide(op, rule, [&](Value value, Type type) {
+      return findNearestCopy(value, type);
+    });
 
   bool isRearranged = lowest && lowest->second.movesShards;
   if (auto expand = dyn_cast<tensor::ExpandShapeOp>(op);
@@ -447,6 +463,7 @@ void Propagator::placeArguments() {
       type = type.cloneWithEncoding(layout);
     argument.setType(isPlaced(type) ? canonical(type)
                                     : getReplicatedType(type, mesh));
+    probes.settle(argument);
   }
 }
 
@@ -525,13 +542,16 @@ LogicalResult Propagator::run() {
       return failure();
     Operation *previous = op->getPrevNode(), *next = op->getNextNode();
     bool expanded = false;
+    probes.follow(op);
     if (failed(place(op, expanded)))
       return failure();
+    probes.arrive(/*isFinal=*/!expanded);
     if (expanded)
       next = previous ? previous->getNextNode() : &body.front();
     op = next;
   }
   updateSignature(function);
+  probes.report();
   // Destinations and fills that were made anew in another layout.
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
     if (isa<tensor::EmptyOp, linalg::FillOp>(op) && isOpTriviallyDead(&op))

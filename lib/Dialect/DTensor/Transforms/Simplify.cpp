@@ -10,6 +10,7 @@
 #include "Rules.h"
 #include "WidenSums.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/Dialect/DTensor/Transforms/Remarks.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
@@ -63,6 +64,8 @@ struct Postponable {
   /// The first of those reductions, and how many there are.
   RedistributeOp first = {};
   unsigned count = 0;
+  /// What `seconds` would be if it were not reduced itself.
+  double secondsEarlier = 0;
 };
 } // namespace
 
@@ -147,6 +150,7 @@ findPostponable(Operation *op, const DenseMap<Value, Postponable> &known,
   if (best) {
     double here = priceReduction(result, best->pending, planner);
     best->isBestPlace = here < best->seconds * 0.999;
+    best->secondsEarlier = best->seconds;
     best->seconds = std::min(best->seconds, here);
   }
   return best;
@@ -193,6 +197,13 @@ static void postponeReductions(Block &body, MovePlanner &planner,
          reshard(op, *rule, option.sharding, shapes)) {
       reduction.setReason(reason);
       reduction->setLoc(option.first.getLoc());
+      if (option.isBestPlace && isExplained(op))
+        reduction->setLoc(withChoice(
+            reduction.getLoc(),
+            {option.count > 1 ? "reduce each term of the last sum"
+                              : "reduce earlier, where there is more data",
+             option.seconds, option.secondsEarlier,
+             reduction.getInput().getType(), reduction.getType()}));
     }
   }
 }

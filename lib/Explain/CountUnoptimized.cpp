@@ -1,0 +1,62 @@
+//===- CountUnoptimized.cpp - The collectives that a plan asks for --------===//
+
+#include "Footprint.h"
+#include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/Dialect/DTensor/Transforms/Remarks.h"
+#include "dtensor/Explain/Passes.h"
+#include "mlir/Pass/PassManager.h"
+#include "llvm/ADT/ScopeExit.h"
+
+namespace mlir::dtensor {
+#define GEN_PASS_DEF_COUNTUNOPTIMIZEDPASS
+#include "dtensor/Explain/Passes.h.inc"
+} // namespace mlir::dtensor
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+namespace {
+struct CountUnoptimized
+    : dtensor::impl::CountUnoptimizedPassBase<CountUnoptimized> {
+  using Base::Base;
+
+  OpPassManager buildPipeline() const {
+    OpPassManager pm(ModuleOp::getOperationName());
+    pm.addPass(createSplitBackwardPass({entry, /*recompute=*/false}));
+    OpPassManager &graph = pm.nest<func::FuncOp>();
+    graph.addPass(createSimplifyPass(
+        {.postpone = false, .widen = false, .hoist = false, .share = false}));
+    graph.addPass(createPlanMovesPass());
+    graph.addPass(createPartitionPass());
+    return pm;
+  }
+
+  void getDependentDialects(DialectRegistry &registry) const override {
+    buildPipeline().getDependentDialects(registry);
+  }
+
+  void runOnOperation() override {
+    // A pass may run others only on what is nested in its own op.
+    ModuleOp copy = getOperation().clone();
+    getOperation().push_back(copy);
+    llvm::scope_exit erase([&] { copy.erase(); });
+    for (auto function : copy.getOps<func::FuncOp>())
+      function->removeAttr(explainedAttrName);
+    OpPassManager pm = buildPipeline();
+    if (failed(runPipeline(pm, copy)))
+      return signalPassFailure();
+
+    for (auto function : copy.getOps<func::FuncOp>()) {
+      if (!function->hasAttr(attr_names::perRank))
+        continue;
+      int64_t count = 0;
+      function.walk([&](collective::StartOpInterface) { ++count; });
+      startRemark("dtensor-unoptimized", function.getLoc(), function)
+          << remark::metric("Phase", getPhase(function))
+          << remark::metric("Collectives", count);
+    }
+    markAllAnalysesPreserved();
+  }
+};
+} // namespace

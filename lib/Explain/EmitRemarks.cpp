@@ -1,0 +1,148 @@
+//===- EmitRemarks.cpp - The finished program, in remarks -----------------===//
+
+#include "Footprint.h"
+#include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/Compute/Transforms/Buffers.h"
+#include "dtensor/Dialect/DTensor/IR/Locations.h"
+#include "dtensor/Dialect/DTensor/Transforms/Remarks.h"
+#include "dtensor/Explain/Passes.h"
+
+namespace mlir::dtensor {
+#define GEN_PASS_DEF_EMITREMARKSPASS
+#include "dtensor/Explain/Passes.h.inc"
+} // namespace mlir::dtensor
+
+using namespace mlir;
+using namespace mlir::dtensor;
+using remark::metric;
+
+static void remarkOnMesh(func::FuncOp function, Sizes &sizes) {
+  MeshAttr mesh = getEnclosingMesh(function);
+  for (auto [name, size] : llvm::zip_equal(mesh.getNames(), mesh.getShape()))
+    startRemark("dtensor-axis", function.getLoc(), function)
+        << metric("Name", name.getValue()) << metric("Ranks", size);
+  for (const SymbolicSize &size : sizes.getDeclared())
+    startRemark("dtensor-size", function.getLoc(), function)
+        << metric("Name", size.name) << metric("Typical", size.typical);
+}
+
+static void remarkOnSignature(func::FuncOp function, Sizes &sizes) {
+  auto remarkOn = [&](StringRef role, unsigned index, DictionaryAttr attrs) {
+    RankedTensorType whole = getTypicalWhole(attrs, sizes);
+    if (!whole)
+      return;
+    Location loc = function.getLoc();
+    if (auto paths = attrs.getAs<ArrayAttr>(attr_names::parameter)) {
+      for (StringRef path : paths.getAsValueRange<StringAttr>()) {
+        auto [module, name] = path.contains('.') ? path.rsplit('.')
+                                                 : std::pair(StringRef(), path);
+        remarkOnLayout(loc, function, module, "parameter", name, whole);
+      }
+      return;
+    }
+    auto name = attrs.getAs<StringAttr>(attr_names::name);
+    remarkOnLayout(loc, function, "", role,
+                   name && !name.empty() ? name.str() : std::to_string(index),
+                   whole);
+  };
+  for (unsigned index : llvm::seq(function.getNumArguments()))
+    remarkOn("input", index, function.getArgAttrDict(index));
+  for (unsigned index : llvm::seq(getNumOutputs(function)))
+    remarkOn("result", index, function.getResultAttrDict(index));
+}
+
+static LogicalResult remarkOnCollectives(func::FuncOp function,
+                                         Shapes &shapes) {
+  BufferBounds bounds(function, shapes);
+  for (auto start : function.getOps<collective::StartOpInterface>()) {
+    if (!start.getOutput())
+      return start.emitError("this is on tensors; run --dtensor-to-buffers "
+                             "before --dtensor-emit-remarks");
+    FailureOr<AffineExpr> received = bounds.getMaxBytes(start.getOutput());
+    if (failed(received))
+      return failure();
+    int64_t blocks =
+        isa<collective::ReduceScatterOp>(*start) ? getGroupSize(start) : 1;
+
+    auto remark = startRemark("dtensor-collective", start.getLoc(), function);
+    remark << metric("Phase", getPhase(function))
+           << metric("Kind", start->getName().stripDialect());
+    for (StringRef axis : start.getAxes().getAsValueRange<StringAttr>())
+      remark << metric("Axis", axis);
+    remark << metric("Bytes", shapes.evaluate(*received * blocks,
+                                              Sizes::Sample::Typical))
+           << metric("Module", getModulePath(start.getLoc()).value_or(""))
+           << metric("Reason", start.getReason().value_or(""));
+    if (std::optional<Choice> choice = getChoice(start.getLoc());
+        choice && !choice->nextBest.empty())
+      remark << metric("Seconds", choice->seconds)
+             << metric("NextBest", choice->nextBest)
+             << metric("NextBestSeconds", choice->nextBestSeconds);
+  }
+  return success();
+}
+
+static void remarkOnFallbacks(func::FuncOp function) {
+  for (auto op : function.getOps<compute::FallbackOp>())
+    startRemark("dtensor-fallback", op.getLoc(), function)
+        << metric("Phase", getPhase(function)) << metric("Op", op.getCallee())
+        << metric("Module", getModulePath(op.getLoc()).value_or(""));
+}
+
+static void remarkOnMemory(func::FuncOp function, const Footprint &peak) {
+  auto bytes = [](StringRef key, double count) {
+    return metric(key, llvm::formatv("{0:f0}", count).str());
+  };
+  startRemark("dtensor-memory", function.getLoc(), function)
+      << metric("Phase", getPhase(function)) << bytes("Peak", peak.total())
+      << bytes("Parameters", peak.parameters) << bytes("Inputs", peak.inputs)
+      << bytes("Results", peak.results) << bytes("Saved", peak.saved)
+      << bytes("Gradients", peak.gradients)
+      << bytes("Workspace", peak.workspace);
+}
+
+namespace {
+struct EmitRemarks : dtensor::impl::EmitRemarksPassBase<EmitRemarks> {
+  /// Splitting puts a backward right after its `forward`.
+  LogicalResult describe(func::FuncOp function,
+                         std::optional<Footprint> &forward) {
+    if (!function->hasAttr(attr_names::perRank))
+      return function.emitError("'")
+             << function.getName()
+             << "' is not a per-rank function; use --dtensor-explain";
+    if (failed(verifyStraightLine(function)))
+      return failure();
+    Shapes shapes(function);
+    bool isBackward = function->hasAttr(attr_names::backward);
+    if (!isBackward || !forward)
+      remarkOnMesh(function, shapes);
+    if (!isBackward) {
+      forward.reset();
+      remarkOnSignature(function, shapes);
+    }
+    if (failed(remarkOnCollectives(function, shapes)))
+      return failure();
+    remarkOnFallbacks(function);
+    FailureOr<Footprint> peak = findPeak(function, shapes, forward);
+    if (failed(peak))
+      return failure();
+    remarkOnMemory(function, *peak);
+    forward = *peak;
+    return success();
+  }
+
+  void runOnOperation() override {
+    std::optional<Footprint> forward;
+    for (auto function : getOperation().getOps<func::FuncOp>())
+      if (function.isPublic() && !function.isExternal() &&
+          failed(describe(function, forward)))
+        return signalPassFailure();
+    if (!forward) {
+      emitError(getOperation().getLoc(), "there is no function to explain");
+      return signalPassFailure();
+    }
+    markAllAnalysesPreserved();
+  }
+};
+} // namespace

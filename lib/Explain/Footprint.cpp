@@ -1,0 +1,90 @@
+//===- Footprint.cpp - The memory that a rank needs for a step ------------===//
+
+#include "Footprint.h"
+
+#include "dtensor/Dialect/Compute/Transforms/Buffers.h"
+#include "dtensor/Dialect/DTensor/Transforms/Remarks.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+unsigned dtensor::getNumOutputs(func::FuncOp function) {
+  unsigned all = function.getNumResults();
+  return std::min(all,
+                  getIndex(function->getAttr(explainedAttrName)).value_or(all));
+}
+
+RankedTensorType dtensor::getTypicalWhole(DictionaryAttr attrs, Sizes &sizes) {
+  auto global = attrs ? attrs.getAs<TypeAttr>(attr_names::global) : nullptr;
+  if (!global)
+    return {};
+  auto placed = cast<RankedTensorType>(global.getValue());
+  auto shape = attrs.getAs<AffineMapAttr>(attr_names::shape);
+  if (placed.hasStaticShape() || !shape)
+    return placed.hasStaticShape() ? placed : nullptr;
+  return placed.clone(
+      llvm::map_to_vector(shape.getValue().getResults(), [&](AffineExpr size) {
+        return std::max<int64_t>(sizes.evaluate(size, Sizes::Sample::Typical),
+                                 0);
+      }));
+}
+
+static double getPieceBytes(DictionaryAttr attrs, Sizes &sizes) {
+  RankedTensorType whole = getTypicalWhole(attrs, sizes);
+  if (!whole || !whole.getElementType().isIntOrIndexOrFloat())
+    return 0;
+  auto bytes = static_cast<double>(getElementBytes(whole.getElementType()));
+  for (int64_t extent : getLayout(whole).maxPieceShape(
+           whole.getShape(), getLayoutAttr(whole).getMesh().getShape()))
+    bytes *= static_cast<double>(extent);
+  return bytes;
+}
+
+FailureOr<Footprint> dtensor::findPeak(func::FuncOp function, Shapes &shapes,
+                                       std::optional<Footprint> forward) {
+  Footprint now;
+  if (forward)
+    now = {forward->parameters, forward->inputs, forward->results};
+  DenseMap<Value, double> saved;
+  for (BlockArgument argument : function.getArguments()) {
+    DictionaryAttr attrs = function.getArgAttrDict(argument.getArgNumber());
+    double bytes = getPieceBytes(attrs, shapes);
+    if (bytes == 0)
+      continue;
+    if (attrs.contains(attr_names::saved))
+      now.saved += saved[argument] = bytes;
+    else if (attrs.contains(attr_names::tangentOf))
+      now.gradients += bytes;
+    else if (!forward)
+      (attrs.contains(attr_names::parameter) ? now.parameters : now.inputs) +=
+          bytes;
+  }
+
+  DenseMap<Operation *, unsigned> results;
+  for (OpOperand &result : function.front().getTerminator()->getOpOperands())
+    results[getWholeAllocation(result.get())] = result.getOperandNumber();
+  BufferBounds bounds(function, shapes);
+  Footprint peak = now;
+  for (Operation &op : function.front()) {
+    if (auto release = dyn_cast<memref::DeallocOp>(op)) {
+      now.saved -= saved.lookup(release.getMemref());
+    } else if (auto result = results.find(&op); result != results.end()) {
+      DictionaryAttr attrs = function.getResultAttrDict(result->second);
+      if (!attrs || attrs.contains(inPlaceAttrName))
+        continue;
+      (attrs.contains(attr_names::gradientOf)     ? now.gradients
+       : result->second < getNumOutputs(function) ? now.results
+                                                  : now.saved) +=
+          getPieceBytes(attrs, shapes);
+    } else if (auto workspace = dyn_cast<memref::AllocOp>(op)) {
+      FailureOr<AffineExpr> bytes = bounds.getMaxBytes(workspace);
+      if (failed(bytes))
+        return failure();
+      now.workspace +=
+          static_cast<double>(shapes.evaluate(*bytes, Sizes::Sample::Typical));
+    }
+    if (now.total() > peak.total())
+      peak = now;
+  }
+  return peak;
+}

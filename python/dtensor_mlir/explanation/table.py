@@ -1,0 +1,104 @@
+"""A report as text."""
+
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from . import folding, wording
+from .facts import Facts
+from .records import PlacedTensor
+from .wording import printable
+
+
+def _width(text: str) -> int:
+    """The columns that `text` takes in a terminal."""
+    visible = (c for c in text if not unicodedata.combining(c))
+    return sum(2 if unicodedata.east_asian_width(c) in ("W", "F") else 1 for c in visible)
+
+
+def _aligned(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
+    """`right` are the columns of numbers."""
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+
+    def pad(column: int, cell: str) -> str:
+        padding = " " * (widths[column] - _width(cell))
+        return padding + cell if column in right else cell + padding
+
+    return ["  ".join(pad(*cell) for cell in enumerate(row)).rstrip() for row in rows]
+
+
+def _layouts_of(tensors: Sequence[PlacedTensor], role: str) -> str:
+    """Names them only if they differ, and then only those that are spread."""
+    layouts = [(each.name, wording.layout(each)) for each in tensors if each.role == role]
+    if len(distinct := {layout for _, layout in layouts}) < 2:
+        return "".join(distinct)
+    return "; ".join(f"{name} {layout}" for name, layout in layouts if layout != "replicate")
+
+
+def _modules(facts: Facts) -> list[str]:
+    rows = [["module", "inputs", "parameters", "results"]]
+    for depth, node in folding.tree(facts).walk():
+        layouts = (_layouts_of(node.tensors, role) for role in ("input", "parameter", "result"))
+        rows.append(["  " * depth + node.name if depth else "(root)", *layouts])
+    return _aligned(rows)
+
+
+def _collectives(facts: Facts) -> Iterator[str]:
+    rows = folding.collectives(facts)
+    if not rows:
+        return
+    cells = [["phase", "times", "collective", "axes", "bytes", "module", "source"]]
+    for times, each, _ in rows:
+        where = each.module or "(root)", wording.position(each.source)
+        what = each.kind, ",".join(each.axes), wording.size(each.bytes)
+        cells.append([each.phase, str(times), *what, *where])
+    if all(row.collective.phase == "forward" for row in rows):
+        head, *lines = _aligned([row[1:] for row in cells], right=(0, 3))
+    else:
+        head, *lines = _aligned(cells, right=(1, 4))
+    yield head
+    indent = " " * (head.index("collective") + 2)
+    for line, (_, each, next_best) in zip(lines, rows, strict=True):
+        yield line
+        if each.reason:
+            yield printable(f"{indent}cause: {each.reason}")
+        if next_best:
+            yield printable(
+                f"{indent}next best: {next_best.description} ({wording.cost(next_best)})"
+            )
+
+
+def _memory(facts: Facts) -> list[str]:
+    peaks = folding.memory(facts)
+    parts = dict.fromkeys(part for each in peaks for part in each.parts if each.parts[part])
+    rows = [["memory a rank", "peak", *parts]]
+    for each in peaks:
+        sizes = map(wording.size, [each.bytes, *(each.parts[part] for part in parts)])
+        rows.append([f"{each.module} {each.phase}".lstrip(), *sizes])
+    return _aligned(rows, right=range(1, len(rows[0])))
+
+
+def _messages(facts: Facts) -> Iterator[str]:
+    for kind, found in [
+        ("warning", folding.messages(facts.warnings)),
+        ("fallback", folding.fallbacks(facts)),
+        ("note", folding.messages(facts.notes)),
+    ]:
+        for source, message in found:
+            first, *notes = message.split("\nnote: ")
+            yield printable(": ".join(filter(None, (kind, source, first))))
+            yield from (f"  note: {printable(note)}" for note in notes)
+
+
+def render(facts: Facts) -> str:
+    if not facts.programs:
+        return "nothing has been compiled"
+    total = wording.size(sum(each.bytes for each in facts.collectives))
+    summary = [
+        printable(wording.setting(facts)),
+        f"{wording.plural(len(facts.collectives), 'collective')} "
+        f"({facts.unoptimized:,} before optimization), of {total} in all",
+        f"{wording.size(facts.peak_bytes)} {wording.peak(facts)}",
+    ]
+    sections = summary, _modules(facts), _collectives(facts), _memory(facts), _messages(facts)
+    return "\n\n".join(filter(None, map("\n".join, sections)))

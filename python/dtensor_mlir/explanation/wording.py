@@ -1,0 +1,67 @@
+"""How numbers, layouts and names read, in the table and on the page alike."""
+
+import math
+import os
+
+from .facts import Facts
+from .records import Alternative, PlacedTensor
+
+
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:.3g}" if value < 999.5 else f"{value:,.0f}"
+
+
+def size(count: int) -> str:
+    units = "B", "KiB", "MiB", "GiB", "TiB"
+    power = min(max(count.bit_length() - 1, 0) // 10, len(units) - 1)
+    return f"{_three_digits(count / 1024**power)} {units[power]}"
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{_three_digits(seconds * scale)} {unit}"
+
+
+def cost(next_best: Alternative) -> str:
+    return f"{duration(next_best.seconds)} against {duration(next_best.chosen_seconds)}"
+
+
+def position(source: str) -> str:
+    """ "model.py:41" for "/home/me/model.py:41:15"."""
+    return os.path.basename(source).rpartition(":")[0]
+
+
+def form(tensor: PlacedTensor) -> str:
+    return f"{tensor.dtype}[{', '.join(map(str, tensor.shape))}]"
+
+
+def layout(tensor: PlacedTensor) -> str:
+    """Leaves out the axes that replicate, and names the others if the mesh has several."""
+    parts = [
+        f"{axis}:{place}" if len(tensor.layout) > 1 else str(place)
+        for axis, place in zip(tensor.mesh.names, tensor.layout, strict=True)
+        if place.kind != "replicate"
+    ]
+    return " ".join(parts) or "replicate"
+
+
+def setting(facts: Facts) -> str:
+    """As in "64 GPU ranks (dp = 8, tp = 8), with x.1 = 12"."""
+    rank = f"{'/'.join(facts.targets).upper()} rank"
+    meshes = (f"{plural(math.prod(mesh.shape), rank)} ({mesh})" for mesh in facts.meshes)
+    sizes = ", ".join(f"{name} = {value}" for name, value in facts.sizes.items())
+    return " and ".join(meshes) + f", with {sizes}" * bool(sizes)
+
+
+def peak(facts: Facts) -> str:
+    return "peak memory a rank" + f", in the largest of {facts.programs} programs" * (
+        facts.programs > 1
+    )

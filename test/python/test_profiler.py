@@ -1,0 +1,86 @@
+"""Steps and collectives in `torch.profiler`."""
+
+import time
+
+import torch
+from torch.distributed.tensor import Shard
+from torch.profiler import ProfilerActivity, profile
+
+import dtensor_mlir as dtm
+from explained import LAYERS, PLAN, TOKENS, WIDTH, Moe
+from ranks import mesh_of, on
+from spreading import assert_matches, spread
+
+PREFIX = "dtensor_mlir::"
+
+
+def events_of(step):
+    with profile(activities=[ProfilerActivity.CPU]) as recorded:
+        step()
+    return [event for event in recorded.events() if event.name.startswith(PREFIX)]
+
+
+def outline(events):
+    """Each step, with the collectives in it."""
+    return [
+        (event.name.removeprefix(PREFIX), [each.name.removeprefix(PREFIX) for each in inside])
+        for event in events
+        if event.name.split("::")[1].split()[0] in ("forward", "backward")
+        for inside in [[each for each in event.cpu_children if each.name.startswith(PREFIX)]]
+    ]
+
+
+@on("two_ranks")
+def test_steps_and_collectives_appear_by_module():
+    model, x = dtm.parallelize_module(Moe(), mesh_of(tp=2), PLAN), torch.randn(TOKENS, WIDTH)
+    for _ in range(3):
+        model(x).sum().backward()
+    expected = [
+        (f"{phase} Moe", [f"{c.kind} Moe.{c.module}" for c in collectives if c.phase == phase])
+        for collectives in [dtm.explain(model).collectives]
+        for phase in ("forward", "backward")
+    ]
+    assert expected[0][1] == [f"all_reduce Moe.layers.{n}.experts.0.down" for n in range(LAYERS)]
+    assert expected[1][1]
+    assert outline(events_of(lambda: model(x).sum().backward())) == expected
+    model(x)  # No observer is left behind.
+    assert dtm.explain(model).compilations == 1
+
+
+@torch.library.custom_op("dtensor_mlir_test::dawdle", mutates_args=())
+def dawdle(x: torch.Tensor, seconds: float) -> torch.Tensor:
+    time.sleep(seconds * torch.distributed.get_rank())
+    return x.clone()
+
+
+dawdle.register_fake(lambda x, seconds: torch.empty_like(x))
+
+
+@on("two_ranks")
+def test_a_collective_lasts_as_long_as_it_waits():
+    pause = 0.2
+
+    @dtm.compile
+    def late(x, w):
+        return (x @ (w * dawdle(torch.ones(4), pause))).full_tensor()
+
+    mesh = mesh_of(tp=2)
+    x, w = spread(torch.ones(4, 4), mesh, Shard(1)), spread(torch.ones(4, 4), mesh, Shard(0))
+    late(x, w)
+    _, reduction = events_of(lambda: late(x, w))
+    if mesh.get_local_rank() == 0:
+        assert reduction.cpu_time_total > pause / 2 * 1e6
+
+
+@on("four_ranks")
+def test_one_rank_may_profile_alone_and_a_permute_is_one_event():
+    mesh, whole = mesh_of(dp=2, tp=2), torch.randn(4, 4)
+    swap = dtm.compile(lambda x: dtm.redistribute(x, [Shard(1), Shard(0)]))
+    x = spread(whole, mesh, Shard(0), Shard(1))
+    swap(x)
+    if torch.distributed.get_rank() == 1:
+        ((_, inside),) = outline(events_of(lambda: swap(x)))
+        assert [name.split()[0] for name in inside] == ["permute"]
+    else:
+        swap(x)
+    assert_matches(swap(x), whole)

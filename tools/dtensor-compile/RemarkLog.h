@@ -1,0 +1,34 @@
+//===- RemarkLog.h - Remarks and warnings as JSON ---------------*- C++ -*-===//
+//
+// What --explain writes, and dtm.explain reads. Each line is one record:
+//
+//   {"name": "axis", "source": "m.py:4:1", "args": [["Name", "tp"], ...]}
+//
+// A diagnostic is a record named "warning" or "note", with a "Message".
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_TOOLS_DTENSOR_COMPILE_REMARKLOG_H
+#define DTENSOR_TOOLS_DTENSOR_COMPILE_REMARKLOG_H
+
+#include "mlir/IR/Diagnostics.h"
+#include "llvm/Support/Error.h"
+
+namespace mlir::dtensor {
+
+/// Takes down all that the passes say in `context`, but for errors.
+class RemarkLog {
+public:
+  explicit RemarkLog(MLIRContext &context);
+
+  llvm::Error write(StringRef path) const;
+
+private:
+  /// Shared with the context's remark engine.
+  std::shared_ptr<std::string> lines = std::make_shared<std::string>();
+  ScopedDiagnosticHandler handler;
+};
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_TOOLS_DTENSOR_COMPILE_REMARKLOG_H
