@@ -5,7 +5,7 @@ SOURCES = git ls-files --cached --others --exclude-standard -z --
 CXX_SOURCES = $(SOURCES) '*.c' '*.cpp' '*.h'
 TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
 
-.PHONY: build demo wheel test test-install test-faults test-long lint format bench bench-parts gpu-bundle docs packages python
+.PHONY: build demo wheel test test-install test-faults test-races test-long lint format bench bench-parts gpu-bundle docs packages python
 .NOTPARALLEL:
 
 build: packages
@@ -22,8 +22,13 @@ test: build python
 	ctest --test-dir build --output-on-failure --no-tests=error
 	$(BIN)/pytest
 
-test-faults: build python
+test-faults: build python test-races
 	$(BIN)/pytest test/faults
+
+test-races: packages
+	@cuda=$$(scripts/install-cuda.sh) && \
+	  cmake --preset tsan --log-level=WARNING -DDTENSOR_CUDA_ROOT="$$cuda" >/dev/null
+	cmake --build build/tsan --target check-races
 
 wheel: build python
 	@PATH="$(CURDIR)/$(BIN):$$PATH" scripts/build-wheel.sh

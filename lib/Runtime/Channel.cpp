@@ -113,8 +113,7 @@ private:
   }
 
   void flush() override {
-    peers.await({&peer, 1}, peers.getTimeout(),
-                [&](size_t) { return network.isFlushed(peer); });
+    peers.await({&peer, 1}, [&](size_t) { return network.isFlushed(peer); });
   }
 
   Network &network;
@@ -176,7 +175,7 @@ void Channel::complete(std::span<Transfer> transfers) {
     for (const Transfer *transfer : active)
       if (&transfer->channel->peers == &peers)
         awaited.push_back(transfer->channel->peer);
-    peers.await(awaited, peers.getTimeout(),
+    peers.await(awaited,
                 [&](size_t) { return std::ranges::any_of(active, isReady); });
     for (Transfer *transfer : active)
       if (isReady(transfer))

@@ -80,7 +80,7 @@ void Communicator::distribute(const Collective &call, const std::byte *send,
       bytesOf(call), exchange.getCapacity(), [&](size_t offset, size_t bytes) {
         for (size_t i : others)
           std::copy_n(send + i * stride + offset, bytes, exchange.getBox(i));
-        exchange.swap(call, bytes, peers.getTimeout());
+        exchange.swap(call, bytes);
         findTerms(send + rank * stride + offset);
         consume(offset, bytes);
       });
@@ -120,7 +120,7 @@ void Communicator::reduceInShares(const Collective &call, const std::byte *send,
 
     for (size_t i : others)
       std::copy_n(send + begin(i), length(i), exchange.getBox(i));
-    exchange.swap(call, share, peers.getTimeout());
+    exchange.swap(call, share);
 
     forEachChunk(length(rank), blockBytes, [&](size_t at, size_t block) {
       findTerms(send + begin(rank) + at, at);
@@ -130,7 +130,7 @@ void Communicator::reduceInShares(const Collective &call, const std::byte *send,
         std::copy_n(result, block, exchange.getBox(i) + at);
       writer.copy(receive + begin(rank) + at, result, block);
     });
-    exchange.swap(call, share, peers.getTimeout());
+    exchange.swap(call, share);
 
     for (size_t i : others)
       writer.copy(receive + begin(i), exchange.getBox(i), length(i));
@@ -184,8 +184,7 @@ void Communicator::meet(std::string_view ours, std::vector<std::string> &all) {
       lengthOf(i) = ours.size();
       std::ranges::copy(part, textOf(i));
     }
-    exchange.swap({Kind::Meeting}, sizeof(size_t) + part.size(),
-                  peers.getTimeout());
+    exchange.swap({Kind::Meeting}, sizeof(size_t) + part.size());
     for (size_t i : others) {
       size_t length = lengthOf(i);
       longest = std::max(longest, length);
@@ -198,7 +197,9 @@ void Communicator::meet(std::string_view ours, std::vector<std::string> &all) {
   all[rank] = ours;
 }
 
-void Communicator::agreeOnFailure(size_t site, Seconds limit) {
-  peers.checkNotAborted();
-  exchange.swap({Kind::Failure, site}, 0, limit);
+void Communicator::reportFailure(size_t site, const std::string &cause) {
+  peers.conferOnFailure(cause, [&] {
+    peers.checkNotAborted();
+    exchange.swap({Kind::Failure, site}, 0);
+  });
 }

@@ -35,8 +35,9 @@ public:
   /// Gathers messages of any lengths.
   void meet(std::string_view ours, std::vector<std::string> &all);
 
-  /// Returns if all ranks report the same `site` within `limit`.
-  void agreeOnFailure(size_t site, Seconds limit);
+  /// Called by a rank whose program ended early at `site`. If all members did,
+  /// they are still in step. If not, the others fail with `cause`.
+  void reportFailure(size_t site, const std::string &cause);
 
   Channel &getChannel(int peer);
 

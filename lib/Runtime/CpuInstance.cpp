@@ -42,9 +42,11 @@ void CpuInstance::run(std::span<void *const> buffers) {
   std::lock_guard lock(getMutex());
   UsingThreads threads(numThreads);
   DTensorFrame frame = makeFrame(buffers);
+  std::optional<Workspace> workspace;
+  if (statusOf([&] { workspace.emplace(workspaceBytes); }))
+    refuse(std::string(lastError));
   meet();
-  Workspace workspace(workspaceBytes);
-  frame.workspace = workspace.get();
+  frame.workspace = workspace->get();
   frame.constants = program.getConstants();
   frame.communicators = communicators.data();
   if (program.call(frame) != 0)
@@ -67,6 +69,6 @@ void CpuInstance::reportFailedCall(int64_t index) {
   std::string message = site.locate(concat(site.what, " failed: ", lastError));
   host::abandonGroup();
   if (world)
-    world->reportFailure(index);
+    world->getEveryone().reportFailure(index, message);
   fail(message);
 }

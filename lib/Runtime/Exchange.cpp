@@ -75,7 +75,16 @@ Exchange::Exchange(Peers &peers, const std::vector<int> &members, size_t offset)
   }
 }
 
-void Exchange::swap(const Collective &call, size_t bytes, Seconds limit) {
+void Exchange::abortOverMismatch(const Collective &ours, int peer,
+                                 const Collective &theirs) {
+  // That rank is about to abort, and then this wait fails with its reason.
+  if (theirs.kind == Collective::Kind::Failure && ours.kind != theirs.kind)
+    peers.await({&peer, 1}, [](size_t) { return false; });
+  peers.abort(concat(peers.nameOf(peers.getRank()), " ", ours.describe(),
+                     ", but ", peers.nameOf(peer), " ", theirs.describe()));
+}
+
+void Exchange::swap(const Collective &call, size_t bytes) {
   ++round;
   for (size_t i = 0; i < partners.size(); ++i) {
     auto &[held, away, network] = partners[i];
@@ -90,7 +99,7 @@ void Exchange::swap(const Collective &call, size_t bytes, Seconds limit) {
   }
   peers.wake(ranks);
 
-  peers.await(ranks, limit, [&](size_t i) {
+  peers.await(ranks, [&](size_t i) {
     // The process may end right after this round, so its part must have gone.
     if (const Network *network = partners[i].network)
       return network->hasMessage(ranks[i], stream) &&
@@ -104,8 +113,6 @@ void Exchange::swap(const Collective &call, size_t bytes, Seconds limit) {
                        std::as_writable_bytes(std::span(&box.call, 1)),
                        {getData(box), capacity});
     if (box.call != call)
-      peers.abort(concat(peers.nameOf(peers.getRank()), " ", call.describe(),
-                         ", but ", peers.nameOf(ranks[i]), " ",
-                         box.call.describe()));
+      abortOverMismatch(call, ranks[i], box.call);
   }
 }

@@ -59,7 +59,7 @@ public:
   }
 
   /// Does a round, in which only the first `bytes` of each box matter.
-  void swap(const Collective &call, size_t bytes, Seconds limit);
+  void swap(const Collective &call, size_t bytes);
 
 private:
   /// The data follows.
@@ -76,6 +76,9 @@ private:
   static std::byte *getData(Box &box) {
     return reinterpret_cast<std::byte *>(&box + 1);
   }
+
+  [[noreturn]] void abortOverMismatch(const Collective &ours, int peer,
+                                      const Collective &theirs);
 
   Peers &peers;
   size_t position;

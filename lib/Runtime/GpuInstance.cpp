@@ -186,7 +186,7 @@ void GpuInstance::reportFailure(const std::string &message, bool inHandler,
   device->checkNotAborted();
   if (!inHandler && communicators)
     world->getPeers().abort(message);
-  world->reportFailure(place);
+  world->getEveryone().reportFailure(place, message);
   fail(message);
 }
 
@@ -243,8 +243,7 @@ void GpuInstance::runAttention(const DTensorAttention &call) {
   if (!attentionHandler)
     fail("no attention handler is set; compile the program with "
          "--decompose-attention to run it without one");
-  if (int32_t status = attentionHandler(attentionData, &call))
-    fail("the attention handler returned ", status);
+  callHandler("attention", attentionHandler, attentionData, &call);
 }
 
 void GpuInstance::synchronize(cudaStream_t stream) {

@@ -95,15 +95,14 @@ DTensorFrame Instance::makeFrame(std::span<void *const> buffers) {
 }
 
 void Instance::beginStage(int64_t stage) {
-  if (int32_t status = stageHandler ? stageHandler(stageData, stage) : 0)
-    fail("the stage handler returned ", status);
+  if (stageHandler)
+    callHandler("stage", stageHandler, stageData, stage);
 }
 
 void Instance::runFallback(int64_t id, std::span<const DTensorBuffer> buffers) {
   if (!handler)
     fail("the program has an op that runs through PyTorch, and no fallback "
          "handler is set");
-  if (int32_t status =
-          handler(handlerData, id, buffers.data(), std::ssize(buffers)))
-    fail("the fallback handler returned ", status);
+  callHandler("fallback", handler, handlerData, id, buffers.data(),
+              std::ssize(buffers));
 }

@@ -8,6 +8,7 @@
 #define DTENSOR_LIB_RUNTIME_INSTANCE_H
 
 #include "BufferChecker.h"
+#include "Error.h"
 #include "Program.h"
 #include "World.h"
 #include "dtensor/Runtime/Runtime.h"
@@ -44,6 +45,17 @@ protected:
 
   /// Whether the caller gives some results their addresses during the run.
   bool hasStageHandler() const { return stageHandler != nullptr; }
+
+  /// Fails if it does, with the reason that it gave to dtensorSetLastError.
+  template <typename Handler, typename... Arguments>
+  static void callHandler(const char *kind, Handler call,
+                          Arguments... arguments) {
+    lastError.clear();
+    if (int32_t status = call(arguments...))
+      fail(lastError.empty()
+               ? concat("the ", kind, " handler returned ", status)
+               : lastError);
+  }
 
   /// The fields that do not depend on the target. Refuses wrong buffers.
   DTensorFrame makeFrame(std::span<void *const> buffers);

@@ -12,13 +12,11 @@
 
 using namespace dtensor::runtime;
 
-static int checkedSize(int64_t size, int64_t rank, Seconds timeout) {
+static int checkedSize(int64_t size, int64_t rank) {
   if (size < 1 || size > Peers::maxSize)
     fail("a world has 1 to ", Peers::maxSize, " ranks, not ", size);
   if (rank < 0 || rank >= size)
     fail("a world of ", size, " ranks has no rank ", rank);
-  if (!(timeout.count() > 0))
-    fail("the timeout must be positive, not ", timeout.count());
   return static_cast<int>(size);
 }
 
@@ -30,8 +28,9 @@ static std::vector<int> ranksBelow(int size) {
 
 Peers::Peers(const std::string &id, int64_t size, int64_t rank, Seconds timeout,
              const DTensorNetwork *callbacks)
-    : size(checkedSize(size, rank, timeout)), rank(static_cast<int>(rank)),
-      timeout(timeout), process(getProcessToken()), isRemote(size) {
+    : size(checkedSize(size, rank)), rank(static_cast<int>(rank)),
+      process(getProcessToken()), isRemote(size) {
+  setTimeout(timeout);
   if (callbacks) {
     if (!callbacks->arrive || !callbacks->hasArrived || !callbacks->open ||
         !callbacks->send || !callbacks->receive || !callbacks->cancel)
@@ -51,13 +50,19 @@ Peers::~Peers() {
     std::ignore = network.release();
 }
 
+void Peers::setTimeout(Seconds newTimeout) {
+  if (!(newTimeout.count() > 0))
+    fail("the timeout must be positive, not ", newTimeout.count());
+  timeout = newTimeout;
+}
+
 void Peers::join(const std::string &id, const DTensorNetwork *callbacks) {
   Rendezvous rendezvous(
       id, file, [&, start = std::chrono::steady_clock::now()] {
         if (isInterrupted())
           fail(nameOf(rank), " was interrupted");
-        if (std::chrono::steady_clock::now() - start > timeout)
-          fail(nameOf(rank), " timed out after ", timeout.count(),
+        if (std::chrono::steady_clock::now() - start > getTimeout())
+          fail(nameOf(rank), " timed out after ", getTimeout().count(),
                " s waiting for the first rank on its host");
       });
   enterDirectory();
@@ -105,7 +110,7 @@ void Peers::awaitArrivals(const DTensorNetwork *callbacks) {
       fail(nameOf(rank), " cannot look for ", nameOf(peer), ": ", lastError);
     return arrived[peer] || isHere(peer);
   };
-  awaitSlowly({ranksBelow(size), timeout, hasJoined, /*needsAll=*/true});
+  awaitSlowly({ranksBelow(size), hasJoined, /*needsAll=*/true});
   for (int peer = 0; peer < size; ++peer)
     isRemote[peer] = !isHere(peer);
 }
@@ -140,12 +145,29 @@ void Peers::stop(State state, const std::string &reason) {
   std::lock_guard lock(stopping);
   if (isStopped)
     return;
-  stopReason = reason;
+  stopReason = ownFailure.empty() ? reason : ownFailure;
   isStopped = true;
-  reason.copy(getMember(rank).abortReason, sizeof(Member::abortReason) - 1);
+  stopReason.copy(getMember(rank).abortReason, sizeof(Member::abortReason) - 1);
   announce(state);
   if (network)
-    network->sayGoodbye(state == State::Aborted ? reason : "");
+    network->sayGoodbye(state == State::Aborted ? stopReason : "");
+}
+
+void Peers::conferOnFailure(const std::string &cause,
+                            const std::function<void()> &confer) {
+  auto set = [&](const std::string &failure) {
+    std::lock_guard lock(stopping);
+    ownFailure = failure;
+  };
+  set(cause);
+  statusOf(std::cref(confer));
+  set("");
+}
+
+Seconds Peers::getPatience() {
+  // Ranks that fail alike do so at about the same time.
+  std::lock_guard lock(stopping);
+  return ownFailure.empty() ? getTimeout() : std::min(getTimeout(), Seconds(5));
 }
 
 void Peers::abort(const std::string &reason) {
@@ -199,7 +221,7 @@ std::string Peers::describeAbsence(int peer) const {
   // unlocks: no lock between two readings of Present means that it was killed.
   if (member.state == State::Present && member.process != process &&
       !file.isLockedByAnotherProcess(peer) && member.state == State::Present)
-    return concat(nameOf(peer), " (process ", member.pid, ") died");
+    return concat(nameOf(peer), " (process ", member.pid, ") died or exited");
   if (member.state == State::Left)
     return left();
   return member.state == State::Aborted ? failed(member.abortReason) : "";

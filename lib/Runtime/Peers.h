@@ -31,6 +31,8 @@ public:
   int getSize() const { return size; }
   int getRank() const { return rank; }
   Seconds getTimeout() const { return timeout; }
+  /// Any thread may call this, and it applies to a wait that has begun.
+  void setTimeout(Seconds newTimeout);
   const SharedFile &getFile() const { return file; }
 
   /// The way to `peer` if it is on another host, and otherwise null.
@@ -48,12 +50,17 @@ public:
   /// Waits until `isReady(i)` for each i, which `awaited[i]` brings about with
   /// a store followed by `wake`.
   template <typename Condition>
-  void await(std::span<const int> awaited, Seconds limit, Condition isReady) {
+  void await(std::span<const int> awaited, Condition isReady) {
     for (size_t i = 0; i < awaited.size(); ++i)
       if (!isReady(i))
-        return awaitSlowly({awaited, limit, std::ref(isReady)});
+        return awaitSlowly({awaited, std::ref(isReady)});
   }
   void wake(std::span<const int> sleepers);
+
+  /// For a rank that has failed with `cause`, to learn through `confer` whether
+  /// all have. It waits only briefly, and if it aborts, `cause` is the reason.
+  void conferOnFailure(const std::string &cause,
+                       const std::function<void()> &confer);
 
   /// Fails with `reason`. The ranks are out of step from now on, so every later
   /// exchange fails too, and so does each rank that waits for this one. Any
@@ -82,7 +89,6 @@ private:
     size_t findMissing() const;
 
     std::span<const int> awaited;
-    Seconds limit;
     std::function<bool(size_t)> isReady;
     /// Whether those that are ready must stay until all are.
     bool needsAll = false;
@@ -99,8 +105,8 @@ private:
   void stop(State state, const std::string &reason);
 
   void awaitSlowly(const Wait &wait);
-  void sleepUntilReady(const Wait &wait,
-                       std::chrono::steady_clock::time_point start);
+  void sleepUntilReady(const Wait &wait);
+  Seconds getPatience();
   std::string findNeededAbsence(const Wait &wait) const;
   /// Why `peer` will send nothing more, or nothing if it still may.
   std::string describeAbsence(int peer) const;
@@ -109,7 +115,7 @@ private:
 
   int size;
   int rank;
-  Seconds timeout;
+  std::atomic<Seconds> timeout;
   uint64_t process;
   std::vector<int64_t> numbers;
   std::vector<std::string> hosts;
@@ -123,6 +129,8 @@ private:
   /// `stopReason` is set first, and then never changes.
   std::atomic<bool> isStopped = false;
   std::string stopReason;
+  /// That of `conferOnFailure`, while it runs. `stopping` guards it.
+  std::string ownFailure;
 };
 
 } // namespace dtensor::runtime

@@ -93,6 +93,12 @@ void dtensorWorldDestroy(DTensorWorld *world) {
     delete world;
 }
 
+int dtensorWorldSetTimeout(DTensorWorld *world, double seconds) {
+  return statusOf([&] {
+    required(world, "world")->shared->getPeers().setTimeout(Seconds(seconds));
+  });
+}
+
 void dtensorWorldAbort(DTensorWorld *world, const char *reason) {
   if (world)
     statusOf([&] {

@@ -21,6 +21,9 @@ using Clock = std::chrono::steady_clock;
 static constexpr auto spinTime = 3us, yieldTime = 1000us;
 /// How often a sleeper checks on its peers and for an interrupt.
 static constexpr std::chrono::nanoseconds sleepTime = 100ms;
+/// A longer gap between checks means that the job was suspended, which does not
+/// count towards the timeout.
+static constexpr Seconds longestGap = 1s;
 
 size_t Peers::Wait::findMissing() const {
   size_t index = 0;
@@ -52,12 +55,13 @@ void Peers::awaitSlowly(const Wait &wait) {
     if (waited > spinTime)
       sched_yield();
   }
-  sleepUntilReady(wait, start);
+  sleepUntilReady(wait);
 }
 
-void Peers::sleepUntilReady(const Wait &wait, Clock::time_point start) {
+void Peers::sleepUntilReady(const Wait &wait) {
   Member &self = getMember(rank);
-  for (Clock::time_point checked = start;;) {
+  Seconds waited = {};
+  for (Clock::time_point checked = Clock::now();;) {
     self.sleeping = 1;
     std::atomic_thread_fence(std::memory_order_seq_cst);
     size_t missing = wait.findMissing();
@@ -69,17 +73,18 @@ void Peers::sleepUntilReady(const Wait &wait, Clock::time_point start) {
     checkNotAborted();
     if (!absence.empty())
       abort(absence);
-    if (Clock::now() - start > wait.limit)
-      abort(concat(nameOf(rank), " timed out after ", wait.limit.count(),
+    if (Seconds limit = getPatience(); waited > limit)
+      abort(concat(nameOf(rank), " timed out after ", limit.count(),
                    " s waiting for ", describeDelay(peer)));
 
     timespec duration = {0, sleepTime.count()};
     bool hadSignal =
         syscall(SYS_futex, &self.sleeping, FUTEX_WAIT, 1, &duration) != 0 &&
         errno == EINTR;
-    if (!hadSignal && Clock::now() - checked < sleepTime)
+    Clock::time_point now = Clock::now();
+    if (!hadSignal && now - checked < sleepTime)
       continue;
-    checked = Clock::now();
+    waited += std::min<Seconds>(now - std::exchange(checked, now), longestGap);
     if (isInterrupted())
       abort(nameOf(rank) + " was interrupted");
     // Other hosts have to be asked before the timeout.
@@ -92,8 +97,11 @@ void Peers::sleepUntilReady(const Wait &wait, Clock::time_point start) {
 
 std::string Peers::findNeededAbsence(const Wait &wait) const {
   auto isNeeded = [&](size_t index) {
-    return wait.needsAll ? wait.findMissing() < wait.awaited.size()
-                         : !wait.isReady(index);
+    // One that ended while it waited has not finished, even if it did its part.
+    int peer = wait.awaited[index];
+    if (wait.needsAll || (!isRemote[peer] && getMember(peer).awaited >= 0))
+      return wait.findMissing() < wait.awaited.size();
+    return !wait.isReady(index);
   };
   // A peer may send and then leave, so its data is looked for last.
   for (size_t i = 0; i < wait.awaited.size(); ++i)
@@ -108,7 +116,7 @@ std::string Peers::describeDelay(int peer) {
   for (std::vector<int> seen = {rank, peer};; seen.push_back(peer)) {
     if (isRemote[peer]) {
       Network::News news = network->inquire(peer);
-      if (news.silence > std::min<Seconds>(timeout / 2, 5s))
+      if (news.silence > std::min<Seconds>(getTimeout() / 2, 5s))
         return concat(text, ", which has not answered for ",
                       std::round(news.silence.count() * 10) / 10,
                       " s: the network or its host is down, or it is frozen");

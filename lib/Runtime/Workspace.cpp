@@ -5,6 +5,8 @@
 #include "Error.h"
 #include "dtensor/Runtime/ProgramABI.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <mutex>
 
@@ -22,6 +24,12 @@ static Pool &getPool() {
   static Pool &pool = *new Pool;
   return pool;
 }
+
+/// A forked child must not inherit the lock of a thread that it does not have.
+static void lockPool() { getPool().mutex.lock(); }
+static void unlockPool() { getPool().mutex.unlock(); }
+[[maybe_unused]] static const int forkHandlers =
+    pthread_atfork(lockPool, unlockPool, unlockPool);
 
 Workspace::Workspace(size_t bytes) {
   Pool &pool = getPool();

@@ -112,10 +112,3 @@ Communicator &World::getCommunicator(std::span<const int64_t> mesh,
     peers.abort(error.what());
   }
 }
-
-void World::reportFailure(size_t site) {
-  // Ranks that fail alike do so at about the same time. A disagreement aborts
-  // the world, and the caller has a better message for it.
-  Seconds limit = std::min(peers.getTimeout(), Seconds(5));
-  statusOf([&] { everyone->agreeOnFailure(site, limit); });
-}

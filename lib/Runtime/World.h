@@ -79,10 +79,6 @@ public:
   Communicator &getCommunicator(std::span<const int64_t> mesh,
                                 std::span<const size_t> axes);
 
-  /// Called by a rank whose program ended early at `site`. If all ranks did,
-  /// they are still in step. If not, the others fail instead of waiting.
-  void reportFailure(size_t site);
-
 private:
   Peers peers;
   std::recursive_mutex mutex;

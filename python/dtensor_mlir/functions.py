@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, experimental
@@ -60,7 +61,10 @@ def compile(
 
 
 @functools.lru_cache(maxsize=256)
-def _mover(mesh: DeviceMesh, placements: tuple[Placement, ...]) -> Callable[..., torch.Tensor]:
+def _mover(
+    mesh: DeviceMesh, placements: tuple[Placement, ...], _group: object
+) -> Callable[..., torch.Tensor]:
+    """Under another default group, an equal mesh may have other processes."""
     return compile(lambda x: redistribute(x, placements), mesh=mesh)
 
 
@@ -77,7 +81,7 @@ def redistribute(
     mesh = mesh or own or torch_internals.current_mesh()
     if mesh is None:
         raise error_here("a plain tensor has no mesh; call dtm.redistribute(x, placements, mesh)")
-    return _mover(mesh, layouts.per_axis(placements, Mesh.of(mesh)))(x)
+    return _mover(mesh, layouts.per_axis(placements, Mesh.of(mesh)), dist.group.WORLD)(x)
 
 
 def local_map(

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import layouts, torch_internals
 from .errors import Error
-from .execution.world import device_of
+from .execution.world import device_of, world_of
 from .layouts import Layout, Mesh
 from .plans import Rule
 from .training import checkpoints
@@ -64,7 +64,11 @@ def _from_source(tensor: torch.Tensor, mesh: DeviceMesh, source: int | None) -> 
     for axis in range(mesh.ndim):
         if mesh.size(axis) > 1:
             sender = int(mesh.mesh[(*position[:axis], source, *position[axis + 1 :])])
-            dist.broadcast(tensor.view(-1).view(torch.uint8), sender, mesh.get_group(axis))
+            try:
+                dist.broadcast(tensor.view(-1).view(torch.uint8), sender, mesh.get_group(axis))
+            except RuntimeError:
+                world_of(mesh).check()  # PyTorch does not say which rank has died.
+                raise
     return tensor
 
 

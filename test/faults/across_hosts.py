@@ -8,7 +8,6 @@ import os
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -22,7 +21,7 @@ from torch.testing import assert_close
 
 import dtensor_mlir as dtm
 
-TIMEOUT_SECONDS = 8
+TIMEOUT_SECONDS = 5
 PLAN = {"0": ColwiseParallel(), "2": RowwiseParallel()}
 is_cutting = False
 
@@ -70,19 +69,17 @@ def main(folder):
     reference, x = nn.Sequential(*blocks), torch.randn(5, 8)
     plan = {f"*.{name}": style for name, style in PLAN.items()}
 
-    # A world keeps the timeout that its group has when it is first used.
-    dist.barrier()
-    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=TIMEOUT_SECONDS))
     model = dtm.parallelize_module(copy.deepcopy(reference), mesh, plan)
     report = {"host": socket.gethostname(), "digest": train(model, reference, x)}
     reduce_more_than_fits_in_shared_memory(mesh)
 
     dist.barrier()
-    is_cutting, start = rank == 0, time.monotonic()
+    dist.set_timeout(datetime.timedelta(seconds=TIMEOUT_SECONDS))
+    is_cutting = rank == 0
     try:
         model(x)
     except dtm.Error as error:
-        report |= {"error": str(error), "seconds": time.monotonic() - start}
+        report["error"] = str(error)
     report["segments"] = os.listdir("/dev/shm")
     Path(folder, f"{rank}.json").write_text(json.dumps(report))
 

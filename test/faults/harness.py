@@ -29,6 +29,8 @@ import dtensor_mlir as dtm
 # Far more than anything takes. It only keeps a hang from lasting.
 DEADLINE_SECONDS = 180
 
+_SYS_FUTEX = "202"
+
 _to_test = None
 
 
@@ -47,7 +49,7 @@ def tell(value):
     _to_test.send(value)
 
 
-def _serve(rank, size, timeout, folder, connection, first, function, arguments):
+def _serve(rank, size, folder, connection, first, function, arguments):
     global _to_test
     _to_test = connection
     os.setsid()  # Its descendants can then be found, even when it is gone.
@@ -64,19 +66,17 @@ def _serve(rank, size, timeout, folder, connection, first, function, arguments):
     store, generous = f"file://{folder}/store", datetime.timedelta(seconds=DEADLINE_SECONDS)
     dist.init_process_group("gloo", store, generous, size, rank)
     dist.barrier()
-    if timeout:
-        set_timeout(timeout)
     try:
         connection.send(Outcome(function(*arguments), ended=time.monotonic()))
     except BaseException as error:
         text = f"{type(error).__name__}: {error}"
         connection.send(Outcome(None, text, traceback.format_exc(), time.monotonic()))
-        raise SystemExit(1) from None
+        raise
 
 
 def set_timeout(seconds):
-    """On a rank: that of the default group, for the meshes that are first used after this."""
-    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=seconds))
+    """On a rank: that of the default group."""
+    dist.set_timeout(datetime.timedelta(seconds=seconds))
 
 
 def processes_in(sessions):
@@ -99,14 +99,20 @@ def wait_for(condition, seconds=DEADLINE_SECONDS):
     return value
 
 
+def is_asleep(pid):
+    """Whether its main thread is in a wait of the runtime's, whose futex is not a private one."""
+    call, *arguments = Path(f"/proc/{pid}/syscall").read_text().split()
+    return call == _SYS_FUTEX and arguments[1:3] == ["0x0", "0x1"]
+
+
 def _segments():
     return set(Path("/dev/shm").glob("dtensor*"))
 
 
 class Job:
-    """`timeout` is the process group's, in seconds. A rank calls `first` before it has threads."""
+    """A rank calls `first` before it has threads."""
 
-    def __init__(self, function, *arguments, size=2, timeout=None, first=None):
+    def __init__(self, function, *arguments, size=2, first=None):
         # Ranks fork from a server that has done the slow imports and nothing else.
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["dtensor_mlir", "torch._dynamo", "pytest"])
@@ -116,7 +122,7 @@ class Job:
         self._processes, self._connections = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            place = rank, size, timeout, self._folder.name, theirs, first
+            place = rank, size, self._folder.name, theirs, first
             process = context.Process(target=_serve, args=(*place, function, arguments))
             process.start()
             theirs.close()

@@ -8,21 +8,20 @@ import subprocess
 import sys
 import textwrap
 import time
-from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from harness import DEADLINE_SECONDS, Job, processes_in, set_timeout, tell, wait_for
+from harness import DEADLINE_SECONDS, Job, is_asleep, processes_in, run, set_timeout, tell, wait_for
 from torch import nn
 from torch.testing import assert_close
 from workload import mesh_of_all, pieces_of, planned, train
 
 import dtensor_mlir as dtm
-from dtensor_mlir.execution import world
 
 NOTICED_WITHIN_SECONDS = 10
-TIMEOUT_SECONDS = 3
+TIMEOUT_SECONDS = 1
 
 # What the op below does in the next forward, and in the next backward.
 faults = {}
@@ -59,19 +58,23 @@ def throw():
     raise ValueError("bad batch")
 
 
+def run_out_of_data():
+    sys.exit()
+
+
 def linger():
     """As a logger does that flushes to a server which does not answer."""
     multiprocessing.util.Finalize(None, signal.pause, exitpriority=0)
     throw()
 
 
-def suffer(fault, phase, dropout=0):
+def suffer(fault, phase, dropout=0, timeout=None):
     """Rank 1 has the fault in its second step. Rank 0 gives the error that it gets."""
     model = dtm.parallelize_module(Pausing(dropout), mesh_of_all())
     x = torch.randn(2, 8, requires_grad=True)
     train(model, x)
-    if fault is None:
-        return
+    if timeout:
+        set_timeout(timeout)
     before = pieces_of(model)
     if dist.get_rank() == 1:
 
@@ -88,7 +91,8 @@ def suffer(fault, phase, dropout=0):
     finally:
         assert_close(pieces_of(model), before, rtol=0, atol=0)
         assert all(each.grad is None for each in model.parameters())
-        assert model.steps == 1 + (phase == "backward")
+        # A buffer is updated in place, at any time in the forward.
+        assert model.steps.item() in {"between": [1], "forward": [1, 2], "backward": [2]}[phase]
 
 
 @pytest.mark.parametrize(
@@ -97,8 +101,10 @@ def suffer(fault, phase, dropout=0):
         (die, "between", r"rank 1 \(process \d+\) died"),
         (die, "forward", r"rank 1 \(process \d+\) died"),
         (die, "backward", r"rank 1 \(process \d+\) died"),
-        (throw, "forward", "rank 1"),
-        (linger, "between", "rank 1"),
+        (throw, "forward", "rank 1 failed: .*ValueError: bad batch"),
+        (throw, "backward", "rank 1 failed: .*ValueError: bad batch"),
+        (linger, "between", "rank 1 failed: it is exiting after ValueError: bad batch"),
+        (run_out_of_data, "between", r"rank 1 \(process \d+\) died or exited"),
     ],
 )
 def test_a_rank_that_dies_is_noticed(fault, phase, cause):
@@ -110,7 +116,7 @@ def test_a_rank_that_dies_is_noticed(fault, phase, cause):
         if fault is linger:
             assert job.pids[1] in processes_in(job.pids)
             job.signal(1, signal.SIGKILL)
-        assert all(outcome.status for outcome in job.finish())
+        assert job.finish()[0].status == 1
 
 
 SCRIPT = """
@@ -143,21 +149,40 @@ def test_a_script_that_sits_in_its_exit_handlers_is_noticed(tmp_path):
     assert "rank 1 failed: it is exiting after ValueError: bad batch" in ended.stderr
 
 
-def stall(phase, dropout, cache):
-    # Compiling could outlast the timeout, so an earlier world fills the cache.
-    os.environ.update(DTENSOR_MLIR_CACHE=str(cache), DTENSOR_MLIR_CACHE_MB="8")
-    for fault in (None, signal.pause):
-        suffer(fault, phase, dropout)
-        world._worlds.clear()
-        set_timeout(TIMEOUT_SECONDS)
+def die_in_the_broadcast():
+    if dist.get_rank() == 1:
+        mock.patch.object(dist, "broadcast", lambda *_: die()).start()
+    planned()
+
+
+def test_a_rank_that_dies_while_parameters_are_broadcast_is_named():
+    survivor, _ = run(die_in_the_broadcast)
+    assert re.match(r"Error: rank 1 \(process \d+\) died", survivor.error), survivor.traceback
+
+
+def trace_for_ever():
+    def endless(x):
+        tell("tracing")
+        while True:
+            x = x + 1
+
+    dtm.compile(endless, mesh=mesh_of_all())(torch.ones(2))
+
+
+def test_a_rank_that_is_tracing_notices_a_death():
+    with Job(trace_for_ever) as job:
+        job.receive(0)
+        job.signal(1, signal.SIGKILL)
+        survivor, _ = job.finish()
+    assert re.match(r"Error: .*rank 1 \(process \d+\) died", survivor.error), survivor.traceback
 
 
 @pytest.mark.parametrize(
     ("phase", "dropout", "module"),
     [("between", 0, "first.down"), ("between", 0.5, "first.down"), ("forward", 0, "second.down")],
 )
-def test_a_stall_trips_the_timeout_and_is_located(phase, dropout, module, tmp_path):
-    with Job(stall, phase, dropout, tmp_path / "cache") as job:
+def test_a_stall_trips_the_timeout_and_is_located(phase, dropout, module):
+    with Job(suffer, signal.pause, phase, dropout, TIMEOUT_SECONDS) as job:
         job.receive(1)
         error = job.outcome(0).error
         assert re.match(r"Error: .*workload.py:\d+.*(all_reduce|AllReduce)", error), error
@@ -167,12 +192,34 @@ def test_a_stall_trips_the_timeout_and_is_located(phase, dropout, module, tmp_pa
         job.finish()
 
 
+def be_suspended():
+    (model, reference), x = planned(), torch.ones(8)
+    model(x)
+    set_timeout(5)
+    tell("compiled")
+    if dist.get_rank() == 1:
+        signal.raise_signal(signal.SIGSTOP)
+    assert_close(model(x), reference(x))
+
+
+@pytest.mark.long
+def test_a_job_that_is_suspended_for_longer_than_its_timeout_goes_on():
+    with Job(be_suspended) as job:
+        job.receive(0)
+        assert wait_for(lambda: is_asleep(job.pids[0]))
+        job.signal(0, signal.SIGSTOP)
+        time.sleep(6)
+        job.signal(0, signal.SIGCONT)
+        time.sleep(0.5)  # It has then looked at its clock.
+        job.signal(1, signal.SIGCONT)
+        assert [outcome.status for outcome in job.finish()] == [0, 0]
+
+
 @pytest.mark.parametrize("phase", ["between", "forward"])
 def test_ctrl_c_stops_a_waiting_rank(phase):
     with Job(suffer, signal.pause, phase) as job:
         job.receive(0), job.receive(1)
-        waits = Path(f"/proc/{job.pids[0]}/wchan")
-        wait_for(lambda: "futex" in waits.read_text(), 1)
+        assert wait_for(lambda: is_asleep(job.pids[0]))
         job.signal(0, signal.SIGINT)
         assert job.outcome(0).error.startswith("KeyboardInterrupt")
         job.signal(1, signal.SIGKILL)
@@ -184,10 +231,18 @@ while [ "$(cut -d' ' -f4 /proc/$$/stat)" = $PPID ]; do sleep 0.1; done
 """
 
 
+@pytest.fixture
+def linker(tmp_path):
+    (path := tmp_path / "endless").write_text(ENDLESS_LINKER)
+    path.chmod(0o700)
+    return path
+
+
 def compile_with(linker):
     os.environ["DTENSOR_LINKER"] = str(linker)
     model, _ = planned()
-    model(torch.ones(8))
+    with torch.no_grad():
+        model(torch.ones(8))
 
 
 @pytest.mark.parametrize(
@@ -199,10 +254,7 @@ def compile_with(linker):
         (1, signal.SIGINT, ["Error: .*rank 1", "KeyboardInterrupt"]),
     ],
 )
-def test_the_compiler_ends_with_the_job(rank, number, errors, tmp_path):
-    linker = tmp_path / "endless"
-    linker.write_text(ENDLESS_LINKER)
-    linker.chmod(0o700)
+def test_the_compiler_ends_with_the_job(rank, number, errors, linker):
     with Job(compile_with, linker) as job:
         assert wait_for(lambda: "endless" in processes_in(job.pids).values())
         job.signal(rank, number)
@@ -210,3 +262,12 @@ def test_the_compiler_ends_with_the_job(rank, number, errors, tmp_path):
         for outcome, error in zip(job.finish(), errors, strict=True):
             assert re.match(error, outcome.error), outcome.traceback
             assert (outcome.ended or sent) - sent < NOTICED_WITHIN_SECONDS
+
+
+def test_a_compiler_that_is_killed_is_named_on_all_ranks(linker):
+    with Job(compile_with, linker) as job:
+        assert wait_for(lambda: "endless" in processes_in(job.pids).values())
+        names = processes_in(job.pids)
+        os.kill(next(pid for pid in names if names[pid] == "dtensor-compile"), signal.SIGKILL)
+        for outcome in job.finish():
+            assert re.match("Error: .*dtensor-compile was ended by signal 9", outcome.error)

@@ -71,7 +71,8 @@ def compile_on_bad_disks(disk):
     check()
     # Now there is room for the start of an entry.
     os.truncate(disk / "filler", (disk / "filler").stat().st_size - 4096)
-    check()
+    assert cached(Path(__file__), [], lambda: bytes(10_000)) == bytes(10_000)
+    assert list((disk / "cache").iterdir()) == kept
     (disk / "filler").unlink()
     mount(disk, MS_REMOUNT | MS_RDONLY)
     check()

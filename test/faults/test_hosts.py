@@ -8,16 +8,19 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
-from harness import Job, results_of, run, tell, wait_for
+from harness import Job, is_asleep, results_of, run, tell, wait_for
 from namespaces import ADDRESSES, Hosts
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import dtensor_mlir as dtm
 from dtensor_mlir import torch_internals
+from dtensor_mlir.execution import native
 from dtensor_mlir.execution.network import Network
+from dtensor_mlir.execution.world import world_of
 
 
 def test_torchrun_trains_across_hosts_and_every_rank_notices_a_cut_link(tmp_path):
@@ -45,7 +48,7 @@ def test_torchrun_trains_across_hosts_and_every_rank_notices_a_cut_link(tmp_path
     assert [report["host"] for report in reports] == ["north", "north", "south", "south"]
     assert len({report["digest"] for report in reports}) == 1
     for report, other in zip(reports, ["south", "south", "north", "north"], strict=True):
-        cause = rf"timed out after 8 s waiting for .*rank \d on {other}, which has not answered"
+        cause = rf"timed out after 5 s waiting for .*rank \d on {other}, which has not answered"
         assert re.search(cause, report["error"]), report["error"]
         assert not report["segments"]
     assert re.search(r"ncclAllReduce.*'1\.2'|'1\.2'.*ncclAllReduce", reports[0]["error"])
@@ -96,6 +99,28 @@ def test_worlds_share_the_callers_group_with_it_and_with_each_other():
     assert totals == [[4.0] * 3, [6.0] * 3] * 2
 
 
+def start_again_with_other_ranks(store):
+    rank, x = dist.get_rank(), torch.arange(4.0)
+
+    def split():
+        mesh = init_device_mesh("cpu", (2,))
+        piece = dtm.redistribute(x, [Shard(0)], mesh).to_local()
+        assert torch.equal(piece, x.chunk(2)[dist.get_rank()])
+        dist.barrier()
+        return mesh
+
+    native.runtime().dtensorWorldAbort(world_of(split()).handle, b"a fault")
+    with pytest.raises(dtm.Error, match="after an earlier failure: a fault"):
+        split()
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", f"file://{store}", world_size=2, rank=1 - rank)
+    split()
+
+
+def test_a_new_process_group_recovers_from_a_failure(tmp_path):
+    results_of(start_again_with_other_ranks, tmp_path / "store")
+
+
 def die_before_using_the_mesh():
     mesh = init_device_mesh("cpu", (2,))
     if dist.get_rank() == 1:
@@ -132,7 +157,7 @@ def test_a_rank_that_dies_on_another_host_is_noticed_at_once():
 def test_ctrl_c_stops_a_rank_that_waits_for_another_host():
     with Job(wait_for_a_sleeper) as job:
         job.receive(0), job.receive(1)
-        assert wait_for(lambda: "futex" in Path(f"/proc/{job.pids[0]}/wchan").read_text())
+        assert wait_for(lambda: is_asleep(job.pids[0]))
         job.signal(0, signal.SIGINT)
         assert job.outcome(0).error.startswith("KeyboardInterrupt")
         job.signal(1, signal.SIGUSR1)

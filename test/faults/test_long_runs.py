@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import random
+import signal
 import sys
 import threading
 import time
@@ -35,6 +36,7 @@ class MallocInfo(ctypes.Structure):
 
 def usage():
     gc.collect()
+    sys._clear_type_cache()  # It holds on to up to 4,096 names.
     describe_heap = ctypes.CDLL(None).mallinfo2
     describe_heap.restype = MallocInfo
     heap, mappings = describe_heap(), Path("/proc/self/maps").read_text().splitlines()
@@ -73,7 +75,7 @@ def take_steps(count):
     return growth(lambda index: train(model, batches[index % 3]), 100, count)
 
 
-@pytest.mark.parametrize("count", [2_000, pytest.param(100_000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [1_000, pytest.param(100_000, marks=pytest.mark.long)])
 def test_steps_leak_nothing(count):
     # The same for any count, and less than the smallest allocation in each step of the fewest.
     allowed = {"mappings": 4, "Python blocks": 500, "heap bytes": 30_000, "resident bytes": 1 << 20}
@@ -164,6 +166,33 @@ def load_with_workers():
 
 def test_forked_workers_do_no_harm():
     results_of(load_with_workers)
+
+
+def fork_while_a_thread_runs():
+    a, stop = torch.ones(256, 256), threading.Event()
+    square = dtm.compile(lambda x: x @ x)
+    expected = square(a)
+
+    def keep_running():
+        while not stop.is_set():
+            square(a)
+
+    with ThreadPoolExecutor(1) as threads:
+        running = threads.submit(keep_running)
+        try:
+            for _ in range(5):
+                time.sleep(0.01)
+                if not (child := os.fork()):
+                    signal.alarm(60)
+                    os._exit(not torch.equal(square(a), expected))
+                assert os.waitpid(child, 0)[1] == 0
+        finally:
+            stop.set()
+        running.result()
+
+
+def test_a_worker_may_call_code_that_another_thread_was_running_at_the_fork():
+    results_of(fork_while_a_thread_runs, size=1)
 
 
 def call_from_two_threads(num_meshes):

@@ -126,3 +126,9 @@ def test_a_limit_of_zero_keeps_nothing_and_a_bad_one_is_an_error(folder, monkeyp
     monkeypatch.setenv("DTENSOR_MLIR_CACHE_MB", "1GB")
     with pytest.raises(dtm.Error, match="must be a whole number, not '1GB'"):
         fetch("a", b"first")
+
+
+def test_a_user_with_no_home_keeps_nothing(folder, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DTENSOR_MLIR_CACHE", "~no-such-user/cache")
+    assert (fetch("a", b"first"), list(tmp_path.iterdir())) == (b"first", [])

@@ -33,7 +33,7 @@ typedef struct DTensorInstance DTensorInstance;
 /// The message of this thread's last failure.
 const char *dtensorLastError(void);
 
-/// For a DTensorNetwork's callback, to say why it fails.
+/// For a handler or a DTensorNetwork's callback, to say why it fails.
 void dtensorSetLastError(const char *message);
 
 /// While the process's main thread waits for other ranks, it calls `handler`
@@ -85,8 +85,10 @@ int dtensorWorldConnect(const char *id, int64_t size, int64_t rank,
 /// what it inherits, which does nothing, but may not use it.
 void dtensorWorldDestroy(DTensorWorld *world);
 
-// Any thread may call the next three, even while another is in the world.
+// Any thread may call the next four, even while another is in the world.
 
+/// Also applies to a wait that has begun.
+int dtensorWorldSetTimeout(DTensorWorld *world, double seconds);
 /// Every later exchange fails, and so does each rank that waits for this one.
 void dtensorWorldAbort(DTensorWorld *world, const char *reason);
 /// The same, without a failure to report. No callback of the network runs after

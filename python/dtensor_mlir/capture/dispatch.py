@@ -65,6 +65,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         if torch_internals.is_composite(op) and op not in registry.WHOLE:
             with self:
                 return op.decompose(*args, **kwargs)
+        self.trace.check()
         self._origins.locate(self.trace.in_backward)
         if op is aten.lift_fresh.default and not isinstance(args[0], Traced):
             return self.trace.literal(args[0])

@@ -76,8 +76,10 @@ class Trace:
         differentiates: bool = True,
         history: History | None = None,
         device: torch.device = CPU,
+        check: Callable[[], None] = lambda: None,
     ) -> None:
-        self.device = device
+        # `check` comes before each op, and raises if there is no point in going on.
+        self.device, self.check = device, check
         self.differentiates, self.symbols = differentiates, Symbols(history)
         self.ranks, self.mesh, self.device_mesh = ranks, ranks.mesh, ranks.device_mesh
         self.options, self.exported, self._rules = options, exported, rules

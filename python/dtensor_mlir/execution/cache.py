@@ -38,8 +38,11 @@ def _is_private(status: os.stat_result) -> bool:
 
 
 def _folder() -> Path | None:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = Path(os.environ.get("DTENSOR_MLIR_CACHE") or Path(home, "dtensor-mlir"))
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    try:
+        folder = Path(os.environ.get("DTENSOR_MLIR_CACHE") or f"{home}/dtensor-mlir").expanduser()
+    except RuntimeError:  # As for a container's user, who has no home.
+        return None
     folder.mkdir(0o700, parents=True, exist_ok=True)
     if _is_private(folder.stat()):
         return folder

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,6 +18,14 @@ _POLL_SECONDS = 0.01
 def _memory_file() -> BinaryIO:
     """Unlike a pipe, it is not kept waiting by a process that another thread forks."""
     return open(os.memfd_create("dtensor-compile"), "w+b")
+
+
+def _explain(tool: Path, status: int, log: str) -> str:
+    if status >= 0:
+        return log or f"{tool.name} gave no output, and ended with status {status}"
+    ending = f"{tool.name} was ended by signal {-status} ({signal.strsignal(-status)})"
+    hint = "; the host may be out of memory" * (status == -signal.SIGKILL)
+    return f"{ending}{hint}\n{log}".strip()
 
 
 def run_compiler(
@@ -45,9 +54,8 @@ def run_compiler(
             check()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(_POLL_SECONDS)
-        if child.returncode:
-            log.seek(0)
-            ending = f"{tool.name} ended with status {child.returncode}"
-            raise Error(log.read().decode(errors="replace").strip() or ending)
         output.seek(0)
-        return output.read()
+        if not child.returncode and (result := output.read()):
+            return result
+        log.seek(0)
+        raise Error(_explain(tool, child.returncode, log.read().decode(errors="replace").strip()))

@@ -69,10 +69,9 @@ def _introductions(mesh: DeviceMesh, store: dist.Store, timeout: float) -> list[
     return [_Introduction(*json.loads(store.get(key))) for key in keys.values()]
 
 
-def connect(mesh: DeviceMesh, rank: int) -> ctypes.c_void_p:
+def connect(mesh: DeviceMesh, rank: int, timeout: float) -> ctypes.c_void_p:
     """A DTensorWorld. All ranks call this together; `rank` is the row-major position."""
     store = torch_internals.default_group().get_group_store()
-    timeout = torch_internals.timeout_seconds(mesh.get_group(0))
     try:
         everyone = _introductions(mesh, store, timeout)
     except dist.DistError as error:

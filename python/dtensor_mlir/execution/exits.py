@@ -1,4 +1,4 @@
-"""Hears of an uncaught exception at once, since a process can sit in its exit handlers for long."""
+"""How a rank hears of its own end, also as a child of multiprocessing, which skips `atexit`."""
 
 import functools
 import multiprocessing.util
@@ -27,5 +27,13 @@ def _register(process: int, handler: Callable[[BaseException], None]) -> None:
 
 
 def on_uncaught_exception(handler: Callable[[BaseException], None]) -> None:
-    """For this process, and not for those that it forks. A handler is registered once."""
+    """At once, since a process can sit in its exit handlers for long.
+
+    For this process, and not for those that it forks. A handler is registered once.
+    """
     _register(os.getpid(), handler)
+
+
+def on_exit(handler: Callable[[], None]) -> None:
+    """For this process, as late as it can be."""
+    multiprocessing.util.Finalize(None, handler, exitpriority=-sys.maxsize)

@@ -28,6 +28,8 @@ def _guarded(body: Callable[..., None], failures: list[BaseException]) -> Callab
             body(*arguments)
         except BaseException as error:  # Nothing may unwind through the program.
             failures.append(error)
+            cause = error.__cause__ or error  # The other ranks are told this.
+            native.runtime().dtensorSetLastError(native.encode(f"{type(cause).__name__}: {cause}"))
             return 1
         return 0
 

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_double, c_int32, c_int64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -75,6 +75,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "dtensorWorldCreate": (c_int32, c_char_p, c_int64, c_int64, c_double, _Handle),
     "dtensorWorldConnect": (c_int32, c_char_p, c_int64, c_int64, c_double, c_void_p, _Handle),
     "dtensorWorldDestroy": (None, c_void_p),
+    "dtensorWorldSetTimeout": (c_int32, c_void_p, c_double),
     "dtensorWorldAbort": (None, c_void_p, c_char_p),
     "dtensorWorldLeave": (None, c_void_p),
     "dtensorWorldCheck": (c_int32, c_void_p),
@@ -111,6 +112,8 @@ class _Runtime(ctypes.CDLL):
 
 
 _this_thread = threading.local()
+# Called ten times a second while the main thread waits for other ranks.
+while_waiting: list[Callable[[], None]] = []
 
 
 def defer(error: BaseException) -> None:
@@ -131,6 +134,8 @@ def _run_signal_handlers() -> Iterator[bool]:
                 yield has_raised
                 has_raised = False
                 ctypes.pythonapi.PyErr_CheckSignals()
+                for hook in while_waiting:
+                    hook()
         except GeneratorExit:
             return
         except BaseException as error:
@@ -151,6 +156,11 @@ def runtime() -> ctypes.CDLL:
         raise Error(f"cannot load the runtime: {error}") from None
     library.dtensorSetInterruptHandler(_interrupt_handler)
     return library
+
+
+def encode(text: str) -> bytes:
+    """As a C string."""
+    return text.replace("\0", "").encode(errors="replace")
 
 
 def check(status: int) -> None:

@@ -4,7 +4,6 @@ Messages go through the default group, under a tag of their world's. If that gro
 as where it has NCCL alone, the mesh's ranks make a Gloo group through its store.
 """
 
-import atexit
 import contextlib
 import ctypes
 import dataclasses
@@ -19,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from .. import torch_internals
-from . import native
+from . import exits, native
 
 # The runtime keeps the time. A wait that Gloo itself ends closes all of the group's connections.
 _FOREVER = datetime.timedelta(days=36500)
@@ -52,7 +51,7 @@ def _callback(method: Callable[..., None]) -> Callable[..., int]:
         except Exception as error:
             # Gloo starts with a place in its source, and ends with advice about its own errors.
             reason = re.sub(r"^\[\S+:\d+\] |\. This is typically.*", "", str(error), flags=re.S)
-            native.runtime().dtensorSetLastError(reason.encode(errors="replace"))
+            native.runtime().dtensorSetLastError(native.encode(reason))
             return 1
         except BaseException as interrupt:
             native.defer(interrupt)
@@ -88,7 +87,7 @@ class Network:
         size, handle = len(self.numbers), ctypes.c_void_p()
         table = native.Network(
             (ctypes.c_int64 * size)(*self.numbers),
-            (ctypes.c_char_p * size)(*(host.encode(errors="replace") for host in self.hosts)),
+            (ctypes.c_char_p * size)(*map(native.encode, self.hosts)),
         )
         for name in ("arrive", "has_arrived", "open", "send", "receive", "cancel"):
             kind = type(getattr(table, name))
@@ -96,7 +95,7 @@ class Network:
         place = self._segment_id().encode(), size, self.rank, self.timeout
         native.check(native.runtime().dtensorWorldConnect(*place, ctypes.byref(table), handle))
         if self._group is not None:
-            atexit.register(functools.partial(_leave, handle, table))
+            exits.on_exit(functools.partial(_leave, handle, table))
         return handle
 
     def _segment_id(self) -> str:

@@ -67,8 +67,8 @@ class Tracer:
     def _attempt(self) -> Capture:
         function, module, args, kwargs, _, variables = self._call
         variables.rewind()
-        where = self._world.device.where
-        trace = Trace(self._world, self._options, history=self._history, device=where)
+        world, where = self._world, self._world.device.where
+        trace = Trace(world, self._options, history=self._history, device=where, check=world.check)
         generators = torch.default_generator, generator_of(where)
         states = [generator.get_state() for generator in generators]
         try:

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from .. import torch_internals
 from ..errors import Error, PlanWarning, user_source
 from ..layouts import Mesh, Shape
 from . import devices, exits, native, versions
@@ -27,10 +28,6 @@ def device_of(mesh: DeviceMesh) -> devices.Device:
     if not isinstance(mesh, DeviceMesh):
         raise Error(f"the mesh must be a DeviceMesh, not {type(mesh).__name__}")
     return devices.of(torch.device(mesh.device_type))
-
-
-def _encode(text: str) -> bytes:
-    return text.replace("\0", "").encode(errors="replace")
 
 
 class World:
@@ -69,7 +66,9 @@ class World:
                 stacklevel=1,
             )
         if device_mesh and self.size > 1:
-            self.handle = connect(device_mesh, self.rank)
+            self._group = device_mesh.get_group(0)
+            timeout = torch_internals.timeout_seconds(self._group)
+            self.handle = connect(device_mesh, self.rank, timeout)
             self._require_one_version()
             exits.on_uncaught_exception(_abort_all)
 
@@ -84,6 +83,11 @@ class World:
         finally:
             this_thread.call = call
 
+    def follow_timeout(self) -> None:
+        """Trainers often shorten that of the process group after their first step."""
+        if self.size > 1 and (seconds := torch_internals.timeout_seconds(self._group)) > 0:
+            native.check(native.runtime().dtensorWorldSetTimeout(self.handle, seconds))
+
     def take_number(self) -> int:
         """Ranks that make the same calls get the same numbers."""
         self._numbers_taken += 1
@@ -91,7 +95,7 @@ class World:
 
     def _exchange(self, intent: str, note: bytes) -> list[bytes] | None:
         """Each rank's `note`, or nothing if intents differ. Agreement.h has the form."""
-        heading = _encode(intent) + b"\0"
+        heading = native.encode(intent) + b"\0"
         message = heading + note
         meet = native.runtime().dtensorWorldMeet
         native.check(meet(self.handle, message, len(message), self._inbox))
@@ -153,6 +157,7 @@ class World:
         """All ranks get through this block, or all raise."""
         with self.lock:
             if not (was_in_block := self.is_in_block):
+                self.follow_timeout()
                 self.meet(step)
             self.is_in_block = True
             try:
@@ -171,7 +176,7 @@ class World:
                 call.callee.enroll(self, self.take_number())
 
 
-_Key = tuple[DeviceMesh | None, devices.Device]
+_Key = tuple[DeviceMesh | None, devices.Device, dist.ProcessGroup | None]
 _worlds: dict[_Key, World] = {}
 # One for each world, since threads may connect two meshes in either order.
 _making: "dict[_Key, threading.Lock]" = {}
@@ -182,27 +187,57 @@ def world_of(mesh: DeviceMesh | None, tensors: Iterable[torch.Tensor] = ()) -> W
 
     Without a mesh, the device is that of the first of `tensors` that is on a GPU.
     """
-    where = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
-    key = mesh, devices.of(where) if mesh is None else device_of(mesh)
-    if key not in _worlds:
+    if mesh is None:
+        where = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
+        key: _Key = None, devices.of(where), None
+    else:
+        # After another init_process_group, an equal mesh may have other processes.
+        key = mesh, device_of(mesh), dist.group.WORLD
+    if (world := _worlds.get(key)) is None:
         with _making.setdefault(key, threading.Lock()):
-            if key not in _worlds:
-                _worlds[key] = World(*key)
-    return _worlds[key]
+            world = _worlds[key] = _worlds.get(key) or World(mesh, key[1])
+    return world
+
+
+def _follow_timeouts() -> None:
+    for world in list(_worlds.values()):
+        world.follow_timeout()
 
 
 def _abort_all(error: BaseException) -> None:
-    reason = _encode(f"it is exiting after {type(error).__name__}: {error}")
+    reason = native.encode(f"it is exiting after {type(error).__name__}: {error}")
     for world in list(_worlds.values()):
         if world.size > 1:
             native.runtime().dtensorWorldAbort(world.handle, reason)
 
 
+# The locks that a thread has taken to fork.
+_forking: "dict[int, list[threading.RLock]]" = {}
+
+
+def _await_lone_runs() -> None:
+    """A child may call code that has no mesh, so no other thread may be in the middle of it."""
+    taken = _forking[threading.get_ident()] = []
+    for world in list(_worlds.values()):
+        if world.size == 1:
+            world.lock.acquire()
+            taken.append(world.lock)
+
+
+def _resume_lone_runs() -> None:
+    for lock in _forking.pop(threading.get_ident(), ()):
+        lock.release()
+
+
 def _forget_threads() -> None:
     """Those that held locks are not in a forked child."""
     _making.clear()
+    _forking.clear()
     for world in _worlds.values():
         world.lock, world.is_in_block = threading.RLock(), False
 
 
-os.register_at_fork(after_in_child=_forget_threads)
+native.while_waiting.append(_follow_timeouts)
+os.register_at_fork(
+    before=_await_lone_runs, after_in_parent=_resume_lone_runs, after_in_child=_forget_threads
+)

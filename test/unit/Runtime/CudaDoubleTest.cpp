@@ -422,6 +422,9 @@ TEST(Nccl, NeedsRanksToCaptureTogether) {
     if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) {
       cudaGraphInstantiateWithFlags(&executable, graph, 0);
       cudaGraphLaunch(executable, nullptr);
+      // Otherwise the abort would wait for them.
+      cudaGraphExecDestroy(executable);
+      cudaGraphDestroy(graph);
     }
     EXPECT_THAT(awaitError(comm), HasSubstr("from different captures"));
   });

@@ -224,7 +224,7 @@ TEST_F(GpuPrograms, JoinTheCallersCapture) {
 
     if (rank == 1)
       cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
-    EXPECT_THAT(enqueue(), HasSubstr("both capture a CUDA graph, or neither"));
+    EXPECT_THAT(enqueue(), HasSubstr("all capture a CUDA graph, or none"));
     cudaStreamEndCapture(stream, &graph);
   });
 }
@@ -246,7 +246,7 @@ TEST_F(GpuPrograms, MustBeTheSameOnAllRanks) {
     ASSERT_EQ(dtensorInstanceCreate(program, world, &other), 0);
     if (rank == 1)
       std::swap(instance, other);
-    EXPECT_EQ(enqueue(), "ranks 0 and 1 run different programs");
+    EXPECT_EQ(enqueue(), "rank 0 runs program 0, but rank 1 runs program 1");
     dtensorInstanceDestroy(other);
   });
 }

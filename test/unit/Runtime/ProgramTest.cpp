@@ -100,10 +100,22 @@ TEST_F(Programs, CarryOnAfterAllRanksFailAlike) {
   });
 }
 
-TEST_F(Programs, StopEveryRankWhenOneFails) {
-  onMesh(1, 2, [&](int rank) {
-    EXPECT_THAT(run(rank), HasSubstr(rank ? "dtensorFallback failed"
-                                          : "but rank 1 has failed"));
+TEST_F(Programs, StopEveryRankWithTheCauseWhenOneFails) {
+  onMesh(1, 3, [&](int rank) {
+    dtensorInstanceSetFallbackHandler(
+        instance,
+        [](void *, int64_t, const DTensorBuffer *, int64_t) {
+          dtensorSetLastError("bad batch");
+          return 1;
+        },
+        nullptr);
+    std::string error = run(rank == 1);
+    EXPECT_THAT(
+        error,
+        HasSubstr(
+            "model.py:3:1: dtensorFallback failed: bad batch (in 'gate')"));
+    if (rank != 1)
+      EXPECT_THAT(error, HasSubstr("rank 1 failed: "));
     EXPECT_THAT(run(2), HasSubstr("after an earlier failure"));
   });
 }

@@ -227,6 +227,39 @@ TEST(World, NoticesADeathWhileAnotherRankIsBusy) {
       /*killed=*/2);
 }
 
+TEST(World, NoticesTheDeathOfARankThatWaitedWithIt) {
+  std::atomic<int> &wasNoticed = makeSharedFlag();
+  onRanks(
+      3,
+      [&](const char *id, int rank) {
+        World world(id, 3, rank, 60s);
+        if (rank == 1)
+          return awaitValue(wasNoticed, 1);
+        if (rank == 2)
+          setInterruptHandler([] { return raise(SIGKILL); });
+        EXPECT_THAT([&] { barrier(world); }, failsWith("rank 2 (process "));
+        wasNoticed = 1;
+      },
+      /*killed=*/2);
+}
+
+TEST(World, TakesANewTimeoutWhileItWaits) {
+  static World *waiting;
+  std::atomic<int> &hasFailed = makeSharedFlag();
+  onRanks(2, [&](const char *id, int rank) {
+    World world(id, 2, rank, 1h);
+    if (rank == 1)
+      return awaitValue(hasFailed, 1);
+    waiting = &world;
+    setInterruptHandler([] {
+      waiting->getPeers().setTimeout(200ms);
+      return 0;
+    });
+    EXPECT_THAT([&] { barrier(world); }, failsWith("timed out after 0.2 s"));
+    hasFailed = 1;
+  });
+}
+
 TEST(World, StopsWaitingWhenInterrupted) {
   static volatile sig_atomic_t hadSignal = 0;
   static World *interrupted;
