@@ -66,7 +66,10 @@ Module Compiler::read(StringRef bytes) {
   }
   llvm::SourceMgr sources;
   sources.AddNewSourceBuffer(std::move(*file), SMLoc());
-  return parseSourceFile<ModuleOp>(sources, &context);
+  recordStep(parsingStep);
+  Module module = parseSourceFile<ModuleOp>(sources, &context);
+  recordStep("");
+  return module;
 }
 
 void Compiler::checkRoundTrips(ModuleOp module) {
@@ -95,6 +98,7 @@ Outcome Compiler::run(ModuleOp module, StringRef pipeline,
         if (name.empty())
           return apply();
         auto applyAndVerify = [&] {
+          recordStep(name);
           apply();
           if (errors.empty() && failed(verify(execution->getOp())))
             reportFinding(name + " leaves invalid IR: " + errors);
@@ -111,6 +115,7 @@ Outcome Compiler::run(ModuleOp module, StringRef pipeline,
 }
 
 Outcome Compiler::generateCode(ModuleOp module) {
+  recordStep("generating code");
   llvm::LLVMContext llvmContext;
   std::unique_ptr<llvm::Module> program =
       translateModuleToLLVMIR(module, llvmContext);

@@ -8,7 +8,7 @@
 #ifndef DTENSOR_TEST_FUZZ_COMPILATION_H
 #define DTENSOR_TEST_FUZZ_COMPILATION_H
 
-#include "Isolation.h"
+#include "Campaign.h"
 #include "mlir/IR/BuiltinOps.h"
 
 namespace fuzz {

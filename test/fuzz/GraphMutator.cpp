@@ -1,7 +1,8 @@
 //===- GraphMutator.cpp - Changing a graph's ops --------------------------===//
 
-#include "Mutators.h"
+#include "GraphMutator.h"
 
+#include "TextMutator.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
 #include "mlir/AsmParser/AsmParser.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"

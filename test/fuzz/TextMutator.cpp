@@ -1,6 +1,6 @@
 //===- TextMutator.cpp - Changing text by its tokens ----------------------===//
 
-#include "Mutators.h"
+#include "TextMutator.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"

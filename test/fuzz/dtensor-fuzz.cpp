@@ -1,19 +1,11 @@
-//===- dtensor-fuzz.cpp - Looks for inputs that break the tools -----------===//
-//
-// A case is a function of the corpus, the seed and its own number, so
-// `--first=N --cases=1` runs it again.
-//
-//===----------------------------------------------------------------------===//
+//===- dtensor-fuzz.cpp - Looks for graphs that break the compiler --------===//
 
 #include "Compilation.h"
-#include "Mutators.h"
-#include "Programs.h"
+#include "GraphMutator.h"
+#include "TextMutator.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/Support/CommandLine.h"
-#include "llvm/Support/FileSystem.h"
-#include "llvm/Support/MemoryBuffer.h"
 
 #include <set>
 
@@ -21,43 +13,14 @@ using namespace mlir;
 using namespace fuzz;
 namespace cl = llvm::cl;
 
-namespace {
-enum class Mode : uint8_t { Graphs, Order, Programs };
-} // namespace
-
-static cl::OptionCategory category("Options");
-static cl::opt<Mode> mode(
-    cl::desc("What to try"), cl::Required, cl::cat(category),
-    cl::values(clEnumValN(Mode::Graphs, "graphs", "Compile changed graphs"),
-               clEnumValN(Mode::Order, "order",
-                          "Run each pass at each stage, and leave each out"),
-               clEnumValN(Mode::Programs, "programs",
-                          "Load changed programs")));
-static cl::list<std::string> paths(cl::Positional, cl::OneOrMore,
-                                   cl::desc("<corpus file>..."),
-                                   cl::cat(category));
-static cl::opt<uint64_t> seed("seed", cl::desc("Of the random changes"),
-                              cl::cat(category));
-static cl::opt<uint64_t> first("first", cl::desc("The first case's number"),
-                               cl::cat(category));
-static cl::opt<uint64_t> numCases("cases",
-                                  cl::desc("How many (1000; for --order, all)"),
-                                  cl::init(1000), cl::cat(category));
-static cl::opt<unsigned> maxFindings("max-findings",
-                                     cl::desc("Stop after this many (20)"),
-                                     cl::init(20), cl::cat(category));
-static cl::opt<std::string> folder("findings", cl::desc("Where they are saved"),
-                                   cl::init("findings"), cl::cat(category));
+static cl::opt<bool> shouldMisorder(
+    "order",
+    cl::desc("Do not change the graphs, but run each pass at each stage, and "
+             "leave each out"),
+    cl::cat(getOptionCategory()));
 
 static constexpr StringLiteral cpuPipeline = "dtensor-to-cpu",
                                gpuPipeline = "dtensor-to-gpu{device-code=llvm}";
-
-static std::string readFile(StringRef path) {
-  auto file = llvm::MemoryBuffer::getFile(path);
-  if (!file)
-    llvm::reportFatalUsageError(llvm::createFileError(path, file.getError()));
-  return (*file)->getBuffer().str();
-}
 
 /// Saves the input as a lit test.
 static void recordTest(StringRef text, StringRef pipeline) {
@@ -70,12 +33,12 @@ static void recordTest(StringRef text, StringRef pipeline) {
 }
 
 /// The valid parts of lit tests, with one public function in each.
-static std::vector<std::string> readGraphs(Compiler &compiler) {
+static std::vector<std::string> readGraphs(Compiler &compiler,
+                                           ArrayRef<CorpusFile> corpus) {
   std::vector<std::string> parts;
-  for (StringRef path : paths) {
-    std::string file = readFile(path);
+  for (const CorpusFile &file : corpus) {
     parts.emplace_back();
-    for (StringRef line : llvm::split(file, '\n')) {
+    for (StringRef line : llvm::split(file.bytes, '\n')) {
       if (line.starts_with("// -----") || line.starts_with("//--- "))
         parts.emplace_back();
       parts.back() += line.str() + "\n";
@@ -133,9 +96,7 @@ static Outcome fuzzGraph(Compiler &compiler, std::string text, Random &random) {
   Module module;
   auto read = [&] {
     recordTest(text, pipeline);
-    setIsReading(true);
     module = compiler.read(text);
-    setIsReading(false);
     return static_cast<bool>(module);
   };
   for (size_t changes = 1 + random.below(3); changes > 0; --changes) {
@@ -197,8 +158,8 @@ static Outcome runMisorder(const Misorder &misorder) {
                       });
 }
 
-static bool fuzzOrder(Compiler &compiler, Campaign campaign) {
-  std::vector<std::string> graphs = readGraphs(compiler), passes = listPasses();
+static bool fuzzOrder(Compiler &compiler, ArrayRef<std::string> graphs) {
+  std::vector<std::string> passes = listPasses();
   std::set<std::string> stages(graphs.begin(), graphs.end());
   std::vector<Misorder> cases;
   for (StringRef graph : graphs) {
@@ -220,36 +181,20 @@ static bool fuzzOrder(Compiler &compiler, Campaign campaign) {
       cases.push_back({stage, pass});
   llvm::outs() << passes.size() << " passes at " << stages.size()
                << " stages\n";
-  uint64_t left = cases.size() - std::min<uint64_t>(first, cases.size());
-  campaign.numCases = numCases.getNumOccurrences() > 0
-                          ? std::min<uint64_t>(numCases, left)
-                          : left;
-  return runIsolated(campaign,
-                     [&](uint64_t index) { return runMisorder(cases[index]); });
-}
-
-static bool run() {
-  Campaign campaign{first, numCases, folder, maxFindings};
-  if (mode == Mode::Programs) {
-    auto programs = llvm::map_to_vector(paths, readFile);
-    return runIsolated(campaign, [&](uint64_t index) {
-      Random random(seed, index);
-      return fuzzProgram(random.pick(programs), random);
-    });
-  }
-  Compiler compiler;
-  if (mode == Mode::Order)
-    return fuzzOrder(compiler, campaign);
-  std::vector<std::string> graphs = readGraphs(compiler);
-  return runIsolated(campaign, [&](uint64_t index) {
-    Random random(seed, index);
-    return fuzzGraph(compiler, random.pick(graphs), random);
-  });
+  return runCampaign(
+      [&](uint64_t index, Random &) { return runMisorder(cases[index]); },
+      cases.size());
 }
 
 int main(int argc, char **argv) {
-  cl::HideUnrelatedOptions(category);
-  cl::ParseCommandLineOptions(argc, argv,
-                              "Looks for inputs that break the tools\n");
-  return run() ? EXIT_SUCCESS : EXIT_FAILURE;
+  std::vector<CorpusFile> corpus =
+      readCorpus(argc, argv, "Looks for graphs that break the compiler\n");
+  Compiler compiler;
+  std::vector<std::string> graphs = readGraphs(compiler, corpus);
+  auto fuzzAnyGraph = [&](uint64_t, Random &random) {
+    return fuzzGraph(compiler, random.pick(graphs), random);
+  };
+  bool hasPassed =
+      shouldMisorder ? fuzzOrder(compiler, graphs) : runCampaign(fuzzAnyGraph);
+  return hasPassed ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,6 +1,6 @@
-//===- Isolation.cpp - Running cases that may crash -----------------------===//
+//===- Campaign.cpp - Running cases that may crash ------------------------===//
 
-#include "Isolation.h"
+#include "Campaign.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/Errno.h"
@@ -11,6 +11,7 @@
 
 #include <array>
 #include <csignal>
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -20,6 +21,41 @@
 #include <unistd.h>
 
 using namespace llvm;
+using namespace fuzz;
+
+cl::OptionCategory &fuzz::getOptionCategory() {
+  static cl::OptionCategory category("Options");
+  return category;
+}
+
+static const cl::cat ours(getOptionCategory());
+static cl::list<std::string> paths(cl::Positional, cl::OneOrMore,
+                                   cl::desc("<corpus file>..."), ours);
+static cl::opt<uint64_t> seed("seed", cl::desc("Of the random changes"), ours);
+static cl::opt<uint64_t> first("first", cl::desc("The first case's number"),
+                               ours);
+static cl::opt<uint64_t> maxCases("cases",
+                                  cl::desc("At most this many (10000)"),
+                                  cl::init(10000), ours);
+static cl::opt<unsigned> maxFindings("max-findings",
+                                     cl::desc("Stop after this many (20)"),
+                                     cl::init(20), ours);
+static cl::opt<std::string> folder("findings", cl::desc("Where they are saved"),
+                                   cl::init("findings"), ours);
+
+std::vector<CorpusFile> fuzz::readCorpus(int argc, char **argv,
+                                         const char *overview) {
+  cl::HideUnrelatedOptions(getOptionCategory());
+  cl::ParseCommandLineOptions(argc, argv, overview);
+  std::vector<CorpusFile> corpus;
+  for (const std::string &path : paths) {
+    auto file = MemoryBuffer::getFile(path);
+    if (!file)
+      reportFatalUsageError(createFileError(path, file.getError()));
+    corpus.push_back({path, (*file)->getBuffer().str()});
+  }
+  return corpus;
+}
 
 /// libMLIR is not instrumented, so it would not undo the poisoning that our
 /// copies of its allocators' inline code do.
@@ -39,28 +75,37 @@ static constexpr time_t secondsForACase = 20;
 static constexpr uint64_t casesForAChild = 200;
 
 namespace {
+template <size_t Capacity>
+class Bytes {
+public:
+  void set(std::string_view bytes) { size = bytes.copy(data.data(), Capacity); }
+  StringRef get() const { return {data.data(), size}; }
+
+private:
+  size_t size;
+  std::array<char, Capacity> data;
+};
+
 /// In memory that the children share with their parent.
 struct Progress {
   uint64_t current;
   std::array<uint64_t, 3> outcomes;
-  bool isReading;
-  size_t inputSize;
-  std::array<char, 16 << 20> input;
+  Bytes<64> step;
+  Bytes<16 << 20> input;
 };
 } // namespace
 
+/// Null until the campaign starts.
 static Progress *progress;
 
-void fuzz::recordInput(StringRef bytes) {
-  progress->inputSize = std::min(bytes.size(), progress->input.size());
-  llvm::copy(bytes.take_front(progress->inputSize), progress->input.begin());
+void fuzz::recordInput(StringRef bytes) { progress->input.set(bytes); }
+
+void fuzz::recordStep(StringRef name) {
+  if (progress)
+    progress->step.set(name);
 }
 
-void fuzz::setIsReading(bool isReading) { progress->isReading = isReading; }
-
 void fuzz::reportFinding(const Twine &what) {
-  if (progress)
-    setIsReading(false);
   errs() << "finding: " << what << "\n";
   _exit(EXIT_FAILURE);
 }
@@ -72,32 +117,35 @@ static void stopHang(int) {
 }
 
 [[noreturn]] static void
-runChild(uint64_t end, int log, function_ref<fuzz::Outcome(uint64_t)> runCase) {
+runChild(uint64_t end, int log,
+         function_ref<Outcome(uint64_t, Random &)> runCase) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   dup2(log, STDERR_FILENO);
-#if !LLVM_ADDRESS_SANITIZER_BUILD
-  sys::PrintStackTraceOnErrorSignal("");
-  rlimit memory = {rlim_t{4} << 30, rlim_t{4} << 30};
-  setrlimit(RLIMIT_DATA, &memory);
-#endif
+  if (!dlsym(RTLD_DEFAULT, "__asan_init")) {
+    sys::PrintStackTraceOnErrorSignal("");
+    rlimit memory = {rlim_t{4} << 30, rlim_t{4} << 30};
+    setrlimit(RLIMIT_DATA, &memory);
+  }
   std::signal(SIGPROF, stopHang);
   for (; progress->current < end; ++progress->current) {
     std::ignore = ftruncate(log, 0);
     itimerval timer = {{}, {secondsForACase, 0}};
     setitimer(ITIMER_PROF, &timer, nullptr);
-    progress->inputSize = 0;
-    progress->isReading = false;
-    ++progress->outcomes[static_cast<size_t>(runCase(progress->current))];
+    recordInput("");
+    recordStep("");
+    Random random(seed, progress->current);
+    ++progress
+          ->outcomes[static_cast<size_t>(runCase(progress->current, random))];
   }
   _exit(EXIT_SUCCESS);
 }
 
 static bool isUpstreams(StringRef log) {
   bool hasNames = log.contains("fuzz::");
-  return progress->isReading && hasNames &&
+  return progress->step.get() == parsingStep && hasNames &&
          none_of(ArrayRef<StringRef>{"mlir::dtensor::", "mlir::collective::",
                                      "mlir::compute::", "mlir::kernel::"},
-                 [&](StringRef ours) { return log.contains(ours); });
+                 [&](StringRef name) { return log.contains(name); });
 }
 
 static void save(const Twine &path, StringRef bytes) {
@@ -108,19 +156,19 @@ static void save(const Twine &path, StringRef bytes) {
     errs() << toString(std::move(error)) << "\n";
 }
 
-bool fuzz::runIsolated(const Campaign &campaign,
-                       function_ref<Outcome(uint64_t)> runCase) {
+bool fuzz::runCampaign(function_ref<Outcome(uint64_t, Random &)> runCase,
+                       uint64_t numCases) {
   void *shared = mmap(nullptr, sizeof(Progress), PROT_READ | PROT_WRITE,
                       MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   int log = memfd_create("log", 0);
   if (shared == MAP_FAILED || log < 0 || fcntl(log, F_SETFL, O_APPEND) != 0)
     reportFatalUsageError(Twine("cannot share memory: ") + sys::StrError());
   progress = static_cast<Progress *>(shared);
-  progress->current = campaign.firstCase;
+  progress->current = first;
 
-  uint64_t end = campaign.firstCase + campaign.numCases;
-  unsigned ours = 0, upstreams = 0;
-  while (progress->current < end && ours < campaign.maxFindings) {
+  uint64_t end = std::min(first + maxCases, numCases);
+  unsigned findings = 0, upstreams = 0;
+  while (progress->current < end && findings < maxFindings) {
     outs().flush();
     pid_t child = fork();
     if (child == 0)
@@ -134,19 +182,19 @@ bool fuzz::runIsolated(const Campaign &campaign,
     auto output = MemoryBuffer::getFileAsStream("/proc/self/fd/" + Twine(log));
     StringRef text = output ? (*output)->getBuffer() : "";
     bool isOurs = !isUpstreams(text);
-    ++(isOurs ? ours : upstreams);
-    std::string path = formatv("{0}/{1}{2}", campaign.folder,
+    ++(isOurs ? findings : upstreams);
+    std::string path = formatv("{0}/{1}{2}", folder.getValue(),
                                isOurs ? "" : "upstream-", progress->current++);
-    std::ignore = sys::fs::create_directories(campaign.folder);
-    save(path + ".input", {progress->input.data(), progress->inputSize});
+    std::ignore = sys::fs::create_directories(folder.getValue());
+    save(path + ".input", progress->input.get());
     save(path + ".log", text);
-    outs() << path << ".log: " << text.trim().split('\n').first.take_front(200)
-           << "\n";
+    outs() << path << ".log: " << progress->step.get() << ": "
+           << text.trim().split('\n').first.take_front(200) << "\n";
   }
   auto [invalid, refused, accepted] = progress->outcomes;
   outs() << formatv("{0} cases: {1} invalid, {2} refused, {3} accepted; {4} "
                     "findings, and {5} in upstream's readers\n",
-                    progress->current - campaign.firstCase, invalid, refused,
-                    accepted, ours, upstreams);
-  return ours == 0;
+                    progress->current - first, invalid, refused, accepted,
+                    findings, upstreams);
+  return findings == 0;
 }

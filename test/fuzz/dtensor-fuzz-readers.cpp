@@ -1,0 +1,110 @@
+//===- dtensor-fuzz-readers.cpp - Looks for files that break a reader -----===//
+//
+// These readers need no MLIR, so every build has them under ASan and UBSan.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Campaign.h"
+#include "Manifest.h"
+#include "ProgramFile.h"
+#include "TextMutator.h"
+#include "dtensor-run/Signature.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+using namespace llvm;
+using namespace fuzz;
+using namespace ::dtensor::runtime;
+
+namespace {
+/// A case's bytes, as a file with no name on a disk.
+class Input {
+public:
+  explicit Input(StringRef bytes) : file(memfd_create("input", 0)) {
+    recordInput(bytes);
+    if (write(file.get(), bytes.data(), bytes.size()) != std::ssize(bytes))
+      reportFinding("cannot write the input");
+  }
+
+  std::string getPath() const {
+    return "/proc/self/fd/" + std::to_string(file.get());
+  }
+
+private:
+  Descriptor file;
+};
+} // namespace
+
+static std::string damage(std::string bytes, Random &random) {
+  // Half of the time at either end, where the headers are.
+  size_t at = random.below(bytes.size());
+  if (random.oneIn(2))
+    at = (2 * bytes.size() - std::min<size_t>(bytes.size(), 1536) +
+          random.below(2048)) %
+         bytes.size();
+  if (random.oneIn(2))
+    bytes[at] = static_cast<char>(bytes[at] ^ (1 << random.below(8)));
+  else if (random.oneIn(2))
+    bytes[at] = static_cast<char>(~bytes[at]);
+  else if (random.oneIn(2))
+    bytes.insert(at, "\r");
+  else
+    bytes.resize(at);
+  return bytes;
+}
+
+/// Only the runtime's own kind of error is a refusal with a reason.
+static bool succeeds(function_ref<void()> read) {
+  try {
+    read();
+    return true;
+  } catch (const std::runtime_error &) {
+    return false;
+  }
+}
+
+static Outcome fuzzProgram(const CorpusFile &program, Random &random) {
+  recordStep("program");
+  Input input(damage(program.bytes, random));
+  if (succeeds([&] {
+        ProgramFile file(input.getPath());
+        Manifest::parse(file.readManifest());
+        file.checkSeal();
+      }))
+    reportFinding("a damaged program is taken");
+  return Outcome::Refused;
+}
+
+static Outcome fuzzManifest(const CorpusFile &file, Random &random) {
+  recordStep("manifest");
+  DTensorProgram *program = nullptr;
+  if (dtensorProgramLoad(file.path.c_str(), &program))
+    reportFinding(dtensorLastError());
+  std::unique_ptr<DTensorProgram, void (*)(DTensorProgram *)> owner(
+      program, dtensorProgramDestroy);
+  std::string manifest = dtensorProgramManifest(program);
+  do {
+    manifest = mutateText(manifest, random);
+  } while (random.oneIn(3));
+  recordInput(manifest);
+
+  if (!succeeds([&] { Manifest::parse(manifest); }))
+    return Outcome::Invalid;
+  auto signature = mlir::dtensor::Signature::parse(manifest);
+  if (errorToBool(signature ? signature->setSizes(program, {})
+                            : signature.takeError()))
+    return Outcome::Refused;
+  return Outcome::Accepted;
+}
+
+int main(int argc, char **argv) {
+  std::vector<CorpusFile> corpus =
+      readCorpus(argc, argv, "Looks for files that break a reader\n");
+  bool hasPassed = runCampaign([&](uint64_t, Random &random) {
+    const CorpusFile &file = random.pick(corpus);
+    return random.oneIn(2) ? fuzzProgram(file, random)
+                           : fuzzManifest(file, random);
+  });
+  return hasPassed ? EXIT_SUCCESS : EXIT_FAILURE;
+}
