@@ -50,7 +50,7 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
        .share = options.isEnabled(Switch::ShareMoves)}));
   graph.addPass(createPlanMovesPass());
   graph.addPass(createPartitionPass());
-  graph.addPass(createCSEPass());
+  graph.addPass(collective::createUniformCsePass());
   buildSchedulePipeline(graph, options);
 }
 

@@ -5,4 +5,5 @@ dtensor_library(DTensorCollectiveTransforms
   Estimates.cpp
   FinishSchedule.cpp
   Overlap.cpp
+  UniformCse.cpp
   LINK DTensorTransforms)
