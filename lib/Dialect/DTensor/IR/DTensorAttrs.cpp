@@ -210,6 +210,9 @@ LogicalResult LayoutAttr::verify(ErrorEmitter emitError, MeshAttr mesh,
 LogicalResult LayoutAttr::verifyEncoding(ArrayRef<int64_t> shape,
                                          Type elementType,
                                          ErrorEmitter emitError) const {
+  // Upstream's parser asks even if it has just refused the element type.
+  if (!elementType)
+    return failure();
   ArrayRef<Placement> placements = getPlacements().getValue();
   if (auto misfit = explainMisfit(placements, shape, elementType))
     return emitError() << "the tensor cannot be " << toString(placements)

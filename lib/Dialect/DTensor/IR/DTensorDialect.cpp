@@ -165,6 +165,8 @@ static std::string checkValueAttribute(FunctionOpInterface function,
     auto layout = dyn_cast<LayoutAttr>(value);
     if (!layout || !isUnplaced(type))
       return "must be a #dtensor.layout on a tensor with no encoding";
+    if (function->hasAttr(attr_names::perRank))
+      return "is for a global graph; a per-rank function has 'dtensor.global'";
     auto tensor = cast<RankedTensorType>(type);
     ArrayRef<Placement> placements = layout.getPlacements().getValue();
     auto misfit =

@@ -71,6 +71,16 @@ dtensor::runReplicated(Operation *op, MeshAttr mesh, Shapes &shapes) {
   if (walk.wasInterrupted())
     return failure();
 
+  // A constant spells its type twice.
+  if (auto constant = dyn_cast<arith::ConstantOp>(op);
+      constant && isPlaced(constant.getType())) {
+    auto elements = dyn_cast<DenseElementsAttr>(constant.getValue());
+    if (!elements)
+      return emitError(op->getLoc(), "only a dense constant can have a layout; "
+                                     "redistribute this one");
+    constant.setValueAttr(elements.reshape(getPlainType(constant.getType())));
+  }
+
   SetVector<Value> tensors = getInputs(op);
   tensors.remove_if([](Value v) { return !isa<TensorType>(v.getType()); });
 

@@ -2,6 +2,7 @@
 
 #include "Graph.h"
 
+#include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "mlir/Transforms/RegionUtils.h"
 
 namespace mlir::dtensor {
@@ -19,8 +20,21 @@ static LogicalResult verifyOneBlock(func::FuncOp function) {
          << "'" << function.getName() << "' has branches; a graph is one block";
 }
 
+LogicalResult verifyNoCollectives(func::FuncOp function) {
+  WalkResult walk =
+      function.walk<WalkOrder::PreOrder>([](Operation *op) -> WalkResult {
+        if (isa<LocalMapOp>(op))
+          return WalkResult::skip();
+        if (!isa_and_present<collective::CollectiveDialect>(op->getDialect()))
+          return WalkResult::advance();
+        return op->emitOpError("is one rank's work, so it belongs in a "
+                               "local_map or in a per-rank function");
+      });
+  return failure(walk.wasInterrupted());
+}
+
 FailureOr<MeshAttr> settleMesh(func::FuncOp function, MeshAttr planned) {
-  if (failed(verifyOneBlock(function)))
+  if (failed(verifyOneBlock(function)) || failed(verifyNoCollectives(function)))
     return failure();
   MeshAttr mesh = planned;
   AttrTypeWalker walker;

@@ -10,6 +10,9 @@ namespace mlir::dtensor {
 /// Whether `function` is an entry point that is not yet partitioned.
 bool isGlobalGraph(func::FuncOp function);
 
+/// Checks that only the `local_map`s of `function` speak of single ranks.
+LogicalResult verifyNoCollectives(func::FuncOp function);
+
 /// Checks that `function` has one block and that all its layouts are on one
 /// mesh, which is `planned` if that is not null, and records the mesh on it.
 FailureOr<MeshAttr> settleMesh(func::FuncOp function, MeshAttr planned = {});

@@ -37,11 +37,23 @@ static LogicalResult decomposeSoftmax(linalg::SoftmaxOp op,
                                       PatternRewriter &rewriter) {
   if (!op.hasPureTensorSemantics())
     return failure();
+  // Upstream takes the two to be of one type, layout included.
+  if (op.getInput().getType() != op.getOutput().getType())
+    op.getInputMutable().assign(tensor::CastOp::create(
+        rewriter, op.getLoc(), op.getOutput().getType(), op.getInput()));
   FailureOr<SmallVector<Value>> results = op.decomposeOperation(rewriter);
   if (failed(results))
     return failure();
   rewriter.replaceOp(op, *results);
   return success();
+}
+
+/// Padding an empty tensor gives one, whose offset upstream finds out of range.
+static void dropEmptyInsertion(tensor::InsertSliceOp op) {
+  if (!llvm::is_contained(op.getSourceType().getShape(), 0))
+    return;
+  op.replaceAllUsesWith(op.getDest());
+  op.erase();
 }
 
 static void resolveQuery(tensor::DimOp op, Shapes &shapes) {
@@ -84,6 +96,7 @@ struct NormalizePass : dtensor::impl::NormalizePassBase<NormalizePass> {
     if (!isGlobalGraph(function))
       return;
     walkAndApplyPatterns(function, patterns);
+    function.walk(dropEmptyInsertion);
     Shapes shapes(function);
     function.walk([&](tensor::DimOp op) { resolveQuery(op, shapes); });
     function.walk([&](linalg::LinalgOp op) { detachDestinations(op, shapes); });

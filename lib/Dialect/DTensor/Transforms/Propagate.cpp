@@ -504,6 +504,9 @@ LogicalResult Propagator::place(Operation *op, bool &expanded) {
     if (llvm::any_of(op->getOperandTypes(), isPiece))
       return op->emitOpError("cannot use a piece; only from_local, local_map "
                              "and return can");
+    if (llvm::any_of(op->getResultTypes(), isPiece))
+      return op->emitOpError("cannot make a piece; only to_local and local_map "
+                             "can");
     if (isa<tensor::CastOp>(op) && getPlainType(op->getOperand(0).getType()) ==
                                        getPlainType(op->getResultTypes()[0])) {
       replaceByMove(op, "");

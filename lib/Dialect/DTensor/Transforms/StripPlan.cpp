@@ -18,7 +18,7 @@ static LogicalResult stripLayouts(func::FuncOp function) {
   WalkResult walk = function.walk([](LocalMapOp op) -> WalkResult {
     return op.emitError("a local_map has no one-device form");
   });
-  if (walk.wasInterrupted())
+  if (walk.wasInterrupted() || failed(verifyNoCollectives(function)))
     return failure();
 
   // A piece that is passed in stands for the tensor that it is part of.

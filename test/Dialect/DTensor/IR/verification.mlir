@@ -155,3 +155,16 @@ func.func @global_in_local_map(%x: tensor<2xf32>) {
   }
   return
 }
+
+// -----
+
+// expected-error @+1 {{expected non-function type}}
+func.func private @no_element_type(tensor<4x, #dtensor.layout<<tp = 2>, [partial(sum)]>>)
+
+// -----
+
+// expected-error @+1 {{'dtensor.layout' is for a global graph; a per-rank function has 'dtensor.global'}}
+func.func @layout_of_a_piece(%x: tensor<2xf32> {dtensor.layout = #dtensor.layout<<tp = 2>, [shard(0)]>})
+    attributes {dtensor.mesh = #dtensor.mesh<tp = 2>, dtensor.per_rank} {
+  return
+}

@@ -1,0 +1,84 @@
+// Valid IR that the fuzzer has come up with. Each once crashed a pass, or made
+// one leave invalid IR.
+
+// RUN: dtensor-opt %s --split-input-file --verify-diagnostics --dtensor-to-cpu -o /dev/null
+// RUN: dtensor-opt %s --split-input-file --verify-diagnostics --dtensor-to-gpu=device-code=llvm -o /dev/null
+
+func.func @collective_in_a_global_graph(%x: tensor<8xf32>) -> tensor<8xf32>
+    attributes {dtensor.mesh = #dtensor.mesh<tp = 2>} {
+  // expected-error @+1 {{is one rank's work, so it belongs in a local_map or in a per-rank function}}
+  %future = collective.all_reduce <sum> %x over ["tp"] : tensor<8xf32> -> tensor<8xf32>
+  %y = collective.wait %future : tensor<8xf32>
+  return %y : tensor<8xf32>
+}
+
+// -----
+
+!Rows = tensor<4x8xf32, #dtensor.layout<<tp = 2>, [shard(0)]>>
+func.func @softmax_of_a_placed_tensor(%x: !Rows, %y: tensor<4x8xf32>) -> tensor<4x8xf32> {
+  %z = linalg.softmax dimension(0) ins(%x : !Rows) outs(%y : tensor<4x8xf32>) -> tensor<4x8xf32>
+  return %z : tensor<4x8xf32>
+}
+
+// -----
+
+!Rows = tensor<3xf32, #dtensor.layout<<tp = 2>, [shard(0)]>>
+func.func @placed_constant() -> !Rows {
+  %y = arith.constant dense<[1.0, 2.0, 3.0]> : !Rows
+  return %y : !Rows
+}
+
+// -----
+
+!Rows = tensor<3xf32, #dtensor.layout<<tp = 2>, [shard(0)]>>
+func.func @placed_sparse_constant() -> !Rows {
+  // expected-error @+1 {{only a dense constant can have a layout; redistribute this one}}
+  %y = arith.constant sparse<[[0]], [1.0]> : !Rows
+  return %y : !Rows
+}
+
+// -----
+
+!Piece = tensor<2xf32, #dtensor.piece<#dtensor.layout<<tp = 2>, [shard(0)]>>>
+func.func @constant_piece() -> !Piece {
+  // expected-error @+1 {{cannot make a piece; only to_local and local_map can}}
+  %y = arith.constant dense<1.0> : !Piece
+  return %y : !Piece
+}
+
+// -----
+
+func.func @recursion(%x: tensor<4xf32>) -> tensor<4xf32> {
+  // expected-error @+1 {{this call of 'recursion' is not inlined; a graph cannot call itself}}
+  %y = func.call @recursion(%x) : (tensor<4xf32>) -> tensor<4xf32>
+  return %y : tensor<4xf32>
+}
+
+// -----
+
+func.func @padding_of_nothing(%x: tensor<0xf32>) -> tensor<2xf32> {
+  %one = arith.constant 1.0 : f32
+  %y = tensor.pad %x low[2] high[0] {
+  ^bb0(%i: index):
+    tensor.yield %one : f32
+  } : tensor<0xf32> to tensor<2xf32>
+  return %y : tensor<2xf32>
+}
+
+// -----
+
+#whole = #dtensor.layout<<tp = 2>, [replicate]>
+!P = tensor<4xf32, #dtensor.piece<#whole>>
+func.func @one_op_in_and_before_a_local_map(%x: tensor<4xf32>) -> tensor<4xf32, #whole> {
+  %e = math.exp %x : tensor<4xf32>
+  %placed = dtensor.redistribute %e : tensor<4xf32> to #whole
+  %piece = dtensor.to_local %placed : tensor<4xf32, #whole>
+  %mapped = dtensor.local_map %piece : (!P) -> !P {
+  ^bb0(%local: tensor<4xf32>):
+    %empty = tensor.empty() : tensor<4xf32>
+    %s = linalg.exp ins(%local : tensor<4xf32>) outs(%empty : tensor<4xf32>) -> tensor<4xf32>
+    dtensor.yield %s : tensor<4xf32>
+  }
+  %y = dtensor.from_local %mapped : !P -> tensor<4xf32, #whole>
+  return %y : tensor<4xf32, #whole>
+}
