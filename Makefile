@@ -5,7 +5,7 @@ SOURCES = git ls-files --cached --others --exclude-standard -z --
 CXX_SOURCES = $(SOURCES) '*.c' '*.cpp' '*.h'
 TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
 
-.PHONY: build demo wheel test test-install test-faults test-races test-long lint format bench bench-parts gpu-bundle docs packages python
+.PHONY: build demo wheel test test-install test-faults test-races test-long fuzz lint format bench bench-parts gpu-bundle docs packages python
 .NOTPARALLEL:
 
 build: packages
@@ -42,6 +42,11 @@ test-long: wheel
 	$(BIN)/python scripts/break_rules.py
 	$(BIN)/pytest -m long
 	$(BIN)/pytest --double=all
+
+fuzz: packages python
+	@cuda=$$(scripts/install-cuda.sh) && \
+	  cmake --preset sanitize --log-level=WARNING -DDTENSOR_CUDA_ROOT="$$cuda" >/dev/null
+	test/fuzz/run.sh build/sanitize "$(SEED)" "$(CASES)"
 
 lint: build python
 	$(CXX_SOURCES) | xargs -0 clang-format-22 --dry-run --Werror

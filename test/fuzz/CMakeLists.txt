@@ -8,6 +8,7 @@ add_executable(dtensor-fuzz
   Compilation.cpp
   dtensor-fuzz.cpp
   GraphMutator.cpp
+  Snippets.cpp
   "$<FILTER:$<TARGET_OBJECTS:dtensor-compile>,INCLUDE,/(Cpu|ObjectFile)\\.cpp>")
 target_link_libraries(dtensor-fuzz PRIVATE DTensorFuzzing DTensorInitAll)
 target_compile_options(dtensor-fuzz PRIVATE

@@ -2,55 +2,17 @@
 
 #include "GraphMutator.h"
 
-#include "TextMutator.h"
+#include "Snippets.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
 #include "mlir/AsmParser/AsmParser.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/Parser/Parser.h"
-#include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
 using fuzz::Random;
-
-/// Each takes %x, of type $T with elements $E, and defines %y. $0, $1 and $S
-/// list a zero, a one and the size for each dimension, and $L is a layout.
-static constexpr StringLiteral snippets[] = {
-    "%y = arith.addf %x, %x : $T",
-    "%y = arith.muli %x, %x : $T",
-    "%y = math.exp %x : $T",
-    "%y = linalg.add ins(%x, %x : $T, $T) outs(%x : $T) -> $T",
-    "%y = linalg.copy ins(%x : $T) outs(%x : $T) -> $T",
-    "%y = linalg.softmax dimension(0) ins(%x : $T) outs(%x : $T) -> $T",
-    "%y = tensor.empty() : $T",
-    "%y = arith.constant dense<1.0> : $T",
-    "%y = tensor.concat dim(0) %x : ($T) -> $T",
-    "%y = tensor.extract_slice %x[$0] [$S] [$1] : $T to $T",
-    "%y = tensor.insert_slice %x into %x[$0] [$S] [$1] : $T into $T",
-    "%e = arith.constant 0.0 : $E\n%y = tensor.splat %e : $T",
-    "%s = arith.constant dense<[$S]> : tensor<$Rxi64>\n"
-    "%y = tensor.reshape %x(%s) : ($T, tensor<$Rxi64>) -> $T",
-    "%u = tensor.cast %x : $T to tensor<*x$E>\n"
-    "%y = tensor.cast %u : tensor<*x$E> to $T",
-    "%c = arith.constant true\n%y = arith.select %c, %x, %x : $T",
-    "%c = arith.constant true\n%y = scf.if %c -> $T { scf.yield %x : $T } "
-    "else { scf.yield %x : $T }",
-    "%y = bufferization.alloc_tensor() copy(%x) : $T",
-    "%y = builtin.unrealized_conversion_cast %x : $T to $T",
-    "%y = compute.scan <sum> dim 0 ins(%x : $T) outs(%x : $T) -> $T",
-    "%y = compute.fallback \"f\" id 0 ins(%x : $T) outs(%x : $T) -> $T",
-    "%y = dtensor.call \"new\"(%a = %x : $T) -> $T { dtensor.yield %a : $T }",
-    "%p = dtensor.redistribute %x : $T to $L\n"
-    "%y = tensor.cast %p : $P to $T",
-    "%p = dtensor.redistribute %x : $T to $L\n"
-    "%y = dtensor.to_local %p : $P",
-    "%p = dtensor.from_local %x : $T -> $P\n%y = tensor.cast %p : $P to $T",
-    "%y = dtensor.redistribute %x : $T to $L",
-    "%f = collective.all_reduce <max> %x over [$A] : $T -> $T\n"
-    "%y = collective.wait %f : $T",
-};
 
 namespace {
 class GraphMutator {
@@ -70,6 +32,8 @@ public:
         &Self::repeat,
         &Self::dropAttribute,
         &Self::returnAnother,
+        &Self::insertSnippet,
+        &Self::insertSnippet,
         &Self::insertSnippet,
         &Self::insertSnippet,
         &Self::dropResult,
@@ -158,16 +122,9 @@ private:
     return succeeded(function.eraseResults(dropped));
   }
 
-  std::string makeLayout() {
-    SmallVector<std::string> placements;
-    while (placements.size() < mesh.getNumAxes())
-      placements.push_back(fuzz::makePlacement(random));
-    return llvm::formatv("#dtensor.layout<{0}, [{1}]>", Attribute(mesh),
-                         llvm::join(placements, ", "));
-  }
-
   bool placeArgument(Operation *) {
-    Attribute layout = parseAttribute(makeLayout(), function.getContext());
+    Attribute layout =
+        parseAttribute(fuzz::makeLayout(mesh, random), function.getContext());
     if (function.getNumResults() > 0 && random.oneIn(3))
       function.setResultAttr(random.below(function.getNumResults()),
                              attr_names::layout, layout);
@@ -205,31 +162,6 @@ private:
     return true;
   }
 
-  std::string fillIn(StringRef snippet, RankedTensorType type) {
-    auto list = [&](StringRef item) {
-      return llvm::join(SmallVector<StringRef>(type.getRank(), item), ", ");
-    };
-    std::string layout = makeLayout();
-    std::string plain = llvm::formatv("{0}", Type(type.dropEncoding()));
-    llvm::SmallDenseMap<char, std::string, 16> fields = {
-        {'T', llvm::formatv("{0}", Type(type))},
-        {'P', StringRef(plain).drop_back().str() + ", " + layout + ">"},
-        {'E', llvm::formatv("{0}", type.getElementType())},
-        {'R', std::to_string(type.getRank())},
-        {'S', llvm::formatv("{0}", llvm::iterator_range(type.getShape()))},
-        {'0', list("0")},
-        {'1', list("1")},
-        {'L', layout},
-        {'A', mesh.getNames().empty()
-                  ? ""
-                  : llvm::formatv("{0}", Attribute(mesh.getNames()[0])).str()}};
-    std::string text;
-    for (size_t i = 0; i < snippet.size(); ++i)
-      text +=
-          snippet[i] == '$' ? fields[snippet[++i]] : std::string(1, snippet[i]);
-    return text;
-  }
-
   bool insertSnippet(Operation *user) {
     OpOperand *use = user->getNumOperands() > 0
                          ? &random.pick(user->getOpOperands())
@@ -238,9 +170,10 @@ private:
         use ? dyn_cast<RankedTensorType>(use->get().getType()) : nullptr;
     if (!type)
       return false;
-    std::string text =
-        llvm::formatv("func.func @f(%x: {0}) {{\n{1}\nreturn }", Type(type),
-                      fillIn(random.pick(snippets), type));
+    std::string text = llvm::formatv(
+        "func.func @f(%x: {0}) {{\n%z = arith.constant 0 : index\n{1}\nreturn "
+        "}",
+        Type(type), fuzz::makeSnippet(function, type, mesh, random));
     Block parsed;
     if (failed(parseSourceString(
             text, &parsed,

@@ -22,6 +22,11 @@ static cl::opt<bool> shouldMisorder(
 static constexpr StringLiteral cpuPipeline = "dtensor-to-cpu",
                                gpuPipeline = "dtensor-to-gpu{device-code=llvm}";
 
+static constexpr StringLiteral switches[] = {
+#define SWITCH(enumerator, name, help) name,
+#include "dtensor/Pipelines/Switches.def"
+};
+
 /// Saves the input as a lit test.
 static void recordTest(StringRef text, StringRef pipeline) {
   std::string command = "// RUN: dtensor-opt %s";
@@ -72,6 +77,8 @@ static std::string choosePipeline(StringRef graph, Random &random) {
   pipeline += isForGpu ? "dtensor-to-gpu{device-code=llvm " : "dtensor-to-cpu{";
   if (isForGpu && random.oneIn(3))
     pipeline += "decompose-attention ";
+  if (random.oneIn(4))
+    pipeline += "disable=" + random.pick(switches).str() + " ";
   bool isBackward = graph.contains("dtensor.tangent_of") && random.oneIn(2);
   return pipeline + (isBackward ? "entry=backward}" : "entry=forward}");
 }

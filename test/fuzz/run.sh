@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# The long run, for a build of the `sanitize` preset: the lit and unit tests, then the fuzzer
-# on all the tests' graphs. Usage: run.sh BUILD [SEED [CASES]]
+# The long run, for a build of the `sanitize` preset: the lit tests, then the fuzzers on all the
+# tests' graphs and on exported ones. Usage: run.sh BUILD [SEED [CASES]]
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 build=$1 seed=${2:-$RANDOM} cases=${3:-20000}
@@ -10,15 +10,14 @@ build=$1 seed=${2:-$RANDOM} cases=${3:-20000}
 export ASAN_OPTIONS=allow_user_poisoning=0:verify_asan_link_order=0:detect_leaks=0:abort_on_error=1
 export UBSAN_OPTIONS=print_stacktrace=1:abort_on_error=1
 cmake --build "$build" --target check-dtensor-lit
-ctest --test-dir "$build" --output-on-failure --no-tests=error
 
 fuzz() {
-  echo "dtensor-fuzz --$1 --seed=$seed"
-  "$build/bin/dtensor-fuzz" "--$1" --seed="$seed" --findings="$build/findings/$1" "${@:2}"
+  echo "Fuzzing $1 with --seed=$seed"
+  "$build/bin/$2" --seed="$seed" --cases="$cases" --findings="$build/findings/$1" "${@:3}"
 }
-"$build/bin/dtensor-opt" test/formats/Inputs/joint-1.mlirbc -o "$build/joint.mlir"
-mapfile -t graphs < <(find test -name '*.mlir' | sort)
+.venv/bin/python test/fuzz/export_corpus.py "$build/corpus"
+mapfile -t graphs < <(find test "$build/corpus" -name '*.mlir' | sort)
 rm -rf "$build/findings"
-fuzz programs --cases="$cases" test/formats/Inputs/program-*.so
-fuzz order test/fuzz/Inputs/*.mlir
-fuzz graphs --cases="$cases" "${graphs[@]}" "$build/joint.mlir"
+fuzz readers dtensor-fuzz-readers test/formats/Inputs/program-*.so
+fuzz order dtensor-fuzz --order test/fuzz/Inputs/*.mlir
+fuzz graphs dtensor-fuzz "${graphs[@]}"

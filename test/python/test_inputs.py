@@ -34,14 +34,14 @@ def test_names_reach_the_report_as_they_are():
     torch.manual_seed(0)
     model, x = Named(), torch.randn(3, 4)
     expected = model(x)
-    plan = {"blocks.*": dtm.RowwiseParallel(input_layouts=Replicate())}
+    plan = {"blocks.*": dtm.ColwiseParallel(output_layouts=Replicate())}
     dtm.parallelize_module(model, mesh_of(**{AXIS: 2}), plan)
     with torch.no_grad():
         torch.testing.assert_close(model(x), expected)
     report = dtm.explain(model)
-    reductions = [each for each in report.collectives if each.kind == "all_reduce"]
-    assert [each.module for each in reductions] == [f"blocks.{name}" for name in NAMES]
-    assert all(each.axes == [AXIS] for each in reductions)
+    gathers = [each for each in report.collectives if each.kind == "all_gather"]
+    assert [each.module for each in gathers] == [f"blocks.{name}" for name in NAMES]
+    assert all(each.axes == [AXIS] for each in gathers)
     table = str(report)
     assert all(line.isprintable() for line in table.split("\n"))
     assert "blocks.层é🙂" in table
@@ -51,11 +51,11 @@ def test_names_reach_the_report_as_they_are():
 @pytest.mark.parametrize("key", ["blocks.*", "blocks.层??", "blocks.c\\", "blocks.[[]f]*"])
 def test_a_key_matches_the_same_modules_in_the_saved_graph(key, tmp_path):
     path = tmp_path / "modèle 1.mlirbc"
-    plan = {key: dtm.RowwiseParallel()}
+    plan = {key: dtm.ColwiseParallel(output_layouts=Replicate())}
     dtm.export(Named(), (torch.randn(3, 4),), mesh={AXIS: 2}, plan=plan).save(path)
     assert path.read_bytes().startswith(b"ML\xefR")
     text = subprocess.check_output([find("bin/dtensor-opt"), path, "--dtensor-spmd"], text=True)
-    assert text.count("collective.all_reduce") == (len(NAMES) if key == "blocks.*" else 1)
+    assert text.count("collective.all_gather") == (len(NAMES) if key == "blocks.*" else 1)
 
 
 def test_python_has_the_limits_of_the_compiler():
