@@ -14,3 +14,4 @@ endfunction()
 
 add_subdirectory(Runtime)
 add_subdirectory(Sharding)
+add_subdirectory(Transforms)

@@ -16,6 +16,7 @@
 #include "RunnersUp.h"
 #include "SignatureAttrs.h"
 #include "SizeChecks.h"
+#include "StatedRules.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
@@ -512,6 +513,8 @@ LogicalResult Propagator::place(Operation *op, bool &expanded) {
       replaceByMove(op, "");
       return success();
     }
+    if (failed(verifyStatedRule(op)))
+      return failure();
     auto topK = dyn_cast<compute::TopKOp>(op);
     expanded = topK && succeeded(splitTopK(topK, mesh, shapes));
     if (expanded)

@@ -4,6 +4,7 @@
 
 #include "Graph.h"
 #include "Rules.h"
+#include "StatedRules.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
@@ -149,6 +150,8 @@ LogicalResult SizeChecker::check(Operation *op) {
       llvm::none_of(op->getResultTypes(), isDynamic))
     return failure(hasFailed);
 
+  if (failed(verifyStatedRule(op)))
+    return failure();
   checkFactors(op);
   if (insert) {
     RankedTensorType source = insert.getSourceType();
