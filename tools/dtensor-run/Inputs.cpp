@@ -1,4 +1,4 @@
-//===- Inputs.cpp - Seeded random arguments -------------------------------===//
+//===- Inputs.cpp - Each rank's arguments ---------------------------------===//
 
 #include "Inputs.h"
 
@@ -61,6 +61,13 @@ static Number termOf(const TensorSpec &spec, Number value, Reduction reduction,
   llvm_unreachable("unknown reduction");
 }
 
+/// The same with no rounding: the first term is all of a sum or a product.
+static Number exactTermOf(Number value, Reduction reduction, int64_t term) {
+  if (term == 0 || isIdempotent(reduction))
+    return value;
+  return reduction == Reduction::Sum ? -0.0L : 1;
+}
+
 Expected<Tensor> mlir::dtensor::makeArgument(const Signature &signature,
                                              size_t index, int64_t rank,
                                              uint64_t seed) {
@@ -72,12 +79,13 @@ Expected<Tensor> mlir::dtensor::makeArgument(const Signature &signature,
   for (auto [i, position] :
        enumerate(spec.positionsOf(signature.mesh, coordinates))) {
     uint64_t key = mix(mix(seed, index), position);
-    Number value = sample(spec, key);
+    Number value = spec.stored ? spec.stored->get(position) : sample(spec, key);
     // The last axis is completed last, so it is split first.
     for (size_t axis : reverse(seq(coordinates.size())))
       if (std::optional<Reduction> reduction = spec.layout.partials[axis])
-        value = termOf(spec, value, *reduction, coordinates[axis],
-                       signature.mesh[axis], mix(key, axis));
+        value = spec.stored ? exactTermOf(value, *reduction, coordinates[axis])
+                            : termOf(spec, value, *reduction, coordinates[axis],
+                                     signature.mesh[axis], mix(key, axis));
     piece->set(static_cast<int64_t>(i), value);
   }
   return piece;

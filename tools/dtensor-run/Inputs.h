@@ -1,8 +1,8 @@
-//===- Inputs.h - Seeded random arguments -----------------------*- C++ -*-===//
+//===- Inputs.h - Each rank's arguments -------------------------*- C++ -*-===//
 //
-// An element depends only on the seed, its argument and its position in the
-// whole tensor, so each rank makes its own pieces and every mesh gets the same
-// values.
+// A random element depends only on the seed, its argument and its position in
+// the whole tensor, so each rank makes its own pieces and every mesh gets the
+// same values.
 //
 //===----------------------------------------------------------------------===//
 
@@ -13,9 +13,10 @@
 
 namespace mlir::dtensor {
 
-/// This rank's piece of the `index`th argument. Matrices are scaled to keep the
-/// size of what they multiply, and vectors lie around 1, as a norm's weights
-/// do. A partial argument is split into terms that differ from rank to rank.
+/// This rank's piece of the `index`th argument, from its file if it has one.
+/// Random matrices are scaled to keep the size of what they multiply, and
+/// vectors lie around 1, as a norm's weights do. A partial argument is split
+/// into terms that differ from rank to rank.
 llvm::Expected<Tensor> makeArgument(const Signature &signature, size_t index,
                                     int64_t rank, uint64_t seed);
 

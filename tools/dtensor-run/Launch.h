@@ -21,7 +21,7 @@ struct LaunchOptions {
   std::byte filler;
 };
 
-/// Runs `program` on random arguments, and gives the pieces of each result.
+/// Runs `program`, and gives the pieces of each result.
 llvm::Expected<std::vector<Pieces>> launch(const DTensorProgram *program,
                                            const Signature &signature,
                                            const LaunchOptions &options);

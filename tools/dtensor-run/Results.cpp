@@ -91,6 +91,17 @@ void mlir::dtensor::printElements(raw_ostream &os, const TensorSpec &spec,
   os << (count < spec.getSize() ? ", ...]" : "]");
 }
 
+Expected<Tensor> mlir::dtensor::assemble(const TensorSpec &spec, MeshShape mesh,
+                                         const Pieces &pieces) {
+  Expected<Tensor> whole = Tensor::allocate(spec.type, spec.getSize());
+  if (whole)
+    forEachElement(spec, mesh, pieces,
+                   [&](int64_t, int64_t position, Number value) {
+                     whole->set(position, value);
+                   });
+  return whole;
+}
+
 /// Leaves out infinities and NaN.
 static Number rootMeanSquare(const Tensor &tensor) {
   Number sum = 0;

@@ -15,6 +15,10 @@ namespace mlir::dtensor {
 void printElements(llvm::raw_ostream &os, const TensorSpec &spec,
                    MeshShape mesh, const Pieces &pieces);
 
+/// The whole tensor that `pieces` make up.
+llvm::Expected<Tensor> assemble(const TensorSpec &spec, MeshShape mesh,
+                                const Pieces &pieces);
+
 struct CheckOptions {
   /// A float may be off by this much of its own size plus the tensor's root
   /// mean square. Integers and booleans must be equal.

@@ -145,9 +145,10 @@ static bool fromJSON(const json::Value &value, TensorSpec &spec,
   std::vector<std::optional<int64_t>> shape;
   std::vector<Placement> placements;
   std::vector<int64_t> range{spec.range.begin, spec.range.end};
-  if (!object || !object.map("name", spec.title) ||
+  if (!object || !object.map("name", spec.name) ||
       !object.map("dtype", dtype) || !object.map("shape", shape) ||
       !object.map("placements", placements) ||
+      !object.mapOptional("shape_sizes", spec.shapeSizes) ||
       !object.mapOptional("range", range))
     return false;
 
@@ -190,7 +191,7 @@ static bool fromJSON(const json::Value &value, Signature &signature,
                              std::pair("result", &signature.results)}) {
     for (auto [index, spec] : enumerate(*specs)) {
       spec.title = formatv("{0} {1}{2}", role, index,
-                           spec.title.empty() ? "" : " '" + spec.title + "'");
+                           spec.name.empty() ? "" : " '" + spec.name + "'");
       if (!require(spec.layout.partials.size() == axes.size(), path,
                    "a tensor does not have one placement for each mesh axis"))
         return false;

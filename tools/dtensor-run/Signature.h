@@ -7,7 +7,7 @@
 #ifndef DTENSOR_TOOLS_DTENSOR_RUN_SIGNATURE_H
 #define DTENSOR_TOOLS_DTENSOR_RUN_SIGNATURE_H
 
-#include "Tensor.h"
+#include "TensorFile.h"
 #include "dtensor/Runtime/Runtime.h"
 #include "dtensor/Sharding/Layout.h"
 
@@ -27,13 +27,20 @@ struct TensorSpec {
   std::vector<int64_t> positionsOf(MeshShape mesh,
                                    llvm::ArrayRef<int64_t> coordinates) const;
 
+  /// May be empty.
+  std::string name;
   /// As in "result 1 'logits'".
   std::string title;
   ElementType type{};
   std::vector<int64_t> shape;
+  /// For each dimension, the symbolic size that is its extent, if one is.
+  std::vector<std::optional<int64_t>> shapeSizes;
   Layout layout;
   /// The integers that are valid.
   Interval range{0, 2};
+  /// An argument's value and its file, unless it is random.
+  const StoredTensor *stored = nullptr;
+  std::string storedIn;
 };
 
 /// Prints the type and layout, as in `4x8xf32 [shard(1)]`.

@@ -21,6 +21,7 @@ namespace mlir::dtensor {
 using Number = long double;
 
 struct ElementType {
+  static llvm::ArrayRef<ElementType> getAll();
   /// By its name in a manifest.
   static std::optional<ElementType> find(llvm::StringRef name);
 
@@ -28,7 +29,7 @@ struct ElementType {
   bool isBool() const { return code == DTENSOR_BOOL; }
 
   DTensorElementType code;
-  llvm::StringRef name;
+  llvm::StringRef name, numpyName;
   size_t bytes;
   /// The relative error that reordering a computation may bring.
   double tolerance;

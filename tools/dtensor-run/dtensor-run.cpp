@@ -1,5 +1,6 @@
 //===- dtensor-run.cpp - Runs a graph or a program on local ranks ---------===//
 
+#include "Files.h"
 #include "Results.h"
 
 #include "llvm/ADT/STLExtras.h"
@@ -23,6 +24,18 @@ static cl::OptionCategory category("dtensor-run options");
 static cl::opt<std::string> inputPath(cl::Positional, cl::Required,
                                       cl::desc("<graph or program>"),
                                       cl::cat(category));
+static cl::list<std::string>
+    inputSettings("input",
+                  cl::desc("A .npy or .safetensors file with arguments"),
+                  cl::value_desc("[name=]file"), cl::cat(category));
+static cl::opt<bool>
+    randomRest("random-rest",
+               cl::desc("Let the arguments that no input gives be random"),
+               cl::cat(category));
+static cl::list<std::string>
+    outputSettings("output",
+                   cl::desc("A .npy or .safetensors file to write results to"),
+                   cl::value_desc("[name=]file"), cl::cat(category));
 static cl::opt<bool> shouldCheck(
     "check", cl::desc("Compare every rank's results with the unsharded ones"),
     cl::cat(category));
@@ -34,9 +47,11 @@ static cl::opt<double> tolerance(
     "tolerance",
     cl::desc("The relative error allowed (default: by the narrowest float)"),
     cl::cat(category));
-static cl::list<std::string> sizeSettings(
-    "size", cl::desc("The value of a symbolic size (default: its typical one)"),
-    cl::value_desc("name=value"), cl::cat(category));
+static cl::list<std::string>
+    sizeSettings("size",
+                 cl::desc("The value of a symbolic size (default: the inputs', "
+                          "or its typical one)"),
+                 cl::value_desc("name=value"), cl::cat(category));
 static cl::opt<bool> allowNaN("allow-nan", cl::desc("Let NaN match NaN"),
                               cl::cat(category));
 static cl::opt<uint64_t> seed("seed", cl::desc("The seed of the arguments"),
@@ -76,8 +91,6 @@ static Expected<LoadedProgram> load(const std::string &path) {
   if (Error error = Signature::parse(dtensorProgramManifest(program))
                         .moveInto(loaded.signature))
     return createFileError(path, std::move(error));
-  if (Error error = loaded.signature.setSizes(program, sizeSettings))
-    return error;
   return loaded;
 }
 
@@ -151,12 +164,18 @@ static Expected<std::vector<Pieces>> runReference(const Signature &signature) {
   if (reference.getNumRanks() != 1)
     return createStringError("a compiled program has no unsharded form; name "
                              "its graph with --reference");
+  for (auto [from, to] : zip(signature.sizes, reference.sizes))
+    to.value = from.value;
+  if (Error error = reference.setSizes(program->handle.get(), sizeSettings))
+    return error;
   if (Error error = joinErrors(
           checkSameTypes(signature.arguments, reference.arguments, "arguments"),
           checkSameTypes(signature.results, reference.results, "results")))
     return error;
-  for (auto [from, to] : zip_equal(signature.arguments, reference.arguments))
+  for (auto [from, to] : zip_equal(signature.arguments, reference.arguments)) {
     to.range = from.range;
+    to.stored = from.stored;
+  }
   // Another filler, so that what neither program writes does not match.
   return launch(program->handle.get(), reference,
                 {seed, timeout, std::byte{0xee}});
@@ -200,11 +219,14 @@ static Error run() {
     return createStringError("--tolerance must be finite and not negative");
   if (std::isnan(timeout) || timeout <= 0)
     return createStringError("--timeout must be a positive number of seconds");
+  Expected<InputFiles> inputs = InputFiles::open(inputSettings);
+  if (!inputs)
+    return inputs.takeError();
   Expected<LoadedProgram> program =
       loadOrCompile(inputPath, /*unsharded=*/false);
   if (!program)
     return program.takeError();
-  const Signature &signature = program->signature;
+  Signature &signature = program->signature;
   if (shouldResolve) {
     for (auto [index, name] : enumerate(signature.imports))
       outs() << name << " => "
@@ -212,6 +234,17 @@ static Error run() {
              << '\n';
     return Error::success();
   }
+
+  if (Error error = inputs->bind(signature))
+    return error;
+  if (Error error = signature.setSizes(program->handle.get(), sizeSettings))
+    return error;
+  if (Error error = verifyBound(signature, randomRest || inputSettings.empty()))
+    return error;
+  Expected<OutputFiles> outputs =
+      OutputFiles::plan(outputSettings, inputSettings, signature);
+  if (!outputs)
+    return outputs.takeError();
 
   Expected<std::vector<Pieces>> results = launch(
       program->handle.get(), signature, {seed, timeout, std::byte{0x7b}});
@@ -223,6 +256,8 @@ static Error run() {
     outs() << '\n';
   }
   outs().flush();
+  if (Error error = outputs->write(signature, *results))
+    return error;
   if (shouldCheck || !referencePath.empty())
     return checkResults(signature, *results);
   return Error::success();
@@ -230,10 +265,10 @@ static Error run() {
 
 int main(int argc, char **argv) {
   cl::HideUnrelatedOptions(category);
-  cl::ParseCommandLineOptions(
-      argc, argv,
-      "Runs a graph or a compiled program on random arguments, with a local "
-      "process for each rank of its mesh\n");
+  cl::ParseCommandLineOptions(argc, argv,
+                              "Runs a graph or a compiled program on stored or "
+                              "random arguments, with a local "
+                              "process for each rank of its mesh\n");
   int status = 0;
   handleAllErrors(run(), [&](const ErrorInfoBase &error) {
     WithColor::error(errs(), "dtensor-run") << error.message() << '\n';

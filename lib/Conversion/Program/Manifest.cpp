@@ -101,6 +101,14 @@ static FailureOr<json::Object> describeTensor(func::FuncOp function,
       {"placements", json::Array(llvm::map_range(
                          getLayoutAttr(placed).getPlacements().getValue(),
                          describePlacement))}};
+  if (!placed.hasStaticShape())
+    record["shape_sizes"] = json::Array(llvm::map_range(
+        symbolic.getValue().getResults(), [&](AffineExpr extent) {
+          auto size = dyn_cast<AffineSymbolExpr>(extent);
+          return size && size.getPosition() < getNumSizes(function)
+                     ? json::Value(size.getPosition())
+                     : nullptr;
+        }));
   if (auto range = attributes.getAs<DenseI64ArrayAttr>(attr_names::range))
     record["range"] = json::Array(range.asArrayRef());
   for (StringRef link :
