@@ -23,7 +23,7 @@ target_precompile_headers(DTensorPrecompiled PRIVATE
 set(users
   DTensorCollectiveDialect DTensorComputeDialect DTensorDialect DTensorKernelDialect
   DTensorCollectiveTransforms DTensorComputeTransforms DTensorKernelTransforms DTensorTransforms
-  DTensorConversion DTensorExplain DTensorPipelines DTensorInitAll
+  DTensorConversion DTensorExplain DTensorImport DTensorPipelines DTensorInitAll
   DTensorPlugin dtensor-compile dtensor-opt)
 foreach(target DTensorPrecompiled ${users})
   # Their flags must be the same, and ccache needs a file that has no dates in it.

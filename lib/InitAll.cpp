@@ -7,6 +7,7 @@
 #include "dtensor/Dialect/Collective/Transforms/Passes.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
+#include "dtensor/Dialect/DTensor/Import/Passes.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "dtensor/Dialect/Kernel/Transforms/Passes.h"
@@ -26,9 +27,11 @@ void registerDialects(DialectRegistry &registry) {
     context->loadDialect<DTensorDialect>();
   });
   registerBufferizationModels(registry);
+  registerTmTensorSyntax(registry);
 }
 
 void registerPasses() {
+  registerImportPasses();
   registerShardingPasses();
   collective::registerSchedulePasses();
   registerBufferPasses();

@@ -22,6 +22,9 @@ dtensor_tablegen(Dialect/Compute/IR/ComputeOps.td
   Dialect/Compute/IR/ComputeOps.h.inc "-gen-op-decls"
   Dialect/Compute/IR/ComputeOps.cpp.inc "-gen-op-defs")
 
+dtensor_tablegen(Dialect/DTensor/Import/Passes.td
+  Dialect/DTensor/Import/Passes.h.inc "-gen-pass-decls -name Import")
+
 dtensor_tablegen(Dialect/DTensor/Transforms/Passes.td
   Dialect/DTensor/Transforms/Passes.h.inc "-gen-pass-decls -name Sharding")
 

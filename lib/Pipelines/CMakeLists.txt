@@ -2,4 +2,5 @@ dtensor_library(DTensorPipelines
   Pipelines.cpp
   Switches.cpp
   Targets.cpp
-  LINK DTensorCollectiveTransforms DTensorConversion DTensorExplain DTensorTransforms)
+  LINK DTensorCollectiveTransforms DTensorConversion DTensorExplain DTensorImport
+    DTensorTransforms)

@@ -3,6 +3,7 @@
 #include "dtensor/Pipelines/Pipelines.h"
 
 #include "dtensor/Dialect/Collective/Transforms/Passes.h"
+#include "dtensor/Dialect/DTensor/Import/Passes.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "dtensor/Explain/Passes.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -23,7 +24,9 @@ static void buildSchedulePipeline(OpPassManager &pm,
   pm.addPass(collective::createFinishSchedulePass());
 }
 
-void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
+void buildImportPipeline(OpPassManager &pm) {
+  pm.addPass(createImportTmTensorPass());
+  pm.addPass(createImportCallsPass());
   // No upstream pass may fold before partitioning, so the inliner runs none.
   // It is told so by an option, which a printed pipeline keeps.
   std::unique_ptr<Pass> inliner = createInlinerPass();
@@ -31,6 +34,13 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
       "default-pipeline=", [](const Twine &) { return failure(); });
   pm.addPass(std::move(inliner));
   pm.addPass(createSymbolDCEPass());
+  pm.addPass(createImportShardPass());
+  pm.addPass(createImportGlobalsPass());
+  pm.addNestedPass<func::FuncOp>(createImportLinalgPass());
+}
+
+void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
+  buildImportPipeline(pm);
   if (options.explains)
     pm.addNestedPass<func::FuncOp>(createPrepareRemarksPass());
   pm.addPass(createInsertBoundariesPass());
@@ -55,6 +65,9 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
 }
 
 void registerPipelines() {
+  PassPipelineRegistration<>(
+      "dtensor-import", "Turns a graph from another tool into one like ours",
+      buildImportPipeline);
   PassPipelineRegistration<EitherTargetFlags>(
       "dtensor-spmd", "Turns an exported graph into the per-rank program",
       [](OpPassManager &pm, const EitherTargetFlags &flags) {

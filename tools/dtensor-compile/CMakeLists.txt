@@ -2,8 +2,9 @@ add_executable(dtensor-compile
   Cpu.cpp
   dtensor-compile.cpp
   Link.cpp
+  ObjectFile.cpp
   RemarkLog.cpp
-  ObjectFile.cpp)
+  Reproducer.cpp)
 target_link_libraries(dtensor-compile PRIVATE DTensorInitAll ${CMAKE_DL_LIBS})
 target_compile_definitions(dtensor-compile PRIVATE
   DTENSOR_LLVM_TOOLS_DIR="${LLVM_TOOLS_BINARY_DIR}")

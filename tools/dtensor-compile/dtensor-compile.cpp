@@ -4,6 +4,7 @@
 #include "Link.h"
 #include "ObjectFile.h"
 #include "RemarkLog.h"
+#include "Reproducer.h"
 #include "dtensor/Conversion/Passes.h"
 #include "dtensor/Dialect/DTensor/IR/GraphFile.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
@@ -102,14 +103,13 @@ static llvm::json::Object describeWarning(Diagnostic &warning) {
       {"source", text(getSourcePosition(warning.getLocation()))}};
 }
 
-static LogicalResult lower(ModuleOp module, const Options &options,
-                           TimingScope &timing) {
-  PassManager pm(module.getContext());
+static LogicalResult addPasses(PassManager &pm, const Options &options) {
   if (failed(applyPassManagerCLOptions(pm)))
     return failure();
-  pm.enableTiming(timing);
-  if (options.unsharded)
+  if (options.unsharded) {
+    buildImportPipeline(pm);
     pm.addPass(createStripPlanPass());
+  }
   bool keepsBoth = options.explain && options.entry.getNumOccurrences() == 0;
   (options.explain ? buildExplainPipeline : buildTargetPipeline)(
       pm, {.target = options.target,
@@ -119,7 +119,7 @@ static LogicalResult lower(ModuleOp module, const Options &options,
            .chip = options.chip,
            .deviceCode = options.deviceCode,
            .decomposeAttention = options.decomposeAttention});
-  return pm.run(module);
+  return success();
 }
 
 static LogicalResult checkOptions(const Options &options) {
@@ -188,13 +188,27 @@ static LogicalResult compile(Options &options) {
   DefaultTimingManager timer;
   applyDefaultTimingManagerCLOptions(timer);
   TimingScope timing = timer.getRootScope();
+  PassManager pm(&context, ModuleOp::getOperationName());
+  if (failed(addPasses(pm, options)))
+    return failure();
+  pm.enableTiming(timing);
+  Reproducer reproducer(
+      sources.getMemoryBuffer(sources.getMainFileID())->getBuffer(), pm);
+
   TimingScope step = timing.nest("Parse");
   OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
   step.stop();
-  if (!module || failed(lower(*module, options, timing)))
+  // A graph that cannot be read is its own reproducer.
+  if (!module) {
+    reproducer.discard();
+    return failure();
+  }
+  reproducer.setParsed(*module);
+  if (failed(pm.run(*module)))
     return failure();
 
   if (remarks) {
+    reproducer.discard();
     llvm::Error error = remarks->write(options.output);
     return error ? fail("cannot write " + toString(std::move(error)))
                  : success();
@@ -214,6 +228,7 @@ static LogicalResult compile(Options &options) {
   step = timing.nest("Link");
   if (llvm::Error linkError = linkProgram(*object, options.output))
     return fail(toString(std::move(linkError)));
+  reproducer.discard();
   return success();
 }
 

@@ -56,6 +56,10 @@ struct EitherTargetFlags : SwitchFlags<EitherTargetFlags> {
   Option<bool> isForGpu{*this, "gpu", llvm::cl::desc("Compile for the GPU")};
 };
 
+/// Inlines functions, and converts what torch-mlir and upstream's shard dialect
+/// write. The next pipeline starts with it.
+void buildImportPipeline(OpPassManager &pm);
+
 /// From an exported graph to the program that every rank runs. A function that
 /// is per-rank already is left alone.
 void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options = {});

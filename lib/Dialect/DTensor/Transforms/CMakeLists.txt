@@ -1,6 +1,7 @@
 dtensor_library(DTensorTransforms
   CostModels.cpp
   Expansions.cpp
+  FunctionCalls.cpp
   GradientClaims.cpp
   Grains.cpp
   Graph.cpp
@@ -25,6 +26,7 @@ dtensor_library(DTensorTransforms
   SizeChecks.cpp
   Sizes.cpp
   SplitBackward.cpp
+  StatedRules.cpp
   StripPlan.cpp
   TensorRule.cpp
   VerifyLayouts.cpp

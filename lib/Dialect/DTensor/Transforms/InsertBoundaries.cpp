@@ -10,6 +10,7 @@
 #include "PlanIndex.h"
 #include "dtensor/Dialect/DTensor/IR/Limits.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
+#include "dtensor/Dialect/DTensor/Transforms/FunctionCalls.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/ADT/StringExtras.h"
@@ -437,6 +438,7 @@ struct InsertBoundariesPass
     // Every graph enters the compiler here.
     if (failed(verifyLimits(getOperation())))
       return signalPassFailure();
+    markFunctionCalls(getOperation());
     auto plans = getOperation().getOps<PlanOp>();
     PlanOp plan = plans.empty() ? PlanOp() : *plans.begin();
     PlanIndex index(plan);

@@ -33,6 +33,39 @@ static LogicalResult fillSplat(arith::ConstantOp op,
   return success();
 }
 
+/// `dest` with `scalar` at `position`.
+static Value insertElement(ImplicitLocOpBuilder b, Value scalar, Value dest,
+                           ArrayRef<OpFoldResult> position) {
+  if (position.empty())
+    return linalg::FillOp::create(b, scalar, dest).result();
+  SmallVector<OpFoldResult> ones(position.size(), b.getIndexAttr(1));
+  Value empty = tensor::EmptyOp::create(b, ones, scalar.getType());
+  Value element = linalg::FillOp::create(b, scalar, empty).result();
+  return tensor::InsertSliceOp::create(b, element, dest, position, ones, ones);
+}
+
+static LogicalResult insertSlice(tensor::InsertOp op,
+                                 PatternRewriter &rewriter) {
+  rewriter.replaceOp(op, insertElement({op.getLoc(), rewriter}, op.getScalar(),
+                                       op.getDest(),
+                                       getAsOpFoldResult(op.getIndices())));
+  return success();
+}
+
+static LogicalResult insertSlices(tensor::FromElementsOp op,
+                                  PatternRewriter &rewriter) {
+  ImplicitLocOpBuilder b(op.getLoc(), rewriter);
+  Value result = tensor::EmptyOp::create(b, op.getType(), ValueRange());
+  for (auto [index, scalar] : llvm::enumerate(op.getElements())) {
+    SmallVector<int64_t> position =
+        coordinatesOf(op.getType().getShape(), static_cast<int64_t>(index));
+    result = insertElement(b, scalar, result,
+                           getAsIndexOpFoldResult(b.getContext(), position));
+  }
+  rewriter.replaceOp(op, result);
+  return success();
+}
+
 static LogicalResult decomposeSoftmax(linalg::SoftmaxOp op,
                                       PatternRewriter &rewriter) {
   if (!op.hasPureTensorSemantics())
@@ -83,7 +116,7 @@ namespace {
 struct NormalizePass : dtensor::impl::NormalizePassBase<NormalizePass> {
   LogicalResult initialize(MLIRContext *context) override {
     RewritePatternSet set(context);
-    set.add(fillSplat).add(decomposeSoftmax);
+    set.add(fillSplat).add(insertSlice).add(insertSlices).add(decomposeSoftmax);
     set.add<linalg::DecomposePadOpPattern>(context);
     linalg::populateElementwiseToLinalgConversionPatterns(set);
     patterns = std::move(set);

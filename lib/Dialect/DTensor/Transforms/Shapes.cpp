@@ -11,6 +11,10 @@
 using namespace mlir;
 using namespace mlir::dtensor;
 
+static bool isSizeType(Type type) {
+  return type.isIndex() || type.isSignlessInteger(64);
+}
+
 Shapes::Shapes(func::FuncOp function) : Sizes(function), function(function) {
   for (auto [index, size] : llvm::enumerate(getArguments()))
     known[size] = {getAffineSymbolExpr(index, function.getContext())};
@@ -20,7 +24,7 @@ Shapes::Shapes(func::FuncOp function) : Sizes(function), function(function) {
       auto type = dyn_cast<ShapedType>(result.getType());
       if (type && type.hasRank() && !type.hasStaticShape())
         getShape(result);
-      else if (result.getType().isIndex())
+      else if (isSizeType(result.getType()))
         lift(result);
     }
   }
@@ -60,9 +64,54 @@ AffineExpr Shapes::lift(OpFoldResult index) {
   return expr;
 }
 
+/// What `condition` is for all sizes, if they settle it.
+static std::optional<bool> decide(Value condition, Shapes &shapes) {
+  using enum arith::CmpIPredicate;
+  auto compare = condition.getDefiningOp<arith::CmpIOp>();
+  if (!compare || !isSizeType(compare.getLhs().getType()))
+    return std::nullopt;
+  AffineExpr excess =
+      shapes.lift(compare.getLhs()) - shapes.lift(compare.getRhs());
+  arith::CmpIPredicate predicate = compare.getPredicate();
+  if (!Shapes::isExplained(excess) ||
+      !llvm::is_contained({eq, ne, slt, sle, sgt, sge}, predicate))
+    return std::nullopt;
+  // The answer for each sign that the excess can have.
+  SmallVector<bool, 3> answers;
+  if (!shapes.isNonNegative(excess))
+    answers.push_back(llvm::is_contained({ne, slt, sle}, predicate));
+  if (!shapes.isNonNegative(-excess))
+    answers.push_back(llvm::is_contained({ne, sgt, sge}, predicate));
+  if (!shapes.isNonNegative(excess - 1) && !shapes.isNonNegative(-excess - 1))
+    answers.push_back(llvm::is_contained({eq, sle, sge}, predicate));
+  if (answers.empty() || !llvm::all_equal(answers))
+    return std::nullopt;
+  return answers.front();
+}
+
+/// The ops by which torch-mlir computes sizes in `i64`, with Python's rules for
+/// negative ones.
+static AffineExpr deriveChoice(Operation *op, Shapes &shapes) {
+  Value source = op->getOperand(0);
+  if (!isa<arith::IndexCastOp>(op)) {
+    std::optional<bool> holds = decide(source, shapes);
+    if (!holds)
+      return nullptr;
+    if (isa<arith::ExtUIOp>(op))
+      return shapes.constant(*holds);
+    source = op->getOperand(*holds ? 1 : 2);
+  }
+  if (!isSizeType(source.getType()))
+    return nullptr;
+  AffineExpr expr = shapes.lift(source);
+  return Shapes::isExplained(expr) ? expr : nullptr;
+}
+
 AffineExpr Shapes::deriveIndex(Value index) {
   using namespace arith;
   Operation *op = index.getDefiningOp();
+  if (isa_and_present<IndexCastOp, SelectOp, ExtUIOp>(op))
+    return isSizeType(index.getType()) ? deriveChoice(op, *this) : nullptr;
   if (auto query = dyn_cast_if_present<ShapedDimOpInterface>(op)) {
     auto type = cast<ShapedType>(query.getShapedValue().getType());
     int64_t dim = getConstantIntValue(query.getDimension()).value_or(-1);
@@ -208,6 +257,11 @@ AffineExpr Shapes::deriveResult(OpResult result, int64_t dim) {
         for (int64_t factor : group)
           product = product * getSize(op.getSrc(), factor);
         return product;
+      })
+      .Case([&](tensor::ReshapeOp op) {
+        auto sizes = op.getShape().getDefiningOp<tensor::FromElementsOp>();
+        AffineExpr size = sizes ? lift(sizes.getElements()[dim]) : nullptr;
+        return size && isExplained(size) ? size : nullptr;
       })
       .Case([&](tensor::ConcatOp op) {
         AffineExpr sum = sizeOf(op.getInputs().front());

@@ -1,7 +1,7 @@
 // RUN: split-file %s %t
 // RUN: not dtensor-opt %t/strict.mlir --dtensor-spmd 2>&1 | FileCheck %s --check-prefix=STRICT
 // RUN: not dtensor-opt %t/strict.mlir --dtensor-propagate 2>&1 | FileCheck %s --check-prefix=CALL
-// RUN: not dtensor-opt %t/dynamic.mlir --dtensor-spmd 2>&1 | FileCheck %s --check-prefix=DYNAMIC
+// RUN: not dtensor-opt %t/dynamic.mlir --dtensor-propagate 2>&1 | FileCheck %s --check-prefix=DYNAMIC
 // RUN: not dtensor-opt %t/dynamic.mlir --dtensor-partition 2>&1 | FileCheck %s --check-prefix=UNPLACED
 // RUN: not dtensor-opt %t/dynamic.mlir --dtensor-simplify 2>&1 | FileCheck %s --check-prefix=UNPLACED
 // RUN: not dtensor-opt %t/dynamic.mlir --dtensor-plan-moves 2>&1 | FileCheck %s --check-prefix=UNPLACED
