@@ -13,12 +13,15 @@ from torch.distributed.tensor.parallel import (
 )
 
 from . import backend
+from .capture.symbols import Size
 from .errors import Error, PlanWarning
 from .exporting import Exported, export
 from .functions import compile, explain, local_map, redistribute
 from .huggingface.loading import from_pretrained, load_pretrained
 from .huggingface.plans import transformers_plan
 from .options import CostModel
+from .plan_files import load_plan
+from .pt2.programs import export_program
 from .regions import parallelize_module
 from .report import Collective, Report
 from .stateful import register_stateful
@@ -43,12 +46,15 @@ __all__ = [
     "Report",
     "RowwiseParallel",
     "SequenceParallel",
+    "Size",
     "backend",
     "clip_grad_norm_",
     "compile",
     "explain",
     "export",
+    "export_program",
     "from_pretrained",
+    "load_plan",
     "load_pretrained",
     "local_map",
     "parallelize_module",

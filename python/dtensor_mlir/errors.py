@@ -4,8 +4,9 @@ import functools
 import itertools
 import os
 import sys
+from collections.abc import Callable
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -53,6 +54,14 @@ def user_source() -> Source:
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return _position(frame.f_code.co_filename, frame.f_code, frame.f_lasti)
+
+
+def run_at(source: Source | None, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Calls `function` from a frame at `source`, for ops whose code is not running."""
+    if source is None:
+        return function(*args, **kwargs)
+    code = compile("run()", source.file, "eval").replace(co_firstlineno=source.line)
+    return eval(code, {"run": functools.partial(function, *args, **kwargs)})
 
 
 def error_here(message: str) -> Error:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import plans, trees
+from .capture.symbols import Size
 from .capture.trace import CPU, Trace
 from .errors import Error
 from .execution import native
@@ -28,18 +29,21 @@ class Exported:
     def __str__(self) -> str:
         return self.text
 
+    def bytecode(self) -> bytes:
+        return run_opt(["--emit-bytecode"], self.text)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes MLIR's bytecode if `path` ends in ".mlirbc", and otherwise the text."""
-        data = self.text.encode()
-        Path(path).write_bytes(_to_bytecode(data) if Path(path).suffix == ".mlirbc" else data)
+        is_bytecode = Path(path).suffix == ".mlirbc"
+        Path(path).write_bytes(self.bytecode() if is_bytecode else self.text.encode())
 
 
-def _to_bytecode(text: bytes) -> bytes:
+def run_opt(arguments: Sequence[str], text: str = "") -> bytes:
+    """What `dtensor-opt` prints, given `text` as its input."""
     tool = native.find("bin/dtensor-opt")
+    command = [str(tool), "--mlir-print-op-on-diagnostic=false", *arguments]
     try:
-        run = subprocess.run(
-            [tool, "--emit-bytecode"], input=text, capture_output=True, check=False
-        )
+        run = subprocess.run(command, input=text.encode(), capture_output=True, check=False)
     except OSError as error:
         raise Error(f"cannot run {tool}: {error}") from None
     if run.returncode:
@@ -70,14 +74,15 @@ def export(
     strict: bool = False,
     cost_model: CostModel | None = None,
     backward: bool = False,
-    symbolic: Sequence[str] = (),
+    symbolic: Sequence[str] | Mapping[str, Size] = (),
 ) -> Exported:
     """Traces `model(*args, **kwargs)` for one device, and sets `plan` beside the graph.
 
     The arguments have their global shapes. They and the model's weights may be on `meta`,
     and the model is left as it was. With `backward` the graph is the joint one, from which
     `dtensor-compile --entry=` takes either half. `symbolic` names the sizes that each run of the
-    program chooses, as "x.1" for dimension 1 of the argument `x`.
+    program chooses, as "x.1" for dimension 1 of the argument `x`; a dict gives each a `Size`,
+    which bounds it and ties it to others.
     """
     ranks = _FirstRank(Mesh.of(mesh))
     rules: dict[nn.Module, list[plans.Rule]] = {}
@@ -88,14 +93,14 @@ def export(
         for module, rule in plans.resolve(root, plan, ranks.mesh):
             rules.setdefault(module, []).append(rule)
     args = args if isinstance(args, tuple | list) else (args,)
-    # No two of them have changed together, and none has had its present value.
-    history = {name: (-index,) for index, name in enumerate(symbolic, 1)} or None
+    declared = symbolic if isinstance(symbolic, Mapping) else {n: Size(n) for n in symbolic}
     given = [*trees.tensors((args, dict(kwargs or {}))), *(root.parameters() if root else ())]
     device = next((tensor.device for tensor in given if tensor.is_cuda), CPU)
-    trace = Trace(ranks, Options(strict, cost_model), True, rules, backward, history, device)
+    options = Options(strict, cost_model)
+    trace = Trace(ranks, options, True, rules, backward, device=device, declared=declared)
     with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
         capture = trace.run(model, tuple(args), dict(kwargs or {}), root)
-    trace.symbols.require_symbolic(symbolic)
+    trace.symbols.require_symbolic()
     if not backward:
         return Exported(capture.code.text)
     if isinstance(capture.joint, str):

@@ -54,13 +54,15 @@ _STYLES = {
     "local_params": _Named(),
     "replicate": _Named(),
 }
+# StyleNames.cpp has the same table, and test_plan_files.py holds the two equal.
+NAMES = sorted(_STYLES)
 
 
 def _find(name: str) -> _Named:
     if name not in _STYLES:
         raise Error(
             f"{name!r} is not the name of a style; {HOW_TO_SAY_IT}, or use one of "
-            f"{', '.join(sorted(_STYLES))}"
+            f"{', '.join(NAMES)}"
         )
     return _STYLES[name]
 

@@ -17,6 +17,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 from .errors import Error
+from .ir.types import commas, quote
 from .layouts import Placements
 from .torch_internals import StridedShard
 
@@ -82,6 +83,25 @@ HOW_TO_SAY_IT = (
 )
 
 
+# Set on the class of a module whose inputs and results a saved program does not show.
+OPAQUE = "_dtensor_mlir_opaque"
+
+
+def is_transposed(module: nn.Module) -> bool:
+    """Whether it keeps its weight as [inputs, outputs]."""
+    return isinstance(module, nn.Embedding) or type(module).__name__ == "Conv1D"
+
+
+def module_attributes(paths: Mapping[nn.Module, str]) -> list[str]:
+    """What `--dtensor-apply-plan` needs to know of modules to read a style's name."""
+    found = {
+        "embeddings": [p for module, p in paths.items() if isinstance(module, nn.Embedding)],
+        "transposed": [p for module, p in paths.items() if is_transposed(module)],
+        "opaque": [p for module, p in paths.items() if getattr(type(module), OPAQUE, False)],
+    }
+    return [f"dtensor.{name} = [{commas(map(quote, ps))}]" for name, ps in found.items() if ps]
+
+
 class Split(NamedTuple):
     """Cuts a layer's weights by its outputs or by its inputs.
 
@@ -99,9 +119,7 @@ class Split(NamedTuple):
         rank = getattr(module, name).ndim
         if rank == 0 or (name == "bias" and not self.by_outputs):
             return Replicate()
-        # These two keep their weight as [inputs, outputs].
-        transposed = isinstance(module, nn.Embedding) or type(module).__name__ == "Conv1D"
-        return self.shard(max(rank - 1 - (self.by_outputs != transposed), 0))
+        return self.shard(max(rank - 1 - (self.by_outputs != is_transposed(module)), 0))
 
     def weights(self, module: nn.Module, style: str) -> dict[str, Placements]:
         """For each weight matrix at or below `module`, and its bias."""

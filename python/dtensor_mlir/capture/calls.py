@@ -89,9 +89,13 @@ def input_names(settings: Settings, parameters: Parameters, what: str) -> dict[s
     return named
 
 
-def output_names(settings: Settings, result: Any, what: str) -> dict[str, Setting]:
+def _output_order(result: Any) -> list[str]:
     node = trees.split(result)
-    top = ["0"] if node is None else [str(key) for key in node.keys]
+    return ["0"] if node is None else [str(key) for key in node.keys]
+
+
+def output_names(settings: Settings, result: Any, what: str) -> dict[str, Setting]:
+    top = _output_order(result)
     if settings.length not in (None, len(top)):
         raise error_here(
             f"{what} returns {len(top)} values, but has settings for {settings.length}"
@@ -193,6 +197,12 @@ class Calls:
         for rule, what, (_, side) in zip(rules, whats, sides, strict=True):
             side.learn(output_names(rule.outputs, result, what), (name for name, _ in leaves))
         self._graph.close_call(call, self._values(leaves))
+        if self._trace.exported:
+            positions = range(max(len(args), len(parameters.positional)))
+            call.orders = {
+                "input": [*map(parameters.at, positions)],
+                "output": _output_order(result),
+            }
         outside = self._cross(path, leaves, [v for _, v, _ in call.outputs], [s for _, s in sides])
         return trees.replace(result, iter(outside))
 

@@ -13,6 +13,7 @@ from ..lowering.registry import aten
 _BEYOND_CORE = (
     *("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
     *("_batch_norm_with_update", "_batch_norm_no_update", "_fused_rms_norm"),
+    *("_native_batch_norm_legit_functional", "_batch_norm_with_update_functional"),
     *("_adaptive_avg_pool2d", "reflection_pad1d", "reflection_pad2d", "replication_pad1d"),
     *("replication_pad2d", "upsample_nearest1d", "upsample_nearest2d", "upsample_bilinear2d"),
     *("upsample_bicubic2d", "_upsample_nearest_exact2d", "im2col", "pixel_shuffle"),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from .. import sizes
+from .. import sizes, styles
 from ..errors import Error
 from ..ir.graph import TensorType, Value
 from ..ir.types import quote
@@ -168,6 +168,7 @@ def finish(
 
     graph, symbols, plan = trace.graph, trace.symbols, _plan(trace, arguments)
     attributes = trace.options.function_attributes(graph.mesh)
+    attributes += styles.module_attributes(trace.state.paths) if trace.exported else []
 
     def render(arguments: list[Argument], tangents: Entries, returned: Entries) -> Code:
         prologue = symbols.prologue()

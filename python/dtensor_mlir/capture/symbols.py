@@ -21,6 +21,19 @@ _VALID = range(2, 2**31)
 _VALUES_KEPT = 4
 
 
+class Size(NamedTuple):
+    """A symbolic size of an exported graph: `times * n + plus`, for each n in [least, most].
+
+    Sizes with the same `name` share their n.
+    """
+
+    name: str
+    least: int = 0
+    most: int | None = None
+    times: int = 1
+    plus: int = 0
+
+
 class Fit(NamedTuple):
     """A call's extents are the sizes of its tensors, its integers, and the sizes of `slots`."""
 
@@ -38,13 +51,13 @@ class Fit(NamedTuple):
 
 
 class Symbols:
-    """A size that differs from one in its `history` is symbolic. With no history, none is."""
+    """A size is symbolic if it is `declared`, or differs from one in its `history`."""
 
-    def __init__(self, history: History | None) -> None:
-        self._history = history
+    def __init__(self, history: History | None, declared: Mapping[str, Size] = {}) -> None:
+        self._history, self._declared = history, declared
         self.seen: dict[str, tuple[int, ...]] = {}
         # Sizes that have always changed together share a symbol.
-        self._symbols: dict[tuple[int, ...], tuple[int, str]] = {}
+        self._symbols: dict[tuple[int, ...] | str, tuple[int, str]] = {}
         self._must_fit: set[Any] = set()
         self._sources: list[Source] = []
 
@@ -59,11 +72,27 @@ class Symbols:
         before = (self._history or {}).get(name, ())
         values = before if before[-1:] == (value,) else (*before, value)[-_VALUES_KEPT:]
         self.seen[name] = values
+        if name in self._declared:
+            return self._declare(name, value, self._declared[name])
         if len(values) == 1 or value not in _VALID:
             return value
         if values not in self._symbols:
             self._symbols[values] = self.environment.symbol(name, value, _VALID), name
         return self._symbols[values][0]
+
+    def _declare(self, name: str, value: int, size: Size) -> int:
+        example = (value - size.plus) // size.times
+        if example not in _VALID:
+            raise Error(f"the size {name!r} cannot be symbolic in an example where it is 0 or 1")
+        if size.name not in self._symbols:
+            stop = _VALID.stop if size.most is None else min(size.most + 1, _VALID.stop)
+            valid = range(max(size.least, _VALID.start), stop)
+            # A run gives n by the name of a size that is n itself, if there is one.
+            same = (each for each, other in self._declared.items() if other == Size(*size[:3]))
+            known_as = next(same, size.name)
+            self._symbols[size.name] = self.environment.symbol(known_as, example, valid), known_as
+        symbol, _ = self._symbols[size.name]
+        return symbol if (size.times, size.plus) == (1, 0) else size.times * symbol + size.plus
 
     def names(self) -> list[str]:
         return [name for _, name in self._symbols.values()]
@@ -103,22 +132,18 @@ class Symbols:
 
         return lambda values: function()(*values)[0]
 
-    def require_symbolic(self, names: Sequence[str]) -> None:
+    def require_symbolic(self) -> None:
         """A program with no Python around it checks only its sizes' ranges."""
-        for name in names:
+        for name in self._declared:
             if name not in self.seen:
                 raise Error(f"the call has no size {name!r}; it has {commas(map(repr, self.seen))}")
-            if name not in self.names():
-                raise Error(
-                    f"the size {name!r} cannot be symbolic in an example where it is 0 or 1"
-                )
         for guard, source in self._guards():
             symbols = guard.free_symbols
             is_fixed = any(self.environment.simplify(symbol).is_Integer for symbol in symbols)
             if is_fixed or not self.environment.implies(guard):
                 raise Error(
                     f"{self._describe(guard, source)} is assumed here, which an exported graph "
-                    "cannot check; leave those sizes out of `symbolic`"
+                    "cannot check; leave those sizes out of `symbolic`, or use --static"
                 )
 
     def _guards(self) -> list[tuple[Any, Source]]:
@@ -129,7 +154,7 @@ class Symbols:
         return f"{source}: {self.environment.describe(guard, names)}"
 
     def fit(self, extents: Sequence[int], slots: Sequence[Slot]) -> Fit | None:
-        if not self:
+        if not self or self._declared:
             return None
         environment = self.environment
         spelled = [

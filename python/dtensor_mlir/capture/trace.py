@@ -35,7 +35,7 @@ from .objects import Substitution
 from .restarts import FoundMesh, FoundPiece
 from .results import Capture
 from .state import State
-from .symbols import Fit, History, Symbols
+from .symbols import Fit, History, Size, Symbols
 from .tensors import Geometry, Traced, arrangement_of
 
 _thread = threading.local()
@@ -77,10 +77,11 @@ class Trace:
         history: History | None = None,
         device: torch.device = CPU,
         check: Callable[[], None] = lambda: None,
+        declared: Mapping[str, Size] = {},
     ) -> None:
         # `check` comes before each op, and raises if there is no point in going on.
         self.device, self.check = device, check
-        self.differentiates, self.symbols = differentiates, Symbols(history)
+        self.differentiates, self.symbols = differentiates, Symbols(history, declared)
         self.ranks, self.mesh, self.device_mesh = ranks, ranks.mesh, ranks.device_mesh
         self.options, self.exported, self._rules = options, exported, rules
         self.graph = Graph(ranks.mesh, ranks.coordinates)

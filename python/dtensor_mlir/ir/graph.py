@@ -83,6 +83,8 @@ class Call(Block):
     inputs: list[tuple[str, Value, Value]] = field(default_factory=list)
     outputs: list[tuple[str, Value, Value]] = field(default_factory=list)
     interior: dict[Value, Value] = field(default_factory=dict)
+    # For "input" and "output", the name at each position, whether or not a tensor is there.
+    orders: dict[str, list[str]] = field(default_factory=dict)
 
     def lines(self, bodies: bool) -> Iterator[str]:
         results = [outside for _, outside, _ in self.outputs] + list(self.interior.values())
@@ -93,6 +95,10 @@ class Call(Block):
             f"output_names = [{commas(quote(name) for name, _, _ in self.outputs)}]",
             *[f"interior = {len(self.interior)}"] * bool(self.interior),
         ]
+        for side, order in self.orders.items():
+            leaves = self.inputs if side == "input" else self.outputs
+            if order != list(dict.fromkeys(name.partition(".")[0] for name, _, _ in leaves)):
+                attributes.append(f"dtensor.{side}_order = [{commas(map(quote, order))}]")
         call = f"dtensor.call {quote(self.path)}({commas(operands)})"
         if results:
             call = f"{commas(results)} = {call} -> ({commas(r.type for r in results)})"

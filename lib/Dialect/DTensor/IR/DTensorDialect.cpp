@@ -3,6 +3,7 @@
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
 
 #include "dtensor/Dialect/DTensor/IR/GraphFile.h"
+#include "dtensor/Dialect/DTensor/IR/ModuleAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/ShardingRule.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "mlir/Interfaces/FunctionInterfaces.h"
@@ -117,6 +118,15 @@ LogicalResult DTensorDialect::verifyOperationAttribute(Operation *op,
   if (name == attr_names::costModel) {
     if (!isa<CostModelAttr>(attr.getValue()))
       return op->emitOpError("needs a #dtensor.cost_model in '") << name << "'";
+    return success();
+  }
+  if (llvm::is_contained({attr_names::embeddings, attr_names::transposed,
+                          attr_names::opaque, attr_names::inputOrder,
+                          attr_names::outputOrder},
+                         name)) {
+    auto names = dyn_cast<ArrayAttr>(attr.getValue());
+    if (!names || !llvm::all_of(names, llvm::IsaPred<StringAttr>))
+      return op->emitOpError("needs a list of strings in '") << name << "'";
     return success();
   }
   if (name == attr_names::shape && isa<FromLocalOp>(op)) {

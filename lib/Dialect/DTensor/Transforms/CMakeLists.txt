@@ -1,4 +1,5 @@
 dtensor_library(DTensorTransforms
+  ApplyPlan.cpp
   CostModels.cpp
   Expansions.cpp
   FunctionCalls.cpp
@@ -9,16 +10,19 @@ dtensor_library(DTensorTransforms
   KeepRowsLocal.cpp
   LinalgRule.cpp
   LowerStep.cpp
+  ModuleTree.cpp
   Moves.cpp
   Normalize.cpp
   Partition.cpp
   PieceBuilder.cpp
+  PlanFile.cpp
   PlanIndex.cpp
   PlanMoves.cpp
   Probes.cpp
   Propagate.cpp
   Recomputation.cpp
   Remarks.cpp
+  Remesh.cpp
   Rules.cpp
   RunnersUp.cpp
   Shapes.cpp
@@ -28,6 +32,7 @@ dtensor_library(DTensorTransforms
   SplitBackward.cpp
   StatedRules.cpp
   StripPlan.cpp
+  StyleNames.cpp
   TensorRule.cpp
   VerifyLayouts.cpp
   WidenSums.cpp

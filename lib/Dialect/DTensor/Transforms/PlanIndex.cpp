@@ -52,8 +52,7 @@ static StringRef nameOf(Side side) {
   return side == Side::Inputs ? "input" : "result";
 }
 
-/// Whether `key` names `leaf` or a container that holds it.
-static bool covers(StringRef key, StringRef leaf) {
+bool dtensor::covers(StringRef key, StringRef leaf) {
   return leaf.consume_front(key) && (leaf.empty() || leaf.front() == '.');
 }
 
@@ -98,9 +97,8 @@ PlanIndex::getSettings(BoundaryOp entry, CallOp call, Side side) {
   return settings;
 }
 
-/// Up to three of `candidates`, nearest first, as "'a', 'b'".
-static std::string listNearest(StringRef wanted,
-                               ArrayRef<StringRef> candidates) {
+std::string dtensor::listNearest(StringRef wanted,
+                                 ArrayRef<StringRef> candidates) {
   SmallVector<std::pair<unsigned, StringRef>> ranked;
   for (StringRef candidate : candidates)
     ranked.emplace_back(wanted.edit_distance(candidate), candidate);

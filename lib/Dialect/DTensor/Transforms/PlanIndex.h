@@ -19,6 +19,12 @@ struct LeafSetting {
 
 enum class Side : uint8_t { Inputs, Outputs };
 
+/// Whether `key` names `leaf` or a container that holds it.
+bool covers(StringRef key, StringRef leaf);
+
+/// Up to three of `candidates`, nearest first, as "'a', 'b'".
+std::string listNearest(StringRef wanted, ArrayRef<StringRef> candidates);
+
 /// Looks up entries by path, and remembers what was never asked for.
 class PlanIndex {
 public:

@@ -226,6 +226,47 @@ def PartitionPass : Pass<"dtensor-partition", "::mlir::func::FuncOp"> {
       "::mlir::scf::SCFDialect", "::mlir::tensor::TensorDialect"];
 }
 
+def ApplyPlanPass : Pass<"dtensor-apply-plan", "::mlir::ModuleOp"> {
+  let summary = "Gives an exported graph another plan, or another mesh";
+  let description = [{
+    The entries of a JSON file replace those of the `dtensor.plan`, and
+    parameters lose the layouts that they had. With
+    `plan=plan.json mesh=tp=4` and `{"*.up": "colwise"}` in that file:
+
+    ```mlir
+    dtensor.plan #dtensor.mesh<tp = 2> {...}
+    // becomes
+    dtensor.plan #dtensor.mesh<tp = 4> {
+      dtensor.boundary "*.up" parameters {weight = [shard(0)]}
+          inputs <declared [replicate] wanted [replicate]>
+          outputs <wanted [shard(-1)] local>
+    }
+    ```
+
+    The axes of the two meshes pair up by name, or in order if all are renamed,
+    and a new axis replicates. A graph with a `local_map` cannot change its mesh.
+
+    What a file means depends on facts that the exporter leaves as lists of
+    strings:
+
+    | Attribute | On | Lists |
+    | --- | --- | --- |
+    | `dtensor.embeddings` | function | The modules whose inputs are indices |
+    | `dtensor.transposed` | function | The modules whose weights are [inputs, outputs] |
+    | `dtensor.opaque` | function | The modules whose inputs and results a saved program did not show |
+    | `dtensor.input_order`, `dtensor.output_order` | call | The name at each position, if the leaves do not tell, as when one is `None` |
+  }];
+  let options = [
+    Option<"planPath", "plan", "std::string", "",
+           "A JSON file; without one the plan stays">,
+    Option<"meshText", "mesh", "std::string", "",
+           "Such as dp=2,tp=4; without one the mesh stays">,
+    Option<"strict", "strict", "bool", "false",
+           "Make a wrong declared layout an error">
+  ];
+  let dependentDialects = ["::mlir::dtensor::DTensorDialect"];
+}
+
 def StripPlanPass : Pass<"dtensor-strip-plan", "::mlir::ModuleOp"> {
   let summary = "Removes the plan and all layouts, leaving the one-device graph";
   let description = [{
