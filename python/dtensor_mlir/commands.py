@@ -92,7 +92,9 @@ def _replanned(options: argparse.Namespace) -> Exported:
     if options.mesh:
         settings["mesh"] = ",".join(f"{name}={size}" for name, size in options.mesh.items())
     quoted = (f"{k}='{v}'" if '"' in v else f'{k}="{v}"' for k, v in settings.items())
-    passes = [f"--dtensor-apply-plan={' '.join(quoted)}"] if settings else []
+    passes = (
+        ["--dtensor-import-calls", f"--dtensor-apply-plan={' '.join(quoted)}"] if settings else []
+    )
     return Exported(run_opt([*passes, "--mlir-print-debuginfo", "--", options.model]).decode())
 
 
