@@ -182,6 +182,34 @@ static GenericOp fuseOneProducer(RewriterBase &rewriter, GenericOp op,
   return nullptr;
 }
 
+/// If `op` adds a matrix product to an earlier one, lets the later accumulate
+/// into the earlier instead, and erases `op`.
+static void foldSumOfProducts(RewriterBase &rewriter, GenericOp op) {
+  if (op.getNumDpsInputs() != 2 ||
+      !linalg::isaElemwiseSingleBinaryOpInterface(op) ||
+      !isa<arith::AddFOp>(op.getBody()->front()))
+    return;
+  SmallVector<GenericOp, 2> products;
+  for (Value term : op.getInputs()) {
+    auto product = term.getDefiningOp<GenericOp>();
+    // Halves would be rounded after each step of the sum.
+    if (!product || !isMatrixProduct(product) || !term.hasOneUse() ||
+        term.getType() != op.getResult(0).getType() ||
+        getElementBytes(getElementTypeOrSelf(term)) < 4)
+      return;
+    products.push_back(product);
+  }
+  if (products[1]->isBeforeInBlock(products[0]))
+    std::swap(products[0], products[1]);
+  OpOperand *init = products[1].getDpsInitOperand(0);
+  auto fill = init->get().getDefiningOp<GenericOp>();
+  Value start = fill ? getFillValue(fill) : nullptr;
+  if (!start || !matchPattern(start, m_AnyZeroFloat()))
+    return;
+  init->set(products[0].getResult(0));
+  rewriter.replaceOp(op, products[1]);
+}
+
 namespace {
 struct Fuse : dtensor::impl::FusePassBase<Fuse> {
   void runOnOperation() override {
@@ -189,6 +217,10 @@ struct Fuse : dtensor::impl::FusePassBase<Fuse> {
     if (failed(verifyStraightLine(function)))
       return signalPassFailure();
     IRRewriter rewriter(&getContext());
+    // Erasing keeps the block's numbering, which fusing does not.
+    for (auto op : llvm::make_early_inc_range(function.getOps<GenericOp>()))
+      if (op.hasPureTensorSemantics())
+        foldSumOfProducts(rewriter, op);
     Passed passed;
     for (Operation &next : llvm::make_early_inc_range(function.front())) {
       // Whatever replaces an op takes its place before the one after it.

@@ -60,6 +60,20 @@ func.func @a_pattern_is_never_stored(%x: !matrix, %rows: tensor<8xi64>, %columns
   return %y, %s : !matrix, tensor<8xf32>
 }
 
+// CHECK-LABEL: @summed_products_accumulate
+// CHECK:       %[[FIRST:.*]] = linalg.generic {{.*}} ins(%arg0, %arg1 :
+// CHECK:       %[[SUM:.*]] = linalg.generic {{.*}} ins(%arg1, %arg0 : {{.*}}) outs(%[[FIRST]] :
+// CHECK-NOT:   linalg.generic
+// CHECK:       return %[[SUM]]
+func.func @summed_products_accumulate(%x: !matrix, %y: !matrix) -> !matrix {
+  %zero = arith.constant 0.0 : f32
+  %zeros = linalg.fill ins(%zero : f32) outs(%x : !matrix) -> !matrix
+  %xy = linalg.matmul ins(%x, %y : !matrix, !matrix) outs(%zeros : !matrix) -> !matrix
+  %yx = linalg.matmul ins(%y, %x : !matrix, !matrix) outs(%zeros : !matrix) -> !matrix
+  %sum = arith.addf %yx, %xy : !matrix
+  return %sum : !matrix
+}
+
 // CHECK-LABEL: @a_product_takes_transposes_and_no_arithmetic
 // CHECK:       %[[EXP:.*]] = linalg.generic
 // CHECK:         math.exp
