@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from cases import CASES, DTYPES, Case, Collectives, CommunicatorOfOne, piece_of
+from seals import resealed
 from torch.distributed.tensor import Replicate, Shard
 
 import dtensor_mlir as dtm
@@ -71,7 +72,7 @@ def compile_program(graph: str, case: Case, entry: str, flags: Sequence[str]) ->
         subprocess.run([tool, source, *options, "-o", program], check=True)
         binary = program.read_bytes()
     if case.model is CommunicatorOfOne:
-        return binary.replace(b'"name":"tp","size":3', b'"name":"tp","size":1')
+        return resealed(binary.replace(b'"name":"tp","size":3', b'"name":"tp","size":1'))
     return binary
 
 

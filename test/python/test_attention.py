@@ -182,8 +182,9 @@ R, BATCH, TOKENS, HEADS = Replicate(), Shard(0), Shard(1), Shard(2)
         (3, 3, True, HEADS, HEADS, []),
         (1, 1, False, HEADS, HEADS, []),
         (4, 2, False, BATCH, BATCH, []),
-        (3, 1, False, HEADS, R, ["all_reduce"] * 2),
-        (4, 2, False, TOKENS, R, ["all_reduce"] * 2),
+        # The keys' and values' gradients share a bucket.
+        (3, 1, False, HEADS, R, ["all_reduce"]),
+        (4, 2, False, TOKENS, R, ["all_reduce"]),
         (4, 2, True, TOKENS, TOKENS, None),
         (9, 3, True, HEADS, HEADS, None),
     ],

@@ -125,7 +125,7 @@ def test_an_unused_result_costs_nothing_and_gives_no_gradient():
     compare(model, reference, torch.randn(3, 4), lambda model, x: model(x)[0].sum())
     assert model.b[0].weight.grad is None
     assert kinds(model, "backward") == ["all_reduce"]
-    with pytest.raises(dtm.Error, match="different results"):
+    with pytest.raises(dtm.Error, match=r"(?s)different calls.*results \[0\].*results \[1\]"):
         model(torch.randn(3, 4, requires_grad=True))[dist.get_rank()].sum().backward()
 
 

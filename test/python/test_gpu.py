@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from seals import resealed
 from torch import nn
 from torch.testing import assert_close
 
@@ -120,7 +121,7 @@ class Mutants:
         """The kernels are text, so an edit of the same length leaves a valid program."""
         mutant, count = re.subn(pattern, lambda m: replacement(m).ljust(len(m[0])), self.binary)
         assert count > 0 and len(mutant) == len(self.binary)
-        self.path.write_bytes(mutant)
+        self.path.write_bytes(resealed(mutant))
         return self.run()
 
 

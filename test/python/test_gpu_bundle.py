@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import build
 import pytest
 import torch
 
@@ -22,11 +23,7 @@ CASES = ["collectives-1", "collectives-2", "mlp-symbolic-2", "torch-llama-f32-2"
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(HERE.parent / "gpu-bundle")
-        import build
-
-        build.build(folder, CASES, ["--device-code=llvm"])
+    build.build(folder, CASES, ["--device-code=llvm"])
     return folder
 
 

@@ -95,13 +95,13 @@ def test_llama_3_with_flex_attention_and_a_new_mask_each_step(sequence_parallel)
     assert (report.compilations, report.fallbacks) == (1, [])
     expected = {("forward", "all_reduce"): 3, ("backward", "all_reduce"): 3}
     if sequence_parallel:
-        # The backward gathers again what it saved in pieces, and sums the norms' gradients.
+        # The backward gathers again what it saved in pieces, and buckets the norms' gradients.
         expected = {
             ("forward", "reduce_scatter"): 3,
             ("forward", "all_gather"): 3,
             ("backward", "reduce_scatter"): 3,
             ("backward", "all_gather"): 6,
-            ("backward", "all_reduce"): 3,
+            ("backward", "all_reduce"): 1,
         }
     assert kinds(model) == expected, str(report)
 

@@ -63,12 +63,12 @@ def randomized(model):
         ("llama", 5, 5),
         ("gpt2", 3, 3),
         ("bert", 3, 3),
-        ("qwen3", 3, 3 + 2),  # And the gradients of the norms that heads share.
-        # Experts that are split by rank also have one between their two products.
-        ("mixtral", 3 + 1, 3 + 1),
-        ("qwen3_moe", 3 + 1, 3 + 1 + 2),
-        # The shared experts have their own, and each attention's backward three small ones.
-        ("deepseek_v3", 5 + 1 + 1, 3 + 1 + 2 * 3),
+        # The gradients of the norms that heads share join the next one's bucket.
+        ("qwen3", 3, 3),
+        ("mixtral", 3, 3),
+        ("qwen3_moe", 3, 3),
+        # Each attention's backward has two: for its compressed keys and for its queries.
+        ("deepseek_v3", 5, 3 + 2 * 2),
     ],
 )
 @on("two_ranks")

@@ -29,7 +29,7 @@ def _has_form(grad: torch.Tensor, data: torch.Tensor, output: Output) -> bool:
 
 
 def add_early(node: Any, data: torch.Tensor, output: Output) -> bool:
-    """Does the work of `node`, where a gradient goes next, if that is only to add it to a leaf's."""
+    """Does the work of `node`, where a gradient goes next, if that is only to add it up."""
     leaf = getattr(node, "variable", None)
     if (
         data.nbytes < MIN_BYTES

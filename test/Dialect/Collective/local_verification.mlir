@@ -23,8 +23,9 @@ func.func @results(%x: tensor<8xf32>) {
 // -----
 
 func.func @tensor_from_above(%x: tensor<8xf32>) {
+  // expected-note @+1 {{required by region isolation constraints}}
   %0 = collective.local : () -> tensor<8xf32> {
-    // expected-error @+1 {{uses a tensor from outside its collective.local}}
+    // expected-error @+1 {{using value defined outside the region}}
     collective.yield %x : tensor<8xf32>
   }
   return

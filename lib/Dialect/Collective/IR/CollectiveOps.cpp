@@ -261,17 +261,7 @@ LogicalResult LocalOp::verifyRegions() {
   if (!llvm::equal(getResultTypes(), yielded))
     return emitOpError("gives ")
            << getResultTypes() << ", but its body yields " << yielded;
-
-  auto isTensorFromAbove = [&](Value value) {
-    return isa<TensorType>(value.getType()) &&
-           !getRegion().isAncestor(value.getParentRegion());
-  };
-  WalkResult walk = getRegion().walk([&](Operation *op) -> WalkResult {
-    if (llvm::any_of(op->getOperands(), isTensorFromAbove))
-      return op->emitOpError("uses a tensor from outside its collective.local");
-    return WalkResult::advance();
-  });
-  return failure(walk.wasInterrupted());
+  return success();
 }
 
 //===----------------------------------------------------------------------===//

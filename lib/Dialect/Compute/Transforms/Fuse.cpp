@@ -66,9 +66,12 @@ static bool suitsMatrixProduct(GenericOp move, OpOperand *use) {
   return true;
 }
 
-/// Whether `op` only picks among broadcast values, as a mask or a one-hot row
-/// does, which costs less than reading its result.
-static bool isPattern(GenericOp op) {
+/// Whether computing `op` again costs less than reading its result: it only
+/// widens its input, or picks among broadcast values, as a one-hot row does.
+static bool isCheaperThanItsResult(GenericOp op) {
+  if (op.getBody()->getOperations().size() == 2 &&
+      isa<arith::ExtFOp>(op.getBody()->front()))
+    return true;
   constexpr size_t maxOps = 8;
   llvm::SmallBitVector repeating = getRepeatingLoops(op);
   return op.getBody()->getOperations().size() <= maxOps &&
@@ -118,7 +121,7 @@ static Fusion chooseFusion(OpOperand *use, const Passed &passed) {
               consumer.getBody()->getOperations().size() >
           maxBodyOps)
     return Fusion::None;
-  if (producer->hasOneUse() || isPattern(producer))
+  if (producer->hasOneUse() || isCheaperThanItsResult(producer))
     return Fusion::Recompute;
 
   bool isFirstUse = llvm::all_of(producer->getUses(), [&](OpOperand &other) {
@@ -182,32 +185,51 @@ static GenericOp fuseOneProducer(RewriterBase &rewriter, GenericOp op,
   return nullptr;
 }
 
-/// If `op` adds a matrix product to an earlier one, lets the later accumulate
-/// into the earlier instead, and erases `op`.
+namespace {
+/// A matrix product that one sum alone reads, perhaps with its rows split up.
+struct Term {
+  static std::optional<Term> match(Value value) {
+    auto expand = value.getDefiningOp<tensor::ExpandShapeOp>();
+    auto product =
+        (expand ? expand.getSrc() : value).getDefiningOp<GenericOp>();
+    // Halves would be rounded after each step of the sum.
+    if (!product || !isMatrixProduct(product) || !product->hasOneUse() ||
+        !value.hasOneUse() || getElementBytes(getElementTypeOrSelf(value)) < 4)
+      return std::nullopt;
+    return Term{value, product, expand ? expand.getReassociation() : nullptr};
+  }
+
+  Value value;
+  GenericOp product;
+  ArrayAttr reassociation;
+};
+} // namespace
+
+/// If `op` adds two matrix products, lets the later accumulate into the earlier
+/// instead, and erases `op`.
 static void foldSumOfProducts(RewriterBase &rewriter, GenericOp op) {
   if (op.getNumDpsInputs() != 2 ||
       !linalg::isaElemwiseSingleBinaryOpInterface(op) ||
       !isa<arith::AddFOp>(op.getBody()->front()))
     return;
-  SmallVector<GenericOp, 2> products;
-  for (Value term : op.getInputs()) {
-    auto product = term.getDefiningOp<GenericOp>();
-    // Halves would be rounded after each step of the sum.
-    if (!product || !isMatrixProduct(product) || !term.hasOneUse() ||
-        term.getType() != op.getResult(0).getType() ||
-        getElementBytes(getElementTypeOrSelf(term)) < 4)
-      return;
-    products.push_back(product);
-  }
-  if (products[1]->isBeforeInBlock(products[0]))
-    std::swap(products[0], products[1]);
-  OpOperand *init = products[1].getDpsInitOperand(0);
+  std::optional<Term> first = Term::match(op.getInputs()[0]),
+                      second = Term::match(op.getInputs()[1]);
+  if (!first || !second || first->reassociation != second->reassociation ||
+      !llvm::all_equal({first->value.getType(), second->value.getType(),
+                        op.getResult(0).getType()}))
+    return;
+  if (second->product->isBeforeInBlock(first->product))
+    std::swap(first, second);
+  OpOperand *init = second->product.getDpsInitOperand(0);
   auto fill = init->get().getDefiningOp<GenericOp>();
   Value start = fill ? getFillValue(fill) : nullptr;
-  if (!start || !matchPattern(start, m_AnyZeroFloat()))
+  if (!start || !matchPattern(start, m_AnyZeroFloat()) ||
+      init->get().getType() != first->product.getResult(0).getType())
     return;
-  init->set(products[0].getResult(0));
-  rewriter.replaceOp(op, products[1]);
+  init->set(first->product.getResult(0));
+  rewriter.replaceOp(op, second->value);
+  if (first->reassociation)
+    rewriter.eraseOp(first->value.getDefiningOp());
 }
 
 namespace {

@@ -12,6 +12,7 @@
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/IRMapping.h"
+#include "mlir/Transforms/RegionUtils.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 namespace mlir::dtensor {
@@ -164,6 +165,14 @@ void Partitioner::partitionLocalMap(LocalMapOp op) {
            body.getTerminator()->getOperands(), local.getResultTypes()))
     results.push_back(cast(pieces.lookup(yielded), type));
   collective::YieldOp::create(b, results);
+
+  SetVector<Value> scalars;
+  getUsedValuesDefinedAbove(local.getRegion(), local.getRegion(), scalars);
+  for (Value scalar : scalars) {
+    Value argument = inside->addArgument(scalar.getType(), scalar.getLoc());
+    replaceAllUsesInRegionWith(scalar, argument, local.getRegion());
+    local.getInputsMutable().append(scalar);
+  }
 }
 
 Operation *Partitioner::cloneOnPieces(Operation *op) {

@@ -165,7 +165,7 @@ def Collective_WaitOp : Collective_Op<"wait", [
   }];
 }
 
-def Collective_LocalOp : Collective_Op<"local", [
+def Collective_LocalOp : Collective_Op<"local", [IsolatedFromAbove,
     SingleBlockImplicitTerminator<"YieldOp">]> {
   let summary = "Code that may differ from rank to rank";
   let description = [{
@@ -182,10 +182,10 @@ def Collective_LocalOp : Collective_Op<"local", [
     }
     ```
 
-    The body takes the operands and yields the results. It uses no tensor from
-    above.
+    The body takes the operands and yields the results. It is isolated, or CSE
+    would tie it to the code around it.
   }];
-  let arguments = (ins Variadic<AnyRankedTensor>:$inputs);
+  let arguments = (ins Variadic<AnyType>:$inputs);
   let results = (outs Variadic<AnyType>:$results);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{

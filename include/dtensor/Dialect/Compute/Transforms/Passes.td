@@ -135,8 +135,8 @@ def FusePass : Pass<"dtensor-fuse", "::mlir::func::FuncOp"> {
     maps of all its consumers, and only those go into a matrix product. Any other
     producer goes into its only consumer, unless that broadcasts it, or into a
     reduction that is its first consumer, which then also stores its value.
-    One that only selects among broadcast values goes into each consumer. Matrix
-    products that are only summed accumulate into one tensor.
+    One that only widens, or selects among broadcast values, goes into each
+    consumer. Matrix products that are only summed accumulate into one tensor.
   }];
 }
 
