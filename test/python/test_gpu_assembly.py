@@ -85,5 +85,5 @@ def test_what_a_layer_of_llama_3_8b_takes_on_8_ranks():
         "all_reduce",
     )
     layer = {phase: [three[phase][name] - two[phase][name] for name in names] for phase in three}
-    assert layer == {"forward": [0, 13, 7, 1, 2], "backward": [0, 40, 14, 1, 5]}
+    assert layer == {"forward": [0, 6, 7, 1, 2], "backward": [0, 41, 14, 1, 2]}
     assert not any(counts["fallbacks"] for counts in three.values())

@@ -165,14 +165,6 @@ void Partitioner::partitionLocalMap(LocalMapOp op) {
            body.getTerminator()->getOperands(), local.getResultTypes()))
     results.push_back(cast(pieces.lookup(yielded), type));
   collective::YieldOp::create(b, results);
-
-  SetVector<Value> scalars;
-  getUsedValuesDefinedAbove(local.getRegion(), local.getRegion(), scalars);
-  for (Value scalar : scalars) {
-    Value argument = inside->addArgument(scalar.getType(), scalar.getLoc());
-    replaceAllUsesInRegionWith(scalar, argument, local.getRegion());
-    local.getInputsMutable().append(scalar);
-  }
 }
 
 Operation *Partitioner::cloneOnPieces(Operation *op) {
@@ -358,6 +350,18 @@ static void gatherPrologue(Block &body, ValueRange sizes) {
   }
 }
 
+/// Passes the scalars that the body takes from above as operands.
+static void isolate(collective::LocalOp local) {
+  SetVector<Value> scalars;
+  getUsedValuesDefinedAbove(local.getRegion(), local.getRegion(), scalars);
+  for (Value scalar : scalars) {
+    Value argument =
+        local.getBody()->addArgument(scalar.getType(), scalar.getLoc());
+    replaceAllUsesInRegionWith(scalar, argument, local.getRegion());
+    local.getInputsMutable().append(scalar);
+  }
+}
+
 LogicalResult Partitioner::run() {
   if (failed(recordGlobalTypes()))
     return failure();
@@ -376,6 +380,7 @@ LogicalResult Partitioner::run() {
   }
   global.erase();
   gatherPrologue(*local, sizes);
+  local->walk(isolate);
   updateSignature(function);
   function->setAttr(attr_names::perRank, b.getUnitAttr());
   function->setAttr(collective::attr_names::uniform, b.getUnitAttr());
