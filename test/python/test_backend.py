@@ -94,6 +94,8 @@ def test_megatron_style_code_with_uneven_heads_has_the_gradients_of_one_device()
     assert {(c.module, c.bytes) for c in report.collectives} == {("1", 2 * 5 * 8 * 4)}
     assert all("test_backend.py:" in c.source for c in report.collectives)
     assert (report.fallbacks, report.compilations) == ([], 2)
+    assert [each.phase for each in report.memory] == ["forward", "backward"]
+    assert str(report).count("cause: the code calls all_reduce") == 2
     assert dtm.backend.explain(run, x).compilations == 0
 
 

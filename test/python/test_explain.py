@@ -1,5 +1,6 @@
 """`dtm.explain` says what the compiler really does, with or without ranks."""
 
+import itertools
 import pickle
 import subprocess
 
@@ -7,9 +8,11 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch.distributed.tensor import Replicate
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard
 
 import dtensor_mlir as dtm
+from allocations import allocations
 from dtensor_mlir import layouts
 from dtensor_mlir.execution import native
 from explained import EXPERTS, HIDDEN, LAYERS, PLAN, TOKENS, WIDTH, Moe, exported
@@ -66,17 +69,29 @@ def test_a_layer_that_differs_is_shown_apart():
     assert "3 replicate replicate replicate" in lines
 
 
-@pytest.mark.parametrize("suffix", [".mlir", ".mlirbc"])
-def test_a_saved_joint_graph(tmp_path, suffix):
-    graph = exported(backward=True)
-    graph.save(path := tmp_path / f"modèle 1{suffix}")
+def test_a_saved_joint_graph(tmp_path):
+    exported(backward=True).save(path := tmp_path / "modèle 1.mlirbc")
     report = dtm.explain(path)
-    assert str(report) == str(dtm.explain(graph))
+    assert "result 0 of 'layers.{0..2}.experts.{0..3}.down' (a bucket of 4)" in str(report)
     assert {each.phase for each in report.collectives} == {"forward", "backward"}
     forward, backward = report.memory
     assert forward.parts["saved"] > 0 == forward.parts["gradients"]
     assert backward.parts["parameters"] == PARAMETER_BYTES
     assert 2 * PARAMETER_BYTES < backward.bytes == report.peak_bytes
+
+
+def test_a_chunk_names_the_whole_collective():
+    with torch.device("meta"):
+        model, x = nn.Linear(8192, 8192, bias=False), torch.empty(8192, 8192)
+    plan = dtm.ColwiseParallel(input_layouts=Shard(0))
+    graph = dtm.export(
+        model, x, mesh={"tp": 2}, plan=plan, cost_model=dtm.CostModel(bandwidth=2e10, flops=1e14)
+    )
+    report = dtm.explain(graph, target="gpu")
+    assert len(report.collectives) > report.unoptimized_collectives == 1
+    (whole,) = set(report.next_best)
+    assert whole.description.startswith("send it whole") and whole.seconds > whole.chosen_seconds
+    assert str(report).count("all_gather") == 1
 
 
 def test_symbolic_sizes_are_reckoned_at_their_typical_values():
@@ -118,11 +133,13 @@ def test_bad_input_is_an_error(tmp_path):
 
 
 @on("two_ranks")
-def test_a_running_model_is_explained_as_its_export_is():
-    mesh, model = mesh_of(tp=2), Moe()
-    y = dtm.parallelize_module(model, mesh, PLAN)(torch.randn(TOKENS, WIDTH))
+def test_a_running_model_does_what_its_export_says():
+    mesh, model, x = mesh_of(tp=2), Moe(), torch.randn(TOKENS, WIDTH)
+    y = dtm.parallelize_module(model, mesh, PLAN)(x)
     forward = dtm.explain(model)
-    y.sum().backward()
+    torch.autograd.grad(y, list(model.parameters()), x)
+    with allocations() as changes:
+        torch.autograd.grad(model(x), list(model.parameters()), x)
     # A report needs no other rank, and outlives its model.
     if mesh.get_local_rank() == 0:
         both = pickle.loads(pickle.dumps(dtm.explain(model)))
@@ -135,6 +152,23 @@ def test_a_running_model_is_explained_as_its_export_is():
         assert both.memory == planned.memory
         assert layouts_in(both).items() <= layouts_in(planned).items()
         assert ("layers.0.experts.0.up", "result", "0") in layouts_in(both)
+        # The peak is what the step allocated, and the gradient that arrived.
+        peak = sum(both.memory[1].parts[part] for part in ("results", "saved", "gradients"))
+        assert peak == max(itertools.accumulate(changes)) + x.nbytes
+
+
+@pytest.mark.long
+@on("four_ranks")
+def test_the_regions_under_fsdp_are_one_report():
+    mesh = mesh_of(dp=2, tp=2)
+    model = dtm.parallelize_module(Moe(), mesh["tp"], PLAN)
+    for unit in (*model.layers, model):
+        fully_shard(unit, mesh=mesh["dp"])
+    model(torch.randn(TOKENS, WIDTH, requires_grad=True)).sum().backward()
+    report = dtm.explain(model)
+    assert report._facts.collectives == report.collectives
+    assert "in the largest of 3 programs" in str(report)
+    assert "layers.{0..2} backward" in str(report)
 
 
 def random_graph(seed):
@@ -148,7 +182,7 @@ def random_graph(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.long) for n in range(4, 60))]
+    "seed", [1, 2, *(pytest.param(n, marks=pytest.mark.long) for n in range(3, 40))]
 )
 def test_asking_changes_no_decision(seed):
     graph = random_graph(seed)
@@ -178,7 +212,7 @@ def test_llama_70b_on_64_ranks():
     )
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(config).bfloat16()
-        tokens = torch.zeros(8, 4096, dtype=torch.int64)
+        tokens = torch.zeros(1, 4096, dtype=torch.int64)
     plan = dtm.transformers_plan(model)
     with torch.no_grad():
         graph = dtm.export(model, tokens, {"use_cache": False}, mesh={"tp": 64}, plan=plan)

@@ -15,18 +15,18 @@ PREFIX = "dtensor_mlir::"
 
 
 def events_of(step):
-    with profile(activities=[ProfilerActivity.CPU]) as recorded:
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as recorded:
         step()
     return [event for event in recorded.events() if event.name.startswith(PREFIX)]
 
 
 def outline(events):
     """Each step, with the collectives in it."""
+    names = {event: event.name.removeprefix(PREFIX) for event in events}
     return [
-        (event.name.removeprefix(PREFIX), [each.name.removeprefix(PREFIX) for each in inside])
-        for event in events
-        if event.name.split("::")[1].split()[0] in ("forward", "backward")
-        for inside in [[each for each in event.cpu_children if each.name.startswith(PREFIX)]]
+        (name, [names[each] for each in event.cpu_children if each in names])
+        for event, name in names.items()
+        if name.startswith(("forward", "backward"))
     ]
 
 
@@ -35,9 +35,9 @@ def test_steps_and_collectives_appear_by_module():
     model, x = dtm.parallelize_module(Moe(), mesh_of(tp=2), PLAN), torch.randn(TOKENS, WIDTH)
     for _ in range(3):
         model(x).sum().backward()
+    collectives = dtm.explain(model).collectives
     expected = [
         (f"{phase} Moe", [f"{c.kind} Moe.{c.module}" for c in collectives if c.phase == phase])
-        for collectives in [dtm.explain(model).collectives]
         for phase in ("forward", "backward")
     ]
     assert expected[0][1] == [f"all_reduce Moe.layers.{n}.experts.0.down" for n in range(LAYERS)]
@@ -68,6 +68,7 @@ def test_a_collective_lasts_as_long_as_it_waits():
     x, w = spread(torch.ones(4, 4), mesh, Shard(1)), spread(torch.ones(4, 4), mesh, Shard(0))
     late(x, w)
     _, reduction = events_of(lambda: late(x, w))
+    assert (reduction.kwinputs["bytes"], reduction.kwinputs["axes"]) == (4 * 4 * 4, "tp")
     if mesh.get_local_rank() == 0:
         assert reduction.cpu_time_total > pause / 2 * 1e6
 

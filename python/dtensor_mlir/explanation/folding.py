@@ -44,10 +44,20 @@ def _groups(items: Iterable[_T], key: Callable[[_T], Hashable]) -> Iterable[list
     return groups.values()
 
 
+def _brief(reason: str) -> str:
+    """A bucket's reason lists those of its members."""
+    members, mark, count = reason.rpartition(" (a bucket of ")
+    return "; ".join(map(_merge, _groups(members.split("; "), _words))) + mark + count
+
+
 class Row(NamedTuple):
     times: int
     collective: Collective
     next_best: Alternative | None
+
+    @property
+    def bytes(self) -> int:
+        return self.times * self.collective.bytes
 
 
 def collectives(facts: Facts) -> list[Row]:
@@ -62,7 +72,8 @@ def collectives(facts: Facts) -> list[Row]:
         first = dataclasses.replace(rows[0].collective, module=module, reason=reason)
         return Row(len(rows), first, rows[0].next_best)
 
-    rows = map(Row, itertools.repeat(1), facts.collectives, facts.next_best)
+    briefs = (dataclasses.replace(each, reason=_brief(each.reason)) for each in facts.collectives)
+    rows = map(Row, itertools.repeat(1), briefs, facts.next_best)
     return list(map(merged, _groups(rows, key)))
 
 
@@ -113,7 +124,9 @@ class _Module:
             for group in _groups(self.tensors, form)
         ]
         tensors.sort(key=lambda tensor: _ROLES.index(tensor.role))
-        below = (child.folded(key) for key, child in self.children.items())
+        below = [child.folded(key) for key, child in self.children.items()]
+        if all(_NUMBER.fullmatch(node.name) for node in below):
+            below.sort(key=lambda node: int(node.name))
         children = [
             dataclasses.replace(group[0], name=_merge(n.name for n in group), times=len(group))
             for group in _groups(below, lambda n: (_words(n.name), n.tensors, n.children))

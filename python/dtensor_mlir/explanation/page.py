@@ -42,7 +42,7 @@ def _owners(node: folding.Node) -> dict[Picture, list[str]]:
     for _, module in node.walk():
         for tensor in module.tensors:
             if not layouts.is_replicated(tensor.layout):
-                role = f"{tensor.role} " * (tensor.role != "parameter")
+                role = f"{tensor.role} " * (tensor.role not in ("parameter", tensor.name))
                 name = f"{module.name} {role}{tensor.name}".lstrip()
                 found.setdefault(_picture(tensor), []).append(name)
     return found

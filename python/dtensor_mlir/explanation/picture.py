@@ -80,11 +80,12 @@ class Picture:
         return f"[{', '.join(self._slice(dim, at) for dim in range(len(self.tensor.shape)))}]"
 
     def _hue(self, at: Shape) -> int:
-        """Steps of the golden angle keep neighbours apart."""
-        number = 0
+        """A few pieces differ as much as they can. Many make a spectrum, in their order."""
+        number, count = 0, 1
         for axis in self._drawn_axes:
-            number = number * self.tensor.mesh.shape[axis] + at[axis]
-        return round(215 + 137.5 * number) % 360
+            size = self.tensor.mesh.shape[axis]
+            number, count = number * size + at[axis], count * size
+        return round(215 + number * (137.5 if count <= 8 else 300 / count)) % 360
 
     def _name(self, at: Shape, axes: list[int]) -> str:
         return " ".join(f"{self.tensor.mesh.names[axis]}={at[axis]}" for axis in axes)
@@ -95,9 +96,9 @@ class Picture:
         sizes = (n if axis in axes else 1 for axis, n in enumerate(self.tensor.mesh.shape))
         for at in itertools.islice(itertools.product(*map(range, sizes)), _MOST_PIECES):
             label = self._name(at, axes)
-            style = self._hue(at), label, f"{label} {self._indices(at)}"
+            hue, title = self._hue(at), f"{label} {self._indices(at)}"
             spans = itertools.product(self._spans(self.across, at), self._spans(self.down, at))
-            result += [Rectangle(*across, *down, *style) for across, down in spans]
+            result += [Rectangle(x, w, y, h, hue, label, title) for (x, w), (y, h) in spans]
         return result
 
     def piece_shape(self, at: Shape | None = None) -> Shape:

@@ -64,13 +64,13 @@ def _collectives(facts: Facts) -> Iterator[str]:
             yield printable(f"{indent}cause: {each.reason}")
         if next_best:
             yield printable(
-                f"{indent}next best: {next_best.description} ({wording.cost(next_best)})"
+                f"{indent}next best: {next_best.description}, {wording.cost(next_best)}"
             )
 
 
 def _memory(facts: Facts) -> list[str]:
     peaks = folding.memory(facts)
-    parts = dict.fromkeys(part for each in peaks for part in each.parts if each.parts[part])
+    parts = [part for part in peaks[0].parts if any(each.parts[part] for each in peaks)]
     rows = [["memory a rank", "peak", *parts]]
     for each in peaks:
         sizes = map(wording.size, [each.bytes, *(each.parts[part] for part in parts)])

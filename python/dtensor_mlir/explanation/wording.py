@@ -31,6 +31,11 @@ def duration(seconds: float) -> str:
 
 
 def cost(next_best: Alternative) -> str:
+    ratio = next_best.seconds / next_best.chosen_seconds if next_best.chosen_seconds > 0 else 1
+    return "at the same cost" if abs(ratio - 1) < 0.005 else f"at {_three_digits(ratio)}x the cost"
+
+
+def estimates(next_best: Alternative) -> str:
     return f"{duration(next_best.seconds)} against {duration(next_best.chosen_seconds)}"
 
 
