@@ -50,6 +50,7 @@ fuzz: packages python
 
 lint: build python
 	$(CXX_SOURCES) | xargs -0 clang-format-22 --dry-run --Werror
+	scripts/write-reference.sh --check
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy python benchmarks examples scripts

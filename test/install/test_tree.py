@@ -49,8 +49,6 @@ def test_the_plugin_loads_in_a_stock_mlir_opt(follow):
 
 def test_a_tool_of_ones_own_shards_an_op_of_its_own(follow):
     assert "Passed: 2" in follow("examples/custom-op")
-    rule = example("extending.md", "c\\+\\+", "getShardingRule")
-    assert rule in Path("examples/custom-op/Stats.cpp").read_text()
 
 
 def test_c_runs_a_program_on_the_cpu_and_on_the_double(follow, prefix):

@@ -33,6 +33,7 @@ CPU_ONLY = (
     "test_cpu.py::test_a_program_runs_on_*",
     "test_cpu_kernels.py::*",
     "test_explain_page.py::*",
+    "test_docs.py::*",
     "test_gpu_bundle.py::*",
     "test_models.py::test_under_torchrun",
     "test_pointwise_kernels.py::test_every_length_has_its_tail",
