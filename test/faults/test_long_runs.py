@@ -83,6 +83,11 @@ def test_steps_leak_nothing(count):
         assert_flat(grown, allowed)
 
 
+def keep_no_flight_records():
+    """PyTorch would keep one for each of the last 2,000 broadcasts."""
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
+
+
 def make_models(count, kinds):
     mesh = mesh_of_all()
 
@@ -104,7 +109,7 @@ def test_models_that_are_dropped_leak_nothing(count, kinds):
         "heap bytes": 100_000,
         "resident bytes": 2 << 20,
     }
-    for grown in results_of(make_models, count, kinds):
+    for grown in results_of(make_models, count, kinds, first=keep_no_flight_records):
         assert_flat(grown, allowed)
 
 
