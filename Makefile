@@ -38,6 +38,7 @@ test-install: wheel
 
 test-long: wheel
 	$(BIN)/pytest -m long test/install
+	$(BIN)/pytest -m long test/faults
 	DTENSOR_MLIR_SEEDS=0:500 $(BIN)/pytest test/python/test_property.py
 	$(BIN)/python scripts/break_rules.py
 	$(BIN)/pytest -m long

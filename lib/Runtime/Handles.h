@@ -7,6 +7,7 @@
 #ifndef DTENSOR_LIB_RUNTIME_HANDLES_H
 #define DTENSOR_LIB_RUNTIME_HANDLES_H
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -18,8 +19,14 @@ namespace dtensor::runtime {
 
 class Descriptor {
 public:
-  /// `number` is negative after a failed call.
-  explicit Descriptor(int number) : number(number) {}
+  /// `given` is negative after a failed call.
+  explicit Descriptor(int given) : number(given) {
+    // In a process that has closed its stdout, prints would go into the file.
+    if (given >= 0 && given <= STDERR_FILENO) {
+      number = fcntl(given, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+      close(given);
+    }
+  }
   Descriptor(Descriptor &&other) noexcept
       : number(std::exchange(other.number, -1)) {}
   Descriptor &operator=(Descriptor &&other) noexcept {

@@ -193,21 +193,25 @@ _GLOBAL_HOOKS = (
 
 
 def _is_observer(hook: Callable[..., Any]) -> bool:
-    """PyTorch's own global hooks, such as CommDebugMode's, only follow which module runs."""
-    return str(getattr(hook, "__module__", "")).startswith("torch.")
+    """PyTorch's global hooks, and that of a thread that traces, only follow which module runs."""
+    return str(getattr(hook, "__module__", "")).startswith(("torch.", "dtensor_mlir."))
+
+
+def _users_hooks() -> dict[int, Callable[..., Any]]:
+    # Copied at once, since another thread may change them.
+    every = [item for hooks in _GLOBAL_HOOKS for item in list(hooks.items())]
+    return {number: hook for number, hook in every if not _is_observer(hook)}
 
 
 def global_hooks() -> tuple[int, ...]:
     """The numbers of the user's hooks that are registered for all modules."""
     if not any(_GLOBAL_HOOKS):
         return ()
-    return tuple(
-        n for hooks in _GLOBAL_HOOKS for n, hook in hooks.items() if not _is_observer(hook)
-    )
+    return tuple(_users_hooks())
 
 
 def users_global_hooks() -> list[Callable[..., Any]]:
-    return [hook for hooks in _GLOBAL_HOOKS for hook in hooks.values() if not _is_observer(hook)]
+    return list(_users_hooks().values())
 
 
 @contextlib.contextmanager

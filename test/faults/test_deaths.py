@@ -13,12 +13,23 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from harness import DEADLINE_SECONDS, Job, is_asleep, processes_in, run, set_timeout, tell, wait_for
+from harness import (
+    DEADLINE_SECONDS,
+    Job,
+    is_asleep,
+    processes_in,
+    results_of,
+    run,
+    set_timeout,
+    tell,
+    wait_for,
+)
 from torch import nn
 from torch.testing import assert_close
 from workload import mesh_of_all, pieces_of, planned, train
 
 import dtensor_mlir as dtm
+from dtensor_mlir.execution.program import Program
 
 NOTICED_WITHIN_SECONDS = 10
 TIMEOUT_SECONDS = 1
@@ -224,6 +235,22 @@ def test_ctrl_c_stops_a_waiting_rank(phase):
         assert job.outcome(0).error.startswith("KeyboardInterrupt")
         job.signal(1, signal.SIGKILL)
         job.finish()
+
+
+def go_on_after_ctrl_c():
+    (model, _), x = planned(), torch.ones(8)
+    model(x)
+    if dist.get_rank() == 0:
+        # It comes within the call, but before the program runs.
+        interrupt = mock.patch.object(Program, "run", lambda *_: signal.raise_signal(signal.SIGINT))
+        with interrupt, pytest.raises(KeyboardInterrupt):
+            model(x)
+    with pytest.raises(dtm.Error, match="it was interrupted by KeyboardInterrupt"):
+        model(x)
+
+
+def test_a_rank_that_catches_ctrl_c_does_not_join_an_earlier_step():
+    results_of(go_on_after_ctrl_c)
 
 
 ENDLESS_LINKER = """#!/bin/sh

@@ -18,7 +18,6 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import dtensor_mlir as dtm
 from dtensor_mlir import torch_internals
-from dtensor_mlir.execution import native
 from dtensor_mlir.execution.network import Network
 from dtensor_mlir.execution.world import world_of
 
@@ -109,7 +108,7 @@ def start_again_with_other_ranks(store):
         dist.barrier()
         return mesh
 
-    native.runtime().dtensorWorldAbort(world_of(split()).handle, b"a fault")
+    world_of(split()).abort("a fault")
     with pytest.raises(dtm.Error, match="after an earlier failure: a fault"):
         split()
     dist.destroy_process_group()

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from harness import results_of
+from harness import results_of, tell
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing import assert_close
@@ -61,6 +61,8 @@ def growth(step, warm_up, count):
     before = usage()
     for index in range(warm_up, warm_up + count):
         step(index)
+        if index % max(count // 50, 1) == 0:
+            tell("this is no hang")
     return {key: value - before[key] for key, value in usage().items()}
 
 
@@ -229,6 +231,28 @@ def call_from_two_threads(num_meshes):
 @pytest.mark.parametrize("num_meshes", [1, 2])
 def test_two_threads_call_two_models_in_any_order(num_meshes):
     results_of(call_from_two_threads, num_meshes)
+
+
+def call_while_a_thread_traces():
+    (model, reference), x = planned(), torch.ones(8)
+    model(x)
+    both = threading.Barrier(2, timeout=60)
+
+    def pause(x):
+        both.wait(), both.wait()
+        return x + 1
+
+    with ThreadPoolExecutor(1) as threads:
+        traced = threads.submit(dtm.compile(pause), x)
+        both.wait()
+        assert_close(model(x), reference(x))
+        both.wait()
+        assert_close(traced.result(), x + 1)
+    assert dtm.explain(model).compilations == 1
+
+
+def test_a_thread_that_traces_does_not_hold_up_another_or_make_it_compile():
+    results_of(call_while_a_thread_traces)
 
 
 def call_other_models_in_threads():

@@ -12,6 +12,8 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include <csignal>
+
 using namespace llvm;
 
 static Expected<std::string> findLinker() {
@@ -63,6 +65,8 @@ Error mlir::dtensor::linkProgram(StringRef object, StringRef path) {
       *linker, "-shared", "--no-undefined", "--as-needed", "-Bsymbolic",
       "-o",    "-",       input->getPath()};
   append_range(arguments, findSystemLibraries());
+  // A parent that ignores this passes that on, and then no child has a status.
+  std::signal(SIGCHLD, SIG_DFL);
   std::string message;
   if (int status =
           sys::ExecuteAndWait(*linker, arguments, /*Env=*/std::nullopt,

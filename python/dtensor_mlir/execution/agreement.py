@@ -111,6 +111,11 @@ class Callee:
                             if not (call.has_run or isinstance(error, Disagreement)):
                                 world.share_failure(error)
                             raise
+                        except (KeyboardInterrupt, SystemExit) as error:
+                            # The same, but this rank is not to wait for them.
+                            if not call.has_run:
+                                world.abort(f"it was interrupted by {type(error).__name__}")
+                            raise
                 except _Recompile:
                     call.must_compile = True
                 except _GiveWay as verdict:

@@ -147,6 +147,11 @@ class World:
         if self.size > 1:
             native.check(native.runtime().dtensorWorldCheck(self.handle))
 
+    def abort(self, reason: str) -> None:
+        """Every later exchange fails, and the other ranks are given `reason`."""
+        if self.size > 1:
+            native.runtime().dtensorWorldAbort(self.handle, native.encode(reason))
+
     def share_failure(self, error: Exception) -> None:
         """Takes this rank's place in the next meeting, where the others raise."""
         with contextlib.suppress(Error):
@@ -205,10 +210,8 @@ def _follow_timeouts() -> None:
 
 
 def _abort_all(error: BaseException) -> None:
-    reason = native.encode(f"it is exiting after {type(error).__name__}: {error}")
     for world in list(_worlds.values()):
-        if world.size > 1:
-            native.runtime().dtensorWorldAbort(world.handle, reason)
+        world.abort(f"it is exiting after {type(error).__name__}: {error}")
 
 
 # The locks that a thread has taken to fork.

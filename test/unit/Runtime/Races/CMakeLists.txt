@@ -13,7 +13,8 @@ endfunction()
 add_library(RaceTestBodies OBJECT EXCLUDE_FROM_ALL Interposers.cpp RaceTest.cpp)
 target_link_libraries(RaceTestBodies PUBLIC DTensorTransport GTest::gtest_main)
 race_test(RaceTests)
-add_custom_target(check-races COMMAND RaceTests --gtest_brief=1 USES_TERMINAL)
+add_custom_target(check-races COMMAND RaceTests --gtest_brief=1 --gtest_repeat=3
+  USES_TERMINAL)
 
 # A copy of each file that hands data over, with its releases relaxed, must fail.
 foreach(file Exchange Channel)
