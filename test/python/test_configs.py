@@ -15,6 +15,7 @@ from command_line import (  # noqa: F401
     run_graph,
     state_of,
 )
+from dtensor_mlir import commands
 from hugging_face import MODELS, VOCABULARY, small
 
 
@@ -90,5 +91,8 @@ def test_explain_reports_on_a_config_and_on_its_graph_under_another_mesh(capsys)
     assert "all_reduce" in report and "mlp.down_proj" in report
     assert "down_proj" in Path("page.html").read_text()
     export("config --mesh tp=8 --length 4")
+    Path("my plan.json").write_text('{"lm_head": "colwise"}')
+    assert commands.main(["export", "graph.mlir", "--plan", "my plan.json"]) == 0
+    assert capsys.readouterr().out.count("dtensor.boundary") == 1
     assert command("explain graph.mlir --mesh tp=2") == 0
     assert capsys.readouterr().out.count("all_reduce") == report.count("all_reduce")

@@ -200,3 +200,49 @@ def test_files_that_are_not_programs_are_errors(capsys):
     assert "give one with --plan" in refusal(capsys, "cut.pt2 --mesh tp=2")
     assert "give a mesh" in refusal(capsys, "cut.pt2", {})
     assert "--batch does not apply" in refusal(capsys, "cut.pt2 --mesh tp=2 --batch 2", {})
+
+
+class Passing(nn.Module):
+    def forward(self, x, *, extra):
+        return x, x * extra["by"], None
+
+
+class Awkward(nn.Module):
+    """Takes containers, numbers and keywords, and has a constant, a dropout and an autocast."""
+
+    def __init__(self):
+        super().__init__()
+        self.passing, self.up, self.drop = Passing(), nn.Linear(4, 6), nn.Dropout()
+        self.attention, self.offset = nn.MultiheadAttention(4, 2), torch.arange(4.0)
+
+    def forward(self, pair, count, *, scale):
+        x, y, _ = self.passing(pair[0] + self.offset, extra={"by": pair[1]})
+        mixed, _ = self.attention(x, y, y, need_weights=False)
+        with torch.autocast("cpu", torch.bfloat16):
+            narrow = self.up(self.drop(torch.ones_like(x)))
+        return mixed[:count] * scale, narrow, x, count
+
+
+@pytest.mark.long
+def test_containers_keywords_numbers_and_autocast(capsys):
+    model, pair, scale = Awkward().eval(), (torch.randn(5, 4), torch.randn(5, 4)), torch.randn(4)
+    kept = ("passing", "attention")
+    save(model, pair, 3, kwargs={"scale": scale}, preserve_module_call_signature=kept)
+    rows = {"wanted": "shard(0)"}
+    plan = {
+        "passing": {"inputs": {"0": rows, "extra.by": rows}, "outputs": [None, rows, None]},
+        "attention": {"inputs": {"query": {"wanted": "shard(1)"}}},
+        "attention.out_proj.weight": "rowwise",
+        "up": "colwise_gather_output",
+    }
+    assert [reason for reason, _ in moves(export("model.pt2 --mesh tp=2", plan))][:4] == [
+        "for \"input 'args.0' of 'passing'\"",
+        "for \"input 'extra.by' of 'passing'\"",
+        "for \"result 1 of 'passing'\"",
+        "for \"input 'query' of 'attention'\"",
+    ]
+    given = {"pair.0": pair[0], "pair.1": pair[1], "scale": scale, "offset": model.offset}
+    expected = dict(zip("012", model(pair, 3, scale=scale), strict=False))
+    assert_results(run_graph(**given, **state_of(model)), expected)
+    by_name = {"passing": {"inputs": {"x": rows}}}
+    assert "give its position" in refusal(capsys, "model.pt2 --mesh tp=2", by_name)
