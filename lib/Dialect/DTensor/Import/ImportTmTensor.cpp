@@ -183,9 +183,15 @@ static LogicalResult importScatter(ImplicitLocOpBuilder &b, Operation *op) {
   auto flattenPosition = [&](SmallVector<Value> at) -> Value {
     SmallVector<Value> target(rank - windowRank, constant(0));
     llvm::append_range(target, llvm::drop_begin(at));
-    for (auto [column, dim] : llvm::enumerate(dims.asArrayRef()))
-      target[dim] = arith::AddIOp::create(
-          b, target[dim], readIndex(b, indices, {at[0], constant(column)}));
+    for (auto [column, dim] : llvm::enumerate(dims.asArrayRef())) {
+      Value index = readIndex(b, indices, {at[0], constant(column)});
+      // torch-mlir passes on those of index_put that count from the end.
+      Value isNegative = arith::CmpIOp::create(b, arith::CmpIPredicate::slt,
+                                               index, constant(0));
+      index = arith::SelectOp::create(
+          b, isNegative, arith::AddIOp::create(b, index, sizes[dim]), index);
+      target[dim] = arith::AddIOp::create(b, target[dim], index);
+    }
     Value flat = constant(0), fits = arith::ConstantIntOp::create(b, 1, 1);
     for (auto [index, size] : llvm::zip_equal(target, sizes)) {
       flat =

@@ -4,8 +4,10 @@
 #include "Remesh.h"
 #include "StyleNames.h"
 #include "dtensor/Dialect/DTensor/IR/ModuleAttrs.h"
+#include "dtensor/Dialect/DTensor/Transforms/FunctionCalls.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -244,6 +246,11 @@ namespace {
 struct ApplyPlanPass : dtensor::impl::ApplyPlanPassBase<ApplyPlanPass> {
   using Base::Base;
 
+  void getDependentDialects(DialectRegistry &registry) const override {
+    Base::getDependentDialects(registry);
+    registry.insert<tensor::TensorDialect>(); // For markFunctionCalls.
+  }
+
   void runOnOperation() override {
     if (failed(apply(getOperation())))
       signalPassFailure();
@@ -274,6 +281,7 @@ struct ApplyPlanPass : dtensor::impl::ApplyPlanPassBase<ApplyPlanPass> {
       return failure();
     PlanOp plan = getOrCreatePlan(graph, mesh);
     plan.setStrict(strict || plan.getStrict());
+    markFunctionCalls(graph);
     ModuleTree modules = findModules(graph);
     return success(llvm::all_of(*entries, [&](const PlanFileEntry &entry) {
       return succeeded(addEntry(plan, entry, modules));

@@ -3,6 +3,12 @@
 // RUN: dtensor-opt %s --dtensor-insert-boundaries --dtensor-spmd | FileCheck %s --check-prefix=SPMD
 // RUN: dtensor-run %s --check | FileCheck %s --check-prefix=RESULTS
 
+// A plan file finds the call too.
+// RUN: echo '{"gate": {"outputs": {"scaled": {"wanted": "shard(0)"}}}}' > %t.json
+// RUN: dtensor-opt %s --dtensor-apply-plan="plan=%t.json" -o %t.mlir
+// RUN: dtensor-run %t.mlir --check | FileCheck %s --check-prefix=FILE
+// FILE: result 0: 5x4xf32 [shard(0)]
+
 dtensor.plan #dtensor.mesh<tp = 2> {
   dtensor.boundary "ga*" inputs {x = <wanted [shard(0)]>}
       outputs {scaled = <wanted [shard(1)] local>, "1" = <wanted [replicate] local>}
