@@ -1,4 +1,4 @@
-"""The PyTorch user's path: pip install, and then docs/install.md."""
+"""The PyTorch user's path and that of an exported graph: pip install, and then the docs."""
 
 import os
 import re
@@ -7,6 +7,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from places import ROOT, Environment, checkout, example, hiding, run, toolchains
@@ -40,6 +41,27 @@ def test_the_demo_runs_with_no_llvm_toolkit_or_checkout(installed):
 
 def test_the_first_script_and_the_tools_on_path(installed):
     run_first_script(installed.alone())
+
+
+def test_a_saved_program_is_exported_planned_again_and_run_on_files(installed):
+    page, start = "exporting.md", installed.alone()
+    Path("model.py").write_text(
+        example(page, "python", "torch.export.save")
+        + """
+import numpy as np
+model, x = program.module(), torch.randn(9, 8)
+for name, tensor in {"x": x, "expected": model(x)[0], **model.state_dict()}.items():
+    np.save(f"{name}.npy", tensor.detach().numpy())
+"""
+    )
+    run(*start, "python", "model.py")
+    commands = example(page, "sh", "plan.json <<") + example(page, "sh", "--dtensor-apply-plan")
+    output = run(*start, "sh", "-ec", commands, timeout=900)
+    assert "check passed: 2 rank(s)" in output and "check passed: 4 rank(s)" in output
+
+    inputs = [f"--input={file.stem}={file}" for file in [Path("x.npy"), *Path().glob("*.*.npy")]]
+    run(*start, "dtensor-run", "graph.mlir", *inputs, "--output=y.npy")
+    np.testing.assert_allclose(np.load("y.npy"), np.load("expected.npy"), atol=1e-5)
 
 
 def test_every_library_comes_from_the_wheel_or_is_on_every_linux(installed):
