@@ -3,6 +3,8 @@
 
 // RUN: not dtensor-opt %s --dtensor-fuse 2>&1 | FileCheck %s --check-prefix=GLOBAL
 // RUN: not dtensor-opt %s --dtensor-bufferize 2>&1 | FileCheck %s --check-prefix=GLOBAL
+// RUN: echo 'func.func @forward(%%x: tensor<f32> {dtensor.layout = #dtensor.layout<<tp = 2>, [replicate]>}) { return }' \
+// RUN:   | not dtensor-opt --dtensor-bufferize 2>&1 | FileCheck %s --check-prefix=GLOBAL
 // GLOBAL: error: 'forward' is not partitioned; run --dtensor-spmd first
 
 // RUN: not dtensor-opt %s --dtensor-spmd --dtensor-lower-to-llvm 2>&1 | FileCheck %s --check-prefix=FUNCTION

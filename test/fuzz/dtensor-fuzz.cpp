@@ -5,6 +5,7 @@
 #include "TextMutator.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Pass/PassRegistry.h"
 #include "llvm/ADT/StringExtras.h"
 
 #include <set>
@@ -98,8 +99,34 @@ static bool hasHugeMesh(ModuleOp module) {
   return isHuge;
 }
 
+/// Takes `text` to just before some pass of ours in `pipeline`, which becomes
+/// that pass. Leaves both if the graph does not get that far.
+static void advance(Compiler &compiler, std::string &text,
+                    std::string &pipeline, Random &random) {
+  recordTest(text, pipeline);
+  Module module = compiler.read(text);
+  if (!module)
+    return;
+  constexpr size_t mostPasses = 40;
+  size_t left = random.below(mostPasses);
+  std::string next;
+  compiler.run(*module, pipeline,
+               [&](StringRef pass, function_ref<void()> run) {
+                 if (!next.empty())
+                   return;
+                 if (!PassInfo::lookup(pass) || left-- > 0)
+                   return run();
+                 next = pass;
+                 text = print(*module);
+               });
+  if (!next.empty())
+    pipeline = next;
+}
+
 static Outcome fuzzGraph(Compiler &compiler, std::string text, Random &random) {
   std::string pipeline = choosePipeline(text, random);
+  if (random.oneIn(3))
+    advance(compiler, text, pipeline, random);
   Module module;
   auto read = [&] {
     recordTest(text, pipeline);
@@ -134,7 +161,8 @@ static Outcome fuzzGraph(Compiler &compiler, std::string text, Random &random) {
     recordTest(text, pipeline);
   }
   Outcome outcome = compiler.run(*module, pipeline);
-  return outcome == Outcome::Accepted && random.oneIn(3)
+  return outcome == Outcome::Accepted && pipeline.ends_with("}") &&
+                 random.oneIn(3)
              ? compiler.generateCode(*module)
              : outcome;
 }

@@ -23,7 +23,16 @@ LogicalResult dtensor::verifyStraightLine(func::FuncOp function) {
            llvm::any_of(op.getOperandTypes(), getLayoutAttr) ||
            llvm::any_of(op.getResultTypes(), getLayoutAttr);
   };
-  if (llvm::any_of(function.front(), isGlobalOp))
+  auto asksForLayouts = [](ArrayAttr side) {
+    return side && llvm::any_of(side.getAsRange<DictionaryAttr>(),
+                                [](DictionaryAttr attrs) {
+                                  return attrs.contains(attr_names::layout);
+                                });
+  };
+  if (llvm::any_of(function.front(), isGlobalOp) ||
+      llvm::any_of(function.getArgumentTypes(), getLayoutAttr) ||
+      asksForLayouts(function.getArgAttrsAttr()) ||
+      asksForLayouts(function.getResAttrsAttr()))
     return function.emitError("'")
            << function.getName()
            << "' is not partitioned; run --dtensor-spmd first";

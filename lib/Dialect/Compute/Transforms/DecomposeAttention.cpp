@@ -182,7 +182,7 @@ Tensor Decomposer::computeScores() {
     std::string letters;
     for (auto [size, own] :
          llvm::zip_equal(cast<ShapedType>(mask->get().getType()).getShape(),
-                         ArrayRef<StringRef>{"b", "hg", "q", "k"}))
+                         std::array<StringRef, 4>{"b", "hg", "q", "k"}))
       letters += size == 1 ? std::string(own.size(), '0') : own.str();
     inputs.push_back(splitHeads(mask->getOperandNumber(), letters));
   }

@@ -184,6 +184,8 @@ static std::string checkValueAttribute(FunctionOpInterface function,
     return misfit ? "cannot be " + toString(placements) + ": " + *misfit : "";
   }
   if (name == attr_names::global) {
+    if (!function->hasAttr(attr_names::perRank))
+      return "is for a function that has 'dtensor.per_rank'";
     auto global = dyn_cast<TypeAttr>(value);
     if (!global || !isPlaced(global.getValue()))
       return "must be the type of a placed tensor";

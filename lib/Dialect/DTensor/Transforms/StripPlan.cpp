@@ -60,7 +60,7 @@ struct StripPlanPass : dtensor::impl::StripPlanPassBase<StripPlanPass> {
       return getLayoutAttr(type) ? getPlainType(type) : type;
     });
     replacer.addReplacement([](DenseElementsAttr elements) -> Attribute {
-      if (!isPlaced(elements.getType()))
+      if (!getLayoutAttr(elements.getType()))
         return elements;
       return elements.reshape(getPlainType(elements.getType()));
     });

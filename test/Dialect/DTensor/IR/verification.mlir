@@ -168,3 +168,10 @@ func.func @layout_of_a_piece(%x: tensor<2xf32> {dtensor.layout = #dtensor.layout
     attributes {dtensor.mesh = #dtensor.mesh<tp = 2>, dtensor.per_rank} {
   return
 }
+
+// -----
+
+// expected-error @+1 {{'dtensor.global' is for a function that has 'dtensor.per_rank'}}
+func.func @global_of_a_whole(%x: tensor<2xf32> {dtensor.global = tensor<2xf32, #dtensor.layout<<tp = 2>, [replicate]>>}) {
+  return
+}

@@ -13,3 +13,10 @@ func.func @f(%x: !piece, %y: tensor<4xf32> {dtensor.layout = #shard0}) -> (tenso
   %2 = dtensor.to_local %1 : tensor<4xf32, #shard0>
   return %0, %2 : tensor<4xf32, #shard0>, !piece
 }
+
+// CHECK-LABEL: @constant
+// CHECK-NEXT: arith.constant dense<1.000000e+00> : tensor<2xf32>{{$}}
+func.func @constant() -> !piece {
+  %0 = arith.constant dense<1.0> : !piece
+  return %0 : !piece
+}
