@@ -16,14 +16,13 @@ target_compile_options(dtensor-fuzz PRIVATE
 target_precompile_headers(dtensor-fuzz REUSE_FROM DTensorPrecompiled)
 
 # A second copy of the readers, which has the sanitizers in every build.
-add_library(DTensorSanitizedReaders OBJECT
-  ${PROJECT_SOURCE_DIR}/lib/Runtime/Manifest.cpp
-  ${PROJECT_SOURCE_DIR}/lib/Runtime/ProgramFile.cpp
-  ${PROJECT_SOURCE_DIR}/tools/dtensor-run/Signature.cpp
-  ${PROJECT_SOURCE_DIR}/tools/dtensor-run/Tensor.cpp)
+set(runtime ${PROJECT_SOURCE_DIR}/lib/Runtime)
+set(run ${PROJECT_SOURCE_DIR}/tools/dtensor-run)
+add_library(DTensorSanitizedReaders OBJECT ${runtime}/Manifest.cpp ${runtime}/ProgramFile.cpp
+  ${run}/Npy.cpp ${run}/Safetensors.cpp ${run}/Signature.cpp ${run}/Tensor.cpp ${run}/TensorFile.cpp)
 set_target_properties(DTensorSanitizedReaders PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 target_link_libraries(DTensorSanitizedReaders PUBLIC DTensorRuntime DTensorSharding)
-target_include_directories(DTensorSanitizedReaders PUBLIC ${PROJECT_SOURCE_DIR}/lib/Runtime)
+target_include_directories(DTensorSanitizedReaders PUBLIC ${runtime})
 if(NOT DTENSOR_SANITIZE)
   target_compile_options(DTensorSanitizedReaders PUBLIC
     -O0 -fsanitize=address,undefined -fno-sanitize-recover=all -fvisibility-inlines-hidden)

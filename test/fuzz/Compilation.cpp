@@ -7,6 +7,7 @@
 #include "dtensor/Dialect/DTensor/IR/GraphFile.h"
 #include "dtensor/InitAll.h"
 #include "mlir/Bytecode/BytecodeWriter.h"
+#include "mlir/IR/Remarks.h"
 #include "mlir/IR/Verifier.h"
 #include "mlir/InitAllDialects.h"
 #include "mlir/InitAllExtensions.h"
@@ -39,6 +40,12 @@ Compiler::Compiler() {
     if (diagnostic.getSeverity() == DiagnosticSeverity::Error)
       errors += diagnostic.str() + "\n";
   });
+  remark::RemarkCategories categories;
+  categories.analysis = "dtensor-.*";
+  std::ignore = remark::enableOptimizationRemarks(
+      context, /*streamer=*/nullptr,
+      std::make_unique<remark::RemarkEmittingPolicyAll>(), categories,
+      /*printAsEmitRemarks=*/true);
 }
 
 std::string fuzz::print(ModuleOp module, bool isGeneric) {

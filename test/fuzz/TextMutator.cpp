@@ -33,7 +33,9 @@ static constexpr StringLiteral families[] = {
     "dtensor.saved dtensor.typical dtensor.format",
     "dtensor.distributed dtensor.state dtensor.absent dtensor.per_rank "
     "dtensor.backward dtensor.strict",
-    "true false null [] {} unit 0.5 \"\"",
+    "F32 F16 BF16 F64 BOOL I8 I64 U8 F8_E4M3",
+    "f4 f2 f8 i8 i1 b1 V2 O U4",
+    "true false True False null [] {} unit 0.5 \"\"",
 };
 
 static constexpr StringLiteral largeNumbers[] = {"-1",

@@ -9,12 +9,16 @@
 #include "ProgramFile.h"
 #include "TextMutator.h"
 #include "dtensor-run/Signature.h"
+#include "dtensor-run/TensorFile.h"
+#include "llvm/ADT/Sequence.h"
+#include "llvm/Support/Endian.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
 
 using namespace llvm;
 using namespace fuzz;
+using mlir::dtensor::StoredTensor;
 using namespace ::dtensor::runtime;
 
 namespace {
@@ -98,11 +102,48 @@ static Outcome fuzzManifest(const CorpusFile &file, Random &random) {
   return Outcome::Accepted;
 }
 
+/// Changes the text that follows its own length, of type `Length`, at `at`.
+template <typename Length>
+static std::string mutateHeader(std::string file, size_t at, Random &random) {
+  auto length = support::endian::read<Length>(&file[at], endianness::little);
+  std::string header = file.substr(at + sizeof(Length), length);
+  do {
+    header = mutateText(header, random);
+  } while (random.oneIn(3));
+  support::endian::write<Length>(&file[at], header.size(), endianness::little);
+  return file.replace(at + sizeof(Length), length, header);
+}
+
+static Outcome fuzzTensors(const CorpusFile &file, Random &random) {
+  recordStep("tensors");
+  bool isNpy = file.path.ends_with(".npy");
+  std::string changed = random.oneIn(3) ? damage(file.bytes, random)
+                        : isNpy ? mutateHeader<uint16_t>(file.bytes, 8, random)
+                                : mutateHeader<uint64_t>(file.bytes, 0, random);
+  recordInput(changed);
+  // With no room after it, so that ASan sees a read past the end.
+  std::vector<char> exact(changed.begin(), changed.end());
+  StringRef bytes(exact.data(), exact.size());
+
+  std::vector<StoredTensor> tensors(1);
+  if (errorToBool(
+          isNpy ? mlir::dtensor::readNpy(bytes).moveInto(tensors[0])
+                : mlir::dtensor::readSafetensors(bytes).moveInto(tensors)))
+    return Outcome::Invalid;
+  for (const StoredTensor &tensor : tensors)
+    if (tensor.type && !is_contained(tensor.shape, 0))
+      for (int64_t position : seq(product_of(tensor.shape)))
+        std::ignore = tensor.get(position);
+  return Outcome::Accepted;
+}
+
 int main(int argc, char **argv) {
   std::vector<CorpusFile> corpus =
       readCorpus(argc, argv, "Looks for files that break a reader\n");
   bool hasPassed = runCampaign([&](uint64_t, Random &random) {
     const CorpusFile &file = random.pick(corpus);
+    if (!file.path.ends_with(".so"))
+      return fuzzTensors(file, random);
     return random.oneIn(2) ? fuzzProgram(file, random)
                            : fuzzManifest(file, random);
   });

@@ -73,8 +73,11 @@ static std::vector<std::string> readGraphs(Compiler &compiler,
 }
 
 static std::string choosePipeline(StringRef graph, Random &random) {
+  if (random.oneIn(6))
+    return "dtensor-explain";
   bool isForGpu = random.oneIn(2);
-  std::string pipeline = random.oneIn(10) ? "dtensor-strip-plan," : "";
+  std::string pipeline =
+      random.oneIn(10) ? "dtensor-import,dtensor-strip-plan," : "";
   pipeline += isForGpu ? "dtensor-to-gpu{device-code=llvm " : "dtensor-to-cpu{";
   if (isForGpu && random.oneIn(3))
     pipeline += "decompose-attention ";
@@ -161,8 +164,8 @@ static Outcome fuzzGraph(Compiler &compiler, std::string text, Random &random) {
     recordTest(text, pipeline);
   }
   Outcome outcome = compiler.run(*module, pipeline);
-  return outcome == Outcome::Accepted && pipeline.ends_with("}") &&
-                 random.oneIn(3)
+  return outcome == Outcome::Accepted &&
+                 StringRef(pipeline).contains("dtensor-to-") && random.oneIn(3)
              ? compiler.generateCode(*module)
              : outcome;
 }

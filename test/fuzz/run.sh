@@ -16,8 +16,8 @@ fuzz() {
   "$build/bin/$2" --seed="$seed" --cases="$cases" --findings="$build/findings/$1" "${@:3}"
 }
 .venv/bin/python test/fuzz/export_corpus.py "$build/corpus"
-mapfile -t graphs < <(find test "$build/corpus" -name '*.mlir' | sort)
+mapfile -t graphs < <(find test examples "$build/corpus" -name '*.mlir' | sort)
 rm -rf "$build/findings"
-fuzz readers dtensor-fuzz-readers test/formats/Inputs/program-*.so
+fuzz readers dtensor-fuzz-readers test/formats/Inputs/program-*.so test/fuzz/Inputs/tensor*
 fuzz order dtensor-fuzz --order test/fuzz/Inputs/*.mlir
 fuzz graphs dtensor-fuzz "${graphs[@]}"
