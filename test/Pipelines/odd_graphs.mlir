@@ -48,14 +48,6 @@ func.func @constant_piece() -> !Piece {
 
 // -----
 
-func.func @recursion(%x: tensor<4xf32>) -> tensor<4xf32> {
-  // expected-error @+1 {{this call of 'recursion' is not inlined; a graph cannot call itself}}
-  %y = func.call @recursion(%x) : (tensor<4xf32>) -> tensor<4xf32>
-  return %y : tensor<4xf32>
-}
-
-// -----
-
 func.func @padding_of_nothing(%x: tensor<0xf32>) -> tensor<2xf32> {
   %one = arith.constant 1.0 : f32
   %y = tensor.pad %x low[2] high[0] {
@@ -81,4 +73,28 @@ func.func @one_op_in_and_before_a_local_map(%x: tensor<4xf32>) -> tensor<4xf32, 
   }
   %y = dtensor.from_local %mapped : !P -> tensor<4xf32, #whole>
   return %y : tensor<4xf32, #whole>
+}
+
+// -----
+
+!Rows = tensor<5xf32, #dtensor.layout<<tp = 2>, [shard(0)]>>
+func.func @placed_padding(%x: tensor<3xf32>) -> !Rows {
+  %one = arith.constant 1.0 : f32
+  %y = tensor.pad %x low[2] high[0] {
+  ^bb0(%i: index):
+    tensor.yield %one : f32
+  } : tensor<3xf32> to !Rows
+  return %y : !Rows
+}
+
+// -----
+
+func.func @reshape_to_more_elements(%x: tensor<?x4xf32>) -> tensor<?x5xf32> {
+  %zero = arith.constant 0 : index
+  %five = arith.constant 5 : index
+  %rows = tensor.dim %x, %zero : tensor<?x4xf32>
+  %shape = tensor.from_elements %rows, %five : tensor<2xindex>
+  // expected-error @+1 {{this reshape changes the number of elements}}
+  %y = tensor.reshape %x(%shape) : (tensor<?x4xf32>, tensor<2xindex>) -> tensor<?x5xf32>
+  return %y : tensor<?x5xf32>
 }

@@ -117,16 +117,16 @@ static Value castTo(ImplicitLocOpBuilder &b, Value tensor, Type type) {
                                   : tensor::CastOp::create(b, type, tensor);
 }
 
-static void splitReshape(tensor::ReshapeOp op, Shapes &shapes) {
+static LogicalResult splitReshape(tensor::ReshapeOp op, Shapes &shapes) {
   auto hasDims = [](Value tensor) {
     return isUnplaced(tensor.getType()) &&
            cast<ShapedType>(tensor.getType()).getRank() > 0;
   };
   if (!hasDims(op.getSource()) || !hasDims(op))
-    return;
+    return success();
   SmallVector<AffineExpr> to = shapes.getShape(op);
   if (!llvm::all_of(to, Shapes::isExplained))
-    return;
+    return success();
   auto [fromGroups, toGroups] = matchDims(shapes.getShape(op.getSource()), to);
 
   ImplicitLocOpBuilder b(op.getLoc(), op);
@@ -134,12 +134,16 @@ static void splitReshape(tensor::ReshapeOp op, Shapes &shapes) {
   Value value = op.getSource();
   if (std::ssize(fromGroups) < cast<ShapedType>(value.getType()).getRank())
     value = tensor::CollapseShapeOp::create(b, value, fromGroups);
-  value = castTo(b, value,
-                 tensor::CollapseShapeOp::inferCollapsedType(type, toGroups));
+  Type grouped = tensor::CollapseShapeOp::inferCollapsedType(type, toGroups);
+  if (!tensor::CastOp::areCastCompatible(value.getType(), grouped))
+    return emitError(op.getLoc(),
+                     "this reshape changes the number of elements");
+  value = castTo(b, value, grouped);
   if (toGroups.size() < to.size())
     value = tensor::ExpandShapeOp::create(b, type, value, toGroups,
                                           shapes.buildShape(b, b.getLoc(), op));
   op.replaceAllUsesWith(value);
+  return success();
 }
 
 /// torch-mlir lets any `?` broadcast, by reading at `size == 1 ? 0 : i`. That
@@ -204,17 +208,19 @@ static void rebuildFromSizes(Operation *op, Shapes &shapes) {
 }
 
 /// Erases nothing, so all that `shapes` knows stays true.
-static void respellSizes(func::FuncOp function) {
+static LogicalResult respellSizes(func::FuncOp function) {
   Shapes shapes(function);
   function.walk([&](arith::SelectOp op) { dropBroadcast(op, shapes); });
   for (Operation &op : function.front()) {
-    if (auto reshape = dyn_cast<tensor::ReshapeOp>(op))
-      splitReshape(reshape, shapes);
-    else if (auto generic = dyn_cast<linalg::GenericOp>(op))
+    if (auto reshape = dyn_cast<tensor::ReshapeOp>(op);
+        reshape && failed(splitReshape(reshape, shapes)))
+      return failure();
+    if (auto generic = dyn_cast<linalg::GenericOp>(op))
       dropCopy(generic, shapes);
     else if (isa<arith::IndexCastOp, arith::SelectOp, arith::ExtUIOp>(op))
       rebuildFromSizes(&op, shapes);
   }
+  return success();
 }
 
 /// A module call stays even if it is dead, since the plan may name it.
@@ -256,7 +262,8 @@ struct ImportLinalgPass
     });
     if (!asksForSizes && partlyUsed.empty())
       return;
-    respellSizes(function);
+    if (failed(respellSizes(function)))
+      return signalPassFailure();
     // Upstream's folds do not mind layouts.
     std::ignore = applyOpPatternsGreedily(
         partlyUsed, eraseUnusedResults,

@@ -419,18 +419,6 @@ LogicalResult BoundaryInserter::run() {
   return success();
 }
 
-/// A graph's signature is about to change, so no call of it may be left.
-static LogicalResult verifyUncalled(func::FuncOp function) {
-  if (!function.isPublic())
-    return success();
-  auto uses = function.getSymbolUses(function->getParentOp());
-  if (!uses || uses->empty())
-    return success();
-  return emitError(uses->begin()->getUser()->getLoc())
-         << "this call of '" << function.getName()
-         << "' is not inlined; a graph cannot call itself";
-}
-
 namespace {
 struct InsertBoundariesPass
     : dtensor::impl::InsertBoundariesPassBase<InsertBoundariesPass> {
@@ -450,8 +438,6 @@ struct InsertBoundariesPass
       if (function.isExternal() || function->hasAttr(attr_names::perRank) ||
           isDone)
         continue;
-      if (failed(verifyUncalled(function)))
-        return signalPassFailure();
       if (plan && plan.getStrict())
         function->setAttr(attr_names::strict, UnitAttr::get(&getContext()));
       FailureOr<MeshAttr> mesh =

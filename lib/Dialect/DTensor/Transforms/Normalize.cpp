@@ -81,6 +81,17 @@ static LogicalResult decomposeSoftmax(linalg::SoftmaxOp op,
   return success();
 }
 
+/// Upstream's decomposition would drop the layout that the result asks for.
+static void detachLayout(tensor::PadOp op) {
+  RankedTensorType type = op.getType();
+  if (!type.getEncoding())
+    return;
+  OpBuilder builder(op->getBlock(), std::next(op->getIterator()));
+  auto cast = tensor::CastOp::create(builder, op.getLoc(), type, op);
+  op.getResult().replaceAllUsesExcept(cast, cast);
+  op.getResult().setType(type.dropEncoding());
+}
+
 /// Padding an empty tensor gives one, whose offset upstream finds out of range.
 static void dropEmptyInsertion(tensor::InsertSliceOp op) {
   if (!llvm::is_contained(op.getSourceType().getShape(), 0))
@@ -128,6 +139,7 @@ struct NormalizePass : dtensor::impl::NormalizePassBase<NormalizePass> {
     func::FuncOp function = getOperation();
     if (!isGlobalGraph(function))
       return;
+    function.walk(detachLayout);
     walkAndApplyPatterns(function, patterns);
     function.walk(dropEmptyInsertion);
     Shapes shapes(function);
