@@ -149,7 +149,7 @@ static bool fromJSON(const json::Value &value, TensorSpec &spec,
       !object.map("dtype", dtype) || !object.map("shape", shape) ||
       !object.map("placements", placements) ||
       !object.mapOptional("shape_sizes", spec.shapeSizes) ||
-      !object.mapOptional("range", range))
+      !object.map("saved", spec.saved) || !object.mapOptional("range", range))
     return false;
 
   for (std::optional<int64_t> size : shape)

@@ -38,6 +38,8 @@ struct TensorSpec {
   Layout layout;
   /// The integers that are valid.
   Interval range{0, 2};
+  /// Of a value that a forward keeps for its backward: which result it is.
+  std::optional<int64_t> saved;
   /// An argument's value and its file, unless it is random.
   const StoredTensor *stored = nullptr;
   std::string storedIn;

@@ -155,6 +155,13 @@ static Error checkSameTypes(ArrayRef<TensorSpec> specs,
   return Error::success();
 }
 
+/// Without what a forward saves, which depends on the plan.
+static ArrayRef<TensorSpec> getOutputs(const Signature &signature) {
+  return ArrayRef(signature.results).take_until([](const TensorSpec &spec) {
+    return spec.saved.has_value();
+  });
+}
+
 static Expected<std::vector<Pieces>> runReference(const Signature &signature) {
   Expected<LoadedProgram> program = loadOrCompile(
       referencePath.empty() ? inputPath : referencePath, /*unsharded=*/true);
@@ -170,7 +177,8 @@ static Expected<std::vector<Pieces>> runReference(const Signature &signature) {
     return error;
   if (Error error = joinErrors(
           checkSameTypes(signature.arguments, reference.arguments, "arguments"),
-          checkSameTypes(signature.results, reference.results, "results")))
+          checkSameTypes(getOutputs(signature), getOutputs(reference),
+                         "results")))
     return error;
   for (auto [from, to] : zip_equal(signature.arguments, reference.arguments)) {
     to.range = from.range;
@@ -199,7 +207,7 @@ static Error checkResults(const Signature &signature,
   Error mismatches = Error::success();
   double largestError = 0;
   for (auto [spec, pieces, whole] :
-       zip_equal(signature.results, results, *expected)) {
+       zip_first(getOutputs(signature), results, *expected)) {
     Expected<double> error = check(spec, signature.mesh, pieces, whole.front(),
                                    {toleranceFor(signature), allowNaN});
     if (error)

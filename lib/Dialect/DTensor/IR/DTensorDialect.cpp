@@ -263,7 +263,7 @@ static std::string checkResultAttribute(FunctionOpInterface function,
     return checkWrites(function, value, type);
   if (name == attr_names::state)
     return isa<UnitAttr>(value) ? "" : "takes no value";
-  if (name == attr_names::gradientOf)
+  if (name == attr_names::gradientOf || name == attr_names::saved)
     return getIndex(value) ? "" : "must be an index";
   return checkValueAttribute(function, name, value, type);
 }

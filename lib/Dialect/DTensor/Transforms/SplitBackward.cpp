@@ -258,11 +258,14 @@ LogicalResult Splitter::trimToForward() {
   if (failed(joint.eraseResults(gradients)))
     return failure();
   terminator->insertOperands(terminator->getNumOperands(), saved);
+  SmallVector<DictionaryAttr> savedAttrs;
+  for (size_t index : llvm::seq(saved.size()))
+    savedAttrs.push_back(builder.getDictionaryAttr(builder.getNamedAttr(
+        attr_names::saved,
+        builder.getI64IntegerAttr(signature.numOutputs + index))));
   if (failed(joint.insertResults(
           SmallVector<unsigned>(saved.size(), joint.getNumResults()),
-          ValueRange(saved).getTypes(),
-          SmallVector<DictionaryAttr>(saved.size(),
-                                      builder.getDictionaryAttr({})))))
+          ValueRange(saved).getTypes(), savedAttrs)))
     return failure();
 
   // An op that neither side needs stays only for its effects, such as a check.

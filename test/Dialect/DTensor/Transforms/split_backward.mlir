@@ -7,7 +7,7 @@
 !V = tensor<8xf32>
 
 // CHECK-LABEL: func @saved_before_its_gather
-// CHECK-SAME: (%arg0: tensor<8xf32, #shard0>) -> (tensor<8xf32, #replicate> {{.*}}, tensor<8xf32, #shard0>)
+// CHECK-SAME: (%arg0: tensor<8xf32, #shard0>) -> (tensor<8xf32, #replicate> {{.*}}, tensor<8xf32, #shard0> {dtensor.saved = 1 : i64})
 // CHECK: func @backward
 // CHECK-DAG: tensor<8xf32, #shard0> {dtensor.saved = 1 : i64}
 // CHECK-DAG: tensor<8xf32, #replicate> {dtensor.tangent_of = 0 : i64}
