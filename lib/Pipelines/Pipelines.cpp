@@ -60,7 +60,7 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
        .share = options.isEnabled(Switch::ShareMoves)}));
   graph.addPass(createPlanMovesPass());
   graph.addPass(createPartitionPass());
-  graph.addPass(collective::createUniformCsePass());
+  graph.addPass(createCSEPass());
   buildSchedulePipeline(graph, options);
 }
 

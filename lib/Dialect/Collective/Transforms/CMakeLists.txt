@@ -5,5 +5,4 @@ dtensor_library(DTensorCollectiveTransforms
   Estimates.cpp
   FinishSchedule.cpp
   Overlap.cpp
-  UniformCse.cpp
   LINK DTensorTransforms)

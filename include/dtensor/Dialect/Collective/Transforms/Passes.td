@@ -12,23 +12,6 @@ class SchedulePass<string name> : Pass<name, "::mlir::func::FuncOp"> {
   ];
 }
 
-def UniformCsePass : Pass<"collective-cse", "::mlir::func::FuncOp"> {
-  let summary = "Merges equal ops, but not with those of a `collective.local`";
-  let description = [{
-    Upstream's `--cse` would let the body of a `collective.local` use a tensor
-    from above. That tensor's uses would then differ by rank, and so might the
-    schedule.
-
-    ```mlir
-    %a = tensor.empty() : tensor<8xf32>
-    %b = tensor.empty() : tensor<8xf32>    // becomes %a
-    collective.local : () -> () {
-      %c = tensor.empty() : tensor<8xf32>  // stays
-      ...
-    ```
-  }];
-}
-
 def BucketPass : SchedulePass<"collective-bucket"> {
   let summary = "Sends small tensors together";
   let description = [{
