@@ -100,6 +100,18 @@ static Progress *progress;
 
 void fuzz::recordInput(StringRef bytes) { progress->input.set(bytes); }
 
+InputFile::InputFile(StringRef bytes) : descriptor(memfd_create("input", 0)) {
+  recordInput(bytes);
+  if (write(descriptor, bytes.data(), bytes.size()) != std::ssize(bytes))
+    reportFinding("cannot write the input");
+}
+
+InputFile::~InputFile() { close(descriptor); }
+
+std::string InputFile::getPath() const {
+  return "/proc/self/fd/" + std::to_string(descriptor);
+}
+
 void fuzz::recordStep(StringRef name) {
   if (progress)
     progress->step.set(name);

@@ -35,6 +35,21 @@ bool runCampaign(llvm::function_ref<Outcome(uint64_t, Random &)> runCase,
 
 /// What to save if the case fails from here on.
 void recordInput(llvm::StringRef bytes);
+
+/// Records `bytes`, and holds them in a file that is on no disk.
+class InputFile {
+public:
+  explicit InputFile(llvm::StringRef bytes);
+  InputFile(const InputFile &) = delete;
+  InputFile &operator=(const InputFile &) = delete;
+  ~InputFile();
+
+  std::string getPath() const;
+
+private:
+  int descriptor;
+};
+
 /// What to blame if it does.
 void recordStep(llvm::StringRef name);
 [[noreturn]] void reportFinding(const llvm::Twine &what);

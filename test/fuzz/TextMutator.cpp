@@ -34,6 +34,15 @@ static constexpr StringLiteral families[] = {
     "dtensor.distributed dtensor.state dtensor.absent dtensor.per_rank "
     "dtensor.backward dtensor.strict",
     "F32 F16 BF16 F64 BOOL I8 I64 U8 F8_E4M3",
+    "\"colwise\" \"rowwise\" \"colwise_rep\" \"rowwise_split_input\" "
+    "\"packed_colwise\" \"packed_rowwise\" \"unit_colwise\" \"unit_rowwise\" "
+    "\"embedding_rowwise\" \"sequence_parallel\" \"local_params\" "
+    "\"grouped_gemm\" \"moe_tp_experts\" \"ep_dispatch_experts\" "
+    "\"all_reduce\"",
+    "\"replicate\" \"shard(0)\" \"shard(-1)\" \"shard(9)\" \"partial\" "
+    "\"partial(max)\" \"shard(0,unit=2)\" \"shard(1,outer=3)\"",
+    "\"declared\" \"wanted\" \"gradient\" \"local\" \"inputs\" \"outputs\" "
+    "\"parameters\"",
     "f4 f2 f8 i8 i1 b1 V2 O U4",
     "true false True False null [] {} unit 0.5 \"\"",
 };

@@ -13,32 +13,10 @@
 #include "llvm/ADT/Sequence.h"
 #include "llvm/Support/Endian.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 using namespace llvm;
 using namespace fuzz;
 using mlir::dtensor::StoredTensor;
 using namespace ::dtensor::runtime;
-
-namespace {
-/// A case's bytes, as a file with no name on a disk.
-class Input {
-public:
-  explicit Input(StringRef bytes) : file(memfd_create("input", 0)) {
-    recordInput(bytes);
-    if (write(file.get(), bytes.data(), bytes.size()) != std::ssize(bytes))
-      reportFinding("cannot write the input");
-  }
-
-  std::string getPath() const {
-    return "/proc/self/fd/" + std::to_string(file.get());
-  }
-
-private:
-  Descriptor file;
-};
-} // namespace
 
 static std::string damage(std::string bytes, Random &random) {
   // Half of the time at either end, where the headers are.
@@ -70,7 +48,7 @@ static bool succeeds(function_ref<void()> read) {
 
 static Outcome fuzzProgram(const CorpusFile &program, Random &random) {
   recordStep("program");
-  Input input(damage(program.bytes, random));
+  InputFile input(damage(program.bytes, random));
   if (succeeds([&] {
         ProgramFile file(input.getPath());
         Manifest::parse(file.readManifest());

@@ -28,13 +28,18 @@ static constexpr StringLiteral switches[] = {
 #include "dtensor/Pipelines/Switches.def"
 };
 
+static constexpr StringLiteral meshes[] = {"tp=1", "tp=3", "tp=4", "dp=2,tp=2",
+                                           "model=2"};
+
 /// Saves the input as a lit test.
 static void recordTest(StringRef text, StringRef pipeline) {
-  std::string command = "// RUN: dtensor-opt %s";
-  for (StringRef step : llvm::split(pipeline, ',')) {
-    auto [name, options] = step.rtrim('}').split('{');
-    command += (" --" + name + "='" + options + "'").str();
-  }
+  std::string command =
+      PassInfo::lookup(pipeline)
+          ? llvm::formatv("// RUN: dtensor-opt %s --{0}", pipeline).str()
+          : llvm::formatv("// RUN: dtensor-opt %s "
+                          "--pass-pipeline='builtin.module({0})'",
+                          pipeline)
+                .str();
   recordInput(command + "\n" + text.str());
 }
 
@@ -73,11 +78,14 @@ static std::vector<std::string> readGraphs(Compiler &compiler,
 }
 
 static std::string choosePipeline(StringRef graph, Random &random) {
+  std::string pipeline;
+  if (random.oneIn(10))
+    pipeline = "dtensor-import,dtensor-strip-plan,";
+  else if (random.oneIn(10))
+    pipeline = "dtensor-apply-plan{mesh=" + random.pick(meshes).str() + "},";
   if (random.oneIn(6))
-    return "dtensor-explain";
+    return pipeline + "dtensor-explain";
   bool isForGpu = random.oneIn(2);
-  std::string pipeline =
-      random.oneIn(10) ? "dtensor-import,dtensor-strip-plan," : "";
   pipeline += isForGpu ? "dtensor-to-gpu{device-code=llvm " : "dtensor-to-cpu{";
   if (isForGpu && random.oneIn(3))
     pipeline += "decompose-attention ";
@@ -170,6 +178,20 @@ static Outcome fuzzGraph(Compiler &compiler, std::string text, Random &random) {
              : outcome;
 }
 
+static Outcome fuzzPlan(Compiler &compiler, StringRef graph, std::string plan,
+                        Random &random) {
+  do {
+    plan = mutateText(plan, random);
+  } while (random.oneIn(3));
+  InputFile file(plan);
+  Module module = compiler.read(graph);
+  return compiler.run(
+      *module,
+      llvm::formatv("dtensor-apply-plan{{plan={0} mesh={1}},dtensor-spmd",
+                    file.getPath(), random.pick(meshes))
+          .str());
+}
+
 namespace {
 /// A pass at some stage, or a pipeline without its `omitted`th pass.
 struct Misorder {
@@ -229,7 +251,14 @@ int main(int argc, char **argv) {
       readCorpus(argc, argv, "Looks for graphs that break the compiler\n");
   Compiler compiler;
   std::vector<std::string> graphs = readGraphs(compiler, corpus);
+  auto plans = llvm::filter_to_vector(corpus, [](const CorpusFile &file) {
+    return file.path.ends_with(".json");
+  });
+  // Plan files are for the first graph.
   auto fuzzAnyGraph = [&](uint64_t, Random &random) {
+    if (!plans.empty() && random.oneIn(5))
+      return fuzzPlan(compiler, graphs.front(), random.pick(plans).bytes,
+                      random);
     return fuzzGraph(compiler, random.pick(graphs), random);
   };
   bool hasPassed =

@@ -20,4 +20,4 @@ mapfile -t graphs < <(find test examples "$build/corpus" -name '*.mlir' | sort)
 rm -rf "$build/findings"
 fuzz readers dtensor-fuzz-readers test/formats/Inputs/program-*.so test/fuzz/Inputs/tensor*
 fuzz order dtensor-fuzz --order test/fuzz/Inputs/*.mlir
-fuzz graphs dtensor-fuzz "${graphs[@]}"
+fuzz graphs dtensor-fuzz test/formats/Inputs/graph-1.mlir test/fuzz/Inputs/plan.json "${graphs[@]}"
