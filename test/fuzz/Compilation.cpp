@@ -132,7 +132,7 @@ Outcome Compiler::generateCode(ModuleOp module) {
     reportFinding("the LLVM IR is invalid");
   auto machine = llvm::cantFail(dtensor::createMachine("native"));
   if (llvm::Error error =
-          dtensor::emitObjectFile(*program, *machine, {}).takeError())
+          dtensor::emitObjectFiles(*program, *machine, {}).takeError())
     reportFinding("the program has no code: " + toString(std::move(error)));
   return Outcome::Accepted;
 }

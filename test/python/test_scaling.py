@@ -5,7 +5,9 @@ import subprocess
 from collections import Counter
 
 import pytest
+import torch
 
+import dtensor_mlir as dtm
 import scaling
 from dtensor_mlir.execution import native
 
@@ -34,3 +36,18 @@ def test_layers_share_their_kernels_and_ranks_their_code(target, entry, folder):
     assert deep_kernels == kernels > 0
     assert calls.total() < deep_calls.total() <= 2.2 * calls.total()
     assert count(2, 1024)[1].total() <= 1.1 * calls.total()
+
+
+def test_tensors_that_every_layer_reads_keep_their_values():
+    """Bufferization treats these apart, to stay linear."""
+
+    def layers(x, table, cache):
+        scale, rows = (table * 2).cos(), table[1:]
+        for layer in range(40):
+            x = (x * scale[layer % 5] + rows[layer % 4]).softmax(-1) + scale.roll(layer, 0)[0]
+            cache[layer] = x
+        return x, scale
+
+    x, table, caches = torch.randn(6), torch.randn(5, 6), [torch.zeros(40, 6) for _ in range(2)]
+    ours, theirs = dtm.compile(layers)(x, table, caches[0]), layers(x, table, caches[1])
+    torch.testing.assert_close((ours, caches[0]), (theirs, caches[1]))

@@ -49,13 +49,17 @@ static SmallVector<StringRef> findSystemLibraries() {
   return paths;
 }
 
-Error mlir::dtensor::linkProgram(StringRef object, StringRef path) {
+Error mlir::dtensor::linkProgram(ArrayRef<ObjectFile> objects, StringRef path) {
   Expected<std::string> linker = findLinker();
   if (!linker)
     return linker.takeError();
-  Expected<MemoryFile> input = MemoryFile::create(object);
-  if (!input)
-    return input.takeError();
+  std::vector<MemoryFile> inputs;
+  for (const ObjectFile &object : objects) {
+    Expected<MemoryFile> input = MemoryFile::create(object);
+    if (!input)
+      return input.takeError();
+    inputs.push_back(std::move(*input));
+  }
   Expected<MemoryFile> output = MemoryFile::create();
   if (!output)
     return output.takeError();
@@ -63,7 +67,9 @@ Error mlir::dtensor::linkProgram(StringRef object, StringRef path) {
   // Given a path, the linker would make a temporary file beside it.
   SmallVector<StringRef> arguments{
       *linker, "-shared", "--no-undefined", "--as-needed", "-Bsymbolic",
-      "-o",    "-",       input->getPath()};
+      "-o",    "-"};
+  for (const MemoryFile &input : inputs)
+    arguments.push_back(input.getPath());
   append_range(arguments, findSystemLibraries());
   // A parent that ignores this passes that on, and then no child has a status.
   std::signal(SIGCHLD, SIG_DFL);

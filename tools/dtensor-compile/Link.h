@@ -3,13 +3,14 @@
 #ifndef DTENSOR_TOOLS_COMPILE_LINK_H
 #define DTENSOR_TOOLS_COMPILE_LINK_H
 
-#include "llvm/Support/Error.h"
+#include "ObjectFile.h"
 
 namespace mlir::dtensor {
 
-/// Links `object` into a shared object at `path`, which appears whole or not at
-/// all. The linker is $DTENSOR_LINKER, or else ld.lld.
-llvm::Error linkProgram(llvm::StringRef object, llvm::StringRef path);
+/// Links `objects` into a shared object at `path`, which appears whole or not
+/// at all. The linker is $DTENSOR_LINKER, or else ld.lld.
+llvm::Error linkProgram(llvm::ArrayRef<ObjectFile> objects,
+                        llvm::StringRef path);
 
 } // namespace mlir::dtensor
 

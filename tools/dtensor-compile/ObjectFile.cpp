@@ -6,8 +6,10 @@
 #include "llvm/IR/IRBuilder.h"
 #include "llvm/IR/LegacyPassManager.h"
 #include "llvm/Passes/PassBuilder.h"
+#include "llvm/Transforms/Utils/Cloning.h"
 
 using namespace llvm;
+using mlir::dtensor::ObjectFile;
 
 /// Kernels arrive vectorized, and only need cleaning up. -O2 would take several
 /// times as long.
@@ -40,7 +42,7 @@ static void callThroughTable(Module &program, const json::Array &imports) {
   }
 }
 
-static Error optimize(Module &program, TargetMachine &machine) {
+static Error optimize(Module &kernels, TargetMachine &machine) {
   LoopAnalysisManager loops;
   FunctionAnalysisManager functions;
   CGSCCAnalysisManager components;
@@ -55,25 +57,53 @@ static Error optimize(Module &program, TargetMachine &machine) {
   if (Error error = builder.parsePassPipeline(passes, kernelPasses))
     return error;
 
-  for (Function &function : program) {
-    if (function.isDeclaration())
-      continue;
-    function.setDoesNotThrow();
-    if (function.hasInternalLinkage()) {
+  for (Function &function : kernels)
+    if (!function.isDeclaration())
       passes.run(function, functions);
-      continue;
-    }
-    // The entry point is a long list of calls. Optimizing it gains nothing, and
-    // takes more than linear time.
-    function.addFnAttr(Attribute::NoInline);
-    function.addFnAttr(Attribute::OptimizeNone);
-  }
   return Error::success();
 }
 
-Expected<SmallString<0>> mlir::dtensor::emitObjectFile(Module &program,
-                                                       TargetMachine &machine,
-                                                       json::Array warnings) {
+/// Moves the kernels out of `program`, into a module of their own.
+static std::unique_ptr<Module> extractKernels(Module &program) {
+  SmallPtrSet<const GlobalValue *, 16> kernels;
+  for (Function &function : program) {
+    if (!function.isDeclaration())
+      function.setDoesNotThrow();
+    if (function.hasLocalLinkage())
+      kernels.insert(&function);
+  }
+  for (GlobalValue &value : program.global_values()) {
+    if (value.hasLocalLinkage()) {
+      value.setLinkage(GlobalValue::ExternalLinkage);
+      value.setVisibility(GlobalValue::HiddenVisibility);
+    }
+  }
+  ValueToValueMapTy mapping;
+  std::unique_ptr<Module> extracted =
+      CloneModule(program, mapping, [&](const GlobalValue *value) {
+        return kernels.contains(value);
+      });
+  for (Function &function : program)
+    if (kernels.contains(&function))
+      function.deleteBody();
+  return extracted;
+}
+
+static Error generateCode(Module &module, TargetMachine &machine,
+                          CodeGenOptLevel level, ObjectFile &object) {
+  machine.setOptLevel(level);
+  raw_svector_ostream stream(object);
+  legacy::PassManager codegen;
+  if (machine.addPassesToEmitFile(codegen, stream, nullptr,
+                                  CodeGenFileType::ObjectFile))
+    return createStringError("LLVM cannot write object files for this machine");
+  codegen.run(module);
+  return Error::success();
+}
+
+Expected<SmallVector<ObjectFile>>
+mlir::dtensor::emitObjectFiles(Module &program, TargetMachine &machine,
+                               json::Array warnings) {
   GlobalVariable *text = program.getNamedGlobal("dtensor_manifest");
   Expected<json::Value> parsed = json::parse(
       cast<ConstantDataArray>(text->getInitializer())->getAsCString());
@@ -89,15 +119,18 @@ Expected<SmallString<0>> mlir::dtensor::emitObjectFile(Module &program,
   program.setTargetTriple(machine.getTargetTriple());
   program.setDataLayout(machine.createDataLayout());
   callThroughTable(program, *manifest.getArray("imports"));
-  if (Error error = optimize(program, machine))
-    return error;
 
-  SmallString<0> object;
-  raw_svector_ostream stream(object);
-  legacy::PassManager codegen;
-  if (machine.addPassesToEmitFile(codegen, stream, nullptr,
-                                  CodeGenFileType::ObjectFile))
-    return createStringError("LLVM cannot write object files for this machine");
-  codegen.run(program);
-  return object;
+  std::unique_ptr<Module> kernels = extractKernels(program);
+  SmallVector<ObjectFile> objects(2);
+  if (Error error = optimize(*kernels, machine))
+    return error;
+  if (Error error =
+          generateCode(*kernels, machine, CodeGenOptLevel::Default, objects[0]))
+    return error;
+  // What is left is a long list of calls. Optimizing it gains nothing, and
+  // takes more than linear time.
+  if (Error error =
+          generateCode(program, machine, CodeGenOptLevel::None, objects[1]))
+    return error;
+  return objects;
 }

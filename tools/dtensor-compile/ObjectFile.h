@@ -9,11 +9,13 @@
 
 namespace mlir::dtensor {
 
+using ObjectFile = llvm::SmallString<0>;
+
 /// Compiles the result of a target's pipeline, with `warnings` in its manifest
 /// and with its imports called through `dtensor_imports`.
-llvm::Expected<llvm::SmallString<0>>
-emitObjectFile(llvm::Module &program, llvm::TargetMachine &machine,
-               llvm::json::Array warnings);
+llvm::Expected<llvm::SmallVector<ObjectFile>>
+emitObjectFiles(llvm::Module &program, llvm::TargetMachine &machine,
+                llvm::json::Array warnings);
 
 } // namespace mlir::dtensor
 

@@ -220,13 +220,13 @@ static LogicalResult compile(Options &options) {
       translateModuleToLLVMIR(*module, llvmContext);
   if (!program)
     return failure();
-  llvm::Expected<llvm::SmallString<0>> object =
-      emitObjectFile(*program, **machine, std::move(warnings));
-  if (!object)
-    return fail(toString(object.takeError()));
+  llvm::Expected<llvm::SmallVector<ObjectFile>> objects =
+      emitObjectFiles(*program, **machine, std::move(warnings));
+  if (!objects)
+    return fail(toString(objects.takeError()));
 
   step = timing.nest("Link");
-  if (llvm::Error linkError = linkProgram(*object, options.output))
+  if (llvm::Error linkError = linkProgram(*objects, options.output))
     return fail(toString(std::move(linkError)));
   reproducer.discard();
   return success();

@@ -115,6 +115,46 @@ static void bufferizeSignature(func::FuncOp function) {
       function.front().getArgumentTypes(), terminator->getOperandTypes()));
 }
 
+/// One-Shot compares each use of a tensor with all others, and some are used by
+/// every layer. Each use of those gets a read-only tensor of its own instead.
+static void separateManyUses(func::FuncOp function) {
+  constexpr unsigned manyUses = 32;
+  Block &body = function.front();
+  auto cloneForEachUse = [&](Operation *op) {
+    for (OpOperand &use : llvm::make_early_inc_range(op->getUses()))
+      use.set(OpBuilder(body.findAncestorOpInBlock(*use.getOwner()))
+                  .clone(*op)
+                  ->getResult(0));
+  };
+  for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body))) {
+    for (Value value : op.getResults()) {
+      auto type = dyn_cast<RankedTensorType>(value.getType());
+      if (!type || !value.hasNUsesOrMore(manyUses))
+        continue;
+      if (isa<bufferization::ToTensorOp, arith::ConstantOp, tensor::EmptyOp,
+              tensor::CastOp, tensor::CollapseShapeOp, tensor::ExpandShapeOp,
+              tensor::ExtractSliceOp>(op)) {
+        cloneForEachUse(&op);
+        continue;
+      }
+      // A later op may reuse this one's buffer, but never the copy's.
+      OpBuilder builder(op.getNextNode());
+      auto copy = bufferization::AllocTensorOp::create(
+          builder, op.getLoc(), type, ValueRange(), value);
+      Value buffer = bufferization::ToBufferOp::create(
+          builder, op.getLoc(),
+          bufferization::getMemRefTypeWithStaticIdentityLayout(type), copy,
+          /*read_only=*/true);
+      auto tensor = bufferization::ToTensorOp::create(
+          builder, op.getLoc(), type, buffer, /*restrict=*/true,
+          /*writable=*/false);
+      value.replaceAllUsesExcept(tensor, copy);
+      cloneForEachUse(tensor);
+    }
+  }
+  eraseDeadOps(function);
+}
+
 static void giveResultsOwnAllocations(func::FuncOp function) {
   Operation *terminator = function.front().getTerminator();
   OpBuilder builder(terminator);
@@ -154,6 +194,7 @@ struct Bufferize : dtensor::impl::BufferizePassBase<Bufferize> {
       keepInputsUntilWaits(function);
       copyUpdatedArguments(function);
       bufferizeSignature(function);
+      separateManyUses(function);
     }
 
     bufferization::OneShotBufferizationOptions options;
