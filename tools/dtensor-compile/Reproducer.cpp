@@ -3,6 +3,7 @@
 #include "Reproducer.h"
 
 #include "mlir/Bytecode/BytecodeReader.h"
+#include "mlir/IR/Operation.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
