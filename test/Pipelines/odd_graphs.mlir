@@ -98,3 +98,11 @@ func.func @reshape_to_more_elements(%x: tensor<?x4xf32>) -> tensor<?x5xf32> {
   %y = tensor.reshape %x(%shape) : (tensor<?x4xf32>, tensor<2xindex>) -> tensor<?x5xf32>
   return %y : tensor<?x5xf32>
 }
+
+// -----
+
+func.func @softmax_of_integers(%x: tensor<5xi64>) -> tensor<5xi64> {
+  // expected-error @+1 {{must take and give floats of one type}}
+  %y = linalg.softmax dimension(0) ins(%x : tensor<5xi64>) outs(%x : tensor<5xi64>) -> tensor<5xi64>
+  return %y : tensor<5xi64>
+}

@@ -66,6 +66,15 @@ static LogicalResult insertSlices(tensor::FromElementsOp op,
   return success();
 }
 
+/// Upstream's verifier takes what its decomposition crashes on.
+static WalkResult verifySoftmax(linalg::SoftmaxOp op) {
+  Type element = op.getInputOperandType().getElementType();
+  if (isa<FloatType>(element) &&
+      element == op.getOutputOperandType().getElementType())
+    return WalkResult::advance();
+  return op.emitOpError("must take and give floats of one type");
+}
+
 static LogicalResult decomposeSoftmax(linalg::SoftmaxOp op,
                                       PatternRewriter &rewriter) {
   if (!op.hasPureTensorSemantics())
@@ -139,6 +148,8 @@ struct NormalizePass : dtensor::impl::NormalizePassBase<NormalizePass> {
     func::FuncOp function = getOperation();
     if (!isGlobalGraph(function))
       return;
+    if (function.walk(verifySoftmax).wasInterrupted())
+      return signalPassFailure();
     function.walk(detachLayout);
     walkAndApplyPatterns(function, patterns);
     function.walk(dropEmptyInsertion);
