@@ -141,41 +141,50 @@ struct CpuMath : dtensor::impl::CpuMathPassBase<CpuMath> {
   }
 
   /// Calls libmvec on each register's worth of lanes, or else libm on each
-  /// lane.
+  /// lane. Fewer lanes are repeated to fill a register, as the functions for
+  /// other widths round differently, and a backward may compare what it has
+  /// computed again with a maximum from the forward.
   Value callLibrary(CodeBuilder &builder, SymbolTable &symbols,
                     Operation *op) const {
     Type element = getElementTypeOrSelf(op->getResult(0));
+    auto type = dyn_cast<VectorType>(op->getResult(0).getType());
+    int64_t lanes = type ? type.getNumElements() : 1,
+            chunk = maxBits / element.getIntOrFloatBitWidth();
     std::string scalarName =
         (getLibmName(op) + (element.isF32() ? "f" : "")).str();
-    auto type = dyn_cast<VectorType>(op->getResult(0).getType());
-    if (!type)
-      return call(builder, symbols, scalarName, op->getOperands());
-
-    int64_t lanes = type.getNumElements(),
-            elementBits = element.getIntOrFloatBitWidth();
-    int64_t bits = std::min(maxBits, lanes * elementBits),
-            chunk = bits / elementBits;
     std::string vectorName;
-    if (bits >= 128 && llvm::isPowerOf2_64(lanes))
+    if (maxBits >= 128 && llvm::isPowerOf2_64(lanes))
       vectorName =
-          findVectorVariant(scalarName, bits, chunk, op->getNumOperands());
+          findVectorVariant(scalarName, maxBits, chunk, op->getNumOperands());
     if (vectorName.empty())
       chunk = 1;
+    if (!type && chunk == 1)
+      return call(builder, symbols, scalarName, op->getOperands());
 
+    auto take = [&](Value whole, int64_t first, int64_t count) {
+      return builder.createOrFold<vector::ShuffleOp>(
+          whole, whole,
+          llvm::map_to_vector(llvm::seq(first, first + count),
+                              [&](int64_t lane) { return lane % lanes; }));
+    };
     Values parts;
     for (int64_t first = 0; first < lanes; first += chunk) {
       auto arguments =
           llvm::map_to_vector(op->getOperands(), [&](Value whole) -> Value {
             if (chunk == 1)
               return vector::ExtractOp::create(builder, whole, first);
-            return builder.createOrFold<vector::ShuffleOp>(
-                whole, whole, llvm::to_vector(llvm::seq(first, first + chunk)));
+            return type ? take(whole, first, chunk)
+                        : builder.broadcast(whole, chunk);
           });
       parts.push_back(call(builder, symbols,
                            chunk == 1 ? scalarName : vectorName, arguments));
     }
     if (chunk == 1)
       return vector::FromElementsOp::create(builder, type, parts);
+    if (!type)
+      return vector::ExtractOp::create(builder, parts.front(), int64_t{0});
+    if (lanes < chunk)
+      return take(parts.front(), 0, lanes);
     // Join neighbours, appending each result, until the last is the whole.
     for (size_t next = 0; next + 1 < parts.size(); next += 2) {
       int64_t joined =
