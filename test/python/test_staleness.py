@@ -1,6 +1,7 @@
 """The next call, and its backward, see every change that one device would."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -128,6 +129,29 @@ def test_a_change_of_grad_mode_autocast_or_an_argument():
         close = {"rtol": 2**-5, "atol": 2**-5}
         assert_same_step(model, reference, lambda: torch.autocast("cpu"), close)
         assert dtm.explain(model).compilations == 4
+
+
+class Scaled(nn.Module):
+    def forward(self, x):
+        return x * self.settings[0].scales[0]
+
+
+def test_an_attribute_that_gave_way_to_an_equal_one_is_still_watched():
+    model, x = Scaled(), torch.ones(1, dtype=torch.int32)
+    compiled = dtm.compile(lambda x: model(x))
+
+    def check(compilations):
+        assert repr(compiled(x)) == repr(model(x))
+        assert dtm.explain(compiled).compilations == compilations
+
+    for _ in range(3):
+        model.settings = [SimpleNamespace(scales=[2])]
+        check(1)
+    model.settings[0].scales[0] = 0
+    check(2)
+    for count, equal in enumerate([0.0, -0.0, torch.zeros(1), -torch.zeros(1)], 3):
+        model.settings = [SimpleNamespace(scales=[equal])]
+        check(count)
 
 
 @on("two_ranks")

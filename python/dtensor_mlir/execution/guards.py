@@ -1,7 +1,7 @@
 """Tells whether the modules that a graph was traced from are still as they were."""
 
-import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from numbers import Number
 from typing import Any
 
 import torch
@@ -9,15 +9,9 @@ import torch
 from ..capture.arguments import Slot
 from ..capture.state import Table
 from ..operands import ties
+from ..trees import fingerprint
 from .tensors import kind, signature
 from .watch import DictWatch
-
-
-def _equal(old: Any, new: Any) -> bool:
-    try:
-        return old is new or bool(old == new)
-    except (RuntimeError, ValueError):  # An array has taken the place of something else.
-        return False
 
 
 class _Traced:
@@ -27,31 +21,43 @@ class _Traced:
         self, table: Table, then: Table, read: set[str] | None, resizable: set[str]
     ) -> None:
         self.table, self._read, self._resizable = table, read, resizable
-        self.accepted = self._relevant(then)
-        self._description = self._describe(self.accepted)
-        self.tensor_keys = [k for k, v in self.accepted.items() if isinstance(v, torch.Tensor)]
+        self.traced = self._relevant(then)
+        self._forms = {
+            key: self._form(key, value)
+            for key, value in self.traced.items()
+            if isinstance(value, torch.Tensor)
+        }
+        self.tensor_keys = list(self._forms)
 
     def _relevant(self, items: Table) -> Table:
         if self._read is None:
             return dict(items)
         return {key: items[key] for key in sorted(self._read & items.keys())}
 
-    def _describe(self, items: Table) -> list[tuple[Any, ...]]:
-        return [(key, type(value), self._essence(key, value)) for key, value in items.items()]
+    def _form(self, key: Any, tensor: torch.Tensor) -> Hashable:
+        return type(tensor), kind(tensor) if key in self._resizable else signature(tensor)
 
-    def _essence(self, key: Any, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        return kind(value) if key in self._resizable else signature(value)
+    def _serves(self, key: Any, value: Any) -> bool:
+        if value is self.traced[key]:
+            return True
+        if key in self._forms:
+            return isinstance(value, torch.Tensor) and self._form(key, value) == self._forms[key]
+        return fingerprint(value) == fingerprint(self.traced[key])
 
     def holds(self) -> bool:
-        old, new = self.accepted, self._relevant(self.table)
-        if list(old) == list(new) and all(map(operator.is_, old.values(), new.values())):
-            return True
-        if not _equal(self._description, self._describe(new)):
+        new = self._relevant(self.table)
+        if list(new) != list(self.traced) or not all(map(self._serves, new, new.values())):
             return False
-        self.accepted = new
+        # The tensors that have given way are not kept alive.
+        self.traced.update({key: new[key] for key in self.tensor_keys})
         return True
+
+    def has_substitutes(self) -> bool:
+        """Whether an object has given way to one like it, whose insides nothing else watches."""
+        return any(
+            self.table[key] is not old and not isinstance(old, torch.Tensor | Number | str)
+            for key, old in self.traced.items()
+        )
 
 
 class StateGuard:
@@ -78,16 +84,24 @@ class StateGuard:
             if then
         ]
         self._watch = DictWatch(each.table for each in self._filled)
+        self._polled: set[_Traced] = set()
         self._slots = [(each.table, key) for each in self._filled for key in each.tensor_keys]
-        self._ties = ties(each.accepted[key] for each in self._filled for key in each.tensor_keys)
+        self._ties = ties(each.traced[key] for each in self._filled for key in each.tensor_keys)
 
     def _accepts(self, written: Iterable[int]) -> bool:
         tables = [self._filled[position] for position in written]
         if not all(map(_Traced.holds, tables)):
             return False
+        self._polled = self._polled.difference(tables).union(
+            filter(_Traced.has_substitutes, tables)
+        )
         if not any(each.tensor_keys for each in tables):
             return True
         return ties([table[key] for table, key in self._slots]) == self._ties
 
     def holds(self) -> bool:
-        return not any(self._empty) and self._watch.holds(self._accepts)
+        return (
+            not any(self._empty)
+            and self._watch.holds(self._accepts)
+            and (not self._polled or all(map(_Traced.holds, self._polled)))
+        )
