@@ -412,6 +412,12 @@ def running_autograd_node() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
+def leaf_of(node: Any) -> torch.Tensor | None:
+    """The tensor whose `.grad` an autograd node adds to."""
+    functions: Any = torch._C._functions
+    return node.variable if type(node) is functions.AccumulateGrad else None
+
+
 def will_only_accumulate(node: Any) -> bool:
     """Whether the running backward adds to the `.grad` of `node`'s leaf, with no hook to see it."""
     leaf = node.variable

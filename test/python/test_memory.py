@@ -162,6 +162,48 @@ def test_gradients_are_added_early_only_where_nothing_can_tell(hook, monkeypatch
     assert (model[4].weight in taken) == (hook == "none")
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_what_is_computed_again_still_equals_its_maximum(dtype):
+    """The forward takes one sine for each row, and the backward many at once."""
+    x = torch.randint(-99, 100, (40, 5, 32)).div(64).to(dtype).requires_grad_()
+
+    def largest(x):
+        return (x.sum(-1, keepdim=True).sin() * x).amax(1)
+
+    ours, theirs = (torch.autograd.grad(f(x).sum(), x) for f in (dtm.compile(largest), largest))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight):
+        ctx.variable = weight  # As on the node that accumulates a leaf's gradient.
+        return 2 * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:Error detected in")
+def test_adding_early_skips_no_custom_function_and_no_search_for_nan(monkeypatch):
+    monkeypatch.setattr(stages, "MIN_GPU_BYTES", 1)
+    monkeypatch.setattr(accumulation, "MIN_BYTES", 1)
+    x, (v, w) = torch.randn(4, 8), (torch.randn(8, 8, requires_grad=True) for _ in range(2))
+
+    def loss(v, w):
+        return ((x @ v).tanh() @ w.abs().sqrt()).tanh().sum()
+
+    compiled = dtm.compile(loss)
+    for _ in range(2):
+        compiled(v, Doubled.apply(w)).backward()
+    (expected,) = torch.autograd.grad(2 * loss(v, 2 * w), w)
+    torch.testing.assert_close(w.grad, expected, rtol=1e-3, atol=1e-4)
+    w.data[0, 0] = 0
+    with torch.autograd.detect_anomaly(), pytest.raises(RuntimeError, match="returned nan"):
+        compiled(v, w).backward()
+
+
 @pytest.mark.parametrize(
     ("shape", "reduction"), [((5,), "mean"), ((6, 5), "none"), ((6, 5), "mean"), ((2, 5, 3), "sum")]
 )

@@ -30,10 +30,10 @@ def _has_form(grad: torch.Tensor, data: torch.Tensor, output: Output) -> bool:
 
 def add_early(node: Any, data: torch.Tensor, output: Output) -> bool:
     """Does the work of `node`, where a gradient goes next, if that is only to add it up."""
-    leaf = getattr(node, "variable", None)
     if (
         data.nbytes < MIN_BYTES
-        or leaf is None
+        or torch.is_anomaly_enabled()  # It checks the gradients that a node returns.
+        or (leaf := torch_internals.leaf_of(node)) is None
         or (grad := leaf.grad) is None
         or not _has_form(grad, data, output)
         or not torch_internals.will_only_accumulate(node)
