@@ -12,6 +12,7 @@ import uuid
 from typing import NamedTuple
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import torch_internals
@@ -37,7 +38,7 @@ def _introduce_self() -> _Introduction:
     return _Introduction(uuid.uuid4().hex, socket.gethostname(), problem)
 
 
-def _await_keys(store: dist.Store, keys: dict[int, str], timeout: float) -> None:
+def _await_keys(store: Store, keys: dict[int, str], timeout: float) -> None:
     """`keys` has one for each rank. The store's own wait notices neither Ctrl-C nor a death."""
     start = checked = time.monotonic()
     while not store.check(list(keys.values())):
@@ -57,7 +58,7 @@ def _await_keys(store: dist.Store, keys: dict[int, str], timeout: float) -> None
         time.sleep(min(0.001 + (now - start) / 10, 0.1))
 
 
-def _introductions(mesh: DeviceMesh, store: dist.Store, timeout: float) -> list[_Introduction]:
+def _introductions(mesh: DeviceMesh, store: Store, timeout: float) -> list[_Introduction]:
     """Each rank's, in row-major order."""
     # Threads may connect several meshes of the same ranks, in any order.
     identity = repr((mesh.device_type, mesh.mesh_dim_names, mesh.mesh.tolist()))

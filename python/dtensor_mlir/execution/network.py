@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
 
 from .. import torch_internals
 from . import exits, native
@@ -71,14 +72,14 @@ class Network:
     """`numbers` has what `torch.distributed` calls each position in the mesh."""
 
     world_id: str
-    store: dist.Store
+    store: Store
     numbers: list[int]
     hosts: list[str]
     rank: int
     timeout: float
 
     def __post_init__(self) -> None:
-        self.store = dist.PrefixStore(f"dtensor-mlir/{self.world_id}", self.store)
+        self.store = PrefixStore(f"dtensor-mlir/{self.world_id}", self.store)
         self._tag = _SILENT_TAG + 1 + int(self.world_id[:7], 16)
         self._group: Any = None
         self._addresses = self.numbers

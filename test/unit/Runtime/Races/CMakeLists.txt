@@ -25,7 +25,7 @@ foreach(file Exchange Channel)
   set_target_properties(Weakened${file} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   add_dependencies(check-races Weakened${file})
   add_custom_command(TARGET check-races POST_BUILD VERBATIM
-    COMMAND sh -c "TSAN_OPTIONS=halt_on_error=1:symbolize=0 \"$0\" 2>&1 | grep 'WARNING: .*data race'"
-      $<TARGET_FILE:Weakened${file}>
+    COMMAND env TSAN_OPTIONS=halt_on_error=1:symbolize=0 $<TARGET_FILE:Weakened${file}> 2>&1
+      | grep "WARNING: .*data race"
     COMMENT "TSan must report a race in Weakened${file}")
 endforeach()
