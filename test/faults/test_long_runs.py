@@ -37,7 +37,9 @@ class MallocInfo(ctypes.Structure):
 def usage():
     gc.collect()
     sys._clear_type_cache()  # It holds on to up to 4,096 names.
-    describe_heap = ctypes.CDLL(None).mallinfo2
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)  # Pages that are free would count as resident.
+    describe_heap = libc.mallinfo2
     describe_heap.restype = MallocInfo
     heap, mappings = describe_heap(), Path("/proc/self/maps").read_text().splitlines()
     pages = Path("/proc/self/statm").read_text().split()
@@ -96,6 +98,9 @@ def make_models(count, kinds):
     def make_and_drop(index):
         width = 4 + index % kinds
         train(planned(mesh, width)[0], torch.ones(2, width))
+        # Python's own full collections are rare, and its arenas keep their highest size.
+        if index % 10 == 9:
+            gc.collect()
 
     return growth(make_and_drop, max(2 * kinds, 4), count)
 
