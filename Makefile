@@ -5,7 +5,7 @@ SOURCES = git ls-files --cached --others --exclude-standard -z --
 CXX_SOURCES = $(SOURCES) '*.c' '*.cpp' '*.h'
 TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
 
-.PHONY: build demo wheel test test-install test-faults test-races test-long fuzz lint format bench bench-parts gpu-bundle docs packages python
+.PHONY: build demo wheel test test-install test-faults test-races test-long fuzz lint check-style format bench bench-parts gpu-bundle docs packages python
 .NOTPARALLEL:
 
 build: packages
@@ -49,14 +49,16 @@ fuzz: packages python
 	  cmake --preset sanitize --log-level=WARNING -DDTENSOR_CUDA_ROOT="$$cuda" >/dev/null
 	test/fuzz/run.sh build/sanitize "$(SEED)" "$(CASES)"
 
-lint: build python
+lint: check-style
+	$(BIN)/python scripts/tidy.py
+
+check-style: build python
 	$(CXX_SOURCES) | xargs -0 clang-format-22 --dry-run --Werror
 	scripts/write-reference.sh --check
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy python benchmarks examples scripts
 	$(BIN)/mypy test/gpu-bundle
-	$(BIN)/python scripts/tidy.py
 
 format: packages python
 	$(CXX_SOURCES) | xargs -0 clang-format-22 -i
