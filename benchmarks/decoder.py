@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
+    PrepareModuleInputOutput,
     RowwiseParallel,
     SequenceParallel,
 )
@@ -77,6 +78,13 @@ def decoder_plan() -> dict[str, ParallelStyle]:
 def sequence_parallel_plan() -> dict[str, ParallelStyle]:
     """Each projection gathers its own input, as a plain plan would have it."""
     return {
+        "": PrepareModuleInputOutput(
+            input_layouts=Replicate(),
+            desired_input_layouts=Shard(1),
+            use_local_input=True,
+            output_layouts=Shard(1),
+            desired_output_layouts=Replicate(),
+        ),
         "layers.*.*_norm": SequenceParallel(),
         **{
             key: ColwiseParallel(input_layouts=Shard(1))

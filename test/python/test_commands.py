@@ -71,7 +71,8 @@ def test_benchmark_checks_each_system_and_states_each_target(rivals):
 @pytest.mark.long
 def test_ablations_show_only_the_switches_that_change_a_program():
     switches = "--disable", "merge-reductions", "chunk"
-    output = torchrun("benchmarks/ablations.py", "--only=moe", "--rounds=1", *switches)
+    workloads = "--only", "moe", "train, sequence"
+    output = torchrun("benchmarks/ablations.py", *workloads, "--rounds=1", *switches)
     assert re.search(r"merge-reductions *\| [\d.]+x \[1 to 8\]", output)
     assert re.search(r"chunk *\| *\|", output)
 
