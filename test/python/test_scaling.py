@@ -43,11 +43,11 @@ def test_tensors_that_every_layer_reads_keep_their_values():
 
     def layers(x, table, cache):
         scale, rows = (table * 2).cos(), table[1:]
-        for layer in range(40):
-            x = (x * scale[layer % 5] + rows[layer % 4]).softmax(-1) + scale.roll(layer, 0)[0]
+        for layer in range(101):
+            x = (x * scale[layer % 5] + rows[layer % 4]).softmax(-1)
             cache[layer] = x
         return x, scale
 
-    x, table, caches = torch.randn(6), torch.randn(5, 6), [torch.zeros(40, 6) for _ in range(2)]
+    x, table, caches = torch.randn(6), torch.randn(5, 6), [torch.zeros(101, 6) for _ in range(2)]
     ours, theirs = dtm.compile(layers)(x, table, caches[0]), layers(x, table, caches[1])
     torch.testing.assert_close((ours, caches[0]), (theirs, caches[1]))

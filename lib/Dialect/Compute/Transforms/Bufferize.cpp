@@ -118,7 +118,7 @@ static void bufferizeSignature(func::FuncOp function) {
 /// One-Shot compares each use of a tensor with all others, and some are used by
 /// every layer. Each use of those gets a read-only tensor of its own instead.
 static void separateManyUses(func::FuncOp function) {
-  constexpr unsigned manyUses = 32;
+  constexpr unsigned manyUses = 100;
   Block &body = function.front();
   auto cloneForEachUse = [&](Operation *op) {
     for (OpOperand &use : llvm::make_early_inc_range(op->getUses()))
