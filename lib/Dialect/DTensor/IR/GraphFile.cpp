@@ -100,6 +100,11 @@ dtensor::prepareGraphFile(std::unique_ptr<MemoryBuffer> file) {
   if (isBytecode(file->getMemBufferRef()))
     return file;
   StringRef text = file->getBuffer(), name = file->getBufferIdentifier();
+  if (text.starts_with("PK\x03\x04"))
+    return llvm::createFileError(
+        name, llvm::createStringError(
+                  "it is a zip archive; `python -m dtensor_mlir export` makes "
+                  "a graph of a saved program"));
   ArrayRef<char> bytes(text.data(), text.size());
   std::string converted;
   if (llvm::hasUTF16ByteOrderMark(bytes)) {
