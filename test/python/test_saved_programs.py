@@ -125,10 +125,31 @@ def test_buffers_and_inputs_that_a_program_writes_are_results(decompose, capsys)
     assert_results(results, {"0": model(x, total), "total": total, **dict(model.named_buffers())})
 
 
+def assert_gradients(model, name, result, **inputs):
+    """Of dtensor-run --backward, from a random gradient for the result of that name."""
+    inputs[f"{name}.grad"] = torch.randn_like(result)
+    results = run_graph("--backward", **inputs)
+    result.backward(inputs[f"{name}.grad"])
+    gradients = {f"{k}.grad": p.grad for k, p in model.named_parameters() if p.grad is not None}
+    torch.testing.assert_close(results, results | gradients | {name: result})
+
+
+def test_the_backward_gives_pytorchs_gradients_at_another_length():
+    sizes = {"tokens": {1: Dim("n", max=9)}}
+    save(model := Mixture(), TOKENS, dynamic_shapes=sizes, preserve_module_call_signature=("gate",))
+    export("model.pt2 --mesh tp=2 --backward", PLAN | GATE)
+    tokens = torch.randint(11, (2, 5))
+    results = model(tokens)
+    unused = {"logits.grad": torch.zeros_like(results["logits"])}
+    assert_gradients(model, "y", results["y"], tokens=tokens, **unused, **state_of(model))
+
+
 def test_the_backward_has_gradients_for_what_is_not_under_no_grad():
-    save(Normalized(), torch.randn(5, 4), torch.ones(()))
+    model, x, total = Normalized(), torch.randn(5, 4), torch.ones(())
+    save(before := copy.deepcopy(model), x, total.clone())
     text = export("model.pt2 --mesh tp=2 --backward", {"frozen": "colwise", "out": "rowwise"})
     assert text.count("dtensor.gradient_of") == 4
+    assert_gradients(model, "0", model(x, total.clone()), x=x, total=total, **state_of(before))
 
 
 class Positioned(nn.Module):

@@ -8,6 +8,7 @@ add_executable(dtensor-run
   Results.cpp
   Safetensors.cpp
   Signature.cpp
+  Step.cpp
   Tensor.cpp
   TensorFile.cpp)
 target_link_libraries(dtensor-run PRIVATE DTensorRuntime DTensorSharding dtensor-cuda-headers)

@@ -106,11 +106,11 @@ Expected<InputFiles> InputFiles::open(ArrayRef<std::string> settings) {
 
 static Error bindOne(TensorSpec &argument, const StoredTensor &tensor,
                      StringRef path) {
-  if (argument.stored)
+  if (argument.source.stored)
     return createStringError(formatv("{0} is given twice, first by '{1}'",
-                                     argument.title, argument.storedIn));
-  argument.stored = &tensor;
-  argument.storedIn = path;
+                                     argument.title, argument.source.storedIn));
+  argument.source.stored = &tensor;
+  argument.source.storedIn = path;
   return Error::success();
 }
 
@@ -129,7 +129,8 @@ static Error bindFile(const FileSetting &setting,
   if (setting.name)
     return bindTo(*setting.name, tensors.front());
   if (setting.isNpy) {
-    auto *next = find_if(arguments, [](auto &spec) { return !spec.stored; });
+    auto *next =
+        find_if(arguments, [](auto &spec) { return !spec.source.stored; });
     return next == arguments.end()
                ? createStringError("every argument has a tensor already")
                : bindOne(*next, tensors.front(), setting.path);
@@ -158,8 +159,9 @@ Error InputFiles::bind(Signature &signature) const {
 
   // Where the arguments disagree, the first is believed.
   for (const TensorSpec &spec : reverse(signature.arguments))
-    if (spec.stored)
-      for (auto [size, extent] : zip(spec.shapeSizes, spec.stored->shape))
+    if (spec.source.stored)
+      for (auto [size, extent] :
+           zip(spec.shapeSizes, spec.source.stored->shape))
         if (size && static_cast<size_t>(*size) < signature.sizes.size())
           signature.sizes[*size].value = extent;
   return Error::success();
@@ -168,13 +170,13 @@ Error InputFiles::bind(Signature &signature) const {
 Error mlir::dtensor::verifyBound(const Signature &signature, bool allowRandom) {
   std::vector<std::string> missing;
   for (const TensorSpec &spec : signature.arguments) {
-    const StoredTensor *stored = spec.stored;
+    const StoredTensor *stored = spec.source.stored;
     if (!stored)
       missing.push_back(spec.title);
     else if (!stored->type || stored->type->code != spec.type.code ||
              stored->shape != spec.shape)
       return createFileError(
-          spec.storedIn,
+          spec.source.storedIn,
           createStringError(formatv("it gives {0} for {1}, which is {2}",
                                     *stored, spec.title, spec)));
   }

@@ -24,8 +24,8 @@ static double toSignedUnit(uint64_t bits) {
 
 static Number sample(const TensorSpec &spec, uint64_t bits) {
   if (!spec.type.isFloat()) {
-    auto begin = static_cast<uint64_t>(spec.range.begin);
-    return static_cast<int64_t>(begin + bits % (spec.range.end - begin));
+    auto begin = static_cast<uint64_t>(spec.source.range.begin);
+    return static_cast<int64_t>(begin + bits % (spec.source.range.end - begin));
   }
   if (spec.shape.size() < 2)
     return 1 + toSignedUnit(bits) / 2;
@@ -76,16 +76,25 @@ Expected<Tensor> mlir::dtensor::makeArgument(const Signature &signature,
   Expected<Tensor> piece = spec.allocatePiece(signature.mesh, coordinates);
   if (!piece)
     return piece;
+  if (!spec.source.pieces.empty()) {
+    ArrayRef<std::byte> given = spec.source.pieces[rank].getBytes();
+    if (given.size() != piece->getBytes().size())
+      return createStringError(spec.title + " is not what the forward saved");
+    copy(given, piece->data());
+    return piece;
+  }
   for (auto [i, position] :
        enumerate(spec.positionsOf(signature.mesh, coordinates))) {
-    uint64_t key = mix(mix(seed, index), position);
-    Number value = spec.stored ? spec.stored->get(position) : sample(spec, key);
+    uint64_t key = mix(mix(seed, spec.source.stream), position);
+    Number value = spec.source.stored ? spec.source.stored->get(position)
+                                      : sample(spec, key);
     // The last axis is completed last, so it is split first.
     for (size_t axis : reverse(seq(coordinates.size())))
       if (std::optional<Reduction> reduction = spec.layout.partials[axis])
-        value = spec.stored ? exactTermOf(value, *reduction, coordinates[axis])
-                            : termOf(spec, value, *reduction, coordinates[axis],
-                                     signature.mesh[axis], mix(key, axis));
+        value = spec.source.stored
+                    ? exactTermOf(value, *reduction, coordinates[axis])
+                    : termOf(spec, value, *reduction, coordinates[axis],
+                             signature.mesh[axis], mix(key, axis));
     piece->set(static_cast<int64_t>(i), value);
   }
   return piece;

@@ -13,7 +13,7 @@
 
 namespace mlir::dtensor {
 
-/// This rank's piece of the `index`th argument, from its file if it has one.
+/// This rank's piece of the `index`th argument, from its `ValueSource`.
 /// Random matrices are scaled to keep the size of what they multiply, and
 /// vectors lie around 1, as a norm's weights do. A partial argument is split
 /// into terms that differ from rank to rank.

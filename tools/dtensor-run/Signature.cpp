@@ -19,6 +19,22 @@ std::vector<int64_t> Signature::getSizeValues() const {
   return {values.begin(), values.end()};
 }
 
+ArrayRef<TensorSpec> Signature::getOutputs() const {
+  return ArrayRef(results).take_until(
+      [](const TensorSpec &spec) { return spec.saved.has_value(); });
+}
+
+void Signature::numberTensors() {
+  for (auto [role, specs] :
+       {std::pair("argument", &arguments), std::pair("result", &results)}) {
+    for (auto [index, spec] : enumerate(*specs)) {
+      spec.title = formatv("{0} {1}{2}", role, index,
+                           spec.name.empty() ? "" : " '" + spec.name + "'");
+      spec.source.stream = index;
+    }
+  }
+}
+
 Error Signature::setSizes(const DTensorProgram *program,
                           ArrayRef<std::string> settings) {
   for (StringRef setting : settings) {
@@ -144,12 +160,15 @@ static bool fromJSON(const json::Value &value, TensorSpec &spec,
   std::string dtype;
   std::vector<std::optional<int64_t>> shape;
   std::vector<Placement> placements;
-  std::vector<int64_t> range{spec.range.begin, spec.range.end};
+  std::vector<int64_t> range{spec.source.range.begin, spec.source.range.end};
   if (!object || !object.map("name", spec.name) ||
       !object.map("dtype", dtype) || !object.map("shape", shape) ||
       !object.map("placements", placements) ||
       !object.mapOptional("shape_sizes", spec.shapeSizes) ||
-      !object.map("saved", spec.saved) || !object.mapOptional("range", range))
+      !object.map("saved", spec.saved) || !object.map("primal", spec.primal) ||
+      !object.map("tangent_of", spec.tangentOf) ||
+      !object.map("gradient_of", spec.gradientOf) ||
+      !object.mapOptional("range", range))
     return false;
 
   for (std::optional<int64_t> size : shape)
@@ -168,7 +187,7 @@ static bool fromJSON(const json::Value &value, TensorSpec &spec,
     return false;
   spec.type = *type;
   spec.layout = Layout::fromPlacements(placements, spec.shape.size());
-  spec.range = {range[0], range[1]};
+  spec.source.range = {range[0], range[1]};
   return true;
 }
 
@@ -187,17 +206,13 @@ static bool fromJSON(const json::Value &value, Signature &signature,
   for (MeshAxis axis : axes)
     signature.mesh.push_back(axis.size);
 
-  for (auto [role, specs] : {std::pair("argument", &signature.arguments),
-                             std::pair("result", &signature.results)}) {
-    for (auto [index, spec] : enumerate(*specs)) {
-      spec.title = formatv("{0} {1}{2}", role, index,
-                           spec.name.empty() ? "" : " '" + spec.name + "'");
-      if (!require(spec.layout.partials.size() == axes.size(), path,
-                   "a tensor does not have one placement for each mesh axis"))
-        return false;
-    }
-  }
-  return true;
+  signature.numberTensors();
+  return require(
+      all_of(concat<TensorSpec>(signature.arguments, signature.results),
+             [&](const TensorSpec &spec) {
+               return spec.layout.partials.size() == axes.size();
+             }),
+      path, "a tensor does not have one placement for each mesh axis");
 }
 
 } // namespace mlir::dtensor

@@ -16,6 +16,18 @@
 
 namespace mlir::dtensor {
 
+/// Where an argument's values come from.
+struct ValueSource {
+  /// Each rank's piece, if another program has computed them.
+  llvm::ArrayRef<Tensor> pieces;
+  /// Or else the whole value, and its file.
+  const StoredTensor *stored = nullptr;
+  std::string storedIn;
+  /// Or else they are random: from this stream, and integers from this range.
+  uint64_t stream = 0;
+  Interval range{0, 2};
+};
+
 struct TensorSpec {
   int64_t getSize() const;
 
@@ -36,13 +48,12 @@ struct TensorSpec {
   /// For each dimension, the symbolic size that is its extent, if one is.
   std::vector<std::optional<int64_t>> shapeSizes;
   Layout layout;
-  /// The integers that are valid.
-  Interval range{0, 2};
   /// Of a value that a forward keeps for its backward: which result it is.
   std::optional<int64_t> saved;
-  /// An argument's value and its file, unless it is random.
-  const StoredTensor *stored = nullptr;
-  std::string storedIn;
+  /// In a backward: the forward's argument that this is, the result whose
+  /// gradient it takes, or the argument whose gradient it gives.
+  std::optional<int64_t> primal, tangentOf, gradientOf;
+  ValueSource source;
 };
 
 /// Prints the type and layout, as in `4x8xf32 [shard(1)]`.
@@ -59,6 +70,11 @@ struct Signature {
 
   int64_t getNumRanks() const;
   std::vector<int64_t> getSizeValues() const;
+  /// The results without what a forward saves, which depends on the plan.
+  llvm::ArrayRef<TensorSpec> getOutputs() const;
+
+  /// Gives each tensor the title and the random stream of its position.
+  void numberTensors();
 
   /// Takes each `name=value` of `settings`, and has `program` say what the
   /// unknown extents then are.

@@ -2,6 +2,7 @@
 
 #include "Files.h"
 #include "Results.h"
+#include "Step.h"
 
 #include "llvm/ADT/STLExtras.h"
 #include "llvm/BinaryFormat/Magic.h"
@@ -36,6 +37,11 @@ static cl::list<std::string>
     outputSettings("output",
                    cl::desc("A .npy or .safetensors file to write results to"),
                    cl::value_desc("[name=]file"), cl::cat(category));
+static cl::opt<bool>
+    withBackward("backward",
+                 cl::desc("Also run a joint graph's backward, from each "
+                          "'result.grad' to each 'argument.grad'"),
+                 cl::cat(category));
 static cl::opt<bool> shouldCheck(
     "check", cl::desc("Compare every rank's results with the unsharded ones"),
     cl::cat(category));
@@ -76,30 +82,13 @@ static cl::opt<std::string> deviceCode("device-code",
 static cl::opt<std::string>
     disabled("disable", cl::desc("As for dtensor-compile"), cl::cat(category));
 
-namespace {
-struct LoadedProgram {
-  std::unique_ptr<DTensorProgram, void (*)(DTensorProgram *)> handle;
-  Signature signature;
-};
-} // namespace
-
-static Expected<LoadedProgram> load(const std::string &path) {
-  DTensorProgram *program = nullptr;
-  if (dtensorProgramLoad(path.c_str(), &program))
-    return createStringError(Twine(dtensorLastError()));
-  LoadedProgram loaded{{program, dtensorProgramDestroy}, {}};
-  if (Error error = Signature::parse(dtensorProgramManifest(program))
-                        .moveInto(loaded.signature))
-    return createFileError(path, std::move(error));
-  return loaded;
-}
-
-static Error compile(StringRef graph, StringRef output, bool unsharded) {
+static Error compile(StringRef graph, StringRef entry, StringRef output,
+                     bool unsharded) {
   SmallString<128> compiler(
       sys::path::parent_path(sys::fs::getMainExecutable(nullptr, nullptr)));
   sys::path::append(compiler, "dtensor-compile");
   BumpPtrAllocator flags;
-  SmallVector<StringRef> command{compiler, "-o", output};
+  SmallVector<StringRef> command{compiler, "--entry", entry, "-o", output};
   // The reference is always for the CPU.
   for (const cl::opt<std::string> *option :
        {&target, &chip, &deviceCode, &disabled})
@@ -117,7 +106,7 @@ static Error compile(StringRef graph, StringRef output, bool unsharded) {
 }
 
 static Expected<LoadedProgram> loadOrCompile(const std::string &path,
-                                             bool unsharded) {
+                                             StringRef entry, bool unsharded) {
   // It is read more than once: here, and by each compilation.
   sys::fs::file_status status;
   if (std::error_code code = sys::fs::status(path, status))
@@ -127,8 +116,13 @@ static Expected<LoadedProgram> loadOrCompile(const std::string &path,
   file_magic magic;
   if (std::error_code code = identify_magic(path, magic))
     return createFileError(path, code);
+  if (magic == file_magic::elf_shared_object && withBackward)
+    return createFileError(
+        path,
+        createStringError(
+            "--backward needs the graph, since a program is one half of it"));
   if (magic == file_magic::elf_shared_object)
-    return load(path);
+    return LoadedProgram::load(path);
 
   SmallString<128> output;
   if (std::error_code code =
@@ -137,9 +131,21 @@ static Expected<LoadedProgram> loadOrCompile(const std::string &path,
                              code.message());
   FileRemover remover(output);
   sys::RemoveFileOnSignal(output);
-  if (Error error = compile(path, output, unsharded))
+  if (Error error = compile(path, entry, output, unsharded))
     return error;
-  return load(std::string(output));
+  return LoadedProgram::load(std::string(output));
+}
+
+static Expected<Step> loadStep(const std::string &path, bool unsharded) {
+  Expected<LoadedProgram> forward = loadOrCompile(path, "forward", unsharded);
+  if (!forward)
+    return forward.takeError();
+  std::optional<LoadedProgram> backward;
+  if (withBackward)
+    if (Error error =
+            loadOrCompile(path, "backward", unsharded).moveInto(backward))
+      return error;
+  return Step(std::move(*forward), std::move(backward));
 }
 
 static Error checkSameTypes(ArrayRef<TensorSpec> specs,
@@ -155,38 +161,28 @@ static Error checkSameTypes(ArrayRef<TensorSpec> specs,
   return Error::success();
 }
 
-/// Without what a forward saves, which depends on the plan.
-static ArrayRef<TensorSpec> getOutputs(const Signature &signature) {
-  return ArrayRef(signature.results).take_until([](const TensorSpec &spec) {
-    return spec.saved.has_value();
-  });
-}
-
 static Expected<std::vector<Pieces>> runReference(const Signature &signature) {
-  Expected<LoadedProgram> program = loadOrCompile(
+  Expected<Step> step = loadStep(
       referencePath.empty() ? inputPath : referencePath, /*unsharded=*/true);
-  if (!program)
-    return program.takeError();
-  Signature &reference = program->signature;
+  if (!step)
+    return step.takeError();
+  Signature &reference = step->getSignature();
   if (reference.getNumRanks() != 1)
     return createStringError("a compiled program has no unsharded form; name "
                              "its graph with --reference");
   for (auto [from, to] : zip(signature.sizes, reference.sizes))
     to.value = from.value;
-  if (Error error = reference.setSizes(program->handle.get(), sizeSettings))
+  if (Error error = step->setSizes(sizeSettings))
     return error;
   if (Error error = joinErrors(
           checkSameTypes(signature.arguments, reference.arguments, "arguments"),
-          checkSameTypes(getOutputs(signature), getOutputs(reference),
+          checkSameTypes(signature.getOutputs(), reference.getOutputs(),
                          "results")))
     return error;
-  for (auto [from, to] : zip_equal(signature.arguments, reference.arguments)) {
-    to.range = from.range;
-    to.stored = from.stored;
-  }
+  for (auto [from, to] : zip_equal(signature.arguments, reference.arguments))
+    to.source = from.source;
   // Another filler, so that what neither program writes does not match.
-  return launch(program->handle.get(), reference,
-                {seed, timeout, std::byte{0xee}});
+  return step->run({seed, timeout, std::byte{0xee}});
 }
 
 static double toleranceFor(const Signature &signature) {
@@ -207,7 +203,7 @@ static Error checkResults(const Signature &signature,
   Error mismatches = Error::success();
   double largestError = 0;
   for (auto [spec, pieces, whole] :
-       zip_first(getOutputs(signature), results, *expected)) {
+       zip_first(signature.getOutputs(), results, *expected)) {
     Expected<double> error = check(spec, signature.mesh, pieces, whole.front(),
                                    {toleranceFor(signature), allowNaN});
     if (error)
@@ -230,22 +226,20 @@ static Error run() {
   Expected<InputFiles> inputs = InputFiles::open(inputSettings);
   if (!inputs)
     return inputs.takeError();
-  Expected<LoadedProgram> program =
-      loadOrCompile(inputPath, /*unsharded=*/false);
-  if (!program)
-    return program.takeError();
-  Signature &signature = program->signature;
+  Expected<Step> step = loadStep(inputPath, /*unsharded=*/false);
+  if (!step)
+    return step.takeError();
+  Signature &signature = step->getSignature();
   if (shouldResolve) {
     for (auto [index, name] : enumerate(signature.imports))
       outs() << name << " => "
-             << dtensorProgramImportLibrary(program->handle.get(), index)
-             << '\n';
+             << dtensorProgramImportLibrary(step->getForward(), index) << '\n';
     return Error::success();
   }
 
   if (Error error = inputs->bind(signature))
     return error;
-  if (Error error = signature.setSizes(program->handle.get(), sizeSettings))
+  if (Error error = step->setSizes(sizeSettings))
     return error;
   if (Error error = verifyBound(signature, randomRest || inputSettings.empty()))
     return error;
@@ -254,8 +248,8 @@ static Error run() {
   if (!outputs)
     return outputs.takeError();
 
-  Expected<std::vector<Pieces>> results = launch(
-      program->handle.get(), signature, {seed, timeout, std::byte{0x7b}});
+  Expected<std::vector<Pieces>> results =
+      step->run({seed, timeout, std::byte{0x7b}});
   if (!results)
     return results.takeError();
   for (auto [spec, pieces] : zip_equal(signature.results, *results)) {

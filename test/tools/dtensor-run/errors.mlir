@@ -18,6 +18,12 @@
 // RUN: %{fails} %t/cpu.so --reference=%t/assert.mlir 2>&1 | FileCheck %s --check-prefix=OTHER
 // OTHER: error: argument 0 is 4xf32 [shard(0)], but 4xi64 {{.*}} in the reference
 
+// RUN: %{fails} %t/cpu.so --backward 2>&1 | FileCheck %s --check-prefix=HALF
+// HALF: error: '{{.*}}cpu.so': --backward needs the graph
+
+// RUN: %{fails} %t/gather.mlir --backward 2>&1 | FileCheck %s --check-prefix=FORWARD
+// FORWARD: error: there is no backward
+
 // With no device, a GPU program resolves, but does not run.
 // RUN: dtensor-compile %t/gather.mlir --target=gpu --chip=sm_90 -o %t/gpu.so
 // RUN: dtensor-run %t/gpu.so --resolve | FileCheck %s --check-prefix=RESOLVE

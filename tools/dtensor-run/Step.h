@@ -1,0 +1,47 @@
+//===- Step.h - A program, or a forward and its backward --------*- C++ -*-===//
+//
+// The two halves of a joint graph run as one call. It takes the forward's
+// arguments and each `result.grad`, and gives its results and each
+// `argument.grad`. What the forward saves stays inside.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_TOOLS_DTENSOR_RUN_STEP_H
+#define DTENSOR_TOOLS_DTENSOR_RUN_STEP_H
+
+#include "Launch.h"
+
+namespace mlir::dtensor {
+
+struct LoadedProgram {
+  static llvm::Expected<LoadedProgram> load(const std::string &path);
+
+  std::unique_ptr<DTensorProgram, void (*)(DTensorProgram *)> handle;
+  Signature signature;
+};
+
+class Step {
+public:
+  /// Both must have been compiled from one graph, with the same options.
+  Step(LoadedProgram forward, std::optional<LoadedProgram> backward);
+
+  Signature &getSignature() { return signature; }
+  const DTensorProgram *getForward() const { return forward.handle.get(); }
+
+  /// As `Signature::setSizes`.
+  llvm::Error setSizes(llvm::ArrayRef<std::string> settings);
+
+  /// Gives the pieces of each result.
+  llvm::Expected<std::vector<Pieces>> run(const LaunchOptions &options);
+
+private:
+  Signature joinSignatures() const;
+
+  LoadedProgram forward;
+  std::optional<LoadedProgram> backward;
+  Signature signature;
+};
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_TOOLS_DTENSOR_RUN_STEP_H
