@@ -12,8 +12,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import plans, trees
+from .capture.lifting import CPU
 from .capture.symbols import Size
-from .capture.trace import CPU, Trace
+from .capture.trace import Trace
 from .errors import Error
 from .execution import native
 from .layouts import Mesh

@@ -18,7 +18,7 @@ from .torch_internals import StridedShard
 Placements = Placement | Sequence[Placement] | Mapping[str, Placement]
 Shape = tuple[int, ...]
 
-_REDUCTIONS = ("sum", "avg", "max", "min", "product")
+REDUCTIONS = ("sum", "avg", "max", "min", "product")
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,7 @@ def _place(placement: Placement, rank: int | None) -> Place:
     if isinstance(placement, Shard | StridedShard):
         wraps = rank is not None and -rank <= placement.dim < 0
         return Place("shard", placement.dim + (rank or 0) * wraps)
-    if type(placement) is Partial and placement.reduce_op in _REDUCTIONS:
+    if type(placement) is Partial and placement.reduce_op in REDUCTIONS:
         return Place("partial", reduction=placement.reduce_op)
     if isinstance(placement, Replicate):
         return Place()

@@ -9,17 +9,16 @@ import torch.distributed as dist
 from torch import Tensor, fx
 
 from .. import torch_internals
+from ..capture import schemas
 from ..capture.cells import Root
 from ..capture.tensors import Geometry, Traced
 from ..capture.trace import Trace
 from ..errors import Error
 from ..ir.graph import Value
 from ..ir.types import quote, tensor_type
+from ..layouts import REDUCTIONS
 from ..torch_internals import OpOverload
 from . import internals, nodes
-
-_NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
-_REDUCTIONS = ("sum", "avg", "max", "min", "product")
 
 
 class Future:
@@ -88,7 +87,7 @@ class Collectives:
     def _reduce(self, op: str, reduction: str, x: Tensor, shape: Sequence[int]) -> Future:
         dtype, reduction = x.dtype, reduction.lower()
         if (
-            reduction not in _REDUCTIONS
+            reduction not in REDUCTIONS
             or (reduction == "avg" and not (dtype.is_floating_point or dtype.is_complex))
             or (dtype.is_complex and reduction not in ("sum", "avg"))
         ):
@@ -169,7 +168,7 @@ _LOWERINGS: dict[Any, Callable[..., Any]] = {
 def group_of(node: fx.Node) -> dist.ProcessGroup | None:
     """Nothing unless `node` starts a collective."""
     op = node.target
-    if not isinstance(op, OpOverload) or op.namespace not in _NAMESPACES or nodes.is_wait(node):
+    if not isinstance(op, OpOverload) or not schemas.is_collective(op) or nodes.is_wait(node):
         return None
     if op not in _LOWERINGS:
         raise Error(

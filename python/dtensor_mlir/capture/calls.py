@@ -150,7 +150,8 @@ class Calls:
                     alias.is_requested = tensor.is_requested
                 else:
                     if settings[0].declared is not None:
-                        self._trace.claim(tensor, settings[0].declared, f"{name!r} of {path!r}")
+                        what = f"{name!r} of {path!r}"
+                        self._trace.inputs.claim(tensor, settings[0].declared, what)
                     wanted = settings[-1].wanted
                     if wanted and not layouts.misfit(wanted, tensor.shape, tensor.dtype):
                         alias.known_layout = layouts.normalized(wanted, tensor.ndim)

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
-_COLLECTIVES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
 
@@ -57,7 +56,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
             return Traced(self.trace, Geometry.of(args[0]), self._alias, args[0].device)
         if op.namespace == "profiler":
             return op(*args, **kwargs)
-        if op.namespace in _COLLECTIVES:
+        if schemas.is_collective(op):
             raise NeedsValues(
                 f"{user_source()}: a hand-written collective ({op}) has no meaning in code that "
                 "is traced for one device; use dtm.redistribute, or put it in a dtm.local_map"

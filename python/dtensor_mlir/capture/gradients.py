@@ -63,7 +63,7 @@ def nodes(outputs: Sequence[torch.Tensor]) -> Iterator[Any]:
 def _leaves(trace: "Trace", outputs: Sequence[torch.Tensor]) -> list[tuple[Argument, torch.Tensor]]:
     """Autograd sees a stand-in, or the real tensor where the code reached that by itself."""
     leaves: list[tuple[Argument, torch.Tensor]] = list(trace.leaves.items())
-    real = [(argument, tensor) for argument, tensor in trace.reachable() if tensor.requires_grad]
+    real = [(a, tensor) for a, tensor in trace.lifter.reachable() if tensor.requires_grad]
     computed = {tensor.grad_fn: argument for argument, tensor in real if not tensor.is_leaf}
     reached = {id(output) for output in outputs}
     for node in nodes(outputs):

@@ -31,6 +31,10 @@ def written(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list
     return [t for v in values if v is not None for t in (v if isinstance(v, list | tuple) else [v])]
 
 
+def is_collective(op: OpOverload) -> bool:
+    return op.namespace in ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
+
+
 @functools.cache
 def is_view(op: OpOverload) -> bool:
     returns = schema(op).returns

@@ -86,7 +86,7 @@ class State:
                 self.snapshots += copies
                 self._tables += [(below, *copy) for copy in copies[:3]]
         for name, slot, tensor, is_parameter in tensors:
-            self.stand_in(*slot, self._trace.state_tensor(tensor, name, slot, is_parameter))
+            self.stand_in(*slot, self._trace.lifter.state_tensor(tensor, name, slot, is_parameter))
 
     def stand_in(self, table: Table, key: str, value: Any) -> None:
         table[key] = self._stand_ins[id(table), key] = value

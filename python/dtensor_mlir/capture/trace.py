@@ -10,9 +10,8 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
-from .. import layouts, plans, sizes, torch_internals
+from .. import layouts, plans, torch_internals
 from ..errors import Error, error_here, user_source
 from ..ir.builder import Builder
 from ..ir.graph import Graph, TensorType, Value
@@ -21,25 +20,25 @@ from ..layouts import Layout, Mesh, Placements, Shape
 from ..lowering import complex_numbers, registry
 from ..lowering.registry import Complex, Lowered, aten
 from ..options import Options
-from ..pieces import known_piece
 from ..plans import Rule
-from . import derivatives, global_view, gradients, local_shapes, recurrent, results
-from .arguments import Argument, Captured, Distribution, Input, Origin, Seed, Slot
+from . import derivatives, global_view, local_shapes, recurrent, results
+from .arguments import Argument, Captured, Distribution, Seed
 from .calls import Calls, Parameters
 from .cells import Root, from_parts, parts
 from .dispatch import Dispatcher
 from .draws import Draws
 from .fallbacks import Fallback
+from .inputs import Inputs
 from .internals import sizes_pass_for_numbers
+from .lifting import CPU, Lifter, in_memory
 from .objects import Substitution
-from .restarts import FoundMesh, FoundPiece
+from .restarts import FoundMesh
 from .results import Capture
 from .state import State
-from .symbols import Fit, History, Size, Symbols
-from .tensors import Geometry, Traced, arrangement_of
+from .symbols import History, Size, Symbols
+from .tensors import Geometry, Traced
 
 _thread = threading.local()
-CPU = torch.device("cpu")
 
 
 def current() -> "Trace | None":
@@ -56,12 +55,6 @@ class Ranks(Protocol):
 
     def gather(self, value: Any, topic: str) -> list[Any]:
         """Each rank's `value`, in row-major order."""
-
-
-def _in_memory(shape: Shape, dtype: torch.dtype) -> TensorType:
-    return (
-        TensorType((*shape, 2), dtype.to_real()) if dtype.is_complex else TensorType(shape, dtype)
-    )
 
 
 class Trace:
@@ -87,6 +80,7 @@ class Trace:
         self.graph = Graph(ranks.mesh, ranks.coordinates)
         self.graph.source = user_source()
         self.dispatcher, self.calls, self.state = Dispatcher(self), Calls(self), State(self)
+        self.lifter, self.inputs = Lifter(self), Inputs(self)
         self.arguments: list[Argument] = []
         self.fallbacks: list[Fallback] = []
         self.alive: weakref.WeakValueDictionary[int, Traced] = weakref.WeakValueDictionary()
@@ -94,9 +88,6 @@ class Trace:
         self.stand_ins: dict[Argument, Traced] = {}
         # Ops that are run for their effect, each with a result that says so.
         self.effects: list[tuple[str, Traced]] = []
-        self._known: dict[tuple[int, bool], tuple[torch.Tensor, Argument]] = {}
-        self._claims: dict[int, tuple[Layout, str]] = {}
-        self._inputs: dict[int, Argument] = {}
         self._seeds: dict[torch.Generator | None, Argument] = {}
         self.draws = Draws()
         # What autograd takes each differentiable argument to be.
@@ -127,103 +118,24 @@ class Trace:
                 f"another ({self.mesh}); one compiled call has one mesh"
             )
 
-    def _declare(self, name: str, origin: Origin, distribution: Distribution) -> Argument:
-        graph = self.graph
-        value = graph.value(*_in_memory(*distribution.geometry.type), graph.body)
-        outer, graph.block, graph.local_map = (graph.block, graph.local_map), graph.body, None
-        cell = Root(graph, self._unpack(value, distribution.geometry.dtype))
-        graph.block, graph.local_map = outer
-        self.arguments.append(Argument(name, origin, distribution, value, cell))
-        return self.arguments[-1]
-
-    def _unpack(self, value: Value, dtype: torch.dtype) -> Lowered:
+    def unpack(self, value: Value, dtype: torch.dtype) -> Lowered:
         return complex_numbers.unpack(self._builder, value) if dtype.is_complex else value
 
     def pack(self, value: Lowered) -> Value:
         return complex_numbers.pack(self._builder, value) if isinstance(value, Complex) else value
 
-    def _distribution(self, tensor: torch.Tensor, name: str) -> Distribution:
-        dense = Geometry.dense(tensor.shape, tensor.dtype)
-        if isinstance(tensor, DTensor):
-            self.use_mesh(tensor.device_mesh, repr(name))
-            return Distribution(dense, layouts.of_dtensor(tensor), is_dtensor=True)
-        if piece := known_piece(tensor):
-            self.use_mesh(piece.mesh, f"{name!r}, a piece from an earlier call,")
-            return Distribution(Geometry.dense(piece.shape, tensor.dtype), piece.layout)
-        geometry = Geometry.arranged(dense.shape, arrangement_of(tensor), tensor.dtype)
-        return Distribution(geometry, None if self.exported else self.mesh.replicated())
-
-    def _varying(self, tensor: torch.Tensor, name: str, given: Distribution) -> Distribution:
-        """`given` with a symbol for each size that has varied."""
-        (shape, _, _, dtype), layout, _ = given
-        # A strided shard needs its size to be a multiple.
-        fixed = {p.dim for p in layout or () if p.outer * p.unit > 1}
-        shape = tuple(
-            size if dim in fixed else self.symbols.size(f"{name}.{dim}", size)
-            for dim, size in enumerate(shape)
-        )
-        is_dense = given.geometry == Geometry.dense(given.geometry.shape, dtype)
-        order = None if is_dense else arrangement_of(tensor)
-        return given._replace(geometry=Geometry.arranged(shape, order, dtype))
-
-    def _lift(
-        self, tensor: torch.Tensor, name: str, origin: Origin, given: Distribution | None = None
-    ) -> tuple[Traced, Argument]:
-        """The argument that stands for a real tensor, one however often it is reached."""
-        # An input that is also a parameter in this call may not be in the next.
-        key = id(tensor), isinstance(origin, Input)
-        if key not in self._known:
-            if tensor.layout != torch.strided or tensor.is_nested:
-                raise error_here(f"{name!r} is not a dense tensor")
-            with self.paused():
-                given = given or self._distribution(tensor, name)
-                if isinstance(origin, Input):
-                    given = self._varying(tensor, name, given)
-                elif isinstance(origin, Slot) and not isinstance(tensor, nn.Parameter):
-                    given = self._varying(tensor, f"self.{name}", given)
-                argument = self._declare(name, origin, given)
-                traced = Traced(self, given.geometry, argument.cell, CPU if tensor.is_cpu else None)
-                if tensor.requires_grad:
-                    self.leaves[argument], traced.requires_grad = traced, True
-                    traced = traced if tensor.is_leaf else gradients.non_leaf(traced)
-                traced.known_layout = argument.distribution.layout
-                if isinstance(tensor, nn.Parameter):
-                    torch_internals.mark_as_parameter(traced)
-                if self.exported and tensor.dtype in _INDEX_TYPES:
-                    argument.valid = _values_in(torch_internals.local_of(tensor))
-            self._known[key], self.stand_ins[argument] = (tensor, argument), traced
-        _, argument = self._known[key]
-        return self.stand_ins[argument], argument
-
-    def declared_shape(self, given: torch.Tensor) -> Shape:
-        return self._known[id(given), True][1].distribution.geometry.shape
-
-    def reachable(self) -> list[tuple[Argument, torch.Tensor]]:
-        """The real tensors that the code may have used without their stand-ins."""
-        return [(a, tensor) for (_, is_input), (tensor, a) in self._known.items() if not is_input]
-
     def tangent(self, result: torch.Tensor) -> tuple[Value, Traced]:
         """A new argument for the gradient that arrives for `result`."""
         geometry = Geometry.dense(result.shape, result.dtype)
-        value = self.graph.value(*_in_memory(*geometry.type))
-        return value, Traced(self, geometry, Root(self.graph, self._unpack(value, result.dtype)))
+        value = self.graph.value(*in_memory(*geometry.type))
+        return value, Traced(self, geometry, Root(self.graph, self.unpack(value, result.dtype)))
 
     def traced(self, tensor: torch.Tensor) -> Traced:
         if not isinstance(tensor, Traced):
-            return self._lift(tensor, f"tensor at {user_source()}", Captured(tensor))[0]
+            return self.lifter.lift(tensor, f"tensor at {user_source()}", Captured(tensor))[0]
         if tensor.owner is not self:
             raise error_here(f"the tensor from {tensor.source} is left from an earlier compilation")
         return tensor
-
-    def state_tensor(
-        self, tensor: torch.Tensor, name: str, slot: Slot, is_parameter: bool
-    ) -> Traced:
-        if isinstance(tensor, Traced):
-            return tensor
-        traced, argument = self._lift(tensor, name, slot)
-        if is_parameter:
-            argument.paths.append(name)
-        return traced
 
     def literal(self, tensor: torch.Tensor) -> Traced:
         """The result of `torch.tensor(...)`, which is new in each call."""
@@ -240,7 +152,7 @@ class Trace:
     def seed(self, generator: torch.Generator | None) -> tuple[Value, int]:
         if generator not in self._seeds:
             scalar = Distribution(Geometry.dense((), torch.int64), self.mesh.replicated())
-            self._seeds[generator] = self._declare("seed", Seed(generator), scalar)
+            self._seeds[generator] = self.lifter.declare("seed", Seed(generator), scalar)
         return parts(self._seeds[generator].cell.read())[0], self.draws.next()
 
     def fall_back(
@@ -252,9 +164,9 @@ class Trace:
         ]
         op = f"fallback {quote(name)} id {len(self.fallbacks)}"
         self.fallbacks.append(Fallback(name, self.graph.source, run, given, types))
-        outputs = [_in_memory(*each) for each in types]
+        outputs = [in_memory(*each) for each in types]
         values = self._builder.compute(op, list(map(self.pack, operands)), outputs)
-        return [self._unpack(value, dtype) for value, (_, dtype) in zip(values, types, strict=True)]
+        return [self.unpack(value, dtype) for value, (_, dtype) in zip(values, types, strict=True)]
 
     def layout_for(self, tensor: torch.Tensor, placements: Placements, what: str) -> Layout:
         if self.device_mesh is None and not self.exported:
@@ -284,24 +196,6 @@ class Trace:
         result.is_requested = True
         return result
 
-    def claim(self, tensor: Traced, declared: Layout, what: str) -> None:
-        """A boundary declares the layout of `tensor`, which is a fact for a plain argument."""
-        position = tensor.straight_from
-        if position is None or tensor.cell.root.writes or self.exported:
-            return
-        if layouts.misfit(declared, tensor.ndim, tensor.dtype):
-            return
-        layout = layouts.normalized(declared, tensor.ndim)
-        argument = self._inputs[position]
-        first, by = self._claims.setdefault(position, (layout, what))
-        if first != layout:
-            raise error_here(
-                f"the argument {argument.name!r} is declared {layouts.spell(first)} as {by}, "
-                f"but {layouts.spell(layout)} as {what}; pass a DTensor, or declare one layout"
-            )
-        if layout != argument.distribution.layout:
-            raise FoundPiece(position, layout, f"the argument {argument.name!r}, as {what},")
-
     def rules_of(self, module: nn.Module) -> list[Rule]:
         return [*plans.rules_of(module), *self._rules.get(module, ())]
 
@@ -330,8 +224,7 @@ class Trace:
         `pieces` gives the inputs that an earlier attempt found to be part of a larger tensor.
         """
         outer, _thread.trace, finished = current(), self, False
-        inputs = _Inputs(self, pieces)
-        substitution = Substitution(inputs.stand_in)
+        substitution = Substitution(functools.partial(self.inputs.stand_in, pieces))
         whole = {op: functools.partial(derivatives.call_whole, self, op) for op in registry.WHOLE}
         try:
             with contextlib.ExitStack() as stack:
@@ -352,13 +245,13 @@ class Trace:
                 returned = self._run(function, args, kwargs, module)
                 self.graph.source = source
                 substitution.refuse_other_changes(source)
-                capture = results.finish(self, returned, inputs.tensors, substitution)
-                capture.fit = self._fit(inputs.extents())
+                capture = results.finish(self, returned, self.inputs.tensors, substitution)
+                capture.fit = self.inputs.fit()
             finished = True
         finally:
             _thread.trace = outer
             args, kwargs, returned = (), {}, None
-            inputs.tensors.clear()
+            self.inputs.tensors.clear()
             substitution.restore()
             self.state.restore(everything=not finished)
             self.stand_ins.clear()
@@ -366,15 +259,6 @@ class Trace:
             self.effects.clear()
         results.refuse_escapes(self, capture)
         return capture
-
-    def _fit(self, extents: list[int]) -> Fit | None:
-        slots = []
-        for argument in self.arguments:
-            shape = argument.distribution.geometry.shape
-            if isinstance(argument.origin, Slot) and any(map(sizes.is_symbolic, shape)):
-                slots.append(argument.origin)
-                extents += shape
-        return self.symbols.fit(extents, slots)
 
     def _adopt(self, module: nn.Module, _: Any) -> None:
         if self.is_current():
@@ -401,43 +285,3 @@ class Trace:
         if any(leaf.grad is not None for leaf in self.leaves.values()):
             raise Error(f"{source}: compiled code cannot set a .grad; call backward() outside it")
         return returned
-
-    def input(
-        self, tensor: torch.Tensor, name: str, position: int, piece: Distribution | None
-    ) -> Traced:
-        traced, argument = self._lift(tensor, name, Input(position), piece)
-        has_layout = isinstance(tensor, DTensor) or known_piece(tensor)
-        if argument.origin == Input(position) and not has_layout:
-            traced.straight_from, self._inputs[position] = position, argument
-        return traced
-
-
-class _Inputs:
-    """What stands in for the tensors and the integers of the call."""
-
-    def __init__(self, trace: Trace, pieces: Mapping[int, Distribution]) -> None:
-        self._trace, self._pieces = trace, pieces
-        self.tensors: list[Traced] = []
-        self._sizes: list[int] = []
-        self._numbers: list[int] = []
-
-    def stand_in(self, name: str, value: torch.Tensor | int) -> Traced | int:
-        if isinstance(value, int):
-            self._numbers.append(self._trace.symbols.size(name, value))
-            return self._numbers[-1]
-        position = len(self.tensors)
-        self.tensors.append(self._trace.input(value, name, position, self._pieces.get(position)))
-        self._sizes += self._trace.declared_shape(value)
-        return self.tensors[-1]
-
-    def extents(self) -> list[int]:
-        return [*self._sizes, *self._numbers]
-
-
-_INDEX_TYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
-
-
-def _values_in(tensor: torch.Tensor) -> range:
-    if tensor.is_meta or tensor.numel() == 0:
-        return range(1)
-    return range(int(tensor.min()), min(int(tensor.max()) + 1, 2**63 - 1))

@@ -2,12 +2,10 @@
 
 import contextlib
 import math
-import sys
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch.nn.attention import flex_attention as theirs
 
 from ..torch_internals import patched
@@ -55,7 +53,4 @@ def traceable() -> Iterator[None]:
         for name, value in replacements.items():
             stack.enter_context(patched(theirs, name, value))
         stack.enter_context(patched(theirs.BlockMask, "as_tuple", lambda mask: mask))
-        # Models wrap it in torch.compile, which is to leave it to us.
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield

@@ -1,6 +1,7 @@
 """ATen ops as linalg, one family a file. Each op is lowered on its own; the compiler fuses."""
 
-from . import (
+# Importing a family registers its lowerings.
+from . import (  # noqa: F401
     attention,
     complex_numbers,
     convolution,
@@ -18,22 +19,3 @@ from . import (
     views,
     windows,
 )
-
-__all__ = [
-    "attention",
-    "complex_numbers",
-    "convolution",
-    "factories",
-    "grouped",
-    "indexing",
-    "libraries",
-    "normalization",
-    "pointwise",
-    "pooling",
-    "products",
-    "random",
-    "reductions",
-    "sorting",
-    "views",
-    "windows",
-]
