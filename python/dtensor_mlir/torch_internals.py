@@ -1,11 +1,9 @@
-"""Every use of PyTorch's private APIs. Supporting another version of torch starts here."""
+"""The private APIs of PyTorch that the whole package uses."""
 
 import contextlib
 import operator
-import threading
 import traceback
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,15 +11,14 @@ import torch._decomp
 import torch.distributed as dist
 from torch._C._dynamo import guards as _guards
 from torch._compile import _disable_dynamo
-from torch._dispatch.python import enable_python_dispatcher, no_python_dispatcher
+from torch._dispatch.python import no_python_dispatcher
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-from torch.distributed.tensor.experimental import _func_map
 from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _pytree
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -36,9 +33,6 @@ __all__ = [
 
 _T = TypeVar("_T", bound=torch.Tensor)
 _Key = torch._C.DispatchKey
-
-# Tracing changes the state of the whole process, so one thread traces at a time.
-_tracing_lock = threading.RLock()
 
 no_torch_function = torch._C._disabled_torch_function_impl
 # A decorator, which unlike torch.compiler.disable does not import Dynamo before the first call.
@@ -215,7 +209,8 @@ def users_global_hooks() -> list[Callable[..., Any]]:
 
 
 @contextlib.contextmanager
-def _without_observers() -> Iterator[None]:
+def without_observers() -> Iterator[None]:
+    """In here, the global hooks that are not the user's do nothing."""
     with contextlib.ExitStack() as stack:
         for hooks in _GLOBAL_HOOKS:
             for number, hook in list(hooks.items()):
@@ -276,101 +271,6 @@ def below_autograd() -> contextlib.AbstractContextManager[None]:
 
 def has_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
-
-
-@contextlib.contextmanager
-def without_saved_tensor_hooks() -> Iterator[None]:
-    autograd: Any = torch._C._autograd
-    with contextlib.ExitStack() as stack:
-        while hooks := autograd._top_saved_tensors_default_hooks(True):
-            autograd._pop_saved_tensors_default_hooks()
-            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
-        yield
-
-
-@contextlib.contextmanager
-def _with_autograd_kernel(op: OpOverload, kernel: Callable[..., Any]) -> Iterator[None]:
-    keys = _Key.AutogradCPU, _Key.AutogradCUDA
-    op.py_kernels.update(dict.fromkeys(keys, kernel))
-    op._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        for key in keys:
-            del op.py_kernels[key]
-        op._dispatch_cache.clear()
-
-
-@contextlib.contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """A class may also be given its own `name` where it has only inherited one."""
-    is_own = name in vars(owner)
-    original = vars(owner)[name] if is_own else getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if is_own:
-            setattr(owner, name, original)
-        else:
-            delattr(owner, name)
-
-
-def on_local_map(
-    wrap: Callable[[Callable[..., Any]], Callable[..., Any]],
-) -> contextlib.AbstractContextManager[None]:
-    """Wraps the first thing that any function from torch's `local_map` calls."""
-    proxy = SimpleNamespace(**{**vars(_pytree), "tree_flatten": wrap(_pytree.tree_flatten)})
-    return patched(_func_map, "pytree", proxy)
-
-
-@contextlib.contextmanager
-def tracing(
-    mode: TorchDispatchMode, whole: Mapping[OpOverload, Callable[..., Any]]
-) -> Iterator[None]:
-    """Sends every op to `mode`, after autocast and autograd.
-
-    Composite ops arrive decomposed, but for those that `whole` gives an autograd kernel.
-    """
-    grad = torch.is_grad_enabled()
-    with _tracing_lock, contextlib.ExitStack() as stack:
-        for op, kernel in whole.items():
-            stack.enter_context(_with_autograd_kernel(op, kernel))
-        # A checkpoint around the call is to see what the program saves, not what tracing does.
-        stack.enter_context(without_saved_tensor_hooks())
-        stack.enter_context(_without_observers())
-        # Anomaly mode would read each traced gradient. It still checks those that a program gives.
-        stack.enter_context(torch.autograd.set_detect_anomaly(False))
-        # A part that is under torch.compile is traced like any other.
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # Libraries avoid control flow on values when this is set.
-        stack.enter_context(patched(torch.compiler, "_is_compiling_flag", True))
-        # The fast path of torch.nn's transformer layers is one opaque op that calls no module.
-        stack.enter_context(patched(torch.backends.mha, "_is_fastpath_enabled", False))
-        # oneDNN's recurrent layers are opaque too, and do not tell their results' shapes.
-        stack.callback(torch._C._set_mkldnn_enabled, torch._C._get_mkldnn_enabled())
-        torch._C._set_mkldnn_enabled(False)
-        # So are cuDNN's, and its batch norm.
-        stack.callback(torch._C._set_cudnn_enabled, torch._C._get_cudnn_enabled())
-        torch._C._set_cudnn_enabled(False)
-        # torch.tensor(..., device="cuda") shows us its values on the CPU.
-        stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
-        torch._C._set_only_lift_cpu_tensors(True)
-        # The backward of tensors on a GPU would run on a thread that is not tracing.
-        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.set_grad_enabled(grad))
-        stack.enter_context(enable_python_dispatcher())
-        stack.callback(torch.clear_autocast_cache)
-        torch.clear_autocast_cache()
-        with mode:
-            yield
-
-
-@contextlib.contextmanager
-def not_tracing() -> Iterator[None]:
-    with _python_dispatch._disable_current_modes(), no_python_dispatcher():
-        yield
 
 
 def is_logging() -> bool:

@@ -2,11 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator
+from unittest.mock import patch
 
 import torch
 
 from ..errors import error_here
-from ..torch_internals import patched
 
 
 class Draws:
@@ -46,5 +46,8 @@ class Draws:
             restore(new_state)
             self.count = next((n for state, n in taken if state is new_state), self.count)
 
-        with patched(torch, "get_rng_state", get_state), patched(torch, "set_rng_state", set_state):
+        with (
+            patch.object(torch, "get_rng_state", get_state),
+            patch.object(torch, "set_rng_state", set_state),
+        ):
             yield

@@ -5,6 +5,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
@@ -13,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from .. import torch_internals
 from ..errors import error_here
 from ..flex.internals import traceable
-from ..torch_internals import on_local_map, patched
+from .mode_internals import on_local_map
 from .tensors import NeedsValues
 
 if TYPE_CHECKING:
@@ -53,12 +54,12 @@ def enforced(trace: "Trace") -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for owner, name in _RANK_QUERIES:
             query = functools.partial(refuse, f"asking for the rank ({name})")
-            stack.enter_context(patched(owner, name, instead(getattr(owner, name), query)))
+            stack.enter_context(patch.object(owner, name, instead(getattr(owner, name), query)))
         for name in ("redistribute", "full_tensor", "to_local"):
             method = instead(getattr(DTensor, name), functools.partial(delegate, name))
-            stack.enter_context(patched(DTensor, name, method))
+            stack.enter_context(patch.object(DTensor, name, method))
         from_local = instead(DTensor.from_local, functools.partial(refuse, "DTensor.from_local"))
-        stack.enter_context(patched(DTensor, "from_local", staticmethod(from_local)))
+        stack.enter_context(patch.object(DTensor, "from_local", staticmethod(from_local)))
         # It would see no DTensor, and so run its function on whole tensors.
         theirs = functools.partial(refuse, "torch's own local_map")
         stack.enter_context(on_local_map(lambda original: instead(original, theirs)))

@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import sympy  # type: ignore[import-untyped]
 import torch
@@ -15,7 +16,6 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from ..errors import is_library
 from ..sizes import NotSymbolic
-from ..torch_internals import patched
 
 
 class _ShapeEnv(ShapeEnv):
@@ -42,7 +42,7 @@ class SizeEnvironment:
         """In here, PyTorch's ops give tensors with symbolic shapes and no data."""
         # It would log the traceback of a bad call, which the caller is about to be told of.
         with (
-            patched(logging.getLogger(FakeTensorMode.__module__), "disabled", True),
+            patch.object(logging.getLogger(FakeTensorMode.__module__), "disabled", True),
             self._fake_tensors,
         ):
             yield
@@ -134,5 +134,5 @@ def sizes_pass_for_numbers() -> Iterator[None]:
             for name in ("__repr__", "__format__"):
                 methods[name] = _spelled_as(number, name, getattr(kind, name))
             for name, method in methods.items():
-                stack.enter_context(patched(kind, name, method))
+                stack.enter_context(patch.object(kind, name, method))
         yield

@@ -17,6 +17,7 @@ from .cells import Root, from_parts, parts
 from .fallbacks import own_generator
 from .gradients import non_leaf, without_derivative
 from .local_gradients import Body, ThroughBody
+from .mode_internals import without_saved_tensor_hooks
 from .tensors import Geometry, NeedsValues, Traced
 from .trace import Trace
 
@@ -89,7 +90,7 @@ def _run_body(
     types, values = list(map(Geometry.of, pieces)), [piece.cell.read() for piece in pieces]
     try:
         # A checkpoint could not run the code around the body again from inside its backward.
-        with torch_internals.without_saved_tensor_hooks():
+        with without_saved_tensor_hooks():
             given = [non_leaf(piece) if piece.requires_grad else piece for piece in pieces]
             return _traced_body(trace, body, given), True
     except NeedsValues:

@@ -13,6 +13,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -21,7 +22,6 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.overrides import TorchFunctionMode
 
 from ..errors import Error, error_here, is_library
-from ..torch_internals import patched
 from .head_counts import divisors, stated_widths, suspects
 
 if TYPE_CHECKING:
@@ -141,8 +141,10 @@ def refusing_size_queries(trace: "Trace") -> Iterator[None]:
 
     group_size = guarded(dist.ProcessGroup.size, dist.get_process_group_ranks)
     with (
-        patched(dist.ProcessGroup, "size", group_size),
-        patched(DeviceMesh, "size", guarded(DeviceMesh.size, members)),
-        patched(DeviceMesh, "shape", property(guarded(vars(DeviceMesh)["shape"].fget, members))),
+        patch.object(dist.ProcessGroup, "size", group_size),
+        patch.object(DeviceMesh, "size", guarded(DeviceMesh.size, members)),
+        patch.object(
+            DeviceMesh, "shape", property(guarded(vars(DeviceMesh)["shape"].fget, members))
+        ),
     ):
         yield

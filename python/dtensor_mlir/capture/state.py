@@ -5,6 +5,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -12,7 +13,6 @@ from torch import nn
 from .. import plans, torch_internals, trees
 from ..errors import is_library
 from ..parameters import was_placed
-from ..torch_internals import patched
 from .arguments import Slot
 from .tensors import Traced
 
@@ -50,7 +50,10 @@ class State:
             self._written.add((id(vars(module)), name))
             put(module, name, value)
 
-        with patched(nn.Module, "__getattribute__", read), patched(nn.Module, "__setattr__", write):
+        with (
+            patch.object(nn.Module, "__getattribute__", read),
+            patch.object(nn.Module, "__setattr__", write),
+        ):
             yield
 
     def names_read(self) -> dict[int, set[str]]:

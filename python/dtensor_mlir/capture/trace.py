@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .. import layouts, plans, torch_internals
+from .. import layouts, plans
 from ..errors import Error, error_here, user_source
 from ..ir.builder import Builder
 from ..ir.graph import Graph, TensorType, Value
@@ -31,6 +31,7 @@ from .fallbacks import Fallback
 from .inputs import Inputs
 from .internals import sizes_pass_for_numbers
 from .lifting import CPU, Lifter, in_memory
+from .mode_internals import not_tracing, tracing
 from .objects import Substitution
 from .restarts import FoundMesh
 from .results import Capture
@@ -104,7 +105,7 @@ class Trace:
         """Code in here runs on real tensors."""
         outer, _thread.trace = current(), None
         try:
-            with torch_internals.not_tracing():
+            with not_tracing():
                 yield
         finally:
             _thread.trace = outer
@@ -228,9 +229,7 @@ class Trace:
         whole = {op: functools.partial(derivatives.call_whole, self, op) for op in registry.WHOLE}
         try:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(
-                    torch_internals.tracing(self.dispatcher, whole | recurrent.KERNELS)
-                )
+                stack.enter_context(tracing(self.dispatcher, whole | recurrent.KERNELS))
                 stack.enter_context(self.draws.following_rng_state())
                 stack.enter_context(self.state.noting_accesses())
                 stack.enter_context(global_view.enforced(self))

@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 from torch.nn.attention import flex_attention as theirs
 
-from ..torch_internals import patched
 from .attention import attend
 
 
@@ -51,6 +51,6 @@ def traceable() -> Iterator[None]:
     }
     with contextlib.ExitStack() as stack:
         for name, value in replacements.items():
-            stack.enter_context(patched(theirs, name, value))
-        stack.enter_context(patched(theirs.BlockMask, "as_tuple", lambda mask: mask))
+            stack.enter_context(patch.object(theirs, name, value))
+        stack.enter_context(patch.object(theirs.BlockMask, "as_tuple", lambda mask: mask))
         yield

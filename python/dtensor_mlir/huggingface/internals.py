@@ -4,11 +4,11 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 
 from ..errors import Error
-from ..torch_internals import patched
 
 
 class Problems(NamedTuple):
@@ -61,5 +61,5 @@ def loading_through(
         check(_problems(model, info))
         return info, offloaded
 
-    with patched(modeling_utils, name, load):
+    with patch.object(modeling_utils, name, load):
         yield

@@ -7,13 +7,12 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree
-
-from ..torch_internals import patched
 
 Spec = _pytree.TreeSpec
 flatten: Callable[[Any], list[Any]] = _pytree.tree_leaves
@@ -70,8 +69,8 @@ def without_the_models_classes(path: Path) -> Iterator[None]:
             return None
 
     with (
-        patched(serialize, "treespec_loads", load_spec),
-        patched(serialize, "deserialize_torch_artifact", load_example),
+        patch.object(serialize, "treespec_loads", load_spec),
+        patch.object(serialize, "deserialize_torch_artifact", load_example),
     ):
         yield
 
