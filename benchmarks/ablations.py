@@ -56,7 +56,7 @@ def measure(
 ) -> dict[str, str]:
     """A cell for each switch that changes the workload's programs."""
     expected = timing.on_one_device(workload)
-    variants = {}
+    variants: dict[str, Variant] = {}
     for name in ("", CONTROL, *names):
         variant = build(workload, mesh, name.replace(CONTROL, ""), expected)
         if name in ("", CONTROL) or variant.digest != variants[""].digest:

@@ -87,14 +87,14 @@ def peak(case: Case, model: nn.Module) -> Peak:
         run(program, *arguments)
 
     with mock.patch.object(Program, "run", note_workspace):
-        case.loss(model, batch).backward()  # type: ignore[no-untyped-call]
+        case.loss(model, batch).backward()
     model.zero_grad()
     # All programs share one workspace, which is kept between steps.
     held = workspace = max(workspaces)
     peaks = []
     for _ in range(2):
         with allocations() as changes:
-            case.loss(model, batch).backward()  # type: ignore[no-untyped-call]
+            case.loss(model, batch).backward()
         peaks.append(max(itertools.accumulate(changes, initial=held)))
         held += sum(changes)
     return Peak(peaks[0], peaks[1], workspace)

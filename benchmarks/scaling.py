@@ -61,7 +61,7 @@ def seconds_by_pass(compiler: Path, graph: Path, target: str, entry: str) -> Cou
         else:
             durations[step["name"]] += step["wall"]["duration"]
     wall = durations.pop("Total")
-    return Counter({name: total * each / wall for name, each in durations.items()})  # type: ignore[misc]
+    return Counter({name: total * each / wall for name, each in durations.items()})
 
 
 def main() -> None:

@@ -33,7 +33,9 @@ def measure(workload: Workload, mesh: DeviceMesh, rivals: Sequence[str], rounds:
             prepared[name], first_calls[name] = system, timing.seconds_per_step(system.step, 1)
             timing.check(name, system, expected)
     times = timing.take_turns({name: each.step for name, each in prepared.items()}, rounds)
-    return Figures(workload, times, first_calls, dtm.explain(prepared[OURS].model))
+    model = prepared[OURS].model
+    assert model is not None
+    return Figures(workload, times, first_calls, dtm.explain(model))
 
 
 def verdict(met: bool) -> str:
