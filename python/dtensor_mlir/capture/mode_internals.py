@@ -45,7 +45,7 @@ def _with_autograd_kernel(op: OpOverload, kernel: Callable[..., Any]) -> Iterato
 
 def on_local_map(
     wrap: Callable[[Callable[..., Any]], Callable[..., Any]],
-) -> contextlib.AbstractContextManager[None]:
+) -> contextlib.AbstractContextManager[object]:
     """Wraps the first thing that any function from torch's `local_map` calls."""
     proxy = SimpleNamespace(**{**vars(_pytree), "tree_flatten": wrap(_pytree.tree_flatten)})
     return patch.object(_func_map, "pytree", proxy)
