@@ -257,6 +257,9 @@ LogicalResult ProgramEmitter::emit(Operation *op) {
 LogicalResult ProgramEmitter::emitRelease(memref::DeallocOp op) {
   if (!isa<BlockArgument>(op.getMemref()))
     return op.emitError("a program can release only its arguments");
+  // The caller may take a filled result as soon as the stage begins.
+  if (failed(flushFills()))
+    return failure();
   if (!isa<memref::DeallocOp>(op->getNextNode()))
     host.call(
         "dtensorBeginStage",
