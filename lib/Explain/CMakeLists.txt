@@ -1,6 +1,6 @@
 dtensor_library(DTensorExplain
   CountUnoptimized.cpp
   EmitRemarks.cpp
-  Footprint.cpp
+  MemoryUse.cpp
   PrepareRemarks.cpp
   LINK DTensorComputeTransforms)

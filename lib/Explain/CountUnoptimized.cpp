@@ -1,6 +1,6 @@
 //===- CountUnoptimized.cpp - The collectives that a plan asks for --------===//
 
-#include "Footprint.h"
+#include "MemoryUse.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/Transforms/Remarks.h"

@@ -1,6 +1,6 @@
 //===- EmitRemarks.cpp - The finished program, in remarks -----------------===//
 
-#include "Footprint.h"
+#include "MemoryUse.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
@@ -90,7 +90,7 @@ static void remarkOnFallbacks(func::FuncOp function) {
         << metric("Module", getModulePath(op.getLoc()).value_or(""));
 }
 
-static void remarkOnMemory(func::FuncOp function, const Footprint &peak) {
+static void remarkOnMemory(func::FuncOp function, const MemoryUse &peak) {
   auto bytes = [](StringRef key, double count) {
     return metric(key, llvm::formatv("{0:f0}", count).str());
   };
@@ -106,7 +106,7 @@ namespace {
 struct EmitRemarks : dtensor::impl::EmitRemarksPassBase<EmitRemarks> {
   /// Splitting puts a backward right after its `forward`.
   LogicalResult describe(func::FuncOp function,
-                         std::optional<Footprint> &forward) {
+                         std::optional<MemoryUse> &forward) {
     if (!function->hasAttr(attr_names::perRank))
       return function.emitError("'")
              << function.getName()
@@ -124,7 +124,7 @@ struct EmitRemarks : dtensor::impl::EmitRemarksPassBase<EmitRemarks> {
     if (failed(remarkOnCollectives(function, shapes)))
       return failure();
     remarkOnFallbacks(function);
-    FailureOr<Footprint> peak = findPeak(function, shapes, forward);
+    FailureOr<MemoryUse> peak = findPeak(function, shapes, forward);
     if (failed(peak))
       return failure();
     remarkOnMemory(function, *peak);
@@ -133,7 +133,7 @@ struct EmitRemarks : dtensor::impl::EmitRemarksPassBase<EmitRemarks> {
   }
 
   void runOnOperation() override {
-    std::optional<Footprint> forward;
+    std::optional<MemoryUse> forward;
     for (auto function : getOperation().getOps<func::FuncOp>())
       if (function.isPublic() && !function.isExternal() &&
           failed(describe(function, forward)))

@@ -1,7 +1,7 @@
-//===- Footprint.h - The memory that a rank needs for a step ----*- C++ -*-===//
+//===- MemoryUse.h - The memory that a rank needs for a step ----*- C++ -*-===//
 
-#ifndef DTENSOR_LIB_EXPLAIN_FOOTPRINT_H
-#define DTENSOR_LIB_EXPLAIN_FOOTPRINT_H
+#ifndef DTENSOR_LIB_EXPLAIN_MEMORYUSE_H
+#define DTENSOR_LIB_EXPLAIN_MEMORYUSE_H
 
 #include "dtensor/Dialect/DTensor/Transforms/Shapes.h"
 
@@ -19,7 +19,7 @@ unsigned getNumOutputs(func::FuncOp function);
 RankedTensorType getTypicalWhole(DictionaryAttr attrs, Sizes &sizes);
 
 /// Bytes that are in use at once, on the rank with the largest pieces.
-struct Footprint {
+struct MemoryUse {
   double total() const {
     return parameters + inputs + results + saved + gradients + workspace;
   }
@@ -30,9 +30,9 @@ struct Footprint {
 
 /// The largest while `function` runs on planned buffers. The caller still holds
 /// the arguments and outputs of a `forward` during its backward.
-FailureOr<Footprint> findPeak(func::FuncOp function, Shapes &shapes,
-                              std::optional<Footprint> forward);
+FailureOr<MemoryUse> findPeak(func::FuncOp function, Shapes &shapes,
+                              std::optional<MemoryUse> forward);
 
 } // namespace mlir::dtensor
 
-#endif // DTENSOR_LIB_EXPLAIN_FOOTPRINT_H
+#endif // DTENSOR_LIB_EXPLAIN_MEMORYUSE_H

@@ -1,6 +1,6 @@
-//===- Footprint.cpp - The memory that a rank needs for a step ------------===//
+//===- MemoryUse.cpp - The memory that a rank needs for a step ------------===//
 
-#include "Footprint.h"
+#include "MemoryUse.h"
 
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 #include "dtensor/Dialect/DTensor/Transforms/Remarks.h"
@@ -40,9 +40,9 @@ static double getPieceBytes(DictionaryAttr attrs, Sizes &sizes) {
   return bytes;
 }
 
-FailureOr<Footprint> dtensor::findPeak(func::FuncOp function, Shapes &shapes,
-                                       std::optional<Footprint> forward) {
-  Footprint now;
+FailureOr<MemoryUse> dtensor::findPeak(func::FuncOp function, Shapes &shapes,
+                                       std::optional<MemoryUse> forward) {
+  MemoryUse now;
   if (forward)
     now = {forward->parameters, forward->inputs, forward->results};
   DenseMap<Value, double> saved;
@@ -64,7 +64,7 @@ FailureOr<Footprint> dtensor::findPeak(func::FuncOp function, Shapes &shapes,
   for (OpOperand &result : function.front().getTerminator()->getOpOperands())
     results[getWholeAllocation(result.get())] = result.getOperandNumber();
   BufferBounds bounds(function, shapes);
-  Footprint peak = now;
+  MemoryUse peak = now;
   for (Operation &op : function.front()) {
     if (auto release = dyn_cast<memref::DeallocOp>(op)) {
       now.saved -= saved.lookup(release.getMemref());
