@@ -1,4 +1,5 @@
 dtensor_library(DTensorTransforms
+  AbsentTangents.cpp
   ApplyPlan.cpp
   CostModels.cpp
   Expansions.cpp
@@ -18,6 +19,7 @@ dtensor_library(DTensorTransforms
   PlanFile.cpp
   PlanIndex.cpp
   PlanMoves.cpp
+  PostponeReductions.cpp
   Probes.cpp
   Propagate.cpp
   Recomputation.cpp
