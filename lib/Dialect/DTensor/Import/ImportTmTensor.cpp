@@ -6,6 +6,7 @@
 
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 #include "dtensor/Dialect/DTensor/Import/Passes.h"
+#include "dtensor/Dialect/DTensor/Transforms/Elementwise.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -60,26 +61,6 @@ static std::optional<unsigned> getDimension(Operation *op) {
   return dim && *dim < rankOf(op->getOperand(0)) ? dim : std::nullopt;
 }
 
-using ElementBuilder = function_ref<Value(SmallVector<Value> position)>;
-
-static Value buildTensor(ImplicitLocOpBuilder &b, ArrayRef<OpFoldResult> shape,
-                         Type element, ElementBuilder buildElement) {
-  Value empty = tensor::EmptyOp::create(b, shape, element);
-  auto buildBody = [&](OpBuilder &, Location, ValueRange) {
-    SmallVector<Value> position;
-    for (size_t loop : llvm::seq(shape.size()))
-      position.push_back(linalg::IndexOp::create(b, loop));
-    linalg::YieldOp::create(b, buildElement(position));
-  };
-  return linalg::GenericOp::create(
-             b, empty.getType(), ValueRange(), empty,
-             b.getMultiDimIdentityMap(shape.size()),
-             SmallVector<utils::IteratorType>(shape.size(),
-                                              utils::IteratorType::parallel),
-             buildBody)
-      .getResult(0);
-}
-
 static Value readIndex(ImplicitLocOpBuilder &b, Value indices, ValueRange at) {
   return arith::IndexCastOp::create(b, b.getIndexType(),
                                     tensor::ExtractOp::create(b, indices, at));
@@ -131,8 +112,9 @@ static LogicalResult importSort(ImplicitLocOpBuilder &b, Operation *op) {
                                      outputs, *dim, *ascending);
   SmallVector<Value> results = {top.getResult(0)};
   for (Value carried : op->getOperands().drop_front())
-    results.push_back(buildTensor(
-        b, shape, getElementTypeOrSelf(carried), [&](SmallVector<Value> at) {
+    results.push_back(buildFromIndices(
+        b, shape, getElementTypeOrSelf(carried), [&](ValueRange position) {
+          SmallVector<Value> at(position);
           at[*dim] = readIndex(b, top.getResult(1), at);
           return tensor::ExtractOp::create(b, carried, at);
         }));
@@ -180,7 +162,7 @@ static LogicalResult importScatter(ImplicitLocOpBuilder &b, Operation *op) {
   };
   auto shape = tensor::getMixedSizes(b, b.getLoc(), original);
   auto sizes = getValueOrCreateConstantIndexOp(b, b.getLoc(), shape);
-  auto flattenPosition = [&](SmallVector<Value> at) -> Value {
+  auto flattenPosition = [&](ValueRange at) -> Value {
     SmallVector<Value> target(rank - windowRank, constant(0));
     llvm::append_range(target, llvm::drop_begin(at));
     for (auto [column, dim] : llvm::enumerate(dims.asArrayRef())) {
@@ -205,8 +187,8 @@ static LogicalResult importScatter(ImplicitLocOpBuilder &b, Operation *op) {
     return arith::IndexCastOp::create(b, b.getI64Type(), flat);
   };
   Value positions =
-      buildTensor(b, tensor::getMixedSizes(b, b.getLoc(), updates),
-                  b.getI64Type(), flattenPosition);
+      buildFromIndices(b, tensor::getMixedSizes(b, b.getLoc(), updates),
+                       b.getI64Type(), flattenPosition);
 
   auto allDims = [](Value tensor) {
     return llvm::to_vector<2>(llvm::seq(rankOf(tensor)));

@@ -4,6 +4,7 @@
 
 #include "Graph.h"
 #include "Rules.h"
+#include "dtensor/Dialect/DTensor/Transforms/Elementwise.h"
 #include "dtensor/Dialect/DTensor/Transforms/PieceBuilder.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -192,15 +193,10 @@ static Value mapIndices(ImplicitLocOpBuilder &b, ValueRange inputs,
                         function_ref<Value(ValueRange)> compute) {
   RankedTensorType type = getPlainType(inputs.front().getType());
   Value empty = shapes.buildEmpty(b, b.getLoc(), inputs.front(), type);
-  return linalg::GenericOp::create(
-             b, type, inputs, empty,
-             SmallVector<AffineMap>(inputs.size() + 1,
-                                    b.getMultiDimIdentityMap(type.getRank())),
-             SmallVector<utils::IteratorType>(type.getRank(),
-                                              utils::IteratorType::parallel),
-             [&](OpBuilder &, Location, ValueRange elements) {
-               linalg::YieldOp::create(b, compute(elements));
-             })
+  return buildElementwise(b, inputs, empty,
+                          [&](ImplicitLocOpBuilder &, ValueRange elements) {
+                            return compute(elements);
+                          })
       .getResult(0);
 }
 

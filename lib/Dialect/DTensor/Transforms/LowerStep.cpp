@@ -11,6 +11,7 @@
 #include "Moves.h"
 #include "Rules.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "dtensor/Dialect/DTensor/Transforms/Elementwise.h"
 #include "dtensor/Dialect/DTensor/Transforms/PieceBuilder.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -99,8 +100,6 @@ private:
         getValueOrCreateConstantIndexOp(b, b.getLoc(), end));
   }
 
-  Value generate(ArrayRef<OpFoldResult> shape,
-                 function_ref<Value(ValueRange)> compute);
   Value gather(Value source, ArrayRef<OpFoldResult> shape, TypedAttr padding,
                function_ref<Source(ValueRange)> locate);
   Value slice(Value source, ArrayRef<OpFoldResult> offsets);
@@ -145,29 +144,10 @@ private:
 
 } // namespace
 
-/// A tensor whose elements are computed from their indices.
-Value StepLowering::generate(ArrayRef<OpFoldResult> shape,
-                             function_ref<Value(ValueRange)> compute) {
-  Value empty = tensor::EmptyOp::create(b, shape, element);
-  auto buildBody = [&](OpBuilder &, Location, ValueRange) {
-    SmallVector<Value> at;
-    for (size_t loop : llvm::seq(shape.size()))
-      at.push_back(linalg::IndexOp::create(b, loop));
-    linalg::YieldOp::create(b, compute(at));
-  };
-  return linalg::GenericOp::create(
-             b, empty.getType(), ValueRange(), empty,
-             b.getMultiDimIdentityMap(shape.size()),
-             SmallVector<utils::IteratorType>(shape.size(),
-                                              utils::IteratorType::parallel),
-             buildBody)
-      .getResult(0);
-}
-
 Value StepLowering::gather(Value source, ArrayRef<OpFoldResult> shape,
                            TypedAttr padding,
                            function_ref<Source(ValueRange)> locate) {
-  return generate(shape, [&](ValueRange at) {
+  return buildFromIndices(b, shape, element, [&](ValueRange at) {
     Source found = locate(at);
     Value all;
     for (Value condition : found.conditions)
@@ -376,7 +356,7 @@ Value StepLowering::recut(Value piece) {
   Value received =
       communicate<collective::AllToAllOp>(sent, typeOf(stackShape()));
 
-  return generate(shapeOf(to), [&](ValueRange at) -> Value {
+  return buildFromIndices(b, shapeOf(to), element, [&](ValueRange at) -> Value {
     PieceBuilder me = self(), giver = self();
     Value global = me.toGlobal(after, size, at[dim]);
     giver.moveToOwner(before, size, global);

@@ -4,6 +4,7 @@
 
 #include "Moves.h"
 #include "Rules.h"
+#include "dtensor/Dialect/DTensor/Transforms/Elementwise.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -161,15 +162,10 @@ static void roundForUsers(Value wide, RankedTensorType type, Shapes &shapes) {
   ImplicitLocOpBuilder b(wide.getLoc(), wide.getContext());
   b.setInsertionPointAfterValue(wide);
   Value empty = shapes.buildEmpty(b, b.getLoc(), wide, type);
-  auto rounded = linalg::GenericOp::create(
-      b, type, wide, empty,
-      SmallVector<AffineMap>(2, b.getMultiDimIdentityMap(type.getRank())),
-      SmallVector<utils::IteratorType>(type.getRank(),
-                                       utils::IteratorType::parallel),
-      [&](OpBuilder &, Location, ValueRange elements) {
-        Value narrow =
-            arith::TruncFOp::create(b, type.getElementType(), elements[0]);
-        linalg::YieldOp::create(b, narrow);
+  linalg::GenericOp rounded = buildElementwise(
+      b, wide, empty, [&](ImplicitLocOpBuilder &body, ValueRange elements) {
+        return arith::TruncFOp::create(body, type.getElementType(),
+                                       elements[0]);
       });
   wide.replaceAllUsesExcept(rounded.getResult(0), rounded);
 }

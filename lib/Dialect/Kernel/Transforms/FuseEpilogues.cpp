@@ -1,8 +1,8 @@
 //===- FuseEpilogues.cpp - Grouping products with their epilogues ---------===//
 
-#include "Elementwise.h"
 #include "PassDetail.h"
 #include "RowGroup.h"
+#include "dtensor/Dialect/DTensor/Transforms/Elementwise.h"
 #include "dtensor/Dialect/Kernel/Transforms/Epilogue.h"
 #include "mlir/IR/TypeUtilities.h"
 

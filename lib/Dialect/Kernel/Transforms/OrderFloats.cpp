@@ -1,8 +1,8 @@
 //===- OrderFloats.cpp - Maxima and minima across ranks, on integers ------===//
 
-#include "Elementwise.h"
 #include "PassDetail.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "dtensor/Dialect/DTensor/Transforms/Elementwise.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_ORDERFLOATSPASS
