@@ -20,11 +20,9 @@ target_precompile_headers(DTensorPrecompiled PRIVATE
   <mlir/IR/Matchers.h>
   <mlir/Pass/Pass.h>)
 
-set(users
-  DTensorCollectiveDialect DTensorComputeDialect DTensorDialect DTensorKernelDialect
-  DTensorCollectiveTransforms DTensorComputeTransforms DTensorKernelTransforms DTensorTransforms
-  DTensorConversion DTensorExplain DTensorImport DTensorPipelines DTensorInitAll
-  DTensorPlugin dtensor-compile dtensor-opt)
+get_property(users GLOBAL PROPERTY DTENSOR_LIBRARIES)
+list(REMOVE_ITEM users DTensorSharding) # It includes nothing of MLIR's.
+list(APPEND users DTensorPlugin dtensor-compile dtensor-opt)
 foreach(target DTensorPrecompiled ${users})
   # Their flags must be the same, and ccache needs a file that has no dates in it.
   target_compile_options(${target} PRIVATE -fPIC $<$<CONFIG:Release>:-O1>

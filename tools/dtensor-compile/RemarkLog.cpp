@@ -4,18 +4,31 @@
 
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "mlir/IR/Remarks.h"
-#include "llvm/Support/JSON.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
 using remark::detail::Remark;
 namespace json = llvm::json;
 
+static std::string text(StringRef bytes) {
+  return json::isUTF8(bytes) ? bytes.str() : json::fixUTF8(bytes);
+}
+
+static std::string getMessageWithNotes(Diagnostic &diagnostic) {
+  std::string message = diagnostic.str();
+  for (Diagnostic &note : diagnostic.getNotes())
+    message += "\nnote: " + note.str();
+  return message;
+}
+
+json::Object mlir::dtensor::describeWarning(Diagnostic &warning) {
+  return json::Object{
+      {"message", text(getMessageWithNotes(warning))},
+      {"source", text(getSourcePosition(warning.getLocation()))}};
+}
+
 static std::string formatRecord(StringRef name, Location loc,
                                 ArrayRef<Remark::Arg> args) {
-  auto text = [](StringRef bytes) {
-    return json::isUTF8(bytes) ? bytes.str() : json::fixUTF8(bytes);
-  };
   json::Array pairs;
   for (const Remark::Arg &arg : args)
     pairs.push_back(json::Array{arg.key, text(arg.val)});
@@ -44,9 +57,7 @@ RemarkLog::RemarkLog(MLIRContext &context)
         DiagnosticSeverity severity = diagnostic.getSeverity();
         if (severity == DiagnosticSeverity::Error)
           return failure();
-        std::string message = diagnostic.str();
-        for (Diagnostic &note : diagnostic.getNotes())
-          message += "\nnote: " + note.str();
+        std::string message = getMessageWithNotes(diagnostic);
         *lines += formatRecord(
             severity == DiagnosticSeverity::Warning ? "warning" : "note",
             diagnostic.getLocation(), Remark::Arg("Message", message));

@@ -13,8 +13,12 @@
 
 #include "mlir/IR/Diagnostics.h"
 #include "llvm/Support/Error.h"
+#include "llvm/Support/JSON.h"
 
 namespace mlir::dtensor {
+
+/// An entry of a manifest's "warnings".
+llvm::json::Object describeWarning(Diagnostic &warning);
 
 /// Takes down all that the passes say in `context`, but for errors.
 class RemarkLog {

@@ -7,7 +7,6 @@
 #include "Reproducer.h"
 #include "dtensor/Conversion/Passes.h"
 #include "dtensor/Dialect/DTensor/IR/GraphFile.h"
-#include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "dtensor/InitAll.h"
 #include "dtensor/Pipelines/Targets.h"
@@ -89,18 +88,6 @@ struct Options {
 static LogicalResult fail(const Twine &message) {
   llvm::WithColor::error(llvm::errs(), "dtensor-compile") << message << "\n";
   return failure();
-}
-
-static llvm::json::Object describeWarning(Diagnostic &warning) {
-  auto text = [](const std::string &bytes) {
-    return llvm::json::isUTF8(bytes) ? bytes : llvm::json::fixUTF8(bytes);
-  };
-  std::string message = warning.str();
-  for (Diagnostic &note : warning.getNotes())
-    message += "\nnote: " + note.str();
-  return llvm::json::Object{
-      {"message", text(message)},
-      {"source", text(getSourcePosition(warning.getLocation()))}};
 }
 
 static LogicalResult addPasses(PassManager &pm, const Options &options) {

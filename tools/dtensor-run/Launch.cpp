@@ -12,10 +12,8 @@
 #include "llvm/Support/Errno.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/Process.h"
-#include "llvm/Support/Threading.h"
 
 #include <csignal>
-#include <dlfcn.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
@@ -75,14 +73,6 @@ static Error forkRanks(int64_t size, function_ref<Error(int64_t)> body) {
   return Error::success();
 }
 
-/// Gives this rank its share of the cores, unless the user chose a number.
-static void limitThreads(int64_t numRanks) {
-  void *setThreads = dlsym(RTLD_DEFAULT, "omp_set_num_threads");
-  int64_t share = hardware_concurrency().compute_thread_count() / numRanks;
-  if (setThreads && !sys::Process::GetEnv("OMP_NUM_THREADS"))
-    reinterpret_cast<void (*)(int)>(setThreads)(std::max<int>(share, 1));
-}
-
 /// Pages are only taken when they are touched, so without this check too much
 /// would end with the kernel killing some process, perhaps not one of ours.
 static Error checkMemory(const Signature &signature) {
@@ -139,7 +129,6 @@ mlir::dtensor::launch(const DTensorProgram *program, const Signature &signature,
   std::vector<int64_t> sizes = signature.getSizeValues();
   // The end of its process frees what a rank holds.
   auto runRank = [&](int64_t rank) -> Error {
-    limitThreads(size);
     bool isOnGpu = signature.target == "gpu";
     if (Error error = isOnGpu ? selectGpu(rank, size) : Error::success())
       return error;

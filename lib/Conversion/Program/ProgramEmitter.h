@@ -53,14 +53,9 @@ protected:
   /// Fails with a message if the host cannot run `op`, which is scalar code.
   virtual LogicalResult verifyHostAccess(Operation *op) = 0;
   /// Emits a compute op that each target hands to a library in its own way.
-  virtual LogicalResult emitLibraryOp(Operation *op) {
-    return op->emitOpError("has no code for this target");
-  }
-
+  virtual LogicalResult emitLibraryOp(Operation *op) = 0;
   /// Emits `op`, which is not a generic, if the target has its own code for it.
-  virtual std::optional<LogicalResult> emitOwnCode(Operation *) {
-    return std::nullopt;
-  }
+  virtual std::optional<LogicalResult> emitOwnCode(Operation *op) = 0;
 
   LogicalResult emitGeneric(linalg::GenericOp op);
   /// Emits each of `generics` in turn, with no fill left over.

@@ -15,15 +15,9 @@ Location inModule(Location loc, StringRef path) {
 }
 
 std::optional<StringRef> getModulePath(Location loc) {
-  std::optional<StringRef> path;
-  loc->walk([&](Location nested) {
-    auto fused = dyn_cast<FusedLocWith<StringAttr>>(nested);
-    if (!fused)
-      return WalkResult::advance();
-    path = fused.getMetadata().getValue();
-    return WalkResult::interrupt();
-  });
-  return path;
+  if (auto fused = loc->findInstanceOf<FusedLocWith<StringAttr>>())
+    return fused.getMetadata().getValue();
+  return std::nullopt;
 }
 
 std::string getSourcePosition(Location loc) {
