@@ -27,7 +27,7 @@ typedef enum DTensorStatus {
 typedef struct DTensorWorld DTensorWorld;
 /// A compiled program whose imports are resolved.
 typedef struct DTensorProgram DTensorProgram;
-/// A program on one rank, with its workspace and communicators.
+/// A program on one rank, with its communicators.
 typedef struct DTensorInstance DTensorInstance;
 
 /// The message of this thread's last failure.

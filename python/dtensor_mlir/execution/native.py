@@ -79,7 +79,6 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "dtensorWorldAbort": (None, c_void_p, c_char_p),
     "dtensorWorldLeave": (None, c_void_p),
     "dtensorWorldCheck": (c_int32, c_void_p),
-    "dtensorWorldAllGather": (c_int32, c_void_p, c_char_p, c_char_p, c_int64),
     "dtensorWorldMeet": (c_int32, c_void_p, c_char_p, c_int64, POINTER(Bytes)),
     "dtensorProgramLoad": (c_int32, c_char_p, _Handle),
     "dtensorProgramDestroy": (None, c_void_p),

@@ -53,13 +53,14 @@ def DTensor_Dialect : Dialect {
     | `dtensor.absent` | tangent | It has not arrived |
     | `dtensor.gradient_of = 1` | result | The gradient of that argument |
     | `dtensor.primal = 1` | argument | After splitting, that argument of the forward |
-    | `dtensor.saved = 3` | argument | After splitting, that result of the forward |
+    | `dtensor.saved = 3` | both | After splitting, that result of the forward, which the backward takes |
 
     Splitting marks the second function `dtensor.backward`.
 
     Once its boundaries are inserted, a function names its mesh in
     `dtensor.mesh`, and `dtensor.strict` makes a wrong claim an error.
-    `dtensor.per_rank` marks a function that has been partitioned.
+    `dtensor.per_rank` marks a function that has been partitioned. A module's
+    `dtensor.format` is the version of the format that it was saved in.
   }];
   let useDefaultAttributePrinterParser = 1;
   let hasOperationAttrVerify = 1;

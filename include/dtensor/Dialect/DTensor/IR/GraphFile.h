@@ -1,7 +1,7 @@
 //===- GraphFile.h - Graphs in files, and their versions --------*- C++ -*-===//
 //
 // Text states its format in the module's `dtensor.format`, and bytecode also as
-// the version of each of our dialects. docs/programs.md has the rules.
+// our graph dialects' version. docs/programs.md has the rules.
 //
 //===----------------------------------------------------------------------===//
 
