@@ -2,7 +2,6 @@
 
 #include "Cpu.h"
 
-#include "llvm/ADT/StringExtras.h"
 #include "llvm/MC/MCSubtargetInfo.h"
 #include "llvm/MC/TargetRegistry.h"
 #include "llvm/Support/TargetSelect.h"
@@ -12,14 +11,10 @@
 
 using namespace llvm;
 
-/// The extensions that LLVM uses unasked. The others need intrinsics, and to
-/// list them would refuse a program where a hypervisor hides, say, `rdseed`.
-static constexpr StringLiteral implicitFeatures =
-    "adx avx avx10.1 avx10.2 avx2 avx512bf16 avx512bitalg avx512bw avx512cd "
-    "avx512dq avx512f avx512fp16 avx512ifma avx512vbmi avx512vbmi2 avx512vl "
-    "avx512vnni avx512vpopcntdq avxifma avxneconvert avxvnni avxvnniint16 "
-    "avxvnniint8 bmi bmi2 cx16 egpr f16c fma fma4 gfni lzcnt movbe popcnt "
-    "prfchw sahf sse3 sse4.1 sse4.2 sse4a ssse3 tbm xop";
+static constexpr StringLiteral implicitFeatures[] = {
+#define CPU_FEATURE(name, ...) name,
+#include "dtensor/Runtime/CpuFeatures.def"
+};
 
 Expected<std::unique_ptr<TargetMachine>>
 mlir::dtensor::createMachine(StringRef cpu) {
@@ -56,9 +51,10 @@ static bool has(const TargetMachine &machine, StringRef feature) {
 std::vector<StringRef>
 mlir::dtensor::getFeatures(const TargetMachine &machine) {
   std::vector<StringRef> features;
-  for (StringRef feature : split(implicitFeatures, ' '))
+  for (StringRef feature : implicitFeatures)
     if (has(machine, feature))
       features.push_back(feature);
+  sort(features);
   return features;
 }
 
