@@ -137,7 +137,8 @@ def main() -> None:
 
     compiled = dtm.parallelize_module(copy.deepcopy(single), mesh, PLAN)
     result, expected = compiled(x), single(x)
-    say("\n== The collectives, from dtm.explain", dtm.explain(compiled))
+    summary, _layouts, collectives, _memory = str(dtm.explain(compiled)).split("\n\n")
+    say("\n== The collectives, from dtm.explain", summary, collectives)
 
     torch.testing.assert_close(result, expected)
     error = (result - expected).abs().max()

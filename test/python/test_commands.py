@@ -47,7 +47,7 @@ def test_demo():
     output = torchrun("examples/demo.py")
     assert re.findall(r"redistribute .* \"result (\d) of 'gate'", output) == ["0", "1", "2"]
     assert output.count("dtensor.to_local") == 3
-    assert len(re.findall(r"^all_reduce", output, re.MULTILINE)) == 2
+    assert len(re.findall(r"^ +1  all_reduce", output, re.MULTILINE)) == 2
     assert "matches the single-device model" in output
     assert "libcublasLt.so.13, libcudart.so.13, libnccl.so.2" in output
     assert len(output.splitlines()) < 50

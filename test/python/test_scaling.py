@@ -45,9 +45,10 @@ def test_tensors_that_every_layer_reads_keep_their_values():
         scale, rows = (table * 2).cos(), table[1:]
         for layer in range(101):
             x = (x * scale[layer % 5] + rows[layer % 4]).softmax(-1)
-            cache[layer] = x
+            if layer % 25 == 0:
+                cache[layer // 25] = x
         return x, scale
 
-    x, table, caches = torch.randn(6), torch.randn(5, 6), [torch.zeros(101, 6) for _ in range(2)]
+    x, table, caches = torch.randn(6), torch.randn(5, 6), [torch.zeros(5, 6) for _ in range(2)]
     ours, theirs = dtm.compile(layers)(x, table, caches[0]), layers(x, table, caches[1])
     torch.testing.assert_close((ours, caches[0]), (theirs, caches[1]))

@@ -181,8 +181,10 @@ void dtensor::widenSums(Block &body, Shapes &shapes) {
           llvm::any_of(getLayout(move.getInput().getType()).partials,
                        [](auto kind) { return kind && !isIdempotent(*kind); }))
         sum = {element, countElements(move, shapes)};
-    } else if ((sum = findSum(&op, sums, shapes))) {
-      candidates.emplace_back(&op, *sum);
+    } else {
+      sum = findSum(&op, sums, shapes);
+      if (sum)
+        candidates.emplace_back(&op, *sum);
     }
     if (sum && op.getResult(0).hasOneUse())
       sums[op.getResult(0)] = *sum;
