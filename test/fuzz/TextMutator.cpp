@@ -11,8 +11,8 @@ using fuzz::Random;
 /// Words that can stand for each other.
 static constexpr StringLiteral families[] = {
     "f32 f16 bf16 f64",
-    "f32 f16 bf16 f64 i1 i8 i32 i64 index f8E4M3FN f128 tf32 i4 i128 i0 ui8 "
-    "si32 complex<f32> vector<4xf32>",
+    ("f32 f16 bf16 f64 i1 i8 i32 i64 index f8E4M3FN f128 tf32 i4 i128 i0 ui8 "
+     "si32 complex<f32> vector<4xf32>"),
     "i1 i8 i16 i32 i64 index",
     "sum avg max min product",
     "\"parallel\" \"reduction\"",

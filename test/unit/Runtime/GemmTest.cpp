@@ -98,8 +98,8 @@ TEST(Gemm, SplitsWhatOutgrowsTheCache) {
 
 /// Products of inexact numbers, whose bits show the order of their terms.
 struct Group {
-  Group(int64_t batch, int64_t shared, std::vector<int64_t> others, int64_t k,
-        bool sharesA, bool isBColumnMajor) {
+  Group(int64_t batch, int64_t shared, const std::vector<int64_t> &others,
+        int64_t k, bool sharesA, bool isBColumnMajor) {
     operands.reserve(3 * others.size());
     auto make = [&](int64_t rows, int64_t columns, bool isColumnMajor) {
       auto &made = operands.emplace_back(batch, rows, columns, isColumnMajor);
