@@ -19,30 +19,30 @@ static constexpr StringLiteral families[] = {
     "tensor memref vector",
     "d0 d1 d2 d3 0 1 (d0+d1) (d0*2) (d0\tmod\t2) (3-d0)",
     "s0 s1 s2 0 (s0*s0) (s0-9) (s0\tfloordiv\t2) (4\tceildiv\ts0) (s0\tmod\t0)",
-    "arith.addf arith.subf arith.mulf arith.divf arith.remf arith.maximumf "
-    "arith.minimumf arith.maxnumf math.powf math.atan2 math.copysign",
-    "arith.addi arith.subi arith.muli arith.divsi arith.divui arith.remsi "
-    "arith.remui arith.floordivsi arith.ceildivsi arith.minsi arith.maxui "
-    "arith.andi arith.xori arith.shli math.ipowi",
-    "math.exp math.erf math.sin math.tanh math.sqrt math.rsqrt math.absf "
-    "math.round math.cbrt arith.negf",
+    ("arith.addf arith.subf arith.mulf arith.divf arith.remf arith.maximumf "
+     "arith.minimumf arith.maxnumf math.powf math.atan2 math.copysign"),
+    ("arith.addi arith.subi arith.muli arith.divsi arith.divui arith.remsi "
+     "arith.remui arith.floordivsi arith.ceildivsi arith.minsi arith.maxui "
+     "arith.andi arith.xori arith.shli math.ipowi"),
+    ("math.exp math.erf math.sin math.tanh math.sqrt math.rsqrt math.absf "
+     "math.round math.cbrt arith.negf"),
     "collective.all_gather collective.all_to_all",
     "collective.all_reduce collective.reduce_scatter",
     "declared wanted gradient inputs outputs outer unit order",
-    "dtensor.writes dtensor.gradient_of dtensor.tangent_of dtensor.primal "
-    "dtensor.saved dtensor.typical dtensor.format",
-    "dtensor.distributed dtensor.state dtensor.absent dtensor.per_rank "
-    "dtensor.backward dtensor.strict",
+    ("dtensor.writes dtensor.gradient_of dtensor.tangent_of dtensor.primal "
+     "dtensor.saved dtensor.typical dtensor.format"),
+    ("dtensor.distributed dtensor.state dtensor.absent dtensor.per_rank "
+     "dtensor.backward dtensor.strict"),
     "F32 F16 BF16 F64 BOOL I8 I64 U8 F8_E4M3",
-    "\"colwise\" \"rowwise\" \"colwise_rep\" \"rowwise_split_input\" "
-    "\"packed_colwise\" \"packed_rowwise\" \"unit_colwise\" \"unit_rowwise\" "
-    "\"embedding_rowwise\" \"sequence_parallel\" \"local_params\" "
-    "\"grouped_gemm\" \"moe_tp_experts\" \"ep_dispatch_experts\" "
-    "\"all_reduce\"",
-    "\"replicate\" \"shard(0)\" \"shard(-1)\" \"shard(9)\" \"partial\" "
-    "\"partial(max)\" \"shard(0,unit=2)\" \"shard(1,outer=3)\"",
-    "\"declared\" \"wanted\" \"gradient\" \"local\" \"inputs\" \"outputs\" "
-    "\"parameters\"",
+    ("\"colwise\" \"rowwise\" \"colwise_rep\" \"rowwise_split_input\" "
+     "\"packed_colwise\" \"packed_rowwise\" \"unit_colwise\" \"unit_rowwise\" "
+     "\"embedding_rowwise\" \"sequence_parallel\" \"local_params\" "
+     "\"grouped_gemm\" \"moe_tp_experts\" \"ep_dispatch_experts\" "
+     "\"all_reduce\""),
+    ("\"replicate\" \"shard(0)\" \"shard(-1)\" \"shard(9)\" \"partial\" "
+     "\"partial(max)\" \"shard(0,unit=2)\" \"shard(1,outer=3)\""),
+    ("\"declared\" \"wanted\" \"gradient\" \"local\" \"inputs\" \"outputs\" "
+     "\"parameters\""),
     "f4 f2 f8 i8 i1 b1 V2 O U4",
     "true false True False null [] {} unit 0.5 \"\"",
 };
