@@ -128,7 +128,8 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes,
       footprint.add({from, bytes}, false, "cudaMemcpyAsync");
     if (kind != cudaMemcpyDeviceToHost)
       footprint.add({to, bytes}, true, "cudaMemcpyAsync");
-    std::memcpy(to, from, bytes);
+    if (bytes > 0) // An empty buffer may be null.
+      std::memcpy(to, from, bytes);
     return nullptr;
   };
   CUDA_DOUBLE_SERVE(cudaError_t, {
