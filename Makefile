@@ -5,7 +5,7 @@ SOURCES = git ls-files --cached --others --exclude-standard -z --
 CXX_SOURCES = $(SOURCES) '*.c' '*.cpp' '*.h'
 TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
 
-.PHONY: build demo wheel test test-install test-faults test-races test-long fuzz lint check-style format bench bench-parts gpu-bundle docs packages python
+.PHONY: build demo wheel test test-examples test-install test-faults test-races test-long fuzz lint check-style format bench bench-parts gpu-bundle docs packages python
 .NOTPARALLEL:
 
 build: packages
@@ -21,6 +21,9 @@ test: build python
 	cmake --build build --target check-dtensor-lit
 	ctest --test-dir build --output-on-failure --no-tests=error
 	$(BIN)/pytest
+
+test-examples: build python
+	$(BIN)/pytest -m example
 
 test-faults: build python test-races
 	$(BIN)/pytest test/faults

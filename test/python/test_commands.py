@@ -43,6 +43,7 @@ def torchrun(script, *arguments):
     )
 
 
+@pytest.mark.example
 def test_demo():
     output = torchrun("examples/demo.py")
     assert re.findall(r"redistribute .* \"result (\d) of 'gate'", output) == ["0", "1", "2"]
@@ -109,6 +110,7 @@ def test_the_ranks_end_with_the_run(endless_run):
     assert run.returncode == -signal.SIGTERM
 
 
+@pytest.mark.example
 def test_a_pretrained_model_generates_the_tokens_of_one_device():
     output = torchrun(
         "examples/generate.py", "--check", "--tokens=16", "Why is the sky blue?", "Name a fruit."
