@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from harness import wait_for
 from namespaces import INTERFACE
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -26,10 +27,21 @@ PLAN = {"0": ColwiseParallel(), "2": RowwiseParallel()}
 is_cutting = False
 
 
+def meet_off_the_network(name):
+    folder = Path(sys.argv[1], name)
+    folder.mkdir(exist_ok=True)
+    (folder / str(dist.get_rank())).touch()
+    assert wait_for(lambda: len(os.listdir(folder)) == dist.get_world_size())
+
+
 @torch.library.custom_op("dtensor_mlir_test::cut", mutates_args=())
 def cut(x: torch.Tensor) -> torch.Tensor:
     if is_cutting:
-        subprocess.run(["ip", "link", "set", INTERFACE, "down"], check=True)
+        # Otherwise a rank could be in the last collective, or could have sent its part of the next.
+        meet_off_the_network("before")
+        if dist.get_rank() == 0:
+            subprocess.run(["ip", "link", "set", INTERFACE, "down"], check=True)
+        meet_off_the_network("after")
     return x.clone()
 
 
@@ -75,7 +87,7 @@ def main(folder):
 
     dist.barrier()
     dist.set_timeout(datetime.timedelta(seconds=TIMEOUT_SECONDS))
-    is_cutting = rank == 0
+    is_cutting = True
     try:
         model(x)
     except dtm.Error as error:

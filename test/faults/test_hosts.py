@@ -49,8 +49,8 @@ def test_torchrun_trains_across_hosts_and_every_rank_notices_a_cut_link(tmp_path
     for report, other in zip(reports, ["south", "south", "north", "north"], strict=True):
         cause = rf"timed out after 5 s waiting for .*rank \d on {other}, which has not answered"
         assert re.search(cause, report["error"]), report["error"]
+        assert re.search(r"ncclAllReduce failed: .*\(in '1\.2'\)", report["error"])
         assert not report["segments"]
-    assert re.search(r"ncclAllReduce.*'1\.2'|'1\.2'.*ncclAllReduce", reports[0]["error"])
 
 
 def apart():
