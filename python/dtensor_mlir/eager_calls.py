@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from . import plans, torch_internals, trees
+from . import module_internals, plans, trees
 from .capture import calls
 from .capture.trace import current
 from .execution.compiled import Compiled
@@ -33,7 +33,7 @@ def _with_plain_parameters(module: nn.Module) -> Iterator[None]:
     """Eager code cannot mix its plain tensors with parameters that only we made DTensors."""
     with contextlib.ExitStack() as stack:
         for owner in _unplanned(module):
-            table = torch_internals.module_tables(owner).parameters
+            table = module_internals.module_tables(owner).parameters
             for name, parameter in table.items():
                 if isinstance(parameter, DTensor) and all(
                     placement.is_replicate() for placement in parameter.placements

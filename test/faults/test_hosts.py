@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import dtensor_mlir as dtm
-from dtensor_mlir import torch_internals
+from dtensor_mlir.execution import internals
 from dtensor_mlir.execution.network import Network
 from dtensor_mlir.execution.world import world_of
 
@@ -69,7 +69,7 @@ def gpu_world_whose_group_has_no_gloo():
 
     cuda_double.select(True, dist.get_rank())
     apart()
-    mock.patch.object(torch_internals, "gloo_backend", return_value=None).start()
+    mock.patch.object(internals, "gloo_backend", return_value=None).start()
     mesh = init_device_mesh("cpu", (2,))
     with mock.patch.object(dist, "ProcessGroupGloo", wraps=dist.ProcessGroupGloo) as make_group:
         totals = [total(mesh) for _ in range(3)]

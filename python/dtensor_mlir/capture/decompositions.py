@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .. import torch_internals
 from ..lowering.registry import aten
+from . import op_internals
 
 _BEYOND_CORE = (
     *("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
@@ -73,7 +73,7 @@ def _nll_loss_backward(
 
 @functools.cache
 def table() -> dict[Any, Callable[..., Any]]:
-    theirs = torch_internals.decompositions([getattr(aten, name) for name in _BEYOND_CORE])
+    theirs = op_internals.decompositions([getattr(aten, name) for name in _BEYOND_CORE])
     # These definitions give other results than their kernels.
     del theirs[aten._scaled_dot_product_flash_attention_for_cpu.default]
     theirs = {op: define for op, define in theirs.items() if op.overloadpacket != aten.linspace}

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .. import torch_internals, trees
+from .. import trees
 from ..errors import error_here
 from ..ir.types import compute_type
 from ..lowering import grouped
@@ -19,7 +19,7 @@ from ..lowering.attention import scale_of
 from ..lowering.products import Labels, batch_labels, einsum_labels, matmul_labels
 from ..lowering.registry import aten
 from ..torch_internals import OpOverload
-from . import attention
+from . import attention, op_internals
 
 if TYPE_CHECKING:
     from .trace import Trace
@@ -142,7 +142,7 @@ class _Whole(torch.autograd.Function):
         ctx.trace, ctx.op, ctx.call, ctx.drawn = trace, op, call, trace.draws.count
         ctx.save_for_backward(*operands)
         args, kwargs = call(iter(operands))
-        with torch_internals.below_autograd():
+        with op_internals.below_autograd():
             return op(*args, **kwargs)
 
     @staticmethod

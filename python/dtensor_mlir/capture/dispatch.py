@@ -12,7 +12,7 @@ from ..ir.graph import TensorType, Value
 from ..lowering import complex_numbers, factories, indexing, registry, views
 from ..lowering.registry import Context, Lowered, Unsupported, aten
 from ..torch_internals import OpOverload
-from . import decompositions, fallbacks, schemas
+from . import decompositions, fallbacks, op_internals, schemas
 from .cells import Root, View, from_parts, parts
 from .inference import Inference
 from .origins import Origins
@@ -61,7 +61,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
                 f"{user_source()}: a hand-written collective ({op}) has no meaning in code that "
                 "is traced for one device; use dtm.redistribute, or put it in a dtm.local_map"
             )
-        if torch_internals.is_composite(op) and op not in registry.WHOLE:
+        if op_internals.is_composite(op) and op not in registry.WHOLE:
             with self:
                 return op.decompose(*args, **kwargs)
         self.trace.check()
@@ -281,5 +281,5 @@ class Dispatcher(torch_internals.TorchDispatchMode):
     def _rebind(self, target: Traced, other: Traced) -> None:
         if any(target.cell is argument.cell for argument in self.trace.arguments):
             raise error_here("compiled code cannot reshape its caller's tensor in place")
-        torch_internals.restride(target, other)
+        op_internals.restride(target, other)
         target.cell, target.straight_from, target.known_layout = other.cell, None, None

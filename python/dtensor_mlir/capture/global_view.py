@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from .. import torch_internals
 from ..errors import error_here
 from ..flex.internals import traceable
+from . import op_internals
 from .mode_internals import on_local_map
 from .tensors import NeedsValues
 
@@ -36,7 +36,7 @@ def enforced(trace: "Trace") -> Iterator[None]:
         def either(*args: Any, **kwargs: Any) -> Any:
             is_global = trace.is_current() and trace.graph.local_map is None
             # PyTorch asks for the rank to log an error of ours, or a symbolic size.
-            is_global = is_global and not torch_internals.is_logging()
+            is_global = is_global and not op_internals.is_logging()
             is_global &= not isinstance(sys.exception(), NeedsValues)
             return (traced if is_global else original)(*args, **kwargs)
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 
-from .. import torch_internals
 from ..errors import Error
 from ..ir.graph import Value
+from . import op_internals
 from .arguments import Argument
 from .tensors import Geometry, Traced
 
@@ -74,7 +74,7 @@ def _leaves(trace: "Trace", outputs: Sequence[torch.Tensor]) -> list[tuple[Argum
         reached.add(id(getattr(node, "variable", None)))
     for argument, tensor in real:
         if id(tensor) in reached:
-            if not tensor.is_leaf or torch_internals.has_hooks(tensor):
+            if not tensor.is_leaf or op_internals.has_hooks(tensor):
                 raise Error(f"the {argument.name} has a history or hooks; pass it as an argument")
             leaves.append((argument, tensor))
     return leaves

@@ -11,7 +11,7 @@ from ..errors import error_here
 from ..ir.graph import TensorType
 from ..layouts import Shape
 from ..pieces import known_piece
-from . import gradients
+from . import gradients, op_internals
 from .arguments import Argument, Distribution, Input, Origin, Slot
 from .cells import Root
 from .tensors import Geometry, Traced, arrangement_of
@@ -98,7 +98,7 @@ class Lifter:
                     traced = traced if tensor.is_leaf else gradients.non_leaf(traced)
                 traced.known_layout = argument.distribution.layout
                 if isinstance(tensor, nn.Parameter):
-                    torch_internals.mark_as_parameter(traced)
+                    op_internals.mark_as_parameter(traced)
                 if self._trace.exported and tensor.dtype in _INDEX_TYPES:
                     argument.valid = _values_in(torch_internals.local_of(tensor))
             self._known[key], self._trace.stand_ins[argument] = (tensor, argument), traced

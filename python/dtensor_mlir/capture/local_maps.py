@@ -13,6 +13,7 @@ from ..ir.graph import LocalMap
 from ..layouts import Layout, Placements, Shape
 from ..lowering.registry import Lowered
 from ..sizes import NotSymbolic
+from . import op_internals
 from .cells import Root, from_parts, parts
 from .fallbacks import own_generator
 from .gradients import non_leaf, without_derivative
@@ -68,7 +69,7 @@ def _eager_body(
     with trace.paused(), torch.no_grad(), own_generator(trace.device):
         samples = [each.on(trace.device) for each in types]
         returned = body(*samples)
-        written = [i for i, sample in enumerate(samples) if torch_internals.version(sample)]
+        written = [i for i, sample in enumerate(samples) if op_internals.version(sample)]
         outputs = [torch_internals.local_of(t) for _, t in trees.named_tensors(returned)]
 
     def run(*operands: torch.Tensor) -> list[torch.Tensor]:

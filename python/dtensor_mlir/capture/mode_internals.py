@@ -12,7 +12,8 @@ from torch._dispatch.python import enable_python_dispatcher, no_python_dispatche
 from torch.distributed.tensor.experimental import _func_map
 from torch.utils import _python_dispatch, _pytree
 
-from ..torch_internals import OpOverload, TorchDispatchMode, without_observers
+from ..module_internals import without_observers
+from ..torch_internals import OpOverload, TorchDispatchMode
 
 _Key = torch._C.DispatchKey
 

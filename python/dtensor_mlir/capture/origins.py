@@ -2,9 +2,9 @@
 
 import bisect
 
-from .. import torch_internals
 from ..errors import Source, user_source
 from ..ir.graph import Block, Call, Graph
+from . import op_internals
 
 
 class Origins:
@@ -20,9 +20,9 @@ class Origins:
         graph = self._graph
         graph.source, graph.module = user_source(), None
         if not in_backward:
-            self._nodes_made.append(torch_internals.autograd_nodes_made())
+            self._nodes_made.append(op_internals.autograd_nodes_made())
             self._origins.append((graph.source, _module_of(graph.block)))
-        elif (node := torch_internals.running_autograd_node()) is not None:
+        elif (node := op_internals.running_autograd_node()) is not None:
             index = bisect.bisect_right(self._nodes_made, node)
             if index < len(self._origins):
                 graph.source, graph.module = self._origins[index]

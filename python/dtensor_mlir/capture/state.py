@@ -10,7 +10,7 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from .. import plans, torch_internals, trees
+from .. import module_internals, plans, trees
 from ..errors import is_library
 from ..parameters import was_placed
 from .arguments import Slot
@@ -75,7 +75,7 @@ class State:
         members = list(root.named_modules(prefix=path, remove_duplicate=False))
         tensors = []
         for below, module in members:
-            tables = torch_internals.module_tables(module)
+            tables = module_internals.module_tables(module)
             for table in (tables.parameters, tables.buffers, tables.attributes):
                 for key, value in table.items():
                     if isinstance(value, torch.Tensor):

@@ -10,6 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .. import torch_internals
+from . import internals
 from .outputs import Output
 
 # Smaller gradients are not worth the checks.
@@ -33,10 +34,10 @@ def add_early(node: Any, data: torch.Tensor, output: Output) -> bool:
     if (
         data.nbytes < MIN_BYTES
         or torch.is_anomaly_enabled()  # It checks the gradients that a node returns.
-        or (leaf := torch_internals.leaf_of(node)) is None
+        or (leaf := internals.leaf_of(node)) is None
         or (grad := leaf.grad) is None
         or not _has_form(grad, data, output)
-        or not torch_internals.will_only_accumulate(node)
+        or not internals.will_only_accumulate(node)
     ):
         return False
     torch_internals.local_of(grad).add_(data)

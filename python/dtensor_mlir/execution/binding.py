@@ -16,6 +16,7 @@ from ..capture.results import Capture
 from ..capture.state import DELETED
 from ..capture.symbols import Sizes
 from ..operands import Operands
+from . import internals
 from .agreement import this_thread
 from .backward import Backward, CompiledCall, NoBackward, Overwrite
 from .feed import Feed, Inputs, find
@@ -74,7 +75,7 @@ class Binding:
         """Each rank must hold the piece that its layout gives it, and replicas must be equal."""
         self._extents.resize(sizes)
         # Such a call is on uninitialized memory, so the first real one is checked.
-        self._is_unchecked = torch_internals.is_inferring_pipeline_shapes()
+        self._is_unchecked = internals.is_inferring_pipeline_shapes()
         self._feed.check_all(inputs, self._extents.shapes)
 
     def is_valid(self) -> bool:

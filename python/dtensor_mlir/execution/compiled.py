@@ -10,14 +10,14 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .. import layouts, torch_internals
+from .. import layouts, module_internals
 from ..capture.symbols import Fit, Sizes
 from ..errors import Error, user_source
 from ..layouts import Layout, Shape
 from ..operands import Operands
 from ..options import Options
 from ..report import Report
-from . import tensors
+from . import internals, tensors
 from .compiler import Compiler, Entry
 from .planning import callee_for
 from .reporter import warn
@@ -36,7 +36,7 @@ Pieces = Sequence[Sequence[Shape]]
 def _modes() -> Hashable:
     on_cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
     on_gpu = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    hooks = torch_internals.global_hooks()
+    hooks = module_internals.global_hooks()
     return torch.is_grad_enabled(), on_cpu, on_gpu, torch.get_default_dtype(), hooks
 
 
@@ -114,7 +114,7 @@ class Compiled:
         return self._callee.call(self._attempt, args, kwargs)
 
     def _attempt(self, args: Sequence[Any], kwargs: dict[str, Any], must_compile: bool) -> Any:
-        if torch_internals.is_transforming():
+        if internals.is_transforming():
             raise Error(
                 f"{user_source()}: compiled code cannot be called under forward-mode "
                 "differentiation or torch.func's transforms; use backward() or torch.autograd.grad"

@@ -12,12 +12,10 @@ import uuid
 from typing import NamedTuple
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 from torch.distributed.device_mesh import DeviceMesh
 
-from .. import torch_internals
 from ..errors import Error
-from . import native
+from . import internals, native
 from .network import Network, is_disconnected
 
 
@@ -38,7 +36,7 @@ def _introduce_self() -> _Introduction:
     return _Introduction(uuid.uuid4().hex, socket.gethostname(), problem)
 
 
-def _await_keys(store: Store, keys: dict[int, str], timeout: float) -> None:
+def _await_keys(store: internals.Store, keys: dict[int, str], timeout: float) -> None:
     """`keys` has one for each rank. The store's own wait notices neither Ctrl-C nor a death."""
     start = checked = time.monotonic()
     while not store.check(list(keys.values())):
@@ -58,7 +56,7 @@ def _await_keys(store: Store, keys: dict[int, str], timeout: float) -> None:
         time.sleep(min(0.001 + (now - start) / 10, 0.1))
 
 
-def _introductions(mesh: DeviceMesh, store: Store, timeout: float) -> list[_Introduction]:
+def _introductions(mesh: DeviceMesh, store: internals.Store, timeout: float) -> list[_Introduction]:
     """Each rank's, in row-major order."""
     # Threads may connect several meshes of the same ranks, in any order.
     identity = repr((mesh.device_type, mesh.mesh_dim_names, mesh.mesh.tolist()))
@@ -72,7 +70,7 @@ def _introductions(mesh: DeviceMesh, store: Store, timeout: float) -> list[_Intr
 
 def connect(mesh: DeviceMesh, rank: int, timeout: float) -> ctypes.c_void_p:
     """A DTensorWorld. All ranks call this together; `rank` is the row-major position."""
-    store = torch_internals.default_group().get_group_store()
+    store = internals.default_group().get_group_store()
     try:
         everyone = _introductions(mesh, store, timeout)
     except dist.DistError as error:

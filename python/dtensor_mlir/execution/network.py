@@ -16,10 +16,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
 
-from .. import torch_internals
-from . import exits, native
+from . import exits, internals, native
 
 # The runtime keeps the time. A wait that Gloo itself ends closes all of the group's connections.
 _FOREVER = datetime.timedelta(days=36500)
@@ -34,7 +32,7 @@ def _listen_to_silence(group: Any, rank: int) -> Any:
 
 def is_disconnected(rank: int) -> bool:
     """Whether the default group is known to have lost that rank. Does not wait."""
-    group = torch_internals.gloo_backend(torch_internals.default_group())
+    group = internals.gloo_backend(internals.default_group())
     # A lazy group would wait for the rank, to connect to it.
     if group is None or os.environ.get("TORCH_GLOO_LAZY_INIT"):
         return False
@@ -72,14 +70,14 @@ class Network:
     """`numbers` has what `torch.distributed` calls each position in the mesh."""
 
     world_id: str
-    store: Store
+    store: internals.Store
     numbers: list[int]
     hosts: list[str]
     rank: int
     timeout: float
 
     def __post_init__(self) -> None:
-        self.store = PrefixStore(f"dtensor-mlir/{self.world_id}", self.store)
+        self.store = internals.PrefixStore(f"dtensor-mlir/{self.world_id}", self.store)
         self._tag = _SILENT_TAG + 1 + int(self.world_id[:7], 16)
         self._group: Any = None
         self._addresses = self.numbers
@@ -109,7 +107,7 @@ class Network:
         result[0] = self.store.check([f"arrived/{peer}"])
 
     def _open(self) -> None:
-        self._group = torch_internals.gloo_backend(torch_internals.default_group())
+        self._group = internals.gloo_backend(internals.default_group())
         if self._group is None:
             size, timeout = len(self.numbers), datetime.timedelta(seconds=self.timeout)
             self._group = dist.ProcessGroupGloo(self.store, self.rank, size, timeout)

@@ -5,9 +5,8 @@ import ctypes
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from .. import torch_internals
 from ..plans import join
-from . import native
+from . import internals, native
 from .agreement import this_thread
 from .devices import Device, Gpu
 
@@ -38,7 +37,7 @@ def profiled(
     phase = "step" if call is None else "forward" if call.gradients is None else "backward"
     upcoming = iter(
         [
-            torch_internals.profiler_range(
+            internals.profiler_range(
                 f"{_PREFIX}{each['kind']} {join(root, each['module'])}",
                 {"bytes": each["bytes"], "axes": ",".join(each["axes"]), "source": each["source"]},
             )
@@ -61,7 +60,7 @@ def profiled(
     observer, set_observer = _Observer(observe), native.runtime().dtensorProgramSetObserver
     try:
         native.check(set_observer(program, observer, None))
-        step = torch_internals.profiler_range(f"{_PREFIX}{phase} {root}", {})
+        step = internals.profiler_range(f"{_PREFIX}{phase} {root}", {})
         with _without_replay(device), step:
             try:
                 yield

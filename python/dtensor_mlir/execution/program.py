@@ -14,7 +14,6 @@ from ..capture.results import Code
 from ..errors import Error
 from ..explanation.facts import Graph
 from ..ir.graph import TensorType
-from ..torch_internals import profiler
 from . import native, profiling
 from .agreement import this_thread
 from .cache import cached, processor
@@ -22,6 +21,7 @@ from .child import run_compiler
 from .devices import Buffers, Device
 from .differences import digest, require_one_graph, require_same, without_positions
 from .instance import Instance
+from .internals import profiler
 from .world import World
 
 _DISABLE = "DTENSOR_MLIR_DISABLE"

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from .. import torch_internals
 from ..capture.arguments import Argument, Slot
-from . import tensors
+from . import internals, tensors
 from .devices import Buffers, Device
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
@@ -49,7 +48,7 @@ class Residents:
         # If these are copies, they differ from what the next call finds, which binds again.
         self._data = [tensors.dense(found, argument.name, device) for found, (_, argument) in pairs]
         self._addresses = [each.data_ptr() for each in self._data]
-        self._have_same_metadata = torch_internals.metadata_guard(self._data)
+        self._have_same_metadata = internals.metadata_guard(self._data)
         for (index, _), address in zip(self.arguments, self._addresses, strict=True):
             buffers[index] = address
         self.is_bound = True
@@ -70,4 +69,4 @@ class DistributedResidents(Residents):
     def are_valid(self) -> bool:
         if torch.is_grad_enabled() and self._require_grad != [*map(_REQUIRES_GRAD, self._found())]:
             return False
-        return self._are_unmoved(torch_internals.locals_of(self._found())) or self._unbind()
+        return self._are_unmoved(internals.locals_of(self._found())) or self._unbind()

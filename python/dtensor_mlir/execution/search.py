@@ -26,7 +26,7 @@ from typing import Any
 
 from torch import nn
 
-from .. import torch_internals
+from .. import module_internals
 
 MISSING = object()
 _NEVER_FOLLOWED = {"torch", "builtins", __package__.partition(".")[0]}
@@ -108,7 +108,7 @@ class Search:
         self.seen: dict[int, Any] = {}
         self._pending = [root]
         self._own(root.__func__ if isinstance(root, MethodType) else inspect.unwrap(root))
-        self._add_roots(torch_internals.users_global_hooks())
+        self._add_roots(module_internals.users_global_hooks())
         self._pending += arguments
         while self._pending:
             while self._pending:
@@ -139,7 +139,7 @@ class Search:
             self._own(type(value))
             self._namespaces.append((vars(value), False, set()))
             self._pending += [type(value), *value.children()]
-            for hooks in torch_internals.module_tables(value)[4:] * (value is not self._unhooked):
+            for hooks in module_internals.module_tables(value)[4:] * (value is not self._unhooked):
                 self._add_roots(hooks.values())
         elif isinstance(value, functools.partial):
             self._pending += [value.func, value.args, value.keywords]

@@ -10,6 +10,7 @@ from ..capture.tensors import arrangement_of
 from ..errors import Error
 from ..layouts import Layout, Shape
 from ..pieces import checksum, forget_piece, known_piece, was_written
+from . import internals
 from .devices import Device
 from .world import World, world_of
 
@@ -22,7 +23,7 @@ def signature(tensor: torch.Tensor) -> Hashable:
 def kind(tensor: torch.Tensor) -> Hashable:
     """Its signature without its sizes."""
     if isinstance(tensor, DTensor):
-        spec = torch_internals.spec_without_shape(torch_internals.spec_of(tensor))
+        spec = internals.spec_without_shape(torch_internals.spec_of(tensor))
         return spec, tensor.ndim, tensor.requires_grad, torch_internals.local_of(tensor).dtype
     if tensor.layout != torch.strided or tensor.is_nested:
         raise Error("compiled code takes dense tensors, not sparse or nested ones")
@@ -75,7 +76,7 @@ def require_equal_replicas(
     tensors: Sequence[tuple[str, torch.Tensor, Layout]], world: World
 ) -> None:
     """Ranks that differ only along a tensor's replicated axes must hold the same data."""
-    if world.size == 1 or torch_internals.is_inferring_pipeline_shapes():
+    if world.size == 1 or internals.is_inferring_pipeline_shapes():
         return
     copied = [
         (name, tensor, layout)

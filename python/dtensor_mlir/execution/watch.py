@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .. import torch_internals
+from . import internals
 
 
 class DictWatch:
@@ -17,7 +17,7 @@ class DictWatch:
 
     def holds(self, accepts: Callable[[Iterable[int]], bool]) -> bool:
         """`accepts` judges those that were written to since it last said yes, by position."""
-        versions = torch_internals.versions_of(self._tables)
+        versions = internals.versions_of(self._tables)
         if versions != self._accepted:
             differ = map(operator.ne, versions, self._accepted)
             if not accepts(itertools.compress(itertools.count(), differ)):

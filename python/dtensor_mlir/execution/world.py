@@ -14,10 +14,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from .. import torch_internals
 from ..errors import Error, PlanWarning, user_source
 from ..layouts import Mesh, Shape
-from . import devices, exits, native, versions
+from . import devices, exits, internals, native, versions
 from .agreement import FailedElsewhere, Stance, judge, this_thread
 from .connection import connect
 from .differences import require_same
@@ -67,7 +66,7 @@ class World:
             )
         if device_mesh and self.size > 1:
             self._group = device_mesh.get_group(0)
-            timeout = torch_internals.timeout_seconds(self._group)
+            timeout = internals.timeout_seconds(self._group)
             self.handle = connect(device_mesh, self.rank, timeout)
             self._require_one_version()
             exits.on_uncaught_exception(_abort_all)
@@ -85,7 +84,7 @@ class World:
 
     def follow_timeout(self) -> None:
         """Trainers often shorten that of the process group after their first step."""
-        if self.size > 1 and (seconds := torch_internals.timeout_seconds(self._group)) > 0:
+        if self.size > 1 and (seconds := internals.timeout_seconds(self._group)) > 0:
             native.check(native.runtime().dtensorWorldSetTimeout(self.handle, seconds))
 
     def take_number(self) -> int:

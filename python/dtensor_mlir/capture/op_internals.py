@@ -1,0 +1,70 @@
+"""PyTorch's private APIs for following ops through its dispatcher and autograd."""
+
+import contextlib
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch._decomp
+from torch._dispatch.python import no_python_dispatcher
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._mode_utils import no_dispatch
+
+_Key = torch._C.DispatchKey
+
+
+def restride(wrapper: torch.Tensor, like: torch.Tensor) -> None:
+    """Gives a tensor from `make_wrapper` the shape and strides of another."""
+    geometry = like.storage_offset(), like.shape, like.stride()
+    with no_dispatch(), no_python_dispatcher(), torch._C._PreserveDispatchKeyGuard():
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        torch.ops.aten.set_.source_Storage_storage_offset(
+            wrapper, like.untyped_storage(), *geometry
+        )
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether PyTorch itself defines `op` by other ops, which `op.decompose` calls."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _Key.CompositeImplicitAutograd)
+
+
+def decompositions(more: Sequence[OpOverloadPacket]) -> dict[Any, Callable[..., Any]]:
+    """PyTorch's decompositions into the core ATen ops, and those of `more`."""
+    core = torch._decomp._core_aten_decompositions_post_autograd()
+    return {**core, **torch._decomp.get_decompositions(more)}
+
+
+def below_autograd() -> contextlib.AbstractContextManager[None]:
+    return torch._C._AutoDispatchBelowAutograd()
+
+
+def has_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def is_logging() -> bool:
+    """Whether PyTorch's loggers are running, which ask for the rank."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("torch._logging") for name in modules)
+
+
+def mark_as_parameter(tensor: torch.Tensor) -> None:
+    """Makes `isinstance(tensor, nn.Parameter)` hold for a subclass."""
+    tensor._is_param = True
+
+
+def version(tensor: torch.Tensor) -> int:
+    """Grows with each in-place write, unless the tensor was made in inference mode."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def autograd_nodes_made() -> int:
+    """The number that this thread's next node gets."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def running_autograd_node() -> int | None:
+    """The number of the node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())

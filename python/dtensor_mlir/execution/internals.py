@@ -1,0 +1,101 @@
+"""The private APIs of PyTorch that calling a program needs."""
+
+import contextlib
+import operator
+import traceback
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+import torch._decomp
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._dynamo import guards as _guards
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+__all__ = ["PrefixStore", "Store"]
+
+# Its `_is_profiler_enabled` is the quickest way to tell, and holds in all threads.
+profiler = torch.autograd.profiler
+
+
+def profiler_range(name: str, details: dict[str, Any]) -> contextlib.AbstractContextManager[object]:
+    """As `record_function`, with a tenth of its overhead in the time that it records."""
+    return torch._C._profiler._RecordFunctionFast(name, (), details)
+
+
+def timeout_seconds(group: dist.ProcessGroup) -> float:
+    backend: Any = group._get_backend(group._device_types[0])
+    return float(backend.options._timeout.total_seconds())
+
+
+def default_group() -> dist.ProcessGroup:
+    return dist.distributed_c10d._get_default_group()
+
+
+def gloo_backend(group: dist.ProcessGroup) -> dist.ProcessGroupGloo | None:
+    """What `group` uses for CPU tensors, if that is Gloo."""
+    cpu = torch.device("cpu")
+    backend = group._get_backend(cpu) if cpu in group._device_types else None
+    return backend if isinstance(backend, dist.ProcessGroupGloo) else None
+
+
+def spec_without_shape(spec: DTensorSpec) -> Hashable:
+    return spec.mesh, spec.placements, spec.shard_order
+
+
+_LOCAL = operator.attrgetter("_local_tensor")
+
+
+def locals_of(dtensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    """Their data as quickly as it can be had, with no collective waited for."""
+    return list(map(_LOCAL, dtensors))
+
+
+def versions_of(tables: Iterable[dict[Any, Any]]) -> list[int]:
+    """A dict gets a new number whenever it gains, loses or replaces an item."""
+    return list(map(_guards.dict_version, tables))
+
+
+def metadata_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    """Given tensors, says in one call whether they have all the metadata that these have now.
+
+    It also says no to a tensor that is given twice, and under other dispatch modes.
+    """
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def is_transforming() -> bool:
+    """Whether this runs under forward-mode differentiation or a transform of `torch.func`."""
+    in_forward_mode = torch.autograd.forward_ad._current_level >= 0
+    return in_forward_mode or torch._C._are_functorch_transforms_active()
+
+
+def is_inferring_pipeline_shapes() -> bool:
+    """Whether a pipeline stage is calling its module on uninitialized memory."""
+    running = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
+    return "PipelineStage._forward_metadata_inference" in running
+
+
+def leaf_of(node: Any) -> torch.Tensor | None:
+    """The tensor whose `.grad` an autograd node adds to."""
+    functions: Any = torch._C._functions
+    return node.variable if type(node) is functions.AccumulateGrad else None
+
+
+def will_only_accumulate(node: Any) -> bool:
+    """Whether the running backward adds to the `.grad` of `node`'s leaf, with no hook to see it."""
+    leaf = node.variable
+    if leaf._backward_hooks or leaf._post_accumulate_grad_hooks or not leaf.requires_grad:
+        return False
+    try:
+        if not torch._C._will_engine_execute_node(node):
+            return False
+    except RuntimeError:  # It refuses leaves under torch.autograd.grad.
+        return False
+    # A node shows its hooks only to the handle of another.
+    for register in node.register_prehook, node.register_hook:
+        with register(print) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return False
+    return True

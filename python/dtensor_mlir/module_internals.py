@@ -1,0 +1,76 @@
+"""Where PyTorch keeps a module's state and hooks."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch._decomp
+
+
+class ModuleTables(NamedTuple):
+    """The dicts in which a module keeps its state."""
+
+    attributes: dict[str, Any]
+    parameters: dict[str, Any]
+    buffers: dict[str, Any]
+    children: dict[str, Any]
+    pre_hooks: dict[Any, Any]
+    hooks: dict[Any, Any]
+    backward_pre_hooks: dict[Any, Any]
+    backward_hooks: dict[Any, Any]
+
+
+def module_tables(m: torch.nn.Module) -> ModuleTables:
+    return ModuleTables(
+        vars(m),
+        m._parameters,
+        m._buffers,
+        m._modules,
+        m._forward_pre_hooks,
+        m._forward_hooks,
+        m._backward_pre_hooks,
+        m._backward_hooks,
+    )
+
+
+_GLOBAL_HOOKS = (
+    torch.nn.modules.module._global_forward_pre_hooks,
+    torch.nn.modules.module._global_forward_hooks,
+    torch.nn.modules.module._global_backward_pre_hooks,
+    torch.nn.modules.module._global_backward_hooks,
+)
+
+
+def _is_observer(hook: Callable[..., Any]) -> bool:
+    """PyTorch's global hooks, and that of a thread that traces, only follow which module runs."""
+    return str(getattr(hook, "__module__", "")).startswith(("torch.", "dtensor_mlir."))
+
+
+def _users_hooks() -> dict[int, Callable[..., Any]]:
+    # Copied at once, since another thread may change them.
+    every = [item for hooks in _GLOBAL_HOOKS for item in list(hooks.items())]
+    return {number: hook for number, hook in every if not _is_observer(hook)}
+
+
+def global_hooks() -> tuple[int, ...]:
+    """The numbers of the user's hooks that are registered for all modules."""
+    if not any(_GLOBAL_HOOKS):
+        return ()
+    return tuple(_users_hooks())
+
+
+def users_global_hooks() -> list[Callable[..., Any]]:
+    return list(_users_hooks().values())
+
+
+@contextlib.contextmanager
+def without_observers() -> Iterator[None]:
+    """In here, the global hooks that are not the user's do nothing."""
+    with contextlib.ExitStack() as stack:
+        for hooks in _GLOBAL_HOOKS:
+            for number, hook in list(hooks.items()):
+                if _is_observer(hook):
+                    stack.callback(hooks.__setitem__, number, hook)
+                    hooks[number] = lambda *_: None
+        yield
