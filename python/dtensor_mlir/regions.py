@@ -5,6 +5,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
@@ -63,7 +64,7 @@ class Region:
             if below is not self.module
         )
 
-    @torch_internals.opaque_to_torch_compile
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if trace := current():
             trace.use_mesh(self.mesh, f"a {type(self.module).__name__}")

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch._decomp
-from torch._compile import _disable_dynamo
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
@@ -28,8 +27,6 @@ __all__ = [
 _T = TypeVar("_T", bound=torch.Tensor)
 
 no_torch_function = torch._C._disabled_torch_function_impl
-# A decorator, which unlike torch.compiler.disable does not import Dynamo before the first call.
-opaque_to_torch_compile = _disable_dynamo
 
 
 def current_mesh() -> DeviceMesh | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import dtensor_mlir as dtm
+from dtensor_mlir.execution import snapshots
+from dtensor_mlir.execution.guards import StateGuard
 from ranks import mesh_of, on
 from test_backward import Net, assert_same_gradients, mlp, planned
 
@@ -83,16 +86,23 @@ def assert_same_step(model, reference, context=contextlib.nullcontext, close={},
     assert_same_gradients(model, reference, **close)
 
 
+def eager_snapshots():
+    """In here, the third call after any change finds a snapshot."""
+    return mock.patch.object(snapshots, "_USES_THAT_PAY", 0)
+
+
+@pytest.mark.parametrize("steps", [1, 3])
 @pytest.mark.parametrize("kind", CHANGES)
 @on("two_ranks")
-def test_a_change_of_the_model(kind):
+def test_a_change_of_the_model(kind, steps):
     model, reference = (each.double() for each in planned(Model(), PLAN))
     torch.set_default_dtype(torch.float64)
     try:
-        assert_same_step(model, reference)
-        for change in CHANGES[kind]:
-            change(model), change(reference)
-            assert_same_step(model, reference)
+        with eager_snapshots():
+            for change in (lambda _: None, *CHANGES[kind]):
+                change(model), change(reference)
+                for _ in range(steps):
+                    assert_same_step(model, reference)
     finally:
         torch.set_default_dtype(torch.float32)
 
@@ -110,12 +120,34 @@ def test_a_weight_that_was_frozen_at_the_first_call_trains_once_it_is_not():
 def test_a_piece_whose_data_is_swapped_or_restrided():
     model = dtm.parallelize_module(nn.Linear(2, 4, False), mesh_of(tp=2), dtm.ColwiseParallel())
     x = torch.randn(3, 2)
-    with torch.no_grad():
+
+    def check():
+        for _ in range(3):
+            assert_close(model(x), x @ model.weight._local_tensor.T)
+            model.weight._local_tensor.add_(1)
+
+    with torch.no_grad(), eager_snapshots():
         piece = model.weight._local_tensor
         for change in (lambda old: old, torch.sin, torch.t, torch.t, torch.clone):
             piece.data = change(piece.data)
-            assert_close([model(x), model(x)], [x @ piece.T] * 2)
+            check()
+        model.weight._local_tensor = piece.cos()
+        check()
     assert dtm.explain(model).compilations == 1
+
+
+def test_guards_rest_while_nothing_changes_and_snapshots_are_rare_while_much_does():
+    model, x = nn.Linear(2, 2), torch.ones(2)
+    compiled = dtm.compile(model)
+    compiled(x), compiled(x)
+    with mock.patch.object(StateGuard, "holds") as holds:
+        assert_close(compiled(x), model(x))
+    holds.assert_not_called()
+    with mock.patch.object(snapshots, "Snapshot", wraps=snapshots.Snapshot) as take:
+        for _ in range(100):
+            doubled(model, "bias")
+            assert_close(compiled(x), model(x))
+    assert take.call_count <= 6
 
 
 @on("two_ranks")
@@ -141,7 +173,8 @@ def test_an_attribute_that_gave_way_to_an_equal_one_is_still_watched():
     compiled = dtm.compile(lambda x: model(x))
 
     def check(compilations):
-        assert repr(compiled(x)) == repr(model(x))
+        with eager_snapshots():
+            assert [repr(compiled(x)) for _ in range(3)] == [repr(model(x))] * 3
         assert dtm.explain(compiled).compilations == compilations
 
     for _ in range(3):

@@ -68,8 +68,9 @@ class Binding:
         ]
         self._is_strict, self._is_unchecked = strict, False
         self._buffers = (ctypes.c_void_p * (len(arguments) + len(records)))()
-        self._guard = StateGuard(capture.snapshots, capture.names_read, resizable)
         self._feed = Feed(arguments, resizable, self._buffers, world)
+        # They tell whether the state that was traced still has the form that it had.
+        self.guards = StateGuard(capture.snapshots, capture.names_read, resizable), self._feed
 
     def check_arguments(self, inputs: Inputs, sizes: Sizes) -> None:
         """Each rank must hold the piece that its layout gives it, and replicas must be equal."""
@@ -77,10 +78,6 @@ class Binding:
         # Such a call is on uninitialized memory, so the first real one is checked.
         self._is_unchecked = internals.is_inferring_pipeline_shapes()
         self._feed.check_all(inputs, self._extents.shapes)
-
-    def is_valid(self) -> bool:
-        """Whether the state that was traced still has the form that it had."""
-        return self._guard.holds() and self._feed.is_valid()
 
     def _check(self, inputs: Inputs, sizes: Sizes) -> None:
         if self._extents.resize(sizes) or sizes:

@@ -25,6 +25,7 @@ from .feed import describe_arguments
 from .native import Disagreement
 from .program import Program
 from .reporter import Reporter
+from .snapshots import Guards
 from .tracer import Call, Tracer
 from .variables import VariableGuard
 from .world import World, world_of
@@ -33,7 +34,7 @@ from .world import World, world_of
 class Entry(NamedTuple):
     """A program, and what tells which calls it serves."""
 
-    variables: VariableGuard
+    guards: Guards
     binding: Binding
     fit: Fit | None
     # The layouts of the plain arguments that are pieces, by position.
@@ -44,7 +45,7 @@ class Entry(NamedTuple):
     def is_valid(self, operands: Operands) -> bool:
         if self.shared and any(operands.objects[at] is not each for at, each in self.shared):
             return False
-        return self.variables.holds() and self.binding.is_valid()
+        return self.guards.hold()
 
 
 class Outcome(NamedTuple):
@@ -128,7 +129,8 @@ class Compiler:
         self._history |= tracer.seen
         self.reporter.add_forward(program.manifest)
         pieces = {at: piece.layout or () for at, piece in tracer.pieces.items()}
-        return Outcome(Entry(variables, binding, capture.fit, pieces, shared), sizes, obstacle)
+        guards = Guards([variables, *binding.guards])
+        return Outcome(Entry(guards, binding, capture.fit, pieces, shared), sizes, obstacle)
 
     def _trace(self, tracer: Tracer, world: World) -> Capture:
         try:

@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import operator
 import struct
 from collections.abc import Sequence
 
@@ -17,10 +16,10 @@ from ..pieces import known_piece
 from . import tensors
 from .devices import Buffers
 from .residents import DistributedResidents, Residents
+from .snapshots import Snapshot
 from .world import World
 
 _piece_shape = functools.lru_cache(maxsize=256)(layouts.piece_shape)
-_ARE_VALID = operator.methodcaller("are_valid")
 
 Inputs = Sequence[torch.Tensor]
 # Arguments, each with its index.
@@ -98,12 +97,21 @@ class Feed:
         self._residents = [group(members) for group, members in kept.items()]
         self._all = [*self._fresh, *(each for group in self._residents for each in group.arguments)]
 
-    def is_valid(self) -> bool:
-        """Whether the tensors that the call does not pass have the form that was traced."""
+    def _watched_hold(self) -> bool:
         for argument, signature in self._watched:
             if tensors.signature(find(argument, ())) != signature:
                 return False
-        return all(map(_ARE_VALID, self._residents))
+        return True
+
+    def holds(self) -> bool:
+        """Whether the tensors that the call does not pass have the form that was traced."""
+        return self._watched_hold() and all(group.holds() for group in self._residents)
+
+    def add_to(self, snapshot: Snapshot) -> None:
+        if self._watched:
+            snapshot.poll(self._watched_hold)
+        for group in self._residents:
+            group.add_to(snapshot)
 
     def _require_pieces(self, chosen: Chosen, inputs: Inputs, shapes: Sequence[Shape]) -> None:
         world, last = self._world, None

@@ -10,6 +10,7 @@ from ..capture.arguments import Slot
 from ..capture.state import Table
 from ..operands import ties
 from ..trees import fingerprint
+from .snapshots import Snapshot
 from .tensors import kind, signature
 from .watch import DictWatch
 
@@ -105,3 +106,10 @@ class StateGuard:
             and self._watch.holds(self._accepts)
             and (not self._polled or all(map(_Traced.holds, self._polled)))
         )
+
+    def add_to(self, snapshot: Snapshot) -> None:
+        for table in self._empty:
+            snapshot.add_empty_dict(table)
+        self._watch.add_to(snapshot, self.holds)
+        for each in self._polled:
+            snapshot.poll(each.holds)

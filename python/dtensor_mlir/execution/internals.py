@@ -1,16 +1,18 @@
 """The private APIs of PyTorch that calling a program needs."""
 
 import contextlib
+import functools
 import operator
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
-import torch._decomp
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store
 from torch._C._dynamo import guards as _guards
+from torch._dynamo.guards import GuardManagerType
+from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 __all__ = ["PrefixStore", "Store"]
@@ -63,6 +65,55 @@ def metadata_guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
     It also says no to a tensor that is given twice, and under other dispatch modes.
     """
     return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+# Of a C function that does what `Tensor.data_ptr` does.
+ADDRESS_OF_DATA: int = _guards._torchinductor_pyobject_tensor_data_ptr  # type: ignore[attr-defined]
+
+
+class Identities:
+    """A tree of Dynamo's guards, which says in one call that dicts and tensors are as they were."""
+
+    def __init__(self) -> None:
+        self._root: Any = _guards.RootGuardManager()
+        self._tables: list[dict[Any, Any]] = []
+        self._nodes: dict[int, Any] = {}
+
+    @staticmethod
+    def _below(step: Callable[..., Any], key: Any) -> Any:
+        # Dynamo skips what is below an example that is a dict or immutable, so this is neither.
+        return step(key, "", [], GuardManagerType.GUARD_MANAGER)
+
+    @staticmethod
+    def _require_metadata(node: Any, tensor: torch.Tensor) -> None:
+        geometry, keys = (
+            (list(tensor.shape), list(tensor.stride())),
+            torch._C._dispatch_keys(tensor),
+        )
+        node.add_tensor_match_guard(tensor, *geometry, "", [], None, type(tensor), keys)
+
+    def add_dict(self, table: dict[Any, Any]) -> None:
+        if id(table) not in self._nodes:
+            node = self._below(self._root.list_getitem_manager, len(self._tables))
+            node.add_dict_version_guard(table, [], None)
+            self._nodes[id(table)] = node
+            self._tables.append(table)
+
+    def add_tensor(self, table: dict[Any, Any], key: Any) -> torch.Tensor:
+        """Gives this rank's data, which the caller must keep alive."""
+        self.add_dict(table)
+        tensor: torch.Tensor = table[key]
+        node = self._below(self._nodes[id(table)].dict_getitem_manager, key)
+        if isinstance(tensor, DTensor):
+            if torch.is_grad_enabled():  # Its piece does not say whether it requires grad.
+                self._require_metadata(node, tensor)
+            node, tensor = self._below(node.getattr_manager, "_local_tensor"), tensor._local_tensor
+            node.add_id_match_guard(id(tensor), [], None)
+        self._require_metadata(node, tensor)
+        return tensor
+
+    def checker(self) -> Callable[[], bool]:
+        return functools.partial(self._root.check, self._tables)
 
 
 def is_transforming() -> bool:

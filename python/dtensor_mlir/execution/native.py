@@ -1,4 +1,4 @@
-"""Finds the tools, and declares the C interface of Runtime.h."""
+"""Finds the tools, and declares the C interface of the runtime."""
 
 import ctypes
 import functools
@@ -36,6 +36,10 @@ class Buffer(ctypes.Structure):
 
 class Bytes(ctypes.Structure):
     _fields_ = (("data", c_void_p), ("size", c_int64))
+
+
+class Probe(ctypes.Structure):
+    _fields_ = (("read", c_void_p), ("object", ctypes.py_object), ("expected", ctypes.c_ssize_t))
 
 
 class Launch(ctypes.Structure):
@@ -155,6 +159,12 @@ def runtime() -> ctypes.CDLL:
         raise Error(f"cannot load the runtime: {error}") from None
     library.dtensorSetInterruptHandler(_interrupt_handler)
     return library
+
+
+@functools.cache
+def probes_match() -> Callable[["ctypes.Array[Probe]"], int]:
+    """Unlike the other functions it keeps the interpreter's lock, since it reads Python objects."""
+    return ctypes.PYFUNCTYPE(c_int32, c_void_p)(("dtensorProbesMatch", runtime()))
 
 
 def encode(text: str) -> bytes:

@@ -8,6 +8,7 @@ import torch
 from ..capture.arguments import Argument, Slot
 from . import internals, tensors
 from .devices import Buffers, Device
+from .snapshots import Snapshot
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
@@ -29,7 +30,11 @@ class Residents:
     def _found(self) -> Iterable[torch.Tensor]:
         return map(operator.getitem, self._tables, self._keys)
 
-    def _are_unmoved(self, data: list[torch.Tensor]) -> bool:
+    def _pieces(self) -> list[torch.Tensor]:
+        return list(self._found())
+
+    def _are_unmoved(self) -> bool:
+        data = self._pieces()
         return (
             self._have_same_metadata(*data)
             and list(map(torch.Tensor.data_ptr, data)) == self._addresses
@@ -39,9 +44,17 @@ class Residents:
         self.is_bound, self._spans = False, None
         return list(map(tensors.signature, self._found())) == self._signatures
 
-    def are_valid(self) -> bool:
+    def holds(self) -> bool:
         """Whether they have the form that was traced. If they have moved, they are unbound."""
-        return self._are_unmoved(list(self._found())) or self._unbind()
+        return self._are_unmoved() or self._unbind()
+
+    def add_to(self, snapshot: Snapshot) -> None:
+        if self.is_bound:
+            for table, key in zip(self._tables, self._keys, strict=True):
+                snapshot.add_tensor(table, key)
+        # Those that have to be copied are never bound for long.
+        if not (self.holds() and self.is_bound):
+            snapshot.poll(self.holds)
 
     def bind(self, buffers: Buffers, device: Device) -> None:
         pairs = zip(self._found(), self.arguments, strict=True)
@@ -66,7 +79,10 @@ class DistributedResidents(Residents):
         super().__init__(arguments)
         self._require_grad = list(map(_REQUIRES_GRAD, self._found()))
 
-    def are_valid(self) -> bool:
+    def _pieces(self) -> list[torch.Tensor]:
+        return internals.locals_of(self._found())
+
+    def holds(self) -> bool:
         if torch.is_grad_enabled() and self._require_grad != [*map(_REQUIRES_GRAD, self._found())]:
             return False
-        return self._are_unmoved(internals.locals_of(self._found())) or self._unbind()
+        return super().holds()

@@ -9,6 +9,7 @@ from types import CellType
 from typing import Any
 
 from .search import MISSING, Search, contents_of, is_array, items_of
+from .snapshots import Snapshot
 from .watch import DictWatch
 
 Variable = tuple[Mapping[str, Any], str]
@@ -159,3 +160,8 @@ class VariableGuard:
             and self._watch.holds(self._accepts)
             and all(map(_Watched.holds, self._polled))
         )
+
+    def add_to(self, snapshot: Snapshot) -> None:
+        self._watch.add_to(snapshot, self.holds)
+        for watched in self._polled:
+            snapshot.poll(watched.holds)

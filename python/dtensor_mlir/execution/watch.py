@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import internals
+from .snapshots import Snapshot
 
 
 class DictWatch:
@@ -24,3 +25,10 @@ class DictWatch:
                 return False
             self._accepted = versions
         return True
+
+    def add_to(self, snapshot: Snapshot, judge: Callable[[], bool]) -> None:
+        """`judge` is polled if another thread has written to one since `holds`."""
+        for table in self._tables:
+            snapshot.add_dict(table)
+        if internals.versions_of(self._tables) != self._accepted:
+            snapshot.poll(judge)
