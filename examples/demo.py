@@ -137,8 +137,8 @@ def main() -> None:
 
     compiled = dtm.parallelize_module(copy.deepcopy(single), mesh, PLAN)
     result, expected = compiled(x), single(x)
-    summary, _layouts, collectives, _memory = str(dtm.explain(compiled)).split("\n\n")
-    say("\n== The collectives, from dtm.explain", summary, collectives)
+    report = dtm.explain(compiled)
+    say("\n== The collectives, from dtm.explain", *map(report.text, ["summary", "collectives"]))
 
     torch.testing.assert_close(result, expected)
     error = (result - expected).abs().max()

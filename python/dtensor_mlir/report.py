@@ -26,7 +26,7 @@ def _located(source: str, message: str) -> str:
 class Report:
     """Of the last compilation, and of its backward once that has run.
 
-    The attributes cost nothing. The first use of `str`, `html` or a property runs the compiler's
+    The attributes cost nothing. The first use of `text`, `html` or a property runs the compiler's
     passes again, in this process's own time; no other rank takes part.
 
     Attributes:
@@ -75,8 +75,12 @@ class Report:
         """The highest of `memory`."""
         return self._facts.peak_bytes
 
+    def text(self, *sections: str) -> str:
+        """Some of "summary", "modules", "collectives", "memory" and "messages", or else all."""
+        return table.render(self._facts, sections)
+
     def __str__(self) -> str:
-        return table.render(self._facts)
+        return self.text()
 
     def html(self, path: str | os.PathLike[str]) -> None:
         """Writes all of this as one page, which needs no other file."""

@@ -29,6 +29,14 @@ def layouts_in(report):
     return {(t.module, t.role, t.name): layouts.spell(t.layout) for t in report.tensors}
 
 
+def test_a_report_gives_its_sections_one_by_one():
+    report = dtm.explain(exported())
+    summary, _, collectives, _ = str(report).split("\n\n")
+    assert report.text("collectives", "summary") == f"{collectives}\n\n{summary}"
+    with pytest.raises(dtm.Error, match=r"sections summary, modules, .* and no 'bytes'"):
+        report.text("bytes")
+
+
 def test_a_plan_is_explained_with_no_ranks_and_no_weights():
     report = dtm.explain(exported())
     assert [(c.kind, c.module, c.bytes) for c in report.collectives] == [

@@ -1,8 +1,9 @@
 """A report as text."""
 
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from ..errors import Error
 from . import folding, wording
 from .facts import Facts
 from .records import PlacedTensor
@@ -90,15 +91,30 @@ def _messages(facts: Facts) -> Iterator[str]:
             yield from (f"  note: {printable(note)}" for note in notes)
 
 
-def render(facts: Facts) -> str:
-    if not facts.programs:
-        return "nothing has been compiled"
+def _summary(facts: Facts) -> list[str]:
     total = wording.size(sum(each.bytes for each in facts.collectives))
-    summary = [
+    return [
         printable(wording.setting(facts)),
         f"{wording.plural(len(facts.collectives), 'collective')} "
         f"({facts.unoptimized:,} before optimization), of {total} in all",
         f"{wording.size(facts.peak_bytes)} {wording.peak(facts)}",
     ]
-    sections = summary, _modules(facts), _collectives(facts), _memory(facts), _messages(facts)
-    return "\n\n".join(filter(None, map("\n".join, sections)))
+
+
+_SECTIONS: dict[str, Callable[[Facts], Iterable[str]]] = {
+    "summary": _summary,
+    "modules": _modules,
+    "collectives": _collectives,
+    "memory": _memory,
+    "messages": _messages,
+}
+
+
+def render(facts: Facts, sections: Sequence[str]) -> str:
+    for name in sections:
+        if name not in _SECTIONS:
+            raise Error(f"a report has the sections {', '.join(_SECTIONS)}, and no {name!r}")
+    if not facts.programs:
+        return "nothing has been compiled"
+    texts = ("\n".join(_SECTIONS[name](facts)) for name in sections or _SECTIONS)
+    return "\n\n".join(filter(None, texts))
