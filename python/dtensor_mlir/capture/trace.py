@@ -39,12 +39,17 @@ from .state import State
 from .symbols import History, Size, Symbols
 from .tensors import Geometry, Traced
 
-_thread = threading.local()
+
+class _Thread(threading.local):
+    trace: "Trace | None" = None
+
+
+_thread = _Thread()
 
 
 def current() -> "Trace | None":
     """The trace that this thread is running code for."""
-    return getattr(_thread, "trace", None)
+    return _thread.trace
 
 
 class Ranks(Protocol):

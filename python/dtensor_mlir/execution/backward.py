@@ -28,6 +28,7 @@ class _Variant:
     def __init__(self, program: Program, forms: Sequence[Form], world: World) -> None:
         self.program, self._world = program, world
         self.extents, self.stages = Extents(program, forms, world), Stages(program)
+        self.gradients_of: list[int] = [each["gradient_of"] for each in program.manifest["results"]]
         self._argument_bytes: Sequence[int] = ()
 
     def resize(self, sizes: Sizes) -> None:
@@ -140,7 +141,7 @@ class Backward:
             given = zip(manifest["arguments"], variant.extents.shapes, strict=False)
             data = [tensors.dense(find(r, shape), r["name"], device) for r, shape in given]
             variant.require_sizes(data)
-            arguments = [record["gradient_of"] for record in manifest["results"]]
+            arguments = variant.gradients_of
             nodes = dict(zip(self.differentiated, next_nodes, strict=True))
 
             def take(index: int, piece: torch.Tensor) -> bool:

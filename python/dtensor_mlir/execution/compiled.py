@@ -34,10 +34,12 @@ Pieces = Sequence[Sequence[Shape]]
 
 
 def _modes() -> Hashable:
-    on_cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    on_gpu = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    casts = internals.is_any_autocast_enabled() and tuple(
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        for device in ("cpu", "cuda")
+    )
     hooks = module_internals.global_hooks()
-    return torch.is_grad_enabled(), on_cpu, on_gpu, torch.get_default_dtype(), hooks
+    return torch.is_grad_enabled(), casts, torch.get_default_dtype(), hooks
 
 
 @dataclass

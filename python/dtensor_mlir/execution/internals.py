@@ -19,6 +19,7 @@ __all__ = ["PrefixStore", "Store"]
 
 # Its `_is_profiler_enabled` is the quickest way to tell, and holds in all threads.
 profiler = torch.autograd.profiler
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 
 
 def profiler_range(name: str, details: dict[str, Any]) -> contextlib.AbstractContextManager[object]:
