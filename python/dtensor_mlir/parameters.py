@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from . import layouts, torch_internals
 from .errors import Error
-from .execution.world import device_of, world_of
+from .execution.worlds import device_of, world_of
 from .layouts import Layout, Mesh
 from .plans import Rule
 from .training import checkpoints

@@ -16,7 +16,7 @@ from .eager_calls import EagerCalls
 from .errors import Error
 from .execution.compiled import Compiled
 from .execution.planning import planning_together
-from .execution.world import device_of
+from .execution.worlds import device_of
 from .huggingface import saving
 from .layouts import Mesh
 from .options import CostModel, Options

@@ -74,6 +74,24 @@ def test_models_and_plans_are_compared_before_the_broadcast():
     results_of(plan_differently)
 
 
+def use_other_meshes():
+    rank, x = dist.get_rank(), torch.randn(3, 8)
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    meshes = init_device_mesh("cpu", (4,), mesh_dim_names=("tp",)), grid
+    lines = [
+        r"rank [012]: cpu \[0, 1, 2, 3\] with the axes \('tp',\), at \S*test_disagreements.py:\d+",
+        r"rank 3: cpu \[\[0, 1\], \[2, 3\]\] with the axes \('dp', 'tp'\), at ",
+    ]
+    with raises("different meshes:\n  " + ".*".join(lines)):
+        dtm.redistribute(x, [Shard(0)] * meshes[rank // 3].ndim, meshes[rank // 3])
+    for mesh in meshes:
+        assert_close(dtm.redistribute(x, [Shard(0)] * mesh.ndim, mesh).full_tensor(), x)
+
+
+def test_meshes_are_compared():
+    results_of(use_other_meshes, size=4)
+
+
 def install_differently(folder):
     rank, mesh = dist.get_rank(), mesh_of_all()
     with (

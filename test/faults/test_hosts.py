@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 import dtensor_mlir as dtm
 from dtensor_mlir.execution import internals
 from dtensor_mlir.execution.network import Network
-from dtensor_mlir.execution.world import world_of
+from dtensor_mlir.execution.worlds import world_of
 
 
 def test_torchrun_trains_across_hosts_and_every_rank_notices_a_cut_link(tmp_path):

@@ -2,7 +2,8 @@
 
 import torch.distributed as dist
 
-from dtensor_mlir.execution.world import World, device_of
+from dtensor_mlir.execution.world import World
+from dtensor_mlir.execution.worlds import device_of
 from ranks import mesh_of, on
 
 

@@ -20,7 +20,8 @@ from ..errors import Error, PlanWarning
 from ..execution.binding import Binding
 from ..execution.program import Program
 from ..execution.reporter import Stopwatch
-from ..execution.world import World, world_of
+from ..execution.world import World
+from ..execution.worlds import world_of
 from ..ir.graph import Graph, Value
 from ..ir.types import tensor_type
 from ..lowering.registry import aten

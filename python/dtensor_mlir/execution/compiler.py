@@ -28,7 +28,8 @@ from .reporter import Reporter
 from .snapshots import Guards
 from .tracer import Call, Tracer
 from .variables import VariableGuard
-from .world import World, world_of
+from .world import World
+from .worlds import world_of
 
 
 class Entry(NamedTuple):

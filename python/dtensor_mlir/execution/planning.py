@@ -15,7 +15,8 @@ from .. import layouts, plans
 from ..plans import Rule, Settings
 from .agreement import Callee
 from .differences import require_same
-from .world import World, world_of
+from .world import World
+from .worlds import world_of
 
 Rules = Sequence[tuple[nn.Module, Rule]]
 

@@ -12,7 +12,8 @@ from ..layouts import Layout, Shape
 from ..pieces import checksum, forget_piece, known_piece, was_written
 from . import internals
 from .devices import Device
-from .world import World, world_of
+from .world import World
+from .worlds import world_of
 
 
 def signature(tensor: torch.Tensor) -> Hashable:
