@@ -56,9 +56,7 @@ def _serve(rank, size, folder, connection, first, function, arguments):
     if first:
         first()
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    os.environ.update(
-        TMPDIR=f"{folder}/tmp", DTENSOR_MLIR_CACHE_MB="0", DTENSOR_MLIR_REPRODUCERS="none"
-    )
+    os.environ["TMPDIR"] = f"{folder}/tmp"
     tempfile.tempdir = None
     torch.set_num_threads(1)
     torch.manual_seed(0)

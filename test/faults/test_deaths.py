@@ -84,19 +84,18 @@ def suffer(fault, phase, dropout=0, timeout=None):
     model = dtm.parallelize_module(Pausing(dropout), mesh_of_all())
     x = torch.randn(2, 8, requires_grad=True)
     train(model, x)
-    if timeout:
-        set_timeout(timeout)
     before = pieces_of(model)
-    if dist.get_rank() == 1:
 
-        def strike():
-            tell(time.monotonic())
+    def strike():
+        tell(time.monotonic())
+        if dist.get_rank() == 1:
             fault()
+        elif timeout:
+            # Any sooner, and a wait for a rank that is only slow could run into it.
+            set_timeout(timeout)
 
-        faults[phase] = strike
-        faults.pop("between", lambda: None)()
-    else:
-        tell("waiting")
+    faults[phase] = strike
+    faults.pop("between", lambda: None)()
     try:
         train(model, x)
     finally:
@@ -221,7 +220,7 @@ def test_a_job_that_is_suspended_for_longer_than_its_timeout_goes_on():
         job.signal(0, signal.SIGSTOP)
         time.sleep(6)
         job.signal(0, signal.SIGCONT)
-        time.sleep(0.5)  # It has then looked at its clock.
+        assert wait_for(lambda: is_asleep(job.pids[0]))  # It has then looked at its clock.
         job.signal(1, signal.SIGCONT)
         assert [outcome.status for outcome in job.finish()] == [0, 0]
 
@@ -253,7 +252,9 @@ def test_a_rank_that_catches_ctrl_c_does_not_join_an_earlier_step():
     results_of(go_on_after_ctrl_c)
 
 
+# Until it has started, it does not know its parent, and would outlive it.
 ENDLESS_LINKER = """#!/bin/sh
+: >"$0.started"
 while [ "$(cut -d' ' -f4 /proc/$$/stat)" = $PPID ]; do sleep 0.1; done
 """
 
@@ -283,7 +284,7 @@ def compile_with(linker):
 )
 def test_the_compiler_ends_with_the_job(rank, number, errors, linker):
     with Job(compile_with, linker) as job:
-        assert wait_for(lambda: "endless" in processes_in(job.pids).values())
+        assert wait_for(linker.with_suffix(".started").exists)
         job.signal(rank, number)
         sent = time.monotonic()
         for outcome, error in zip(job.finish(), errors, strict=True):
@@ -293,7 +294,7 @@ def test_the_compiler_ends_with_the_job(rank, number, errors, linker):
 
 def test_a_compiler_that_is_killed_is_named_on_all_ranks(linker):
     with Job(compile_with, linker) as job:
-        assert wait_for(lambda: "endless" in processes_in(job.pids).values())
+        assert wait_for(linker.with_suffix(".started").exists)
         names = processes_in(job.pids)
         os.kill(next(pid for pid in names if names[pid] == "dtensor-compile"), signal.SIGKILL)
         for outcome in job.finish():

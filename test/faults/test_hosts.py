@@ -4,21 +4,20 @@ import json
 import re
 import signal
 import sys
-import time
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from harness import Job, is_asleep, results_of, run, tell, wait_for
+from harness import Job, is_asleep, results_of, tell, wait_for
 from namespaces import ADDRESSES, Hosts
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import dtensor_mlir as dtm
-from dtensor_mlir.execution import internals
-from dtensor_mlir.execution.network import Network
+from dtensor_mlir.execution import first_meeting, internals
+from dtensor_mlir.execution.network import Network, is_disconnected
 from dtensor_mlir.execution.worlds import world_of
 
 
@@ -120,16 +119,23 @@ def test_a_new_process_group_recovers_from_a_failure(tmp_path):
     results_of(start_again_with_other_ranks, tmp_path / "store")
 
 
-def die_before_using_the_mesh():
+def never_use_the_mesh():
+    def look_and_tell(rank):
+        tell(is_gone := is_disconnected(rank))
+        return is_gone
+
     mesh = init_device_mesh("cpu", (2,))
     if dist.get_rank() == 1:
-        time.sleep(1.5)  # The other has then found it alive once.
-        signal.raise_signal(signal.SIGKILL)
-    total(mesh)
+        signal.pause()
+    with mock.patch.object(first_meeting, "is_disconnected", look_and_tell):
+        total(mesh)
 
 
 def test_a_rank_that_dies_before_it_uses_the_mesh_is_noticed():
-    survivor, _ = run(die_before_using_the_mesh)
+    with Job(never_use_the_mesh) as job:
+        assert job.receive(0) is False
+        job.signal(1, signal.SIGKILL)
+        survivor, _ = job.finish()
     assert "Error: rank 1 died or exited before it used the mesh [0, 1]" in survivor.error
 
 

@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from torch.utils.data import DataLoader
 from workload import mesh_of_all, pieces_of, planned, train
 
 import dtensor_mlir as dtm
+from dtensor_mlir.execution.world import World
 
 
 class MallocInfo(ctypes.Structure):
@@ -213,14 +215,15 @@ def call_from_two_threads(num_meshes):
     models = [planned(meshes[index % num_meshes]) for index in range(2)]
     batches, first_has_begun = torch.randn(2, 30, 3, 8), threading.Event()
 
+    def begin_and_exchange(*arguments, exchange=World._exchange):
+        first_has_begun.set()
+        return exchange(*arguments)
+
     def work(index):
         model, reference = models[index]
         # The ranks begin, and so compile, in opposite orders.
-        if index == rank:
-            first_has_begun.set()
-        else:
+        if index != rank:
             first_has_begun.wait()
-            time.sleep(0.1)
         for x in batches[index]:
             time.sleep(random.SystemRandom().random() / 1000)
             x.requires_grad_()
@@ -229,7 +232,10 @@ def call_from_two_threads(num_meshes):
             assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in results))
         return dtm.explain(model).compilations
 
-    with ThreadPoolExecutor(2) as threads:
+    with (
+        mock.patch.object(World, "_exchange", begin_and_exchange),
+        ThreadPoolExecutor(2) as threads,
+    ):
         assert list(threads.map(work, range(2))) == [1, 1]
 
 

@@ -1,0 +1,6 @@
+"""No rank uses or fills the user's cache of programs, or leaves a reproducer there."""
+
+import os
+
+os.environ["DTENSOR_MLIR_CACHE_MB"] = "0"
+os.environ["DTENSOR_MLIR_REPRODUCERS"] = "none"
