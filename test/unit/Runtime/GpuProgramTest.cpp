@@ -342,12 +342,13 @@ TEST_F(GpuPrograms, MayOutliveTheirWorldsHandleAfterAnAbort) {
 }
 
 TEST_F(GpuPrograms, AbortWhenARankStalls) {
-  timeout = 2;
   int released[2];
   ASSERT_EQ(pipe(released), 0);
   onMesh(1, 2, [&](int rank) {
     char byte = 0;
     callsHandler = rank == 1;
+    if (rank == 0)
+      ASSERT_EQ(dtensorWorldSetTimeout(world, 2), 0);
     dtensorInstanceSetFallbackHandler(
         instance,
         [](void *pipe, int64_t, const DTensorBuffer *, int64_t) {

@@ -51,9 +51,6 @@ public:
   }
 
   bool hasArrived(int64_t rank) const { return shared->arrived >> rank & 1; }
-  bool haveAllArrivedBut(int rank) const {
-    return (shared->arrived | 1 << rank) == (1 << getSize()) - 1;
-  }
 
   /// As when a rank's process ends.
   void hangUp(int rank, int peer) {

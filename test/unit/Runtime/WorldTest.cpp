@@ -46,6 +46,13 @@ void awaitValue(const std::atomic<int> &flag, int value) {
     std::this_thread::sleep_for(1ms);
 }
 
+/// Adds 1 to `count` whenever this process has slept in a wait for a while.
+void countSleeps(std::atomic<int> &count) {
+  static std::atomic<int> *counted;
+  counted = &count;
+  setInterruptHandler([] { return ++*counted, 0; });
+}
+
 TEST(World, HasMemoryThatIsPrivateAndHasNoName) {
   onRanks(3, [](const char *id, int rank) {
     World world(id, 3, rank, 60s);
@@ -160,8 +167,9 @@ TEST(World, TimesOutOnARankThatStalls) {
   std::string id = newWorldId();
   std::unique_ptr<World> stalled;
   std::thread other([&] { stalled = std::make_unique<World>(id, 2, 1, 1h); });
-  World world(id, 2, 0, 1s);
+  World world(id, 2, 0, 60s);
   other.join();
+  world.getPeers().setTimeout(100ms);
   EXPECT_THAT([&] { barrier(world); }, failsWith("waiting for rank 1"));
   // The late rank finds that round's data, and then the failure.
   barrier(*stalled);
@@ -170,12 +178,17 @@ TEST(World, TimesOutOnARankThatStalls) {
 }
 
 TEST(World, OutlivesAForkedChildOfARank) {
-  onRanks(2, [](const char *id, int rank) {
+  std::atomic<int> &sleeps = makeSharedFlag();
+  onRanks(2, [&](const char *id, int rank) {
     auto world = std::make_unique<World>(id, 2, rank, 60s);
-    if (rank == 1) {
+    if (rank == 0) {
+      countSleeps(sleeps);
+    } else {
       onRanks(1, [&](const char *, int) { world.reset(); });
-      // Long enough for the other rank to fall asleep and check on this one.
-      std::this_thread::sleep_for(250ms);
+      // Between two sleeps, the other rank checks on this one.
+      int enough = sleeps + 2;
+      while (sleeps < enough && world->getPeers().findAbsence().empty())
+        std::this_thread::sleep_for(1ms);
     }
     barrier(*world);
   });
@@ -287,7 +300,7 @@ TEST(World, StopsWaitingWhenInterrupted) {
 }
 
 /// Runs `body(world, hosts)` on each rank. Messages call them 10, 11 and so on.
-void onNamedHosts(const std::string &letters, Seconds timeoutOfFirst,
+void onNamedHosts(const std::string &letters,
                   const std::function<void(World &, Hosts &)> &body) {
   Hosts hosts(letters);
   onRanks(hosts.getSize(), [&](const char *id, int rank) {
@@ -296,22 +309,26 @@ void onNamedHosts(const std::string &letters, Seconds timeoutOfFirst,
     DTensorNetwork callbacks = hosts.getCallbacks(rank);
     callbacks.rankNumbers = numbers;
     callbacks.hostNames = names;
-    // The short timeout is not for starting.
-    while (rank == 0 && !hosts.haveAllArrivedBut(0))
-      std::this_thread::sleep_for(1ms);
-    World world(hosts.getId(id, rank), hosts.getSize(), rank,
-                rank == 0 ? timeoutOfFirst : 60s, &callbacks);
+    World world(hosts.getId(id, rank), hosts.getSize(), rank, 60s, &callbacks);
     body(world, hosts);
   });
 }
 
 TEST(World, FollowsAWaitToTheRankThatStalls) {
   std::atomic<int> &hasFailed = makeSharedFlag();
-  onNamedHosts("aabb", 1s, [&](World &world, Hosts &) {
+  std::atomic<int> *sleeps[] = {&makeSharedFlag(), &makeSharedFlag()};
+  onNamedHosts("aabb", [&](World &world, Hosts &) {
     // Each waits for the next, and the last for nothing that the others know.
     int rank = world.getRank(), value = 0;
     if (rank == 3)
       return awaitValue(hasFailed, 1);
+    if (rank == 0) {
+      for (const std::atomic<int> *count : sleeps)
+        awaitValue(*count, 1);
+      world.getPeers().setTimeout(1s);
+    } else {
+      countSleeps(*sleeps[rank - 1]);
+    }
     EXPECT_NE(host::receive(&value, 1, ncclInt32, rank + 1,
                             reinterpret_cast<ncclComm_t>(&world.getEveryone()),
                             nullptr),
@@ -325,7 +342,7 @@ TEST(World, FollowsAWaitToTheRankThatStalls) {
 }
 
 TEST(OtherHosts, LearnWhyARankFailed) {
-  onNamedHosts("abb", 60s, [](World &world, Hosts &) {
+  onNamedHosts("abb", [](World &world, Hosts &) {
     if (world.getRank() == 0)
       statusOf([&] { world.getPeers().abort("out of disk"); });
     else
@@ -335,7 +352,7 @@ TEST(OtherHosts, LearnWhyARankFailed) {
 }
 
 TEST(OtherHosts, NoticeAClosedConnection) {
-  onNamedHosts("ab", 60s, [](World &world, Hosts &hosts) {
+  onNamedHosts("ab", [](World &world, Hosts &hosts) {
     if (world.getRank() == 1)
       return hosts.hangUp(1, 0);
     EXPECT_THAT([&] { barrier(world); },
@@ -345,10 +362,11 @@ TEST(OtherHosts, NoticeAClosedConnection) {
 
 TEST(OtherHosts, AreToldFromAStalledRankByTheirSilence) {
   std::atomic<int> &hasFailed = makeSharedFlag();
-  onNamedHosts("ab", 1s, [&](World &world, Hosts &hosts) {
+  onNamedHosts("ab", [&](World &world, Hosts &hosts) {
     if (world.getRank() == 1)
       return awaitValue(hasFailed, 1);
     hosts.cut();
+    world.getPeers().setTimeout(1s);
     EXPECT_THAT(
         [&] { barrier(world); },
         failsWith("waiting for rank 11 on east, which has not answered"));
