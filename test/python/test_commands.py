@@ -1,5 +1,6 @@
 """What `make demo` and `make bench` run, and dtensor-run when a process is killed."""
 
+import contextlib
 import os
 import re
 import signal
@@ -78,15 +79,20 @@ def test_ablations_show_only_the_switches_that_change_a_program():
     assert re.search(r"chunk *\| *\|", output)
 
 
+def has_joined(rank):
+    with contextlib.suppress(OSError):  # The compiler is a child too, and ends.
+        return "dtensor-world" in Path(f"/proc/{rank}/maps").read_text()
+
+
 @pytest.fixture
 def endless_run(tmp_path):
-    """dtensor-run, and the process ids of its two ranks."""
+    """dtensor-run, and the process ids of its two ranks, once they have found each other."""
     graph = tmp_path / "endless.mlir"
     graph.write_text(ENDLESS)
     command = [native.find("bin/dtensor-run"), graph]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
         children = Path(f"/proc/{run.pid}/task/{run.pid}/children")
-        while len(ranks := children.read_text().split()) < 2:
+        while len(ranks := list(filter(has_joined, children.read_text().split()))) < 2:
             assert run.poll() is None, run.stderr.read()
             time.sleep(0.01)
         yield run, [int(rank) for rank in ranks]

@@ -7,6 +7,7 @@ from torch.distributed.tensor import Shard
 from torch.profiler import ProfilerActivity, profile
 
 import dtensor_mlir as dtm
+from dtensor_mlir.execution import native
 from explained import LAYERS, PLAN, TOKENS, WIDTH, Moe
 from ranks import mesh_of, on
 from spreading import assert_matches, spread
@@ -49,7 +50,17 @@ def test_steps_and_collectives_appear_by_module():
 
 @torch.library.custom_op("dtensor_mlir_test::dawdle", mutates_args=())
 def dawdle(x: torch.Tensor, seconds: float) -> torch.Tensor:
-    time.sleep(seconds * torch.distributed.get_rank())
+    """Rank 1 stays for `seconds` from a moment at which rank 0 is in its next wait."""
+
+    def release():
+        native.while_waiting.remove(release)
+        torch.distributed.barrier()
+
+    if torch.distributed.get_rank() == 0:
+        native.while_waiting.append(release)
+    else:
+        torch.distributed.barrier()
+        time.sleep(seconds)
     return x.clone()
 
 
@@ -70,7 +81,7 @@ def test_a_collective_lasts_as_long_as_it_waits():
     _, reduction = events_of(lambda: late(x, w))
     assert (reduction.kwinputs["bytes"], reduction.kwinputs["axes"]) == (4 * 4 * 4, "tp")
     if mesh.get_local_rank() == 0:
-        assert reduction.cpu_time_total > pause / 2 * 1e6
+        assert reduction.cpu_time_total > pause * 1e6
 
 
 @on("four_ranks")
