@@ -7,21 +7,26 @@ import re
 import subprocess
 from pathlib import Path
 
-# It compiles twice, slowly: first with the stderr that it was given, and then with a file.
-SCRIPT = """
+# A stage lasts until the test has seen it. If that never happens, the test fails after a minute.
+STALL = "for _ in $(seq 600); do [ -e {} ] || sleep 0.1; done"
+
+# It compiles twice, for longer than the line takes to appear: first with the stderr that it was
+# given, and then with a file.
+SCRIPT = f"""
 import os, time, torch, torch.distributed as dist
 import dtensor_mlir as dtm
 
 class Slow(torch.nn.Linear):
     def forward(self, x):
         time.sleep(3)
+        os.system({STALL.format("tracing")!r})
         return super().forward(x)
 
 dist.init_process_group("gloo", "file://" + os.path.abspath("store"),
                         rank=int(os.environ["RANK"]), world_size=2)
 mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
 terminal = os.dup(2)
-for stderr in (terminal, os.open(f"log{dist.get_rank()}", os.O_WRONLY | os.O_CREAT)):
+for stderr in (terminal, os.open(f"log{{dist.get_rank()}}", os.O_WRONLY | os.O_CREAT)):
     os.dup2(stderr, 2)
     with torch.no_grad():
         dtm.parallelize_module(Slow(4, 4), mesh, dtm.ColwiseParallel())(torch.ones(1, 4))
@@ -34,15 +39,18 @@ def read_all(terminal):
     with open(terminal, "rb", buffering=0) as file, contextlib.suppress(OSError):
         while chunk := file.read(4096):
             data += chunk
+            for stage in re.findall(rb"Slow: (tracing|compiling)", data):
+                Path(stage.decode()).touch()
     return data.decode()
 
 
 def test_rank_0s_terminal_shows_each_stage_and_a_log_nothing(installed):
     linker = Path("slow-linker").absolute()
     real = installed.packages / "dtensor_mlir_tools/bin/ld.lld"
-    linker.write_text(f'#!/bin/sh\nsleep 3\nexec "{real}" "$@"\n')
+    linker.write_text(f'#!/bin/sh\n{STALL.format("compiling")}\nexec "{real}" "$@"\n')
     linker.chmod(0o755)
     settings = os.environ | {"DTENSOR_LINKER": str(linker), "TERM": "xterm"}
+    settings["GLOO_SOCKET_IFNAME"] = "lo"  # Gloo warns if the host's name does not resolve.
     ranks, terminals = [], []
     for rank in range(2):
         ours, theirs = pty.openpty()

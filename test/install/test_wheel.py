@@ -46,7 +46,8 @@ def test_the_first_script_and_the_tools_on_path(installed):
 def test_a_saved_program_is_exported_planned_again_and_run_on_files(installed):
     page, start = "exporting.md", installed.alone()
     Path("model.py").write_text(
-        example(page, "python", "torch.export.save")
+        "import torch\ntorch.manual_seed(0)\n"
+        + example(page, "python", "torch.export.save")
         + """
 import numpy as np
 model, x = program.module(), torch.randn(9, 8)
