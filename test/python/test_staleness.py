@@ -1,6 +1,7 @@
 """The next call, and its backward, see every change that one device would."""
 
 import contextlib
+import weakref
 from types import SimpleNamespace
 from unittest import mock
 
@@ -32,15 +33,19 @@ def doubled(module, name):
     setattr(module, name, nn.Parameter(getattr(module, name).detach() * 2))
 
 
+# Not in the models, or storing a handle would be a change that is noticed by itself.
+handles = weakref.WeakKeyDictionary()
+
+
 def hook(register, function):
     def change(model):
-        model.handles = [register(model)(function)]
+        handles[model] = register(model)(function)
 
     return change
 
 
 def remove_hook(model):
-    model.handles.pop().remove()
+    handles[model].remove()
 
 
 CHANGES = {
@@ -113,7 +118,8 @@ def test_a_weight_that_was_frozen_at_the_first_call_trains_once_it_is_not():
     for trains in (False, True):
         for each in (model, reference):
             each.inner[0].requires_grad_(trains)
-        assert_same_step(model, reference)
+        for _ in range(2):
+            assert_same_step(model, reference)
 
 
 @on("two_ranks")
@@ -127,13 +133,20 @@ def test_a_piece_whose_data_is_swapped_or_restrided():
             model.weight._local_tensor.add_(1)
 
     with torch.no_grad(), eager_snapshots():
-        piece = model.weight._local_tensor
+        check()
+        piece = model.weight._local_tensor = model.weight._local_tensor.cos()
         for change in (lambda old: old, torch.sin, torch.t, torch.t, torch.clone):
             piece.data = change(piece.data)
             check()
-        model.weight._local_tensor = piece.cos()
-        check()
     assert dtm.explain(model).compilations == 1
+
+
+def test_a_captured_tensor_whose_data_changes_its_shape():
+    offset, x = torch.ones(1), torch.ones(2)
+    compiled = dtm.compile(lambda x: x + offset)
+    for data in (torch.ones(1), torch.arange(2.0)):
+        offset.data = data
+        assert_close([compiled(x), compiled(x)], [x + data] * 2)
 
 
 def test_guards_rest_while_nothing_changes_and_snapshots_are_rare_while_much_does():
