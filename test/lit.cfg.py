@@ -1,6 +1,7 @@
 # ruff: noqa: F821
 # lit provides `config`.
 import os
+import sys
 from pathlib import Path
 
 import lit.formats
@@ -15,6 +16,7 @@ config.test_source_root = str(Path(__file__).parent)
 config.test_exec_root = str(build / "test")
 config.substitutions.append(("%plugin", str(build / "lib" / "libDTensorPlugin.so")))
 config.substitutions += [
+    ("%python", sys.executable),
     ("%run-on-double", "%with-double dtensor-run --target=gpu --device-code=llvm"),
     ("%with-double", f"env DTENSOR_CUDA_LIBRARY_PATH={build / 'lib' / 'cuda-double'}"),
 ]

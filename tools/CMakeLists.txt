@@ -1,3 +1,4 @@
+add_subdirectory(common)
 add_subdirectory(dtensor-compile)
 add_subdirectory(dtensor-opt)
 add_subdirectory(plugin)

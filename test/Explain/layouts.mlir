@@ -1,11 +1,17 @@
 // RUN: dtensor-opt %s --dtensor-explain -o /dev/null --remarks-filter='dtensor-(layout|axis|memory)' 2>&1 \
 // RUN:   | FileCheck %s --implicit-check-not=remark:
-// RUN: dtensor-opt %s --dtensor-explain -o /dev/null 2>&1 | count 0
+// RUN: dtensor-opt %s --dtensor-explain -o /dev/null 2>&1 | FileCheck %s --check-prefix=ALL
+// RUN: dtensor-opt %s --dtensor-spmd -o /dev/null 2>&1 | count 0
 // RUN: dtensor-opt %s --dtensor-explain -o /dev/null --remarks-filter=dtensor-axis --remark-format=yaml --remarks-output-file=%t.yaml
 // RUN: FileCheck %s --check-prefix=YAML < %t.yaml
 // RUN: dtensor-compile %s --explain -o - | FileCheck %s --check-prefix=JSON
 // RUN: dtensor-opt %s --dtensor-prepare-remarks | FileCheck %s --check-prefix=PROBES
 // RUN: not dtensor-opt %s --dtensor-emit-remarks 2>&1 | FileCheck %s --check-prefix=EARLY
+
+// With no filter, all are shown.
+// ALL-DAG: Category:dtensor-layout
+// ALL-DAG: Category:dtensor-unoptimized
+// ALL-DAG: Category:dtensor-memory
 
 dtensor.plan #dtensor.mesh<tp = 2> {
   dtensor.boundary "up" parameters {weight = [shard(1)]}

@@ -19,5 +19,8 @@ fuzz() {
 mapfile -t graphs < <(find test examples "$build/corpus" -name '*.mlir' | sort)
 rm -rf "$build/findings"
 fuzz readers dtensor-fuzz-readers test/formats/Inputs/program-*.so test/fuzz/Inputs/tensor*
+echo "Fuzzing bytecode with --seed=$seed"
+PATH=$build/bin:$PATH .venv/bin/python test/fuzz/damage_bytecode.py test/formats/Inputs/*.mlirbc \
+  --seed="$seed" --cases=$((cases / 20)) --findings="$build/findings/bytecode"
 fuzz order dtensor-fuzz --order test/fuzz/Inputs/*.mlir
 fuzz graphs dtensor-fuzz test/formats/Inputs/graph-1.mlir test/fuzz/Inputs/plan.json "${graphs[@]}"

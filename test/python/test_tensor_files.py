@@ -239,3 +239,15 @@ def test_a_bad_setting_changes_no_file(pair, flags, message):
     assert message in run(pair, "--input=x.npy", "--input=n.npy", *flags, status=1)
     assert sorted(os.listdir()) == ["n.npy", "pipe.npy", "x.npy"]
     assert_same(np.load("x.npy"), X)
+
+
+def test_a_tied_weight_goes_by_any_of_its_paths():
+    Path("tied.mlir").write_text(
+        """func.func @f(%w: tensor<3x2xf32> {dtensor.parameter = ["embed", "head"]})
+               -> tensor<3x2xf32> { return %w : tensor<3x2xf32> }"""
+    )
+    for keys in (["head"], ["embed", "head"]):
+        save_file(dict.fromkeys(keys, X), "w.safetensors")
+        assert "[0, 1, 2, 3, 4, 5]" in run("tied.mlir", "--input=w.safetensors")
+    save_file({"embed": X, "head": -X}, "w.safetensors")
+    assert "'head' differs from 'embed'" in run("tied.mlir", "--input=w.safetensors", status=1)

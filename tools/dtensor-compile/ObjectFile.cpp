@@ -103,14 +103,20 @@ static Error generateCode(Module &module, TargetMachine &machine,
 
 Expected<SmallVector<ObjectFile>>
 mlir::dtensor::emitObjectFiles(Module &program, TargetMachine &machine,
-                               json::Array warnings) {
+                               ManifestAdditions additions) {
   GlobalVariable *text = program.getNamedGlobal("dtensor_manifest");
   Expected<json::Value> parsed = json::parse(
       cast<ConstantDataArray>(text->getInitializer())->getAsCString());
   if (!parsed)
     return parsed.takeError();
   json::Object &manifest = *parsed->getAsObject();
-  manifest["warnings"] = std::move(warnings);
+  manifest["warnings"] = std::move(additions.warnings);
+  for (json::Value &argument : *manifest.getArray("arguments")) {
+    json::Object &record = *argument.getAsObject();
+    auto found = additions.aliases.find(record.getString("name").value_or(""));
+    if (found != additions.aliases.end())
+      record["aliases"] = found->second;
+  }
   manifest["features"] = json::Array(getFeatures(machine));
   if (manifest.getString("target") == "cpu")
     manifest["chip"] = machine.getTargetCPU();

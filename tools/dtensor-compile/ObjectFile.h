@@ -3,6 +3,7 @@
 #ifndef DTENSOR_TOOLS_COMPILE_OBJECTFILE_H
 #define DTENSOR_TOOLS_COMPILE_OBJECTFILE_H
 
+#include "llvm/ADT/StringMap.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Target/TargetMachine.h"
@@ -11,11 +12,20 @@ namespace mlir::dtensor {
 
 using ObjectFile = llvm::SmallString<0>;
 
-/// Compiles the result of a target's pipeline, with `warnings` in its manifest
-/// and with its imports called through `dtensor_imports`.
+/// What the tool adds to the manifest that the passes wrote.
+struct ManifestAdditions {
+  /// By the name of a parameter, its other paths.
+  using Aliases = llvm::StringMap<std::vector<std::string>>;
+
+  llvm::json::Array warnings;
+  Aliases aliases;
+};
+
+/// Compiles the result of a target's pipeline, with its imports called through
+/// `dtensor_imports`.
 llvm::Expected<llvm::SmallVector<ObjectFile>>
 emitObjectFiles(llvm::Module &program, llvm::TargetMachine &machine,
-                llvm::json::Array warnings);
+                ManifestAdditions additions);
 
 } // namespace mlir::dtensor
 

@@ -2,12 +2,9 @@
 
 #include "Reproducer.h"
 
-#include "mlir/Bytecode/BytecodeReader.h"
-#include "mlir/IR/Operation.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
-#include "llvm/Support/MemoryBufferRef.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/Process.h"
 #include "llvm/Support/Regex.h"
@@ -23,10 +20,6 @@ namespace fs = llvm::sys::fs;
 static constexpr size_t mostKept = 16;
 
 static const Reproducer *current = nullptr;
-
-static bool isBinary(StringRef graph) {
-  return isBytecode(llvm::MemoryBufferRef(graph, ""));
-}
 
 static std::string chooseFolder() {
   SmallString<128> folder(
@@ -86,14 +79,6 @@ Reproducer::~Reproducer() { saveCurrent(); }
 
 void Reproducer::discard() { current = nullptr; }
 
-void Reproducer::setParsed(Operation *module) {
-  if (folder.empty() || !isBinary(graph))
-    return;
-  llvm::raw_string_ostream stream(printed);
-  module->print(stream, OpPrintingFlags().enableDebugInfo());
-  graph = printed;
-}
-
 std::error_code Reproducer::write() const {
   // A graph shows the user's model, so only they may read it.
   if (auto error = fs::create_directories(folder, /*IgnoreExisting=*/true,
@@ -117,7 +102,7 @@ std::error_code Reproducer::write() const {
 
 void Reproducer::saveCurrent(void *) {
   const Reproducer *saved = std::exchange(current, nullptr);
-  if (!saved || isBinary(saved->graph))
+  if (!saved)
     return;
   if (std::error_code error = saved->write())
     llvm::errs() << "note: cannot save a reproducer in '" << saved->folder

@@ -19,15 +19,11 @@ namespace mlir::dtensor {
 /// "none" turns this off, or else dtensor-mlir/reproducers in the user's cache.
 class Reproducer {
 public:
-  /// `input` must outlive this.
+  /// `input` is text, and must outlive this.
   Reproducer(StringRef input, const PassManager &pm);
   Reproducer(const Reproducer &) = delete;
   Reproducer &operator=(const Reproducer &) = delete;
   ~Reproducer();
-
-  /// Bytecode cannot take a resource, so it is saved only once it has been
-  /// read.
-  void setParsed(Operation *module);
 
   void discard();
 
@@ -37,7 +33,7 @@ private:
   std::error_code write() const;
 
   StringRef graph;
-  std::string printed, resource;
+  std::string resource;
   /// All empty if reproducers are off.
   std::string folder, path, unfinished;
 };

@@ -5,11 +5,14 @@
 #include "ObjectFile.h"
 #include "RemarkLog.h"
 #include "Reproducer.h"
+#include "common/GraphText.h"
+#include "common/ReadGuard.h"
 #include "dtensor/Conversion/Passes.h"
-#include "dtensor/Dialect/DTensor/IR/GraphFile.h"
+#include "dtensor/Dialect/DTensor/IR/DTensor.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "dtensor/InitAll.h"
 #include "dtensor/Pipelines/Targets.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/InitAllDialects.h"
 #include "mlir/InitAllExtensions.h"
 #include "mlir/Parser/Parser.h"
@@ -85,8 +88,10 @@ struct Options {
 };
 } // namespace
 
+static constexpr StringLiteral toolName = "dtensor-compile";
+
 static LogicalResult fail(const Twine &message) {
-  llvm::WithColor::error(llvm::errs(), "dtensor-compile") << message << "\n";
+  llvm::WithColor::error(llvm::errs(), toolName) << message << "\n";
   return failure();
 }
 
@@ -131,6 +136,33 @@ static LogicalResult checkOptions(const Options &options) {
   return success();
 }
 
+static OwningOpRef<ModuleOp> parse(llvm::SourceMgr &sources,
+                                   MLIRContext &context) {
+  const auto *file = sources.getMemoryBuffer(sources.getMainFileID());
+  ReadGuard guard(toolName, file->getBufferIdentifier(),
+                  ReadBudget::forText(file->getBufferSize()));
+  return parseSourceFile<ModuleOp>(sources, &context);
+}
+
+static ManifestAdditions::Aliases findAliases(ModuleOp graph) {
+  ManifestAdditions::Aliases aliases;
+  for (func::FuncOp function : graph.getOps<func::FuncOp>()) {
+    for (unsigned index : llvm::seq(function.getNumArguments())) {
+      auto paths =
+          function.getArgAttrOfType<ArrayAttr>(index, attr_names::parameter);
+      if (!paths || !function.isPublic())
+        continue;
+      auto name =
+          function.getArgAttrOfType<StringAttr>(index, attr_names::name);
+      name = name ? name : cast<StringAttr>(paths[0]);
+      for (auto path : paths.getAsRange<StringAttr>())
+        if (path != name && llvm::json::isUTF8(path))
+          aliases[name].push_back(path.str());
+    }
+  }
+  return aliases;
+}
+
 static LogicalResult compile(Options &options) {
   if (failed(checkOptions(options)))
     return failure();
@@ -145,15 +177,15 @@ static LogicalResult compile(Options &options) {
                 Twine(widestVectors) + " bits");
   if (options.vectorBits == 0)
     options.vectorBits = widestVectors;
-  auto input = openGraphFile(options.input);
-  if (!input)
-    return fail(toString(input.takeError()));
 
   DialectRegistry registry;
   registerAllDialects(registry);
   registerAllExtensions(registry);
   registerAllToLLVMIRTranslations(registry);
   registerDialects(registry);
+  auto input = openGraphText(toolName, options.input, registry);
+  if (!input)
+    return fail(toString(input.takeError()));
   // Every rank of a job may be compiling, each on the cores that it was given.
   MLIRContext context(registry, MLIRContext::Threading::DISABLED);
   context.printOpOnDiagnostic(false);
@@ -161,10 +193,10 @@ static LogicalResult compile(Options &options) {
   llvm::SourceMgr sources;
   sources.AddNewSourceBuffer(std::move(*input), llvm::SMLoc());
   SourceMgrDiagnosticHandler printer(sources, &context);
-  llvm::json::Array warnings;
+  ManifestAdditions additions;
   ScopedDiagnosticHandler collector(&context, [&](Diagnostic &diagnostic) {
     if (diagnostic.getSeverity() == DiagnosticSeverity::Warning)
-      warnings.push_back(describeWarning(diagnostic));
+      additions.warnings.push_back(describeWarning(diagnostic));
     return failure(); // On to the printer.
   });
 
@@ -183,14 +215,14 @@ static LogicalResult compile(Options &options) {
       sources.getMemoryBuffer(sources.getMainFileID())->getBuffer(), pm);
 
   TimingScope step = timing.nest("Parse");
-  OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
+  OwningOpRef<ModuleOp> module = parse(sources, context);
   step.stop();
   // A graph that cannot be read is its own reproducer.
   if (!module) {
     reproducer.discard();
     return failure();
   }
-  reproducer.setParsed(*module);
+  additions.aliases = findAliases(*module);
   if (failed(pm.run(*module)))
     return failure();
 
@@ -208,7 +240,7 @@ static LogicalResult compile(Options &options) {
   if (!program)
     return failure();
   llvm::Expected<llvm::SmallVector<ObjectFile>> objects =
-      emitObjectFiles(*program, **machine, std::move(warnings));
+      emitObjectFiles(*program, **machine, std::move(additions));
   if (!objects)
     return fail(toString(objects.takeError()));
 

@@ -1,2 +1,2 @@
 add_executable(dtensor-opt dtensor-opt.cpp)
-target_link_libraries(dtensor-opt PRIVATE DTensorInitAll)
+target_link_libraries(dtensor-opt PRIVATE DTensorInitAll DTensorToolSupport)

@@ -1,7 +1,9 @@
 //===- dtensor-opt.cpp - mlir-opt with our dialects and passes ------------===//
 
-#include "dtensor/Dialect/DTensor/IR/GraphFile.h"
+#include "common/GraphText.h"
+#include "common/ReadGuard.h"
 #include "dtensor/InitAll.h"
+#include "mlir/IR/BuiltinDialect.h"
 #include "mlir/IR/DialectRegistry.h"
 #include "mlir/InitAllDialects.h"
 #include "mlir/InitAllExtensions.h"
@@ -15,9 +17,50 @@
 
 using namespace mlir;
 
+static constexpr StringLiteral toolName = "dtensor-opt";
+
 static LogicalResult fail(const Twine &message) {
-  llvm::WithColor::error(llvm::errs(), "dtensor-opt") << message << "\n";
+  llvm::WithColor::error(llvm::errs(), toolName) << message << "\n";
   return failure();
+}
+
+namespace {
+/// The command line's. Only a pass that explains makes remarks of ours, so
+/// they are shown unless a filter is given.
+struct Config : MlirOptMainConfig {
+  Config() : MlirOptMainConfig(createFromCLOptions()) {
+    if (!shouldEmitRemarks())
+      remarksAnalyseFilterFlag = "dtensor-.*";
+  }
+};
+
+/// Calls a function in each new context.
+struct OnNewContext : DialectExtension<OnNewContext, BuiltinDialect> {
+  explicit OnNewContext(std::function<void()> call) : call(std::move(call)) {}
+  void apply(MLIRContext *, BuiltinDialect *) const override { call(); }
+
+  std::function<void()> call;
+};
+} // namespace
+
+/// For each part of the input, upstream makes a context, reads, and only then
+/// asks for the passes, whose crashes must stay crashes.
+static LogicalResult runGuarded(raw_ostream &output,
+                                std::unique_ptr<llvm::MemoryBuffer> input,
+                                DialectRegistry &registry,
+                                const MlirOptMainConfig &config) {
+  std::string path = input->getBufferIdentifier().str();
+  auto budget = dtensor::ReadBudget::forText(input->getBufferSize());
+  std::optional<dtensor::ReadGuard> guard;
+  registry.addExtension(TypeID::get<OnNewContext>(),
+                        std::make_unique<OnNewContext>(
+                            [&] { guard.emplace(toolName, path, budget); }));
+  MlirOptMainConfig guarded = config;
+  guarded.setPassPipelineSetupFn([&](PassManager &pm) {
+    guard.reset();
+    return config.setupPassPipeline(pm);
+  });
+  return MlirOptMain(output, std::move(input), registry, guarded);
 }
 
 /// As upstream's, but reads the file as dtensor-compile does, and leaves the
@@ -25,15 +68,15 @@ static LogicalResult fail(const Twine &message) {
 static LogicalResult run(StringRef inputPath, StringRef outputPath,
                          DialectRegistry &registry,
                          const MlirOptMainConfig &config) {
-  auto input = dtensor::openGraphFile(inputPath);
+  auto input = dtensor::openGraphText(toolName, inputPath, registry);
   if (!input)
     return fail(toString(input.takeError()));
   if (outputPath == "-")
-    return MlirOptMain(llvm::outs(), std::move(*input), registry, config);
+    return runGuarded(llvm::outs(), std::move(*input), registry, config);
 
   std::string result, error;
   llvm::raw_string_ostream stream(result);
-  if (failed(MlirOptMain(stream, std::move(*input), registry, config)))
+  if (failed(runGuarded(stream, std::move(*input), registry, config)))
     return failure();
   std::unique_ptr<llvm::ToolOutputFile> output =
       openOutputFile(outputPath, &error);
@@ -60,7 +103,7 @@ int main(int argc, char **argv) {
   dtensor::registerDialects(registry);
   auto [input, output] = registerAndParseCLIOptions(
       argc, argv, "The tensor parallelism compiler's passes\n", registry);
-  MlirOptMainConfig config = MlirOptMainConfig::createFromCLOptions();
+  Config config;
   if (config.shouldShowDialects() || config.shouldListPasses())
     return asMainReturnCode(MlirOptMain(argc, argv, input, output, registry));
   llvm::InitLLVM init(argc, argv);

@@ -33,7 +33,8 @@ Expected<FileSetting> FileSetting::parse(StringRef text) {
 static SmallVector<size_t> lookUp(StringRef name, ArrayRef<TensorSpec> specs) {
   SmallVector<size_t> found;
   for (auto [index, spec] : enumerate(specs))
-    if (!name.empty() && spec.name == name)
+    if (!name.empty() &&
+        (spec.name == name || is_contained(spec.aliases, name)))
       found.push_back(index);
   size_t position = 0;
   if (found.empty() && !name.getAsInteger(10, position) &&
@@ -106,7 +107,19 @@ Expected<InputFiles> InputFiles::open(ArrayRef<std::string> settings) {
 
 static Error bindOne(TensorSpec &argument, const StoredTensor &tensor,
                      StringRef path) {
-  if (argument.source.stored)
+  const StoredTensor *first = argument.source.stored;
+  // A checkpoint may hold a tied weight under each of its paths.
+  if (first && first->name != tensor.name &&
+      (is_contained(argument.aliases, first->name) ||
+       is_contained(argument.aliases, tensor.name))) {
+    if (std::tie(first->typeName, first->shape, first->bytes) ==
+        std::tie(tensor.typeName, tensor.shape, tensor.bytes))
+      return Error::success();
+    return createStringError(
+        formatv("'{0}' differs from '{1}' in '{2}', but the program ties them",
+                tensor.name, first->name, argument.source.storedIn));
+  }
+  if (first)
     return createStringError(formatv("{0} is given twice, first by '{1}'",
                                      argument.title, argument.source.storedIn));
   argument.source.stored = &tensor;

@@ -162,6 +162,7 @@ static bool fromJSON(const json::Value &value, TensorSpec &spec,
   std::vector<Placement> placements;
   std::vector<int64_t> range{spec.source.range.begin, spec.source.range.end};
   if (!object || !object.map("name", spec.name) ||
+      !object.mapOptional("aliases", spec.aliases) ||
       !object.map("dtype", dtype) || !object.map("shape", shape) ||
       !object.map("placements", placements) ||
       !object.mapOptional("shape_sizes", spec.shapeSizes) ||

@@ -41,6 +41,8 @@ struct TensorSpec {
 
   /// May be empty.
   std::string name;
+  /// The other paths of a tied parameter.
+  std::vector<std::string> aliases;
   /// As in "result 1 'logits'".
   std::string title;
   ElementType type{};

@@ -1,0 +1,5 @@
+add_library(DTensorToolSupport STATIC GraphText.cpp ReadGuard.cpp)
+target_link_libraries(DTensorToolSupport PUBLIC DTensorDialect)
+target_include_directories(DTensorToolSupport INTERFACE ${PROJECT_SOURCE_DIR}/tools)
+target_compile_options(DTensorToolSupport PRIVATE $<$<CONFIG:Release>:-O1>)
+add_dependencies(DTensorToolSupport dtensor-headers)
