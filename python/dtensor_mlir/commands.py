@@ -47,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     shared = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     add = shared.add_argument
     add("model", help="a .pt2 file, a Hugging Face name or config folder, or a .mlir(bc) graph")
-    add("--mesh", type=_mesh, default=None, help="such as tp=2, or dp=2,tp=4")
+    add("--mesh", type=_mesh, default=None, help="such as tp=2, or dp=2,tp=4; styles split over tp")
     add("--plan", default=None, help="a JSON file (default: the model's own plan)")
     add("--strict", action="store_true", default=False, help="a wrong declared layout is an error")
     add("--backward", action="store_true", help="with the backward pass")

@@ -11,10 +11,11 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import plans, trees
+from . import plan_axes, plans, trees
 from .capture.lifting import CPU
 from .capture.symbols import Size
 from .capture.trace import Trace
+from .constants import ConstantLifter
 from .errors import Error
 from .execution import native
 from .layouts import Mesh
@@ -76,6 +77,7 @@ def export(
     cost_model: CostModel | None = None,
     backward: bool = False,
     symbolic: Sequence[str] | Mapping[str, Size] = (),
+    constants: bool = False,
 ) -> Exported:
     """Traces `model(*args, **kwargs)` for one device, and sets `plan` beside the graph.
 
@@ -83,7 +85,8 @@ def export(
     and the model is left as it was. With `backward` the graph is the joint one, from which
     `dtensor-compile --entry=` takes either half. `symbolic` names the sizes that each run of the
     program chooses, as "x.1" for dimension 1 of the argument `x`; a dict gives each a `Size`,
-    which bounds it and ties it to others.
+    which bounds it and ties it to others. With `constants`, a tensor that has values and is not in
+    the `state_dict`, such as a non-persistent buffer, is written into the graph.
     """
     ranks = _FirstRank(Mesh.of(mesh))
     rules: dict[nn.Module, list[plans.Rule]] = {}
@@ -91,7 +94,7 @@ def export(
     if not callable(model) or (root is None and plan is not None):
         raise Error(f"dtm.export takes a module, or a function with no plan, not {model!r}")
     if root is not None:
-        for module, rule in plans.resolve(root, plan, ranks.mesh):
+        for module, rule in plan_axes.resolve(root, plan, ranks.mesh):
             rules.setdefault(module, []).append(rule)
     args = args if isinstance(args, tuple | list) else (args,)
     declared = symbolic if isinstance(symbolic, Mapping) else {n: Size(n) for n in symbolic}
@@ -99,8 +102,12 @@ def export(
     device = next((tensor.device for tensor in given if tensor.is_cuda), CPU)
     options = Options(strict, cost_model)
     trace = Trace(ranks, options, True, rules, backward, device=device, declared=declared)
+    if constants:
+        trace.lifter = ConstantLifter(trace, root)
     with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
         capture = trace.run(model, tuple(args), dict(kwargs or {}), root)
+    if isinstance(trace.lifter, ConstantLifter):
+        trace.lifter.refuse_writes()
     trace.symbols.require_symbolic()
     if not backward:
         return Exported(capture.code.text)

@@ -72,6 +72,10 @@ def _leaf(value: Any) -> Leaf | None:
     given = {name: each for name, each in value.items() if each is not None}
     if not isinstance(local := given.pop("local", False), bool):
         raise Error(f"'local': {_expected('true or false', local)}")
+    if "gradient" in given and not local:
+        raise Error('only a local setting takes a gradient; add "local": true')
+    if local and not given.keys() & {"declared", "wanted"}:
+        raise Error("a local setting needs a declared or a wanted layout to leave in")
     return Leaf(local=local, **{name: _within(name, _placements, v) for name, v in given.items()})
 
 

@@ -13,7 +13,6 @@ from command_line import (  # noqa: F401
     export,
     refusal,
     run_graph,
-    state_of,
 )
 from dtensor_mlir import commands
 from hugging_face import MODELS, VOCABULARY, small
@@ -36,7 +35,19 @@ def test_a_config_gives_the_graph_of_its_model_with_its_own_plan(name):
     text = export("config --mesh tp=2 --batch 2 --length 5")
     assert "[shard(0)]" in text
     assert f"dtensor.range = array<i64: 0, {VOCABULARY}>" in text
-    results = run_graph(input_ids=tokens, **state_of(model))
+    results = run_graph(input_ids=tokens, **model.state_dict())
+    assert_results(results, {"logits": model(tokens).logits})
+
+
+def test_a_checkpoint_and_tokens_are_all_that_a_run_needs():
+    """It has no `inv_freq`, and one of the two paths of the tied weight."""
+    rope = {"rope_type": "linear", "factor": 3.0, "rope_theta": 50.0}
+    changes = {"num_hidden_layers": 1, "initializer_range": 0.2, "rope_parameters": rope}
+    model = small("llama", tie_word_embeddings=True, **changes)
+    model.save_pretrained("llama")
+    tokens = torch.randint(VOCABULARY, (1, 7))
+    export("llama --mesh dp=2,tp=2 --length 7")
+    results = run_graph("--input=llama/model.safetensors", input_ids=tokens)
     assert_results(results, {"logits": model(tokens).logits})
 
 
@@ -45,7 +56,7 @@ def test_a_config_gives_the_graph_of_its_model_with_its_own_plan(name):
 def test_the_batch_and_the_length_may_be_symbolic(name):
     model, tokens = save_config(name), torch.randint(VOCABULARY, (3, 9))
     export("config --mesh tp=2 --batch 2 --length 5 --symbolic batch --symbolic length")
-    results = run_graph(input_ids=tokens, **state_of(model))
+    results = run_graph(input_ids=tokens, **model.state_dict())
     assert_results(results, {"logits": model(tokens).logits})
 
 
@@ -75,7 +86,7 @@ def test_a_models_own_code_is_never_run(capsys):
 def test_bad_requests_are_errors_that_lose_nothing(capsys):
     save_config("gpt2", n_layer=1)
     assert "has 16 positions" in refusal(capsys, "config --mesh tp=2")
-    assert "each axis of the mesh" in refusal(capsys, "config --mesh dp=2,tp=2 --length 2")
+    assert "call one axis 'tp'" in refusal(capsys, "config --mesh x=2,y=2 --length 2")
     assert "cannot build a Hugging Face model from '.'" in refusal(capsys, ". --mesh tp=2")
     assert command("export config --mesh tp=2 --length 2 -o plan.json", {}) == 1
     assert Path("plan.json").read_text() == "{}"

@@ -76,7 +76,32 @@ def assert_both_agree(graph, plan, mesh):
 @pytest.mark.parametrize("name", style_names.NAMES)
 def test_each_name_means_the_same_on_both_sides(other_graph, name):
     keys = "embed", "conv", "act", "nest", "linear", "uncalled", "experts.stacked"
-    assert_both_agree(other_graph, dict.fromkeys(keys, name), {"tp": 2})
+    assert_both_agree(other_graph, dict.fromkeys(keys, name), {"dp": 3, "tp": 2})
+
+
+@pytest.mark.parametrize(
+    ("mesh", "layout"),
+    [
+        ({"model": 2}, "[shard(0)]"),
+        ({"dp": 2, "tp": 2}, "[replicate, shard(0)]"),
+        ({"tp": 2, "dp": 2}, "[shard(0), replicate]"),
+    ],
+)
+def test_names_and_lone_placements_are_for_the_only_axis_or_tp(other_graph, mesh, layout):
+    record = {"parameters": {"bias": "shard(0)"}, "outputs": [{"wanted": "shard(1)"}]}
+    text = assert_both_agree(other_graph, {"linear": "colwise", "conv": record}, mesh)
+    for parameter in ("linear.weight", "conv.bias"):
+        assert f'{layout}>, dtensor.parameter = ["{parameter}"]' in text
+
+
+@pytest.mark.parametrize("style", ["colwise", {"parameters": {"bias": "shard(0)"}}])
+def test_only_what_splits_needs_an_axis_called_tp(other_graph, style):
+    mesh = {"x": 2, "y": 2}
+    assert_both_agree(other_graph, {"linear": "replicate"}, mesh)
+    Path("plan.json").write_text(json.dumps({"linear": style}))
+    for read in (in_python, lambda mesh: in_the_pass(mesh, other_graph)):
+        with pytest.raises(dtm.Error, match=r"'linear'.*x = 2, y = 2. lacks; call one axis 'tp'"):
+            read(mesh)
 
 
 def test_records_mean_the_same_on_both_sides(other_graph):

@@ -22,6 +22,21 @@ def _class_for(transformers: Any, config: Any) -> Any:
     raise Error(f"transformers has no model for a {type(config).__name__}")
 
 
+def _compute_buffers(model: Any) -> None:
+    """Gives those that no checkpoint has, such as `inv_freq`, what `from_pretrained` would."""
+    blanks = []
+    for path, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
+        owner, _, name = path.rpartition(".")
+        blank = torch.zeros_like(buffer, device="cpu")
+        setattr(module := model.get_submodule(owner), name, blank)
+        blanks.append((module, name, buffer, blank, blank._version))
+    model.initialize_weights()
+    for module, name, buffer, blank, version in blanks:
+        # The model does not say what it holds, so it stays an argument.
+        if getattr(module, name) is blank and blank._version == version:
+            setattr(module, name, buffer)
+
+
 def _model_on_meta(name: str, dtype: torch.dtype | None) -> Any:
     try:
         import transformers
@@ -41,7 +56,9 @@ def _model_on_meta(name: str, dtype: torch.dtype | None) -> Any:
         # transformers would fetch and run a kernel that the config names.
         config._attn_implementation = config._experts_implementation = None
         with torch.device("meta"):
-            return _class_for(transformers, config)._from_config(config, dtype=config.dtype).eval()
+            model = _class_for(transformers, config)._from_config(config, dtype=config.dtype)
+        _compute_buffers(model)
+        return model.eval()
     except Exception as error:  # A bad field surfaces as whatever the model's constructor raises.
         raise Error(f"cannot build a Hugging Face model from {name!r}: {error}") from error
 
@@ -86,5 +103,6 @@ def export_config(
             for dim, size in enumerate(sizes)
             if size.name in symbolic
         },
+        constants=True,
         **options,
     )

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from .. import plans, sizes, trees
+from .. import plan_axes, plans, sizes, trees
 from ..capture.calls import Parameters
 from ..capture.symbols import Size
 from ..errors import Error
@@ -56,7 +56,7 @@ def _check_input_names(rule: plans.Rule, path: str, calls: list[Call]) -> None:
 def _check_plan(replay: Replay, plan: plans.Plan, mesh: Mesh) -> None:
     paths = {module: path for path, module in replay.modules.items()}
     lost: dict[str, str] = {}
-    for module, rule in plans.resolve(replay.modules[""], plan, mesh):
+    for module, rule in plan_axes.resolve(replay.modules[""], plan, mesh):
         calls = replay.calls.get(path := paths[module], [])
         if _is_lost(rule, module, calls):
             lost.setdefault(path, rule.key)

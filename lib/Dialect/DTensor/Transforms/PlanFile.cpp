@@ -75,18 +75,18 @@ static Error readPlacement(const json::Value &value, Placement &placement) {
   return Error::success();
 }
 
-static Error notOneForEachAxis(ArrayRef<Placement> given, MeshAttr mesh) {
-  return createStringError(
-      llvm::formatv("{0} is not one placement for each axis of {1}",
-                    toString(given), Attribute(mesh)));
-}
-
 llvm::Expected<PlacementsAttr> dtensor::placeOn(MeshAttr mesh,
                                                 Placement placement) {
-  if (!placement.isReplicate() && mesh.getNumAxes() != 1)
-    return notOneForEachAxis(placement, mesh);
-  return PlacementsAttr::get(
-      mesh.getContext(), SmallVector<Placement>(mesh.getNumAxes(), placement));
+  SmallVector<Placement> placements(mesh.getNumAxes());
+  if (std::optional<unsigned> axis =
+          placements.size() == 1 ? 0 : mesh.findAxis("tp"))
+    placements[*axis] = placement;
+  else if (!placement.isReplicate())
+    return createStringError(llvm::formatv(
+        "a style or a lone placement is for the axis 'tp', which {0} lacks; "
+        "call one axis 'tp', or give placements by axis in a record",
+        Attribute(mesh)));
+  return PlacementsAttr::get(mesh.getContext(), placements);
 }
 
 static Error readPlacements(const json::Value &value, MeshAttr mesh,
@@ -108,7 +108,9 @@ static Error readPlacements(const json::Value &value, MeshAttr mesh,
                                readPlacement(each, placements.emplace_back())))
         return error;
     if (placements.size() != mesh.getNumAxes())
-      return notOneForEachAxis(placements, mesh);
+      return createStringError(
+          llvm::formatv("{0} is not one placement for each axis of {1}",
+                        toString(placements), Attribute(mesh)));
   } else {
     Placement placement;
     if (Error error = readPlacement(value, placement))

@@ -43,7 +43,7 @@ struct PlanFileEntry {
 FailureOr<std::vector<PlanFileEntry>> readPlanFile(StringRef path,
                                                    MeshAttr mesh);
 
-/// A placement that is given alone. Only `replicate` suits several axes.
+/// A placement that is given alone is for the only axis, or else for "tp".
 llvm::Expected<PlacementsAttr> placeOn(MeshAttr mesh, Placement placement);
 
 } // namespace mlir::dtensor

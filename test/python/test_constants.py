@@ -1,0 +1,41 @@
+"""Tensors that an export writes into its graph."""
+
+import pytest
+import torch
+from torch import nn
+
+import dtensor_mlir as dtm
+from command_line import assert_results, empty_folder, run_graph  # noqa: F401
+
+X = torch.randn(3, 4)
+
+
+class Tables(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("stored", torch.randn(4))
+        mask, scale = torch.ones(3, 4).tril().bool(), torch.randn(4, 3).bfloat16().T
+        tables = {"mask": mask, "twin": mask.clone(), "scale": scale, "shift": torch.tensor(2)}
+        tables |= {"turn": torch.randn(4, dtype=torch.complex64), "none": torch.ones(0)}
+        for name, table in tables.items():
+            self.register_buffer(name, table, persistent=False)
+
+    def forward(self, x):
+        y = super().forward(x) * self.mask * self.twin * self.scale + self.shift + self.none.sum()
+        return {"y": y * self.turn.imag + self.stored + torch.tensor([1.0, 2.0, 3.0, 4.0])}
+
+
+def test_the_graph_takes_only_the_inputs_and_the_state_dict():
+    model = Tables()
+    graph = dtm.export(model, (X,), mesh={"tp": 2}, plan="colwise_rep", constants=True)
+    graph.save("graph.mlir")
+    assert graph.text.count("dense<[[true") == 1
+    assert 'dtensor.name = "stored"' in graph.text
+    assert_results(run_graph(x=X, **model.state_dict()), model(X))
+
+
+def test_a_write_to_a_constant_is_an_error():
+    model = Tables()
+    model.forward = lambda x: x + model.shift.add_(1)
+    with pytest.raises(dtm.Error, match="writes to 'shift', so it cannot be a constant"):
+        dtm.export(model, (X,), mesh={"tp": 2}, constants=True)
