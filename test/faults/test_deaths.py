@@ -1,5 +1,6 @@
 """Ranks that die, stall or are interrupted. The harness checks that nothing is left behind."""
 
+import ctypes
 import multiprocessing.util
 import os
 import re
@@ -29,6 +30,7 @@ from torch.testing import assert_close
 from workload import mesh_of_all, pieces_of, planned, train
 
 import dtensor_mlir as dtm
+from dtensor_mlir.execution import native
 from dtensor_mlir.execution.program import Program
 
 NOTICED_WITHIN_SECONDS = 10
@@ -234,6 +236,31 @@ def test_ctrl_c_stops_a_waiting_rank(phase):
         assert job.outcome(0).error.startswith("KeyboardInterrupt")
         job.signal(1, signal.SIGKILL)
         job.finish()
+
+
+def run_into_ctrl_c(program, buffers, run=Program.run):
+    """The observer of collectives is raise(SIGINT), so the signal comes while no Python runs."""
+    send = ctypes.cast(ctypes.CDLL(None)["raise"], ctypes.c_void_p)
+    native.check(native.runtime().dtensorProgramSetObserver(program._program, send, signal.SIGINT))
+    run(program, buffers)
+
+
+def be_interrupted_in_native_code(phase):
+    model = dtm.parallelize_module(Pausing(0), mesh_of_all())
+    x = torch.randn(2, 8, requires_grad=True)
+    train(model, x)
+    loss = model(x).sum()
+    if dist.get_rank() == 1:
+        mock.patch.object(Program, "run", run_into_ctrl_c).start()
+    model(x) if phase == "forward" else loss.backward()
+    model(x)
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_ctrl_c_in_native_code_is_raised_by_the_next_callback(phase):
+    other, interrupted = run(be_interrupted_in_native_code, phase)
+    assert interrupted.error.startswith("KeyboardInterrupt"), interrupted
+    assert re.match("Error: .*rank 1 failed: .*[iI]nterrupt", other.error), other.traceback
 
 
 def go_on_after_ctrl_c():

@@ -37,6 +37,7 @@ CPU_ONLY = (
     "test_gpu_bundle.py::*",
     "test_models.py::test_under_torchrun",
     "test_pointwise_kernels.py::test_every_length_has_its_tail",
+    "test_profiler.py::test_a_collective_lasts_*",
     "test_property.py::test_matches_the_unsharded_program_on_larger_meshes",
 )
 

@@ -23,6 +23,7 @@ def _release(program: ctypes.c_void_p, instance: ctypes.c_void_p) -> None:
 
 
 def _guarded(body: Callable[..., None], failures: list[BaseException]) -> Callable[..., int]:
+    @native.callback
     def handle(_: int, *arguments: Any) -> int:
         try:
             body(*arguments)

@@ -1,16 +1,19 @@
 """Finds the tools, and declares the C interface of the runtime."""
 
 import ctypes
+import dis
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_double, c_int32, c_int64, c_void_p
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import dtensor_mlir_tools
 
 from ..errors import Error
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class Disagreement(Error):
@@ -124,31 +127,33 @@ def defer(error: BaseException) -> None:
     _this_thread.error = error
 
 
-def _run_signal_handlers() -> Iterator[bool]:
-    """Says at each step whether one has raised, as that of Ctrl-C does.
+def callback(function: _F) -> _F:
+    """For one that the runtime calls, and that is all a `try`: signals raise only inside of that.
 
-    Python may run a handler as soon as it runs any code, so a function would raise before it had
-    entered its `try`. A generator resumes inside of it.
+    Python runs the handlers of pending signals as a function starts. ctypes would drop what they
+    raise, and give the runtime an arbitrary status. None runs at a RESUME whose argument is 2.
     """
-    has_raised = False
-    while True:
-        try:
-            while True:
-                yield has_raised
-                has_raised = False
-                ctypes.pythonapi.PyErr_CheckSignals()
-                for hook in while_waiting:
-                    hook()
-        except GeneratorExit:
-            return
-        except BaseException as error:
-            defer(error)
-            has_raised = True
+    code = bytearray(function.__code__.co_code)
+    start = next(each for each in dis.get_instructions(function) if each.opname == "RESUME")
+    code[start.offset + 1] = 2
+    function.__code__ = function.__code__.replace(co_code=bytes(code))
+    return function
 
 
-_signals = _run_signal_handlers()
-next(_signals)
-_interrupt_handler = _InterruptHandler(_signals.__next__)
+@callback
+def _run_signal_handlers() -> bool:
+    """Whether one has raised, as that of Ctrl-C does."""
+    try:
+        ctypes.pythonapi.PyErr_CheckSignals()
+        for hook in while_waiting:
+            hook()
+    except BaseException as error:
+        defer(error)
+        return True
+    return False
+
+
+_interrupt_handler = _InterruptHandler(_run_signal_handlers)
 
 
 @functools.cache

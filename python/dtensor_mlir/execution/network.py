@@ -44,6 +44,7 @@ def is_disconnected(rank: int) -> bool:
 
 
 def _callback(method: Callable[..., None]) -> Callable[..., int]:
+    @native.callback
     def call(_: int, *arguments: Any) -> int:
         try:
             method(*arguments)

@@ -47,6 +47,7 @@ def profiled(
     begun: list[contextlib.AbstractContextManager[object]] = []
     failures: list[BaseException] = []
 
+    @native.callback
     def observe(_: int, begins: int) -> None:
         try:
             if begins:
