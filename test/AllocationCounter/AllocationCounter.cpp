@@ -1,7 +1,7 @@
 //===- AllocationCounter.cpp - Counts what the runtime allocates ----------===//
 //
 // Preloaded into dtensor-run, it repeats each rank's run and prints how often
-// any thread asked the C library for memory in the last one. It prints the same
+// any thread asked the C library for memory in the second. It prints the same
 // for making the instance, which shows that it sees the runtime's calls.
 //
 //===----------------------------------------------------------------------===//
@@ -58,5 +58,8 @@ int dtensorInstanceRun(DTensorInstance *instance, void *const *buffers,
       dlsym(RTLD_NEXT, __func__));
   auto run = [&] { return next(instance, buffers, numBuffers); };
   int status = run();
-  return status != 0 ? status : count("in a steady run", run);
+  if (status == 0)
+    status = count("in a steady run", run);
+  // A peer that left during the counted run could have its absence described.
+  return status != 0 ? status : run();
 }
