@@ -23,7 +23,6 @@ public:
   void emitRow(const Position &row);
 
 private:
-  void runOnRow(const Stage &stage);
   void runOnColumns(const Stage &stage, const Position &row);
   /// Runs a body with columns once, and returns its next reduced values.
   Values step(const Stage &stage, const Position &position, const Lanes &lanes,
@@ -40,15 +39,6 @@ private:
 };
 
 } // namespace
-
-void StagedKernel::runOnRow(const Stage &stage) {
-  BodyTranslator body(builder, context);
-  for (const Use &input : stage.inputs)
-    body.bind(input.value, scalars[input.access]);
-  for (auto [output, value] :
-       llvm::zip_equal(stage.outputs, body.translate(*stage.body)))
-    scalars[output.access] = value;
-}
 
 Values StagedKernel::step(const Stage &stage, const Position &position,
                           const Lanes &lanes, ValueRange state) {
@@ -119,7 +109,8 @@ void StagedKernel::emitRow(const Position &row) {
       scalars[index] =
           access.pointer ? accesses.load(index, row, {}) : row[index];
   for (const Stage &stage : rows.stages)
-    stage.hasColumns ? runOnColumns(stage, row) : runOnRow(stage);
+    stage.hasColumns ? runOnColumns(stage, row)
+                     : stage.runOnRow(builder, context, scalars);
   for (auto [index, role] : llvm::enumerate(rows.roles))
     if (!role.hasColumns && role.isWritten && !role.isPrivate)
       accesses.store(index, row, {}, scalars[index]);

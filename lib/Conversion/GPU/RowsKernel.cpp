@@ -69,7 +69,6 @@ private:
   /// How many chunks a member holds, or 0 if the rows stream.
   int64_t countResidentChunks() const;
   void emitRow(const Member &member);
-  void runOnRow(const Stage &stage, Value isActive);
   void runOnColumns(const Stage &stage, const Member &member);
   Values runOnChunks(const Stage &stage, Values state);
   /// Runs a body with columns once, and returns its next reduced values.
@@ -105,15 +104,6 @@ int64_t RowsKernel::countResidentChunks() const {
   bool fits = own <= maxColumns && own * countHeld(rows) <= maxHeldValues &&
               own * static_cast<int64_t>(countOps(rows)) <= maxOps;
   return fits ? count : 0;
-}
-
-void RowsKernel::runOnRow(const Stage &stage, Value isActive) {
-  BodyTranslator body(builder, context, /*lanes=*/1, isActive);
-  for (const Use &input : stage.inputs)
-    body.bind(input.value, scalars[input.access]);
-  for (auto [output, value] :
-       llvm::zip_equal(stage.outputs, body.translate(*stage.body)))
-    scalars[output.access] = value;
 }
 
 Values RowsKernel::step(const Stage &stage, const Position &position,
@@ -251,8 +241,9 @@ void RowsKernel::emitRow(const Member &member) {
   }
 
   for (const Stage &stage : rows.stages)
-    stage.hasColumns ? runOnColumns(stage, member)
-                     : runOnRow(stage, member.isActive);
+    stage.hasColumns
+        ? runOnColumns(stage, member)
+        : stage.runOnRow(builder, context, scalars, member.isActive);
   Value isFirst = builder.equal(member.rank, builder.i64(0));
   builder.when(builder.both(member.isActive, isFirst), [&] {
     for (auto [index, role] : llvm::enumerate(rows.roles))

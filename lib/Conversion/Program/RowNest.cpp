@@ -80,3 +80,14 @@ FailureOr<RowNest> RowNest::get(kernel::RowsOp op, const HostValues &values,
   mergeNeighbours(rows.nest.carried);
   return rows;
 }
+
+void RowNest::Stage::runOnRow(CodeBuilder &builder, KernelContext &context,
+                              MutableArrayRef<Value> scalars,
+                              Value isActive) const {
+  BodyTranslator translator(builder, context, /*lanes=*/1, isActive);
+  for (const Use &input : inputs)
+    translator.bind(input.value, scalars[input.access]);
+  for (auto [output, value] :
+       llvm::zip_equal(outputs, translator.translate(*body)))
+    scalars[output.access] = value;
+}

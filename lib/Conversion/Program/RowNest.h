@@ -15,6 +15,8 @@
 
 namespace mlir::dtensor {
 
+class KernelContext;
+
 struct RowNest {
   /// Fails with a message if there is no code for a stage.
   static FailureOr<RowNest> get(kernel::RowsOp op, const HostValues &values,
@@ -29,6 +31,11 @@ struct RowNest {
   };
 
   struct Stage {
+    /// Runs a stage with no columns on `scalars`, which has a row's value for
+    /// each access. It has no effect unless `isActive`, if that is not null.
+    void runOnRow(CodeBuilder &builder, KernelContext &context,
+                  MutableArrayRef<Value> scalars, Value isActive = {}) const;
+
     Block *body = nullptr;
     bool hasColumns = false;
     /// The inputs include the old values of outputs that are not reduced.

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from per_rank import Program, sample
+from row_stages import apply, subtract_and_add_places
 from test_reduction_kernels import contract, reduce
 
 
@@ -27,12 +28,6 @@ def noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-def apply(program, equation, op, *inputs):
-    operands = ", ".join(["%a", "%b"][: len(inputs)])
-    body = f"%r = {op} {operands} : f32\nlinalg.yield %r : f32"
-    return program.generic(equation, inputs, ["f32"], body)
-
-
 @pytest.mark.parametrize("shape", [(1, 64), (5, 3), (301, 83), (5, 9000)])
 def test_softmax(tmp_path, check, shape):
     program, x = Program(tmp_path), noise(*shape)
@@ -52,15 +47,7 @@ def test_rows_with_indices_an_init_and_loops_that_do_not_merge(tmp_path, check):
     program, x, weight = Program(tmp_path), sample((7, 50, 99)), sample((99,))
     scaled = apply(program, "ijk,k->ijk", "arith.mulf", *map(program.argument, (x, weight)))
     total = reduce(program, "ijk->ij", scaled, "arith.addf", "3.0")
-    body = """%i = linalg.index 0 : index
-        %k = linalg.index 2 : index
-        %place = arith.subi %k, %i : index
-        %whole = arith.index_cast %place : index to i32
-        %real = arith.sitofp %whole : i32 to f32
-        %d = arith.subf %a, %b : f32
-        %r = arith.addf %d, %real : f32
-        linalg.yield %r : f32"""
-    result = program.generic("ijk,ij->jik", [scaled, total], ["f32"], body)
+    result = subtract_and_add_places(program, scaled, total)
     y, places = x * weight, torch.arange(99) - torch.arange(50)[:, None, None]
     program.expect(result, (y - y.sum(2, keepdim=True) - 3).transpose(0, 1) + places)
     assert "dtensorParallelFor" in check(program)

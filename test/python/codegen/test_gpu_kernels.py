@@ -9,6 +9,7 @@ import math
 import pytest
 import torch
 from per_rank import DTYPES, Program, sample
+from row_stages import apply, subtract_and_add_places
 from test_reduction_kernels import contract, reduce
 
 import cuda_double
@@ -29,12 +30,6 @@ def launches(manifest):
 def noise(*shape):
     """Numbers whose sum depends on the order of its terms."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-def apply(program, equation, op, *inputs):
-    operands = ", ".join(["%a", "%b"][: len(inputs)])
-    body = f"%r = {op} {operands} : f32\nlinalg.yield %r : f32"
-    return program.generic(equation, inputs, ["f32"], body)
 
 
 def convert(program, value, op, element):
@@ -169,15 +164,7 @@ def test_rows_are_fused_around_an_op_that_needs_all_of_them(tmp_path):
     scaled = apply(program, "ijk,k->ijk", "arith.mulf", value, program.argument(weight))
     total = reduce(program, "ijk->ij", scaled, "arith.addf", "0.0")
     columns = reduce(program, "ijk->k", scaled, "arith.addf", "0.0")
-    body = """%i = linalg.index 0 : index
-        %k = linalg.index 2 : index
-        %place = arith.subi %k, %i : index
-        %whole = arith.index_cast %place : index to i32
-        %real = arith.sitofp %whole : i32 to f32
-        %d = arith.subf %a, %b : f32
-        %r = arith.addf %d, %real : f32
-        linalg.yield %r : f32"""
-    result = program.generic("ijk,ij->jik", [scaled, total], ["f32"], body)
+    result = subtract_and_add_places(program, scaled, total)
     y = x * weight
     places = torch.arange(96) - torch.arange(5)[:, None, None]
     program.expect(result, (y - y.sum(2, keepdim=True)).transpose(0, 1) + places)
