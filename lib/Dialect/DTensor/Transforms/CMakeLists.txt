@@ -28,6 +28,7 @@ dtensor_library(DTensorTransforms
   Rules.cpp
   RunnersUp.cpp
   Shapes.cpp
+  SignatureLayouts.cpp
   Simplify.cpp
   SizeChecks.cpp
   Sizes.cpp

@@ -15,6 +15,7 @@
 #include "Rules.h"
 #include "RunnersUp.h"
 #include "SignatureAttrs.h"
+#include "SignatureLayouts.h"
 #include "SizeChecks.h"
 #include "StatedRules.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
@@ -23,7 +24,6 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
-#include "llvm/Support/FormatVariadic.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_PROPAGATEPASS
@@ -47,7 +47,8 @@ public:
   Propagator(func::FuncOp function, JointSignature signature, MeshAttr mesh,
              Shapes &shapes, MovePlanner &planner)
       : function(function), signature(signature), mesh(mesh), shapes(shapes),
-        planner(planner), builder(function), probes(function, shapes),
+        planner(planner), builder(function),
+        signatureLayouts(function, signature, mesh), probes(function, shapes),
         recutter(function.front(), shapes) {
     if (isExplained(function))
       runnersUp.emplace(planner, shapes);
@@ -57,7 +58,7 @@ public:
 
 private:
   RankedTensorType canonical(Type placed) {
-    return getPlacedType(placed, mesh, getLayout(placed));
+    return signatureLayouts.canonical(placed);
   }
   Value findNearestCopy(Value value, Type type);
   Value move(Value value, RankedTensorType type, Location loc,
@@ -68,11 +69,7 @@ private:
                 const OpSharding &sharding, ArrayRef<Type> hints);
   void applyRule(Operation *op, const ShardingRule &rule);
   LogicalResult checkClaim(FromLocalOp op);
-  RankedTensorType chooseResultType(unsigned index, Value value);
-  void collectCallersSplits();
-  void placeArguments();
   void placeResults(MutableArrayRef<OpOperand> results);
-  Operation *findStartOfBackward();
   LogicalResult finishForward(Operation *next);
   /// Fails after an error. May replace `op` by ops that are not yet placed.
   LogicalResult place(Operation *op, bool &expanded);
@@ -83,6 +80,7 @@ private:
   Shapes &shapes;
   MovePlanner &planner;
   OpBuilder builder;
+  SignatureLayouts signatureLayouts;
   Probes probes;
   /// The other layouts that a value has been moved to, and the way back.
   DenseMap<Value, SmallVector<Value, 2>> copies;
@@ -91,7 +89,6 @@ private:
   DenseSet<Value> rearranged;
   /// Values whose layout the graph itself asks for.
   DenseSet<Value> requested;
-  SmallVector<DimSplit> callersSplits;
   /// Where the reduction that is pending in a value began.
   DenseMap<Value, Location> origins;
   bool isInBackward = false;
@@ -314,71 +311,6 @@ LogicalResult Propagator::checkClaim(FromLocalOp op) {
   return failure(isStrict);
 }
 
-static std::string describeResult(func::FuncOp function, unsigned index) {
-  std::optional<unsigned> argument =
-      getIndex(function.getResultAttr(index, attr_names::gradientOf));
-  auto name = function.getResultAttrOfType<StringAttr>(index, attr_names::name);
-  if (!argument && name && !name.empty())
-    return llvm::formatv("the result '{0}'", name.getValue());
-  if (!argument)
-    return llvm::formatv("result {0}", index);
-  if (auto paths = function.getArgAttrOfType<ArrayAttr>(*argument,
-                                                        attr_names::parameter))
-    return llvm::formatv("the gradient of '{0}'",
-                         cast<StringAttr>(paths[0]).getValue());
-  return llvm::formatv("the gradient of argument {0}", *argument);
-}
-
-RankedTensorType Propagator::chooseResultType(unsigned index, Value value) {
-  auto type = cast<RankedTensorType>(value.getType());
-  auto likeArgument = [&](unsigned argument) {
-    return canonical(type.cloneWithEncoding(
-        getLayoutAttr(function.getArgument(argument).getType())));
-  };
-  if (auto written =
-          getIndex(function.getResultAttr(index, attr_names::writes)))
-    return likeArgument(*written);
-  if (index >= signature.numOutputs)
-    return getReducedType(likeArgument(
-        *getIndex(function.getResultAttr(index, attr_names::gradientOf))));
-  if (Attribute layout = function.getResultAttr(index, attr_names::layout))
-    return canonical(type.cloneWithEncoding(layout));
-  if (Type declared = function.getResultTypes()[index]; isPlaced(declared))
-    return canonical(declared);
-
-  bool isState = function.getResultAttr(index, attr_names::state) != nullptr;
-  if (requested.contains(value) && !isState)
-    return type;
-
-  Layout layout = getLayout(type);
-  if (!isState && !function.getResultAttr(index, attr_names::distributed)) {
-    if (!layout.isPartial() && !rearranged.contains(value))
-      return type;
-    emitWarning(value.getLoc())
-        << describeResult(function, index)
-        << " is the whole value, as on one device, where eager PyTorch returns "
-           "each rank's own part; do not reduce or gather it again";
-    return rearranged.contains(value) ? getReplicatedType(type, mesh)
-                                      : getReducedType(type);
-  }
-  // A term is easily taken for the value, as by `loss.item()`. So only a caller
-  // that passes terms gets terms back, and never a scalar's.
-  bool isExpected = llvm::any_of(function.getArguments(), [&](Value argument) {
-    return isPlaced(argument.getType()) &&
-           getLayout(argument.getType()).partials == layout.partials;
-  });
-  if (!isExpected || isState || type.getRank() == 0)
-    layout = layout.reduced();
-  // A DTensor gets plain shards, or a split that the caller has used itself.
-  for (DimSplit &split : layout.dims) {
-    if (split.unit != 1 || !llvm::is_contained(callersSplits, split)) {
-      split = {split.axes};
-      llvm::sort(split.axes);
-    }
-  }
-  return getPlacedType(type, mesh, layout);
-}
-
 void Propagator::placeResults(MutableArrayRef<OpOperand> results) {
   SignatureAttrs attrs(function);
   for (OpOperand &result : results) {
@@ -386,23 +318,12 @@ void Propagator::placeResults(MutableArrayRef<OpOperand> results) {
     Value value = result.get();
     if (!isPlaced(value.getType()))
       continue;
-    result.set(move(value, chooseResultType(index, value), value.getLoc(),
-                    describeResult(function, index)));
+    RankedTensorType type = signatureLayouts.chooseResultType(
+        index, value, {requested.contains(value), rearranged.contains(value)});
+    result.set(move(value, type, value.getLoc(),
+                    signatureLayouts.describeResult(index)));
     attrs.results[index].erase(attr_names::layout);
   }
-}
-
-/// The first op that uses a tangent, or else the return.
-Operation *Propagator::findStartOfBackward() {
-  Block &body = function.front();
-  Operation *first = body.getTerminator();
-  for (Value tangent : signature.getTangents(function)) {
-    for (Operation *user : tangent.getUsers()) {
-      user = body.findAncestorOpInBlock(*user);
-      first = user->isBeforeInBlock(first) ? user : first;
-    }
-  }
-  return first;
 }
 
 /// Places the forward's results, and then the tangents that arrive for them.
@@ -420,52 +341,7 @@ LogicalResult Propagator::finishForward(Operation *next) {
   placeResults(outputs);
   isInBackward = true;
 
-  for (BlockArgument tangent : signature.getTangents(function)) {
-    Value output = outputs[*getIndex(function.getArgAttr(
-                               tangent.getArgNumber(), attr_names::tangentOf))]
-                       .get();
-    LayoutAttr layout = getLayoutAttr(output.getType());
-    auto local = output.getDefiningOp<ToLocalOp>();
-    bool isDeclared = local && local.getGradient();
-    auto type = cast<RankedTensorType>(tangent.getType());
-    ArrayRef<Placement> placements =
-        (isDeclared ? local.getGradientAttr() : layout.getPlacements())
-            .getValue();
-    if (auto misfit =
-            explainMisfit(placements, type.getShape(), type.getElementType()))
-      return emitError(tangent.getLoc())
-             << "a tangent cannot be " << toString(placements) << ": "
-             << *misfit;
-    Layout arriving = resolvePlacements(placements, type);
-    tangent.setType(
-        getPlacedType(type, mesh, isDeclared ? arriving : arriving.reduced()));
-  }
-  return success();
-}
-
-void Propagator::collectCallersSplits() {
-  SmallVector<Type> types(function.front().getArgumentTypes());
-  for (Operation &op : function.front())
-    llvm::append_range(types, op.getResultTypes());
-  for (Type type : llvm::make_filter_range(types, isPlaced))
-    for (const DimSplit &split : getLayout(type).dims)
-      if (!llvm::is_contained(callersSplits, split))
-        callersSplits.push_back(split);
-}
-
-void Propagator::placeArguments() {
-  SignatureAttrs attrs(function);
-  for (BlockArgument argument : function.getArguments()) {
-    auto type = dyn_cast<RankedTensorType>(argument.getType());
-    if (!isGlobal(argument.getType()))
-      continue;
-    if (Attribute layout =
-            attrs.arguments[argument.getArgNumber()].erase(attr_names::layout))
-      type = type.cloneWithEncoding(layout);
-    argument.setType(isPlaced(type) ? canonical(type)
-                                    : getReplicatedType(type, mesh));
-    probes.settle(argument);
-  }
+  return signatureLayouts.placeTangents();
 }
 
 LogicalResult Propagator::place(Operation *op, bool &expanded) {
@@ -538,10 +414,10 @@ LogicalResult Propagator::place(Operation *op, bool &expanded) {
 }
 
 LogicalResult Propagator::run() {
-  placeArguments();
-  collectCallersSplits();
+  signatureLayouts.placeArguments(
+      [&](BlockArgument argument) { probes.settle(argument); });
   Block &body = function.front();
-  Operation *startOfBackward = findStartOfBackward();
+  Operation *startOfBackward = signatureLayouts.findStartOfBackward();
   for (Operation *op = &body.front(); op;) {
     if (op == startOfBackward &&
         failed(finishForward(std::exchange(startOfBackward, nullptr))))
