@@ -3,6 +3,7 @@
 #include "MemoryUse.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/Compute/Transforms/BufferBounds.h"
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/DTensor/Transforms/Remarks.h"
@@ -59,19 +60,16 @@ static LogicalResult remarkOnCollectives(func::FuncOp function,
     if (!start.getOutput())
       return start.emitError("this is on tensors; run --dtensor-to-buffers "
                              "before --dtensor-emit-remarks");
-    FailureOr<AffineExpr> received = bounds.getMaxBytes(start.getOutput());
-    if (failed(received))
+    FailureOr<int64_t> bytes = bounds.getTypicalBytes(start);
+    if (failed(bytes))
       return failure();
-    int64_t blocks =
-        isa<collective::ReduceScatterOp>(*start) ? getGroupSize(start) : 1;
 
     auto remark = startRemark("dtensor-collective", start.getLoc(), function);
     remark << metric("Phase", getPhase(function))
            << metric("Kind", start->getName().stripDialect());
     for (StringRef axis : start.getAxes().getAsValueRange<StringAttr>())
       remark << metric("Axis", axis);
-    remark << metric("Bytes", shapes.evaluate(*received * blocks,
-                                              Sizes::Sample::Typical))
+    remark << metric("Bytes", *bytes)
            << metric("Module", getModulePath(start.getLoc()).value_or(""))
            << metric("Reason", start.getReason().value_or(""));
     if (std::optional<Choice> choice = getChoice(start.getLoc());

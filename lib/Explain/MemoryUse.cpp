@@ -2,8 +2,10 @@
 
 #include "MemoryUse.h"
 
+#include "dtensor/Dialect/Compute/Transforms/BufferBounds.h"
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 #include "dtensor/Dialect/DTensor/Transforms/Remarks.h"
+#include "dtensor/Support/ElementBytes.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;

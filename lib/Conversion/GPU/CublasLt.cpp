@@ -2,7 +2,7 @@
 
 #include "GPU/CublasLt.h"
 
-#include "dtensor/Dialect/Compute/Transforms/Buffers.h"
+#include "dtensor/Support/ElementBytes.h"
 
 #include <cublasLt.h>
 
@@ -41,7 +41,7 @@ void CublasLtEmitter::setAttribute(StringRef setter, Value descriptor,
                                    int32_t attribute, Value value) {
   host.storeAt(attributeValue, 0, value);
   host.call(setter, {descriptor, host.i32(attribute), attributeValue,
-                     host.i64(value.getType().getIntOrFloatBitWidth() / 8)});
+                     host.i64(getElementBytes(value.getType()))});
 }
 
 static cublasLtEpilogue_t getEpilogue(bool hasBias, Activation activation) {

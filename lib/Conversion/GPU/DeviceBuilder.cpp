@@ -2,7 +2,7 @@
 
 #include "GPU/DeviceBuilder.h"
 
-#include "dtensor/Dialect/Compute/Transforms/Buffers.h"
+#include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"

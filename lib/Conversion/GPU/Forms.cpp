@@ -2,7 +2,7 @@
 
 #include "GPU/Forms.h"
 
-#include "dtensor/Dialect/Compute/Transforms/Buffers.h"
+#include "dtensor/Support/ElementBytes.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;

@@ -2,7 +2,7 @@
 
 #include "Program/CodeBuilder.h"
 
-#include "dtensor/Dialect/Compute/Transforms/Buffers.h"
+#include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"

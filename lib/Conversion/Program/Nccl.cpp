@@ -2,7 +2,7 @@
 
 #include "Program/Nccl.h"
 
-#include "dtensor/Dialect/Compute/Transforms/Buffers.h"
+#include "dtensor/Support/ElementBytes.h"
 
 #include <nccl.h>
 

@@ -6,6 +6,7 @@
 #include "Program/RowKernels.h"
 #include "dtensor/Dialect/Compute/Transforms/Generics.h"
 #include "dtensor/Dialect/DTensor/Transforms/PieceBuilder.h"
+#include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/IR/DialectResourceBlobManager.h"
@@ -403,13 +404,10 @@ ProgramEmitter::emitCollective(collective::StartOpInterface start) {
   if (!isDense(cast<MemRefType>(start.getInput().getType())) ||
       !isDense(start.getOutput().getType()))
     return start.emitError("a collective needs dense buffers");
-  FailureOr<AffineExpr> bytes = bounds.getMaxBytes(start.getOutput());
+  FailureOr<int64_t> bytes = bounds.getTypicalBytes(start);
   if (failed(bytes))
     return failure();
-  bool shrinks = isa<collective::ReduceScatterOp>(start);
-  manifest.addCollective(
-      start, shapes.evaluate(*bytes * (shrinks ? getGroupSize(start) : 1),
-                             Sizes::Sample::Typical));
+  manifest.addCollective(start, *bytes);
   return emitStart(start, [&](Value stream) {
     return emitNcclCall(host, manifest, values, start, stream);
   });

@@ -15,6 +15,7 @@
 #include "Program/MatrixProduct.h"
 #include "Program/Measure.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/Compute/Transforms/BufferBounds.h"
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 #include "dtensor/Dialect/DTensor/Transforms/Shapes.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"

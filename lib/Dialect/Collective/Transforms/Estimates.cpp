@@ -4,6 +4,7 @@
 
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 #include "dtensor/Dialect/DTensor/Transforms/CostModels.h"
+#include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Transforms/RegionUtils.h"
@@ -248,9 +249,8 @@ double Estimates::getElements(Value tensor) {
 }
 
 double Estimates::getBytes(Value tensor) {
-  Type element = getElementTypeOrSelf(tensor);
-  unsigned bits = element.isIntOrFloat() ? element.getIntOrFloatBitWidth() : 64;
-  return getElements(tensor) * llvm::divideCeil(bits, 8);
+  return getElements(tensor) * static_cast<double>(dtensor::getElementBytes(
+                                   getElementTypeOrSelf(tensor)));
 }
 
 double Estimates::getMostBytes(Value tensor) {

@@ -1,5 +1,6 @@
 dtensor_library(DTensorComputeTransforms
   AliasResults.cpp
+  BufferBounds.cpp
   BufferizationModels.cpp
   Bufferize.cpp
   Buffers.cpp
@@ -12,5 +13,6 @@ dtensor_library(DTensorComputeTransforms
   PlanMemory.cpp
   ReleaseSaved.cpp
   ResolveSizes.cpp
+  SumsOfProducts.cpp
   TileGroups.cpp
   LINK DTensorTransforms)

@@ -4,6 +4,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "SumsOfProducts.h"
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 #include "dtensor/Dialect/Compute/Transforms/Generics.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
@@ -186,63 +187,14 @@ static GenericOp fuseOneProducer(RewriterBase &rewriter, GenericOp op,
 }
 
 namespace {
-/// A matrix product that one sum alone reads, perhaps with its rows split up.
-struct Term {
-  static std::optional<Term> match(Value value) {
-    auto expand = value.getDefiningOp<tensor::ExpandShapeOp>();
-    auto product =
-        (expand ? expand.getSrc() : value).getDefiningOp<GenericOp>();
-    // Halves would be rounded after each step of the sum.
-    if (!product || !isMatrixProduct(product) || !product->hasOneUse() ||
-        !value.hasOneUse() || getElementBytes(getElementTypeOrSelf(value)) < 4)
-      return std::nullopt;
-    return Term{value, product, expand ? expand.getReassociation() : nullptr};
-  }
-
-  Value value;
-  GenericOp product;
-  ArrayAttr reassociation;
-};
-} // namespace
-
-/// If `op` adds two matrix products, lets the later accumulate into the earlier
-/// instead, and erases `op`.
-static void foldSumOfProducts(RewriterBase &rewriter, GenericOp op) {
-  if (op.getNumDpsInputs() != 2 ||
-      !linalg::isaElemwiseSingleBinaryOpInterface(op) ||
-      !isa<arith::AddFOp>(op.getBody()->front()))
-    return;
-  std::optional<Term> first = Term::match(op.getInputs()[0]),
-                      second = Term::match(op.getInputs()[1]);
-  if (!first || !second || first->reassociation != second->reassociation ||
-      !llvm::all_equal({first->value.getType(), second->value.getType(),
-                        op.getResult(0).getType()}))
-    return;
-  if (second->product->isBeforeInBlock(first->product))
-    std::swap(first, second);
-  OpOperand *init = second->product.getDpsInitOperand(0);
-  auto fill = init->get().getDefiningOp<GenericOp>();
-  Value start = fill ? getFillValue(fill) : nullptr;
-  if (!start || !matchPattern(start, m_AnyZeroFloat()) ||
-      init->get().getType() != first->product.getResult(0).getType())
-    return;
-  init->set(first->product.getResult(0));
-  rewriter.replaceOp(op, second->value);
-  if (first->reassociation)
-    rewriter.eraseOp(first->value.getDefiningOp());
-}
-
-namespace {
 struct Fuse : dtensor::impl::FusePassBase<Fuse> {
   void runOnOperation() override {
     func::FuncOp function = getOperation();
     if (failed(verifyStraightLine(function)))
       return signalPassFailure();
+    // This needs the block's numbering, which fusing does not keep.
+    foldSumsOfProducts(function);
     IRRewriter rewriter(&getContext());
-    // Erasing keeps the block's numbering, which fusing does not.
-    for (auto op : llvm::make_early_inc_range(function.getOps<GenericOp>()))
-      if (op.hasPureTensorSemantics())
-        foldSumOfProducts(rewriter, op);
     Passed passed;
     for (Operation &next : llvm::make_early_inc_range(function.front())) {
       // Whatever replaces an op takes its place before the one after it.

@@ -3,6 +3,7 @@
 #include "Overwriting.h"
 
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
+#include "dtensor/Support/ElementBytes.h"
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;

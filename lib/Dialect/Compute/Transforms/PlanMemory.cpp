@@ -6,6 +6,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Overwriting.h"
+#include "dtensor/Dialect/Compute/Transforms/BufferBounds.h"
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/Transforms/Shapes.h"

@@ -4,6 +4,7 @@
 
 #include "Graph.h"
 #include "Rules.h"
+#include "dtensor/Dialect/DTensor/Transforms/Elementwise.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -48,9 +49,7 @@ static bool givesAbsent(Operation *op, const DenseSet<Value> &absent,
 /// If `op` only adds an absent gradient to another, that other one.
 static Value getOnlyTerm(Operation *op, const DenseSet<Value> &absent) {
   auto sum = dyn_cast<linalg::GenericOp>(op);
-  if (!sum || sum.getNumDpsInputs() != 2 ||
-      !linalg::isaElemwiseSingleBinaryOpInterface(sum) ||
-      !isa<arith::AddFOp>(sum.getBody()->front()))
+  if (!sum || !isPlainSum(sum))
     return nullptr;
   for (auto [term, other] : {std::pair(0, 1), std::pair(1, 0)})
     if (Value kept = sum.getInputs()[term];

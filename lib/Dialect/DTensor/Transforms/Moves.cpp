@@ -3,16 +3,15 @@
 #include "Moves.h"
 
 #include "dtensor/Dialect/DTensor/Transforms/CostModels.h"
+#include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 namespace mlir::dtensor {
 
 TensorOnMesh getTensorOnMesh(RankedTensorType placed) {
-  Type element = placed.getElementType();
-  unsigned bits = element.isIntOrFloat() ? element.getIntOrFloatBitWidth() : 64;
   return {placed.getShape(), getLayoutAttr(placed).getMesh().getShape(),
-          llvm::divideCeilSigned(std::max(bits, 1U), 8)};
+          getElementBytes(placed.getElementType())};
 }
 
 std::optional<Step> identifyStep(Type from, Type to) {

@@ -3,6 +3,7 @@
 #include "Recomputation.h"
 
 #include "Graph.h"
+#include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
@@ -90,10 +91,8 @@ private:
 } // namespace
 
 double Chooser::getBytes(Value tensor) {
-  Type element = getElementTypeOrSelf(tensor);
-  double bytes = element.isIntOrFloat()
-                     ? llvm::divideCeil(element.getIntOrFloatBitWidth(), 8)
-                     : sizeof(int64_t);
+  auto bytes =
+      static_cast<double>(getElementBytes(getElementTypeOrSelf(tensor)));
   for (int64_t size : shapes.getTypicalShape(tensor))
     bytes *= static_cast<double>(size);
   return bytes / static_cast<double>(countPieces(tensor.getType()));

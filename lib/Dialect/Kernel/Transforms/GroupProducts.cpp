@@ -2,6 +2,7 @@
 
 #include "PassDetail.h"
 #include "Reordering.h"
+#include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Linalg/Utils/Utils.h"
 
 namespace mlir::dtensor {

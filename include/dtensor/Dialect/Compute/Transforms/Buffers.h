@@ -1,4 +1,4 @@
-//===- Buffers.h - The sizes and origins of buffers -------------*- C++ -*-===//
+//===- Buffers.h - The origins and lifetimes of buffers ---------*- C++ -*-===//
 //
 // What bufferization, memory planning and code generation ask about a buffer.
 //
@@ -7,15 +7,11 @@
 #ifndef DTENSOR_DIALECT_COMPUTE_TRANSFORMS_BUFFERS_H
 #define DTENSOR_DIALECT_COMPUTE_TRANSFORMS_BUFFERS_H
 
-#include "mlir/Analysis/DataFlowFramework.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 
-#include <memory>
-
 namespace mlir::dtensor {
 
-class Shapes;
 class SizeBuilder;
 
 /// Marks a result that may share the buffer of the argument that it writes, and
@@ -36,9 +32,6 @@ SmallVector<OpFoldResult> buildGlobalShape(SizeBuilder &sizes,
 
 /// Erases the unused ops of `function`'s body that have no effect.
 void eraseDeadOps(func::FuncOp function);
-
-/// The bytes that an integer, index or float takes in memory.
-int64_t getElementBytes(Type elementType);
 
 /// Whether the elements lie in row-major order with no gaps.
 bool isDense(MemRefType type);
@@ -63,34 +56,6 @@ struct Lifetime {
 
 /// For each argument that is a buffer, and each allocation.
 DenseMap<Value, Lifetime> findLifetimes(func::FuncOp function);
-
-/// Upper bounds, over all ranks, on the sizes of a function's buffers, as
-/// expressions of its symbolic sizes.
-class BufferBounds {
-public:
-  BufferBounds(func::FuncOp function, Shapes &shapes)
-      : function(function), shapes(shapes) {}
-
-  /// For a `memref.alloc` or a `memref.view`. Fails with a message if the size
-  /// has no bound or is always too large to address.
-  FailureOr<AffineExpr> getMaxBytes(Value buffer);
-
-private:
-  /// Both ends are included.
-  struct Bounds {
-    AffineExpr low, high;
-  };
-
-  Bounds bound(Value index);
-  std::optional<Bounds> boundArithmetic(Operation *op);
-  Bounds boundByConstants(Value index);
-
-  func::FuncOp function;
-  Shapes &shapes;
-  DenseMap<Value, Bounds> known;
-  /// Null until a size is made of more than sums, products and extremes.
-  std::unique_ptr<DataFlowSolver> solver;
-};
 
 } // namespace mlir::dtensor
 

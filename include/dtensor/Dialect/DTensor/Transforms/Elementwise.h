@@ -3,10 +3,18 @@
 #ifndef DTENSOR_DIALECT_DTENSOR_TRANSFORMS_ELEMENTWISE_H
 #define DTENSOR_DIALECT_DTENSOR_TRANSFORMS_ELEMENTWISE_H
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 namespace mlir::dtensor {
+
+/// Whether `op` adds the floats of two tensors, and does nothing else.
+inline bool isPlainSum(linalg::GenericOp op) {
+  return op.getNumDpsInputs() == 2 &&
+         linalg::isaElemwiseSingleBinaryOpInterface(op) &&
+         isa<arith::AddFOp>(op.getBody()->front());
+}
 
 /// A generic that writes `element` of the elements of `inputs` all over
 /// `output`. They are tensors or buffers of one shape. While `element` runs,
