@@ -67,6 +67,8 @@ private:
 
   Price priceOf(Operation *op, const ShardingRule &rule,
                 const OpSharding &sharding, ArrayRef<Type> hints);
+  SmallVector<OperandHint> findStops(const ShardingRule &rule,
+                                     const OpSharding &sharding);
   void applyRule(Operation *op, const ShardingRule &rule);
   LogicalResult checkClaim(FromLocalOp op);
   void placeResults(MutableArrayRef<OpOperand> results);
@@ -187,6 +189,25 @@ Price Propagator::priceOf(Operation *op, const ShardingRule &rule,
   return price;
 }
 
+/// The layouts that operands pass through on their way to `sharding`. The op
+/// may run in one of those, and spare them the rest of the way.
+SmallVector<OperandHint> Propagator::findStops(const ShardingRule &rule,
+                                               const OpSharding &sharding) {
+  SmallVector<OperandHint> stops;
+  for (auto [index, operand, type] :
+       llvm::enumerate(rule.operands, sharding.operands)) {
+    if (!operand.isRead)
+      continue;
+    Value value = operand.use->get();
+    const MovePlan *plan =
+        planner.plan(value, findNearestCopy(value, type).getType(), type);
+    if (plan && !plan->steps.empty())
+      for (const Step &step : ArrayRef(plan->steps).drop_back())
+        stops.emplace_back(index, getPlacedType(type, mesh, step.to));
+  }
+  return stops;
+}
+
 static std::string explainMove(Operation *op, Value operand, Type to,
                                Location loc) {
   // A reduction just before a boundary, as for a bias, is that boundary's.
@@ -217,7 +238,7 @@ void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
   double seconds = estimateSeconds(op, rule, shapes);
   OpSharding best;
   std::optional<std::pair<bool, Price>> lowest;
-  forEachSharding(op, rule, asked, [&](const OpSharding &sharding) {
+  auto consider = [&](const OpSharding &sharding) {
     bool differs = !llvm::equal(asked, sharding.results,
                                 [](Type a, Type b) { return !a || a == b; });
     std::pair<bool, Price> price = {differs,
@@ -230,7 +251,11 @@ void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
     if (runnersUp)
       runnersUp->consider(
           sharding, {differs, price.second.movesShards, price.second.seconds});
-  });
+  };
+  forEachSharding(op, rule, asked, consider);
+  if (lowest && lowest->second.movesShards)
+    if (SmallVector<OperandHint> stops = findStops(rule, best); !stops.empty())
+      forEachSharding(op, rule, asked, consider, stops);
   if (runnersUp)
     runnersUp->decide(op, rule, [&](Value value, Type type) {
       return findNearestCopy(value, type);

@@ -303,7 +303,8 @@ void Enumerator::emit() {
 
 void dtensor::forEachSharding(Operation *op, const ShardingRule &rule,
                               ArrayRef<Type> resultHints,
-                              function_ref<void(const OpSharding &)> visit) {
+                              function_ref<void(const OpSharding &)> visit,
+                              ArrayRef<OperandHint> operandHints) {
   Enumerator enumerator(op, rule, visit);
   for (const ShardingRule::Operand &operand : rule.operands)
     if (operand.isRead)
@@ -311,5 +312,7 @@ void dtensor::forEachSharding(Operation *op, const ShardingRule &rule,
   for (auto [hint, result] : llvm::zip(resultHints, rule.results))
     if (hint)
       enumerator.suggest(hint, result.dims);
+  for (auto [index, hint] : operandHints)
+    enumerator.suggest(hint, rule.operands[index].dims);
   enumerator.chooseSplit(0, 0);
 }

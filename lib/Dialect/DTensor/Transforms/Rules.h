@@ -33,16 +33,22 @@ TypedAttr getIdentity(Reduction kind, Type elementType);
 
 /// One way to run an op: a placed type for each operand and result of its rule.
 struct OpSharding {
+  bool operator==(const OpSharding &) const = default;
   SmallVector<RankedTensorType> operands, results;
   /// How many ranks share the work.
   int64_t parts = 1;
 };
 
+/// A placed type that the operand of a rule with this index could be moved to.
+using OperandHint = std::pair<size_t, Type>;
+
 /// Visits the shardings that the operands' own layouts suggest, and those that
-/// the non-null `resultHints` do. The most sharded come first.
+/// the non-null `resultHints` and `operandHints` do. The most sharded come
+/// first.
 void forEachSharding(Operation *op, const ShardingRule &rule,
                      ArrayRef<Type> resultHints,
-                     function_ref<void(const OpSharding &)> visit);
+                     function_ref<void(const OpSharding &)> visit,
+                     ArrayRef<OperandHint> operandHints = {});
 
 } // namespace mlir::dtensor
 

@@ -60,6 +60,10 @@ std::string ShardingRunnersUp::describe(Operation *op, const ShardingRule &rule,
 }
 
 void ShardingRunnersUp::consider(const OpSharding &sharding, Rank rank) {
+  if (llvm::any_of(candidates, [&](const Candidate &other) {
+        return other.sharding == sharding;
+      }))
+    return;
   // The first of equals wins.
   candidates.insert(llvm::partition_point(candidates,
                                           [&](const Candidate &other) {

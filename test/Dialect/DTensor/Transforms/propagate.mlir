@@ -66,6 +66,18 @@ func.func @fused_qkv_splits_without_a_move(
   return %heads : tensor<2x2xf32>
 }
 
+// Splitting each of the two heads takes two all-to-alls, by way of the rows.
+// CHECK-LABEL: @an_op_runs_where_its_operand_would_pass_through
+// CHECK-NEXT: dtensor.redistribute %arg0 {{.*}} to #[[ROWS:.*]]
+// CHECK-NEXT: tensor.expand_shape {{.*}} into tensor<4096x2x128xf32, #[[ROWS]]>
+func.func @an_op_runs_where_its_operand_would_pass_through(
+    %keys: tensor<4096x256xf32> {dtensor.layout = #dtensor.layout<#dtensor.mesh<tp = 16>, [shard(1)]>})
+    -> (tensor<4096x2x128xf32> {dtensor.distributed}) {
+  %heads = tensor.expand_shape %keys [[0], [1, 2]] output_shape [4096, 2, 128]
+      : tensor<4096x256xf32> into tensor<4096x2x128xf32>
+  return %heads : tensor<4096x2x128xf32>
+}
+
 // CHECK-LABEL: @nine_heads_flatten_and_come_back
 // CHECK-NEXT: tensor.collapse_shape
 // CHECK-NEXT: tensor.expand_shape {{.*}} into tensor<9x64xf32, #shard0>
