@@ -4,6 +4,8 @@ It compiles the benchmark decoder's joint graph on `meta` weights. Times are CPU
 dtensor-compile; a pass's share is its part of `--mlir-timing`, so keep the machine idle.
 
     python benchmarks/scaling.py [--layers 32 320] [--ranks 8 1024] [--passes] [--keep FOLDER]
+
+With `--writes 25 100 400`, it instead compiles that many layers which write to one stacked cache.
 """
 
 import argparse
@@ -36,6 +38,24 @@ def export(layers: int, ranks: int, folder: Path) -> Path:
     return graph
 
 
+def export_stacked_cache(writes: int, folder: Path) -> Path:
+    import torch
+
+    import dtensor_mlir as dtm
+
+    class Stack(torch.nn.Module):
+        def forward(self, cache: torch.Tensor, at: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+            for layer in range(writes):
+                cache[layer, :, at] = x
+                x = (x @ cache[layer].mT).softmax(-1) @ cache[layer]
+            return x
+
+    graph = folder / f"cache-{writes}-writes.mlir"
+    inputs = torch.empty(writes, 2, 64, 8), torch.tensor([3]), torch.empty(2, 1, 8)
+    dtm.export(Stack(), inputs, mesh={"tp": 2}, plan={}).save(graph)
+    return graph
+
+
 def _cpu_seconds_of_children() -> float:
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
@@ -64,6 +84,16 @@ def seconds_by_pass(compiler: Path, graph: Path, target: str, entry: str) -> Cou
     return Counter({name: total * each / wall for name, each in durations.items()})
 
 
+def show_stacked_caches(compiler: Path, counts: list[int]) -> None:
+    print("| Writes | Bufferization | All |\n| ---: | ---: | ---: |")
+    with tempfile.TemporaryDirectory() as folder:
+        for writes in counts:
+            graph = export_stacked_cache(writes, Path(folder))
+            run = seconds_by_pass(compiler, graph, "cpu", "forward")
+            buffers = run["PrepareUpdatesPass"] + run["BufferizePass"]
+            print(f"| {writes} | {buffers:.2f} | {run.total():.2f} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--layers", type=int, nargs=2, default=[32, 320])
@@ -72,12 +102,16 @@ def main() -> None:
     parser.add_argument("--entries", nargs="+", choices=ENTRIES, default=ENTRIES)
     parser.add_argument("--passes", action="store_true", help="add a row for each pass")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the graphs for later runs")
+    parser.add_argument("--writes", type=int, nargs="+", default=[], help="time a stacked cache")
     options = parser.parse_args()
-    if min(*options.layers, *options.ranks) < 1:
+    if min(*options.layers, *options.ranks, *options.writes) < 1:
         parser.error("there must be at least one layer and one rank")
     from dtensor_mlir.execution import native
 
     compiler = native.find("bin/dtensor-compile")
+    if options.writes:
+        show_stacked_caches(compiler, options.writes)
+        return
     (shallow, deep), (few, many) = options.layers, options.ranks
     print(
         f"| Program | {shallow} layers, {few} ranks | {deep} layers | Ratio, of {deep / shallow:g} "

@@ -35,6 +35,7 @@ static void buildBufferPipeline(OpPassManager &pm,
     pm.addNestedPass<func::FuncOp>(createSinkScalarsPass());
   if (options.isEnabled(Switch::Fuse))
     pm.addNestedPass<func::FuncOp>(createFusePass());
+  pm.addNestedPass<func::FuncOp>(createPrepareUpdatesPass());
   pm.addPass(createBufferizePass());
   if (fusesPieces)
     pm.addNestedPass<func::FuncOp>(createFusePiecesPass());

@@ -4,7 +4,6 @@
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 #include "dtensor/Dialect/Compute/Transforms/Generics.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
-#include "dtensor/Dialect/DTensor/IR/DTensor.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
 #include "mlir/Dialect/Bufferization/Transforms/OneShotAnalysis.h"
@@ -36,53 +35,6 @@ static void keepInputsUntilWaits(func::FuncOp function) {
     wait.erase();
   }
   eraseDeadOps(function);
-}
-
-/// The tensor that `value` is made from by reshapes and partial updates.
-static Value findUpdated(Value value) {
-  while (Operation *op = value.getDefiningOp()) {
-    if (isa<tensor::CastOp, tensor::CollapseShapeOp, tensor::ExpandShapeOp>(op))
-      value = op->getOperand(0);
-    else if (auto update = dyn_cast<DestinationStyleOpInterface>(op))
-      value = update.getTiedOpOperand(cast<OpResult>(value))->get();
-    else
-      break;
-  }
-  return value;
-}
-
-/// Decomposition put a copy before each insertion, for a producer to fuse with.
-/// One that updates the very slice would only make One-Shot see a conflict.
-static void putUpdatedSlicesBack(func::FuncOp function) {
-  for (auto insert : function.getOps<tensor::InsertSliceOp>()) {
-    auto copy = insert.getSource().getDefiningOp<linalg::GenericOp>();
-    if (!copy || !linalg::isaCopyOpInterface(copy))
-      continue;
-    Value updated = copy.getInputs().front();
-    auto slice = findUpdated(updated).getDefiningOp<tensor::ExtractSliceOp>();
-    if (slice && slice.getSource() == insert.getDest() &&
-        updated.getType() == insert.getSourceType() &&
-        slice.isSameAs(insert, isEqualConstantIntOrValue))
-      insert.getSourceMutable().set(updated);
-  }
-}
-
-/// An argument whose new value is an update of it is copied once, up front, so
-/// that updates of its slices need no copies of their own.
-static void copyUpdatedArguments(func::FuncOp function) {
-  OpBuilder builder(function.getBody());
-  for (OpOperand &result : function.front().getTerminator()->getOpOperands()) {
-    auto argument = dyn_cast<BlockArgument>(findUpdated(result.get()));
-    if (!argument || !isa<RankedTensorType>(argument.getType()) ||
-        getIndex(function.getResultAttr(result.getOperandNumber(),
-                                        attr_names::writes)) !=
-            argument.getArgNumber())
-      continue;
-    auto copy = bufferization::AllocTensorOp::create(
-        builder, argument.getLoc(), cast<RankedTensorType>(argument.getType()),
-        ValueRange(), argument);
-    argument.replaceAllUsesExcept(copy, copy);
-  }
 }
 
 /// Makes `function` take read-only buffers and return buffers, all dense.
@@ -131,8 +83,10 @@ static void separateManyUses(func::FuncOp function) {
       auto type = dyn_cast<RankedTensorType>(value.getType());
       if (!type || !value.hasNUsesOrMore(manyUses))
         continue;
-      if (isa<bufferization::ToTensorOp, arith::ConstantOp, tensor::EmptyOp,
-              tensor::CastOp, tensor::CollapseShapeOp, tensor::ExpandShapeOp,
+      auto ofBuffer = dyn_cast<bufferization::ToTensorOp>(op);
+      if ((ofBuffer && !ofBuffer.getWritable()) ||
+          isa<arith::ConstantOp, tensor::EmptyOp, tensor::CastOp,
+              tensor::CollapseShapeOp, tensor::ExpandShapeOp,
               tensor::ExtractSliceOp>(op)) {
         cloneForEachUse(&op);
         continue;
@@ -190,9 +144,7 @@ struct Bufferize : dtensor::impl::BufferizePassBase<Bufferize> {
     for (auto function : getOperation().getOps<func::FuncOp>()) {
       if (failed(verifyStraightLine(function)))
         return signalPassFailure();
-      putUpdatedSlicesBack(function);
       keepInputsUntilWaits(function);
-      copyUpdatedArguments(function);
       bufferizeSignature(function);
       separateManyUses(function);
     }

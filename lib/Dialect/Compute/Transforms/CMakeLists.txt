@@ -11,6 +11,7 @@ dtensor_library(DTensorComputeTransforms
   Generics.cpp
   Overwriting.cpp
   PlanMemory.cpp
+  PrepareUpdates.cpp
   ReleaseSaved.cpp
   ResolveSizes.cpp
   SumsOfProducts.cpp

@@ -1,4 +1,5 @@
-// RUN: dtensor-opt %s --dtensor-decompose --dtensor-fuse --dtensor-bufferize --dtensor-alias-results | FileCheck %s
+// RUN: dtensor-opt %s --dtensor-decompose --dtensor-fuse --dtensor-prepare-updates --dtensor-bufferize \
+// RUN:   --dtensor-alias-results | FileCheck %s
 
 !cache = tensor<64x8xf32>
 !row = tensor<1x8xf32>

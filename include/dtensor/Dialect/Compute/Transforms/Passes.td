@@ -140,6 +140,31 @@ def FusePass : Pass<"dtensor-fuse", "::mlir::func::FuncOp"> {
   }];
 }
 
+def PrepareUpdatesPass
+    : Pass<"dtensor-prepare-updates", "::mlir::func::FuncOp"> {
+  let summary = "Lets updates bufferize in place, and in linear time";
+  let description = [{
+    An argument that the program writes is copied once, up front. A slice that is
+    updated goes back into its tensor with no copy, and is read from there.
+
+    One-Shot Bufferize takes at least cubic time in the updates of one tensor,
+    such as a cache that all layers write. So after every few updates the buffer
+    is handed over to a new tensor, which costs nothing at run time:
+
+    ```mlir
+    %eighth = tensor.insert_slice %row into %seventh[7, 0] [1, 8] [1, 1]
+    %buffer = bufferization.to_buffer %eighth
+    %cache = bufferization.to_tensor %buffer restrict writable
+    ```
+
+    Nothing may fold before `--dtensor-bufferize`.
+  }];
+  let options = [Option<"maxUpdates", "max-updates", "unsigned", "8",
+                        "The updates after which a buffer is handed over">];
+  let dependentDialects = ["::mlir::bufferization::BufferizationDialect",
+                           "::mlir::memref::MemRefDialect"];
+}
+
 def BufferizePass : Pass<"dtensor-bufferize", "::mlir::ModuleOp"> {
   let summary = "Turns tensors into buffers";
   let description = [{
