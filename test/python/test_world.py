@@ -1,7 +1,12 @@
 """How the ranks of a mesh find each other."""
 
+from unittest import mock
+
+import pytest
 import torch.distributed as dist
 
+import dtensor_mlir as dtm
+from dtensor_mlir.execution import first_meeting
 from dtensor_mlir.execution.world import World
 from dtensor_mlir.execution.worlds import device_of
 from ranks import mesh_of, on
@@ -17,3 +22,17 @@ def test_a_world_uses_no_collective_of_its_process_group():
         assert World(mesh, device_of(mesh)).gather(dist.get_rank(), "a test") == [0, 1]
     dist.barrier(mesh.get_group())
     assert count_collectives() == before + 1
+
+
+@on("four_ranks")
+def test_ranks_go_on_with_any_mesh_after_they_have_used_three_different_ones():
+    rank, store = dist.get_rank(), dist.group.WORLD.get_group_store()
+    meshes = [mesh_of(**{name: 4}) for name in ("first", "second", "third")]
+    with (
+        mock.patch.object(first_meeting, "_PATIENCE_SECONDS", 0),
+        pytest.raises(dtm.Error, match="the ranks use different meshes"),
+    ):
+        first_meeting.exchange("called off", meshes[rank % 3], store, 60)
+    dist.barrier()
+    for mesh in meshes:
+        assert first_meeting.exchange(rank, mesh, store, 60) == [0, 1, 2, 3]

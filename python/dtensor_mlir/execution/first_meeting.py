@@ -37,7 +37,12 @@ class _Meeting(NamedTuple):
         return f"{self._folder}/{self.turn}/{name}"
 
     def take_turn(self, store: Store) -> "_Meeting":
-        return self._replace(turn=store.add(f"{self._folder}/turns/{dist.get_rank()}", 1))
+        """A rank that has had a verdict skips what was called off, so that all can go on."""
+        me = dist.get_rank()
+        while True:
+            taken = self._replace(turn=store.add(f"{self._folder}/turns/{me}", 1))
+            if not store.check([taken.key("verdict"), _told_key(me)]):
+                return taken
 
     def awaits(self, rank: int, store: Store) -> bool:
         return rank in self.ranks and not store.check([self.key(rank)])
@@ -49,6 +54,10 @@ def _read(store: Store, key: str) -> Any:
 
 def _waiting_key(rank: int) -> str:
     return f"dtensor-mlir/waiting/{rank}"
+
+
+def _told_key(rank: int) -> str:
+    return f"dtensor-mlir/told/{rank}"
 
 
 def _is_only_thread() -> bool:
@@ -66,7 +75,7 @@ def _look_for_deadlock(ours: _Meeting, late: list[int], store: Store) -> None:
         if theirs.awaits(me, store) and ours.awaits(rank, store):
             places = sorted([(me, ours, source), (rank, theirs, waiting[1])])
             lines = [f"  rank {who}: {each.mesh}, at {where}" for who, each, where in places]
-            verdict = ["\n".join(["the ranks use different meshes:", *lines]), [ours, theirs]]
+            verdict = "\n".join(["the ranks use different meshes:", *lines])
             for each in ours, theirs:
                 store.set(each.key("verdict"), json.dumps(verdict))
             return
@@ -74,12 +83,8 @@ def _look_for_deadlock(ours: _Meeting, late: list[int], store: Store) -> None:
 
 def _raise_if_called_off(ours: _Meeting, store: Store) -> None:
     if verdict := _read(store, ours.key("verdict")):
-        message, meetings = verdict
-        for each in map(_Meeting._make, meetings):
-            # So that the ranks can go on, with either mesh.
-            if each.awaits(dist.get_rank(), store):
-                each.take_turn(store)
-        raise Error(message)
+        store.set(_told_key(dist.get_rank()), "")
+        raise Error(verdict)
 
 
 def _check_on_others(ours: _Meeting, store: Store, waited: float, timeout: float) -> None:
@@ -116,4 +121,6 @@ def exchange(note: Any, mesh: DeviceMesh, store: Store, timeout: float) -> list[
     finally:
         if checked - start > _PATIENCE_SECONDS:
             store.set(_waiting_key(dist.get_rank()), "null")
+    # The notes of ranks that have left with a verdict are still there.
+    _raise_if_called_off(ours, store)
     return [json.loads(store.get(key)) for key in keys]
