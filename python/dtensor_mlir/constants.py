@@ -17,7 +17,8 @@ def _dense(tensor: torch.Tensor) -> str:
         return ""
     if tensor.dtype == torch.bool:  # MLIR's releases differ on how bytes hold these.
         return str(tensor.tolist()).lower()
-    data = tensor.resolve_conj().contiguous().flatten().view(torch.uint8)
+    # `contiguous` would keep a lazy sign, and the stride of a lone element.
+    data = tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
     return f'"0x{bytes(data.tolist()).hex().upper()}"'
 
 
@@ -40,7 +41,8 @@ class ConstantLifter(Lifter):
         return tensor if is_plain and id(tensor) not in self._stored else None
 
     def declare(self, name: str, origin: Origin, distribution: Distribution) -> Argument:
-        if (tensor := self._constant_at(origin)) is None:
+        is_fixed = all(isinstance(size, int) for size in distribution.geometry.shape)
+        if not is_fixed or (tensor := self._constant_at(origin)) is None:
             return super().declare(name, origin, distribution)
         graph, kind = self._trace.graph, in_memory(tuple(tensor.shape), tensor.dtype)
         outer, graph.block, graph.local_map = (graph.block, graph.local_map), graph.body, None

@@ -34,6 +34,23 @@ def test_the_graph_takes_only_the_inputs_and_the_state_dict():
     assert_results(run_graph(x=X, **model.state_dict()), model(X))
 
 
+@pytest.mark.parametrize(
+    "view", [torch.arange(2.0, 6.0)[::4], torch.tensor(2 + 3j).conj().imag], ids=["step", "sign"]
+)
+def test_a_view_of_one_element(view):
+    dtm.export(lambda x: {"y": x * view}, (X,), mesh={"tp": 1}, constants=True).save("graph.mlir")
+    assert_results(run_graph(x=X), {"y": X * view})
+
+
+def test_a_buffer_with_a_symbolic_size_stays_an_argument():
+    model, rows = nn.Module(), torch.randn(3, 4)
+    model.register_buffer("rows", torch.zeros(5, 4), persistent=False)
+    model.forward = lambda x: {"y": x * model.rows.sum(0) / model.rows.shape[0]}
+    graph = dtm.export(model, (X,), mesh={"tp": 1}, symbolic=["self.rows.0"], constants=True)
+    graph.save("graph.mlir")
+    assert_results(run_graph(x=X, rows=rows), {"y": X * rows.mean(0)})
+
+
 def test_a_write_to_a_constant_is_an_error():
     model = Tables()
     model.forward = lambda x: x + model.shift.add_(1)
