@@ -10,8 +10,10 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file, save, save_file
 
+import dtensor_mlir as dtm
 from dtensor_mlir.execution import native
 
 TYPES = {"i1": np.bool_, "i8": np.int8, "i16": np.int16, "i32": np.int32, "i64": np.int64}
@@ -251,3 +253,20 @@ def test_a_tied_weight_goes_by_any_of_its_paths():
         assert "[0, 1, 2, 3, 4, 5]" in run("tied.mlir", "--input=w.safetensors")
     save_file({"embed": X, "head": -X}, "w.safetensors")
     assert "'head' differs from 'embed'" in run("tied.mlir", "--input=w.safetensors", status=1)
+
+    save_file({"embed": X}, "w.safetensors")
+    files = "--input=w.safetensors", "--input=head=head.npy"
+    np.save("head.npy", X)
+    assert "[0, 1, 2, 3, 4, 5]" in run("tied.mlir", *files)
+    # The second has the same bytes, in Fortran's order.
+    for other in (-X, X.reshape(2, 3).T):
+        np.save("head.npy", other)
+        assert "'head' differs from 'embed'" in run("tied.mlir", *files, status=1)
+
+
+def test_a_tied_weights_gradient_goes_by_any_of_its_paths():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2, False), torch.nn.Linear(2, 2, False))
+    model[1].weight = model[0].weight
+    dtm.export(model, (torch.ones(3, 2),), mesh={"tp": 1}, backward=True).save("tied.mlir")
+    run("tied.mlir", "--backward", "--output=1.weight.grad=w.npy", "--output=all.safetensors")
+    assert_same(np.load("w.npy"), load_file("all.safetensors")["0.weight.grad"])

@@ -101,8 +101,18 @@ Expected<InputFiles> InputFiles::open(ArrayRef<std::string> settings) {
     if (Error error = read(file.contents->getBuffer(), file.setting.isNpy)
                           .moveInto(file.tensors))
       return createFileError(path, std::move(error));
+    for (StoredTensor &tensor : file.tensors)
+      tensor.name = file.setting.name.value_or(tensor.name);
   }
   return inputs;
+}
+
+/// The two formats name types differently.
+static bool areSame(const StoredTensor &a, const StoredTensor &b) {
+  return a.type && b.type &&
+         std::tie(a.type->code, a.shape, a.isColumnMajor, a.isBigEndian,
+                  a.bytes) == std::tie(b.type->code, b.shape, b.isColumnMajor,
+                                       b.isBigEndian, b.bytes);
 }
 
 static Error bindOne(TensorSpec &argument, const StoredTensor &tensor,
@@ -112,8 +122,7 @@ static Error bindOne(TensorSpec &argument, const StoredTensor &tensor,
   if (first && first->name != tensor.name &&
       (is_contained(argument.aliases, first->name) ||
        is_contained(argument.aliases, tensor.name))) {
-    if (std::tie(first->typeName, first->shape, first->bytes) ==
-        std::tie(tensor.typeName, tensor.shape, tensor.bytes))
+    if (areSame(*first, tensor))
       return Error::success();
     return createStringError(
         formatv("'{0}' differs from '{1}' in '{2}', but the program ties them",

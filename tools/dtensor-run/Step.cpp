@@ -36,9 +36,13 @@ Signature Step::joinSignatures() const {
     if (spec.tangentOf)
       joint.arguments.emplace_back(spec).name =
           nameGradient(forward.signature.results, *spec.tangentOf);
-  for (const TensorSpec &spec : backward->signature.results)
-    joint.results.emplace_back(spec).name =
-        nameGradient(forward.signature.arguments, spec.gradientOf.value_or(0));
+  for (const TensorSpec &spec : backward->signature.results) {
+    TensorSpec &gradient = joint.results.emplace_back(spec);
+    int64_t index = spec.gradientOf.value_or(0);
+    gradient.name = nameGradient(forward.signature.arguments, index);
+    for (const std::string &alias : forward.signature.arguments[index].aliases)
+      gradient.aliases.push_back(alias + ".grad");
+  }
   joint.numberTensors();
   return joint;
 }

@@ -23,7 +23,7 @@ struct StoredTensor {
   /// The element at a row-major `position`.
   Number get(int64_t position) const;
 
-  /// Empty in a .npy file.
+  /// Its key, or the name that the command line gives it. May be empty.
   std::string name;
   /// Nothing for a type that no program takes, which only `typeName` names.
   std::optional<ElementType> type;
