@@ -12,7 +12,7 @@ from torch import nn
 from . import layouts, style_names
 from .errors import Error
 from .layouts import Layout, Mesh, Placements
-from .styles import Boundary, Leaf, Leaves, Style, to_boundary
+from .styles import Boundary, Leaf, Leaves, Style, placing, to_boundary
 
 Plan = Style | Mapping[str, Style] | None
 
@@ -167,8 +167,8 @@ def _boundary(style: Style, target: Target) -> Boundary:
         return to_boundary(style, module)
     if not isinstance(style, str):
         raise Error(
-            f"{parameter!r} is a parameter, which takes a name such as 'colwise'; or give the "
-            f"module a dtm.Boundary(parameters={{{parameter!r}: placements}})"
+            f"{parameter!r} is a parameter, which takes a name such as 'colwise'; or give its "
+            f"module {placing(parameter, style)}"
         )
     return style_names.for_parameter(style, module, parameter)
 

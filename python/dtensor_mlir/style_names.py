@@ -73,7 +73,7 @@ def for_module(name: str, module: nn.Module) -> Boundary:
         return Boundary({"*": parameters}, inputs, outputs)
     if isinstance(module, nn.Embedding) and inputs is not None:
         inputs = _WHOLE_IN
-    return Boundary(parameters.weights(module, repr(name)), inputs, outputs)
+    return Boundary(parameters.weights(module, name), inputs, outputs)
 
 
 def for_parameter(name: str, module: nn.Module, parameter: str) -> Boundary:

@@ -83,6 +83,13 @@ HOW_TO_SAY_IT = (
 )
 
 
+def placing(parameter: str, style: object) -> str:
+    """How to place `parameter` in place of `style`, which may have come from a plan file."""
+    if isinstance(style, str | Boundary):
+        return f'a boundary with "parameters": {{"{parameter}": placements}}'
+    return f"a dtm.Boundary(parameters={{{parameter!r}: placements}})"
+
+
 # Set on the class of a module whose inputs and results a saved program does not show.
 OPAQUE = "_dtensor_mlir_opaque"
 
@@ -121,17 +128,18 @@ class Split(NamedTuple):
             return Replicate()
         return self.shard(max(rank - 1 - (self.by_outputs != is_transposed(module)), 0))
 
-    def weights(self, module: nn.Module, style: str) -> dict[str, Placements]:
+    def weights(self, module: nn.Module, style: object) -> dict[str, Placements]:
         """For each weight matrix at or below `module`, and its bias."""
         result: dict[str, Placements] = {}
         for path, child in module.named_modules():
             own, prefix = dict(child.named_parameters(recurse=False)), path and f"{path}."
             if "weight" in own and own["weight"].ndim == 2:
                 result |= {prefix + n: self.of(child, n) for n in ("weight", "bias") if n in own}
-        if not result and next(module.parameters(), None) is not None:
+        if not result and (others := [name for name, _ in module.named_parameters()]):
+            title = repr(style) if isinstance(style, str) else type(style).__name__
             raise Error(
-                f"{style} finds no weight matrix in a {type(module).__name__}; "
-                "place its parameters with dtm.Boundary(parameters={name: placements})"
+                f"{title} finds no weight matrix in a {type(module).__name__}; "
+                f"give it {placing(others[0], style)}"
             )
         return result
 
@@ -197,7 +205,7 @@ def to_boundary(style: object, module: nn.Module) -> Boundary:
             columns = isinstance(style, ColwiseParallel)
             splits = not columns and not isinstance(module, nn.Embedding)
             return Boundary(
-                Split(by_outputs=columns).weights(module, type(style).__name__),
+                Split(by_outputs=columns).weights(module, style),
                 Leaf(style.input_layouts, Shard(-1) if splits else Replicate()),
                 Leaf(wanted=style.output_layouts, local=style.use_local_output),
             )

@@ -182,3 +182,4 @@ def test_each_mistake_is_an_error_on_both_sides(other_graph, text, message):
         with pytest.raises(dtm.Error) as raised:
             read({"tp": 2})
         assert re.search(message, f"{raised.value}\n")
+        assert "dtm.Boundary" not in str(raised.value)
