@@ -1,6 +1,8 @@
 """The next call, and its backward, see every change that one device would."""
 
 import contextlib
+import copy
+import gc
 import weakref
 from types import SimpleNamespace
 from unittest import mock
@@ -138,6 +140,21 @@ def test_a_piece_whose_data_is_swapped_or_restrided():
         for change in (lambda old: old, torch.sin, torch.t, torch.t, torch.clone):
             piece.data = change(piece.data)
             check()
+    assert dtm.explain(model).compilations == 1
+
+
+@pytest.mark.parametrize("trains", [False, True])
+@on("two_ranks")
+def test_weights_that_were_replaced_are_freed(trains):
+    model, reference = planned(Model(), PLAN)
+    mode = torch.enable_grad if trains else torch.no_grad
+    for _ in range(2):
+        assert_same_step(model, reference, mode)
+    old = [weakref.ref(each._local_tensor) for each in model.parameters()]
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    assert_same_step(model, reference, mode)
+    gc.collect()
+    assert not any(each() is not None for each in old)
     assert dtm.explain(model).compilations == 1
 
 

@@ -60,7 +60,9 @@ class Backward:
         disabled: str,
     ) -> None:
         assert capture.derivative is not None
-        self._capture, self._world, self._compiled = capture, world, compiled
+        # Not all of `capture`, which would keep alive the weights that were traced.
+        self._arguments, self._all_results = capture.arguments, capture.results
+        self._fallbacks, self._world, self._compiled = capture.fallbacks, world, compiled
         self._disabled = disabled
         self._render, self.differentiated = capture.derivative
         self._results = [i for i, result in enumerate(capture.results) if result.requires_grad]
@@ -70,7 +72,7 @@ class Backward:
         self._programs: dict[frozenset[int], _Variant] = {}
 
     def _form(self, record: dict[str, Any]) -> Form:
-        geometry, _, is_dtensor = self._capture.arguments[record["gradient_of"]].distribution
+        geometry, _, is_dtensor = self._arguments[record["gradient_of"]].distribution
         layout, wrapper = layout_in(record, self._world), DTensor if is_dtensor else None
         return Form(len(geometry.shape), geometry.dtype, layout, wrapper)
 
@@ -79,7 +81,7 @@ class Backward:
         if absent not in self._programs:
             start = time.perf_counter()
             with self._world.together():
-                code, fallbacks = self._render(absent), self._capture.fallbacks
+                code, fallbacks = self._render(absent), self._fallbacks
                 program = Program(code, fallbacks, self._world, "backward", self._disabled)
             forms = list(map(self._form, program.manifest["results"]))
             self._programs[absent] = _Variant(program, forms, self._world)
@@ -90,7 +92,7 @@ class Backward:
         """A DTensor may arrive in any layout. A plain tensor is taken to be the expected piece."""
         from ..functions import redistribute  # It is compiled code itself.
 
-        whole = whole[: len(self._capture.results[record["tangent_of"]].type.shape)]
+        whole = whole[: len(self._all_results[record["tangent_of"]].type.shape)]
         layout = layout_in(record, self._world)
         if isinstance(tangent, DTensor) and layouts.of_dtensor(tangent) != layout:
             self._world.meet("moves a gradient")  # Threads share the program that does so.
@@ -122,7 +124,7 @@ class Backward:
             return [None] * len(self.differentiated)
         is_dtensor = dict(zip(self._results, wrapped, strict=True))
         primals = dict(zip(self.primals, kept, strict=False))
-        first_saved = len(self.primals) - len(self._capture.results)
+        first_saved = len(self.primals) - len(self._all_results)
 
         def find(record: dict[str, Any], shape: Shape) -> torch.Tensor:
             if "primal" in record:
