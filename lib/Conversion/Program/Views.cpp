@@ -44,6 +44,21 @@ void HostValues::bindDense(Value memref, Value pointer,
                               getSizes(type.getShape(), dynamicSizes));
 }
 
+/// Upstream tells dimensions of size 1 apart by their strides, and crashes if
+/// the slice has steps. Whichever of them goes, the elements are the same.
+static llvm::SmallBitVector findDroppedDims(memref::SubViewOp slice) {
+  if (slice.hasUnitStride())
+    return slice.getDroppedDims();
+  llvm::SmallBitVector dropped(slice.getSourceType().getRank());
+  ArrayRef<int64_t> kept = slice.getType().getShape();
+  for (auto [dim, size] : llvm::enumerate(slice.getStaticSizes()))
+    if (!kept.empty() && kept.front() == size)
+      kept = kept.drop_front();
+    else
+      dropped.set(dim);
+  return dropped;
+}
+
 bool HostValues::bindView(Operation *op) {
   if (!isa<memref::ViewOp, memref::SubViewOp, memref::ExpandShapeOp,
            memref::CollapseShapeOp, memref::CastOp>(op) ||
@@ -63,7 +78,7 @@ bool HostValues::bindView(Operation *op) {
     auto offsets = getSizes(slice.getStaticOffsets(), slice.getOffsets());
     auto sizes = getSizes(slice.getStaticSizes(), slice.getSizes());
     auto steps = getSizes(slice.getStaticStrides(), slice.getStrides());
-    llvm::SmallBitVector dropped = slice.getDroppedDims();
+    llvm::SmallBitVector dropped = findDroppedDims(slice);
     Value start = builder.i64(0);
     for (auto [dim, stride] : llvm::enumerate(source.strides)) {
       start = builder.add(start, builder.i64(offsets[dim] * stride));

@@ -30,6 +30,27 @@ def test_results_that_nothing_computes_are_copied(tmp_path):
     program.check()
 
 
+def test_a_slice_may_drop_any_dimension_of_size_one(tmp_path):
+    program = Program(tmp_path)
+    x = sample((4, 4, 4))
+    value = program.argument(x)
+    program.lines.append("%at = arith.constant 2 : index")
+
+    def take(spec, shape):
+        return program.op(
+            f"tensor.extract_slice {value}{spec} : {value.type} to $type", shape, "f32"
+        )
+
+    program.expect(take("[1, 0, 3] [1, 1, 1] [2, 3, 1]", (1, 1)), x[1:2, :1, 3])
+    column = take("[0, 0, %at] [1, 4, 1] [1, 1, 1]", (1, 4))
+    program.expect(column, x[:1, :, 2])
+    insert = f"tensor.insert_slice {column} into {value}[%at, 0, 1] [1, 4, 1] [1, 1, 1]"
+    expected = x.clone()
+    expected[2, :, 1] = x[0, :, 2]
+    program.expect(program.op(f"{insert} : {column.type} into $type", x.shape, "f32"), expected)
+    program.check()
+
+
 def test_slices_concatenation_and_padding(tmp_path):
     program = Program(tmp_path)
     x = sample((6, 40))

@@ -6,6 +6,7 @@
 #include "dtensor/Dialect/DTensor/Transforms/PieceBuilder.h"
 #include "dtensor/Dialect/DTensor/Transforms/Shapes.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_RESOLVESIZESPASS
@@ -81,11 +82,61 @@ LogicalResult dtensor::resolveSizes(func::FuncOp function) {
   return success();
 }
 
+/// How a slice's dimensions collapse into those that it keeps. Empty unless one
+/// that it drops follows one that it keeps and that may be of size 1 too.
+template <typename OpT>
+static SmallVector<ReassociationIndices> groupIfAmbiguous(OpT slice) {
+  llvm::SmallBitVector dropped = slice.getDroppedDims();
+  SmallVector<ReassociationIndices> groups(1);
+  bool hasKept = false, mayKeepUnit = false, isAmbiguous = false;
+  for (auto [dim, size] : llvm::enumerate(slice.getStaticSizes())) {
+    if (dropped[dim]) {
+      isAmbiguous |= mayKeepUnit;
+    } else {
+      mayKeepUnit |= size == 1 || ShapedType::isDynamic(size);
+      if (std::exchange(hasKept, true))
+        groups.emplace_back();
+    }
+    groups.back().push_back(static_cast<int64_t>(dim));
+  }
+  if (!isAmbiguous)
+    groups.clear();
+  return groups;
+}
+
+/// When upstream folds constants into a slice, it takes the first dimensions of
+/// size 1 for the dropped ones, and so may read a row in place of a column.
+/// Where that could happen, a reshape drops them instead.
+static void keepRanksOfAmbiguousSlices(func::FuncOp function) {
+  for (auto slice : function.getOps<tensor::ExtractSliceOp>()) {
+    SmallVector<ReassociationIndices> groups = groupIfAmbiguous(slice);
+    if (groups.empty())
+      continue;
+    OpBuilder builder(slice->getNextNode());
+    RankedTensorType type = slice.getType();
+    slice.getResult().setType(type.clone(slice.getStaticSizes()));
+    auto collapse = tensor::CollapseShapeOp::create(builder, slice.getLoc(),
+                                                    type, slice, groups);
+    slice.getResult().replaceAllUsesExcept(collapse, collapse);
+  }
+  for (auto slice : function.getOps<tensor::InsertSliceOp>()) {
+    SmallVector<ReassociationIndices> groups = groupIfAmbiguous(slice);
+    if (groups.empty())
+      continue;
+    OpBuilder builder(slice);
+    slice.getSourceMutable().set(tensor::ExpandShapeOp::create(
+        builder, slice.getLoc(),
+        slice.getSourceType().clone(slice.getStaticSizes()), slice.getSource(),
+        groups, slice.getMixedSizes()));
+  }
+}
+
 namespace {
 struct ResolveSizes : dtensor::impl::ResolveSizesPassBase<ResolveSizes> {
   void runOnOperation() override {
     if (failed(resolveSizes(getOperation())))
-      signalPassFailure();
+      return signalPassFailure();
+    keepRanksOfAmbiguousSlices(getOperation());
   }
 };
 } // namespace

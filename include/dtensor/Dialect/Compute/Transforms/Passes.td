@@ -19,6 +19,9 @@ def ResolveSizesPass : Pass<"dtensor-resolve-sizes", "::mlir::func::FuncOp"> {
     %i = collective.coordinate "tp"
     %n = ... // min(3, 5 - 3 * %i)
     ```
+
+    A slice that drops one dimension of size 1 and may keep an earlier one becomes
+    a slice and a reshape, since `--canonicalize` would confuse the two.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect",
                            "::mlir::collective::CollectiveDialect"];
