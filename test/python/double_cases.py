@@ -32,9 +32,13 @@ CPU_ONLY = (
     "test_commands.py::*",
     "test_cpu.py::test_a_program_runs_on_*",
     "test_cpu_kernels.py::*",
+    "test_explain.py::test_a_running_model_does_what_its_export_says",
     "test_explain_page.py::*",
     "test_docs.py::*",
     "test_gpu_bundle.py::*",
+    # They count the CPU's allocations. A GPU's include each run's workspace, with cuBLASLt's.
+    "test_memory.py::test_a_steady_step_allocates_only_its_results",
+    "test_memory.py::test_a_training_step_peaks_no_higher_than_eager",
     "test_models.py::test_under_torchrun",
     "test_pointwise_kernels.py::test_every_length_has_its_tail",
     "test_profiler.py::test_a_collective_lasts_*",
