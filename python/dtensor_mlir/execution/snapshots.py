@@ -15,7 +15,7 @@ from . import internals, native
 
 _SIZE_OF_DICT = ctypes.cast(ctypes.pythonapi.PyDict_Size, ctypes.c_void_p).value
 # Taking a snapshot costs about as much as this many uses of it save.
-_USES_THAT_PAY = 64
+_USES_THAT_PAY = 256
 
 
 class Guard(Protocol):
