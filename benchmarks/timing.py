@@ -94,13 +94,18 @@ def check(name: str, prepared: Prepared, expected: Results) -> None:
         torch.testing.assert_close(prepared.results(outcome), expected, msg=wrong)
 
 
+def _steps_in_a_round(step: Step) -> int:
+    """A few short steps would mostly measure how far apart the ranks leave the barrier."""
+    count = 3
+    while (seconds := seconds_per_step(step, count)) * count < ROUND_SECONDS / 2:
+        count *= 4
+    return max(2, round(ROUND_SECONDS / seconds))
+
+
 def take_turns(
     steps: Mapping[str, Step], rounds: int, steps_a_round: int | None = None
 ) -> dict[str, Rounds]:
-    counts = {
-        name: steps_a_round or max(2, round(ROUND_SECONDS / seconds_per_step(step, 3)))
-        for name, step in steps.items()
-    }
+    counts = {name: steps_a_round or _steps_in_a_round(step) for name, step in steps.items()}
     times: dict[str, Rounds] = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():
