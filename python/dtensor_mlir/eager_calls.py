@@ -79,7 +79,7 @@ class EagerCalls:
         if (key := (rule, every, each)) not in self.crossings:
             crossing = _Crossing(Rule(rule.key, {}, Settings(), Settings(every, dict(each))))
             self.crossings[key] = Compiled(crossing.forward, crossing, self._mesh, self._options)
-        moved = self.crossings[key]([result[index] for index in settings], {})
+        moved = self.crossings[key].call([result[index] for index in settings], {})
         for index, tensor in zip(settings, moved, strict=True):
             result[index] = tensor
         return result

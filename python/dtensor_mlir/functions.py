@@ -49,7 +49,7 @@ def compile(
     compiled = Compiled(
         fn, module, mesh or torch_internals.current_mesh(), Options(strict, cost_model)
     )
-    run = torch.compiler.disable(lambda *call: compiled(*call))
+    run = torch.compiler.disable(lambda *call: compiled.call(*call))
 
     @functools.wraps(fn, updated=())
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:

@@ -74,7 +74,7 @@ class Region:
                 self.compiled = Compiled(self, self.module, self.mesh, self.options)
             if self.compiled is not None:
                 try:
-                    return self.compiled(args, kwargs)
+                    return self.compiled.call(args, kwargs)
                 except Error:
                     # Tracing refuses what has been put on another mesh since the first call.
                     if not self._runs_eagerly():

@@ -142,7 +142,7 @@ class Stage:
                 with world.together(), torch.autocast(device, enabled=False):
                     self._programs[key] = self._compile(inputs, tensors, world, alone)
             binding, report = self._programs[key]
-            results = binding(Operands(tensors, {}))
+            results = binding.run(Operands(tensors, {}))
         if is_new and len(self._programs) == _TOO_MANY_PROGRAMS:
             message = "this graph is compiled again for each new shape; pad to a few lengths"
             file, line, _ = nodes.source_of(self._body[0])

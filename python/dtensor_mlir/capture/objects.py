@@ -6,6 +6,7 @@ afterwards. What the code stored there meanwhile is stored again by each call.
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -88,7 +89,8 @@ class Substitution:
         self._closed.clear()
 
 
-class Parts(NamedTuple):
+@dataclass(slots=True)
+class Parts:
     """What one call has to build from. New objects are appended to those that it was given."""
 
     tensors: Sequence[torch.Tensor]
@@ -131,7 +133,8 @@ class Recipes:
     def build(self, name: str, value: Any, is_state: bool = False) -> Step:
         if isinstance(value, torch.Tensor):
             self.tensors.append(Leaf(name or "0", value, is_state))
-            return functools.partial(_tensor, len(self.tensors) - 1)
+            index = len(self.tensors) - 1
+            return lambda parts: parts.tensors[index]
         if type(value) in (int, torch.SymInt):
             self.numbers.append(Leaf(name, value, is_state))
         if sizes.is_symbolic(value):
@@ -172,10 +175,6 @@ class Recipes:
 
 def constant(value: Any) -> Step:
     return lambda _: value
-
-
-def _tensor(index: int, parts: Parts) -> torch.Tensor:
-    return parts.tensors[index]
 
 
 def _object(index: int, parts: Parts) -> Any:

@@ -42,8 +42,8 @@ class Binding:
     ) -> None:
         self._program, self._world = program, world
         self._arguments = arguments = capture.arguments
-        self._steps, self._leaves = capture.steps, capture.leaves
-        self._assigned = capture.assigned
+        self._build, *self._stores = capture.steps
+        self._leaves, self._assigned = capture.leaves, capture.assigned
         records, count = program.manifest["results"], len(capture.results)
         pairs = zip(capture.results, records[:count], strict=True)
         forms = [Form.of(result, record, world) for result, record in pairs]
@@ -107,16 +107,16 @@ class Binding:
     def _prepare(self, inputs: Inputs, sizes: Sizes) -> tuple[dict[int, torch.Tensor], Inputs]:
         """Fills in the addresses. Gives what `Feed.bind` does, and the results' memory."""
         self._check(inputs, sizes)
-        given, empty = self._feed.bind(inputs), self._world.device.empty
+        given = self._feed.bind(inputs)
         reused = self._reused(inputs, given) if self._may_reuse else {}
-        data = [
-            reused[index] if index in reused else empty(output.shape, output.dtype)
-            for index, output in enumerate(self._extents.outputs)
-        ]
-        self._buffers[len(self._arguments) :] = list(map(torch.Tensor.data_ptr, data))
-        return given, data
+        results, first = [], len(self._arguments)
+        for index, output in enumerate(self._extents.outputs):
+            data = reused[index] if index in reused else output.allocate()
+            self._buffers[first + index] = data.data_ptr()
+            results.append(data)
+        return given, results
 
-    def __call__(self, operands: Operands, sizes: Sizes = ()) -> Any:
+    def run(self, operands: Operands, sizes: Sizes = ()) -> Any:
         inputs = operands.tensors
         with self._world.lock:
             given, data = self._prepare(inputs, sizes)
@@ -181,10 +181,16 @@ class Binding:
             inputs[at.position] if isinstance(at, Input) else results[at] for at in self._leaves
         ]
         parts = Parts(leaves, operands.objects, sizes)
-        returned, *stored = [step(parts) for step in self._steps]
+        returned = self._build(parts)
+        if self._stores:
+            self._store(parts)
+        return returned
+
+    def _store(self, parts: Parts) -> None:
+        """Does again what the code did to its modules and to the caller's objects."""
+        stored = [step(parts) for step in self._stores]
         for (table, key), value in zip(self._assigned, stored, strict=False):
             if value is DELETED:
                 table.pop(key, None)
             else:
                 table[key] = value
-        return returned

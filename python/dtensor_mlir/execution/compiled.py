@@ -111,7 +111,7 @@ class Compiled:
         extents = itertools.chain(*shapes, operands.numbers, *map(tensors.whole_shape, held))
         return fit.sizes_for(list(extents))
 
-    def __call__(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The caller hides this from torch.compile."""
         return self._callee.call(self._attempt, args, kwargs)
 
@@ -129,14 +129,14 @@ class Compiled:
         if family.static or took_pieces:
             for entry in family.static.get(key := self._static_key(operands), ()):
                 if not must_compile and entry.is_valid(operands):
-                    return entry.binding(operands)
+                    return entry.binding.run(operands)
                 stale += 1
         pieces = self._pieces(operands.tensors)
         for entry in family.symbolic:
             assert entry.fit is not None
             if (sizes := self._sizes(entry.fit, entry.pieces, operands, pieces)) is not None:
                 if not must_compile and entry.is_valid(operands):
-                    return entry.binding(operands, sizes)
+                    return entry.binding.run(operands, sizes)
                 stale += 1
 
         entry, sizes, family.obstacle = self._compiler(args, kwargs, operands, family.obstacle)
@@ -148,4 +148,4 @@ class Compiled:
                 key = self._static_key(operands)
             family.static[key] = [entry, *family.static.get(key, ())][:_STATES_KEPT]
         family.note_compilation(entry, stale)
-        return entry.binding(operands, sizes)
+        return entry.binding.run(operands, sizes)

@@ -33,7 +33,7 @@ class Device:
         return (f"--target={self.target}",)
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        return tensor.device == self.where
+        return tensor.is_cpu
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         # By name, since PyTorch first tries a positional one as a number, which is slow.
@@ -75,6 +75,9 @@ class Gpu(Device):
             os.environ.get("DTENSOR_CUDA_GRAPHS") != "0"
             and os.environ.setdefault("NCCL_GRAPH_REGISTER", "0") == "0"
         )
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return tensor.device == self.where
 
     def _capability(self) -> tuple[int, int]:
         return torch.cuda.get_device_capability(self.where)

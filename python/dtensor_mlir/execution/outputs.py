@@ -1,6 +1,6 @@
 """The tensors that a program fills, and what its caller gets them as."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,8 @@ from ..capture.symbols import Sizes
 from ..layouts import Layout, Place, Shape
 from ..pieces import Piece, remember_piece
 from ..stateful import StateTensor
+from . import internals
+from .devices import Device
 from .program import Program
 from .world import World
 
@@ -27,11 +29,18 @@ def layout_in(record: dict[str, Any], world: World) -> Layout:
     return tuple(Place(**place) for place in record["placements"]) or world.mesh.replicated()
 
 
+def _allocator(device: Device, shape: Shape, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    if device.target == "cpu":
+        return internals.cpu_allocator(shape, dtype)
+    return lambda: device.empty(shape, dtype)
+
+
 class Output(NamedTuple):
     """This rank's piece of a result."""
 
     shape: Shape
     dtype: torch.dtype
+    allocate: Callable[[], torch.Tensor]
     spec: torch_internals.DTensorSpec | None = None
     wrapper: type[DTensor] = DTensor
     piece: Piece | None = None
@@ -73,12 +82,13 @@ class Form(NamedTuple):
         # In a program, a complex tensor has one more dimension.
         whole, mesh = shape[: self.rank], world.device_mesh
         held = layouts.piece_shape(whole, self.layout, world.mesh, world.coordinates)
+        allocate = _allocator(world.device, held, self.dtype)
         if mesh and self.wrapper:
             placements = layouts.to_placements(self.layout, world.mesh)
             spec = torch_internals.dtensor_spec(mesh, placements, whole, self.dtype)
-            return Output(held, self.dtype, spec, self.wrapper)
+            return Output(held, self.dtype, allocate, spec, self.wrapper)
         piece = Piece(mesh, self.layout, whole) if mesh and self.is_piece else None
-        return Output(held, self.dtype, piece=piece)
+        return Output(held, self.dtype, allocate, piece=piece)
 
 
 class Extents:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from .devices import Device
 from .instance import Instance
 from .outputs import Output
 
@@ -38,12 +37,11 @@ def _keep_freed_pages() -> None:
 class _Run:
     def __init__(
         self,
-        device: Device,
         arguments: list[torch.Tensor],
         outputs: Sequence[Output],
         handlers: Handlers,
     ) -> None:
-        self._device, self._outputs, self.handlers = device, outputs, handlers
+        self._outputs, self.handlers = outputs, handlers
         self.held = dict(enumerate(arguments))
         self.results: dict[int, torch.Tensor] = {}
         self._first_result = len(arguments)
@@ -53,8 +51,7 @@ class _Run:
 
     def allocate(self, indices: Sequence[int]) -> None:
         for index in indices:
-            output = self._outputs[index]
-            self.results[index] = result = self._device.empty(output.shape, output.dtype)
+            self.results[index] = result = self._outputs[index].allocate()
             self.buffers[self._first_result + index] = result.data_ptr()
 
 
@@ -104,7 +101,7 @@ class Stages:
         handlers: Handlers,
     ) -> dict[int, torch.Tensor]:
         """Takes over `arguments`. Gives, by index, the results that were not used up."""
-        run, every = _Run(program.device, arguments, outputs, handlers), range(len(outputs))
+        run, every = _Run(arguments, outputs, handlers), range(len(outputs))
         run.allocate(self._needed[0] if self._is_staged else every)
         self._running.append(run)
         try:
