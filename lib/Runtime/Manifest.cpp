@@ -95,6 +95,17 @@ static TensorRecord readTensor(const json &record, size_t numAxes) {
   return tensor;
 }
 
+static std::vector<size_t> readGroup(const json &group, size_t numAxes) {
+  std::vector<size_t> axes;
+  for (const json &axis : group.get_ref<const json::array_t &>()) {
+    axes.push_back(toSize(axis, "an axis of a group"));
+    if (axes.back() >= numAxes)
+      fail("it communicates along axis ", axis, " of a mesh that has ",
+           numAxes);
+  }
+  return axes;
+}
+
 static void checkFormat(size_t format) {
   if (format > DTENSOR_PROGRAM_FORMAT)
     fail("it has format ", format, " and this runtime reads up to format ",
@@ -139,7 +150,8 @@ static Manifest read(const json &root) {
   manifest.numResults = root.at("results").size();
   for (const json &size : root.value("sizes", json::array()))
     manifest.sizes.push_back(
-        {size.at("name"), size.at("range").at(0), size.at("range").at(1)});
+        {size.at("name"), toExtent(size.at("range").at(0), "a size's start"),
+         toExtent(size.at("range").at(1), "a size's end")});
   for (const char *side : {"arguments", "results"})
     for (const json &record : root.at(side))
       manifest.tensors.push_back(readTensor(record, manifest.mesh.size()));
@@ -149,12 +161,8 @@ static Manifest read(const json &root) {
   manifest.workspaceBytes = toSize(root.at("workspace_bytes"), "the workspace");
   manifest.constantBytes = toSize(root.at("constant_bytes"), "the constants");
   root.at("imports").get_to(manifest.imports);
-  root.at("groups").get_to(manifest.groups);
-  for (const std::vector<size_t> &group : manifest.groups)
-    for (size_t axis : group)
-      if (axis >= manifest.mesh.size())
-        fail("it communicates along axis ", axis, " of a mesh that has ",
-             manifest.mesh.size());
+  for (const json &group : root.at("groups").get_ref<const json::array_t &>())
+    manifest.groups.push_back(readGroup(group, manifest.mesh.size()));
   for (const json &each : root.value("collectives", json::array()))
     manifest.collectives.push_back(
         {{each.at("kind"), each.at("module"), each.at("source")},

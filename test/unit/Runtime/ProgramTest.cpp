@@ -266,6 +266,21 @@ TEST_F(Programs, WithBadManifestsAreRefused) {
   EXPECT_THAT(load(), HasSubstr("manifest is malformed"));
 }
 
+TEST_F(Programs, WithNumbersThatAreNotCountsAreRefused) {
+  auto loadRange = [&](const json &begin, const json &end) {
+    return loadWith({{"sizes", {{{"name", "n"}, {"range", {begin, end}}}}}});
+  };
+  // A good range gets as far as the code, which has no symbolic sizes.
+  EXPECT_THAT(loadRange(0, INT64_MAX), HasSubstr("not define dtensor_measure"));
+  for (const json &bad : json{1e30, 0.5, -1}) {
+    std::string found = "has " + bad.dump() + " for ";
+    EXPECT_THAT(loadRange(bad, 8), HasSubstr(found + "a size's start"));
+    EXPECT_THAT(loadRange(0, bad), HasSubstr(found + "a size's end"));
+    EXPECT_THAT(loadWith({{"groups", {{bad}}}}), HasSubstr(found + "an axis"));
+  }
+  EXPECT_THAT(loadRange(0, UINT64_MAX), HasSubstr("for a size's end"));
+}
+
 TEST_F(Programs, InBadFilesAreRefused) {
   EXPECT_THAT(load(), HasSubstr("No such file"));
   write(manifest.dump());
