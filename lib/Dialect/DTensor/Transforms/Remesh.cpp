@@ -115,6 +115,11 @@ LogicalResult remesh(ModuleOp graph, MeshAttr from, MeshAttr to) {
         placements[*axis] = placement;
     return PlacementsAttr::get(to.getContext(), placements);
   });
+  // Upstream does not count this type among the attribute's parts.
+  replacer.addReplacement([&](DenseIntOrFPElementsAttr elements) {
+    return elements.reshape(
+        cast<ShapedType>(replacer.replace(elements.getType())));
+  });
   replacer.recursivelyReplaceElementsIn(graph, /*replaceAttrs=*/true,
                                         /*replaceLocs=*/false,
                                         /*replaceTypes=*/true);
