@@ -106,3 +106,19 @@ func.func @softmax_of_integers(%x: tensor<5xi64>) -> tensor<5xi64> {
   %y = linalg.softmax dimension(0) ins(%x : tensor<5xi64>) outs(%x : tensor<5xi64>) -> tensor<5xi64>
   return %y : tensor<5xi64>
 }
+
+// -----
+
+func.func @collapse_beyond_32_bits(%x: tensor<2x3xf32>) -> tensor<6xf32> {
+  // expected-error @+1 {{has no dimension -9223372036854775808}}
+  %y = tensor.collapse_shape %x [[-9223372036854775808, 1]] : tensor<2x3xf32> into tensor<6xf32>
+  return %y : tensor<6xf32>
+}
+
+// -----
+
+func.func @expand_beyond_32_bits(%x: tensor<6xf32>) -> tensor<2x3xf32> {
+  // expected-error @+1 {{has no dimension 4294967296}}
+  %y = tensor.expand_shape %x [[4294967296, 1]] output_shape [2, 3] : tensor<6xf32> into tensor<2x3xf32>
+  return %y : tensor<2x3xf32>
+}

@@ -75,6 +75,17 @@ static WalkResult verifySoftmax(linalg::SoftmaxOp op) {
   return op.emitOpError("must take and give floats of one type");
 }
 
+/// Upstream's verifier looks only at the low 32 bits of each dimension.
+template <typename Reshape>
+static WalkResult verifyGroups(Reshape op) {
+  int64_t expected = 0;
+  for (const ReassociationIndices &group : op.getReassociationIndices())
+    for (int64_t dim : group)
+      if (dim != expected++)
+        return op.emitOpError("has no dimension ") << dim;
+  return WalkResult::advance();
+}
+
 static LogicalResult decomposeSoftmax(linalg::SoftmaxOp op,
                                       PatternRewriter &rewriter) {
   if (!op.hasPureTensorSemantics())
@@ -146,6 +157,9 @@ struct NormalizePass : dtensor::impl::NormalizePassBase<NormalizePass> {
   // The greedy driver would fold, and upstream's folds do not mind layouts.
   void runOnOperation() override {
     func::FuncOp function = getOperation();
+    if (function.walk(verifyGroups<tensor::CollapseShapeOp>).wasInterrupted() ||
+        function.walk(verifyGroups<tensor::ExpandShapeOp>).wasInterrupted())
+      return signalPassFailure();
     if (!isGlobalGraph(function))
       return;
     if (function.walk(verifySoftmax).wasInterrupted())
