@@ -10,20 +10,9 @@
 #include "mlir/IR/Operation.h"
 #include "mlir/IR/OwningOpRef.h"
 #include "llvm/ADT/STLExtras.h"
-#include "llvm/Support/ErrorHandling.h"
 
 using namespace mlir;
 using llvm::MemoryBuffer;
-
-/// The reader refuses a buffer that is less aligned than a resource in it.
-static std::unique_ptr<MemoryBuffer> copyToPages(const MemoryBuffer &file) {
-  auto copy = llvm::WritableMemoryBuffer::getNewUninitMemBuffer(
-      file.getBufferSize(), file.getBufferIdentifier(), llvm::Align(4096));
-  if (!copy)
-    llvm::report_bad_alloc_error("cannot copy the graph");
-  llvm::copy(file.getBuffer(), copy->getBufferStart());
-  return copy;
-}
 
 static llvm::Expected<std::string>
 printBytecode(const MemoryBuffer &file, const DialectRegistry &registry) {
@@ -69,7 +58,6 @@ dtensor::openGraphText(StringRef tool, StringRef path,
   auto file = openGraphFile(path);
   if (!file || !isBytecode(**file))
     return file;
-  *file = copyToPages(**file);
   StringRef name = (*file)->getBufferIdentifier();
   ReadGuard guard(tool, name,
                   ReadBudget::forBytecode((*file)->getBufferSize()));

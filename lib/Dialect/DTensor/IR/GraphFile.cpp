@@ -7,6 +7,7 @@
 #include "mlir/Bytecode/BytecodeReader.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/ConvertUTF.h"
+#include "llvm/Support/ErrorHandling.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
@@ -95,10 +96,20 @@ static llvm::Error scanText(const MemoryBuffer &file) {
   return llvm::Error::success();
 }
 
+/// The reader refuses a buffer that is less aligned than a resource in it.
+static std::unique_ptr<MemoryBuffer> copyToPages(const MemoryBuffer &file) {
+  auto copy = llvm::WritableMemoryBuffer::getNewUninitMemBuffer(
+      file.getBufferSize(), file.getBufferIdentifier(), llvm::Align(4096));
+  if (!copy)
+    llvm::report_bad_alloc_error("cannot copy the graph");
+  llvm::copy(file.getBuffer(), copy->getBufferStart());
+  return copy;
+}
+
 llvm::Expected<std::unique_ptr<MemoryBuffer>>
 dtensor::prepareGraphFile(std::unique_ptr<MemoryBuffer> file) {
   if (isBytecode(file->getMemBufferRef()))
-    return file;
+    return copyToPages(*file);
   StringRef text = file->getBuffer(), name = file->getBufferIdentifier();
   if (text.starts_with("PK\x03\x04"))
     return llvm::createFileError(

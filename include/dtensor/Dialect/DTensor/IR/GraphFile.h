@@ -34,9 +34,10 @@ struct GraphBytecodeInterface : BytecodeDialectInterface {
   readVersion(DialectBytecodeReader &reader) const override;
 };
 
-/// Makes `file` fit for MLIR's parser. Text becomes UTF-8 with no byte order
-/// mark. It is refused if its format is too new, which the parser would report
-/// as bad syntax, or if it nests so deeply that the parser's stack would end.
+/// Makes `file` fit for MLIR's parser. Bytecode is aligned for its resources.
+/// Text becomes UTF-8 with no byte order mark. It is refused if its format is
+/// too new, which the parser would report as bad syntax, or if it nests so
+/// deeply that the parser's stack would end.
 llvm::Expected<std::unique_ptr<llvm::MemoryBuffer>>
 prepareGraphFile(std::unique_ptr<llvm::MemoryBuffer> file);
 
