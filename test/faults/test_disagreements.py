@@ -22,6 +22,7 @@ from workload import Mlp, mesh_of_all, planned, train
 
 import dtensor_mlir as dtm
 from dtensor_mlir.execution import native
+from dtensor_mlir.execution.outputs import Output
 
 
 def raises(pattern):
@@ -267,7 +268,7 @@ def fail_on_one_rank():
 
     # A rank that catches this and goes on must not join the others' earlier step.
     assert_close(model(x), reference(x))
-    full = mock.patch.object(torch, "empty", side_effect=torch.OutOfMemoryError("no room"))
+    full = mock.patch.object(Output, "allocate", side_effect=torch.OutOfMemoryError("no room"))
     pattern = "no room" if rank else "rank 1 failed: OutOfMemoryError: no room"
     with pytest.raises(RuntimeError, match=pattern), full if rank else contextlib.nullcontext():
         model(x)
