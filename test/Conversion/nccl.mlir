@@ -16,7 +16,8 @@ func.func @main(%x: !flags {dtensor.global = tensor<2x50xi1, #whole>})
   // CHECK:      %[[MAX:.*]] = llvm.mlir.constant(2 : i32)
   // CHECK-NEXT: %[[STATUS:.*]] = llvm.call @ncclAllReduce(%{{[0-9]+}}, %{{[0-9]+}}, %[[COUNT]], %[[TYPE]], %[[MAX]],
   // CHECK:      llvm.icmp "eq" %[[STATUS]]
-  // CHECK-NEXT: llvm.cond_br
+  // The block that all calls fail to takes no arguments, or LLVM is quadratic.
+  // CHECK-NEXT: llvm.cond_br %{{[0-9]+}}, ^{{bb[0-9]+}}, ^{{bb[0-9]+$}}
   %0 = collective.all_reduce <sum> %x over ["dp", "tp"] : !flags -> !flags
   %a = collective.wait %0 : !flags
   // The others count one rank's block.

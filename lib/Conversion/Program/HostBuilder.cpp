@@ -16,16 +16,17 @@ HostBuilder::HostBuilder(ModuleOp module, Location loc, Manifest &manifest)
       LLVM::LLVMFunctionType::get(getI32Type(), getPointerType()));
   Block *entry = entryPoint.addEntryBlock(*this);
 
-  failureBlock = createBlock(&entryPoint.getBody(), entryPoint.getBody().end(),
-                             {getI64Type(), getI32Type()}, {loc, loc});
+  failureBlock = createBlock(&entryPoint.getBody(), entryPoint.getBody().end());
+  lastSite = allocate(sizeof(int64_t));
+  lastStatus = allocate(sizeof(int32_t));
   Value frame = entry->getArgument(0);
   storeAt(frame, offsetof(DTensorFrame, failedSite),
-          failureBlock->getArgument(0));
+          LLVM::LoadOp::create(*this, getI64Type(), lastSite));
+  Value status = LLVM::LoadOp::create(*this, getI32Type(), lastStatus);
   storeAt(frame, offsetof(DTensorFrame, status),
-          arith::ExtSIOp::create(*this, getI64Type(),
-                                 failureBlock->getArgument(1)));
+          arith::ExtSIOp::create(*this, getI64Type(), status));
   LLVM::ReturnOp::create(*this, i32(1));
-  setInsertionPointToStart(entry);
+  setInsertionPointToEnd(entry);
 }
 
 void HostBuilder::finish() {
@@ -119,9 +120,10 @@ void HostBuilder::call(StringRef callee, ValueRange arguments) {
   }
   Value status = LLVM::CallOp::create(*this, function, arguments).getResult();
   Value site = i64(manifest.addSite(getLoc(), callee));
+  LLVM::StoreOp::create(*this, site, lastSite);
+  LLVM::StoreOp::create(*this, status, lastStatus);
   Block *next = addBlock();
-  LLVM::CondBrOp::create(*this, equal(status, i32(0)), next, failureBlock,
-                         ValueRange{site, status});
+  LLVM::CondBrOp::create(*this, equal(status, i32(0)), next, failureBlock);
   setInsertionPointToStart(next);
 }
 

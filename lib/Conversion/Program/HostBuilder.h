@@ -57,8 +57,10 @@ private:
   ModuleOp module;
   Manifest &manifest;
   LLVM::LLVMFuncOp entryPoint;
-  /// Takes a site and a status.
   Block *failureBlock;
+  /// What `failureBlock` reports, on the stack. As its arguments, they would
+  /// take LLVM a time quadratic in the number of calls.
+  Value lastSite, lastStatus;
   llvm::StringMap<LLVM::LLVMFuncOp> imports;
   DenseMap<Operation *, Value> checkSites;
   int64_t numTables = 0;
