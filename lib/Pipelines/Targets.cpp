@@ -17,7 +17,9 @@ using namespace mlir::dtensor;
 static void buildBufferPipeline(OpPassManager &pm,
                                 const PipelineOptions &options) {
   pm.addNestedPass<func::FuncOp>(createResolveSizesPass());
-  pm.addNestedPass<func::FuncOp>(createCanonicalizerPass());
+  // That pattern loses the result's type unless the operands' types imply it.
+  pm.addNestedPass<func::FuncOp>(createCanonicalizerPass(
+      {}, /*disabledPatterns=*/{"(anonymous namespace)::FoldConcatsOfFill"}));
   pm.addNestedPass<func::FuncOp>(createCSEPass());
   if (options.isEnabled(Switch::Transposes))
     pm.addNestedPass<func::FuncOp>(createFoldTransposesPass());

@@ -47,7 +47,7 @@ func.func @main() attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp 
 
 func.func private @elsewhere()
 func.func @main() attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp = 2>} {
-  // expected-error @+1 {{cannot generate code for 'func.call'}}
+  // expected-error @+1 {{cannot compile a call; --dtensor-spmd inlines all but}}
   call @elsewhere() : () -> ()
   return
 }
@@ -62,5 +62,21 @@ func.func @main() attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp 
   ^bb0(%x: i8, %y: i8):
     linalg.yield %x : i8
   }
+  return
+}
+
+// -----
+
+func.func @main() attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp = 2>} {
+  // expected-error @+1 {{cannot generate code for 'vector.print'}}
+  vector.print str "text"
+  return
+}
+
+// -----
+
+func.func @main() attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp = 2>} {
+  // expected-error @+1 {{is too large: its sizes multiply to more than 2^50}}
+  %a = memref.alloc() : memref<9223372036854775807x8xf32>
   return
 }

@@ -122,3 +122,87 @@ func.func @expand_beyond_32_bits(%x: tensor<6xf32>) -> tensor<2x3xf32> {
   %y = tensor.expand_shape %x [[4294967296, 1]] output_shape [2, 3] : tensor<6xf32> into tensor<2x3xf32>
   return %y : tensor<2x3xf32>
 }
+
+// -----
+
+func.func @expand_to_another_size(%x: tensor<?xf32> {dtensor.shape = affine_map<()[n] -> (n)>},
+                                  %n: index {dtensor.range = array<i64: 1, 8>, dtensor.typical = 4})
+    -> tensor<?x1xf32> {
+  // expected-error @+1 {{cannot give dimension 1 of 'tensor<?x1xf32>' the size 9}}
+  %y = tensor.expand_shape %x [[0, 1]] output_shape [%n, 9] : tensor<?xf32> into tensor<?x1xf32>
+  return %y : tensor<?x1xf32>
+}
+
+// -----
+
+func.func @insert_outside(%x: tensor<3x0xf32>, %s: tensor<f32>) -> tensor<3x0xf32> {
+  %zero = arith.constant 0 : index
+  %element = tensor.extract %s[] : tensor<f32>
+  // expected-error @+1 {{index 0 is outside dimension 1 of 'tensor<3x0xf32>'}}
+  %y = tensor.insert %element into %x[%zero, %zero] : tensor<3x0xf32>
+  return %y : tensor<3x0xf32>
+}
+
+// -----
+
+func.func @extract_outside(%x: tensor<3xf32>) -> tensor<1xf32> {
+  %before = arith.constant -1 : index
+  // expected-error @+1 {{index -1 is outside dimension 0 of 'tensor<3xf32>'}}
+  %element = tensor.extract %x[%before] : tensor<3xf32>
+  %y = tensor.from_elements %element : tensor<1xf32>
+  return %y : tensor<1xf32>
+}
+
+// -----
+
+func.func @negative_padding(%x: tensor<5xf32>) -> tensor<4xf32> {
+  %zero = arith.constant 0.0 : f32
+  // expected-error @+1 {{cannot pad by -2; crop with tensor.extract_slice}}
+  %y = tensor.pad %x low[1] high[-2] {
+  ^bb0(%i: index):
+    tensor.yield %zero : f32
+  } : tensor<5xf32> to tensor<4xf32>
+  return %y : tensor<4xf32>
+}
+
+// -----
+
+!Buffer = memref<2xf32, #dtensor.layout<<tp = 2>, [shard(0)]>>
+func.func @layout_on_a_buffer() -> !Buffer {
+  // expected-error @+1 {{cannot make a buffer in the memory space}}
+  %y = arith.constant dense<[1.0, 2.0]> : !Buffer
+  return %y : !Buffer
+}
+
+// -----
+
+#rows = #dtensor.layout<<tp = 2>, [shard(0)]>
+!Terms = tensor<5xui8, #dtensor.layout<<tp = 2>, [partial(max)]>>
+// expected-error @+1 {{'tensor<5xui8>' needs signless integers}}
+func.func @unsigned_integers(%x: !Terms) -> tensor<5xui8, #rows> {
+  %y = dtensor.redistribute %x : !Terms to #rows
+  return %y : tensor<5xui8, #rows>
+}
+
+// -----
+
+!Terms = tensor<8xf32, #dtensor.layout<<tp = 2>, [partial(sum)]>>
+func.func @loop_that_carries_a_layout(%x: !Terms) -> !Terms {
+  %zero = arith.constant 0 : index
+  %one = arith.constant 1 : index
+  %y = scf.for %i = %zero to %one step %one iter_args(%carried = %x) -> !Terms {
+    // expected-error @+1 {{a layout cannot be asked for inside scf.for}}
+    scf.yield %carried : !Terms
+  }
+  return %y : !Terms
+}
+
+// -----
+
+func.func @fills_joined_into_a_vaguer_type() -> tensor<?x?xf32> {
+  %one = arith.constant 1.0 : f32
+  %empty = tensor.empty() : tensor<5x4xf32>
+  %ones = linalg.fill ins(%one : f32) outs(%empty : tensor<5x4xf32>) -> tensor<5x4xf32>
+  %y = tensor.concat dim(1) %ones, %ones : (tensor<5x4xf32>, tensor<5x4xf32>) -> tensor<?x?xf32>
+  return %y : tensor<?x?xf32>
+}

@@ -154,6 +154,8 @@ runChild(uint64_t end, int log,
 
 static bool isUpstreams(StringRef log) {
   bool hasNames = log.contains("fuzz::");
+  // Only the innermost op's parser counts, not those of the ops around it.
+  log = log.take_front(log.find("Op::parse("));
   return progress->step.get() == parsingStep && hasNames &&
          none_of(ArrayRef<StringRef>{"mlir::dtensor::", "mlir::collective::",
                                      "mlir::compute::", "mlir::kernel::"},

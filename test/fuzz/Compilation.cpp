@@ -82,6 +82,13 @@ Module Compiler::read(StringRef bytes) {
 }
 
 void Compiler::checkRoundTrips(ModuleOp module) {
+  // Upstream takes an empty name, which it cannot print.
+  auto stopIfUnnamed = [](Operation *op) {
+    auto name = op->getAttrOfType<StringAttr>(SymbolTable::getSymbolAttrName());
+    return WalkResult(failure(name && name.empty()));
+  };
+  if (module.walk(stopIfUnnamed).wasInterrupted())
+    return;
   for (const std::string &bytes : {print(module), toBytecode(module)})
     if (!read(bytes))
       reportFinding("what is written does not read back: " + errors);

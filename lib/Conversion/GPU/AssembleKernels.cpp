@@ -6,6 +6,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "dtensor/Conversion/Passes.h"
+#include "dtensor/Dialect/DTensor/IR/Limits.h"
 #include "dtensor/Runtime/ProgramABI.h"
 #include "dtensor/Support/MemoryFile.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
@@ -164,6 +165,8 @@ struct AssembleKernels
     }
     for (auto device : llvm::make_early_inc_range(
              getOperation().getOps<gpu::GPUModuleOp>())) {
+      if (failed(dtensor::verifyLimits(device)))
+        return signalPassFailure();
       FailureOr<std::string> bytes = assemble(device);
       if (failed(bytes))
         return signalPassFailure();

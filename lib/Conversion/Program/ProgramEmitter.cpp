@@ -5,6 +5,7 @@
 #include "Program/Nccl.h"
 #include "Program/RowKernels.h"
 #include "dtensor/Dialect/Compute/Transforms/Generics.h"
+#include "dtensor/Dialect/DTensor/IR/Limits.h"
 #include "dtensor/Dialect/DTensor/Transforms/PieceBuilder.h"
 #include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
@@ -28,7 +29,7 @@ FailureOr<func::FuncOp> dtensor::findProgram(ModuleOp module) {
     return function.emitError("'") << function.getName()
                                    << "' is not a per-rank function with a "
                                       "mesh; run --dtensor-spmd first";
-  if (failed(verifyStraightLine(function)))
+  if (failed(verifyLimits(function)) || failed(verifyStraightLine(function)))
     return failure();
   return function;
 }

@@ -82,3 +82,19 @@ func.func @other_rows(%updates: memref<9x8xf32>, %i: memref<9x1xi64>, %y: memref
       : memref<9x8xf32>, memref<9x1xi64>, memref<9x1xi64>, memref<5x7xf32>
   return
 }
+
+// -----
+
+func.func @a_sum_with_no_start(%x: memref<4x8xf32>, %sum: memref<4xf32>) {
+  kernel.rows 1 {
+    // expected-error @+1 {{is the first to write operand 1, which has been read by then}}
+    linalg.generic {indexing_maps = [affine_map<(i, j) -> (i, j)>, affine_map<(i, j) -> (i)>],
+                    iterator_types = ["parallel", "reduction"]}
+        ins(%x : memref<4x8xf32>) outs(%sum : memref<4xf32>) {
+    ^bb0(%a: f32, %b: f32):
+      %c = arith.addf %a, %b : f32
+      linalg.yield %c : f32
+    }
+  }
+  return
+}

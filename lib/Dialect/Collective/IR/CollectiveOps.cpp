@@ -114,6 +114,10 @@ static LogicalResult verifyStart(StartOpInterface op, Stacked stacked) {
   dtensor::Axes axes = getGroupAxes(op);
   if (llvm::adjacent_find(axes, std::greater_equal<>()) != axes.end())
     return op.emitOpError("must list its axes once each, in the mesh's order");
+  for (Operation *user : op->getUsers())
+    if (!isa<WaitOp>(user))
+      return op.emitOpError("gives its future to '")
+             << user->getName() << "', but only a wait can take it";
 
   ShapedType input = op.getInput().getType();
   ShapedType result = op.getFuture().getType().getValueType();

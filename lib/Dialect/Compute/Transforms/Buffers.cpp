@@ -3,6 +3,7 @@
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
+#include "dtensor/Dialect/DTensor/Transforms/StrictVerifier.h"
 #include "mlir/Dialect/MemRef/Utils/MemRefUtils.h"
 
 using namespace mlir;
@@ -31,6 +32,11 @@ LogicalResult dtensor::verifyStraightLine(func::FuncOp function) {
            << function.getName()
            << "' is not partitioned; run --dtensor-spmd first";
   WalkResult result = function.walk([&](Operation *op) -> WalkResult {
+    if (failed(verifyStrictly(op)))
+      return WalkResult::interrupt();
+    if (isa<func::CallOp>(op))
+      return op->emitError("cannot compile a call; --dtensor-spmd inlines all "
+                           "but recursive and external ones");
     if (op == function || op->getParentOp() == function ||
         llvm::none_of(op->getResultTypes(), llvm::IsaPred<ShapedType>))
       return WalkResult::advance();

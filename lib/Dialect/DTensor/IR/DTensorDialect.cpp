@@ -129,6 +129,10 @@ LogicalResult DTensorDialect::verifyOperationAttribute(Operation *op,
       return op->emitOpError("needs a list of strings in '") << name << "'";
     return success();
   }
+  // MLIR checks attributes first, but these two read their op's types.
+  if ((name == attr_names::shape || name == attr_names::minima) &&
+      failed(op->getName().verifyInvariants(op)))
+    return failure();
   if (name == attr_names::shape && isa<FromLocalOp>(op)) {
     std::string problem = checkShape(op->getParentOfType<FunctionOpInterface>(),
                                      attr.getValue(), op->getResultTypes()[0]);

@@ -18,10 +18,12 @@ static LogicalResult verifyType(Location loc, ShapedType type) {
   for (int64_t size : type.getShape())
     elements = llvm::SaturatingMultiply<uint64_t>(elements,
                                                   std::max<int64_t>(size, 1));
-  if (elements > limits::elements)
+  uint64_t limit =
+      isa<VectorType>(type) ? limits::vectorElements : limits::elements;
+  if (elements > limit)
     return emitError(loc) << type
                           << " is too large: its sizes multiply to more "
-                          << "than 2^" << llvm::Log2_64(limits::elements);
+                          << "than 2^" << llvm::Log2_64(limit);
   return success();
 }
 

@@ -34,6 +34,7 @@ dtensor_library(DTensorTransforms
   Sizes.cpp
   SplitBackward.cpp
   StatedRules.cpp
+  StrictVerifier.cpp
   StripPlan.cpp
   StyleNames.cpp
   TensorRule.cpp

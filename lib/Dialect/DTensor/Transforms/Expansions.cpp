@@ -64,7 +64,9 @@ static void replaceWith(ImplicitLocOpBuilder &b, Operation *op,
 FailureOr<SmallVector<Value>>
 dtensor::runReplicated(Operation *op, MeshAttr mesh, Shapes &shapes) {
   WalkResult walk = op->walk([&](Operation *nested) -> WalkResult {
-    if (nested == op || llvm::none_of(nested->getResultTypes(), getLayoutAttr))
+    if (nested == op ||
+        (llvm::none_of(nested->getResultTypes(), getLayoutAttr) &&
+         llvm::none_of(nested->getBlock()->getArgumentTypes(), getLayoutAttr)))
       return WalkResult::advance();
     return emitError(nested->getLoc())
            << "a layout cannot be asked for inside " << op->getName();
@@ -210,7 +212,8 @@ LogicalResult dtensor::splitTopK(compute::TopKOp op, MeshAttr mesh,
   DimSplit split = getLayout(type).dims[dim];
   int64_t size = type.getDimSize(dim);
   int64_t k = cast<ShapedType>(op.getType(0)).getDimSize(dim);
-  if (size == unknownSize || k == unknownSize)
+  if (size == unknownSize || k == unknownSize ||
+      llvm::is_contained(type.getShape(), 0))
     return failure();
   int64_t ranks = groupSize(mesh.getShape(), split.axes);
   int64_t chunk = maxExtent(split, size, mesh.getShape());

@@ -33,6 +33,16 @@ LogicalResult verifyNoCollectives(func::FuncOp function) {
   return failure(walk.wasInterrupted());
 }
 
+LogicalResult verifyNoPieces(Operation *op) {
+  if (llvm::any_of(op->getOperandTypes(), isPiece))
+    return op->emitOpError("cannot use a piece; only from_local, local_map "
+                           "and return can");
+  if (llvm::any_of(op->getResultTypes(), isPiece))
+    return op->emitOpError("cannot make a piece; only to_local and local_map "
+                           "can");
+  return success();
+}
+
 FailureOr<MeshAttr> settleMesh(func::FuncOp function, MeshAttr planned) {
   if (failed(verifyOneBlock(function)) || failed(verifyNoCollectives(function)))
     return failure();
@@ -98,6 +108,10 @@ static LogicalResult verifyShape(Value value, Shapes &shapes) {
   if (!isGlobal(type))
     return emitError(value.getLoc())
            << type << " has an encoding that is not a layout";
+  if (type.getElementType().isInteger() &&
+      !type.getElementType().isSignlessInteger())
+    return emitError(value.getLoc())
+           << getPlainType(type) << " needs signless integers, as arith does";
   for (auto [dim, size] : llvm::enumerate(type.getShape())) {
     if (ShapedType::isStatic(size) ||
         Shapes::isExplained(shapes.getSize(value, dim)))

@@ -13,6 +13,9 @@ bool isGlobalGraph(func::FuncOp function);
 /// Checks that only the `local_map`s of `function` speak of single ranks.
 LogicalResult verifyNoCollectives(func::FuncOp function);
 
+/// For an op that works on whole tensors.
+LogicalResult verifyNoPieces(Operation *op);
+
 /// Checks that `function` has one block and that all its layouts are on one
 /// mesh, which is `planned` if that is not null, and records the mesh on it.
 FailureOr<MeshAttr> settleMesh(func::FuncOp function, MeshAttr planned = {});

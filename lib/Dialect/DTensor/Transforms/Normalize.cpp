@@ -3,6 +3,7 @@
 #include "Graph.h"
 #include "SizeChecks.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/Dialect/DTensor/Transforms/StrictVerifier.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -64,26 +65,6 @@ static LogicalResult insertSlices(tensor::FromElementsOp op,
   }
   rewriter.replaceOp(op, result);
   return success();
-}
-
-/// Upstream's verifier takes what its decomposition crashes on.
-static WalkResult verifySoftmax(linalg::SoftmaxOp op) {
-  Type element = op.getInputOperandType().getElementType();
-  if (isa<FloatType>(element) &&
-      element == op.getOutputOperandType().getElementType())
-    return WalkResult::advance();
-  return op.emitOpError("must take and give floats of one type");
-}
-
-/// Upstream's verifier looks only at the low 32 bits of each dimension.
-template <typename Reshape>
-static WalkResult verifyGroups(Reshape op) {
-  int64_t expected = 0;
-  for (const ReassociationIndices &group : op.getReassociationIndices())
-    for (int64_t dim : group)
-      if (dim != expected++)
-        return op.emitOpError("has no dimension ") << dim;
-  return WalkResult::advance();
 }
 
 static LogicalResult decomposeSoftmax(linalg::SoftmaxOp op,
@@ -157,13 +138,12 @@ struct NormalizePass : dtensor::impl::NormalizePassBase<NormalizePass> {
   // The greedy driver would fold, and upstream's folds do not mind layouts.
   void runOnOperation() override {
     func::FuncOp function = getOperation();
-    if (function.walk(verifyGroups<tensor::CollapseShapeOp>).wasInterrupted() ||
-        function.walk(verifyGroups<tensor::ExpandShapeOp>).wasInterrupted())
+    if (function
+            .walk([](Operation *op) { return WalkResult(verifyStrictly(op)); })
+            .wasInterrupted())
       return signalPassFailure();
     if (!isGlobalGraph(function))
       return;
-    if (function.walk(verifySoftmax).wasInterrupted())
-      return signalPassFailure();
     function.walk(detachLayout);
     walkAndApplyPatterns(function, patterns);
     function.walk(dropEmptyInsertion);

@@ -403,12 +403,8 @@ LogicalResult Propagator::place(Operation *op, bool &expanded) {
       rearranged.erase(request.getInput());
     replaceByMove(op, request.getReason().value_or(""));
   } else if (!isa<LocalMapOp>(op) && touchesTensors(op)) {
-    if (llvm::any_of(op->getOperandTypes(), isPiece))
-      return op->emitOpError("cannot use a piece; only from_local, local_map "
-                             "and return can");
-    if (llvm::any_of(op->getResultTypes(), isPiece))
-      return op->emitOpError("cannot make a piece; only to_local and local_map "
-                             "can");
+    if (failed(verifyNoPieces(op)))
+      return failure();
     if (isa<tensor::CastOp>(op) && getPlainType(op->getOperand(0).getType()) ==
                                        getPlainType(op->getResultTypes()[0])) {
       replaceByMove(op, "");

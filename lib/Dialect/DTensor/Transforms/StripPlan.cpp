@@ -15,8 +15,13 @@ using namespace mlir::dtensor;
 static LogicalResult stripLayouts(func::FuncOp function) {
   if (function->hasAttr(attr_names::perRank))
     return function.emitError("a per-rank function has no one-device form");
-  WalkResult walk = function.walk([](LocalMapOp op) -> WalkResult {
-    return op.emitError("a local_map has no one-device form");
+  WalkResult walk = function.walk([](Operation *op) -> WalkResult {
+    if (isa<LocalMapOp>(op))
+      return op->emitError("a local_map has no one-device form");
+    if (isa_and_present<DTensorDialect>(op->getDialect()) ||
+        isa<func::ReturnOp>(op))
+      return WalkResult::advance();
+    return verifyNoPieces(op);
   });
   if (walk.wasInterrupted() || failed(verifyNoCollectives(function)))
     return failure();

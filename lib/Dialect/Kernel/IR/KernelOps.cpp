@@ -48,6 +48,27 @@ static LogicalResult verifyOutput(linalg::GenericOp stage, OpOperand &output,
   return success();
 }
 
+/// A row's own values stay in registers, so none comes from before the op.
+static LogicalResult verifyWrittenFirst(RowsOp op) {
+  DenseSet<Value> read, written;
+  for (auto stage : op.getBody()->getOps<linalg::GenericOp>()) {
+    for (OpOperand &operand : stage->getOpOperands())
+      if (stage.payloadUsesValueFromOperand(&operand))
+        read.insert(operand.get());
+    for (OpOperand &output : stage.getDpsInitsMutable()) {
+      AffineMap map = stage.getMatchingIndexingMap(&output);
+      bool hasColumns = llvm::any_of(
+          llvm::seq<unsigned>(op.getRank(), map.getNumDims()),
+          [&](unsigned column) { return map.isFunctionOfDim(column); });
+      if (written.insert(output.get()).second && !hasColumns &&
+          read.contains(output.get()))
+        return stage.emitOpError("is the first to write operand ")
+               << output.getOperandNumber() << ", which has been read by then";
+    }
+  }
+  return success();
+}
+
 LogicalResult RowsOp::verifyRegions() {
   SmallVector<int64_t> shape;
   DenseMap<Value, ArrayRef<AffineExpr>> written;
@@ -82,7 +103,7 @@ LogicalResult RowsOp::verifyRegions() {
         return stage.emitOpError("indexes operand ")
                << operand.getOperandNumber() << " otherwise than it is written";
   }
-  return success();
+  return verifyWrittenFirst(*this);
 }
 
 LogicalResult ProductsOp::verifyRegions() {

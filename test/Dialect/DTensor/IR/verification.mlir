@@ -175,3 +175,16 @@ func.func @layout_of_a_piece(%x: tensor<2xf32> {dtensor.layout = #dtensor.layout
 func.func @global_of_a_whole(%x: tensor<2xf32> {dtensor.global = tensor<2xf32, #dtensor.layout<<tp = 2>, [replicate]>>}) {
   return
 }
+
+// -----
+
+// expected-error @+1 {{requires attribute 'function_type'}}
+"func.func"() <{sym_name = "minima_before_a_type"}> ({}) {dtensor.minima = []} : () -> ()
+
+// -----
+
+func.func @a_shape_for_no_result(%x: tensor<2xf32>) {
+  // expected-error @+1 {{requires one result}}
+  "dtensor.from_local"(%x) {dtensor.shape = affine_map<() -> (2)>} : (tensor<2xf32>) -> ()
+  return
+}

@@ -1,4 +1,4 @@
-// RUN: dtensor-opt %s --dtensor-strip-plan | FileCheck %s
+// RUN: dtensor-opt %s --split-input-file --verify-diagnostics --dtensor-strip-plan | FileCheck %s
 
 #shard0 = #dtensor.layout<<tp = 2>, [shard(0)]>
 !piece = tensor<2xf32, #dtensor.piece<#shard0>>
@@ -16,7 +16,16 @@ func.func @f(%x: !piece, %y: tensor<4xf32> {dtensor.layout = #shard0}) -> (tenso
 
 // CHECK-LABEL: @constant
 // CHECK-NEXT: arith.constant dense<1.000000e+00> : tensor<2xf32>{{$}}
-func.func @constant() -> !piece {
-  %0 = arith.constant dense<1.0> : !piece
+func.func @constant() -> tensor<2xf32, #shard0> {
+  %0 = arith.constant dense<1.0> : tensor<2xf32, #shard0>
+  return %0 : tensor<2xf32, #shard0>
+}
+
+// -----
+
+!piece = tensor<2xf32, #dtensor.piece<<<tp = 2>, [shard(0)]>>>
+func.func @an_op_on_a_piece(%x: !piece) -> !piece {
+  // expected-error @+1 {{cannot use a piece}}
+  %0 = arith.negf %x : !piece
   return %0 : !piece
 }

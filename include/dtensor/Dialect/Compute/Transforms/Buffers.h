@@ -18,8 +18,8 @@ class SizeBuilder;
 /// the copy from one to the other; see --dtensor-alias-results.
 inline constexpr StringLiteral inPlaceAttrName = "compute.in_place";
 
-/// Fails with a message unless `function` is one block, with no tensor or
-/// buffer made inside a nested region.
+/// Fails with a message unless `function` is one block of well-formed ops, with
+/// no call, and no tensor or buffer made inside a nested region.
 LogicalResult verifyStraightLine(func::FuncOp function);
 
 /// What --dtensor-resolve-sizes does.

@@ -20,6 +20,7 @@ inline constexpr int64_t meshRanks = int64_t{1} << 20;
 inline constexpr int64_t tensorRank = 32;
 /// Of one tensor, with each size of 0 counted as 1.
 inline constexpr uint64_t elements = uint64_t{1} << 50;
+inline constexpr uint64_t vectorElements = uint64_t{1} << 16;
 /// Of module calls and other ops with bodies.
 inline constexpr int64_t regionDepth = 256;
 inline constexpr int64_t bracketDepth = 512;

@@ -1,0 +1,20 @@
+//===- StrictVerifier.h - What upstream's verifiers let pass ----*- C++ -*-===//
+//
+// Some malformed ops verify, and then crash the code that transforms them, or
+// make it build invalid IR. Passes that take such ops refuse them first.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_DIALECT_DTENSOR_TRANSFORMS_STRICTVERIFIER_H
+#define DTENSOR_DIALECT_DTENSOR_TRANSFORMS_STRICTVERIFIER_H
+
+#include "mlir/IR/Operation.h"
+
+namespace mlir::dtensor {
+
+/// Checks `op`, which has been verified, but not the ops within it.
+LogicalResult verifyStrictly(Operation *op);
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_DIALECT_DTENSOR_TRANSFORMS_STRICTVERIFIER_H

@@ -1,0 +1,94 @@
+//===- StrictVerifier.cpp - What upstream's verifiers let pass ------------===//
+
+#include "dtensor/Dialect/DTensor/Transforms/StrictVerifier.h"
+
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+
+static LogicalResult verifySoftmax(linalg::SoftmaxOp op) {
+  Type element = op.getInputOperandType().getElementType();
+  if (isa<FloatType>(element) &&
+      element == op.getOutputOperandType().getElementType())
+    return success();
+  return op.emitOpError("must take and give floats of one type");
+}
+
+/// Upstream looks only at the low 32 bits of each dimension.
+template <typename Reshape>
+static LogicalResult verifyGroups(Reshape op) {
+  int64_t expected = 0;
+  for (const ReassociationIndices &group : op.getReassociationIndices())
+    for (int64_t dim : group)
+      if (dim != expected++)
+        return op.emitOpError("has no dimension ") << dim;
+  return success();
+}
+
+static LogicalResult verifyExpansion(tensor::ExpandShapeOp op) {
+  for (auto [dim, inType, stated] :
+       llvm::enumerate(op.getType().getShape(), op.getStaticOutputShape()))
+    if (ShapedType::isStatic(stated) &&
+        (stated < 0 || (ShapedType::isStatic(inType) && stated != inType)))
+      return op.emitOpError("cannot give dimension ")
+             << dim << " of " << op.getType() << " the size " << stated;
+  return verifyGroups(op);
+}
+
+static LogicalResult verifyPosition(Operation *op, RankedTensorType type,
+                                    ValueRange indices) {
+  for (auto [dim, size, index] : llvm::enumerate(type.getShape(), indices)) {
+    std::optional<int64_t> known = getConstantIntValue(index);
+    if (known && (*known < 0 || (ShapedType::isStatic(size) && *known >= size)))
+      return op->emitOpError("index ")
+             << *known << " is outside dimension " << dim << " of " << type;
+  }
+  return success();
+}
+
+static LogicalResult verifyInsertion(tensor::InsertOp op) {
+  return verifyPosition(op, op.getType(), op.getIndices());
+}
+
+static LogicalResult verifyExtraction(tensor::ExtractOp op) {
+  // One in a loop over an empty tensor never runs.
+  if (!isa<FunctionOpInterface>(op->getParentOp()))
+    return success();
+  return verifyPosition(op, op.getTensor().getType(), op.getIndices());
+}
+
+static LogicalResult verifyAmounts(tensor::PadOp op) {
+  for (OpFoldResult amount :
+       llvm::concat<OpFoldResult>(op.getMixedLowPad(), op.getMixedHighPad()))
+    if (int64_t known = getConstantIntValue(amount).value_or(0); known < 0)
+      return op.emitOpError("cannot pad by ")
+             << known << "; crop with tensor.extract_slice";
+  return success();
+}
+
+/// A layout where a tensor has its encoding is a buffer's memory space.
+static LogicalResult verifyMemorySpaces(Operation *op) {
+  for (Type type : op->getResultTypes())
+    if (auto buffer = dyn_cast<BaseMemRefType>(type);
+        buffer && buffer.getMemorySpace())
+      return op->emitOpError("cannot make a buffer in the memory space ")
+             << buffer.getMemorySpace();
+  return success();
+}
+
+LogicalResult dtensor::verifyStrictly(Operation *op) {
+  if (failed(verifyMemorySpaces(op)))
+    return failure();
+  return llvm::TypeSwitch<Operation *, LogicalResult>(op)
+      .Case(verifySoftmax)
+      .Case(verifyExpansion)
+      .Case(verifyInsertion)
+      .Case(verifyExtraction)
+      .Case(verifyAmounts)
+      .Case<tensor::CollapseShapeOp, memref::CollapseShapeOp,
+            memref::ExpandShapeOp>([](auto op) { return verifyGroups(op); })
+      .Default(success());
+}
