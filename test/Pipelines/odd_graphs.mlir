@@ -206,3 +206,11 @@ func.func @fills_joined_into_a_vaguer_type() -> tensor<?x?xf32> {
   %y = tensor.concat dim(1) %ones, %ones : (tensor<5x4xf32>, tensor<5x4xf32>) -> tensor<?x?xf32>
   return %y : tensor<?x?xf32>
 }
+
+// -----
+
+func.func @constant_of_unknown_size() -> tensor<?xf32> {
+  // expected-error @+1 {{needs a static shape}}
+  %y = arith.constant dense_resource<absent> : tensor<?xf32>
+  return %y : tensor<?xf32>
+}

@@ -81,6 +81,22 @@ def test_an_index_out_of_range_is_an_error_at_the_users_line(function):
     torch.testing.assert_close(compiled(M, valid), function(M, valid))
 
 
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (torch.nn.functional.conv2d, [(2, 0, 7, 6), (6, 0, 3, 2)]),
+        (
+            lambda q, k: torch.nn.functional.scaled_dot_product_attention(q, k, k, enable_gqa=True),
+            [(2, 4, 3, 8), (2, 0, 3, 8)],
+        ),
+    ],
+    ids=["no channels", "no key heads"],
+)
+def test_empty_operands_that_only_pytorch_gives_a_meaning(function, shapes):
+    tensors = list(map(torch.ones, shapes))
+    torch.testing.assert_close(dtm.compile(function)(*tensors), function(*tensors))
+
+
 def test_integer_division_by_zero_is_an_error_and_overflow_is_not():
     divide, lowest = dtm.compile(lambda x, y: x // y), torch.tensor([-(2**63)])
     with pytest.raises(dtm.Error, match="division by zero"):

@@ -259,6 +259,11 @@ def test_padding_of_a_sharded_top_k_never_wins():
 
 
 @on("two_ranks")
+def test_top_k_of_an_empty_batch_over_uneven_pieces():
+    run(lambda x: x.topk(3), (torch.randn(0, 9), Shard(1)))
+
+
+@on("two_ranks")
 def test_slices_and_concatenation_keep_their_sharding():
     def rotate(x):
         return torch.cat([-x[..., 3:], x[..., :3]], -1)[1:]

@@ -110,7 +110,7 @@ def decomposed(
     group: list[str] = []
     queries = batch_labels(q.rank - 2)
     if enable_gqa and q.shape[-3] != k.shape[-3]:
-        if k.shape[-3] != v.shape[-3]:
+        if k.shape[-3] != v.shape[-3] or k.shape[-3] == 0:
             raise Unsupported
         # The heads that share keys get a dimension of their own, which the keys lack.
         group, heads = ["group"], (k.shape[-3], q.shape[-3] // k.shape[-3])

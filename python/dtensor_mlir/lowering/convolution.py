@@ -7,7 +7,7 @@ from ..ir.builder import Builder
 from ..ir.graph import Value
 from ..layouts import Shape
 from .products import add_bias, contract
-from .registry import Context, aten, lowers
+from .registry import Context, Unsupported, aten, lowers
 from .windows import overlay, slides_of, windows_of
 
 
@@ -21,6 +21,8 @@ class _Convolution:
         self, b: Builder, shapes: Sequence[Shape], groups: int, *steps: Sequence[int]
     ) -> None:
         self.b, (self.image, self.weight, self.output) = b, shapes
+        if self.image[1] == 0:  # PyTorch gives the output no channels either.
+            raise Unsupported
         self.slides = slides_of(self.output, len(self.weight) - 2, self.weight[2:], *steps)
         split, g = ([groups], "g") if groups > 1 else ([], "")
         batch, channels = self.image[0], self.weight[0] // groups

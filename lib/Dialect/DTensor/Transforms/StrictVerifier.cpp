@@ -2,6 +2,7 @@
 
 #include "dtensor/Dialect/DTensor/Transforms/StrictVerifier.h"
 
+#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -69,6 +70,13 @@ static LogicalResult verifyAmounts(tensor::PadOp op) {
   return success();
 }
 
+static LogicalResult verifyConstant(arith::ConstantOp op) {
+  if (auto type = dyn_cast<ShapedType>(op.getType());
+      type && !type.hasStaticShape())
+    return op.emitOpError("needs a static shape");
+  return success();
+}
+
 /// A layout where a tensor has its encoding is a buffer's memory space.
 static LogicalResult verifyMemorySpaces(Operation *op) {
   for (Type type : op->getResultTypes())
@@ -88,6 +96,7 @@ LogicalResult dtensor::verifyStrictly(Operation *op) {
       .Case(verifyInsertion)
       .Case(verifyExtraction)
       .Case(verifyAmounts)
+      .Case(verifyConstant)
       .Case<tensor::CollapseShapeOp, memref::CollapseShapeOp,
             memref::ExpandShapeOp>([](auto op) { return verifyGroups(op); })
       .Default(success());
