@@ -241,13 +241,23 @@ Error Simulation::follow(ArrayRef<int64_t> index, const Layout &from,
   return Error::success();
 }
 
+/// The step that goes through `count` things, or through a sample of them if
+/// following all on every rank would take too long.
+static int64_t getSamplingStride(int64_t count, MeshShape mesh) {
+  constexpr int64_t budget = 1 << 20;
+  int64_t samples = std::max<int64_t>(2, budget / product_of(mesh));
+  // An odd stride does not keep to one row of a power-of-two grid.
+  return divideCeilSigned(count, samples) | (count > samples ? 1 : 0);
+}
+
 /// The indices along a dimension at which a piece of `split` starts.
 static void addCuts(const DimSplit &split, int64_t size, MeshShape mesh,
                     std::set<int64_t> &cuts) {
   int64_t slab = size / split.outer;
+  int64_t stride = getSamplingStride(split.outer, mesh);
   auto indices = seq(slab);
   for (auto begin = indices.begin(); begin != indices.end();) {
-    for (int64_t outer : seq(split.outer))
+    for (int64_t outer = split.outer - 1; outer >= 0; outer -= stride)
       cuts.insert(outer * slab + *begin);
     auto owner = ownerOf(split, size, *begin, mesh);
     begin = std::partition_point(begin, indices.end(), [&](int64_t index) {
@@ -273,11 +283,8 @@ static Error checkKnownShape(const Layout &from, const Layout &to,
   }
 
   Simulation simulation(tensor);
-  constexpr int64_t budget = 1 << 20;
   int64_t cells = product_of(cellShape);
-  int64_t samples = std::max<int64_t>(2, budget / simulation.getNumRanks());
-  // An odd stride does not keep to one row of a power-of-two grid.
-  int64_t stride = divideCeilSigned(cells, samples) | (cells > samples ? 1 : 0);
+  int64_t stride = getSamplingStride(cells, tensor.mesh);
   for (int64_t cell = cells - 1; cell >= 0; cell -= stride) {
     SmallVector<int64_t> element = coordinatesOf(cellShape, cell);
     for (auto [index, dimCuts] : zip_equal(element, cuts))

@@ -214,3 +214,24 @@ func.func @constant_of_unknown_size() -> tensor<?xf32> {
   %y = arith.constant dense_resource<absent> : tensor<?xf32>
   return %y : tensor<?xf32>
 }
+
+// -----
+
+#whole = #dtensor.layout<<tp = 2>, [replicate]>
+!Rows = tensor<2xcomplex<f32>, #dtensor.layout<<tp = 2>, [shard(0)]>>
+// expected-error @+1 {{'tensor<2xcomplex<f32>>' needs signless integers or floats}}
+func.func @complex_numbers(%x: !Rows) -> tensor<2xcomplex<f32>, #whole> {
+  %y = dtensor.redistribute %x : !Rows to #whole
+  return %y : tensor<2xcomplex<f32>, #whole>
+}
+
+// -----
+
+// Joining the two dimensions gives a split with 2^40 slabs.
+#whole = #dtensor.layout<<tp = 2>, [replicate]>
+#columns = #dtensor.layout<<tp = 2>, [shard(1)]>
+func.func @very_many_slabs(%x: tensor<1099511627776x2xi8> {dtensor.layout = #columns})
+    -> (tensor<2199023255552xi8> {dtensor.layout = #whole}) {
+  %y = tensor.collapse_shape %x [[0, 1]] : tensor<1099511627776x2xi8> into tensor<2199023255552xi8>
+  return %y : tensor<2199023255552xi8>
+}

@@ -108,10 +108,9 @@ static LogicalResult verifyShape(Value value, Shapes &shapes) {
   if (!isGlobal(type))
     return emitError(value.getLoc())
            << type << " has an encoding that is not a layout";
-  if (type.getElementType().isInteger() &&
-      !type.getElementType().isSignlessInteger())
+  if (!type.getElementType().isSignlessIntOrIndexOrFloat())
     return emitError(value.getLoc())
-           << getPlainType(type) << " needs signless integers, as arith does";
+           << getPlainType(type) << " needs signless integers or floats";
   for (auto [dim, size] : llvm::enumerate(type.getShape())) {
     if (ShapedType::isStatic(size) ||
         Shapes::isExplained(shapes.getSize(value, dim)))
