@@ -1,6 +1,7 @@
 //===- LowerToLLVM.cpp - The last step to the LLVM dialect ----------------===//
 
 #include "dtensor/Conversion/Passes.h"
+#include "dtensor/Dialect/DTensor/IR/Limits.h"
 #include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
 #include "mlir/Conversion/ControlFlowToLLVM/ControlFlowToLLVM.h"
 #include "mlir/Conversion/GPUToNVVM/GPUToNVVMPass.h"
@@ -76,6 +77,8 @@ struct LowerToLLVM : dtensor::impl::LowerToLLVMPassBase<LowerToLLVM> {
                      "--dtensor-emit-gpu first");
       return signalPassFailure();
     }
+    if (failed(dtensor::verifyLimits(getOperation())))
+      return signalPassFailure();
     for (auto device : getOperation().getOps<gpu::GPUModuleOp>())
       if (failed(lower(device)))
         return signalPassFailure();

@@ -235,3 +235,36 @@ func.func @very_many_slabs(%x: tensor<1099511627776x2xi8> {dtensor.layout = #col
   %y = tensor.collapse_shape %x [[0, 1]] : tensor<1099511627776x2xi8> into tensor<2199023255552xi8>
   return %y : tensor<2199023255552xi8>
 }
+
+// -----
+
+func.func @padding_that_does_not_fit(%x: tensor<8xf32>) -> tensor<8xf32> {
+  %zero = arith.constant 0.0 : f32
+  %two = arith.constant 2 : index
+  // expected-error @+1 {{does not pad dimension 0 to 8}}
+  %y = tensor.pad %x low[0] high[%two] {
+  ^bb0(%i: index):
+    tensor.yield %zero : f32
+  } : tensor<8xf32> to tensor<8xf32>
+  return %y : tensor<8xf32>
+}
+
+// -----
+
+func.func @collapse_of_nothing(%x: tensor<0x?xf32>) -> tensor<?xf32> {
+  %y = tensor.collapse_shape %x [[0, 1]] : tensor<0x?xf32> into tensor<?xf32>
+  return %y : tensor<?xf32>
+}
+
+// -----
+
+// The number is the one that stands for an operand.
+func.func @padding_by_a_missing_operand(%x: tensor<8xf32>) -> tensor<8xf32> {
+  %zero = arith.constant 0.0 : f32
+  // expected-error @+1 {{expected 1 dynamic low values}}
+  %y = tensor.pad %x low[-9223372036854775808] high[0] {
+  ^bb0(%i: index):
+    tensor.yield %zero : f32
+  } : tensor<8xf32> to tensor<8xf32>
+  return %y : tensor<8xf32>
+}

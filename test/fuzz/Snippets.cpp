@@ -164,6 +164,10 @@ std::string fuzz::makeSnippet(func::FuncOp function, RankedTensorType type,
                 ? ""
                 : llvm::formatv("{0}", Attribute(mesh.getNames()[0])).str()}};
   StringRef snippet = random.pick(snippets);
+  // Upstream's parser of this op crashes on other elements.
+  while (snippet.contains("linalg.elementwise") &&
+         !type.getElementType().isIntOrFloat())
+    snippet = random.pick(snippets);
   std::string text;
   for (size_t i = 0; i < snippet.size(); ++i)
     text +=

@@ -88,6 +88,13 @@ static void decomposeSplat(RewriterBase &rewriter, arith::ConstantOp op) {
   replaceValueOf(op, fill(rewriter, scalar, dest));
 }
 
+/// Upstream would bufferize the collapse of `0x?` to a buffer of another type.
+static void decomposeIfEmpty(RewriterBase &rewriter,
+                             tensor::CollapseShapeOp op) {
+  if (llvm::is_contained(op.getSrcType().getShape(), 0))
+    replaceValueOf(op, emptyLike(rewriter, op));
+}
+
 static void widenReduction(RewriterBase &rewriter,
                            collective::StartOpInterface start) {
   ShapedType narrow = start.getFuture().getType().getValueType();
@@ -168,6 +175,8 @@ struct Decompose : dtensor::impl::DecomposePassBase<Decompose> {
         decomposeConcat(rewriter, concat);
       else if (auto pad = dyn_cast<tensor::PadOp>(op))
         decomposePad(rewriter, pad);
+      else if (auto collapse = dyn_cast<tensor::CollapseShapeOp>(op))
+        decomposeIfEmpty(rewriter, collapse);
       else if (auto constant = dyn_cast<arith::ConstantOp>(op))
         decomposeSplat(rewriter, constant);
       else if (auto splat = dyn_cast<tensor::SplatOp>(op))

@@ -8,7 +8,7 @@
 using namespace mlir;
 using namespace mlir::dtensor;
 
-static LogicalResult verifyType(Location loc, ShapedType type) {
+LogicalResult dtensor::verifyLimits(Location loc, ShapedType type) {
   if (!type.hasRank())
     return success();
   if (type.getRank() > limits::tensorRank)
@@ -32,7 +32,7 @@ class LimitChecker {
 public:
   explicit LimitChecker(Location start) : loc(start) {
     types.addWalk([this](ShapedType type) -> WalkResult {
-      return verifyType(loc, type);
+      return verifyLimits(loc, type);
     });
   }
 

@@ -3,6 +3,7 @@
 #include "Graph.h"
 
 #include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "dtensor/Dialect/DTensor/IR/Limits.h"
 #include "mlir/Transforms/RegionUtils.h"
 
 namespace mlir::dtensor {
@@ -108,6 +109,8 @@ static LogicalResult verifyShape(Value value, Shapes &shapes) {
   if (!isGlobal(type))
     return emitError(value.getLoc())
            << type << " has an encoding that is not a layout";
+  if (failed(verifyLimits(value.getLoc(), type)))
+    return failure();
   if (!type.getElementType().isSignlessIntOrIndexOrFloat())
     return emitError(value.getLoc())
            << getPlainType(type) << " needs signless integers or floats";

@@ -2,6 +2,7 @@
 
 #include "dtensor/Dialect/DTensor/Transforms/StrictVerifier.h"
 
+#include "dtensor/Dialect/DTensor/IR/Limits.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
@@ -61,12 +62,34 @@ static LogicalResult verifyExtraction(tensor::ExtractOp op) {
   return verifyPosition(op, op.getTensor().getType(), op.getIndices());
 }
 
+/// Upstream takes an amount that is a constant's result to be unknown.
 static LogicalResult verifyAmounts(tensor::PadOp op) {
-  for (OpFoldResult amount :
-       llvm::concat<OpFoldResult>(op.getMixedLowPad(), op.getMixedHighPad()))
-    if (int64_t known = getConstantIntValue(amount).value_or(0); known < 0)
-      return op.emitOpError("cannot pad by ")
-             << known << "; crop with tensor.extract_slice";
+  unsigned rank = op.getType().getRank();
+  if (failed(verifyListOfOperandsOrIntegers(op, "low", rank, op.getStaticLow(),
+                                            op.getLow())) ||
+      failed(verifyListOfOperandsOrIntegers(op, "high", rank,
+                                            op.getStaticHigh(), op.getHigh())))
+    return failure();
+  for (auto [dim, low, high, before, after] : llvm::enumerate(
+           op.getMixedLowPad(), op.getMixedHighPad(),
+           op.getSourceType().getShape(), op.getType().getShape())) {
+    // The least that the padded size can be.
+    uint64_t size = ShapedType::isStatic(before) ? before : 0;
+    bool isExact = ShapedType::isStatic(before);
+    for (std::optional<int64_t> amount :
+         {getConstantIntValue(low), getConstantIntValue(high)}) {
+      if (amount && *amount < 0)
+        return op.emitOpError("cannot pad by ")
+               << *amount << "; crop with tensor.extract_slice";
+      size = llvm::SaturatingAdd<uint64_t>(size, amount.value_or(0));
+      isExact &= amount.has_value();
+    }
+    if (ShapedType::isStatic(after) &&
+        (isExact ? std::cmp_not_equal(size, after)
+                 : std::cmp_greater(size, after)))
+      return op.emitOpError("does not pad dimension ")
+             << dim << " to " << after;
+  }
   return success();
 }
 
@@ -77,19 +100,20 @@ static LogicalResult verifyConstant(arith::ConstantOp op) {
   return success();
 }
 
-/// A layout where a tensor has its encoding is a buffer's memory space.
-static LogicalResult verifyMemorySpaces(Operation *op) {
-  for (Type type : op->getResultTypes())
-    if (auto buffer = dyn_cast<BaseMemRefType>(type);
-        buffer && buffer.getMemorySpace())
-      return op->emitOpError("cannot make a buffer in the memory space ")
-             << buffer.getMemorySpace();
-  return success();
+static LogicalResult verifyResultType(Operation *op, ShapedType type) {
+  // A layout where a tensor has its encoding is a buffer's memory space.
+  if (auto buffer = dyn_cast<BaseMemRefType>(type);
+      buffer && buffer.getMemorySpace())
+    return op->emitOpError("cannot make a buffer in the memory space ")
+           << buffer.getMemorySpace();
+  return dtensor::verifyLimits(op->getLoc(), type);
 }
 
 LogicalResult dtensor::verifyStrictly(Operation *op) {
-  if (failed(verifyMemorySpaces(op)))
-    return failure();
+  for (Type type : op->getResultTypes())
+    if (auto shaped = dyn_cast<ShapedType>(type);
+        shaped && failed(verifyResultType(op, shaped)))
+      return failure();
   return llvm::TypeSwitch<Operation *, LogicalResult>(op)
       .Case(verifySoftmax)
       .Case(verifyExpansion)

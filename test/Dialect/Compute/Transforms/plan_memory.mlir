@@ -53,9 +53,9 @@ func.func @a_size_from_data(%rows: index) {
 
 // -----
 
-func.func @a_size_that_overflows() {
+func.func @a_size_beyond_any_memory() {
   // expected-error @+1 {{it is larger than an address space}}
-  %a = memref.alloc() : memref<4294967296x4294967296xf32>
+  %a = memref.alloc() : memref<33554432x33554432xf32>
   return
 }
 

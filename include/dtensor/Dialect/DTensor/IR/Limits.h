@@ -10,6 +10,7 @@
 #ifndef DTENSOR_DIALECT_DTENSOR_IR_LIMITS_H
 #define DTENSOR_DIALECT_DTENSOR_IR_LIMITS_H
 
+#include "mlir/IR/BuiltinTypeInterfaces.h"
 #include "mlir/IR/Operation.h"
 
 namespace mlir::dtensor {
@@ -28,6 +29,7 @@ inline constexpr int64_t bracketDepth = 512;
 
 /// Checks the nesting and all types within `root`. Meshes check themselves.
 LogicalResult verifyLimits(Operation *root);
+LogicalResult verifyLimits(Location loc, ShapedType type);
 
 } // namespace mlir::dtensor
 
