@@ -25,7 +25,18 @@ public:
   Id original(int64_t index) { return intern({std::nullopt, {index}}); }
   Id identity(Reduction kind) { return intern({kind, {}}); }
 
+  /// Many groups reduce the same operands, each of which may be a long sum.
   Id reduce(Reduction kind, ArrayRef<Id> operands) {
+    auto [entry, isNew] = reductions.try_emplace({kind, operands.vec()});
+    if (isNew)
+      entry->second = flatten(kind, operands);
+    return entry->second;
+  }
+
+private:
+  using Expression = std::pair<std::optional<Reduction>, std::vector<Id>>;
+
+  Id flatten(Reduction kind, ArrayRef<Id> operands) {
     std::vector<Id> flat;
     for (Id operand : operands) {
       const Expression &expression = expressions[operand];
@@ -40,9 +51,6 @@ public:
     return flat.size() == 1 ? flat.front() : intern({kind, std::move(flat)});
   }
 
-private:
-  using Expression = std::pair<std::optional<Reduction>, std::vector<Id>>;
-
   Id intern(Expression expression) {
     auto [entry, isNew] = ids.try_emplace(expression, expressions.size());
     if (isNew)
@@ -51,7 +59,7 @@ private:
   }
 
   std::vector<Expression> expressions;
-  std::map<Expression, Id> ids;
+  std::map<Expression, Id> ids, reductions;
 };
 
 /// What each rank holds of one element, if anything.
