@@ -100,7 +100,8 @@ int64_t maxExtent(const DimSplit &split, int64_t size, MeshShape mesh) {
 bool isEven(const DimSplit &split, int64_t size, MeshShape mesh) {
   if (size == unknownSize)
     return groupSize(mesh, split.axes) == 1;
-  return size % (split.outer * split.unit * groupSize(mesh, split.axes)) == 0;
+  int64_t block = split.outer * split.unit;
+  return size % block == 0 && size / block % groupSize(mesh, split.axes) == 0;
 }
 
 DimSplit canonicalize(DimSplit split, int64_t size, MeshShape mesh) {

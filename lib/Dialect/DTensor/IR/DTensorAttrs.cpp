@@ -7,6 +7,7 @@
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/MathExtras.h"
 
 #include <cmath>
 
@@ -178,12 +179,16 @@ void PlacementsAttr::print(AsmPrinter &printer) const {
 
 LogicalResult PlacementsAttr::verify(ErrorEmitter emitError,
                                      ArrayRef<Placement> placements) {
-  constexpr int64_t maxFactor = int64_t{1} << 31;
   for (const Placement &placement : placements) {
-    for (int64_t factor : {placement.outer, placement.unit})
-      if (factor < 1 || factor >= maxFactor)
-        return emitError() << "a shard's outer and unit are in [1, 2^31), not "
-                           << factor;
+    if (int64_t least = std::min(placement.outer, placement.unit); least < 1)
+      return emitError() << "a shard's outer and unit are at least 1, not "
+                         << least;
+    // A reshape can make a slab or a unit of any part of a tensor.
+    if (llvm::SaturatingMultiply<uint64_t>(placement.outer, placement.unit) >
+        limits::elements)
+      return emitError() << "a shard is too large: its outer and unit multiply "
+                            "to more than 2^"
+                         << llvm::Log2_64(limits::elements);
     if (placement.order < 0)
       return emitError() << "a shard's order cannot be " << placement.order;
   }

@@ -2,6 +2,9 @@
 
 #include "Rules.h"
 
+#include "dtensor/Dialect/DTensor/IR/Limits.h"
+#include "llvm/Support/MathExtras.h"
+
 using namespace mlir;
 using namespace mlir::dtensor;
 using llvm::SmallBitVector;
@@ -238,10 +241,17 @@ Enumerator::splitDims(const ShardingRule::Dims &dims) const {
           (after == unknownSize &&
            !isEven(split, rule.factors[factor].size, mesh.getShape())))
         return std::nullopt;
-      split.outer *= before;
-      split.unit = after == unknownSize ? 1 : split.unit * after;
-      if (split.outer * split.unit == 0)
+      // The limit on a tensor's elements does not bound the blocks of a `?`.
+      uint64_t outer = llvm::SaturatingMultiply<uint64_t>(split.outer, before);
+      uint64_t unit =
+          after == unknownSize
+              ? 1
+              : llvm::SaturatingMultiply<uint64_t>(split.unit, after);
+      if (uint64_t block = llvm::SaturatingMultiply(outer, unit);
+          block == 0 || block > limits::elements)
         return std::nullopt;
+      split.outer = static_cast<int64_t>(outer);
+      split.unit = static_cast<int64_t>(unit);
     }
   }
   return layout;

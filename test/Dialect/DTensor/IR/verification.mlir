@@ -41,6 +41,18 @@ func.func private @piece(tensor<4xf32, #dtensor.piece<#dtensor.layout<<tp = 2>, 
 
 // -----
 
+// expected-error @+2 {{a shard's outer and unit are at least 1, not 0}}
+// expected-error @+1 {{failed to parse}}
+func.func private @no_unit(tensor<16xf32, #dtensor.layout<<tp = 2>, [shard(0, unit = 0)]>>)
+
+// -----
+
+// expected-error @+2 {{its outer and unit multiply to more than 2^50}}
+// expected-error @+1 {{failed to parse}}
+func.func private @huge_block(tensor<?xf32, #dtensor.layout<<tp = 2>, [shard(0, outer = 4294967296, unit = 4294967296)]>>)
+
+// -----
+
 // expected-error @+1 {{dimension 0 has size 16, which is not a multiple of 3}}
 func.func private @outer(tensor<16xf32, #dtensor.layout<<tp = 2>, [shard(0, outer = 3)]>>)
 
