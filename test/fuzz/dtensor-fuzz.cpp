@@ -4,6 +4,7 @@
 #include "GraphMutator.h"
 #include "TextMutator.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
+#include "dtensor/Dialect/DTensor/Transforms/StrictVerifier.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Pass/PassRegistry.h"
 #include "llvm/ADT/StringExtras.h"
@@ -44,6 +45,14 @@ static void recordTest(StringRef text, StringRef pipeline) {
   recordInput(command + "\n" + text.str());
 }
 
+/// Upstream's printer may crash on an op that only we know to be invalid.
+static bool isStrictlyValid(ModuleOp module) {
+  auto verify = [](Operation *op) -> WalkResult {
+    return dtensor::verifyStrictly(op);
+  };
+  return !module.walk(verify).wasInterrupted();
+}
+
 /// The valid parts of lit tests, with one public function in each.
 static std::vector<std::string> readGraphs(Compiler &compiler,
                                            ArrayRef<CorpusFile> corpus) {
@@ -59,7 +68,7 @@ static std::vector<std::string> readGraphs(Compiler &compiler,
   std::vector<std::string> graphs;
   for (StringRef part : parts) {
     Module module = compiler.read(part);
-    if (!module)
+    if (!module || !isStrictlyValid(*module))
       continue;
     auto findEntries = [](ModuleOp in) {
       return llvm::filter_to_vector(in.getOps<func::FuncOp>(),
