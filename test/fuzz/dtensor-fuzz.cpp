@@ -45,14 +45,6 @@ static void recordTest(StringRef text, StringRef pipeline) {
   recordInput(command + "\n" + text.str());
 }
 
-/// Upstream's printer may crash on an op that only we know to be invalid.
-static bool isStrictlyValid(ModuleOp module) {
-  auto verify = [](Operation *op) -> WalkResult {
-    return dtensor::verifyStrictly(op);
-  };
-  return !module.walk(verify).wasInterrupted();
-}
-
 /// The valid parts of lit tests, with one public function in each.
 static std::vector<std::string> readGraphs(Compiler &compiler,
                                            ArrayRef<CorpusFile> corpus) {
@@ -68,7 +60,8 @@ static std::vector<std::string> readGraphs(Compiler &compiler,
   std::vector<std::string> graphs;
   for (StringRef part : parts) {
     Module module = compiler.read(part);
-    if (!module || !isStrictlyValid(*module))
+    // Upstream's printer may crash on an op that only we know to be invalid.
+    if (!module || failed(dtensor::verifyAllStrictly(*module)))
       continue;
     auto findEntries = [](ModuleOp in) {
       return llvm::filter_to_vector(in.getOps<func::FuncOp>(),

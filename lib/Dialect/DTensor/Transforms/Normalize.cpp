@@ -138,9 +138,7 @@ struct NormalizePass : dtensor::impl::NormalizePassBase<NormalizePass> {
   // The greedy driver would fold, and upstream's folds do not mind layouts.
   void runOnOperation() override {
     func::FuncOp function = getOperation();
-    if (function
-            .walk([](Operation *op) { return WalkResult(verifyStrictly(op)); })
-            .wasInterrupted())
+    if (failed(verifyAllStrictly(function)))
       return signalPassFailure();
     if (!isGlobalGraph(function))
       return;

@@ -125,3 +125,9 @@ LogicalResult dtensor::verifyStrictly(Operation *op) {
             memref::ExpandShapeOp>([](auto op) { return verifyGroups(op); })
       .Default(success());
 }
+
+LogicalResult dtensor::verifyAllStrictly(Operation *root) {
+  WalkResult result =
+      root->walk([](Operation *op) { return WalkResult(verifyStrictly(op)); });
+  return failure(result.wasInterrupted());
+}

@@ -15,6 +15,9 @@ namespace mlir::dtensor {
 /// Checks `op`, which has been verified, but not the ops within it.
 LogicalResult verifyStrictly(Operation *op);
 
+/// Checks `root` and all the ops within it, up to the first that fails.
+LogicalResult verifyAllStrictly(Operation *root);
+
 } // namespace mlir::dtensor
 
 #endif // DTENSOR_DIALECT_DTENSOR_TRANSFORMS_STRICTVERIFIER_H
