@@ -3,6 +3,7 @@
 #include "StatedRules.h"
 
 #include "dtensor/Dialect/DTensor/IR/ShardingRule.h"
+#include "mlir/IR/BuiltinTypes.h"
 #include "llvm/Support/CheckedArithmetic.h"
 
 using namespace mlir;
