@@ -1,6 +1,6 @@
 """Tensor parallelism for PyTorch, compiled with MLIR."""
 
-from . import versions  # noqa: F401
+from . import _compat  # noqa: F401
 
 # isort: split
 from torch.distributed.tensor.parallel import (

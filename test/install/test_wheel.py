@@ -94,7 +94,7 @@ def test_another_pytorch_is_refused_before_any_more_of_it_is_imported(installed)
     Path("torch.py").write_text("__version__ = '2.140.0'\n")
     message = run(installed.python, "-c", "import dtensor_mlir", status=1).splitlines()[-1]
     (metadata,) = installed.packages.glob("dtensor_mlir-*/METADATA")
-    (declared,) = re.findall(r"Requires-Dist: (torch==.*)", metadata.read_text())
+    (declared,) = re.findall(r"Requires-Dist: (torch[<>].*)", metadata.read_text())
     assert message.endswith(f"torch.py is 2.140.0; run pip install '{declared}'")
 
 

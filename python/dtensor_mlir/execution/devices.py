@@ -150,6 +150,10 @@ def of(where: torch.device) -> Device:
     """A "cuda" with no index, such as a mesh's, is the current GPU."""
     if where.type not in _KINDS:
         raise Error(f"compiled code runs on 'cpu' or 'cuda', not on {where.type!r}")
+    if where.type == "cuda":
+        from .._compat.versions import require_cuda
+
+        require_cuda()
     if where.type == "cuda" and where.index is None:
         if not torch.cuda.is_available():
             raise Error("the mesh is on 'cuda', but PyTorch finds no GPU")
