@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import plan_axes, plans, trees
-from .capture.lifting import CPU
 from .capture.symbols import Size
+from .capture.tensors import CPU
 from .capture.trace import Trace
 from .constants import ConstantLifter
 from .errors import Error

@@ -45,8 +45,11 @@ def trace_on_both():
         for cell in (torch.nn.LSTMCell(4, 4, False, "meta"), torch.nn.GRUCell(4, 4, device="meta")):
             x = on("cuda:0", torch.empty(2, 4))
             assert "fallback" not in str(dtm.export(cell, (x,), mesh={"tp": 2}))
-        with pytest.raises(dtm.Error, match="runs on cuda:0, and cannot make a tensor on cpu"):
-            dtm.export(lambda x: x.cpu(), (on("cuda:0", torch.empty(2)),), mesh={"tp": 2})
+        x = on("cuda:0", torch.empty(2))
+        with pytest.raises(dtm.Error, match="runs on cuda:0, and cannot make a tensor on cuda:1"):
+            dtm.export(lambda x: x.to("cuda:1"), (x,), mesh={"tp": 2})
+        with pytest.raises(dtm.Error, match="runs on cpu, and cannot make a tensor on cuda:0"):
+            dtm.export(lambda: torch.tensor(1.0, device="cuda:0"), (), mesh={"tp": 2})
 
 
 def test_a_model_on_cuda_gives_the_graph_that_it_does_on_the_cpu():

@@ -81,7 +81,8 @@ class Collectives:
             f": {types} loc(fused<{quote(nodes.module_of(node))}>[{quote(file)}:{line}:{column}])"
         )
         self.outline.append(f"{op} of {x.numel()} x {x.dtype}")
-        self.futures.append(Future(self._trace, name, Geometry.dense(shape, x.dtype), finish))
+        result, device = Geometry.dense(shape, x.dtype), x.device
+        self.futures.append(Future(self._trace, name, result, lambda y: finish(y.to(device))))
         return self.futures[-1]
 
     def _reduce(self, op: str, reduction: str, x: Tensor, shape: Sequence[int]) -> Future:

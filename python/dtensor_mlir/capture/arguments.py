@@ -59,6 +59,8 @@ class Argument:
     # Each path of a parameter, which has several if it is tied.
     paths: list[str] = field(default_factory=list)
     valid: range | None = None
+    # Its gradient then goes to the CPU too, wherever the program runs.
+    is_cpu: bool = False
 
     def attributes(self, graph: Graph, prologue: Prologue | None) -> list[str]:
         _, layout, is_dtensor = self.distribution

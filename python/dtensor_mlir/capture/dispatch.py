@@ -14,9 +14,9 @@ from ..lowering.registry import Context, Lowered, Unsupported, aten
 from ..torch_internals import OpOverload
 from . import decompositions, fallbacks, op_internals, schemas
 from .cells import Root, View, from_parts, parts
-from .inference import Inference
+from .inference import Inference, Inferred
 from .origins import Origins
-from .tensors import Geometry, NeedsValues, Traced, needs_values
+from .tensors import CPU, Geometry, NeedsValues, Traced, needs_values
 
 if TYPE_CHECKING:
     from .trace import Trace
@@ -159,10 +159,12 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         constants = [tensor.cell.constant for tensor in tensors]
         is_known = all(constant is not None for constant in constants)
         if tensors and is_known and schemas.folds(op) and not any(map(sizes.is_symbolic, args)):
+            device = self._infer.device_of(op, tensors, kwargs.get("device"))
             args, kwargs = trees.replace((args, kwargs), iter(constants))
-            result = op(*args, **kwargs)
-            return trees.replace(result, map(self.trace.literal, trees.tensors(result)))
-        rebuild, geometry = self._infer(op, args, kwargs)
+            result = op(*args, **(kwargs | {"device": CPU} if "device" in kwargs else kwargs))
+            literals = (self.trace.literal(each, device) for each in trees.tensors(result))
+            return trees.replace(result, literals)
+        rebuild, geometry, _ = inferred = self._infer(op, args, kwargs)
         types = [each.type for each in geometry]
         call, operands = trees.template((args, kwargs)), [t.cell.read() for t in tensors]
         if not types:
@@ -179,8 +181,14 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         if schemas.is_view(op) and len(values) == len(tensors) == 1:
             view = self._view(op, args, kwargs, values[0], types[0])
             return Traced(self.trace, geometry[0], view, args[0].device)
-        pairs = zip(geometry, values, strict=True)
-        return rebuild(Traced(self.trace, each, Root(self.graph, value)) for each, value in pairs)
+        return self._new_tensors(inferred, values)
+
+    def _new_tensors(self, inferred: Inferred, values: Sequence[Lowered]) -> Any:
+        results = zip(inferred.geometry, values, inferred.devices, strict=True)
+        return inferred.rebuild(
+            Traced(self.trace, geometry, Root(self.graph, value), device)
+            for geometry, value, device in results
+        )
 
     def _run_for_effect(
         self, op: OpOverload, args: Args, kwargs: Kwargs, operands: list[Lowered]
@@ -249,7 +257,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
             self._rebind(targets[0], self._run(functional, args, kwargs))
             return targets[0]
 
-        rebuild, geometry = self._infer(op, args, kwargs)
+        rebuild, geometry, _ = inferred = self._infer(op, args, kwargs)
         if functional is not None:
             options = {k: v for k, v in kwargs.items() if k not in schemas.out_names(op)}
             with self:
@@ -275,8 +283,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
             target.cell.write(value)
         if any(result.alias_info for result in torch_internals.schema(op).returns):
             return rebuild(iter(targets))
-        pairs = zip(geometry, values, strict=False)
-        return rebuild(Traced(self.trace, each, Root(self.graph, value)) for each, value in pairs)
+        return self._new_tensors(inferred, values[: len(geometry)])
 
     def _rebind(self, target: Traced, other: Traced) -> None:
         if any(target.cell is argument.cell for argument in self.trace.arguments):

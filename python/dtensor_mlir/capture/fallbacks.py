@@ -43,12 +43,17 @@ def operator_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -
     rebuild = trees.template((args, kwargs))
     changed = {id(tensor) for tensor in schemas.written(op, args, kwargs)}
     copied = [id(tensor) in changed for tensor in trees.tensors((args, kwargs))]
+    # The program has all its tensors on one device, but the op may have been called on the CPU.
+    devices = [tensor.device for tensor in trees.tensors((args, kwargs))]
     numbers: list[Any] = []
     _with_numbers((args, kwargs), numbers.append)
 
     def run(*operands: torch.Tensor) -> list[torch.Tensor]:
-        pairs, values = zip(operands, copied, strict=False), iter(operands[len(copied) :])
-        call = rebuild(tensor.clone() if copy else tensor for tensor, copy in pairs)
+        tensors, values = (
+            zip(operands, devices, copied, strict=False),
+            iter(operands[len(copied) :]),
+        )
+        call = rebuild(tensor.to(device, copy=copy) for tensor, device, copy in tensors)
         args, kwargs = _with_numbers(call, lambda _: next(values).item())
         return trees.tensors(op(*args, **kwargs)) + schemas.written(op, args, kwargs)
 
@@ -68,6 +73,11 @@ def generator_of(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
 
 
+def generators_for(device: torch.device) -> set[torch.Generator]:
+    """Those that code which is compiled for `device` may draw from."""
+    return {torch.default_generator, generator_of(device)}
+
+
 def own_generator(device: torch.device) -> contextlib.AbstractContextManager[None]:
     """What is drawn in here leaves the caller's generators as they were."""
     return torch.random.fork_rng(devices=[device] if device.type == "cuda" else [])
@@ -79,8 +89,9 @@ def unseeded(
     """`run`, which must draw no random numbers, since each rank would draw others."""
 
     def run_unseeded(*operands: torch.Tensor) -> Sequence[torch.Tensor]:
-        before, results = generator_of(device).get_state(), run(*operands)
-        if not torch.equal(before, generator_of(device).get_state()):
+        before = {generator: generator.get_state() for generator in generators_for(device)}
+        results = run(*operands)
+        if not all(torch.equal(state, each.get_state()) for each, state in before.items()):
             raise Error("it draws random numbers; give it torch.Tag.nondeterministic_seeded")
         return results
 
@@ -92,7 +103,8 @@ def seeded(run: Callable[..., Sequence[torch.Tensor]], number: int) -> Callable[
 
     def run_seeded(seed: torch.Tensor, *operands: torch.Tensor) -> Sequence[torch.Tensor]:
         with own_generator(seed.device):
-            generator_of(seed.device).manual_seed(int(seed) + number)
+            for generator in generators_for(seed.device):
+                generator.manual_seed(int(seed) + number)
             return run(*operands)
 
     return run_seeded

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -13,13 +13,21 @@ from ..torch_internals import OpOverload
 from . import schemas
 from .fallbacks import own_generator
 from .symbols import Symbols
-from .tensors import Geometry, needs_values
+from .tensors import CPU, Geometry, needs_values
 
-# A template of what the op returns, and the geometry of each tensor in it.
-Inferred = tuple[Callable[..., Any], list[Geometry]]
+
+class Inferred(NamedTuple):
+    """A template of what an op returns, and the geometry and the device of each tensor in it."""
+
+    rebuild: Callable[..., Any]
+    geometry: list[Geometry]
+    devices: list[torch.device]
+
 
 # On `meta`, these give their auxiliary results the shapes that they have on a GPU.
 _CPU_DIFFERS = (aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+# These take the values of a tensor on any device, and keep the device of their first operand.
+_COPIES = (aten.copy.default, aten.fill.Tensor)
 
 
 class BadCall(Error):
@@ -68,13 +76,23 @@ class Inference:
         self._symbols, self._device = symbols, device
         self._answers: dict[Hashable, Inferred] = {}
 
-    def _require_our_device(self, op: OpOverload, given: Any, wanted: torch.device | None) -> None:
-        """A new tensor on the CPU may be made on the GPU instead, as it has to go there."""
+    def device_of(
+        self, op: OpOverload, operands: Sequence[torch.Tensor], wanted: torch.device | None
+    ) -> torch.device:
+        """Where PyTorch would put the result: on the CPU, or on the program's device.
+
+        The program computes everything on its own device. A result that is said to be on the CPU
+        is copied there when it leaves the program.
+        """
         ours = self._device
-        if wanted is None or wanted.type == "meta" or wanted in (ours, torch.device(ours.type)):
-            return
-        if wanted.type != "cpu" or (op is aten._to_copy.default and not given[0].is_cpu):
-            raise error_here(f"compiled code runs on {ours}, and cannot make a tensor on {wanted}")
+        if wanted is None:
+            deciding = operands[:1] if op in _COPIES else operands
+            return CPU if all(each.is_cpu for each in deciding) else ours
+        if wanted.type == "cpu":
+            return CPU
+        if wanted.type == "meta" or wanted in (ours, torch.device(ours.type)):
+            return ours
+        raise error_here(f"compiled code runs on {ours}, and cannot make a tensor on {wanted}")
 
     def __call__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Inferred:
         tensors: list[torch.Tensor] = []
@@ -82,15 +100,16 @@ class Inference:
         structure = trees.structure((args, kwargs), tensors, symbolic)
         for number in symbolic:
             self._symbols.require_own(number)
-        self._require_our_device(op, args, kwargs.get("device"))
+        device = self.device_of(op, tensors, kwargs.get("device"))
         given = list(map(Geometry.of, tensors))
-        key = op, structure, *(each.key if self._symbols else each for each in given)
+        key = op, structure, device, *(each.key if self._symbols else each for each in given)
         if key not in self._answers:
             symbolic += [n for each in given for n in each.numbers if sizes.is_symbolic(n)]
             with self._symbols.environment.fake_tensors() if symbolic else contextlib.nullcontext():
-                result = _run(op, args, kwargs, given, None if symbolic else self._device)
-            self._answers[key] = (
-                trees.template(result),
-                list(map(Geometry.of, trees.tensors(result))),
-            )
+                result = _run(op, args, kwargs, given, None if symbolic else device)
+            results = trees.tensors(result)
+            # An op may say by itself that a result is on the CPU, as a custom op's fake kernel can.
+            devices = [CPU if each.is_cpu else device for each in results]
+            geometry = list(map(Geometry.of, results))
+            self._answers[key] = Inferred(trees.template(result), geometry, devices)
         return self._answers[key]

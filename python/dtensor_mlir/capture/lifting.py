@@ -14,12 +14,11 @@ from ..pieces import known_piece
 from . import gradients, op_internals
 from .arguments import Argument, Distribution, Input, Origin, Slot
 from .cells import Root
-from .tensors import Geometry, Traced, arrangement_of
+from .tensors import CPU, Geometry, Traced, arrangement_of
 
 if TYPE_CHECKING:
     from .trace import Trace
 
-CPU = torch.device("cpu")
 _INDEX_TYPES = (torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -91,6 +90,7 @@ class Lifter:
                 elif isinstance(origin, Slot) and not isinstance(tensor, nn.Parameter):
                     given = self._varying(tensor, f"self.{name}", given)
                 argument = self.declare(name, origin, given)
+                argument.is_cpu = tensor.is_cpu
                 device = CPU if tensor.is_cpu else None
                 traced = Traced(self._trace, given.geometry, argument.cell, device)
                 if tensor.requires_grad:

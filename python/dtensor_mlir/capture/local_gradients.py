@@ -63,7 +63,9 @@ class Body:
             if output.requires_grad:
                 outputs.append(output)
                 geometry = Geometry.dense(output.shape, output.dtype)
-                pieces.append(Traced(trace, geometry, Root(graph, from_parts(moved))))
+                pieces.append(
+                    Traced(trace, geometry, Root(graph, from_parts(moved)), output.device)
+                )
 
         wanted = [i for i, (leaf, _) in enumerate(self.inputs) if leaf.requires_grad]
         leaves = [self.inputs[i][0] for i in wanted]
@@ -83,10 +85,10 @@ class Body:
             for part in parts(value)
         ]
         flat = iter(graph.close_local_map(results))
-        gradients = {
-            i: Traced(trace, wholes[i], Root(graph, from_parts([next(flat) for _ in parts(value)])))
-            for i, value in zip(wanted, values, strict=True)
-        }
+        gradients = {}
+        for i, leaf, value in zip(wanted, leaves, values, strict=True):
+            cell = Root(graph, from_parts([next(flat) for _ in parts(value)]))
+            gradients[i] = Traced(trace, wholes[i], cell, leaf.device)
         return [gradients.get(i) for i in range(len(self.inputs))]
 
 

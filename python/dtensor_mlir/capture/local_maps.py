@@ -19,7 +19,7 @@ from .fallbacks import own_generator
 from .gradients import non_leaf, without_derivative
 from .local_gradients import Body, ThroughBody
 from .mode_internals import without_saved_tensor_hooks
-from .tensors import Geometry, NeedsValues, Traced
+from .tensors import CPU, Geometry, NeedsValues, Traced
 from .trace import Trace
 
 Specs = Sequence[Placements | None]
@@ -63,17 +63,21 @@ def _traced_body(trace: Trace, body: Callable[..., Any], pieces: list[Traced]) -
 
 
 def _eager_body(
-    trace: Trace, body: Callable[..., Any], types: list[Geometry], values: list[Lowered]
+    trace: Trace,
+    body: Callable[..., Any],
+    types: list[Geometry],
+    devices: list[torch.device],
+    values: list[Lowered],
 ) -> _Outcome:
     """The body as one fallback. It runs once on zeros, to show the shapes of its results."""
     with trace.paused(), torch.no_grad(), own_generator(trace.device):
-        samples = [each.on(trace.device) for each in types]
+        samples = list(map(Geometry.on, types, devices))
         returned = body(*samples)
         written = [i for i, sample in enumerate(samples) if op_internals.version(sample)]
         outputs = [torch_internals.local_of(t) for _, t in trees.named_tensors(returned)]
 
     def run(*operands: torch.Tensor) -> list[torch.Tensor]:
-        copies = [operand.clone() for operand in operands]
+        copies = [each.to(at, copy=True) for each, at in zip(operands, devices, strict=True)]
         results = [torch_internals.local_of(t) for _, t in trees.named_tensors(body(*copies))]
         return results + [copies[index] for index in written]
 
@@ -100,7 +104,7 @@ def _run_body(
     if trace.symbols:
         raise NotSymbolic(f"{user_source()}: this local_map runs through PyTorch")
     region.ops.clear()
-    return _eager_body(trace, body, types, values), False
+    return _eager_body(trace, body, types, [piece.device for piece in pieces], values), False
 
 
 def _whole(
@@ -143,7 +147,7 @@ def trace_local_map(
     given = []
     for whole, value in zip(inputs, values, strict=True):
         geometry = Geometry.dense(parts(value)[0].shape, whole.dtype)
-        given.append(Traced(trace, geometry, Root(graph, value)))
+        given.append(Traced(trace, geometry, Root(graph, value), whole.device))
         given[-1].requires_grad_(whole.requires_grad and torch.is_grad_enabled())
     (returned, outputs, written), is_traced = _run_body(trace, region, body, given)
 
@@ -184,7 +188,8 @@ def trace_local_map(
     for (_, leaf), value, (_, shape, layout) in zip(
         trees.named_tensors(returned), joined, results, strict=False
     ):
-        tensors.append(Traced(trace, Geometry.dense(shape, leaf.dtype), Root(graph, value)))
+        device = CPU if leaf.is_cpu else trace.device
+        tensors.append(Traced(trace, Geometry.dense(shape, leaf.dtype), Root(graph, value), device))
         tensors[-1].known_layout, tensors[-1].is_requested = layout, True
         inside.append((leaf, layout))
     traced = Body(trace, region, list(zip(given, in_layouts, strict=True)), inside)

@@ -84,9 +84,10 @@ def tracing(
         # torch.tensor(..., device="cuda") shows us its values on the CPU.
         stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
         torch._C._set_only_lift_cpu_tensors(True)
+        # This resets all of autograd's switches, so it comes before the next two.
+        stack.enter_context(torch.inference_mode(False))
         # The backward of tensors on a GPU would run on a thread that is not tracing.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad))
         stack.enter_context(enable_python_dispatcher())
         stack.callback(torch.clear_autocast_cache)

@@ -36,6 +36,8 @@ class Result(NamedTuple):
     writes: int | None = None
     # Whether a stateful object keeps it.
     is_state: bool = False
+    # Whether the caller gets it on the CPU, wherever the program runs.
+    is_cpu: bool = False
 
 
 class Code(NamedTuple):
@@ -128,7 +130,9 @@ def finish(
         if given.requires_grad and (writes is None or not given.is_leaf):
             differentiable[len(results)] = given
         kind = TensorType(tuple(map(sizes.example, tensor.shape)), tensor.dtype)
-        results.append(Result(kind, len(results) in differentiable, writes, is_state))
+        results.append(
+            Result(kind, len(results) in differentiable, writes, is_state, tensor.is_cpu)
+        )
 
     assigned, recipes = trace.state.assigned(), Recipes(substitution, trace.symbols)
     steps = [recipes.build("", returned)]

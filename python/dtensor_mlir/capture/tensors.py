@@ -17,6 +17,7 @@ from .cells import Cell
 if TYPE_CHECKING:
     from .trace import Trace
 
+CPU = torch.device("cpu")
 
 # The dimensions of a tensor that is not contiguous, from the innermost. Each has its stride as a
 # multiple of what those before it span: 0 if it is broadcast, 1, or 2 for anything else.
@@ -99,6 +100,8 @@ def needs_values(what: str) -> NeedsValues:
 
 
 class Traced(torch.Tensor):
+    """Its device is the one that it would have in eager PyTorch, and by default the program's."""
+
     owner: "Trace"
     cell: Cell
     source: Source

@@ -30,14 +30,14 @@ from .draws import Draws
 from .fallbacks import Fallback
 from .inputs import Inputs
 from .internals import sizes_pass_for_numbers
-from .lifting import CPU, Lifter, in_memory
+from .lifting import Lifter, in_memory
 from .mode_internals import not_tracing, tracing
 from .objects import Substitution
 from .restarts import FoundMesh
 from .results import Capture
 from .state import State
 from .symbols import History, Size, Symbols
-from .tensors import Geometry, Traced
+from .tensors import CPU, Geometry, Traced
 
 
 class _Thread(threading.local):
@@ -134,7 +134,8 @@ class Trace:
         """A new argument for the gradient that arrives for `result`."""
         geometry = Geometry.dense(result.shape, result.dtype)
         value = self.graph.value(*in_memory(*geometry.type))
-        return value, Traced(self, geometry, Root(self.graph, self.unpack(value, result.dtype)))
+        cell = Root(self.graph, self.unpack(value, result.dtype))
+        return value, Traced(self, geometry, cell, result.device)
 
     def traced(self, tensor: torch.Tensor) -> Traced:
         if not isinstance(tensor, Traced):
@@ -143,17 +144,18 @@ class Trace:
             raise error_here(f"the tensor from {tensor.source} is left from an earlier compilation")
         return tensor
 
-    def literal(self, tensor: torch.Tensor) -> Traced:
-        """The result of `torch.tensor(...)`, which is new in each call."""
+    def literal(self, tensor: torch.Tensor, device: torch.device = CPU) -> Traced:
+        """The result of `torch.tensor(...)`, which is new in each call. `tensor` is on the CPU."""
         if tensor.numel() == 1 and not tensor.is_complex():
             value = self._builder.full(tensor.shape, tensor.item(), tensor.dtype)
-            return Traced(self, Geometry.of(tensor), Root(self.graph, value, tensor))
-        if tensor.numel() == 0 and not tensor.is_complex():
-            value = self._builder.empty(tensor.shape, tensor.dtype)
-            return Traced(self, Geometry.of(tensor), Root(self.graph, value))
-        with self.paused():
-            kept = tensor.to(self.device)
-        return Traced(self, Geometry.of(tensor), Root(self.graph, self.traced(kept).cell.read()))
+            cell = Root(self.graph, value, tensor)
+        elif tensor.numel() == 0 and not tensor.is_complex():
+            cell = Root(self.graph, self._builder.empty(tensor.shape, tensor.dtype))
+        else:
+            with self.paused():
+                kept = tensor.to(self.device)
+            cell = Root(self.graph, self.traced(kept).cell.read())
+        return Traced(self, Geometry.of(tensor), cell, device)
 
     def seed(self, generator: torch.Generator | None) -> tuple[Value, int]:
         if generator not in self._seeds:

@@ -30,6 +30,7 @@ class _Variant:
         self.extents, self.stages = Extents(program, forms, world), Stages(program)
         self.gradients_of: list[int] = [each["gradient_of"] for each in program.manifest["results"]]
         self._argument_bytes: Sequence[int] = ()
+        self.moves_to_cpu = any(form.moves_to_cpu for form in forms)
 
     def resize(self, sizes: Sizes) -> None:
         if self.extents.resize(sizes):
@@ -72,9 +73,11 @@ class Backward:
         self._programs: dict[frozenset[int], _Variant] = {}
 
     def _form(self, record: dict[str, Any]) -> Form:
-        geometry, _, is_dtensor = self._arguments[record["gradient_of"]].distribution
+        argument = self._arguments[record["gradient_of"]]
+        geometry, _, is_dtensor = argument.distribution
         layout, wrapper = layout_in(record, self._world), DTensor if is_dtensor else None
-        return Form(len(geometry.shape), geometry.dtype, layout, wrapper)
+        form = Form(len(geometry.shape), geometry.dtype, layout, wrapper)
+        return form.placed(argument.is_cpu, self._world)
 
     def _variant(self, arrived: dict[int, torch.Tensor]) -> _Variant:
         absent = frozenset(self._results) - frozenset(arrived)
@@ -150,6 +153,8 @@ class Backward:
                 return add_early(nodes[arguments[index]], piece, outputs[index])
 
             pieces = variant.stages.run(variant.program, data, outputs, Handlers(release, take))
+            if variant.moves_to_cpu:
+                variant.program.synchronize()
         gradients = {arguments[at]: outputs[at].wrap(piece) for at, piece in pieces.items()}
         return [gradients.get(index) for index in self.differentiated]
 

@@ -67,6 +67,8 @@ class Binding:
             if not result.requires_grad and not arguments[result.writes].paths
         ]
         self._is_strict, self._is_unchecked = strict, False
+        # A copy to the CPU waits for the GPU anyway, and must not deliver a failed run's results.
+        self._waits = strict or any(form.moves_to_cpu for form in forms)
         self._buffers = (ctypes.c_void_p * (len(arguments) + len(records)))()
         self._feed = Feed(arguments, resizable, self._buffers, world)
         # They tell whether the state that was traced still has the form that it had.
@@ -122,7 +124,7 @@ class Binding:
             given, data = self._prepare(inputs, sizes)
             outputs = self._extents.outputs
             self._program.run(self._buffers)
-            if self._is_strict:
+            if self._waits:
                 self._program.synchronize()
         results = list(map(Output.wrap, outputs, data))
         if self._differentiable:

@@ -44,8 +44,12 @@ class Output(NamedTuple):
     spec: torch_internals.DTensorSpec | None = None
     wrapper: type[DTensor] = DTensor
     piece: Piece | None = None
+    # Whether the program runs on a GPU, and the caller gets this on the CPU.
+    moves_to_cpu: bool = False
 
     def wrap(self, data: torch.Tensor) -> torch.Tensor:
+        if self.moves_to_cpu:
+            data = data.cpu()
         if self.piece is not None:
             remember_piece(data, self.piece)
         if self.spec is None:
@@ -61,10 +65,12 @@ class Form(NamedTuple):
     layout: Layout
     wrapper: type[DTensor] | None = None
     is_piece: bool = False
+    moves_to_cpu: bool = False
 
     @staticmethod
     def of(result: Result, record: dict[str, Any], world: World) -> "Form":
-        form = Form(len(result.type.shape), result.type.dtype, layout_in(record, world))
+        shape, dtype = result.type
+        form = Form(len(shape), dtype, layout_in(record, world)).placed(result.is_cpu, world)
         is_whole = layouts.is_replicated(form.layout)
         if result.writes is not None or world.device_mesh is None:
             return form
@@ -78,17 +84,22 @@ class Form(NamedTuple):
     def saved(record: dict[str, Any], world: World) -> "Form":
         return Form(len(record["shape"]), _DTYPES[record["dtype"]], layout_in(record, world))
 
+    def placed(self, is_cpu: bool, world: World) -> "Form":
+        """This form for a tensor that the traced code had on the CPU, or did not."""
+        return self._replace(moves_to_cpu=is_cpu and world.device.where.type != "cpu")
+
     def output(self, shape: Shape, world: World) -> Output:
         # In a program, a complex tensor has one more dimension.
         whole, mesh = shape[: self.rank], world.device_mesh
         held = layouts.piece_shape(whole, self.layout, world.mesh, world.coordinates)
         allocate = _allocator(world.device, held, self.dtype)
+        bare = Output(held, self.dtype, allocate, moves_to_cpu=self.moves_to_cpu)
         if mesh and self.wrapper:
             placements = layouts.to_placements(self.layout, world.mesh)
             spec = torch_internals.dtensor_spec(mesh, placements, whole, self.dtype)
-            return Output(held, self.dtype, allocate, spec, self.wrapper)
+            return bare._replace(spec=spec, wrapper=self.wrapper)
         piece = Piece(mesh, self.layout, whole) if mesh and self.is_piece else None
-        return Output(held, self.dtype, allocate, piece=piece)
+        return bare._replace(piece=piece)
 
 
 class Extents:

@@ -25,12 +25,13 @@ def kind(tensor: torch.Tensor) -> Hashable:
     """Its signature without its sizes."""
     if isinstance(tensor, DTensor):
         spec = internals.spec_without_shape(torch_internals.spec_of(tensor))
-        return spec, tensor.ndim, tensor.requires_grad, torch_internals.local_of(tensor).dtype
+        dtype = torch_internals.local_of(tensor).dtype
+        return spec, tensor.ndim, tensor.requires_grad, dtype, tensor.is_cpu
     if tensor.layout != torch.strided or tensor.is_nested:
         raise Error("compiled code takes dense tensors, not sparse or nested ones")
     piece = known_piece(tensor)
     spread, order = piece and (piece.mesh, piece.layout), arrangement_of(tensor)
-    return tensor.ndim, spread, order, tensor.dtype, tensor.requires_grad, tensor.is_cuda
+    return tensor.ndim, spread, order, tensor.dtype, tensor.requires_grad, tensor.is_cpu
 
 
 def sizes(tensor: torch.Tensor) -> Hashable:

@@ -8,7 +8,7 @@ from torch import nn
 
 from .. import layouts
 from ..capture.arguments import Distribution
-from ..capture.fallbacks import generator_of
+from ..capture.fallbacks import generators_for
 from ..capture.inference import BadCall
 from ..capture.objects import holds_symbol
 from ..capture.restarts import FoundGrowth, FoundPiece
@@ -69,7 +69,7 @@ class Tracer:
         variables.rewind()
         world, where = self._world, self._world.device.where
         trace = Trace(world, self._options, history=self._history, device=where, check=world.check)
-        generators = torch.default_generator, generator_of(where)
+        generators = generators_for(where)
         states = [generator.get_state() for generator in generators]
         try:
             capture = trace.run(function, args, kwargs, module, self.pieces)
