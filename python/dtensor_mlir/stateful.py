@@ -6,6 +6,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from . import torch_internals, trees
+from ._compat.pytorch import SubclassableDTensor
 from .capture import schemas
 from .errors import Error, error_here
 
@@ -24,7 +25,7 @@ def register_stateful(cls: _C) -> _C:
     return cls
 
 
-class StateTensor(DTensor):
+class StateTensor(SubclassableDTensor):
     """A sharded tensor of a stateful object.
 
     The object's methods are written for one device, and mix it with plain tensors, as beam search

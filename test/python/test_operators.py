@@ -97,6 +97,19 @@ def test_empty_operands_that_only_pytorch_gives_a_meaning(function, shapes):
     torch.testing.assert_close(dtm.compile(function)(*tensors), function(*tensors))
 
 
+def test_bincount_compiles_for_values_below_its_minlength():
+    def count(x, weights):
+        return [torch.bincount(x, w, minlength=5) for w in (None, weights, weights.half())]
+
+    compiled, x, weights = dtm.compile(count), torch.tensor([3, 0, 3, 1]), torch.randn(4)
+    torch.testing.assert_close(compiled(x, weights), count(x, weights))
+    for value in (5, -1):
+        with pytest.raises(dtm.Error, match="values of bincount must be from 0 to minlength - 1"):
+            compiled(torch.tensor([3, 0, value, 1]), weights)
+    with pytest.raises(dtm.Error, match="depends on a tensor's values"):
+        dtm.compile(torch.bincount)(x)
+
+
 def test_integer_division_by_zero_is_an_error_and_overflow_is_not():
     divide, lowest = dtm.compile(lambda x, y: x // y), torch.tensor([-(2**63)])
     with pytest.raises(dtm.Error, match="division by zero"):

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 import dtensor_mlir as dtm
 from dtensor_mlir import plans
+from dtensor_mlir._compat.huggingface import with_current_styles
 from dtensor_mlir.layouts import Mesh, spell
 from hugging_face import VOCABULARY, small
 from ranks import mesh_of, on
@@ -140,9 +141,10 @@ def placed(model, plan):
 
 
 def test_every_name_of_the_installed_transformers_is_a_style():
-    from transformers.distributed.parallel_utils import ALL_PARALLEL_STYLES
+    from transformers.integrations import ALL_PARALLEL_STYLES
 
-    layouts = {name: placed(nn.Linear(4, 6), name) for name in ALL_PARALLEL_STYLES}
+    names = with_current_styles({name: name for name in ALL_PARALLEL_STYLES}).values()
+    layouts = {name: placed(nn.Linear(4, 6), name) for name in (*names, "unit_rowwise")}
     assert layouts["packed_colwise"] == dict.fromkeys(["weight", "bias"], "[shard(0, outer = 2)]")
     assert layouts["packed_rowwise"] == {"weight": "[shard(1, outer = 2)]", "bias": "[replicate]"}
     assert layouts["unit_rowwise"] == {"weight": "[shard(1)]", "bias": "[replicate]"}

@@ -3,6 +3,7 @@
 No other code asks for a version. Importing this package refuses the versions outside the range.
 """
 
-from . import versions
+from . import python, versions
 
 versions.require_python_and_torch()
+python.add_missing_functions()

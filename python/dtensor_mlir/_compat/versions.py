@@ -66,12 +66,16 @@ def require_cuda() -> None:
         )
 
 
-def require_transformers() -> None:
+def transformers_version() -> Version:
     import transformers
 
-    if parse(transformers.__version__) < OLDEST_TRANSFORMERS:
+    return parse(transformers.__version__)
+
+
+def require_transformers() -> None:
+    if (found := transformers_version()) < OLDEST_TRANSFORMERS:
         oldest = _spell(OLDEST_TRANSFORMERS)
         raise Error(
             f"dtensor_mlir needs transformers {oldest} or later, but this is "
-            f"{transformers.__version__}; run pip install 'transformers>={oldest}'"
+            f"{_spell(found)}; run pip install 'transformers>={oldest}'"
         )

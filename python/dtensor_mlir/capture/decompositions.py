@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..errors import error_here
 from ..lowering.registry import aten
 from . import op_internals
 
@@ -69,6 +70,23 @@ def _nll_loss_backward(
     scale = torch.where(target == ignore_index, 0, scale)
     classes = torch.arange(x.shape[dim], device=x.device).view(-1, *[1] * (x.ndim - dim - 1))
     return torch.where(target.unsqueeze(dim) == classes, scale.unsqueeze(dim), 0)
+
+
+def bincount(x: torch.Tensor, weights: torch.Tensor | None, bins: int) -> torch.Tensor:
+    """With `minlength=bins`. A larger value would lengthen the result, so the program checks."""
+    if x.ndim != 1 or x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
+        raise error_here("bincount takes a vector of integers")
+    if weights is not None and weights.shape != x.shape:
+        raise error_here("bincount takes one weight for each value")
+    x = x.long()
+    message = "in compiled code, the values of bincount must be from 0 to minlength - 1"
+    aten._assert_async.msg(((x >= 0) & (x < bins)).all(), message)
+    hits = torch.arange(bins, device=x.device).unsqueeze(1) == x
+    if weights is None:
+        return hits.sum(1)
+    return torch.where(
+        hits, weights if weights.dtype == torch.float32 else weights.double(), 0
+    ).sum(1)
 
 
 @functools.cache

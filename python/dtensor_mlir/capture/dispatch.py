@@ -64,6 +64,10 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         if op_internals.is_composite(op) and op not in registry.WHOLE:
             with self:
                 return op.decompose(*args, **kwargs)
+        # In a local_map it can run through PyTorch instead, with any values.
+        if op is aten.bincount.default and len(args) == 3 and self.graph.local_map is None:
+            with self:
+                return decompositions.bincount(*args)
         self.trace.check()
         self._origins.locate(self.trace.in_backward)
         if op is aten.lift_fresh.default and not isinstance(args[0], Traced):

@@ -12,6 +12,7 @@ from torch._dispatch.python import enable_python_dispatcher, no_python_dispatche
 from torch.distributed.tensor.experimental import _func_map
 from torch.utils import _python_dispatch, _pytree
 
+from .._compat.pytorch import compiling
 from ..module_internals import without_observers
 from ..torch_internals import OpOverload, TorchDispatchMode
 
@@ -72,7 +73,7 @@ def tracing(
         # A part that is under torch.compile is traced like any other.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         # Libraries avoid control flow on values when this is set.
-        stack.enter_context(patch.object(torch.compiler, "_is_compiling_flag", True))
+        stack.enter_context(compiling())
         # The fast path of torch.nn's transformer layers is one opaque op that calls no module.
         stack.enter_context(patch.object(torch.backends.mha, "_is_fastpath_enabled", False))
         # oneDNN's recurrent layers are opaque too, and do not tell their results' shapes.

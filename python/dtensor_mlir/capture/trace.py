@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .. import layouts, plans
+from .._compat import huggingface
 from ..errors import Error, error_here, user_source
 from ..ir.builder import Builder
 from ..ir.graph import Graph, TensorType, Value
@@ -234,9 +235,10 @@ class Trace:
         outer, _thread.trace, finished = current(), self, False
         substitution = Substitution(functools.partial(self.inputs.stand_in, pieces))
         whole = {op: functools.partial(derivatives.call_whole, self, op) for op in registry.WHOLE}
+        kernels = huggingface.autograd_kernels() | recurrent.KERNELS | whole
         try:
             with contextlib.ExitStack() as stack:
-                stack.enter_context(tracing(self.dispatcher, whole | recurrent.KERNELS))
+                stack.enter_context(tracing(self.dispatcher, kernels))
                 stack.enter_context(self.draws.following_rng_state())
                 stack.enter_context(self.state.noting_accesses())
                 stack.enter_context(global_view.enforced(self))

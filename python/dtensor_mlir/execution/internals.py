@@ -15,6 +15,8 @@ from torch._dynamo.guards import GuardManagerType
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
+from .._compat.pytorch import PIPELINE_SHAPE_INFERENCE
+
 __all__ = ["PrefixStore", "Store"]
 
 # Its `_is_profiler_enabled` is the quickest way to tell, and holds in all threads.
@@ -135,7 +137,7 @@ def is_transforming() -> bool:
 def is_inferring_pipeline_shapes() -> bool:
     """Whether a pipeline stage is calling its module on uninitialized memory."""
     running = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
-    return "PipelineStage._forward_metadata_inference" in running
+    return PIPELINE_SHAPE_INFERENCE in running
 
 
 def leaf_of(node: Any) -> torch.Tensor | None:

@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from .. import torch_internals
+from .._compat.versions import require_transformers
 from ..boxes import boxes_of, whole_box
 from ..errors import Error
 from ..options import CostModel
@@ -52,6 +53,7 @@ def _open(kind: Any, checkpoint: Checkpoint, allow_missing: bool, options: dict[
     """The model as transformers loads it, but with no weight matrix read yet."""
     if not hasattr(kind, "from_pretrained"):
         raise Error(f"{kind!r} is not a class of transformers, such as AutoModelForCausalLM")
+    require_transformers()
     for option in _PLACING_OPTIONS:
         if options.get(option) is not None:
             raise Error(f"{option}= cannot be given, since our mesh and plan place the weights")

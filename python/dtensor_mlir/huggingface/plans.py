@@ -6,6 +6,8 @@ from typing import Any
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
+from .._compat.huggingface import expert_parallel_plan, tensor_parallel_plan
+from .._compat.versions import require_transformers
 from ..errors import Error
 from ..plans import escape, join, targets
 from ..styles import Boundary, Leaf, NoParallel, Split, Style
@@ -77,6 +79,7 @@ def transformers_plan(model: nn.Module, *, expert_parallel: bool = True) -> dict
     kind = type(model).__name__
     if not (isinstance(model, nn.Module) and hasattr(model, "tp_plan")):
         raise Error(f"dtm.transformers_plan takes a Hugging Face PreTrainedModel, not a {kind}")
+    require_transformers()
     for name, parameter in model.named_parameters():
         if isinstance(parameter, DTensor):
             raise Error(
@@ -85,8 +88,8 @@ def transformers_plan(model: nn.Module, *, expert_parallel: bool = True) -> dict
             )
     modules = dict(model.named_modules(remove_duplicate=False))
     plan: dict[str, Style] = dict(_our_plan(model, modules))
-    plan |= getattr(model, "tp_plan", None) or {}
-    if expert_parallel and (experts := getattr(model, "ep_plan", None)):
+    plan |= tensor_parallel_plan(model)
+    if expert_parallel and (experts := expert_parallel_plan(model)):
         below = tuple(f"{key}." for key in experts)
         plan = {key: style for key, style in plan.items() if not key.startswith(below)} | experts
     plan |= dict(_unsplit(plan))

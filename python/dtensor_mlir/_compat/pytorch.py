@@ -1,0 +1,96 @@
+"""Makes each supported PyTorch behave as the newest does, where we depend on that."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
+from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .versions import TORCH
+
+# The method in which a pipeline stage calls its module to learn the shapes of its results.
+PIPELINE_SHAPE_INFERENCE = (
+    "PipelineStage._forward_metadata_inference"
+    if TORCH >= (2, 12)
+    else "PipelineStage._shape_inference"
+)
+
+
+def compiling() -> contextlib.AbstractContextManager[object]:
+    """In here, `torch.compiler.is_compiling()` is true. From 2.16 that is for this thread only."""
+    compiler: Any = torch.compiler
+    if TORCH >= (2, 16):
+        return compiler._compile_session_context()  # type: ignore[no-any-return]
+    return patch.object(compiler, "_is_compiling_flag", True)
+
+
+def _let_strided_shards_survive_ops() -> None:
+    """2.11 takes the strided shards of every new DTensor for an order of the mesh's axes.
+
+    Ours may be no order, such as those of a packed weight. After any op, even `detach`, such a
+    tensor could no longer be redistributed. Tensors whose shards are an order are not affected.
+    """
+    initialize = DTensorSpec.__post_init__
+
+    def post_init(spec: DTensorSpec) -> None:
+        if spec.use_strided_shard_as_shard_order is None and any(
+            isinstance(placement, _StridedShard) for placement in spec.placements
+        ):
+            order = spec._maybe_convert_StridedShard_to_shard_order(spec.placements, spec.mesh)
+            spec.use_strided_shard_as_shard_order = order is not None
+        initialize(spec)
+
+    DTensorSpec.__post_init__ = post_init  # type: ignore[assignment, method-assign]
+
+
+class _ToSubclass(TorchDispatchMode):
+    """Calls a tensor subclass's `__torch_dispatch__` for the ops that have one as an operand."""
+
+    def __init__(self, subclass: type[DTensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._subclass: Any = subclass
+
+    def __torch_dispatch__(
+        self, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if self._subclass in types:
+            return self._subclass.__torch_dispatch__(op, types, args, kwargs)
+        return op(*args, **(kwargs or {}))
+
+
+# These run no op, and each compiled call reads some of them, so they are spared the mode's cost.
+_METADATA = frozenset(
+    getattr(torch.Tensor, name).__get__
+    for name in ("shape", "ndim", "dtype", "device", "is_cpu", "is_cuda", "requires_grad")
+)
+
+
+class _DispatchedThroughMode(DTensor):
+    """2.11 sends DTensor's subclasses straight to its own dispatch, but a mode comes first."""
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if function in _METADATA:
+                return function(*args)
+            with _ToSubclass(cls):
+                return function(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return op(*args, **(kwargs or {}))
+
+
+# The base for a subclass of DTensor that overrides `__torch_dispatch__` and calls `super()`.
+SubclassableDTensor = DTensor
+
+if TORCH < (2, 12):
+    SubclassableDTensor = _DispatchedThroughMode  # type: ignore[misc]
+    _let_strided_shards_survive_ops()
