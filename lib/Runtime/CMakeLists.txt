@@ -29,6 +29,7 @@ add_library(DTensorRuntimeInternals STATIC
   DotProducts.cpp
   Gemm.cpp
   GpuInstance.cpp
+  GuardedNccl.cpp
   Imports.cpp
   Instance.cpp
   Loan.cpp

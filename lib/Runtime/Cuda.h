@@ -69,6 +69,8 @@ DTENSOR_FUNCTION(cudaEventCreateWithFlags);
 DTENSOR_FUNCTION(cudaEventDestroy);
 DTENSOR_FUNCTION(cudaEventQuery);
 DTENSOR_FUNCTION(cudaEventRecord);
+DTENSOR_FUNCTION(cudaEventRecordWithFlags);
+DTENSOR_FUNCTION(cudaEventSynchronize);
 DTENSOR_FUNCTION(cudaFree);
 DTENSOR_FUNCTION(cudaFreeHost);
 DTENSOR_OVERLOAD(cudaFuncGetAttributes, cudaFuncAttributes *, const void *);
@@ -97,15 +99,22 @@ DTENSOR_FUNCTION(cudaThreadExchangeStreamCaptureMode);
 DTENSOR_FUNCTION(cublasLtCreate);
 DTENSOR_FUNCTION(cublasLtDestroy);
 DTENSOR_FUNCTION(cublasLtGetStatusString);
+DTENSOR_FUNCTION(ncclAllGather);
+DTENSOR_FUNCTION(ncclAllReduce);
+DTENSOR_FUNCTION(ncclAlltoAll);
 DTENSOR_FUNCTION(ncclCommAbort);
 DTENSOR_FUNCTION(ncclCommDestroy);
 DTENSOR_FUNCTION(ncclCommGetAsyncError);
 DTENSOR_FUNCTION(ncclCommInitRank);
+DTENSOR_FUNCTION(ncclCommRevoke);
 DTENSOR_FUNCTION(ncclGetErrorString);
 DTENSOR_FUNCTION(ncclGetLastError);
 DTENSOR_FUNCTION(ncclGetUniqueId);
 DTENSOR_FUNCTION(ncclGroupEnd);
 DTENSOR_FUNCTION(ncclGroupStart);
+DTENSOR_FUNCTION(ncclRecv);
+DTENSOR_FUNCTION(ncclReduceScatter);
+DTENSOR_FUNCTION(ncclSend);
 
 #undef DTENSOR_FUNCTION
 #undef DTENSOR_OVERLOAD

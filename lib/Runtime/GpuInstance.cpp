@@ -8,9 +8,6 @@
 
 using namespace dtensor::runtime;
 
-/// A permute's group may be inside that of adjacent collectives.
-static constexpr int maxGroupDepth = 2;
-
 static bool isHandler(const Site &site) {
   return site.what.starts_with("dtensor");
 }
@@ -105,8 +102,30 @@ ReplayCache::Matches GpuInstance::confer(bool isCapturing,
   return ours;
 }
 
+void GpuInstance::watch(cudaStream_t stream, bool publishes,
+                        const std::function<void()> &body) {
+  if (!communicators)
+    return body();
+  NcclCommunicators &nccl = device->getCommunicators();
+  nccl.beginRun(stream);
+  int failed = statusOf([&] {
+    // A stage's handler hands out results before the run is all enqueued.
+    if (hasStageHandler())
+      nccl.publishResults();
+    body();
+    if (publishes)
+      nccl.publishResults();
+  });
+  std::string problem = failed ? lastError : "";
+  // A run that ended early may have collectives in flight too.
+  if (statusOf([&] { nccl.endRun(stream); }) && !failed)
+    world->getPeers().abort(lastError);
+  if (failed)
+    fail(problem);
+}
+
 void GpuInstance::enqueue(std::span<void *const> buffers,
-                          const DTensorLaunch &options) {
+                          const DTensorLaunch &options, bool publishes) {
   std::lock_guard lock(getMutex());
   DTensorFrame frame = makeFrame(buffers, options);
   device->checkNotAborted();
@@ -117,10 +136,8 @@ void GpuInstance::enqueue(std::span<void *const> buffers,
   if (status != cudaStreamCaptureStatusNone) {
     confer(/*isCapturing=*/true, {});
     loaded->wasCaptured = true;
-    if (communicators)
-      device->getCommunicators().expectUnseenRuns();
     frame.collectiveStream = device->getStreams().callersCapture.get();
-    return launch(frame);
+    return watch(stream, publishes, [&] { launch(frame); });
   }
 
   ReplayCache::Key key = sizes;
@@ -132,31 +149,19 @@ void GpuInstance::enqueue(std::span<void *const> buffers,
   ReplayCache::Matches agreed =
       confer(/*isCapturing=*/false,
              mayReplay ? cache.match(key) : ReplayCache::Matches());
-  const Recording *chosen =
-      cache.choose(key, agreed, [&] { return record(frame); });
-
-  if (communicators)
-    device->getCommunicators().beginRun(stream);
-  frame.collectiveStream = device->getStreams().collective.get();
-  int failed =
-      statusOf([&] { chosen ? replay(*chosen, stream) : launch(frame); });
-  std::string problem = failed ? lastError : "";
-  // A run that ended early may have collectives in flight too.
-  if (communicators &&
-      statusOf([&] { device->getCommunicators().endRun(stream); }) && !failed)
-    world->getPeers().abort(lastError);
-  if (failed)
-    fail(problem);
+  watch(stream, publishes, [&] {
+    const Recording *chosen =
+        cache.choose(key, agreed, [&] { return record(frame); });
+    frame.collectiveStream = device->getStreams().collective.get();
+    chosen ? replay(*chosen, stream) : launch(frame);
+  });
 }
 
 std::string GpuInstance::cleanUpAfter(const DTensorFrame &frame) const {
   Site site = findSite(getManifest().sites, frame.failedSite);
   std::string reason =
       isHandler(site) ? lastError : cuda::describe(site.what, frame.status);
-  // An open group would swallow this thread's later calls, PyTorch's included.
-  if (communicators && !isHandler(site))
-    for (int depth = 0; depth < maxGroupDepth; ++depth)
-      cuda::ncclGroupEnd.unchecked();
+  guarded::endOpenGroups();
   return site.locate(concat(site.what, " failed: ", reason));
 }
 
@@ -268,6 +273,6 @@ void GpuInstance::run(std::span<void *const> buffers) {
   DTensorLaunch options = {};
   options.workspace = ownWorkspace.get();
   options.workspaceBytes = static_cast<int64_t>(ownWorkspaceBytes);
-  enqueue(buffers, options);
+  enqueue(buffers, options, /*publishes=*/false);
   synchronize(nullptr);
 }

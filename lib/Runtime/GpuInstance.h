@@ -22,7 +22,10 @@ public:
   size_t getLaunchWorkspaceBytes() const;
   int64_t getNumReplays() const { return cache.getNumReplays(); }
 
-  void enqueue(std::span<void *const> buffers, const DTensorLaunch &launch);
+  /// `publishes` is whether the caller may use the results before it has heard
+  /// from `synchronize`.
+  void enqueue(std::span<void *const> buffers, const DTensorLaunch &launch,
+               bool publishes = true);
   void synchronize(cudaStream_t stream);
 
   void run(std::span<void *const> buffers) override;
@@ -39,6 +42,9 @@ private:
                          const DTensorLaunch &launch);
   /// Gives the matches that all ranks have.
   ReplayCache::Matches confer(bool isCapturing, ReplayCache::Matches ours);
+  /// Calls `body`, which enqueues or records the run, under the watchdog.
+  void watch(cudaStream_t stream, bool publishes,
+             const std::function<void()> &body);
   void launch(DTensorFrame &frame);
   std::unique_ptr<Recording> record(DTensorFrame frame);
   void replay(const Recording &recording, cudaStream_t stream);

@@ -7,6 +7,7 @@
 #include "Error.h"
 #include "Gemm.h"
 #include "GpuInstance.h"
+#include "GuardedNccl.h"
 #include "HostNccl.h"
 #include "Threads.h"
 
@@ -86,7 +87,17 @@ void *dtensor::runtime::findGpuImport(const std::string &name) {
       DTENSOR_IMPORT(dtensorAttention, handOverAttention),
       DTENSOR_IMPORT(dtensorBeginStage, beginStage),
       DTENSOR_IMPORT(dtensorFallback, runFallback),
+      DTENSOR_IMPORT(ncclAllReduce, guarded::allReduce),
+      DTENSOR_IMPORT(ncclReduceScatter, guarded::reduceScatter),
+      DTENSOR_IMPORT(ncclAllGather, guarded::allGather),
+      DTENSOR_IMPORT(ncclAlltoAll, guarded::allToAll),
+      DTENSOR_IMPORT(ncclSend, guarded::send),
+      DTENSOR_IMPORT(ncclRecv, guarded::receive),
+      DTENSOR_IMPORT(ncclGroupStart, guarded::groupStart),
+      DTENSOR_IMPORT(ncclGroupEnd, guarded::groupEnd),
   };
+  // Also for the calls that we guard, so that a missing NCCL shows on loading.
+  void *inLibrary = cuda::find(name);
   auto found = handlers.find(name);
-  return found == handlers.end() ? cuda::find(name) : found->second;
+  return found == handlers.end() ? inLibrary : found->second;
 }

@@ -19,6 +19,9 @@ static std::vector<int> getMembers(World &world, const DTensorLoan &loan) {
   std::string subject = concat("the communicator of rank ", world.getRank());
   if (!loan.communicator)
     fail(subject, " is null");
+  // A non-blocking one answers nothing while a call is in progress.
+  if (ncclResult_t status = NcclGate().awaitCompletion(loan.communicator))
+    fail(subject, " has failed: ", cuda::describe("nccl", status));
   if (int theirs = ask("ncclCommCuDevice", loan.communicator),
       ours = world.getDevice().getOrdinal();
       theirs != ours)
@@ -70,9 +73,9 @@ void dtensor::runtime::acceptLoan(World &world, const DTensorLoan &loan) {
            "already; lend one once, before any instance needs it");
   });
   checkGroups(world, members);
-  world.getDevice().getCommunicators().borrow(
-      members, loan.communicator, [loan](const char *reason) {
-        if (loan.onFailure)
-          loan.onFailure(loan.userData, loan.communicator, reason);
-      });
+  World::FailureHandler abort;
+  if (loan.onFailure)
+    abort = std::bind_front(loan.onFailure, loan.userData, loan.communicator);
+  world.getDevice().getCommunicators().borrow(members, loan.communicator,
+                                              abort);
 }

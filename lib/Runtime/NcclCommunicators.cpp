@@ -6,7 +6,7 @@
 
 #include <algorithm>
 #include <cstdio>
-#include <future>
+#include <cstdlib>
 #include <ranges>
 #include <utility>
 
@@ -16,9 +16,34 @@ using namespace std::chrono_literals;
 static constexpr auto pollingPeriod = 100ms;
 /// A rank that ends its process may just have finished a little earlier.
 static constexpr auto gracePeriod = 5s;
+/// For the other ranks' watchdogs to learn of a failure.
+static constexpr auto noticePeriod = 5 * pollingPeriod;
+
+/// For calls into NCCL that may never return, on a thread that can be left
+/// behind.
+template <typename Body>
+static auto runDetached(Body body) {
+  std::packaged_task<decltype(body())()> task(std::move(body));
+  auto result = task.get_future();
+  std::thread(std::move(task)).detach();
+  return result;
+}
+
+/// By default, this thread's calls would break another's capture.
+static void prepareThread(int ordinal) {
+  cuda::cudaSetDevice(ordinal);
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cuda::cudaThreadExchangeStreamCaptureMode(&mode);
+}
+
+/// Whether a collective may be launched while a graph has one in flight.
+static bool mayMixWithGraphs() {
+  const char *setting = std::getenv("NCCL_GRAPH_MIXING_SUPPORT");
+  return !setting || std::string_view(setting) != "0";
+}
 
 NcclCommunicators::NcclCommunicators(World &world, int ordinal)
-    : world(world), ordinal(ordinal), thread([this] { watch(); }) {}
+    : world(world), ordinal(ordinal), watchdog([this] { watch(); }) {}
 
 NcclCommunicators::~NcclCommunicators() {
   {
@@ -26,24 +51,27 @@ NcclCommunicators::~NcclCommunicators() {
     isStopping = true;
   }
   stopped.notify_one();
-  thread.join();
-  if (failure.empty())
-    for (ncclComm_t communicator : std::views::values(communicators))
-      if (!borrowed.contains(communicator))
-        cuda::ncclCommDestroy.unchecked(communicator);
+  watchdog.join();
+  statusOf([&] {
+    (ended.valid() ? std::move(ended) : endAll()).wait_for(gracePeriod);
+  });
 }
 
 /// ncclCommInitRank waits for ever for a rank that fails inside it, and there
-/// is nothing to abort yet. So it gets a thread that can be left behind.
+/// is nothing to abort yet.
 ncclComm_t NcclCommunicators::start(ncclUniqueId id, int size, int position) {
-  std::packaged_task<ncclComm_t()> task([=, device = ordinal] {
+  std::future<ncclComm_t> started = runDetached([=, device = ordinal] {
     ncclComm_t communicator = nullptr;
     cuda::cudaSetDevice(device);
-    cuda::ncclCommInitRank(&communicator, size, id, position);
+    ncclResult_t status =
+        cuda::ncclCommInitRank.unchecked(&communicator, size, id, position);
+    // With NCCL_COMM_BLOCKING=0, either status means that it has only begun.
+    if (status == ncclSuccess || status == ncclInProgress)
+      status = NcclGate().awaitCompletion(communicator);
+    if (status != ncclSuccess)
+      fail("ncclCommInitRank failed: ", cuda::describe("nccl", status));
     return communicator;
   });
-  std::future<ncclComm_t> started = task.get_future();
-  std::thread(std::move(task)).detach();
   const Peers &peers = world.getPeers();
   Clock::time_point begin = Clock::now();
   while (started.wait_for(pollingPeriod) != std::future_status::ready) {
@@ -77,12 +105,16 @@ ncclComm_t NcclCommunicators::getCommunicator(const std::vector<int> &members) {
     world.getPeers().abort(error.what());
   }
   std::lock_guard lock(mutex);
+  if (!failure.empty()) {
+    runDetached([=] { cuda::ncclCommAbort(communicator); });
+    fail(failure);
+  }
   return communicators[members] = communicator;
 }
 
 void NcclCommunicators::borrow(const std::vector<int> &members,
                                ncclComm_t communicator,
-                               std::function<void(const char *)> abort) {
+                               World::FailureHandler abort) {
   std::lock_guard lock(mutex);
   if (!failure.empty())
     fail(failure);
@@ -103,30 +135,78 @@ void *const *NcclCommunicators::getTable(const Manifest &manifest) {
 }
 
 void NcclCommunicators::beginRun(cudaStream_t stream) {
-  if (lastEnd && stream != lastStream)
-    cuda::cudaStreamWaitEvent(stream, lastEnd, cudaEventWaitDefault);
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  cuda::cudaStreamIsCapturing(stream, &status);
+  bool isCaptured = status != cudaStreamCaptureStatusNone;
+  {
+    std::lock_guard lock(mutex);
+    if (!failure.empty())
+      fail(failure);
+    if (isCaptured && !std::exchange(hasCapturedRuns, true))
+      lastWithAllRanks = Clock::now();
+    runs.push_back({Clock::now(), isCaptured, guarded::exchangeGate(&gate)});
+  }
+  if (isCaptured)
+    return;
+  // Either call may block, so the run is being watched already.
+  try {
+    if (lastEnd && stream != lastStream)
+      cuda::cudaStreamWaitEvent(stream, lastEnd, cudaEventWaitDefault);
+    if (hasCapturedRuns && !mayMixWithGraphs())
+      cuda::cudaEventSynchronize(capturedEnd.get());
+  } catch (...) {
+    statusOf([&] { endRun(stream); });
+    throw;
+  }
+}
+
+/// The innermost. The caller holds the lock.
+std::list<NcclCommunicators::Run>::iterator NcclCommunicators::findOpenRun() {
+  auto open = std::ranges::find_if(runs.rbegin(), runs.rend(),
+                                   [](const Run &run) { return !run.end; });
+  return std::prev(open.base());
+}
+
+cuda::Event NcclCommunicators::takeEvent() {
+  std::lock_guard lock(mutex);
+  if (spareEvents.empty())
+    return cuda::makeEvent();
+  cuda::Event event = std::move(spareEvents.back());
+  spareEvents.pop_back();
+  return event;
 }
 
 void NcclCommunicators::endRun(cudaStream_t stream) {
+  guarded::endOpenGroups();
+  std::unique_lock lock(mutex);
+  auto run = findOpenRun();
+  guarded::exchangeGate(run->outerGate);
+  // Recording blocks while the stream's queue is full.
+  lock.unlock();
   cuda::Event end;
-  if (std::lock_guard lock(mutex); !spareEvents.empty()) {
-    end = std::move(spareEvents.back());
-    spareEvents.pop_back();
-  }
-  if (!end)
-    end = cuda::makeEvent();
-  // This blocks while the stream's queue is full, so it must not hold the lock.
-  cuda::cudaEventRecord(end.get(), stream);
-  lastStream = stream;
-  lastEnd = end.get();
-  std::lock_guard lock(mutex);
-  runs.push_back({std::move(end), Clock::now()});
+  int failed = statusOf([&] {
+    if (run->isCaptured)
+      return cuda::cudaEventRecordWithFlags(capturedEnd.get(), stream,
+                                            cudaEventRecordExternal);
+    end = takeEvent();
+    cuda::cudaEventRecord(end.get(), stream);
+    lastStream = stream;
+    lastEnd = end.get();
+  });
+  lock.lock();
+  if (failed || run->isCaptured)
+    runs.erase(run);
+  else
+    run->end = std::move(end);
+  if (failed)
+    fail(lastError);
 }
 
-void NcclCommunicators::expectUnseenRuns() {
+void NcclCommunicators::publishResults() {
   std::lock_guard lock(mutex);
-  if (!std::exchange(hasUnseenRuns, true))
-    lastWithAllRanks = Clock::now();
+  if (!failure.empty())
+    fail(failure);
+  findOpenRun()->isPublished = true;
 }
 
 void NcclCommunicators::checkNotAborted() {
@@ -135,17 +215,42 @@ void NcclCommunicators::checkNotAborted() {
     world.getPeers().abort(failure);
 }
 
-void NcclCommunicators::poll() {
-  for (ncclComm_t communicator : std::views::values(communicators)) {
-    ncclResult_t status = ncclSuccess;
-    cuda::ncclCommGetAsyncError(communicator, &status);
-    if (status != ncclSuccess && status != ncclInProgress)
-      fail("a collective failed: ", cuda::describe("nccl", status));
+void NcclCommunicators::retireFinishedRuns() {
+  for (auto run = runs.begin(); run != runs.end();) {
+    if (!run->end) {
+      ++run;
+      continue;
+    }
+    cudaError_t status = cuda::cudaEventQuery.unchecked(run->end.get());
+    if (status == cudaErrorNotReady)
+      return;
+    // When CUDA shuts down, the process is ending by itself.
+    if (status != cudaSuccess && status != cudaErrorCudartUnloading) {
+      // Every later call into CUDA fails too, so no result can be read.
+      for (Run &each : runs)
+        each.isPublished = false;
+      fail("the GPU failed: ", cuda::describe("cuda", status));
+    }
+    spareEvents.push_back(std::move(run->end));
+    run = runs.erase(run);
+    lastProgress = Clock::now();
   }
+}
+
+void NcclCommunicators::poll() {
+  gate.whenQuiet([&] {
+    for (ncclComm_t communicator : std::views::values(communicators)) {
+      ncclResult_t status = ncclSuccess;
+      cuda::ncclCommGetAsyncError(communicator, &status);
+      if (status != ncclSuccess && status != ncclInProgress)
+        fail("a collective failed: ", cuda::describe("nccl", status));
+    }
+  });
+  retireFinishedRuns();
   const Peers &peers = world.getPeers();
   if (std::string reason = peers.findFailure(); !reason.empty())
     fail(reason);
-  if (hasUnseenRuns) {
+  if (hasCapturedRuns) {
     std::string reason = peers.findAbsence();
     if (reason.empty())
       lastWithAllRanks = Clock::now();
@@ -153,18 +258,9 @@ void NcclCommunicators::poll() {
       fail(reason);
   }
 
-  for (; !runs.empty(); runs.pop_front()) {
-    cudaError_t status = cuda::cudaEventQuery.unchecked(runs.front().end.get());
-    if (status == cudaErrorNotReady || status == cudaErrorCudartUnloading)
-      break;
-    if (status != cudaSuccess)
-      fail("the GPU failed: ", cuda::describe("cuda", status));
-    spareEvents.push_back(std::move(runs.front().end));
-    lastProgress = Clock::now();
-  }
   if (runs.empty())
     return;
-  Seconds waited = Clock::now() - std::max(lastProgress, runs.front().enqueued);
+  Seconds waited = Clock::now() - std::max(lastProgress, runs.front().begin);
   if (std::string reason = waited > gracePeriod ? peers.findAbsence() : "";
       !reason.empty())
     fail(reason);
@@ -173,24 +269,80 @@ void NcclCommunicators::poll() {
          peers.getTimeout().count(), " s waiting for a run's collectives");
 }
 
-void NcclCommunicators::abortAll() {
-  // As one group, since each abort waits for the kernels that others block.
-  cuda::ncclGroupStart.unchecked();
-  for (ncclComm_t communicator : std::views::values(communicators))
-    if (auto loan = borrowed.find(communicator); loan != borrowed.end())
-      loan->second(failure.c_str());
-    else
-      cuda::ncclCommAbort.unchecked(communicator);
-  cuda::ncclGroupEnd.unchecked();
+bool NcclCommunicators::isCallersGraphRunning() const {
+  return cuda::cudaEventQuery.unchecked(capturedEnd.get()) == cudaErrorNotReady;
+}
+
+void NcclCommunicators::endProcess(const char *because) const {
+  std::fprintf(stderr, "dtensor-mlir: %s ends its process, because %s: %s\n",
+               world.getPeers().nameOf(world.getRank()).c_str(), because,
+               failure.c_str());
+  std::abort();
+}
+
+void NcclCommunicators::protectResults(std::unique_lock<std::mutex> &lock) {
+  World::FailureHandler handler = world.getFailureHandler();
+  if (handler || std::ranges::any_of(std::views::values(borrowed),
+                                     [](auto &abort) { return !!abort; })) {
+    lock.unlock();
+    if (handler)
+      handler(failure.c_str());
+    lock.lock();
+    return;
+  }
+  const char *because =
+      "it would go on with the results of unfinished collectives";
+  // An abort would also spoil each later launch of the caller's graphs.
+  if (std::ranges::any_of(runs, [&](const Run &run) {
+        return run.isPublished || hasCapturedRuns;
+      }))
+    endProcess(because);
+  // Without one, such a launch blocks, and shows here.
+  while (hasCapturedRuns &&
+         !stopped.wait_for(lock, pollingPeriod, [&] { return isStopping; }))
+    if (isCallersGraphRunning())
+      endProcess(because);
+}
+
+void NcclCommunicators::evictCaller() {
+  if (gate.awaitEmpty(pollingPeriod))
+    return;
+  // It waits for another rank to connect, or for room in a stream's queue.
+  // Revoking ends both waits as an abort does, but frees nothing.
+  std::future<void> revoked = runDetached([&] {
+    prepareThread(ordinal);
+    // As one group, since each waits for the kernels that others block.
+    cuda::ncclGroupStart();
+    for (ncclComm_t communicator : std::views::values(communicators))
+      cuda::ncclCommRevoke.unchecked(communicator, NCCL_REVOKE_DEFAULT);
+    cuda::ncclGroupEnd.unchecked();
+  });
+  if (revoked.wait_for(gracePeriod) != std::future_status::ready ||
+      !gate.awaitEmpty(gracePeriod))
+    endProcess("a thread is stuck inside NCCL");
+}
+
+std::future<void> NcclCommunicators::endAll() {
+  return runDetached([all = communicators, lent = borrowed, reason = failure,
+                      device = ordinal] {
+    prepareThread(device);
+    // As one group, since each abort waits for the kernels that others block.
+    cuda::ncclGroupStart();
+    for (const auto &abort : std::views::values(lent))
+      if (abort && !reason.empty())
+        abort(reason.c_str());
+    for (ncclComm_t communicator : std::views::values(all))
+      if (!lent.contains(communicator))
+        (reason.empty() ? cuda::ncclCommDestroy : cuda::ncclCommAbort)
+            .unchecked(communicator);
+    cuda::ncclGroupEnd();
+  });
 }
 
 void NcclCommunicators::watch() {
   std::unique_lock lock(mutex);
   if (statusOf([&] {
-        cuda::cudaSetDevice(ordinal);
-        // By default, this thread's queries would break another's capture.
-        cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-        cuda::cudaThreadExchangeStreamCaptureMode(&mode);
+        prepareThread(ordinal);
         while (
             !stopped.wait_for(lock, pollingPeriod, [&] { return isStopping; }))
           poll();
@@ -198,18 +350,16 @@ void NcclCommunicators::watch() {
     return;
 
   failure = lastError;
-  for (std::vector<void *> &table : std::views::values(tables))
-    for (void *&slot : table)
-      std::atomic_ref<void *>(slot).store(nullptr);
-  // A caller that is waiting for the stream now goes on with wrong data.
-  if (!runs.empty() || hasUnseenRuns)
-    std::fprintf(stderr,
-                 "dtensor-mlir: %s aborts its collectives, so the results "
-                 "of any unfinished runs are invalid: %s\n",
-                 world.getPeers().nameOf(world.getRank()).c_str(),
-                 failure.c_str());
+  gate.close();
+  statusOf([&] { world.getPeers().abort(failure); });
+  statusOf([&] { retireFinishedRuns(); });
+  protectResults(lock);
+  bool hasKernels = !runs.empty() || hasCapturedRuns;
   lock.unlock();
-  // A call into NCCL that has read its slot either returns soon or is stuck.
-  std::this_thread::sleep_for(pollingPeriod);
-  abortAll();
+  // An aborted kernel may go on to send what it has not reduced, so the other
+  // ranks must have protected their results first.
+  if (hasKernels)
+    std::this_thread::sleep_for(noticePeriod);
+  evictCaller();
+  ended = endAll();
 }

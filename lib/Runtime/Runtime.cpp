@@ -159,11 +159,16 @@ const char *dtensorProgramManifest(const DTensorProgram *program) {
 
 const char *dtensorProgramImportLibrary(const DTensorProgram *program,
                                         int64_t index) {
-  Dl_info info;
-  if (!program || static_cast<size_t>(index) >= program->getImports().size() ||
-      !dladdr(program->getImports()[index], &info))
+  if (!program || static_cast<size_t>(index) >= program->getImports().size())
     return nullptr;
-  return info.dli_fname;
+  // The runtime's own functions may stand between a program and NVIDIA's.
+  const Manifest &manifest = program->getManifest();
+  void *function =
+      manifest.isForGpu ? cuda::find(manifest.imports[index]) : nullptr;
+  Dl_info info;
+  return dladdr(function ? function : program->getImports()[index], &info)
+             ? info.dli_fname
+             : nullptr;
 }
 
 int dtensorProgramSetObserver(DTensorProgram *program, DTensorObserver observer,
@@ -269,6 +274,15 @@ int64_t dtensorInstanceNumReplays(const DTensorInstance *instance) {
   int64_t count = 0;
   statusOf([&] { count = onGpu(instance).getNumReplays(); });
   return count;
+}
+
+int dtensorWorldSetFailureHandler(DTensorWorld *world,
+                                  DTensorFailureHandler handler,
+                                  void *userData) {
+  return statusOf([&] {
+    use(world).setFailureHandler(handler ? std::bind_front(handler, userData)
+                                         : World::FailureHandler());
+  });
 }
 
 int dtensorWorldLendCommunicator(DTensorWorld *world, const DTensorLoan *loan) {

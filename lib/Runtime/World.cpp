@@ -76,6 +76,16 @@ Device &World::getDevice() {
   return *device;
 }
 
+void World::setFailureHandler(FailureHandler handler) {
+  std::lock_guard lock(handlerMutex);
+  failureHandler = std::move(handler);
+}
+
+World::FailureHandler World::getFailureHandler() {
+  std::lock_guard lock(handlerMutex);
+  return failureHandler;
+}
+
 std::string World::shareProblem(const std::string &ours) {
   std::vector<char> failed = gather(char{!ours.empty()});
   size_t rank = std::ranges::find(failed, 1) - failed.begin();

@@ -46,6 +46,11 @@ public:
   /// The first call takes the current GPU.
   Device &getDevice();
 
+  /// See dtensorWorldSetFailureHandler. Any thread may call these two.
+  using FailureHandler = std::function<void(const char *reason)>;
+  void setFailureHandler(FailureHandler handler);
+  FailureHandler getFailureHandler();
+
   /// Ranks that make the same calls get the same numbers.
   int64_t takeNumber() { return numbersTaken++; }
 
@@ -87,6 +92,8 @@ private:
   Communicator *everyone = nullptr;
   int64_t numbersTaken = 0;
   std::vector<std::string> messages;
+  std::mutex handlerMutex;
+  FailureHandler failureHandler;
   /// Last, since its thread uses the rest.
   std::unique_ptr<Device> device;
 };

@@ -11,6 +11,7 @@
 #include "Reduce.h"
 #include "Streams.h"
 #include "World.h"
+#include "llvm/ADT/ScopeExit.h"
 
 #include <csignal>
 #include <cstring>
@@ -25,7 +26,15 @@ struct ncclComm {
   int device = currentDevice;
   int64_t numCaptured = 0;
   std::string asyncError = {};
-  bool isAborted = false;
+  /// Either one ends its calls. A revoked one is not yet freed.
+  bool isAborted = false, isRevoked = false;
+  bool isBlocking = getSetting("NCCL_COMM_BLOCKING", 1) != 0;
+  bool mixesWithGraphs = getSetting("NCCL_GRAPH_MIXING_SUPPORT", 1) != 0;
+  /// Whether a non-blocking call has yet to reach its stream.
+  bool isInProgress = false;
+  /// Calls that a thread has begun, and whose group has not returned.
+  int numOpenCalls = 0;
+  Past lastGraphLaunch = {};
   /// Each call in a graph holds a copy.
   std::shared_ptr<char> graphToken = std::make_shared<char>();
 };
@@ -169,7 +178,9 @@ static void fly(Flight &flight) {
   getGlobal<Scheduler>().wake();
 }
 
-static bool isAborted(const Call &call) { return call.communicator->isAborted; }
+static bool isAborted(const Call &call) {
+  return call.communicator->isAborted || call.communicator->isRevoked;
+}
 
 static bool land(Flight &flight) {
   if (std::ranges::any_of(flight.calls, isAborted))
@@ -206,22 +217,66 @@ static Work::Poll takeOff(const std::vector<Call> &calls,
   return [flight] { return land(*flight); };
 }
 
+static void launch(Group ended) {
+  std::vector<std::shared_ptr<char>> tokens;
+  for (Call &call : ended.calls) {
+    ncclComm &communicator = *call.communicator;
+    if (!isCapturing(ended.stream)) {
+      require(communicator.mixesWithGraphs ||
+                  getGlobal<Scheduler>().isDone(communicator.lastGraphLaunch),
+              ncclInvalidUsage, call.name, " is launched while a graph uses ",
+              "its communicator, with NCCL_GRAPH_MIXING_SUPPORT=0");
+      continue;
+    }
+    if (!call.isPointToPoint())
+      call.capture = ++communicator.numCaptured;
+    tokens.push_back(communicator.graphToken);
+  }
+  submit(ended.stream, {ended.calls.front().name,
+                        [calls = ended.calls, tokens](Footprint &footprint) {
+                          return takeOff(calls, footprint);
+                        },
+                        [calls = ended.calls](const Past &end) {
+                          for (const Call &call : calls)
+                            call.communicator->lastGraphLaunch = end;
+                        }});
+}
+
+/// What a non-blocking communicator does after its call has returned.
+static void launchLater(const Group &ended) {
+  for (const Call &call : ended.calls)
+    call.communicator->isInProgress = true;
+  std::thread([ended] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+    int failed = serve("launchLater", [&] { launch(ended); });
+    std::lock_guard lock(getGlobal<std::mutex>());
+    for (const Call &call : ended.calls) {
+      call.communicator->isInProgress = false;
+      if (failed)
+        call.communicator->asyncError = lastRefusal;
+    }
+  }).detach();
+}
+
 static void submitGroup() {
   Group ended = std::exchange(group, {});
   if (ended.calls.empty())
     return;
-  if (isCapturing(ended.stream))
-    for (Call &call : ended.calls)
-      if (!call.isPointToPoint())
-        call.capture = ++call.communicator->numCaptured;
-  std::vector<std::shared_ptr<char>> tokens;
-  if (isCapturing(ended.stream))
+  llvm::scope_exit leave([&] {
     for (const Call &call : ended.calls)
-      tokens.push_back(call.communicator->graphToken);
-  submit(ended.stream, {ended.calls.front().name,
-                        [calls = ended.calls, tokens](Footprint &footprint) {
-                          return takeOff(calls, footprint);
-                        }});
+      --call.communicator->numOpenCalls;
+  });
+  if (ended.calls.front().communicator->isBlocking)
+    return launch(ended);
+  launchLater(ended);
+  refuse(ncclInProgress, "the call is in progress");
+}
+
+static std::shared_ptr<ncclComm> getReady(ncclComm_t handle) {
+  auto communicator = getCommunicators().get(handle, ncclInvalidArgument);
+  require(!communicator->isInProgress, ncclInvalidArgument,
+          "the communicator's previous call is still in progress");
+  return communicator;
 }
 
 /// Buffers may overlap only in the way that NCCL calls in place.
@@ -239,7 +294,9 @@ static void checkOverlap(const Call &call) {
 
 static ncclResult_t add(Call call, ncclComm_t handle, cudaStream_t stream) {
   return static_cast<ncclResult_t>(serve(call.name, [&] {
-    call.communicator = getCommunicators().get(handle, ncclInvalidArgument);
+    call.communicator = getReady(handle);
+    require(!call.communicator->isRevoked, ncclInvalidUsage,
+            "the communicator was revoked");
     const World &world = *call.communicator->world;
     if (statusOf([&] { concat(nameOf(call.type), nameOf(call.op)); }))
       refuse(ncclInvalidArgument, lastError);
@@ -256,6 +313,7 @@ static ncclResult_t add(Call call, ncclComm_t handle, cudaStream_t stream) {
     require(group.calls.empty() || group.stream == stream, ncclInvalidUsage,
             "the double takes one stream for each group");
     group.stream = stream;
+    ++call.communicator->numOpenCalls;
     group.calls.push_back(std::move(call));
     if (group.depth == 0)
       submitGroup();
@@ -351,6 +409,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id,
     require(std::ranges::adjacent_find(devices) == devices.end(),
             ncclInvalidUsage, "two ranks of a communicator use the same GPU");
     *comm = getCommunicators().create(ncclComm{world});
+    require((*comm)->isBlocking, ncclInProgress, "the call is in progress");
   });
 }
 
@@ -375,9 +434,11 @@ ncclResult_t ncclCommCuDevice(ncclComm_t comm, int *device) {
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
   CUDA_DOUBLE_SERVE(ncclResult_t, {
-    const std::string &message =
-        getCommunicators().get(comm, ncclInvalidArgument)->asyncError;
+    const ncclComm &state = *getCommunicators().get(comm, ncclInvalidArgument);
+    const std::string &message = state.asyncError;
     *error = message.empty() ? ncclSuccess : ncclRemoteError;
+    if (state.isInProgress)
+      *error = ncclInProgress;
     if (!message.empty())
       lastRefusal = "[test double] " + message;
   });
@@ -386,10 +447,24 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t *error) {
 static ncclResult_t end(const char *name, ncclComm_t handle, bool aborts) {
   return awaitGraphs(serve(name, [&] {
     auto communicator = getCommunicators().get(handle, ncclInvalidArgument);
+    if (communicator->numOpenCalls > 0) {
+      // NCCL would go on, and that thread would use freed memory.
+      std::fprintf(
+          stderr,
+          "[test double] %s frees a communicator that a thread is inside\n",
+          name);
+      std::abort();
+    }
     communicator->isAborted = aborts;
     ending.emplace_back(std::exchange(communicator->graphToken, nullptr));
     getCommunicators().destroy(handle);
   }));
+}
+
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int) {
+  CUDA_DOUBLE_SERVE(ncclResult_t, {
+    getCommunicators().get(comm, ncclInvalidArgument)->isRevoked = true;
+  });
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {

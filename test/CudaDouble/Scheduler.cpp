@@ -25,7 +25,7 @@ Past Scheduler::getEverything() const {
   return {era, llvm::BitVector(tasks.size(), true)};
 }
 
-void Scheduler::enqueue(const Work &work, Past &past) {
+Ticket Scheduler::enqueue(const Work &work, Past &past) {
   hasEnqueued = true;
   join(past, {era, awaited});
   tasks.push_back({work, past.work, {}, {}, past.work.find_last()});
@@ -33,6 +33,7 @@ void Scheduler::enqueue(const Work &work, Past &past) {
   done.push_back(false);
   past.work.resize(tasks.size());
   past.work.set(tasks.size() - 1);
+  return {era, tasks.size() - 1};
 }
 
 bool Scheduler::isDone(const Past &past) const {
@@ -104,5 +105,17 @@ bool Scheduler::query(const Past &past) {
 // NOLINTNEXTLINE(performance-unnecessary-value-param)
 void Scheduler::await(Past past) {
   while (!query(past))
-    progress.wait_for(getGlobal<std::mutex>(), std::chrono::milliseconds(1));
+    sleep();
+}
+
+void Scheduler::makeRoom(Ticket oldest) {
+  while (oldest.era == era && !done[oldest.index]) {
+    checkNoFault();
+    if (!step())
+      sleep();
+  }
+}
+
+void Scheduler::sleep() {
+  progress.wait_for(getGlobal<std::mutex>(), std::chrono::milliseconds(1));
 }

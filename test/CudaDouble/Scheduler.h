@@ -17,15 +17,6 @@
 
 namespace cuda_double {
 
-struct Work {
-  /// Says whether work that waits for other processes has finished.
-  using Poll = std::function<bool()>;
-
-  std::string name;
-  /// Gives null if the work is done. A graph calls it once in each launch.
-  std::function<Poll(Footprint &)> start;
-};
-
 /// A point in time, as the set of all the work that comes before it.
 struct Past {
   /// Positions start anew whenever the host has waited for everything.
@@ -33,10 +24,27 @@ struct Past {
   llvm::BitVector work;
 };
 
+struct Work {
+  /// Says whether work that waits for other processes has finished.
+  using Poll = std::function<bool()>;
+
+  std::string name;
+  /// Gives null if the work is done. A graph calls it once in each launch.
+  std::function<Poll(Footprint &)> start;
+  /// Called when a graph that holds this work is launched, with its end.
+  std::function<void(const Past &)> onGraphLaunch = nullptr;
+};
+
+/// One piece of work, for as long as it may be unfinished.
+struct Ticket {
+  int64_t era;
+  size_t index;
+};
+
 class Scheduler {
 public:
   /// Adds `work` after `past`, which then includes it.
-  void enqueue(const Work &work, Past &past);
+  Ticket enqueue(const Work &work, Past &past);
   void join(Past &past, const Past &other) const;
   Past getEverything() const;
 
@@ -44,6 +52,9 @@ public:
   void await(Past past);
   /// The same, but gives false where `await` would block.
   bool query(const Past &past);
+  /// Runs work until that piece is done. Unlike `await`, this orders nothing.
+  void makeRoom(Ticket oldest);
+  bool isDone(const Past &past) const;
   /// Any thread may call this when a poll may have turned true.
   void wake() { progress.notify_all(); }
 
@@ -60,7 +71,7 @@ private:
     int blocker;
   };
 
-  bool isDone(const Past &past) const;
+  void sleep();
   bool isReady(Task &task) const;
   bool step();
   bool advance(unsigned index);

@@ -2,6 +2,7 @@
 
 #include "Streams.h"
 
+#include <deque>
 #include <set>
 #include <thread>
 
@@ -33,7 +34,10 @@ struct Position {
 } // namespace
 
 // NOLINTBEGIN(readability-identifier-naming): the headers declare these.
-struct CUstream_st : Position {};
+struct CUstream_st : Position {
+  /// Its latest launches.
+  std::deque<Ticket> queue;
+};
 struct CUevent_st {
   std::optional<Position> recorded;
 };
@@ -45,6 +49,9 @@ struct CUgraphExec_st {
   Past lastLaunch;
 };
 // NOLINTEND(readability-identifier-naming)
+
+/// A launch blocks the host while a stream has this many unfinished ones.
+static constexpr size_t queueDepth = 1024;
 
 static thread_local cudaStreamCaptureMode threadMode =
     cudaStreamCaptureModeGlobal;
@@ -59,7 +66,7 @@ static bool isLegacy(cudaStream_t stream) {
   return !stream || stream == cudaStreamLegacy;
 }
 
-static Position &getStream(cudaStream_t stream) {
+static CUstream_st &getStream(cudaStream_t stream) {
   getScheduler().checkNoFault();
   return isLegacy(stream) ? getGlobal<CUstream_st>()
                           : *getHandles<CUstream_st>().get(stream);
@@ -115,9 +122,14 @@ bool cuda_double::isCapturing(cudaStream_t stream) {
 }
 
 void cuda_double::submit(cudaStream_t handle, const Work &work) {
-  Position &stream = getStream(handle);
-  if (!stream.isCapturing())
-    return getScheduler().enqueue(work, stream.past);
+  CUstream_st &stream = getStream(handle);
+  if (!stream.isCapturing()) {
+    if (stream.queue.size() >= queueDepth) {
+      getScheduler().makeRoom(stream.queue.front());
+      stream.queue.pop_front();
+    }
+    return stream.queue.push_back(getScheduler().enqueue(work, stream.past));
+  }
   checkValid(*stream.capture);
   Nodes &nodes = stream.capture->nodes;
   nodes.emplace_back(work, stream.captured);
@@ -178,6 +190,25 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
       position.capture = nullptr;
     getEvent(event).recorded = position;
   });
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t handle, cudaStream_t stream,
+                                     unsigned flags) {
+  if (flags == cudaEventRecordDefault)
+    return cudaEventRecord(handle, stream);
+  CUDA_DOUBLE_SERVE(cudaError_t, {
+    require(isCapturing(stream), cudaErrorIllegalState,
+            "an external event is recorded only in a capture");
+    submit(stream,
+           {"cudaEventRecordWithFlags", [](Footprint &) { return nullptr; },
+            [event = getHandles<CUevent_st>().get(handle)](const Past &end) {
+              event->recorded = Position{end, nullptr, {}};
+            }});
+  });
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  CUDA_DOUBLE_SERVE(cudaError_t, { getScheduler().await(getPast(event)); });
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
@@ -306,6 +337,8 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t handle) {
       for (unsigned earlier : before.set_bits())
         scheduler.join(pasts[i], pasts[earlier]);
       scheduler.enqueue(work, pasts[i]);
+      if (work.onGraphLaunch)
+        work.onGraphLaunch(pasts[i]);
       scheduler.join(stream.past, pasts[i]);
     }
     graph.lastLaunch = stream.past;

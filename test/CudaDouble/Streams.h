@@ -44,7 +44,7 @@ Handles<T> &getHandles() {
   return getGlobal<Handles<T>>();
 }
 
-/// Defers `work`, or captures it.
+/// Defers `work`, or captures it. Gives up the lock while the stream is full.
 void submit(cudaStream_t stream, const Work &work);
 bool isCapturing(cudaStream_t stream);
 

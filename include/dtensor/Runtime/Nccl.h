@@ -17,8 +17,9 @@ extern "C" {
 #endif
 
 typedef struct DTensorLoan {
-  /// A blocking communicator on the current device. It must outlive the world,
-  /// which neither destroys nor aborts it. A run's collectives follow the
+  /// A communicator on the current device. It must outlive the world, which
+  /// neither destroys nor aborts it, but revokes it if one of the world's calls
+  /// is stuck inside it after a failure. A run's collectives follow the
   /// earlier work on the run's stream and precede the later, so the caller's
   /// own collectives on that stream need no other ordering.
   ncclComm_t communicator;
@@ -27,7 +28,8 @@ typedef struct DTensorLoan {
   const int64_t *ranks;
   /// Called once, on another thread, if the world fails, as when a rank dies.
   /// A stream may be blocked until the communicator is aborted, which this may
-  /// do; the world makes no more use of it. Null if the caller has a watchdog.
+  /// do; the world makes no more use of it. It keeps the process alive, as a
+  /// DTensorFailureHandler does. Null if the caller has a watchdog.
   void (*onFailure)(void *userData, ncclComm_t communicator,
                     const char *reason);
   void *userData;

@@ -170,6 +170,17 @@ int dtensorInstanceRun(DTensorInstance *instance, void *const *buffers,
 // The rest is for GPU programs. An instance runs on the device that was current
 // when it was created, and all instances of a world share one device.
 
+/// When a world fails, aborting its collectives lets the work behind them run
+/// on unreduced data. So by default the process ends, with SIGABRT, if a run
+/// that dtensorInstanceEnqueue has accepted is still unfinished. With a handler
+/// it lives on: `handler` is called once, on another thread, before any stream
+/// is released, and the caller must discard all that depends on unfinished
+/// runs.
+typedef void (*DTensorFailureHandler)(void *userData, const char *reason);
+int dtensorWorldSetFailureHandler(DTensorWorld *world,
+                                  DTensorFailureHandler handler,
+                                  void *userData);
+
 typedef struct DTensorLaunch {
   /// A cudaStream_t, which may be capturing. The run is ordered like any other
   /// work on it. Handlers must put their work on it too.

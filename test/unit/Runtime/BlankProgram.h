@@ -68,6 +68,9 @@ protected:
           prepareRank(rank);
           if (size > 1)
             ASSERT_EQ(dtensorWorldCreate(id, size, rank, timeout, &world), 0);
+          if (size > 1 && handlesFailures)
+            dtensorWorldSetFailureHandler(
+                world, [](void *, const char *) {}, nullptr);
           ASSERT_EQ(dtensorInstanceCreate(program, world, &instance), 0);
           body(rank);
           close();
@@ -77,6 +80,8 @@ protected:
 
   json manifest;
   double timeout = 60;
+  /// Whether the ranks outlive an abort of their GPU runs.
+  bool handlesFailures = true;
   std::string path = testing::TempDir() + newWorldId() + " é.so";
   DTensorWorld *world = nullptr;
   DTensorProgram *program = nullptr;

@@ -13,7 +13,7 @@ target_compile_definitions(ProgramTests PRIVATE
   BLANK_PROGRAM="$<TARGET_FILE:BlankProgram>")
 add_dependencies(ProgramTests BlankProgram)
 
-dtensor_unit_test(GpuProgramTests GpuProgramTest.cpp
+dtensor_unit_test(GpuProgramTests GpuFailureTest.cpp GpuProgramTest.cpp
   LINK DTensorRuntime CudaDouble dtensor-cuda-headers nlohmann_json::nlohmann_json)
 target_compile_definitions(GpuProgramTests PRIVATE
   BLANK_PROGRAM="$<TARGET_FILE:BlankProgram>"
