@@ -6,12 +6,14 @@ add_library(DTensorTransport STATIC
   Communicator.cpp
   Exchange.cpp
   HostNccl.cpp
+  Interfaces.cpp
   Network.cpp
   Peers.cpp
   Process.cpp
   Reduce.cpp
   Rendezvous.cpp
   SharedFile.cpp
+  Sockets.cpp
   Waiting.cpp)
 target_include_directories(DTensorTransport INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(DTensorTransport PUBLIC dtensor-cuda-headers)

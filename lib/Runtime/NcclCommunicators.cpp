@@ -52,8 +52,10 @@ NcclCommunicators::~NcclCommunicators() {
   }
   stopped.notify_one();
   watchdog.join();
+  // The caller's graphs may well outlive the world; nothing else should.
+  auto patience = hasCapturedRuns ? gracePeriod : 60s;
   statusOf([&] {
-    (ended.valid() ? std::move(ended) : endAll()).wait_for(gracePeriod);
+    (ended.valid() ? std::move(ended) : endAll()).wait_for(patience);
   });
 }
 

@@ -30,8 +30,9 @@ class NcclCommunicators {
 public:
   NcclCommunicators(World &world, int ordinal);
   /// NCCL cannot end a communicator while a CUDA graph holds one of its calls,
-  /// so destroy such graphs first. If one lives on, this returns after a few
-  /// seconds, and the communicator ends when the graph does.
+  /// so destroy such graphs first: an instance may own them, or a member of
+  /// Device that follows this one. If one lives on, this gives up waiting, and
+  /// the communicator ends when the graph does.
   ~NcclCommunicators();
 
   /// An ncclComm_t for each of the manifest's groups, to be used only through

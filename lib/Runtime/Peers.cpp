@@ -12,6 +12,8 @@
 
 using namespace dtensor::runtime;
 
+using Clock = std::chrono::steady_clock;
+
 static int checkedSize(int64_t size, int64_t rank) {
   if (size < 1 || size > Peers::maxSize)
     fail("a world has 1 to ", Peers::maxSize, " ranks, not ", size);
@@ -27,10 +29,17 @@ static std::vector<int> ranksBelow(int size) {
 }
 
 Peers::Peers(const std::string &id, int64_t size, int64_t rank, Seconds timeout,
-             const DTensorNetwork *callbacks)
+             const DTensorNetwork *callbacks, const DTensorStore *store)
     : size(checkedSize(size, rank)), rank(static_cast<int>(rank)),
       process(getProcessToken()), isRemote(size) {
   setTimeout(timeout);
+  DTensorNetwork overTcp;
+  if (store) {
+    if (!store->set || !store->get)
+      fail("a callback of the store is null");
+    overTcp = sockets.emplace(*store, this->rank).getCallbacks();
+    callbacks = &overTcp;
+  }
   if (callbacks) {
     if (!callbacks->arrive || !callbacks->hasArrived || !callbacks->open ||
         !callbacks->send || !callbacks->receive || !callbacks->cancel)
@@ -56,15 +65,19 @@ void Peers::setTimeout(Seconds newTimeout) {
   timeout = newTimeout;
 }
 
+void Peers::checkPatience(Clock::time_point start,
+                          const std::string &awaited) const {
+  if (isInterrupted())
+    fail(nameOf(rank), " was interrupted");
+  if (Clock::now() - start > getTimeout())
+    fail(nameOf(rank), " timed out after ", getTimeout().count(),
+         " s waiting for ", awaited);
+}
+
 void Peers::join(const std::string &id, const DTensorNetwork *callbacks) {
-  Rendezvous rendezvous(
-      id, file, [&, start = std::chrono::steady_clock::now()] {
-        if (isInterrupted())
-          fail(nameOf(rank), " was interrupted");
-        if (std::chrono::steady_clock::now() - start > getTimeout())
-          fail(nameOf(rank), " timed out after ", getTimeout().count(),
-               " s waiting for the first rank on its host");
-      });
+  Rendezvous rendezvous(id, file, [&, start = Clock::now()] {
+    checkPatience(start, "the first rank on its host");
+  });
   enterDirectory();
   try {
     awaitArrivals(callbacks);
@@ -116,15 +129,22 @@ void Peers::awaitArrivals(const DTensorNetwork *callbacks) {
 }
 
 void Peers::openNetwork(const DTensorNetwork &callbacks) {
-  if (callbacks.open(callbacks.userData))
+  std::set<int> remote;
+  for (int peer = 0; peer < size; ++peer)
+    if (isRemote[peer])
+      remote.insert(peer);
+  auto connect = [&, start = Clock::now()] {
+    sockets->connect(remote,
+                     [&](int peer) { checkPatience(start, nameOf(peer)); });
+  };
+  if (sockets ? statusOf(connect) : callbacks.open(callbacks.userData))
     fail(nameOf(rank), " cannot connect to the other hosts: ", lastError);
   network = std::make_unique<Network>(
       callbacks,
       Network::Listener{[this] { wake({&rank, 1}); },
                         [this] { return getMember(rank).awaited.load(); }});
-  for (int peer = 0; peer < size; ++peer)
-    if (isRemote[peer])
-      network->addPeer(peer);
+  for (int peer : remote)
+    network->addPeer(peer);
 }
 
 std::string Peers::nameOf(int peer) const {

@@ -11,6 +11,7 @@
 
 #include "Network.h"
 #include "SharedFile.h"
+#include "Sockets.h"
 
 #include <atomic>
 #include <mutex>
@@ -22,10 +23,11 @@ class Peers {
 public:
   static constexpr int maxSize = 1024;
 
-  /// Returns once all `size` ranks have joined. Without `callbacks`, they must
-  /// be on this host.
+  /// Returns once all `size` ranks have joined. Ranks on other hosts are
+  /// reached through `callbacks`, or over TCP if there is a `store` instead.
   Peers(const std::string &id, int64_t size, int64_t rank, Seconds timeout,
-        const DTensorNetwork *callbacks = nullptr);
+        const DTensorNetwork *callbacks = nullptr,
+        const DTensorStore *store = nullptr);
   ~Peers();
 
   int getSize() const { return size; }
@@ -35,6 +37,7 @@ public:
   void setTimeout(Seconds newTimeout);
   const SharedFile &getFile() const { return file; }
 
+  bool spansHosts() const { return network != nullptr; }
   /// The way to `peer` if it is on another host, and otherwise null.
   Network *getNetworkTo(int peer) const {
     return isRemote[peer] ? network.get() : nullptr;
@@ -97,6 +100,9 @@ private:
   Directory &getDirectory() const;
   Member &getMember(int peer) const;
   void join(const std::string &id, const DTensorNetwork *callbacks);
+  /// For the waits of `join` that `awaitSlowly` cannot make.
+  void checkPatience(std::chrono::steady_clock::time_point start,
+                     const std::string &awaited) const;
   void enterDirectory();
   void awaitArrivals(const DTensorNetwork *callbacks);
   void openNetwork(const DTensorNetwork &callbacks);
@@ -123,6 +129,7 @@ private:
   SharedFile file;
   Mapping directory;
   size_t reserved = 0;
+  std::optional<Sockets> sockets;
   std::unique_ptr<Network> network;
 
   std::mutex stopping, closing;

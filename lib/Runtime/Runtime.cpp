@@ -88,6 +88,22 @@ int dtensorWorldConnect(const char *id, int64_t size, int64_t rank,
   });
 }
 
+int dtensorWorldConnectThroughStore(const char *id, int64_t size, int64_t rank,
+                                    double timeoutSeconds,
+                                    const DTensorStore *store,
+                                    DTensorWorld **world) {
+  return statusOf([&] {
+    *required(world, "world") = nullptr;
+    *world = new DTensorWorld{std::make_shared<World>(
+        required(id, "id"), size, rank, Seconds(timeoutSeconds), nullptr,
+        required(store, "store"))};
+  });
+}
+
+int dtensorWorldSpansHosts(const DTensorWorld *world) {
+  return world && world->shared->getPeers().spansHosts();
+}
+
 void dtensorWorldDestroy(DTensorWorld *world) {
   if (world && !isInherited(world->shared))
     delete world;

@@ -53,8 +53,8 @@ std::vector<int> dtensor::runtime::groupOf(std::span<const int64_t> mesh,
 }
 
 World::World(const std::string &id, int64_t size, int64_t rank, Seconds timeout,
-             const DTensorNetwork *network)
-    : peers(id, size, rank, timeout, network) {
+             const DTensorNetwork *network, const DTensorStore *store)
+    : peers(id, size, rank, timeout, network, store) {
   everyone = &getCommunicator({{size}}, {{size_t{0}}});
 }
 

@@ -26,7 +26,8 @@ class Device;
 class World {
 public:
   World(const std::string &id, int64_t size, int64_t rank, Seconds timeout,
-        const DTensorNetwork *network = nullptr);
+        const DTensorNetwork *network = nullptr,
+        const DTensorStore *store = nullptr);
   ~World();
 
   /// An id that no other world on this host has.

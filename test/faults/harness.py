@@ -13,6 +13,7 @@ import datetime
 import multiprocessing
 import os
 import signal
+import sys
 import tempfile
 import time
 import traceback
@@ -75,6 +76,15 @@ def _serve(rank, size, folder, connection, first, function, arguments):
 def set_timeout(seconds):
     """On a rank: that of the default group."""
     dist.set_timeout(datetime.timedelta(seconds=seconds))
+
+
+def use_double():
+    """On a rank: compiles for the GPU from now on, and gives the module of the test double."""
+    sys.path.append(str(Path(__file__).parents[1] / "python"))
+    import cuda_double
+
+    cuda_double.select(True, dist.get_rank())
+    return cuda_double
 
 
 def processes_in(sessions):

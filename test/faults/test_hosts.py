@@ -1,6 +1,7 @@
 """How ranks connect, on one host and on several."""
 
 import json
+import os
 import re
 import signal
 import sys
@@ -10,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from harness import Job, is_asleep, results_of, tell, wait_for
+from harness import Job, is_asleep, results_of, tell, use_double, wait_for
 from namespaces import ADDRESSES, Hosts
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
@@ -54,6 +55,7 @@ def test_torchrun_trains_across_hosts_and_every_rank_notices_a_cut_link(tmp_path
 
 def apart():
     """On a rank: no two ranks share memory from now on, although their host's name is the same."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     mock.patch.object(Network, "_segment_id", lambda self: f"{self.world_id}-{self.rank}").start()
 
 
@@ -62,21 +64,20 @@ def total(mesh):
     return dtm.redistribute(terms, [Replicate()]).to_local().tolist()
 
 
-def gpu_world_whose_group_has_no_gloo():
-    sys.path.append(str(Path(__file__).parents[1] / "python"))
-    import cuda_double
-
-    cuda_double.select(True, dist.get_rank())
+def sum_without_gloo(on_double):
+    if on_double:
+        use_double()
     apart()
-    mock.patch.object(internals, "gloo_backend", return_value=None).start()
     mesh = init_device_mesh("cpu", (2,))
-    with mock.patch.object(dist, "ProcessGroupGloo", wraps=dist.ProcessGroupGloo) as make_group:
+    with mock.patch.object(internals, "gloo_backend", return_value=None):
         totals = [total(mesh) for _ in range(3)]
-    return totals, make_group.call_count, cuda_double.count_calls("ncclCommInitRank")
+    # A thread that waited for a message in a callback would have a frame.
+    return totals, len(sys._current_frames())
 
 
-def test_a_gpu_world_spans_hosts_through_a_group_of_its_own():
-    assert results_of(gpu_world_whose_group_has_no_gloo) == [([[3.0] * 3] * 3, 1, 1)] * 2
+@pytest.mark.parametrize("on_double", [False, True], ids=["cpu", "gpu"])
+def test_messages_between_hosts_need_neither_python_nor_gloo(on_double):
+    assert results_of(sum_without_gloo, on_double) == [([[3.0] * 3] * 3, 1)] * 2
 
 
 def two_meshes_beside_the_callers_own_messages():
@@ -92,7 +93,7 @@ def two_meshes_beside_the_callers_own_messages():
     return totals
 
 
-def test_worlds_share_the_callers_group_with_it_and_with_each_other():
+def test_worlds_span_hosts_beside_each_other_and_the_callers_group():
     totals = results_of(two_meshes_beside_the_callers_own_messages, size=4)
     assert totals == [[4.0] * 3, [6.0] * 3] * 2
 

@@ -81,6 +81,33 @@ int dtensorWorldConnect(const char *id, int64_t size, int64_t rank,
                         double timeoutSeconds, const DTensorNetwork *network,
                         DTensorWorld **world);
 
+/// Strings that all ranks of one world share, such as torch.distributed's store
+/// under a prefix. It must start empty, and holds secrets. The callbacks return
+/// 0 on success, and do not wait for another rank.
+typedef struct DTensorStore {
+  /// As in DTensorNetwork.
+  const int64_t *rankNumbers;
+  const char *const *hostNames;
+
+  void *userData;
+  int32_t (*set)(void *userData, const char *key, const char *value);
+  /// Copies the value of `key` to `value`, which has room for any that was set.
+  /// Leaves it alone if no rank has set the key yet.
+  int32_t (*get)(void *userData, const char *key, char *value,
+                 int64_t capacity);
+} DTensorStore;
+
+/// As dtensorWorldConnect, but the runtime makes TCP connections of its own, on
+/// the interface that $GLOO_SOCKET_IFNAME or $NCCL_SOCKET_IFNAME names. `store`
+/// is used only during this call.
+int dtensorWorldConnectThroughStore(const char *id, int64_t size, int64_t rank,
+                                    double timeoutSeconds,
+                                    const DTensorStore *store,
+                                    DTensorWorld **world);
+
+/// 1 if some rank shares no memory with this one, and otherwise 0.
+int dtensorWorldSpansHosts(const DTensorWorld *world);
+
 /// The world ends with the last of its instances. A forked child may destroy
 /// what it inherits, which does nothing, but may not use it.
 void dtensorWorldDestroy(DTensorWorld *world);

@@ -5,7 +5,10 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
+
+from . import internals
 
 
 @functools.cache
@@ -37,3 +40,8 @@ def on_uncaught_exception(handler: Callable[[BaseException], None]) -> None:
 def on_exit(handler: Callable[[], None]) -> None:
     """For this process, as late as it can be."""
     multiprocessing.util.Finalize(None, handler, exitpriority=-sys.maxsize)
+
+
+def on_destroy_process_group(handler: Callable[[], None]) -> None:
+    """Within the call that destroys or aborts the default group, and not at the process's exit."""
+    weakref.finalize(internals.default_group_token(), handler).atexit = False

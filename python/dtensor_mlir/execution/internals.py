@@ -38,6 +38,18 @@ def default_group() -> dist.ProcessGroup:
     return dist.distributed_c10d._get_default_group()
 
 
+class _NoGroups(list[dist.ProcessGroup]):
+    """Unlike a plain list, it can be referred to weakly."""
+
+
+def default_group_token() -> object:
+    """An object that PyTorch drops with the default group, which has no hook for its end.
+
+    The group itself would not do, since meshes keep it alive.
+    """
+    return dist.distributed_c10d._world.tags_to_pg.setdefault("dtensor-mlir", _NoGroups())
+
+
 def gloo_backend(group: dist.ProcessGroup) -> dist.ProcessGroupGloo | None:
     """What `group` uses for CPU tensors, if that is Gloo."""
     cpu = torch.device("cpu")

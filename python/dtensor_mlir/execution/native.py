@@ -55,17 +55,13 @@ class Launch(ctypes.Structure):
     )
 
 
-class Network(ctypes.Structure):
+class Store(ctypes.Structure):
     _fields_ = (
         ("rank_numbers", POINTER(c_int64)),
         ("host_names", POINTER(c_char_p)),
         ("user_data", c_void_p),
-        ("arrive", CFUNCTYPE(c_int32, c_void_p)),
-        ("has_arrived", CFUNCTYPE(c_int32, c_void_p, c_int64, POINTER(c_int32))),
-        ("open", CFUNCTYPE(c_int32, c_void_p)),
-        ("send", CFUNCTYPE(c_int32, c_void_p, c_int64, c_void_p, c_int64)),
-        ("receive", CFUNCTYPE(c_int32, c_void_p, c_int64, c_void_p, c_int64)),
-        ("cancel", CFUNCTYPE(c_int32, c_void_p, c_int64)),
+        ("set", CFUNCTYPE(c_int32, c_void_p, c_char_p, c_char_p)),
+        ("get", CFUNCTYPE(c_int32, c_void_p, c_char_p, c_void_p, c_int64)),
     )
 
 
@@ -80,7 +76,16 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "dtensorSetLastError": (None, c_char_p),
     "dtensorSetInterruptHandler": (None, _InterruptHandler),
     "dtensorWorldCreate": (c_int32, c_char_p, c_int64, c_int64, c_double, _Handle),
-    "dtensorWorldConnect": (c_int32, c_char_p, c_int64, c_int64, c_double, c_void_p, _Handle),
+    "dtensorWorldConnectThroughStore": (
+        c_int32,
+        c_char_p,
+        c_int64,
+        c_int64,
+        c_double,
+        POINTER(Store),
+        _Handle,
+    ),
+    "dtensorWorldSpansHosts": (c_int32, c_void_p),
     "dtensorWorldDestroy": (None, c_void_p),
     "dtensorWorldSetTimeout": (c_int32, c_void_p, c_double),
     "dtensorWorldAbort": (None, c_void_p, c_char_p),

@@ -1,43 +1,31 @@
-"""The runtime's way to ranks on other hosts: a DTensorNetwork on `torch.distributed`.
+"""What `torch.distributed` knows of other ranks, for the runtime's first contact with them.
 
-Messages go through the default group, under a tag of their world's. If that group is not Gloo's,
-as where it has NCCL alone, the mesh's ranks make a Gloo group through its store.
+The runtime reads and writes the store while a world starts. From then on it reaches other hosts
+through TCP connections of its own.
 """
 
-import contextlib
 import ctypes
 import dataclasses
-import datetime
-import functools
 import os
-import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from . import exits, internals, native
+from . import internals, native
 
-# The runtime keeps the time. A wait that Gloo itself ends closes all of the group's connections.
-_FOREVER = datetime.timedelta(days=36500)
-_AT_ONCE = datetime.timedelta(milliseconds=1)
-# Our tags are far from those that people choose. Nothing is ever sent under this one.
+# Far from the tags that people choose. Nothing is ever sent under it.
 _SILENT_TAG = 1 << 30
-
-
-def _listen_to_silence(group: Any, rank: int) -> Any:
-    return group.recv([torch.empty(1, device="cpu")], rank, _SILENT_TAG)
 
 
 def is_disconnected(rank: int) -> bool:
     """Whether the default group is known to have lost that rank. Does not wait."""
-    group = internals.gloo_backend(internals.default_group())
+    group: Any = internals.gloo_backend(internals.default_group())
     # A lazy group would wait for the rank, to connect to it.
     if group is None or os.environ.get("TORCH_GLOO_LAZY_INIT"):
         return False
     try:
-        _listen_to_silence(group, rank)
+        group.recv([torch.empty(1, device="cpu")], rank, _SILENT_TAG)
     except RuntimeError:
         return True
     return False
@@ -49,9 +37,7 @@ def _callback(method: Callable[..., None]) -> Callable[..., int]:
         try:
             method(*arguments)
         except Exception as error:
-            # Gloo starts with a place in its source, and ends with advice about its own errors.
-            reason = re.sub(r"^\[\S+:\d+\] |\. This is typically.*", "", str(error), flags=re.S)
-            native.runtime().dtensorSetLastError(native.encode(reason))
+            native.runtime().dtensorSetLastError(native.encode(str(error)))
             return 1
         except BaseException as interrupt:
             native.defer(interrupt)
@@ -60,10 +46,6 @@ def _callback(method: Callable[..., None]) -> Callable[..., int]:
         return 0
 
     return call
-
-
-def _tensor_at(address: int, size: int) -> torch.Tensor:
-    return torch.frombuffer((ctypes.c_char * size).from_address(address), dtype=torch.uint8)
 
 
 @dataclasses.dataclass
@@ -79,52 +61,26 @@ class Network:
 
     def __post_init__(self) -> None:
         self.store = internals.PrefixStore(f"dtensor-mlir/{self.world_id}", self.store)
-        self._tag = _SILENT_TAG + 1 + int(self.world_id[:7], 16)
-        self._group: Any = None
-        self._addresses = self.numbers
 
     def connect(self) -> ctypes.c_void_p:
         size, handle = len(self.numbers), ctypes.c_void_p()
-        table = native.Network(
+        table = native.Store(
             (ctypes.c_int64 * size)(*self.numbers),
             (ctypes.c_char_p * size)(*map(native.encode, self.hosts)),
         )
-        for name in ("arrive", "has_arrived", "open", "send", "receive", "cancel"):
-            kind = type(getattr(table, name))
-            setattr(table, name, kind(_callback(getattr(self, f"_{name}"))))
+        table.set = type(table.set)(_callback(self._set))
+        table.get = type(table.get)(_callback(self._get))
         place = self._segment_id().encode(), size, self.rank, self.timeout
-        native.check(native.runtime().dtensorWorldConnect(*place, ctypes.byref(table), handle))
-        if self._group is not None:
-            exits.on_exit(functools.partial(_leave, handle, table))
+        native.check(native.runtime().dtensorWorldConnectThroughStore(*place, table, handle))
         return handle
 
     def _segment_id(self) -> str:
         return self.world_id
 
-    def _arrive(self) -> None:
-        self.store.set(f"arrived/{self.rank}", "")
+    def _set(self, key: bytes, value: bytes) -> None:
+        self.store.set(key.decode(), value.decode(errors="replace"))
 
-    def _has_arrived(self, peer: int, result: Any) -> None:
-        result[0] = self.store.check([f"arrived/{peer}"])
-
-    def _open(self) -> None:
-        self._group = internals.gloo_backend(internals.default_group())
-        if self._group is None:
-            size, timeout = len(self.numbers), datetime.timedelta(seconds=self.timeout)
-            self._group = dist.ProcessGroupGloo(self.store, self.rank, size, timeout)
-            self._addresses = list(range(size))
-
-    def _send(self, peer: int, data: int, size: int) -> None:
-        self._group.send([_tensor_at(data, size)], self._addresses[peer], self._tag).wait(_FOREVER)
-
-    def _receive(self, peer: int, data: int, size: int) -> None:
-        self._group.recv([_tensor_at(data, size)], self._addresses[peer], self._tag).wait(_FOREVER)
-
-    def _cancel(self, peer: int) -> None:
-        with contextlib.suppress(RuntimeError):
-            _listen_to_silence(self._group, self._addresses[peer]).wait(_AT_ONCE)
-
-
-def _leave(handle: ctypes.c_void_p, callbacks: native.Network) -> None:
-    """The runtime's threads must be out of Python before it ends. Until then, `callbacks` lives."""
-    native.runtime().dtensorWorldLeave(handle)
+    def _get(self, key: bytes, value: int, capacity: int) -> None:
+        if self.store.check([key.decode()]):
+            found = self.store.get(key.decode())[: capacity - 1] + b"\0"
+            ctypes.memmove(value, found, len(found))

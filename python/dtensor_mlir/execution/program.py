@@ -101,6 +101,7 @@ class Program(Instance):
             self.manifest["graph"] = graph  # For a Report, which asks more of the compiler.
             world.gather(None, "the end of loading")
             self._number = world.meetings
+            world.instances.add(self)
             try:
                 self.start(world.handle, fall_back)
             except native.Disagreement as found:

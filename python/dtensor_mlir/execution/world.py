@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import functools
 import math
 import pickle
 import threading
 import warnings
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -14,11 +16,31 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import Error, PlanWarning, user_source
 from ..layouts import Mesh, Shape
-from . import devices, internals, native, versions
+from . import devices, exits, internals, native, versions
 from .agreement import FailedElsewhere, Stance, judge, this_thread
 from .connection import connect
 from .differences import require_same
+from .instance import Instance
 from .native import Disagreement
+
+
+def _take(handle: ctypes.c_void_p) -> int | None:
+    """Leaves it null, for all who share it."""
+    address, handle.value = handle.value, None
+    return address
+
+
+class _Closed:
+    """Takes the place of a closed world's lock, which every use of the world takes first."""
+
+    def __enter__(self) -> NoReturn:
+        raise Error(
+            f"{user_source()}: the process group of this code's mesh has been destroyed; call it "
+            "before destroy_process_group(), or plan the model again on a new mesh"
+        )
+
+    def __exit__(self, *_: object) -> None:
+        pass
 
 
 class World:
@@ -27,6 +49,7 @@ class World:
     Attributes:
         meetings: how many exchanges have succeeded, which is the same on all ranks.
         is_in_block: whether the thread that has `lock` is inside `together`.
+        instances: the programs that are loaded in this world.
     """
 
     def __init__(self, device_mesh: DeviceMesh | None, device: devices.Device) -> None:
@@ -42,7 +65,8 @@ class World:
         self.names: list[int] = device_mesh.mesh.flatten().tolist() if device_mesh else [0]
         self.handle = ctypes.c_void_p()
         # Ranks must see a world's calls in one order.
-        self.lock = threading.RLock()
+        self.lock: Any = threading.RLock()
+        self.instances: weakref.WeakSet[Instance] = weakref.WeakSet()
         self.meetings, self.is_in_block = 0, False
         self._numbers_taken = 0
         self._inbox = (native.Bytes * self.size)()
@@ -60,6 +84,9 @@ class World:
             self._group = device_mesh.get_group(0)
             timeout = internals.timeout_seconds(self._group)
             self.handle = connect(device_mesh, self.rank, timeout)
+            if native.runtime().dtensorWorldSpansHosts(self.handle):
+                # Otherwise the other hosts would see only a broken connection.
+                exits.on_exit(functools.partial(native.runtime().dtensorWorldLeave, self.handle))
             self._require_one_version()
 
     def _require_one_version(self) -> None:
@@ -73,9 +100,20 @@ class World:
         finally:
             this_thread.call = call
 
+    def close(self) -> None:
+        """Waits for the device, and ends the world's programs, communicators and threads."""
+        runtime = native.runtime()
+        with self.lock:
+            self.lock = _Closed()
+            # The runtime's world lasts as long as its instances, which also own the CUDA graphs.
+            for instance in list(self.instances):
+                runtime.dtensorInstanceDestroy(_take(instance.handle))
+            runtime.dtensorWorldDestroy(_take(self.handle))
+            del self._group
+
     def follow_timeout(self) -> None:
         """Trainers often shorten that of the process group after their first step."""
-        if self.size > 1 and (seconds := internals.timeout_seconds(self._group)) > 0:
+        if self.handle and (seconds := internals.timeout_seconds(self._group)) > 0:
             native.check(native.runtime().dtensorWorldSetTimeout(self.handle, seconds))
 
     def take_number(self) -> int:
@@ -134,7 +172,7 @@ class World:
 
     def check(self) -> None:
         """Raises if a rank has died or given up. Does not wait."""
-        if self.size > 1:
+        if self.handle:
             native.check(native.runtime().dtensorWorldCheck(self.handle))
 
     def abort(self, reason: str) -> None:

@@ -1,5 +1,6 @@
-"""This process's worlds: one for each mesh, and what a fork or an exit does to them."""
+"""This process's worlds, one for each mesh, and their fate at a fork, an exit or a teardown."""
 
+import functools
 import os
 import threading
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import Error
-from . import devices, exits, native
+from . import devices, exits, launch_order, native
 from .world import World
 
 
@@ -26,7 +27,7 @@ _making: "dict[_Key, threading.Lock]" = {}
 
 
 def world_of(mesh: DeviceMesh | None, tensors: Iterable[torch.Tensor] = ()) -> World:
-    """The first call for a mesh is collective. A world lasts as long as the process.
+    """The first call for a mesh is collective. A world lasts as long as the default process group.
 
     Without a mesh, the device is that of the first of `tensors` that is on a GPU.
     """
@@ -38,10 +39,26 @@ def world_of(mesh: DeviceMesh | None, tensors: Iterable[torch.Tensor] = ()) -> W
         key = mesh, device_of(mesh), dist.group.WORLD
     if (world := _worlds.get(key)) is None:
         with _making.setdefault(key, threading.Lock()):
-            world = _worlds[key] = _worlds.get(key) or World(mesh, key[1])
-            if world.size > 1:
-                exits.on_uncaught_exception(_abort_all)
+            world = _worlds.get(key) or _make(key)
     return world
+
+
+def _make(key: _Key) -> World:
+    mesh, device, group = key
+    if mesh is not None and group is None and mesh.size() > 1:
+        raise Error(f"the process group of this mesh has been destroyed: {mesh.mesh.tolist()}")
+    world = _worlds[key] = World(mesh, device)
+    if world.size > 1:
+        exits.on_uncaught_exception(_abort_all)
+        exits.on_destroy_process_group(functools.partial(_close, key))
+        if device.target == "gpu":
+            launch_order.warn_if_too_late()
+    return world
+
+
+def _close(key: _Key) -> None:
+    _making.pop(key, None)
+    _worlds.pop(key).close()
 
 
 def _follow_timeouts() -> None:
@@ -80,6 +97,7 @@ def _forget_threads() -> None:
         world.lock, world.is_in_block = threading.RLock(), False
 
 
+launch_order.request()
 native.while_waiting.append(_follow_timeouts)
 os.register_at_fork(
     before=_await_lone_runs, after_in_parent=_resume_lone_runs, after_in_child=_forget_threads

@@ -1,5 +1,5 @@
-dtensor_unit_test(TransportTests CollectivesTest.cpp ReduceTest.cpp WorldTest.cpp
-  LINK DTensorRuntimeInternals)
+dtensor_unit_test(TransportTests CollectivesTest.cpp ReduceTest.cpp SocketsTest.cpp
+  WorldTest.cpp LINK DTensorRuntimeInternals)
 dtensor_unit_test(GemmTests GemmTest.cpp ThreadsTest.cpp LINK DTensorRuntimeInternals)
 dtensor_unit_test(AttentionTests AttentionTest.cpp LINK DTensorRuntimeInternals)
 

@@ -1,0 +1,35 @@
+"""Has NCCL order our collectives against PyTorch's, as under FSDP, and against other meshes'.
+
+Kernels of two communicators can deadlock if the GPUs start them in different orders. With
+NCCL_LAUNCH_ORDER_IMPLICIT, each GPU starts them in the order of its host's calls. Borrowing
+PyTorch's communicators would not do that, since FSDP's is another than the tensor-parallel one;
+and PyTorch's watchdog frees them without notice.
+"""
+
+import os
+import warnings
+
+import torch.distributed as dist
+
+_SETTING = "NCCL_LAUNCH_ORDER_IMPLICIT"
+_may_be_too_late = False
+
+
+def request() -> None:
+    """Call this on import: NCCL reads the setting once, at the process's first collective."""
+    global _may_be_too_late
+    if _SETTING in os.environ:
+        return
+    os.environ[_SETTING] = "1"
+    # With the order, NCCL would refuse threads that launch at the same time, as it did not before.
+    os.environ.setdefault("NCCL_LAUNCH_RACE_FATAL", "0")
+    _may_be_too_late = dist.is_initialized() and "nccl" in dist.get_backend_config()
+
+
+def warn_if_too_late() -> None:
+    if _may_be_too_late:
+        warnings.warn(
+            "dtensor_mlir was imported after init_process_group, so NCCL may not order its "
+            f"collectives against PyTorch's; import it first, or start the job with {_SETTING}=1",
+            stacklevel=1,
+        )
