@@ -16,8 +16,14 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dtensor_mlir as dtm
+from dtensor_mlir._compat.versions import TORCH
 from ranks import mesh_of, on
 from spreading import assert_matches, piece
+
+# Older versions of PyTorch have only the second of each pair of names.
+all_gather = getattr(funcol, "all_gather_single", None) or funcol.all_gather_tensor
+reduce_scatter = getattr(funcol, "reduce_scatter_single", None) or funcol.reduce_scatter_tensor
+all_gather_into = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 def compiled(function, **options):
@@ -122,17 +128,19 @@ def test_a_model_under_torchs_own_parallelize_module():
 def test_each_collective_gives_what_pytorchs_does():
     rank, group = dist.get_rank(), dist.group.WORLD
     sent, received = ([1, 3], [1, 0]) if rank == 0 else ([0, 4], [3, 4])
+    # In 2.11, Dynamo itself cannot trace a gather along another dimension than the first.
+    dim = 1 if TORCH >= (2, 12) else 0
 
     def exchange(x, small, waves):
         gathered = x.new_empty(8, 3)
-        dist.all_gather_single(gathered, x)
+        all_gather_into(gathered, x)
         return [
             gathered,
             *(funcol.all_reduce(x.T, kind, group) for kind in ("sum", "max", "min", "product")),
             funcol.all_reduce(small, "max", group),
             funcol.all_reduce(waves, "sum", group),
-            funcol.all_gather_single(x, 1, group),
-            funcol.reduce_scatter_single(x, "sum", 0, group),
+            all_gather(x, dim, group),
+            reduce_scatter(x, "sum", 0, group),
             funcol.broadcast(x, 1, group),
             funcol.all_to_all_single(x, None, None, group),
             funcol.all_to_all_single(x, received, sent, group),
@@ -162,7 +170,7 @@ def test_several_groups_that_no_mesh_holds():
 
     def mix(x):
         across = funcol.all_reduce(x.sin(), "sum", mesh.get_group("dp"))
-        x = funcol.all_gather_single(x.cos(), 0, mesh.get_group("tp")).sum(0) * across
+        x = all_gather(x.cos(), 0, mesh.get_group("tp")).sum(0) * across
         x = funcol.all_reduce(x, "max", dist.group.WORLD) + x
         return x if rank == 2 else funcol.all_reduce(x, "sum", most) + x
 
@@ -247,7 +255,7 @@ def test_each_rank_draws_from_its_own_generator_and_a_checkpoint_keeps_the_mask(
         torch.manual_seed(seed)
         y = run(x)
         assert_close(torch.autograd.grad(y.sum(), x)[0], y)
-        first, second = funcol.all_gather_single(y.detach()[None], 0, dist.group.WORLD)
+        first, second = all_gather(y.detach()[None], 0, dist.group.WORLD)
         assert torch.equal(first, second) == agree
 
 
@@ -258,7 +266,7 @@ def test_a_region_and_a_graph_around_it_share_a_step():
     model, x = dtm.parallelize_module(copy.deepcopy(reference), mesh_of(tp=2), plan), torch.ones(4)
 
     def step(x):
-        return funcol.all_gather_single(model(x).tanh(), 0, dist.group.WORLD)
+        return all_gather(model(x).tanh(), 0, dist.group.WORLD)
 
     with torch.no_grad():
         assert_close(compiled(step, fullgraph=False)(x), reference(x).tanh())

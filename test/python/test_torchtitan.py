@@ -13,6 +13,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing import assert_close
+
+from dtensor_mlir._compat.versions import TORCH
+
+if TORCH < (2, 12):
+    pytest.skip("torchtitan 0.3 cannot be imported with this PyTorch", allow_module_level=True)
+
 from torchtitan.distributed import ParallelDims, parallel_dims, utils
 from torchtitan.distributed.tensor_parallel import NoParallel
 from torchtitan.models import llama3

@@ -1,4 +1,4 @@
-"""Makes each supported transformers behave as the newest does, where we depend on that."""
+"""Makes the supported versions of transformers behave alike, where we depend on that."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Makes each supported PyTorch behave as the newest does, where we depend on that."""
+"""Makes the supported versions of PyTorch behave alike, where we depend on that."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -6,6 +6,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import fx
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -27,6 +28,45 @@ def compiling() -> contextlib.AbstractContextManager[object]:
     if TORCH >= (2, 16):
         return compiler._compile_session_context()  # type: ignore[no-any-return]
     return patch.object(compiler, "_is_compiling_flag", True)
+
+
+def collective_decompositions() -> dict[Any, Callable[..., Any]]:
+    """From 2.15, one op waits for all the results of a collective. We follow each by itself."""
+    ops = torch.ops._c10d_functional
+    if not hasattr(ops, "wait_tensors"):
+        return {}
+    return {ops.wait_tensors.default: lambda tensors: list(map(ops.wait_tensor, tensors))}
+
+
+def _distinct(results: Sequence[Any]) -> tuple[Any, ...]:
+    """`results`, with a new object for each tensor that has come before."""
+    return tuple(
+        each.detach()
+        if isinstance(each, torch.Tensor) and any(each is other for other in results[:index])
+        else each
+        for index, each in enumerate(results)
+    )
+
+
+def repair_autograd_functions(graph: fx.GraphModule) -> None:
+    """Mends a graph from 2.11's Dynamo, in which an `autograd.Function` may lose its gradient.
+
+    Dynamo adds the forward's intermediate values to its results. After `x.copy_(y)`, as in
+    `dist.all_reduce(x)`, one of those is `x` again, and autograd gives the gradient of `x` to that
+    extra result, which the backward ignores.
+    """
+    if TORCH >= (2, 12):
+        return
+    apply = torch.ops.higher_order.autograd_function_apply
+    for module in [each for each in graph.modules() if isinstance(each, fx.GraphModule)]:
+        calls = module.graph.find_nodes(op="call_function", target=apply)
+        for name in {call.args[0].target for call in calls}:
+            forward: Any = module.get_submodule(name)
+            output = forward.graph.output_node()
+            ((results, saved),) = output.args
+            with forward.graph.inserting_before(output):
+                output.args = ((forward.graph.call_function(_distinct, (results,)), saved),)
+            forward.recompile()
 
 
 def _let_strided_shards_survive_ops() -> None:

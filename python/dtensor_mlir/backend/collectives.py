@@ -176,8 +176,9 @@ def group_of(node: fx.Node) -> dist.ProcessGroup | None:
             f"{nodes.source_of(node)}: the dtensor_mlir backend cannot compile {op}; "
             "call it from a function under torch.compiler.disable"
         )
-    if len(node.args) != len(torch_internals.schema(op).arguments) or not isinstance(
-        node.args[-1], str
-    ):
+    names = [argument.name for argument in torch_internals.schema(op).arguments]
+    if node.kwargs or names[len(node.args) - 1] != "group_name":
+        raise Error(f"{nodes.source_of(node)}: {op} cannot be compiled with options of its own")
+    if not isinstance(node.args[-1], str):
         raise Error(f"{nodes.source_of(node)}: {op} needs a process group that is a constant")
     return internals.group_named(node.args[-1])

@@ -10,6 +10,8 @@ from torch import fx
 from torch._dynamo.backends import registry
 from torch.utils.checkpoint import CheckpointPolicy
 
+from .._compat.pytorch import collective_decompositions, repair_autograd_functions
+
 functional: Any = torch.ops._c10d_functional
 dtensor: Any = torch.ops._dtensor
 HigherOrderOperator = torch._ops.HigherOrderOperator
@@ -43,11 +45,12 @@ def through_aot_autograd(
     from torch._dynamo.backends.common import aot_autograd
     from torch._functorch._aot_autograd.utils import make_boxed_func
 
+    repair_autograd_functions(graph)
     return aot_autograd(
         fw_compiler=lambda half, _: make_boxed_func(compile_half(half, "forward")),
         bw_compiler=lambda half, _: make_boxed_func(compile_half(half, "backward")),
         partition_fn=_partition,
-        decompositions=decompositions,
+        decompositions=decompositions | collective_decompositions(),
     )(graph, example_inputs)
 
 
