@@ -144,8 +144,7 @@ void NcclCommunicators::beginRun(cudaStream_t stream) {
     std::lock_guard lock(mutex);
     if (!failure.empty())
       fail(failure);
-    if (isCaptured && !std::exchange(hasCapturedRuns, true))
-      lastWithAllRanks = Clock::now();
+    hasCapturedRuns |= isCaptured;
     runs.push_back({Clock::now(), isCaptured, guarded::exchangeGate(&gate)});
   }
   if (isCaptured)
@@ -239,6 +238,15 @@ void NcclCommunicators::retireFinishedRuns() {
   }
 }
 
+std::string NcclCommunicators::findAbsentMember() const {
+  for (const std::vector<int> &members : std::views::keys(communicators))
+    for (int member : members)
+      if (std::string absence = world.getPeers().describeAbsence(member);
+          !absence.empty())
+        return absence;
+  return {};
+}
+
 void NcclCommunicators::poll() {
   gate.whenQuiet([&] {
     for (ncclComm_t communicator : std::views::values(communicators)) {
@@ -252,21 +260,16 @@ void NcclCommunicators::poll() {
   const Peers &peers = world.getPeers();
   if (std::string reason = peers.findFailure(); !reason.empty())
     fail(reason);
-  if (hasCapturedRuns) {
-    std::string reason = peers.findAbsence();
-    if (reason.empty())
-      lastWithAllRanks = Clock::now();
-    else if (Clock::now() - lastWithAllRanks > gracePeriod)
-      fail(reason);
-  }
-
-  if (runs.empty())
-    return;
-  Seconds waited = Clock::now() - std::max(lastProgress, runs.front().begin);
-  if (std::string reason = waited > gracePeriod ? peers.findAbsence() : "";
-      !reason.empty())
-    fail(reason);
-  if (waited > peers.getTimeout())
+  std::string absence =
+      runs.empty() && !hasCapturedRuns ? "" : findAbsentMember();
+  if (absence.empty())
+    lastWithAllRanks = Clock::now();
+  else if (Clock::now() - std::max(lastWithAllRanks, lastProgress) >
+           gracePeriod)
+    fail(absence);
+  if (!runs.empty() &&
+      Clock::now() - std::max(lastProgress, runs.front().begin) >
+          peers.getTimeout())
     fail(peers.nameOf(world.getRank()), " timed out after ",
          peers.getTimeout().count(), " s waiting for a run's collectives");
 }

@@ -83,6 +83,9 @@ private:
   /// Fails with the reason to abort, if there is one.
   void poll();
   void retireFinishedRuns();
+  /// Why a rank of our communicators is gone, or nothing. The other groups of a
+  /// mesh may finish and leave long before ours.
+  std::string findAbsentMember() const;
   bool isCallersGraphRunning() const;
   /// Ends the process, unless nothing can use invalid results. Returns when the
   /// communicators may be aborted.

@@ -81,6 +81,8 @@ public:
   /// Why some rank has aborted, or is gone for any reason; otherwise nothing.
   std::string findFailure() const;
   std::string findAbsence() const;
+  /// Why `peer` will send nothing more, or nothing if it still may.
+  std::string describeAbsence(int peer) const;
 
 private:
   enum class State : uint32_t { Absent, Present, Left, Aborted };
@@ -114,8 +116,6 @@ private:
   void sleepUntilReady(const Wait &wait);
   Seconds getPatience();
   std::string findNeededAbsence(const Wait &wait) const;
-  /// Why `peer` will send nothing more, or nothing if it still may.
-  std::string describeAbsence(int peer) const;
   /// Names `peer` and those that it waits for in turn.
   std::string describeDelay(int peer);
 

@@ -1,7 +1,6 @@
 """A rank that test_hosts.py starts with torchrun: it trains, and then loses the other host."""
 
 import copy
-import datetime
 import hashlib
 import json
 import os
@@ -12,7 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from harness import wait_for
+from harness import set_timeout, wait_for
 from namespaces import INTERFACE
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -86,7 +85,7 @@ def main(folder):
     reduce_more_than_fits_in_shared_memory(mesh)
 
     dist.barrier()
-    dist.set_timeout(datetime.timedelta(seconds=TIMEOUT_SECONDS))
+    set_timeout(TIMEOUT_SECONDS)
     is_cutting = True
     try:
         model(x)

@@ -75,7 +75,9 @@ def _serve(rank, size, folder, connection, first, function, arguments):
 
 def set_timeout(seconds):
     """On a rank: that of the default group."""
-    dist.set_timeout(datetime.timedelta(seconds=seconds))
+    # Older versions of PyTorch have only the private name.
+    setter = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    setter(datetime.timedelta(seconds=seconds))
 
 
 def use_double():

@@ -114,7 +114,8 @@ protected:
             };
             enqueue();
           }
-          ASSERT_EQ(dtensorWorldSetTimeout(world, 1), 0);
+          // Only once they have met, which a busy machine may delay.
+          script.first = [&] { dtensorWorldSetTimeout(world, 0.2); };
           body();
           shared->isDone = true;
         },
@@ -155,7 +156,7 @@ protected:
 TEST_F(GpuFailures, TimeOutWhileALaunchWaitsForRoomInTheStream) {
   besideAStalledRank([&] {
     script.numCopies = 1500;
-    EXPECT_THAT(enqueue(), HasSubstr("timed out after 1 s"));
+    EXPECT_THAT(enqueue(), HasSubstr("timed out after 0.2 s"));
     EXPECT_EQ(cudaDoubleCountCalls("ncclCommAbort"), 1);
   });
 }
@@ -165,7 +166,7 @@ TEST_F(GpuFailures, ReleaseAThreadInsideNcclBeforeFreeingItsCommunicator) {
   besideAStalledRank([&] {
     script.numSums = 1500;
     script.groupsSums = true;
-    EXPECT_THAT(enqueue(), HasSubstr("timed out after 1 s"));
+    EXPECT_THAT(enqueue(), HasSubstr("timed out after 0.2 s"));
     EXPECT_EQ(cudaDoubleCountCalls("ncclAllReduce"), 1025);
     close();
     EXPECT_EQ(cudaDoubleCountCalls("ncclCommAbort"), 1);
@@ -243,10 +244,21 @@ TEST_F(GpuFailures, EndTheProcessOnlyOnceTheCallerLaunchesItsGraph) {
       /*killed=*/0);
 }
 
+TEST_F(GpuFailures, DoNotIncludeAnotherGroupThatFinishesAndLeaves) {
+  onMesh(2, 2, [&](int rank) {
+    // Longer than the watchdog waits for a rank that it needs.
+    if (rank == 3)
+      script.first = [] { sleep(6); };
+    EXPECT_EQ(enqueue(), "");
+    cudaStreamSynchronize(stream);
+    EXPECT_EQ(*result, rank < 2 ? 3 : 7);
+  });
+}
+
 TEST_F(GpuFailures, AreAStatusForACallerThatWaitsForTheRun) {
   besideAStalledRank([&] {
     EXPECT_NE(dtensorInstanceRun(instance, buffers.data(), 3), 0);
-    EXPECT_THAT(dtensorLastError(), HasSubstr("timed out after 1 s"));
+    EXPECT_THAT(dtensorLastError(), HasSubstr("timed out after 0.2 s"));
   });
 }
 
@@ -262,7 +274,7 @@ TEST_F(GpuFailures, ReachAHandlerBeforeTheStreamIsReleased) {
         &heard);
     EXPECT_EQ(enqueue(), "");
     cudaStreamSynchronize(stream);
-    EXPECT_THAT(heard, HasSubstr("timed out after 1 s"));
+    EXPECT_THAT(heard, HasSubstr("timed out after 0.2 s"));
   });
 }
 
