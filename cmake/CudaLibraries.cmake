@@ -1,4 +1,5 @@
-# Finds the headers of CUDA, cuBLASLt and NCCL, as the target dtensor-cuda-headers.
+# Finds the headers of CUDA, cuBLASLt and NCCL, as the target dtensor-cuda-headers; nvcc; and the
+# headers of cuDNN, its frontend and CUTLASS.
 # DTENSOR_CUDA_ROOT holds bin/ptxas, nvvm/libdevice, include and lib.
 
 set(DTENSOR_CUDA_ROOT /usr/local/cuda CACHE PATH "A CUDA 13 toolkit")
@@ -12,3 +13,45 @@ endif()
 add_library(dtensor-cuda-headers INTERFACE)
 target_include_directories(dtensor-cuda-headers SYSTEM INTERFACE
   $<BUILD_INTERFACE:${DTENSOR_CUDA_ROOT}/include> $<BUILD_INTERFACE:${DTENSOR_NCCL_INCLUDE_DIR}>)
+
+find_program(DTENSOR_NVCC nvcc PATHS ${DTENSOR_CUDA_ROOT}/bin NO_DEFAULT_PATH REQUIRED)
+find_program(DTENSOR_BIN2C bin2c PATHS ${DTENSOR_CUDA_ROOT}/bin NO_DEFAULT_PATH REQUIRED)
+find_library(DTENSOR_STATIC_CUDART cudart_static
+  HINTS ${DTENSOR_CUDA_ROOT}/lib ${DTENSOR_CUDA_ROOT}/lib64 REQUIRED)
+
+# dtensor_wheel_headers(<variable> <requirement> <the wheel's folder of headers>)
+# Unless the user has set the variable, installs that wheel of NVIDIA's and points it there.
+function(dtensor_wheel_headers variable requirement folder)
+  if(${variable})
+    return()
+  endif()
+  string(REPLACE "==" "-" name ${requirement})
+  set(target ${PROJECT_SOURCE_DIR}/build/headers/${name})
+  if(NOT EXISTS ${target})
+    execute_process(COMMAND_ERROR_IS_FATAL ANY
+      COMMAND ${PROJECT_SOURCE_DIR}/scripts/install-headers.sh ${requirement} ${folder} ${target})
+  endif()
+  set(${variable} ${target}/include PARENT_SCOPE)
+endfunction()
+
+find_path(DTENSOR_CUDNN_INCLUDE_DIR cudnn_graph.h HINTS ${DTENSOR_CUDA_ROOT}/include)
+dtensor_wheel_headers(DTENSOR_CUDNN_INCLUDE_DIR nvidia-cudnn-cu13==9.19.0.56 nvidia/cudnn/include)
+dtensor_wheel_headers(DTENSOR_CUDNN_FRONTEND_DIR nvidia-cudnn-frontend==1.35.1 include)
+dtensor_wheel_headers(DTENSOR_CUTLASS_DIR nvidia-cutlass==4.2.0.0 cutlass_library/source/include)
+
+# dtensor_nvcc(<output> <source> <flags>...)
+# CMake's own support for CUDA does not take a toolkit that is made of wheels.
+function(dtensor_nvcc output source)
+  # Relative paths let ccache share the result between checkouts.
+  file(RELATIVE_PATH root ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR})
+  file(RELATIVE_PATH input ${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/${source})
+  file(RELATIVE_PATH result ${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_BINARY_DIR}/${output})
+  add_custom_command(OUTPUT ${output}
+    COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${DTENSOR_NVCC} -std=c++17 -O3 -DNDEBUG
+      -I${root}/include -I${root}/lib/Runtime -I${DTENSOR_CUDA_ROOT}/include ${ARGN}
+      -MD -MF ${result}.d ${input} -o ${result}
+    WORKING_DIRECTORY ${PROJECT_BINARY_DIR}
+    DEPENDS ${source}
+    DEPFILE ${PROJECT_BINARY_DIR}/${result}.d
+    VERBATIM)
+endfunction()

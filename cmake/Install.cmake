@@ -1,6 +1,6 @@
 # What `cmake --install` writes. The tree may be moved, and has three components:
 #
-#   Runtime      libDTensorRuntime.so, which needs no LLVM
+#   Runtime      libDTensorRuntime.so and the two libraries that it loads, which need no LLVM
 #   Tools        the three tools
 #   Development  the plugin, headers, TableGen files, libraries and CMake package
 
@@ -8,7 +8,7 @@ include(CMakePackageConfigHelpers)
 
 set(tools dtensor-compile dtensor-opt dtensor-run)
 get_property(libraries GLOBAL PROPERTY DTENSOR_LIBRARIES)
-add_custom_target(dtensor-tools DEPENDS ${tools} DTensorRuntime)
+add_custom_target(dtensor-tools DEPENDS ${tools} DTensorRuntime DTensorCudnn DTensorCutlass)
 
 set_property(TARGET ${tools} DTensorPlugin PROPERTY
   INSTALL_RPATH $ORIGIN/../lib ${LLVM_LIBRARY_DIR})
@@ -20,6 +20,11 @@ endforeach()
 # The runtime is exported by itself, so that its users need not have MLIR.
 install(TARGETS DTensorRuntime EXPORT DTensorRuntimeTargets COMPONENT Runtime
   INCLUDES DESTINATION include)
+install(TARGETS DTensorCudnn DTensorCutlass DESTINATION lib COMPONENT Runtime)
+install(DIRECTORY ${DTENSOR_CUDNN_FRONTEND_DIR}/../licenses/ OPTIONAL
+  DESTINATION share/licenses/cudnn-frontend COMPONENT Runtime)
+install(DIRECTORY ${DTENSOR_CUTLASS_DIR}/../licenses/ OPTIONAL
+  DESTINATION share/licenses/cutlass COMPONENT Runtime)
 install(TARGETS ${tools} EXPORT DTensorToolsTargets COMPONENT Tools)
 install(TARGETS ${libraries} DTensorPlugin dtensor-cuda-headers
   EXPORT DTensorCompilerTargets COMPONENT Development INCLUDES DESTINATION include)

@@ -6,11 +6,11 @@ dtensor_library(DTensorConversion
   CPU/VectorKernel.cpp
   CPU/Vectors.cpp
   GPU/AssembleKernels.cpp
-  GPU/CublasLt.cpp
   GPU/DeviceBuilder.cpp
   GPU/EmitGpu.cpp
   GPU/Forms.cpp
   GPU/Launcher.cpp
+  GPU/Matmuls.cpp
   GPU/NestKernel.cpp
   GPU/ReductionKernel.cpp
   GPU/RowsKernel.cpp

@@ -23,10 +23,8 @@ static void buildBufferPipeline(OpPassManager &pm,
   pm.addNestedPass<func::FuncOp>(createCSEPass());
   if (options.isEnabled(Switch::Transposes))
     pm.addNestedPass<func::FuncOp>(createFoldTransposesPass());
-  if (options.isForGpu()) {
-    pm.addNestedPass<func::FuncOp>(createTileGroupsPass());
+  if (options.isForGpu())
     pm.addNestedPass<func::FuncOp>(createOrderFloatsPass());
-  }
   // Without fusion, pieces would only make more kernels.
   bool fusesPieces =
       options.isEnabled(Switch::Pieces) && options.isEnabled(Switch::Fuse);
@@ -54,9 +52,11 @@ static void buildBufferPipeline(OpPassManager &pm,
   // These three rely on the order of the ops, so nothing may change it now.
   if (options.isEnabled(Switch::InPlace))
     pm.addNestedPass<func::FuncOp>(createAliasResultsPass());
+  // Each stage calls the program's caller, for which a GPU may have to wait.
   if (options.isEnabled(Switch::ReleaseSaved))
-    pm.addNestedPass<func::FuncOp>(createReleaseSavedPass());
-  pm.addNestedPass<func::FuncOp>(createPlanMemoryPass());
+    pm.addNestedPass<func::FuncOp>(
+        createReleaseSavedPass({/*maxStages=*/options.isForGpu() ? 8U : 0U}));
+  pm.addNestedPass<func::FuncOp>(createPlanMemoryPass({options.isForGpu()}));
 }
 
 /// All that comes before code generation.
@@ -125,7 +125,8 @@ struct GpuFlags : EntryFlags<GpuFlags> {
       llvm::cl::init(PipelineOptions().deviceCode)};
   Option<bool> decomposeAttention{
       *this, "decompose-attention",
-      llvm::cl::desc("Need no attention kernel from the program's caller")};
+      llvm::cl::desc(
+          "Spell attention as matmuls and a softmax, without cuDNN")};
 };
 } // namespace
 

@@ -18,6 +18,8 @@ add_library(DTensorTransport STATIC
 target_include_directories(DTensorTransport INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(DTensorTransport PUBLIC dtensor-cuda-headers)
 
+add_subdirectory(CUDA)
+
 # Unit tests and benchmarks link this, to reach what the library hides.
 add_library(DTensorRuntimeInternals STATIC
   Agreement.cpp
@@ -27,6 +29,14 @@ add_library(DTensorRuntimeInternals STATIC
   CpuFeatures.cpp
   CpuInstance.cpp
   Cuda.cpp
+  CUDA/CudnnAttention.cpp
+  CUDA/GpuAttention.cpp
+  CUDA/GpuImports.cpp
+  CUDA/GroupedMatmul.cpp
+  CUDA/Libraries.cpp
+  CUDA/Matmul.cpp
+  CUDA/Queue.cpp
+  CUDA/Replay.cpp
   Device.cpp
   DotProducts.cpp
   Gemm.cpp
@@ -42,16 +52,15 @@ add_library(DTensorRuntimeInternals STATIC
   Panels.cpp
   Program.cpp
   ProgramFile.cpp
-  Replay.cpp
   Threads.cpp
   Workspace.cpp
   World.cpp)
 target_include_directories(DTensorRuntimeInternals
-  INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+  PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(DTensorRuntimeInternals PRIVATE
   DTENSOR_CUDA_ROOT="${DTENSOR_CUDA_ROOT}")
 target_link_libraries(DTensorRuntimeInternals
-  PUBLIC DTensorTransport
+  PUBLIC DTensorOwnKernels DTensorTransport
   PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
 add_library(DTensorRuntime SHARED Probes.cpp Runtime.cpp)

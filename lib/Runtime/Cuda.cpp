@@ -14,9 +14,9 @@ static std::string getSetting(const char *name, const char *otherwise = "") {
   return value && *value ? value : otherwise;
 }
 
-/// Unless the user names another, prefers the copy that the process already
-/// has, such as PyTorch's. It stays loaded: CUDA cannot be unloaded safely.
-static void *open(const char *file) {
+/// The user's choice of a library, or null. Each stays loaded, since CUDA
+/// cannot be unloaded safely.
+static void *openChosen(const char *file) {
   std::istringstream chosen(getSetting("DTENSOR_CUDA_LIBRARY_PATH"));
   for (std::string folder; std::getline(chosen, folder, ':');) {
     if (!std::filesystem::is_directory(folder))
@@ -28,6 +28,26 @@ static void *open(const char *file) {
       return library;
     fail(dlerror());
   }
+  return nullptr;
+}
+
+/// One of ours, which is in the runtime's folder.
+static void *openPlugin(const char *file) {
+  if (void *library = openChosen(file))
+    return library;
+  Dl_info self;
+  dladdr(reinterpret_cast<void *>(&openPlugin), &self);
+  auto path = std::filesystem::path(self.dli_fname).replace_filename(file);
+  void *library = dlopen(path.c_str(), RTLD_LAZY);
+  if (!library)
+    fail("this GPU program needs ", file, " beside the runtime: ", dlerror());
+  return library;
+}
+
+/// Prefers the copy that the process already has, such as PyTorch's.
+static void *open(const char *file) {
+  if (void *library = openChosen(file))
+    return library;
   if (void *library = dlopen(file, RTLD_LAZY | RTLD_NOLOAD))
     return library;
   std::string root = getSetting("CUDA_ROOT", DTENSOR_CUDA_ROOT);
@@ -68,23 +88,33 @@ static void *openVersion(const char *file, const char *query, int64_t scale,
   return library;
 }
 
-#define DTENSOR_OPEN(file, query, ...)                                         \
+#define DTENSOR_ONCE(...)                                                      \
   [] {                                                                         \
-    static void *library =                                                     \
-        openVersion<decltype(::query)>(file, #query, __VA_ARGS__);             \
+    static void *library = __VA_ARGS__;                                        \
     return library;                                                            \
   }()
+#define DTENSOR_OPEN(file, query, ...)                                         \
+  DTENSOR_ONCE(openVersion<decltype(::query)>(file, #query, __VA_ARGS__))
+
+void *cuda::getLibrary(std::string_view prefix) {
+  if (prefix.starts_with("cuda"))
+    return DTENSOR_OPEN("libcudart.so.13", cudaRuntimeGetVersion, 1000, 13, 0);
+  if (prefix.starts_with("cublasLt"))
+    return DTENSOR_OPEN("libcublasLt.so.13", cublasLtGetVersion, 10000, 13, 0);
+  if (prefix.starts_with("nccl")) // 2.28 added ncclAlltoAll.
+    return DTENSOR_OPEN("libnccl.so.2", ncclGetVersion, 10000, 2, 28);
+  if (prefix.starts_with("cudnn")) // 9.19 is the oldest that has been checked.
+    return DTENSOR_ONCE(openVersion<size_t()>("libcudnn.so.9",
+                                              "cudnnGetVersion", 10000, 9, 19));
+  if (prefix.starts_with("dtensorGetCudnn"))
+    return DTENSOR_ONCE(openPlugin("libDTensorCudnn.so"));
+  if (prefix.starts_with("dtensorCutlass"))
+    return DTENSOR_ONCE(openPlugin("libDTensorCutlass.so"));
+  return nullptr;
+}
 
 void *cuda::find(const std::string &name) {
-  void *library = nullptr;
-  if (name.starts_with("cuda"))
-    library =
-        DTENSOR_OPEN("libcudart.so.13", cudaRuntimeGetVersion, 1000, 13, 0);
-  else if (name.starts_with("cublasLt"))
-    library =
-        DTENSOR_OPEN("libcublasLt.so.13", cublasLtGetVersion, 10000, 13, 0);
-  else if (name.starts_with("nccl")) // 2.28 added ncclAlltoAll.
-    library = DTENSOR_OPEN("libnccl.so.2", ncclGetVersion, 10000, 2, 28);
+  void *library = getLibrary(name);
   return library ? dlsym(library, name.c_str()) : nullptr;
 }
 

@@ -25,6 +25,10 @@ void *find(const std::string &name);
 /// The same, but never null.
 void *require(const std::string &name);
 
+/// The handle of the library that has the functions that begin with `prefix`,
+/// or null.
+void *getLibrary(std::string_view prefix);
+
 /// What it means that `function` has just returned `status`.
 std::string describe(std::string_view function, int64_t status);
 
@@ -40,6 +44,14 @@ public:
   void operator()(Parameters... arguments) const {
     if (Result status = unchecked(arguments...))
       fail(name, " failed: ", describe(name, status));
+  }
+
+  /// Gives false for the status `expected`, and fails for any other error.
+  bool unless(Result expected, Parameters... arguments) const {
+    Result status = unchecked(arguments...);
+    if (status && status != expected)
+      fail(name, " failed: ", describe(name, status));
+    return !status;
   }
 
   Result unchecked(Parameters... arguments) const {
@@ -82,6 +94,8 @@ DTENSOR_FUNCTION(cudaGraphExecDestroy);
 DTENSOR_FUNCTION(cudaGraphInstantiateWithFlags);
 DTENSOR_FUNCTION(cudaGraphLaunch);
 DTENSOR_OVERLOAD(cudaHostAlloc, void **, size_t, unsigned);
+DTENSOR_OVERLOAD(cudaLaunchKernel, const void *, dim3, dim3, void **, size_t,
+                 cudaStream_t);
 DTENSOR_FUNCTION(cudaLibraryGetKernel);
 DTENSOR_FUNCTION(cudaLibraryLoadData);
 DTENSOR_FUNCTION(cudaLibraryUnload);
@@ -99,6 +113,14 @@ DTENSOR_FUNCTION(cudaThreadExchangeStreamCaptureMode);
 DTENSOR_FUNCTION(cublasLtCreate);
 DTENSOR_FUNCTION(cublasLtDestroy);
 DTENSOR_FUNCTION(cublasLtGetStatusString);
+DTENSOR_FUNCTION(cublasLtMatmul);
+DTENSOR_FUNCTION(cublasLtMatmulAlgoGetHeuristic);
+DTENSOR_FUNCTION(cublasLtMatmulDescInit_internal);
+DTENSOR_FUNCTION(cublasLtMatmulDescSetAttribute);
+DTENSOR_FUNCTION(cublasLtMatmulPreferenceInit_internal);
+DTENSOR_FUNCTION(cublasLtMatmulPreferenceSetAttribute);
+DTENSOR_FUNCTION(cublasLtMatrixLayoutInit_internal);
+DTENSOR_FUNCTION(cublasLtMatrixLayoutSetAttribute);
 DTENSOR_FUNCTION(ncclAllGather);
 DTENSOR_FUNCTION(ncclAllReduce);
 DTENSOR_FUNCTION(ncclAlltoAll);

@@ -23,18 +23,9 @@ void DeviceProgram::describe(DTensorFrame &frame) const {
   frame.failedCheck = static_cast<int64_t *>(failedCheck.get());
 }
 
-static int getCapability(int ordinal) {
-  int major = 0, minor = 0;
-  cuda::cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor,
-                               ordinal);
-  cuda::cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor,
-                               ordinal);
-  return 10 * major + minor;
-}
-
 Device::Device(World &world)
-    : world(world), ordinal(cuda::getCurrentDevice()),
-      capability(getCapability(ordinal)), event(cuda::makeEvent()) {
+    : world(world), ordinal(cuda::getCurrentDevice()), libraries(ordinal),
+      event(cuda::makeEvent()) {
   // Other ranks wait for a collective, so it should not queue behind kernels.
   int normal = 0, urgent = 0;
   cuda::cudaDeviceGetStreamPriorityRange(&normal, &urgent);
@@ -53,6 +44,7 @@ Device::~Device() {
 }
 
 void Device::checkChip(const Manifest &manifest) const {
+  int capability = libraries.getCapability();
   // A program has PTX too, which the driver compiles for any later chip.
   if (std::ranges::none_of(manifest.capabilities,
                            [&](int chip) { return chip <= capability; }))
@@ -101,12 +93,10 @@ DeviceProgram &Device::load(const Program &program) {
   while (loaded.events.size() < manifest.numEvents)
     loaded.eventHandles.push_back(
         loaded.events.emplace_back(cuda::makeEvent()).get());
-  if (std::ranges::count(manifest.imports, "cublasLtMatmul") > 0) {
-    if (!blas)
-      blas = cuda::make<cuda::Blas>(cuda::cublasLtCreate);
-    loaded.blas = blas.get();
+  if (manifest.calls("dtensorMatmul") || manifest.calls("cublasLtMatmul")) {
+    loaded.blas = libraries.getBlas();
     // What cuBLAS's manual recommends from Hopper on.
-    if (capability >= 90)
+    if (libraries.getCapability() >= 90)
       loaded.blasWorkspaceBytes = 32 << 20;
   }
   if (manifest.hasChecks()) {

@@ -8,6 +8,7 @@
 #ifndef DTENSOR_LIB_RUNTIME_DEVICE_H
 #define DTENSOR_LIB_RUNTIME_DEVICE_H
 
+#include "CUDA/Libraries.h"
 #include "NcclCommunicators.h"
 #include "Program.h"
 
@@ -47,6 +48,7 @@ public:
   /// Refuses a program that this chip cannot run.
   DeviceProgram &load(const Program &program);
 
+  Libraries &getLibraries() { return libraries; }
   NcclCommunicators &getCommunicators();
   void checkNotAborted();
 
@@ -70,11 +72,9 @@ private:
 
   World &world;
   int ordinal;
-  /// As in 90 for sm_90.
-  int capability;
+  Libraries libraries;
   Streams streams;
   cuda::Event event;
-  cuda::Blas blas;
   std::list<DeviceProgram> programs;
   std::optional<NcclCommunicators> communicators;
 };

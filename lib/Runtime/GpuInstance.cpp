@@ -4,12 +4,10 @@
 
 #include "Agreement.h"
 
-#include <cstdio>
-
 using namespace dtensor::runtime;
 
 static bool isHandler(const Site &site) {
-  return site.what.starts_with("dtensor");
+  return site.what == "dtensorFallback" || site.what == "dtensorBeginStage";
 }
 
 /// Instances that are given no world share one for each device.
@@ -52,9 +50,45 @@ GpuInstance::~GpuInstance() {
   loaded->hasInstance = false;
 }
 
-// cuBLASLt's part comes first.
-size_t GpuInstance::getLaunchWorkspaceBytes() const {
-  return loaded->blasWorkspaceBytes + workspaceBytes;
+void GpuInstance::setSizes(std::span<const int64_t> newSizes) {
+  std::lock_guard lock(getMutex());
+  if (!std::ranges::equal(sizes, newSizes))
+    scratchBytes = 0;
+  Instance::setSizes(newSizes);
+}
+
+size_t GpuInstance::getScratchBytes() {
+  const Manifest &manifest = getManifest();
+  if (scratchBytes > 0)
+    return scratchBytes;
+  // A program of format 1 would launch its kernels for real.
+  if (manifest.format == 1 || sizes.size() != manifest.sizes.size() ||
+      !(manifest.calls("dtensorAttention") ||
+        manifest.calls("dtensorGroupedMatmul")))
+    return loaded->blasWorkspaceBytes;
+
+  // The host never reads through these addresses.
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  void *aligned = reinterpret_cast<void *>(DTENSOR_WORKSPACE_ALIGNMENT);
+  std::vector<void *> buffers(manifest.tensors.size(), aligned);
+  DTensorFrame frame = makeUncheckedFrame(buffers);
+  loaded->describe(frame);
+  frame.workspace = frame.blasWorkspace = aligned;
+  frame.communicators = communicators;
+  Queue queue(Queue::Mode::Measure, frame, 0, device->getLibraries(), commands);
+  // The run itself reports a failure here, and on all ranks.
+  program.call(frame);
+  // In coarse steps, since the workspace behind it should seldom move.
+  constexpr int64_t step = DTENSOR_MIN_BLAS_WORKSPACE;
+  return scratchBytes = std::max<size_t>(
+             loaded->blasWorkspaceBytes,
+             ceilDiv(static_cast<int64_t>(queue.getScratchNeed()), step) *
+                 step);
+}
+
+size_t GpuInstance::getLaunchWorkspaceBytes() {
+  std::lock_guard lock(getMutex());
+  return getScratchBytes() + workspaceBytes;
 }
 
 DTensorFrame GpuInstance::makeFrame(std::span<void *const> buffers,
@@ -72,24 +106,24 @@ DTensorFrame GpuInstance::makeFrame(std::span<void *const> buffers,
   loaded->describe(frame);
   frame.blasWorkspace = launch.workspace;
   frame.workspace =
-      static_cast<std::byte *>(launch.workspace) + loaded->blasWorkspaceBytes;
+      static_cast<std::byte *>(launch.workspace) + getScratchBytes();
   frame.communicators = communicators;
   frame.computeStream = launch.stream;
   frame.allowsTf32 = launch.allowsTf32 != 0;
   return frame;
 }
 
-ReplayCache::Matches GpuInstance::confer(bool isCapturing,
-                                         ReplayCache::Matches ours) {
+ReplayCache::Proposal GpuInstance::confer(bool isCapturing,
+                                          ReplayCache::Proposal ours) {
   struct Note {
-    ReplayCache::Matches matches;
+    ReplayCache::Proposal proposal;
     uint32_t isCapturing, hasFailedCheck;
   } note{ours, isCapturing, device->hasFailedCheck()};
   bool anyHasFailedCheck = note.hasFailedCheck, allAreAlike = true;
   for (const std::string &message :
        meet({reinterpret_cast<const char *>(&note), sizeof(note)})) {
     getNote(message).copy(reinterpret_cast<char *>(&note), sizeof(note));
-    ours.intersect(note.matches);
+    ours.combine(note.proposal);
     anyHasFailedCheck |= note.hasFailedCheck;
     allAreAlike &= note.isCapturing == isCapturing;
   }
@@ -140,40 +174,71 @@ void GpuInstance::enqueue(std::span<void *const> buffers,
     return watch(stream, publishes, [&] { launch(frame); });
   }
 
-  ReplayCache::Key key = sizes;
-  key.push_back(frame.allowsTf32);
-  key.push_back(reinterpret_cast<intptr_t>(options.workspace));
-  for (void *buffer : buffers)
-    key.push_back(reinterpret_cast<intptr_t>(buffer));
-  bool mayReplay = options.allowsReplay && !hasStageHandler();
-  ReplayCache::Matches agreed =
+  frame.collectiveStream = device->getStreams().collective.get();
+  // If noting the calls fails, making them fails in the same way.
+  DTensorFrame noted = frame;
+  bool isNoted = options.allowsReplay && getManifest().format > 1 &&
+                 !hasStageHandler() && !program.isObserved() &&
+                 call(noted, Queue::Mode::Note) && noted.failedSite == -1;
+  ReplayCache::Proposal agreed =
       confer(/*isCapturing=*/false,
-             mayReplay ? cache.match(key) : ReplayCache::Matches());
+             isNoted ? cache.propose(commands) : ReplayCache::Proposal());
   watch(stream, publishes, [&] {
-    const Recording *chosen =
-        cache.choose(key, agreed, [&] { return record(frame); });
-    frame.collectiveStream = device->getStreams().collective.get();
-    chosen ? replay(*chosen, stream) : launch(frame);
+    std::span<const Step> steps = cache.choose(agreed, *world);
+    isNoted ? replay(steps, frame) : launch(frame);
   });
 }
 
-std::string GpuInstance::cleanUpAfter(const DTensorFrame &frame) const {
-  Site site = findSite(getManifest().sites, frame.failedSite);
-  std::string reason =
-      isHandler(site) ? lastError : cuda::describe(site.what, frame.status);
-  guarded::endOpenGroups();
-  return site.locate(concat(site.what, " failed: ", reason));
+bool GpuInstance::call(DTensorFrame &frame, Queue::Mode mode) {
+  Queue queue(mode, frame, getScratchBytes(), device->getLibraries(), commands);
+  return program.call(frame) == 0;
 }
 
 void GpuInstance::launch(DTensorFrame &frame) {
-  if (program.call(frame) == 0) {
-    // After a failed check on the host, all of the run is enqueued anyway.
-    if (frame.failedSite == -1)
-      return;
-    Site site = findSite(getManifest().sites, frame.failedSite);
+  bool hasEnded = call(frame, Queue::Mode::Issue);
+  if (hasEnded && frame.failedSite == -1)
+    return;
+  Site site = findSite(getManifest().sites, frame.failedSite);
+  // After a failed check on the host, all of the run is enqueued anyway.
+  if (hasEnded)
     fail(site.locate(site.what));
-  }
-  std::string message = cleanUpAfter(frame);
+  bool isDirect =
+      getManifest().format == 1 && !site.what.starts_with("dtensor");
+  abandon(frame, frame.failedSite,
+          isDirect ? cuda::describe(site.what, frame.status)
+                   : std::string(lastError));
+}
+
+void GpuInstance::replay(std::span<const Step> steps,
+                         const DTensorFrame &frame) {
+  const CommandList &noted = cache.getCommands();
+  StreamPair streams{static_cast<cudaStream_t>(frame.computeStream),
+                     static_cast<cudaStream_t>(frame.collectiveStream)};
+  Step whole{0, noted.size(), /*isDirect=*/true};
+  if (steps.empty())
+    steps = {&whole, 1};
+  size_t next = 0;
+  auto issueAll = [&] {
+    for (const Step &step : steps) {
+      if (!step.isDirect)
+        cuda::cudaGraphLaunch(step.graph.get(), streams.compute);
+      for (; step.isDirect && next < step.end; ++next)
+        noted.issue(next, streams);
+      next = step.end;
+    }
+  };
+  if (statusOf(issueAll))
+    abandon(frame, noted[next].site, std::string(lastError));
+}
+
+void GpuInstance::abandon(const DTensorFrame &frame, int64_t index,
+                          const std::string &reason) {
+  Site site = findSite(getManifest().sites, index);
+  // The reason may name the function already.
+  std::string prefix = concat(site.what, " failed: ");
+  std::string message =
+      site.locate(reason.starts_with(prefix) ? reason : prefix + reason);
+  guarded::endOpenGroups();
   // The caller is about to reuse the buffers of the collectives in flight.
   if (communicators)
     statusOf([&] {
@@ -181,74 +246,12 @@ void GpuInstance::launch(DTensorFrame &frame) {
                   static_cast<cudaStream_t>(frame.computeStream),
                   device->getEvent());
     });
-  Site site = findSite(getManifest().sites, frame.failedSite);
-  reportFailure(message, isHandler(site), frame.failedSite);
-}
-
-void GpuInstance::reportFailure(const std::string &message, bool inHandler,
-                                size_t place) {
   // If the communicators were aborted meanwhile, that is the cause.
   device->checkNotAborted();
-  if (!inHandler && communicators)
+  if (!isHandler(site) && communicators)
     world->getPeers().abort(message);
-  world->getEveryone().reportFailure(place, message);
+  world->getEveryone().reportFailure(index, message);
   fail(message);
-}
-
-/// Nothing runs while it is recorded, so after a failure all ranks can still
-/// launch the program as usual.
-std::unique_ptr<Recording> GpuInstance::record(DTensorFrame frame) {
-  std::unique_ptr<Recording> result;
-  auto capture = [&] {
-    auto fresh = std::make_unique<Recording>(*device, *loaded);
-    frame.computeStream = device->getStreams().recording.get();
-    frame.collectiveStream = device->getStreams().recordingCollective.get();
-    recording = fresh.get();
-    int32_t status = program.call(frame);
-    recording = nullptr;
-    if (status != 0)
-      fail(cleanUpAfter(frame));
-    if (frame.failedSite != -1)
-      fail("it fails a check on the host");
-    fresh->finish();
-    result = std::move(fresh);
-  };
-  if (statusOf([&] { world->together(capture); }) == 0)
-    return result;
-  std::fprintf(stderr, "dtensor-mlir: a program will not be replayed: %s\n",
-               lastError.c_str());
-  return nullptr;
-}
-
-void GpuInstance::replay(const Recording &recorded, cudaStream_t stream) {
-  for (size_t step = 0; step < recorded.getNumSteps(); ++step)
-    if (statusOf([&] { recorded.replay(step, stream); }))
-      reportFailure(std::string(lastError), recorded.isCall(step), step);
-}
-
-void GpuInstance::runFallback(int64_t id,
-                              std::span<const DTensorBuffer> buffers) {
-  if (!recording)
-    return Instance::runFallback(id, buffers);
-  // The program has these on its stack.
-  std::vector<DTensorBuffer> copies(buffers.begin(), buffers.end());
-  std::vector<std::vector<int64_t>> shapes;
-  for (const DTensorBuffer &buffer : buffers)
-    shapes.emplace_back(buffer.shape, buffer.shape + buffer.rank);
-  recording->addCall([this, id, copies, shapes]() mutable {
-    for (size_t i = 0; i < copies.size(); ++i)
-      copies[i].shape = shapes[i].data();
-    Instance::runFallback(id, copies);
-  });
-}
-
-void GpuInstance::runAttention(const DTensorAttention &call) {
-  if (recording)
-    return recording->addCall([this, call] { runAttention(call); });
-  if (!attentionHandler)
-    fail("no attention handler is set; compile the program with "
-         "--decompose-attention to run it without one");
-  callHandler("attention", attentionHandler, attentionData, &call);
 }
 
 void GpuInstance::synchronize(cudaStream_t stream) {

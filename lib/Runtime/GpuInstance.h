@@ -9,8 +9,9 @@
 #ifndef DTENSOR_LIB_RUNTIME_GPUINSTANCE_H
 #define DTENSOR_LIB_RUNTIME_GPUINSTANCE_H
 
+#include "CUDA/Queue.h"
+#include "CUDA/Replay.h"
 #include "Instance.h"
-#include "Replay.h"
 
 namespace dtensor::runtime {
 
@@ -19,7 +20,7 @@ public:
   GpuInstance(const Program &program, World *world);
   ~GpuInstance() override;
 
-  size_t getLaunchWorkspaceBytes() const;
+  size_t getLaunchWorkspaceBytes();
   int64_t getNumReplays() const { return cache.getNumReplays(); }
 
   /// `publishes` is whether the caller may use the results before it has heard
@@ -29,38 +30,36 @@ public:
   void synchronize(cudaStream_t stream);
 
   void run(std::span<void *const> buffers) override;
-  void runFallback(int64_t id, std::span<const DTensorBuffer> buffers) override;
-
-  void setAttentionHandler(DTensorAttentionHandler handler, void *data) {
-    attentionHandler = handler;
-    attentionData = data;
-  }
-  void runAttention(const DTensorAttention &call);
+  void setSizes(std::span<const int64_t> newSizes) override;
 
 private:
+  /// What the libraries need for the current sizes, before the workspace.
+  size_t getScratchBytes();
+  /// Runs the program's host code, whose calls go to a queue of that mode.
+  /// Gives whether all of them succeeded.
+  bool call(DTensorFrame &frame, Queue::Mode mode);
   DTensorFrame makeFrame(std::span<void *const> buffers,
                          const DTensorLaunch &launch);
-  /// Gives the matches that all ranks have.
-  ReplayCache::Matches confer(bool isCapturing, ReplayCache::Matches ours);
+  /// Gives all ranks' proposals, combined.
+  ReplayCache::Proposal confer(bool isCapturing, ReplayCache::Proposal ours);
   /// Calls `body`, which enqueues or records the run, under the watchdog.
   void watch(cudaStream_t stream, bool publishes,
              const std::function<void()> &body);
+  /// Makes each of the program's calls as it comes.
   void launch(DTensorFrame &frame);
-  std::unique_ptr<Recording> record(DTensorFrame frame);
-  void replay(const Recording &recording, cudaStream_t stream);
-  /// Says why the program ended early, and closes what it left open.
-  std::string cleanUpAfter(const DTensorFrame &frame) const;
-  [[noreturn]] void reportFailure(const std::string &message, bool inHandler,
-                                  size_t place);
+  /// Makes the calls that the cache has noted, as `steps` or else one by one.
+  void replay(std::span<const Step> steps, const DTensorFrame &frame);
+  /// Ends a run whose call at the site `index` has failed for `reason`.
+  [[noreturn]] void abandon(const DTensorFrame &frame, int64_t index,
+                            const std::string &reason);
 
   Device *device = nullptr;
   DeviceProgram *loaded = nullptr;
   void *const *communicators = nullptr;
-  DTensorAttentionHandler attentionHandler = nullptr;
-  void *attentionData = nullptr;
+  /// 0 until it has been measured for the current sizes.
+  size_t scratchBytes = 0;
+  CommandList commands;
   ReplayCache cache;
-  /// Not null while the program is being recorded.
-  Recording *recording = nullptr;
   /// For `run`.
   cuda::Memory ownWorkspace;
   size_t ownWorkspaceBytes = 0;

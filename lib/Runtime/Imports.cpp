@@ -3,16 +3,14 @@
 #include "Imports.h"
 
 #include "Attention.h"
+#include "CUDA/GpuImports.h"
 #include "Cuda.h"
 #include "Error.h"
 #include "Gemm.h"
-#include "GpuInstance.h"
 #include "GuardedNccl.h"
 #include "HostNccl.h"
+#include "Instance.h"
 #include "Threads.h"
-
-#include <map>
-#include <string_view>
 
 using namespace dtensor::runtime;
 
@@ -34,15 +32,9 @@ static int32_t runKernel(void *, DTensorKernel kernel, const void *arguments,
   });
 }
 
-static int32_t runAttention(void *, const DTensorAttention *call) {
-  return statusOf([&] { attention(*call); });
-}
-
-static int32_t handOverAttention(void *runtime, const DTensorAttention *call) {
-  return statusOf([&] {
-    static_cast<GpuInstance *>(static_cast<Instance *>(runtime))
-        ->runAttention(*call);
-  });
+static int32_t runAttention(void *runtime, const DTensorAttention *call) {
+  return statusOf(
+      [&] { attention(static_cast<Instance *>(runtime)->upgrade(call)); });
 }
 
 static int32_t runFallback(void *runtime, int64_t id,
@@ -57,12 +49,8 @@ static int32_t beginStage(void *runtime, int64_t stage) {
   return statusOf([&] { static_cast<Instance *>(runtime)->beginStage(stage); });
 }
 
-/// Does not compile unless `function` has the type that a header gives `name`.
-#define DTENSOR_IMPORT(name, function)                                         \
-  {#name, reinterpret_cast<void *>(static_cast<decltype(&(name))>(function))}
-
-void *dtensor::runtime::findCpuImport(const std::string &name) {
-  static const std::map<std::string_view, void *> functions = {
+static void *findCpuImport(const std::string &name) {
+  static const ImportTable functions = {
       DTENSOR_IMPORT(dtensorGemm, runGemm),
       DTENSOR_IMPORT(dtensorGemmGroup, runGemmGroup),
       DTENSOR_IMPORT(dtensorParallelFor, runKernel),
@@ -78,15 +66,13 @@ void *dtensor::runtime::findCpuImport(const std::string &name) {
       DTENSOR_IMPORT(ncclGroupStart, host::groupStart),
       DTENSOR_IMPORT(ncclGroupEnd, host::groupEnd),
   };
-  auto found = functions.find(name);
-  return found == functions.end() ? nullptr : found->second;
+  return lookUp(functions, name);
 }
 
-void *dtensor::runtime::findGpuImport(const std::string &name) {
-  static const std::map<std::string_view, void *> handlers = {
-      DTENSOR_IMPORT(dtensorAttention, handOverAttention),
-      DTENSOR_IMPORT(dtensorBeginStage, beginStage),
-      DTENSOR_IMPORT(dtensorFallback, runFallback),
+/// A program of format 1 launches its kernels and matmuls itself, so its other
+/// calls into NVIDIA's libraries cannot wait in a queue either.
+static void *findDirectImport(const std::string &name) {
+  static const ImportTable functions = {
       DTENSOR_IMPORT(ncclAllReduce, guarded::allReduce),
       DTENSOR_IMPORT(ncclReduceScatter, guarded::reduceScatter),
       DTENSOR_IMPORT(ncclAllGather, guarded::allGather),
@@ -96,8 +82,17 @@ void *dtensor::runtime::findGpuImport(const std::string &name) {
       DTENSOR_IMPORT(ncclGroupStart, guarded::groupStart),
       DTENSOR_IMPORT(ncclGroupEnd, guarded::groupEnd),
   };
-  // Also for the calls that we guard, so that a missing NCCL shows on loading.
+  return lookUp(functions, name);
+}
+
+void *dtensor::runtime::findImport(const Manifest &manifest,
+                                   const std::string &name) {
+  if (!manifest.isForGpu)
+    return findCpuImport(name);
+  // Also for the calls that go through us, so that a missing library shows now.
   void *inLibrary = cuda::find(name);
-  auto found = handlers.find(name);
-  return found == handlers.end() ? inLibrary : found->second;
+  if (manifest.format > 1 || !inLibrary)
+    return findQueuedImport(name);
+  void *guardedCall = findDirectImport(name);
+  return guardedCall ? guardedCall : inLibrary;
 }

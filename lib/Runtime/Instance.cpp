@@ -6,6 +6,7 @@
 #include "Error.h"
 
 #include <algorithm>
+#include <cstring>
 
 using namespace dtensor::runtime;
 
@@ -85,6 +86,10 @@ DTensorFrame Instance::makeFrame(std::span<void *const> buffers) {
         "the program has symbolic sizes; call dtensorInstanceSetSizes first");
   if (statusOf([&] { bufferChecker.check(buffers, hasStageHandler()); }))
     refuse(std::string(lastError));
+  return makeUncheckedFrame(buffers);
+}
+
+DTensorFrame Instance::makeUncheckedFrame(std::span<void *const> buffers) {
   DTensorFrame frame = {};
   frame.buffers = buffers.data();
   frame.sizes = sizes.data();
@@ -92,6 +97,15 @@ DTensorFrame Instance::makeFrame(std::span<void *const> buffers) {
   frame.runtime = const_cast<Instance *>(this);
   frame.failedSite = -1;
   return frame;
+}
+
+DTensorAttention Instance::upgrade(const DTensorAttention *call) const {
+  DTensorAttention whole = {};
+  std::memcpy(&whole, call,
+              getManifest().format == 1
+                  ? offsetof(DTensorAttention, narrowGradients)
+                  : sizeof(whole));
+  return whole;
 }
 
 void Instance::beginStage(int64_t stage) {

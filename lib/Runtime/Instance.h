@@ -32,9 +32,12 @@ public:
   }
   void beginStage(int64_t stage);
 
+  /// The call with all of today's fields, whatever the program's format.
+  DTensorAttention upgrade(const DTensorAttention *call) const;
+
   virtual void setSizes(std::span<const int64_t> newSizes);
   virtual void run(std::span<void *const> buffers) = 0;
-  virtual void runFallback(int64_t id, std::span<const DTensorBuffer> buffers);
+  void runFallback(int64_t id, std::span<const DTensorBuffer> buffers);
 
 protected:
   /// `world` may be null if the program has one rank.
@@ -59,6 +62,9 @@ protected:
 
   /// The fields that do not depend on the target. Refuses wrong buffers.
   DTensorFrame makeFrame(std::span<void *const> buffers);
+
+  /// The same, for a run whose calls are never made.
+  DTensorFrame makeUncheckedFrame(std::span<void *const> buffers);
 
   /// Each run begins with one of these two, on every rank; see Agreement.h.
   /// `meet` gives nothing if there are no other ranks.

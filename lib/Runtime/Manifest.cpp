@@ -26,10 +26,13 @@ Site dtensor::runtime::findSite(const std::vector<Site> &sites, int64_t index) {
                                                  : Site{"the program", {}, {}};
 }
 
+bool Manifest::calls(std::string_view import) const {
+  return std::ranges::count(imports, import) > 0;
+}
+
 bool Manifest::hasChecks() const {
-  return std::ranges::any_of(sites, [&](const Site &site) {
-    return std::ranges::count(imports, site.what) == 0;
-  });
+  return std::ranges::any_of(
+      sites, [&](const Site &site) { return !calls(site.what); });
 }
 
 static size_t toSize(const json &value, const char *name) {
@@ -134,6 +137,7 @@ static Manifest read(const json &root) {
     fail("it is for the unknown target ", target);
 
   Manifest manifest;
+  manifest.format = root.at("format");
   manifest.isForGpu = target == "gpu";
   manifest.chip = root.value("chip", "");
   root.value("features", json::array()).get_to(manifest.features);

@@ -64,6 +64,9 @@ struct Manifest {
   /// Whether any site is a check on the data, and not a call.
   bool hasChecks() const;
 
+  bool calls(std::string_view import) const;
+
+  size_t format = 0;
   bool isForGpu = false;
   /// As in "sm_80,sm_90", for which `capabilities` has 80 and 90.
   std::string chip;

@@ -82,6 +82,7 @@ size_t Program::measure(std::span<const int64_t> sizes,
 }
 
 void Program::resolveImports(bool isObserved) {
+  hasObserver = isObserved;
   if (manifest.imports.empty())
     return;
   imports = {static_cast<void **>(getSymbol("dtensor_imports")),
@@ -89,7 +90,7 @@ void Program::resolveImports(bool isObserved) {
   std::string missing;
   for (size_t i = 0; i < imports.size(); ++i) {
     const std::string &name = manifest.imports[i];
-    imports[i] = manifest.isForGpu ? findGpuImport(name) : findCpuImport(name);
+    imports[i] = findImport(manifest, name);
     if (!imports[i])
       missing += (missing.empty() ? "" : ", ") + name;
     else if (isObserved)

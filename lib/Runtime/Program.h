@@ -32,6 +32,7 @@ public:
                  std::span<int64_t> extents) const;
   /// Fills the table of imports, with stand-ins from Observed.h or without.
   void resolveImports(bool isObserved = false);
+  bool isObserved() const { return hasObserver; }
   int32_t call(DTensorFrame &frame) const { return entry(&frame); }
 
 private:
@@ -49,6 +50,7 @@ private:
   Manifest manifest;
   const void *constants = nullptr, *deviceCode = nullptr;
   std::span<void *> imports;
+  bool hasObserver = false;
   int32_t (*entry)(DTensorFrame *) = nullptr;
   int64_t (*measureEntry)(const int64_t *, int64_t *) = nullptr;
 };

@@ -260,13 +260,6 @@ int dtensorInstanceRun(DTensorInstance *instance, void *const *buffers,
   });
 }
 
-int dtensorInstanceSetAttentionHandler(DTensorInstance *instance,
-                                       DTensorAttentionHandler handler,
-                                       void *userData) {
-  return statusOf(
-      [&] { onGpu(instance).setAttentionHandler(handler, userData); });
-}
-
 int64_t dtensorInstanceWorkspaceBytes(const DTensorInstance *instance) {
   int64_t bytes = -1;
   statusOf([&] { bytes = onGpu(instance).getLaunchWorkspaceBytes(); });
@@ -300,6 +293,9 @@ int dtensorWorldSetFailureHandler(DTensorWorld *world,
                                          : World::FailureHandler());
   });
 }
+
+void dtensorPauseRecording(void) { pauseRecording(); }
+void dtensorResumeRecording(void) { resumeRecording(); }
 
 int dtensorWorldLendCommunicator(DTensorWorld *world, const DTensorLoan *loan) {
   return statusOf([&] { acceptLoan(use(world), *required(loan, "loan")); });

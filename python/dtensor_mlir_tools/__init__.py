@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 _VARIABLE = "DTENSOR_MLIR_BUILD"
+_LIBRARIES = "cu13/lib", "cudnn/lib", "nccl/lib"
 _PACKAGE = Path(__file__).resolve().parent
 
 
@@ -46,7 +47,7 @@ def environment() -> dict[str, str]:
     result.pop("CUDA_ROOT", None)
     if assembler := _in_nvidia_wheels("cu13/bin/ptxas"):
         result["CUDA_ROOT"] = str(assembler.parents[1])
-    folders = [result.get("LD_LIBRARY_PATH"), *map(_in_nvidia_wheels, ("cu13/lib", "nccl/lib"))]
+    folders = [result.get("LD_LIBRARY_PATH"), *map(_in_nvidia_wheels, _LIBRARIES)]
     if any(folders):
         result["LD_LIBRARY_PATH"] = os.pathsep.join(str(folder) for folder in folders if folder)
     return result

@@ -1,10 +1,8 @@
 // RUN: dtensor-opt %s --dtensor-spmd --dtensor-to-buffers --dtensor-emit-cpu | FileCheck %s --check-prefix=CPU
-// RUN: dtensor-opt %s --dtensor-spmd --dtensor-tile-groups | FileCheck %s --check-prefix=TILES
-// RUN: dtensor-opt %s --dtensor-spmd --dtensor-tile-groups --dtensor-to-buffers --dtensor-emit-gpu | FileCheck %s --check-prefix=GPU
+// RUN: dtensor-opt %s --dtensor-spmd --dtensor-to-buffers=gpu --dtensor-emit-gpu | FileCheck %s --check-prefix=GPU
 // RUN: dtensor-opt %s --dtensor-spmd --dtensor-decompose-attention=only-f64 | FileCheck %s --check-prefix=KEPT
 // RUN: dtensor-compile %s --target=gpu --chip=sm_90 --device-code=ptx --decompose-attention -o %t.so
 // RUN: not grep dtensorAttention %t.so
-// RUN: not dtensor-opt %s --dtensor-spmd --dtensor-to-buffers --dtensor-emit-gpu 2>&1 | FileCheck %s --check-prefix=UNTILED
 
 // The CPU's host reads the bounds: for each group it zeros the gap before it
 // and multiplies, and then it zeros the rest.
@@ -13,21 +11,14 @@
 // CPU-NOT:     llvm.call @dtensorGemm
 // CPU:         llvm.call @dtensorAttention
 
-// 9 rows in 3 groups need at most 6 tiles, with 18 rows between them.
-// TILES: compute.grouped_matmul {{.*}} -> tensor<9x4xf32>, tensor<5x6xi64>, tensor<1x9xi64>, tensor<18x4xf32>, tensor<18x4xf32>
-
-// Places, the table and the tiles; one product; and its rows' way back.
+// A GPU's host leaves the groups to the runtime, with no copy before or after.
 // GPU-LABEL:   llvm.func @dtensor_main
-// GPU-COUNT-3: llvm.call @cudaLaunchKernel
-// GPU:         llvm.call @cublasLtMatmul(
-// GPU-NOT:     llvm.call @cublasLtMatmul(
-// GPU:         llvm.call @cudaLaunchKernel
-// GPU-NOT:     llvm.call @cu
+// GPU-NOT:     llvm.call
+// GPU:         llvm.call @dtensorGroupedMatmul
+// GPU-NOT:     llvm.call
 // GPU:         llvm.call @dtensorAttention
 
 // KEPT: compute.attention
-
-// UNTILED: error: 'compute.grouped_matmul' op has no scratch memory; run --dtensor-tile-groups
 
 !X = tensor<9x4xf32>
 !Q = tensor<1x2x5x8xf32>

@@ -14,7 +14,7 @@ func.func @main(%x: !flags {dtensor.global = tensor<2x50xi1, #whole>})
   // CHECK:      %[[COUNT:.*]] = llvm.mlir.constant(100 : i64)
   // CHECK-NEXT: %[[TYPE:.*]] = llvm.mlir.constant(1 : i32)
   // CHECK:      %[[MAX:.*]] = llvm.mlir.constant(2 : i32)
-  // CHECK-NEXT: %[[STATUS:.*]] = llvm.call @ncclAllReduce(%{{[0-9]+}}, %{{[0-9]+}}, %[[COUNT]], %[[TYPE]], %[[MAX]],
+  // CHECK:      %[[STATUS:.*]] = llvm.call @ncclAllReduce(%{{[0-9]+}}, %{{[0-9]+}}, %[[COUNT]], %[[TYPE]], %[[MAX]],
   // CHECK:      llvm.icmp "eq" %[[STATUS]]
   // The block that all calls fail to takes no arguments, or LLVM is quadratic.
   // CHECK-NEXT: llvm.cond_br %{{[0-9]+}}, ^{{bb[0-9]+}}, ^{{bb[0-9]+$}}

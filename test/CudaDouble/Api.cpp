@@ -23,6 +23,10 @@ std::mt19937_64 &cuda_double::getRandom() {
   return random;
 }
 
+void cuda_double::count(const char *name, int64_t amount) {
+  getGlobal<Counts>()[name] += amount;
+}
+
 int cuda_double::serve(const char *name, const std::function<void()> &body) {
   std::lock_guard lock(getGlobal<std::mutex>());
   int64_t count = ++getGlobal<Counts>()[name];

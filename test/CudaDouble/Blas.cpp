@@ -4,7 +4,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Numbers.h"
+#include "Elements.h"
 #include "Streams.h"
 
 #include <cublasLt.h>
@@ -15,8 +15,6 @@
 #include <span>
 
 using namespace cuda_double;
-using dtensor::runtime::BFloat16;
-using dtensor::runtime::Float16;
 
 static constexpr int invalid = CUBLAS_STATUS_INVALID_VALUE;
 static constexpr int unsupported = CUBLAS_STATUS_NOT_SUPPORTED;
@@ -98,27 +96,6 @@ static void assign(T &attribute, const void *value, size_t bytes) {
   require(value && bytes == sizeof(T), invalid, "an attribute takes ",
           sizeof(T), " bytes, not ", bytes);
   std::memcpy(static_cast<void *>(&attribute), value, bytes);
-}
-
-/// Calls `body` with a value of the C++ type for `type`.
-template <typename Body>
-static auto withType(cudaDataType type, Body body) {
-  switch (type) {
-  case CUDA_R_16F:
-    return body(Float16());
-  case CUDA_R_16BF:
-    return body(BFloat16());
-  case CUDA_R_32F:
-    return body(0.0F);
-  case CUDA_R_64F:
-    return body(0.0);
-  default:
-    refuse(unsupported, "the double has no data type ", type);
-  }
-}
-
-static size_t sizeOf(cudaDataType type) {
-  return withType(type, [](auto value) { return sizeof(value); });
 }
 
 /// The rows and columns of op(X).
@@ -426,7 +403,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     results[0] = {};
     results[0].workspaceSize = preference.workspaceBytes;
     initialize(&results[0].algo, sizeof(results[0].algo), preference);
-    *count = 1;
+    *count = getSetting("CUDA_DOUBLE_NO_ALGORITHM", 0) ? 0 : 1;
   });
 }
 

@@ -46,6 +46,9 @@ cudaError_t cudaDeviceGetAttribute(int *value, cudaDeviceAttr attribute,
                                    int device) {
   CUDA_DOUBLE_SERVE(cudaError_t, {
     checkDevice(device);
+    // Few, so that kernels stride and split their work at small sizes.
+    if (attribute == cudaDevAttrMultiProcessorCount)
+      return void(*value = 4);
     bool isMajor = attribute == cudaDevAttrComputeCapabilityMajor;
     require(isMajor || attribute == cudaDevAttrComputeCapabilityMinor,
             cudaErrorNotSupported, "the double has no attribute ", attribute);
@@ -210,9 +213,12 @@ cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block,
     KernelHandle handle = *getHandles<KernelHandle>().get(function);
     std::shared_ptr<Kernel> kernel = handle.get();
     checkLimits(*kernel, grid, block, sharedBytes);
-    std::vector<uint64_t> values(kernel->parameterBytes.size());
-    for (size_t i = 0; i < values.size(); ++i)
-      std::memcpy(&values[i], arguments[i], kernel->parameterBytes[i]);
+    std::vector<uint64_t> values;
+    for (size_t bytes : kernel->parameterBytes) {
+      size_t at = values.size();
+      values.resize(at + countWords(bytes));
+      std::memcpy(&values[at], *arguments++, bytes);
+    }
     kernel->compile();
     submit(stream, {kernel->name, [=](Footprint &footprint) {
                       runGrid(*handle.get(), grid, block, values.data(),

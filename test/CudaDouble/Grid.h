@@ -24,7 +24,7 @@ struct AccessSite {
 /// A kernel that has been retargeted to the host.
 struct HostKernel {
   std::string name;
-  /// Takes 8 bytes for each parameter.
+  /// Each parameter begins at a word of its own.
   void (*entry)(const uint64_t *arguments) = nullptr;
   std::vector<AccessSite> sites;
   /// Its variables within `getSharedMemory`.

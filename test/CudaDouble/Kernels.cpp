@@ -110,7 +110,7 @@ private:
 
 class Retargeter : IRBuilder<> {
 public:
-  Retargeter(Module &module, HostKernel &kernel)
+  Retargeter(Module &module, Kernel &kernel)
       : IRBuilder(module.getContext()), module(module), kernel(kernel) {}
 
   /// Gives the function for HostKernel::entry.
@@ -135,7 +135,7 @@ private:
   void rewrite(Instruction &op);
 
   Module &module;
-  HostKernel &kernel;
+  Kernel &kernel;
   uint32_t numBarriers = 0;
 };
 
@@ -169,7 +169,10 @@ void Retargeter::placeSharedVariables() {
 
 void Retargeter::checkAccess(Value *pointer, Type *type, Align align,
                              bool isWrite) {
-  if (isa<GlobalVariable>(getUnderlyingObject(pointer)))
+  // A struct that is passed by value is the only pointer to the host's memory.
+  Value *object = getUnderlyingObject(pointer);
+  if (auto *parameter = dyn_cast<Argument>(object);
+      isa<GlobalVariable>(object) || (parameter && parameter->hasByValAttr()))
     return;
   auto bytes =
       static_cast<uint32_t>(module.getDataLayout().getTypeStoreSize(type));
@@ -212,6 +215,16 @@ void Retargeter::rewrite(Instruction &op) {
     return checkAccess(store->getPointerOperand(),
                        store->getValueOperand()->getType(), store->getAlign(),
                        true);
+  if (auto *fill = dyn_cast<MemIntrinsic>(&op);
+      fill && isa<ConstantInt>(fill->getLength())) {
+    Type *bytes = ArrayType::get(
+        getInt8Ty(), cast<ConstantInt>(fill->getLength())->getZExtValue());
+    if (auto *copy = dyn_cast<MemTransferInst>(fill))
+      checkAccess(copy->getRawSource(), bytes,
+                  copy->getSourceAlign().valueOrOne(), false);
+    return checkAccess(fill->getRawDest(), bytes,
+                       fill->getDestAlign().valueOrOne(), true);
+  }
   auto *called = dyn_cast<CallInst>(&op);
   Function *callee = called ? called->getCalledFunction() : nullptr;
   StringRef name = callee ? callee->getName() : op.getOpcodeName();
@@ -224,7 +237,8 @@ void Retargeter::rewrite(Instruction &op) {
           call(function, op.getType(), SmallVector<Value *>(called->args()));
   } else if (name == "__assertfail" || name == "llvm.trap") {
     replacement = call(hooks::trap, getVoidTy(), {});
-  } else if (!op.mayReadOrWriteMemory() || isa<AssumeInst>(op) ||
+  } else if (!op.mayReadOrWriteMemory() ||
+             isa<AssumeInst, NoAliasScopeDeclInst>(op) ||
              op.isLifetimeStartOrEnd()) {
     return;
   }
@@ -241,6 +255,8 @@ Function &Retargeter::run(Function &body) {
   for (Function &function : make_early_inc_range(module))
     if (&function != &body && function.use_empty())
       function.eraseFromParent();
+  auto isStruct = map_to_vector(
+      body.args(), [](Argument &each) { return each.hasByValAttr(); });
   body.setAttributes({});
   body.setCallingConv(CallingConv::C);
   body.setLinkage(GlobalValue::InternalLinkage);
@@ -250,10 +266,13 @@ Function &Retargeter::run(Function &body) {
                        GlobalValue::ExternalLinkage, "", module);
   SetInsertPoint(BasicBlock::Create(getContext(), "", entry));
   SmallVector<Value *> arguments;
-  for (Argument &parameter : body.args())
-    arguments.push_back(CreateLoad(
-        parameter.getType(), CreateConstGEP1_32(getInt64Ty(), entry->getArg(0),
-                                                parameter.getArgNo())));
+  size_t word = 0;
+  for (auto [index, parameter] : enumerate(body.args())) {
+    Value *at = CreateConstGEP1_64(getInt64Ty(), entry->getArg(0), word);
+    arguments.push_back(isStruct[index] ? at
+                                        : CreateLoad(parameter.getType(), at));
+    word += countWords(kernel.parameterBytes[index]);
+  }
   CreateCall(&body, arguments);
   CreateRetVoid();
   return *entry;
@@ -263,11 +282,11 @@ Kernel::Kernel(Function &source) : source(source) {
   name = source.getName();
   size_t total = 0;
   for (Argument &parameter : source.args()) {
-    size_t bytes = source.getDataLayout().getTypeAllocSize(parameter.getType());
-    require(bytes <= sizeof(uint64_t), cudaErrorNotSupported,
-            "the double takes no parameter of ", bytes, " bytes");
+    size_t bytes = source.getDataLayout().getTypeAllocSize(
+        parameter.hasByValAttr() ? parameter.getParamByValType()
+                                 : parameter.getType());
     parameterBytes.push_back(bytes);
-    total = alignTo(total, bytes) + bytes;
+    total = alignTo(total, std::min(bytes, sizeof(uint64_t))) + bytes;
   }
   require(total <= maxParameterBytes, cudaErrorInvalidKernelImage, name,
           " has more than ", maxParameterBytes, " bytes of parameters");
@@ -295,11 +314,24 @@ void Kernel::compile() {
   entry = getGlobal<Jit>().compile(host).toPtr<decltype(entry)>();
 }
 
-Library::Library(const char *code) : context(std::make_unique<LLVMContext>()) {
-  require(!StringRef(code).starts_with("\x50\xed\x55\xba"),
+extern "C" const unsigned long long dtensorOwnKernels[];
+extern "C" const char ownKernelsAsText[];
+
+/// The LLVM IR for a fat binary, whose second word is the size of the rest.
+static const char *findText(const char *binary) {
+  constexpr size_t header = 2 * sizeof(uint64_t);
+  require(std::memcmp(binary, dtensorOwnKernels, header) == 0 &&
+              std::memcmp(binary, dtensorOwnKernels,
+                          header + dtensorOwnKernels[1]) == 0,
           cudaErrorNoKernelImageForDevice,
           "the double cannot run a fat binary; compile the program with "
           "--device-code=llvm");
+  return ownKernelsAsText;
+}
+
+Library::Library(const char *code) : context(std::make_unique<LLVMContext>()) {
+  if (StringRef(code).starts_with("\x50\xed\x55\xba"))
+    code = findText(code);
   SMDiagnostic problem;
   module = parseAssemblyString(code, problem, *context);
   require(module && !verifyModule(*module), cudaErrorInvalidKernelImage,

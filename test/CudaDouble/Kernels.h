@@ -2,7 +2,8 @@
 //
 // The device code of a program compiled with --device-code=llvm is the LLVM IR
 // that would otherwise go to libdevice and NVPTX. Here its intrinsics become
-// the hooks of Grid.h, and libdevice becomes libm.
+// the hooks of Grid.h, and libdevice becomes libm. The fat binary of the
+// runtime's own kernels is replaced by such IR of the same source.
 //
 //===----------------------------------------------------------------------===//
 
@@ -20,6 +21,10 @@ class Module;
 } // namespace llvm
 
 namespace cuda_double {
+
+inline size_t countWords(size_t bytes) {
+  return (bytes + sizeof(uint64_t) - 1) / sizeof(uint64_t);
+}
 
 struct Kernel : HostKernel {
   explicit Kernel(llvm::Function &source);

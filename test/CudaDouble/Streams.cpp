@@ -310,8 +310,10 @@ cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable,
                                           cudaGraph_t graph,
-                                          unsigned long long) {
+                                          unsigned long long flags) {
   CUDA_DOUBLE_SERVE(cudaError_t, {
+    count("graphsWithPriorities",
+          (flags & cudaGraphInstantiateFlagUseNodePriority) != 0);
     *executable = getHandles<CUgraphExec_st>().create(
         CUgraphExec_st{getHandles<CUgraph_st>().get(graph)->nodes, {}});
   });

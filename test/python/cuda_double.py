@@ -18,6 +18,10 @@ from dtensor_mlir.execution.instance import Instance
 
 # Its cuBLASLt workspace is smaller than a later chip's.
 CAPABILITY = 8, 0
+_ONE_OF_EACH_LIBRARY = (
+    *("cudaGetLastError", "cublasLtCreate", "cudnnCreate"),
+    *("dtensorCutlassMultiply", "ncclGroupEnd"),
+)
 
 
 def environment():
@@ -100,6 +104,8 @@ class DoubleGpu(devices.Gpu):
         return devices.Device._bytes_at(self, address, count)
 
     def _enqueue(self, instance, buffers, launch):
+        # A workspace that is kept must not pass anything on from one run to the next.
+        ctypes.memset(launch.workspace, 255, launch.workspace_bytes)
         with device_memory([(launch.workspace, launch.workspace_bytes)]):
             if status := super()._enqueue(instance, buffers, launch):
                 _find("cudaStreamSynchronize")(None)
@@ -159,7 +165,7 @@ def select(on_double, ordinal=0):
     if on_double:
         # The runtime chooses its libraries once. Child processes keep the real ones.
         with mock.patch.dict(os.environ, environment()):
-            for name in ("cudaGetLastError", "cublasLtCreate", "ncclGroupEnd"):
+            for name in _ONE_OF_EACH_LIBRARY:
                 _find(name)
         DoubleGpu.ordinal, Instance.run = ordinal, _run
         Instance.set_stage_handler = _set_stage_handler

@@ -9,10 +9,8 @@ from torch._functorch import config as aot_config
 from torch.distributed.tensor import Replicate, Shard
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import dtensor_mlir as dtm
-from dtensor_mlir.execution.attention import internals
 from ranks import mesh_of, on
 
 attend = torch.nn.functional.scaled_dot_product_attention
@@ -224,35 +222,3 @@ def test_lengths_become_symbolic():
             [expected, *(whole.grad for whole in wholes)],
         )
     assert dtm.explain(compiled).compilations == 2
-
-
-class CudaCalls(TorchDispatchMode):
-    """Keeps the tensors that PyTorch's fused kernels are given, by their names in the schema."""
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if "_scaled_dot_product" in op.name():
-            self.given = dict(zip((each.name for each in op._schema.arguments), args, strict=False))
-        return op(*args, **(kwargs or {}))
-
-
-@pytest.mark.parametrize("kind", [internals.Flash, internals.Efficient])
-def test_the_cuda_kernels_get_what_their_sources_demand(kind):
-    """They run on `meta` only, which checks their signatures and gives their results' shapes."""
-    *tensors, bias = (x.detach().to("meta") for x in operands(torch.bfloat16))
-    q, k, v = (x.transpose(1, 2) for x in tensors)
-    v, mask = (k, None) if kind is internals.Flash else (v, bias[:, :1] > 0)
-    kernel = kind(internals.Problem(q, k, v, mask, False, 0.5))
-    output, lse = kernel.forward()
-    assert (output.shape, lse.shape[:2]) == ((3, 4, 5, 8), (3, 4))
-
-    output = q.new_empty(3, 4, 5, v.shape[-1])
-    with CudaCalls() as calls:
-        gradients = kernel.backward(output, lse[..., :5], output)
-    assert [x.shape for x in gradients] == [(*x.shape[:3], 8) for x in (q, k, v)]
-    matrices = [x for x in calls.given.values() if isinstance(x, torch.Tensor) and x.ndim == 4]
-    assert all(x.stride(3) == 1 and math.gcd(8, *x.stride()[:3]) == 8 for x in matrices)
-    assert calls.given["logsumexp"].is_contiguous()
-    if kind is internals.Efficient:
-        assert calls.given["out"].transpose(1, 2).is_contiguous()
-        assert calls.given["logsumexp"].shape == (3, 4, 32)
-        assert calls.given["attn_bias"].shape == (3, 4, 5, 7)

@@ -1,11 +1,14 @@
 """The stored samples of each format, which test/formats/make_samples.py writes, still run."""
 
+import os
 import re
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+import cuda_double
 from dtensor_mlir.execution.native import find
 from dtensor_mlir.ir.graph import FORMAT
 
@@ -56,4 +59,11 @@ def test_a_stored_joint_graph_gives_both_halves(name, tmp_path):
 def test_a_stored_program_runs_at_another_size(name):
     output = tool("dtensor-run", name, "--size", "x.1=19", "--reference", "graph-1.mlir")
     assert "2x19x6xf32" in output
+    assert "check passed: 2 rank(s)" in output
+
+
+def test_a_stored_gpu_program_runs_on_the_double_with_no_attention_handler():
+    """`dtensor-compile graph-1.mlir --target=gpu --chip=sm_80 --device-code=llvm` wrote it."""
+    with mock.patch.dict(os.environ, cuda_double.environment()):
+        output = tool("dtensor-run", "gpu-program-1.so", "--reference", "graph-1.mlir")
     assert "check passed: 2 rank(s)" in output

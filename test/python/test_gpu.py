@@ -3,18 +3,18 @@
 import os
 import re
 import subprocess
+import threading
 from unittest import mock
 
 import pytest
 import torch
 from seals import resealed
 from torch import nn
-from torch.testing import assert_close
 
 import cuda_double
 import dtensor_mlir as dtm
-from dtensor_mlir.execution import devices, native
-from ranks import mesh_of, on
+from dtensor_mlir.execution import device_waits, devices, native
+from ranks import on
 
 PLAN = {"0": dtm.ColwiseParallel(), "2": dtm.RowwiseParallel()}
 
@@ -24,33 +24,26 @@ def mlp():
 
 
 @on("two_doubles")
-def test_a_step_takes_its_memory_from_pytorch_and_replays_when_addresses_repeat():
-    reference, x = mlp(), torch.randn(16, 24)
-    model = mlp()
-    model.load_state_dict(reference.state_dict())
-    dtm.parallelize_module(model, mesh_of(tp=2), PLAN)
-    model(x).sum().backward()
+def test_a_wait_for_the_device_on_another_thread_never_meets_a_recording():
+    statuses, stop = [], threading.Event()
+    wait = device_waits._pausing(cuda_double._find("cudaDeviceSynchronize"))
 
-    blocks, turn, allocate = {}, [0], cuda_double.DoubleGpu.empty
+    def keep_waiting():
+        while not stop.wait(0.001):
+            statuses.append(wait())
 
-    def caching_allocator(device, shape, dtype):
-        turn[0] += 1
-        return blocks.setdefault(turn[0], allocate(device, shape, dtype)).detach()
-
-    names = "cudaMalloc", "cudaHostAlloc", "cudaDeviceSynchronize", "cudaGraphLaunch"
-    before, tangent = list(map(cuda_double.count_calls, names)), torch.randn(16, 24)
-    with mock.patch.object(cuda_double.DoubleGpu, "empty", caching_allocator):
-        for _ in range(4):
-            turn[0] = 0
-            x.normal_()
-            results = []
-            for each in (model, reference):
-                y = each(x)
-                results.append((y, *torch.autograd.grad(y, each[0].weight, tangent)))
-            (y, gradient), expected = results
-            assert_close((y, gradient.full_tensor()), expected)
-    after = map(cuda_double.count_calls, names)
-    assert [b - a for a, b in zip(before, after, strict=True)] == [0, 0, 0, 2 * 3]
+    x, recordings = torch.randn(16, 24), cuda_double.count_calls("cudaStreamEndCapture")
+    compiled = dtm.compile(nn.Sequential(*(mlp() for _ in range(40))))
+    with torch.no_grad():
+        compiled(x)
+        (thread := threading.Thread(target=keep_waiting)).start()
+        for _ in range(6):
+            compiled(x)
+    stop.set()
+    thread.join()
+    assert cuda_double.count_calls("cudaStreamEndCapture") > recordings
+    assert set(statuses) == {0}
+    assert torch._C._cuda_synchronize.__code__ is wait.__code__
 
 
 @on("two_doubles")

@@ -24,7 +24,7 @@
 // REDEFINE: %{pipeline} = dtensor-to-gpu{chip=sm_90}
 // RUN: %{compare} && FileCheck %s --check-prefix=GPU < %t.stock
 // GPU-DAG: llvm.call @ncclAllReduce
-// GPU-DAG: llvm.call @cublasLtMatmul(
+// GPU-DAG: llvm.call @dtensorMatmul(
 
 dtensor.plan #dtensor.mesh<tp = 2> {
   dtensor.boundary "down" parameters {weight = [shard(0)]}

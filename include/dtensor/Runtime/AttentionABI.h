@@ -69,10 +69,6 @@ typedef struct DTensorAttention {
 /// An import of programs. Returns 0 on success.
 int32_t dtensorAttention(void *runtime, const DTensorAttention *attention);
 
-/// Puts the work on the stream of the run, and returns 0 on success.
-typedef int32_t (*DTensorAttentionHandler)(void *userData,
-                                           const DTensorAttention *attention);
-
 #ifdef __cplusplus
 }
 #endif

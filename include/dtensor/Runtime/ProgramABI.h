@@ -31,7 +31,7 @@
 extern "C" {
 #endif
 
-enum { DTENSOR_PROGRAM_FORMAT = 1, DTENSOR_WORKSPACE_ALIGNMENT = 256 };
+enum { DTENSOR_PROGRAM_FORMAT = 2, DTENSOR_WORKSPACE_ALIGNMENT = 256 };
 /// Every GPU program has at least this much `blasWorkspace`, aligned like the
 /// workspace. Kernels may use it between library calls.
 enum { DTENSOR_MIN_BLAS_WORKSPACE = 4 << 20 };
@@ -76,8 +76,9 @@ typedef struct DTensorFrame {
   void *const *events;
   /// A cudaKernel_t for each of the manifest's "kernels".
   void *const *kernels;
-  /// A cublasLtHandle_t and its scratch memory.
+  /// A cublasLtHandle_t, for programs of format 1, which call it themselves.
   void *blas;
+  /// Scratch memory for one kernel or library call at a time.
   void *blasWorkspace;
   uint64_t blasWorkspaceBytes;
   /// 1 if products of f32 may round their operands to TF32, and otherwise 0.
@@ -93,6 +94,8 @@ typedef struct DTensorFrame {
   int64_t failedSite;
   /// What the failed call returned.
   int64_t status;
+  /// From format 2 on, the site of the call that the program is making.
+  int64_t currentSite;
 } DTensorFrame;
 
 /// A batch of strided matrices. Strides count elements; either `rowStride` or
@@ -129,7 +132,7 @@ typedef void (*DTensorKernel)(const void *arguments, int64_t begin,
                               int64_t end);
 
 // Besides these, which return 0 on success, a program imports functions of
-// NCCL and, on the GPU, of the CUDA runtime and cuBLASLt, by their own names.
+// NCCL by their own names, and those of AttentionABI.h and GpuABI.h.
 
 int32_t dtensorGemm(void *runtime, const DTensorGemm *gemm);
 

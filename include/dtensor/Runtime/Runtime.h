@@ -218,17 +218,15 @@ typedef struct DTensorLaunch {
   int64_t workspaceBytes;
   /// Whether products of f32 may round their operands to TF32.
   int64_t allowsTf32;
-  /// Whether a run that repeats the addresses and sizes of a recent one may be
-  /// replayed as CUDA graphs. Set NCCL_GRAPH_REGISTER=0 if those addresses may
-  /// be mapped to other memory in between.
+  /// Whether the calls that stay the same from run to run may be replayed as
+  /// CUDA graphs, which takes the same workspace each time. Set
+  /// NCCL_GRAPH_REGISTER=0 if addresses may be mapped to other memory in
+  /// between.
   int64_t allowsReplay;
 } DTensorLaunch;
 
-int dtensorInstanceSetAttentionHandler(DTensorInstance *instance,
-                                       DTensorAttentionHandler handler,
-                                       void *userData);
-
-/// The workspace that a launch needs for the current sizes, or -1.
+/// The workspace that a launch needs for the current sizes, or -1. For new
+/// sizes it may have cuDNN make plans, which takes up to a second each.
 int64_t dtensorInstanceWorkspaceBytes(const DTensorInstance *instance);
 
 /// Puts a run on a stream, and does not wait for the device. All ranks call
@@ -240,8 +238,15 @@ int dtensorInstanceEnqueue(DTensorInstance *instance, void *const *buffers,
 /// together.
 int dtensorInstanceSynchronize(DTensorInstance *instance, void *stream);
 
-/// How many of the instance's runs were replayed as CUDA graphs.
+/// How many of the instance's runs were replayed as CUDA graphs, wholly or in
+/// part.
 int64_t dtensorInstanceNumReplays(const DTensorInstance *instance);
+
+/// CUDA refuses cudaDeviceSynchronize in any thread while another records a
+/// graph. A thread that may call it beside a run with `allowsReplay` does so
+/// between these two, which hold off recording in the whole process.
+void dtensorPauseRecording(void);
+void dtensorResumeRecording(void);
 
 /// A function of the CUDA runtime, cuBLASLt or NCCL, from the library that GPU
 /// programs get. For a caller that does not link them.

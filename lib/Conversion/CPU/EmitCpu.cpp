@@ -105,32 +105,8 @@ private:
     if (!memory)
       memory = host.allocate(gemms.size() * sizeof(DTensorGemm));
     for (auto [index, gemm] : llvm::enumerate(gemms))
-      storeGemm(gemm, memory, index * sizeof(DTensorGemm));
+      storeGemm(host, memory, gemm, index * sizeof(DTensorGemm));
     return memory;
-  }
-
-  void storeGemm(const Gemm &gemm, Value memory, size_t offset) {
-    auto set = [&](size_t field, const Size &size) {
-      host.storeAt(memory, offset + field, host.i64(size));
-    };
-    auto setMatrices = [&](size_t field, const Matrices &matrices) {
-      host.storeAt(memory, offset + field + offsetof(DTensorMatrices, data),
-                   matrices.pointer);
-      set(field + offsetof(DTensorMatrices, batchStride), matrices.batchStride);
-      set(field + offsetof(DTensorMatrices, rowStride), matrices.rowStride);
-      set(field + offsetof(DTensorMatrices, columnStride),
-          matrices.columnStride);
-    };
-    set(offsetof(DTensorGemm, elementType),
-        getAbiType(gemm.inputType).value_or(DTENSOR_F32));
-    set(offsetof(DTensorGemm, accumulate), gemm.accumulate ? 1 : 0);
-    set(offsetof(DTensorGemm, batch), gemm.batch);
-    set(offsetof(DTensorGemm, m), gemm.m);
-    set(offsetof(DTensorGemm, n), gemm.n);
-    set(offsetof(DTensorGemm, k), gemm.k);
-    setMatrices(offsetof(DTensorGemm, a), gemm.a);
-    setMatrices(offsetof(DTensorGemm, b), gemm.b);
-    setMatrices(offsetof(DTensorGemm, c), gemm.c);
   }
 
   void emitGemm(const Gemm &gemm) override {

@@ -1,7 +1,7 @@
 //===- EmitGpu.cpp - A program for an NVIDIA GPU --------------------------===//
 
-#include "GPU/CublasLt.h"
 #include "GPU/Kernels.h"
+#include "GPU/Matmuls.h"
 #include "GPU/Streams.h"
 #include "Program/FusedProduct.h"
 #include "Program/LibraryCalls.h"
@@ -48,8 +48,8 @@ class GpuEmitter final : public ProgramEmitter {
 public:
   GpuEmitter(func::FuncOp function, StringRef chip, ArrayRef<Attribute> targets)
       : ProgramEmitter(function, "gpu", chip),
-        launcher(module, targets, host, manifest, *this, kernels), blas(host),
-        streams(host, manifest) {}
+        launcher(module, targets, host, manifest, *this, kernels),
+        matmuls(host, manifest), streams(host, manifest) {}
 
 private:
   void emitNest(const LoopNest &nest) override { launchNest(launcher, nest); }
@@ -90,8 +90,8 @@ private:
     size_t numAccesses = fused->bias ? 4 : 3;
     host.forEach(product.outerLoops, Position(numAccesses, host.i64(0)),
                  [&](const Position &position) {
-                   blas.emit(product.at(host, position), fused->bias,
-                             fused->activation);
+                   matmuls.emit(product.at(host, position), fused->bias,
+                                fused->activation);
                  });
 
     // With no terms, the library is not called.
@@ -127,14 +127,14 @@ private:
     });
   }
 
-  void emitGemm(const Gemm &gemm) override { blas.emit(gemm); }
+  void emitGemm(const Gemm &gemm) override { matmuls.emit(gemm); }
   bool handlesEmptyReduction() const override { return false; }
 
   LogicalResult emitLibraryOp(Operation *op) override {
     return emitLibraryCall(
         op, {host, *this, [&](const Gemm &gemm) { emitGemm(gemm); },
-             [&](ArrayRef<Loop> loops, size_t numAccesses, PointBody body) {
-               launchPoints(launcher, loops, numAccesses, body);
+             [&](compute::GroupedMatmulOp grouped, ArrayRef<View> views) {
+               matmuls.emit(grouped, views);
              }});
   }
 
@@ -155,7 +155,7 @@ private:
   }
 
   Launcher launcher;
-  CublasLtEmitter blas;
+  MatmulEmitter matmuls;
   Streams streams;
   DenseMap<Operation *, int64_t> checkSites;
 };

@@ -59,38 +59,32 @@ Launcher::Call Launcher::prepare(Form form, Body body, ArgumentArea &area) {
   function->setAttr(NVVMDialect::getMinctasmAttrName(),
                     host.getI32IntegerAttr(1));
 
-  // The launch copies each argument from where its list points.
-  while (area.slots.size() < kernel.arguments.size())
-    area.slots.push_back(host.allocate(sizeof(int64_t)));
-  Value &list = area.lists[kernel.arguments.size()];
-  if (!list)
-    list = host.allocate(kernel.arguments.size() * sizeof(void *));
+  size_t count = kernel.arguments.size();
+  Value &words = area[count];
+  if (!words)
+    words = host.allocate(count * sizeof(uint64_t));
   for (auto [index, argument] : llvm::enumerate(kernel.arguments)) {
     Type type = argument.getType();
-    host.storeAt(area.slots[index], 0,
+    // The runtime compares whole words with those of earlier runs.
+    if (type.isIntOrFloat() && type.getIntOrFloatBitWidth() < 64)
+      host.storeAt(words, index * sizeof(uint64_t), host.i64(0));
+    host.storeAt(words, index * sizeof(uint64_t),
                  type.isInteger(1) ? host.toStorage(argument, type) : argument);
-    host.storeAt(list, index * sizeof(void *), area.slots[index]);
   }
-  return {host.loadPointer(offsetof(DTensorFrame, kernels), kernel.number),
-          host.min(blocks, host.i64(maxBlocks)), host.i64(threads), list};
+  return {host.i64(kernel.number), host.min(blocks, host.i64(maxBlocks)),
+          host.i64(threads), words, host.i64(static_cast<int64_t>(count))};
 }
 
 void Launcher::launch(const Forms &forms, Body body) {
   Call call = prepare(forms.general, body, generalArea);
   if (forms.isFast) {
     Call fast = prepare(forms.fast, body, fastArea);
-    for (Value Call::*field :
-         {&Call::kernel, &Call::blocks, &Call::threads, &Call::arguments})
+    for (Value Call::*field : {&Call::kernel, &Call::blocks, &Call::threads,
+                               &Call::arguments, &Call::count})
       call.*field = host.createOrFold<LLVM::SelectOp>(forms.isFast, fast.*field,
                                                       call.*field);
   }
-  // A dim3 is passed in two registers: x and y in one, and z in the other.
-  Value yIsOne = host.i64(int64_t{1} << 32), z = host.i32(1);
-  host.onlyIf(host.less(host.i64(0), call.blocks), [&] {
-    host.call("cudaLaunchKernel",
-              {call.kernel, host.add(call.blocks, yIsOne), z,
-               host.add(call.threads, yIsOne), z, call.arguments,
-               /*sharedMem=*/host.i64(0),
-               host.loadPointer(offsetof(DTensorFrame, computeStream))});
-  });
+  host.call("dtensorLaunchKernel",
+            {host.loadPointer(offsetof(DTensorFrame, runtime)), call.kernel,
+             call.blocks, call.threads, call.arguments, call.count});
 }

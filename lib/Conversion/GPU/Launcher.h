@@ -27,16 +27,12 @@ public:
   KernelContext &context;
 
 private:
-  /// The arguments of cudaLaunchKernel that differ between kernels.
+  /// The arguments of dtensorLaunchKernel that differ between kernels.
   struct Call {
-    Value kernel, blocks, threads, arguments;
+    Value kernel, blocks, threads, arguments, count;
   };
-  /// Stack memory that launches share.
-  struct ArgumentArea {
-    SmallVector<Value> slots;
-    /// By their length.
-    DenseMap<size_t, Value> lists;
-  };
+  /// Stack memory that launches share, by their number of arguments.
+  using ArgumentArea = DenseMap<size_t, Value>;
 
   Call prepare(Form form, Body body, ArgumentArea &area);
   Block *getDeviceCode();

@@ -2,10 +2,7 @@
 //
 // The groups' sizes are data. A host that can read them calls the GEMM once for
 // each group. A GPU's host would have to wait for the device to do so, and
-// cuBLASLt takes no sizes from the device. So there, kernels copy the groups
-// into the tiles of GroupTiles.h, one batched GEMM multiplies those, and a
-// kernel collects the results. Tiles of rows find their group's matrix through
-// a table of addresses, so that no weights are copied.
+// leaves them to the runtime.
 //
 //===----------------------------------------------------------------------===//
 
@@ -16,6 +13,12 @@
 #include "dtensor/Dialect/Compute/IR/LibraryOps.h"
 
 namespace mlir::dtensor {
+
+constexpr StringLiteral badBoundsMessage =
+    "the offsets of a grouped product decrease or are out of range";
+
+/// The last two dimensions of `view`, of which one has a stride of 1.
+Matrices asMatrices(const View &view);
 
 /// `views` are those of the operands, in the order that `op` describes.
 LogicalResult emitGroupedProduct(compute::GroupedMatmulOp op,

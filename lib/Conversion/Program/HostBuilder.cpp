@@ -17,11 +17,10 @@ HostBuilder::HostBuilder(ModuleOp module, Location loc, Manifest &manifest)
   Block *entry = entryPoint.addEntryBlock(*this);
 
   failureBlock = createBlock(&entryPoint.getBody(), entryPoint.getBody().end());
-  lastSite = allocate(sizeof(int64_t));
   lastStatus = allocate(sizeof(int32_t));
   Value frame = entry->getArgument(0);
   storeAt(frame, offsetof(DTensorFrame, failedSite),
-          LLVM::LoadOp::create(*this, getI64Type(), lastSite));
+          loadField(offsetof(DTensorFrame, currentSite), getI64Type()));
   Value status = LLVM::LoadOp::create(*this, getI32Type(), lastStatus);
   storeAt(frame, offsetof(DTensorFrame, status),
           arith::ExtSIOp::create(*this, getI64Type(), status));
@@ -118,9 +117,9 @@ void HostBuilder::call(StringRef callee, ValueRange arguments) {
                                     llvm::to_vector(arguments.getTypes())));
     manifest.append("imports", callee.str());
   }
+  storeAt(entryPoint.getArgument(0), offsetof(DTensorFrame, currentSite),
+          i64(manifest.addSite(getLoc(), callee)));
   Value status = LLVM::CallOp::create(*this, function, arguments).getResult();
-  Value site = i64(manifest.addSite(getLoc(), callee));
-  LLVM::StoreOp::create(*this, site, lastSite);
   LLVM::StoreOp::create(*this, status, lastStatus);
   Block *next = addBlock();
   LLVM::CondBrOp::create(*this, equal(status, i32(0)), next, failureBlock);

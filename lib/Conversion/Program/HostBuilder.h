@@ -58,9 +58,9 @@ private:
   Manifest &manifest;
   LLVM::LLVMFuncOp entryPoint;
   Block *failureBlock;
-  /// What `failureBlock` reports, on the stack. As its arguments, they would
+  /// What `failureBlock` reports, on the stack. As its argument, it would
   /// take LLVM a time quadratic in the number of calls.
-  Value lastSite, lastStatus;
+  Value lastStatus;
   llvm::StringMap<LLVM::LLVMFuncOp> imports;
   DenseMap<Operation *, Value> checkSites;
   int64_t numTables = 0;

@@ -6,18 +6,18 @@
 #include "Program/BodyTranslator.h"
 #include "Program/HostBuilder.h"
 #include "Program/MatrixProduct.h"
+#include "dtensor/Dialect/Compute/IR/Compute.h"
 
 namespace mlir::dtensor {
 
 /// What a target offers, as in ProgramEmitter.
 struct LibraryTarget {
-  using PointBody = function_ref<void(CodeBuilder &, const Position &)>;
-
   HostBuilder &host;
   KernelContext &context;
   function_ref<void(const Gemm &)> emitGemm;
   /// Only for a target whose host cannot read tensors.
-  function_ref<void(ArrayRef<Loop>, size_t, PointBody)> launch = nullptr;
+  function_ref<void(compute::GroupedMatmulOp, ArrayRef<View>)> emitGroups =
+      nullptr;
 };
 
 /// Emits `compute.attention`, its backward or `compute.grouped_matmul`.

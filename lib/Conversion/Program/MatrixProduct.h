@@ -12,13 +12,12 @@
 
 namespace mlir::dtensor {
 
+class HostBuilder;
+
 /// As DTensorMatrices in ProgramABI.h.
 struct Matrices {
   Value pointer;
   Size batchStride, rowStride, columnStride;
-  /// Only on the GPU, and for all of a product's matrices or none: the device's
-  /// array of their addresses, each `pointer` plus a multiple of `batchStride`.
-  Value addresses = nullptr;
 };
 
 /// As DTensorGemm in ProgramABI.h.
@@ -28,6 +27,10 @@ struct Gemm {
   Size batch, m, n, k;
   Matrices a, b, c;
 };
+
+/// Writes a DTensorGemm at `offset` bytes from `memory`.
+void storeGemm(HostBuilder &host, Value memory, const Gemm &gemm,
+               size_t offset = 0);
 
 struct MatrixProduct {
   /// `nest` is of a multiply-add whose maps are projected permutations. Gives

@@ -1,7 +1,4 @@
-"""Where programs run: all that the call path needs to know about the CPU or a GPU.
-
-The GPU bundle runs this file with any torch from 2.11, so it uses only public APIs.
-"""
+"""Where programs run: all that the call path needs to know about the CPU or a GPU."""
 
 import contextlib
 import ctypes
@@ -15,9 +12,13 @@ from typing import TypeAlias
 import torch
 
 from ..errors import Error
-from . import native
+from . import device_waits, native
 
 Buffers: TypeAlias = "ctypes.Array[ctypes.c_void_p]"
+
+# A workspace up to this size is kept for the next run, which can be replayed only at the same
+# address. A step that needs more keeps the GPU busy for longer than the host needs anyway.
+MAX_KEPT_WORKSPACE = 256 << 20
 
 
 class Device:
@@ -75,6 +76,10 @@ class Gpu(Device):
             os.environ.get("DTENSOR_CUDA_GRAPHS") != "0"
             and os.environ.setdefault("NCCL_GRAPH_REGISTER", "0") == "0"
         )
+        if self.allows_replay:
+            device_waits.keep_apart_from_recording()
+        # By stream. A run takes its own out, since a fallback or a thread may start another.
+        self._workspaces: dict[int, torch.Tensor] = {}
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self.where
@@ -121,15 +126,19 @@ class Gpu(Device):
         return self._made_current()
 
     def run(self, instance: ctypes.c_void_p, buffers: Buffers) -> int:
-        runtime = native.runtime()
-        size = max(runtime.dtensorInstanceWorkspaceBytes(instance), 0)
-        # The allocator gives this out again only to later work on the same stream.
-        workspace = self.empty((size,), torch.uint8)
+        size, stream = native.runtime().dtensorInstanceWorkspaceBytes(instance), self._stream()
+        # The caller's graph must own the memory that it was captured with.
+        is_kept = size <= MAX_KEPT_WORKSPACE and not self._is_capturing()
+        workspace = self._workspaces.pop(stream, None) if is_kept else None
+        if workspace is None or workspace.numel() < size:
+            # The allocator gives this out again only to later work on the same stream.
+            workspace = self.empty((max(size + size // 8 * is_kept, 0),), torch.uint8)
         allows_tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-        launch = native.Launch(
-            self._stream(), workspace.data_ptr(), size, allows_tf32, self.allows_replay
-        )
-        return self._enqueue(instance, buffers, launch)
+        launch = native.Launch(stream, workspace.data_ptr(), size, allows_tf32, self.allows_replay)
+        status = self._enqueue(instance, buffers, launch)
+        if is_kept:
+            self._workspaces[stream] = workspace
+        return status
 
     def _enqueue(self, instance: ctypes.c_void_p, buffers: Buffers, launch: native.Launch) -> int:
         return int(native.runtime().dtensorInstanceEnqueue(instance, buffers, len(buffers), launch))

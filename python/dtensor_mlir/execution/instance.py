@@ -1,7 +1,4 @@
-"""A compiled program, loaded on this rank's device.
-
-The GPU bundle runs this file without the rest of the package; see devices.py.
-"""
+"""A compiled program, loaded on this rank's device."""
 
 import ctypes
 import json
@@ -12,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import attention, native
+from . import native
 from .devices import Buffers, Device
 
 
@@ -52,7 +49,6 @@ class Instance:
         self.sizes: Sequence[int] = ()
         self._threads = 0
         self._failures: list[BaseException] = []
-        self._handlers: list[object] = []
         records = self.manifest["arguments"] + self.manifest["results"]
         self._shapes: list[tuple[Any, ...]] = [tuple(record["shape"]) for record in records]
         self._symbolic = [index for index, shape in enumerate(self._shapes) if None in shape]
@@ -62,12 +58,8 @@ class Instance:
         """All ranks call this together. `fall_back` takes what dtensorFallback does."""
         runtime = native.runtime()
         native.check(runtime.dtensorInstanceCreate(self._program, world, self.handle))
-        self._handlers.append(native.FallbackHandler(_guarded(fall_back, self._failures)))
-        runtime.dtensorInstanceSetFallbackHandler(self.handle, self._handlers[-1], None)
-        if (device := self.device).target == "gpu":
-            attend = _guarded(lambda call: attention.run(call.contents, device), self._failures)
-            self._handlers.append(handler := attention.Handler(attend))
-            native.check(runtime.dtensorInstanceSetAttentionHandler(self.handle, handler, None))
+        self._fallback_handler = native.FallbackHandler(_guarded(fall_back, self._failures))
+        runtime.dtensorInstanceSetFallbackHandler(self.handle, self._fallback_handler, None)
 
     def set_stage_handler(self, begin: Callable[[int], None] | None) -> None:
         """`begin` takes what dtensorBeginStage does."""

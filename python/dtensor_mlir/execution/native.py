@@ -104,11 +104,12 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "dtensorInstanceSetSizes": (c_int32, c_void_p, c_void_p, c_int64),
     "dtensorInstanceSetThreads": (c_int32, c_void_p, c_int64),
     "dtensorInstanceRun": (c_int32, c_void_p, c_void_p, c_int64),
-    "dtensorInstanceSetAttentionHandler": (c_int32, c_void_p, c_void_p, c_void_p),
     "dtensorInstanceWorkspaceBytes": (c_int64, c_void_p),
     "dtensorInstanceEnqueue": (c_int32, c_void_p, c_void_p, c_int64, POINTER(Launch)),
     "dtensorInstanceSynchronize": (c_int32, c_void_p, c_void_p),
     "dtensorInstanceNumReplays": (c_int64, c_void_p),
+    "dtensorPauseRecording": (None,),
+    "dtensorResumeRecording": (None,),
     "dtensorFindCudaFunction": (c_int32, c_char_p, _Handle),
 }
 

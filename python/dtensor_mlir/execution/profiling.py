@@ -8,29 +8,13 @@ from typing import Any
 from ..plans import join
 from . import internals, native
 from .agreement import this_thread
-from .devices import Device, Gpu
 
 _PREFIX = "dtensor_mlir::"
 _Observer = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int32)
 
 
 @contextlib.contextmanager
-def _without_replay(device: Device) -> Iterator[None]:
-    """A CUDA graph would hide its collectives' calls."""
-    if not isinstance(device, Gpu):
-        yield
-        return
-    allowed, device.allows_replay = device.allows_replay, False
-    try:
-        yield
-    finally:
-        device.allows_replay = allowed
-
-
-@contextlib.contextmanager
-def profiled(
-    program: ctypes.c_void_p, collectives: Sequence[Mapping[str, Any]], device: Device
-) -> Iterator[None]:
+def profiled(program: ctypes.c_void_p, collectives: Sequence[Mapping[str, Any]]) -> Iterator[None]:
     """The context for one run of `program`, whose manifest has `collectives`."""
     call = this_thread.call
     root = call.callee.name if call else "graph"
@@ -62,7 +46,7 @@ def profiled(
     try:
         native.check(set_observer(program, observer, None))
         step = internals.profiler_range(f"{_PREFIX}{phase} {root}", {})
-        with _without_replay(device), step:
+        with step:
             try:
                 yield
             finally:

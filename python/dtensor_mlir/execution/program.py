@@ -113,7 +113,7 @@ class Program(Instance):
         """The caller holds the world's lock. The runtime compares the ranks' programs and sizes."""
         try:
             if profiler._is_profiler_enabled:
-                with profiling.profiled(self._program, self.manifest["collectives"], self.device):
+                with profiling.profiled(self._program, self.manifest["collectives"]):
                     super().run(buffers)
             else:
                 super().run(buffers)

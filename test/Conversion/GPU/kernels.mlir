@@ -9,7 +9,7 @@
 // CHECK-COUNT-2: arith.andi %{{.*}}, %c15_i64
 // CHECK:       %[[FAST:.*]] = arith.cmpi eq
 // CHECK:       %[[KERNEL:.*]] = llvm.select %[[FAST]]
-// CHECK:       llvm.call @cudaLaunchKernel(%[[KERNEL]],
+// CHECK:       llvm.call @dtensorLaunchKernel(%{{[0-9]+}}, %[[KERNEL]],
 // CHECK:       llvm.func @kernel_0
 // CHECK:       llvm.load %{{.*}} {alignment = 2 : i64} : !llvm.ptr -> i16
 // CHECK:       llvm.func @kernel_1
@@ -54,7 +54,7 @@ func.func @main(%x: tensor<3xi8> {dtensor.global = tensor<3xi8, #whole>})
 #whole = #dtensor.layout<#mesh, [replicate]>
 
 // CHECK-LABEL: llvm.func @dtensor_main
-// CHECK-NOT:   cudaLaunchKernel
+// CHECK-NOT:   dtensorLaunchKernel
 // CHECK:       llvm.return
 func.func @main(%x: tensor<0x99xf32> {dtensor.global = tensor<0x99xf32, #whole>})
     -> (tensor<0x99xf32> {dtensor.global = tensor<0x99xf32, #whole>})

@@ -13,13 +13,13 @@ func.func @main(%x: !row {dtensor.global = tensor<1000xf32, #whole>})
   // CHECK-NEXT: %[[SIDE:.*]] = llvm.load
   // CHECK:      llvm.getelementptr %arg0[%c56
   // CHECK-NEXT: %[[MAIN:.*]] = llvm.load
-  // CHECK-NEXT: llvm.call @cudaEventRecord(%[[EVENT:.*]], %[[MAIN]])
+  // CHECK:      llvm.call @cudaEventRecord(%[[EVENT:.*]], %[[MAIN]])
   // CHECK:      llvm.call @cudaStreamWaitEvent(%[[SIDE]], %[[EVENT]],
   // CHECK:      llvm.call @ncclAllReduce({{.*}}, %[[SIDE]])
   // CHECK:      llvm.call @cudaEventRecord(%[[EVENT]], %[[SIDE]])
   %f = collective.all_reduce <sum> %x over ["tp"] : !row -> !row
   // This kernel overlaps the collective.
-  // CHECK:      llvm.call @cudaLaunchKernel
+  // CHECK:      llvm.call @dtensorLaunchKernel
   %n = arith.negf %x : !row
   // CHECK:      llvm.getelementptr %arg0[%c56
   // CHECK-NEXT: %[[MAIN:.*]] = llvm.load

@@ -24,7 +24,7 @@ def always_on_double(on_double):
 
 
 def launches(manifest):
-    return [site["what"] for site in manifest["sites"]].count("cudaLaunchKernel")
+    return [site["what"] for site in manifest["sites"]].count("dtensorLaunchKernel")
 
 
 def noise(*shape):

@@ -108,7 +108,7 @@ def test_contractions(tmp_path, element):
         bias = sample(expected.shape, product.element)
         biased = contract(program, equation, left, right, program.argument(bias))
         program.expect(biased, expected + bias)
-    library = "cublasLtMatmul" if program.on_double else "dtensorGemm"
+    library = "dtensorMatmul" if program.on_double else "dtensorGemm"
     assert (library in program.check()["imports"]) == (element != "i32")
 
 

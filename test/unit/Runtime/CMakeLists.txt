@@ -13,12 +13,17 @@ target_compile_definitions(ProgramTests PRIVATE
   BLANK_PROGRAM="$<TARGET_FILE:BlankProgram>")
 add_dependencies(ProgramTests BlankProgram)
 
-dtensor_unit_test(GpuProgramTests GpuFailureTest.cpp GpuProgramTest.cpp
+dtensor_unit_test(GpuProgramTests GpuFailureTest.cpp GpuProgramTest.cpp ReplayTest.cpp
   LINK DTensorRuntime CudaDouble dtensor-cuda-headers nlohmann_json::nlohmann_json)
 target_compile_definitions(GpuProgramTests PRIVATE
   BLANK_PROGRAM="$<TARGET_FILE:BlankProgram>"
   CUDA_DOUBLE="$<TARGET_FILE_DIR:CudaDouble>/cuda-double")
 add_dependencies(GpuProgramTests BlankProgram)
+
+dtensor_unit_test(GpuLibraryTests GpuAttentionTest.cpp GpuMatmulTest.cpp
+  LINK DTensorRuntimeInternals CudaDouble)
+target_compile_definitions(GpuLibraryTests PRIVATE
+  CUDA_DOUBLE="$<TARGET_FILE_DIR:CudaDouble>/cuda-double:$<TARGET_FILE_DIR:DTensorCudnn>")
 
 dtensor_unit_test(CudaDoubleTests CudaDoubleTest.cpp LINK CudaDouble dtensor-cuda-headers)
 

@@ -155,45 +155,6 @@ TEST_F(GpuPrograms, KeepTheirOrderAcrossStreams) {
   });
 }
 
-TEST_F(GpuPrograms, ReplayWhenAllRanksRepeatTheirAddresses) {
-  onMesh(1, 2, [&](int rank) {
-    launch.allowsReplay = 1;
-    // Rank 0 alternates between two arguments, and rank 1 among three.
-    int *arguments[] = {allocate(), allocate(), allocate()};
-    for (int step = 0; step < 18; ++step) {
-      argument = arguments[step % (2 + rank)];
-      *argument = step;
-      EXPECT_EQ(run(), std::to_string(2 * step));
-    }
-    EXPECT_EQ(dtensorInstanceNumReplays(instance), 12);
-    EXPECT_EQ(cudaDoubleCountCalls("cudaStreamEndCapture"), 6);
-  });
-}
-
-TEST_F(GpuPrograms, StopRecordingWhatIsNotReplayed) {
-  onMesh(1, 1, [&](int) {
-    launch.allowsReplay = 1;
-    for (int step = 0; step < 100; ++step) {
-      argument = allocate(1, step);
-      EXPECT_EQ(run(), std::to_string(step));
-      EXPECT_EQ(run(), std::to_string(step));
-    }
-    EXPECT_LT(cudaDoubleCountCalls("cudaStreamEndCapture"), 20);
-  });
-}
-
-TEST_F(GpuPrograms, CallHandlersBetweenGraphs) {
-  onMesh(1, 2, [&](int) {
-    launch.allowsReplay = 1;
-    int calls = 0;
-    handleWith(&calls);
-    for (int step = 0; step < 3; ++step)
-      EXPECT_EQ(run(), "3");
-    EXPECT_EQ(calls, 3);
-    EXPECT_EQ(cudaDoubleCountCalls("cudaGraphLaunch"), 4);
-  });
-}
-
 TEST_F(GpuPrograms, CarryOnAfterAHandlerFailsOnAllRanks) {
   onMesh(1, 2, [&](int) {
     launch.allowsReplay = 1;
@@ -322,23 +283,6 @@ TEST_F(GpuPrograms, FailIfARankDiesWhileCommunicatorsStart) {
         close();
       },
       /*killed=*/1);
-}
-
-TEST_F(GpuPrograms, MayOutliveTheirWorldsHandleAfterAnAbort) {
-  onMesh(1, 2, [&](int) {
-    launch.allowsReplay = 1;
-    for (int step = 0; step < 3; ++step)
-      EXPECT_EQ(run(), "3");
-    ASSERT_GT(dtensorInstanceNumReplays(instance), 0);
-    // The other rank may still be in its last call.
-    EXPECT_EQ(dtensorWorldAllGather(world, nullptr, nullptr, 0), 0);
-    dtensorWorldAbort(world, "enough");
-    alarm(120);
-    while (cudaDoubleCountCalls("ncclCommAbort") == 0)
-      usleep(10'000);
-    dtensorWorldDestroy(std::exchange(world, nullptr));
-    EXPECT_THAT(enqueue(), HasSubstr("enough"));
-  });
 }
 
 TEST_F(GpuPrograms, AbortWhenARankStalls) {

@@ -15,5 +15,4 @@ dtensor_library(DTensorComputeTransforms
   ReleaseSaved.cpp
   ResolveSizes.cpp
   SumsOfProducts.cpp
-  TileGroups.cpp
   LINK DTensorTransforms)

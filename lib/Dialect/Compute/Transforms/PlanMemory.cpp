@@ -190,6 +190,8 @@ static OpFoldResult stack(MutableArrayRef<Temporary> temporaries,
 
 namespace {
 struct PlanMemory : dtensor::impl::PlanMemoryPassBase<PlanMemory> {
+  using Base::Base;
+
   void runOnOperation() override {
     func::FuncOp function = getOperation();
     if (failed(verifyStraightLine(function)))
@@ -203,8 +205,10 @@ struct PlanMemory : dtensor::impl::PlanMemoryPassBase<PlanMemory> {
       FailureOr<AffineExpr> bytes = bounds.getMaxBytes(temporary.alloc);
       if (failed(bytes))
         return signalPassFailure();
-      constexpr int64_t alignment = DTENSOR_WORKSPACE_ALIGNMENT;
-      temporary.bytes = bytes->ceilDiv(alignment) * alignment;
+      int64_t step = isForGpu && !isa<AffineConstantExpr>(*bytes)
+                         ? 64 << 10
+                         : DTENSOR_WORKSPACE_ALIGNMENT;
+      temporary.bytes = bytes->ceilDiv(step) * step;
     }
     overwriteInputs(temporaries);
     arrange(temporaries, shapes);

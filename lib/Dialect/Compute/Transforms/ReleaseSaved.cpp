@@ -24,7 +24,31 @@ static bool joinsNext(Operation *op) {
 }
 
 namespace {
+/// The saved values that can be released after an op.
+struct Release {
+  Operation *after;
+  Location loc;
+  SmallVector<Value> saved;
+};
+} // namespace
+
+/// Makes the releases, at no more than `maxStages` of their places.
+static void release(ArrayRef<Release> releases, size_t maxStages) {
+  size_t count = releases.size();
+  size_t stages = maxStages > 0 ? std::min(maxStages, count) : count;
+  for (size_t stage : llvm::seq(stages)) {
+    size_t begin = stage * count / stages, end = (stage + 1) * count / stages;
+    OpBuilder builder(releases[end - 1].after->getNextNode());
+    for (const Release &each : releases.slice(begin, end - begin))
+      for (Value saved : each.saved)
+        memref::DeallocOp::create(builder, each.loc, saved);
+  }
+}
+
+namespace {
 struct ReleaseSaved : dtensor::impl::ReleaseSavedPassBase<ReleaseSaved> {
+  using Base::Base;
+
   void runOnOperation() override {
     func::FuncOp function = getOperation();
     if (failed(verifyStraightLine(function)))
@@ -40,20 +64,21 @@ struct ReleaseSaved : dtensor::impl::ReleaseSavedPassBase<ReleaseSaved> {
     for (Value result : function.front().getTerminator()->getOperands())
       results.insert(getWholeAllocation(result));
 
-    OpBuilder builder(&getContext());
-    // Those that nothing reads from the builder's position on, and those that
-    // will be so at its next.
+    SmallVector<Release> releases;
+    Operation *position = nullptr;
+    // Those that nothing reads after `position`, and those that will be so
+    // after the next.
     SmallVector<Value> unread, finishing;
     for (Operation &op : function.front()) {
       llvm::append_range(finishing, lastReadBy.lookup(&op));
       if (!joinsNext(&op)) {
-        builder.setInsertionPointAfter(&op);
+        position = &op;
         llvm::append_range(unread, std::exchange(finishing, {}));
-      } else if (results.contains(&op)) {
-        for (Value saved : std::exchange(unread, {}))
-          memref::DeallocOp::create(builder, op.getLoc(), saved);
+      } else if (results.contains(&op) && !unread.empty()) {
+        releases.push_back({position, op.getLoc(), std::exchange(unread, {})});
       }
     }
+    release(releases, maxStages);
   }
 };
 } // namespace

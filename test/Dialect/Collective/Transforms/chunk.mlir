@@ -42,10 +42,10 @@
 // GPU-NOT:     call @ncclGroupStart
 // GPU-COUNT-2: call @ncclAllGather
 // GPU-NOT:     call @cudaStreamWaitEvent
-// GPU:         call @{{cublasLtMatmul|cudaLaunchKernel}}(
+// GPU:         call @{{dtensorMatmul|dtensorLaunchKernel}}(
 // GPU:         call @ncclReduceScatter
 // GPU-NOT:     call @cudaStreamWaitEvent
-// GPU:         call @{{cublasLtMatmul|cudaLaunchKernel}}(
+// GPU:         call @{{dtensorMatmul|dtensorLaunchKernel}}(
 // GPU:         call @ncclReduceScatter
 
 #mesh = #dtensor.mesh<tp = 2>

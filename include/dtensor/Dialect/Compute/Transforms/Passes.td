@@ -102,26 +102,6 @@ def FoldTransposesPass
                            "::mlir::tensor::TensorDialect"];
 }
 
-def TileGroupsPass : Pass<"dtensor-tile-groups", "::mlir::func::FuncOp"> {
-  let summary = "Gives grouped products the scratch memory that a GPU needs";
-  let description = [{
-    The host of a GPU program does not know the groups' sizes, so the groups are
-    copied into tiles of one size. This adds the memory for that as outs: a table
-    of the tiles, where each row or group went, the tiles of the left operand and
-    of the product, and those of the right operand if it is grouped too.
-
-    ```mlir
-    %y = compute.grouped_matmul ins(...) outs(%init)
-    ```
-    becomes
-    ```mlir
-    %y:5 = compute.grouped_matmul ins(...) outs(%init, %table, %places, %left, %products)
-    ```
-  }];
-  let dependentDialects = ["::mlir::arith::ArithDialect",
-                           "::mlir::tensor::TensorDialect"];
-}
-
 def FusePass : Pass<"dtensor-fuse", "::mlir::func::FuncOp"> {
   let summary = "Merges elementwise generics into their consumers";
   let description = [{
@@ -226,6 +206,10 @@ def ReleaseSavedPass : Pass<"dtensor-release-saved", "::mlir::func::FuncOp"> {
     %dw0 = memref.alloc() : memref<4x4xf32>
     ```
   }];
+  let options = [
+    Option<"maxStages", "max-stages", "unsigned", "0",
+           "The most stages, spread evenly; 0 for no limit">
+  ];
   let dependentDialects = ["::mlir::memref::MemRefDialect"];
 }
 
@@ -250,6 +234,11 @@ def PlanMemoryPass : Pass<"dtensor-plan-memory", "::mlir::func::FuncOp"> {
     The allocations that remain, the workspace and the results, stand for memory
     that the program's caller provides.
   }];
+  let options = [
+    Option<"isForGpu", "gpu", "bool", "false",
+           "Grow buffers in steps of 64 KiB, so that offsets seldom change and "
+           "runs of nearby sizes can be replayed">
+  ];
   let dependentDialects = ["::mlir::arith::ArithDialect",
                            "::mlir::memref::MemRefDialect"];
 }

@@ -1,0 +1,36 @@
+//===- Matmuls.h - Matmuls as calls into the runtime ------------*- C++ -*-===//
+
+#ifndef DTENSOR_LIB_CONVERSION_GPU_MATMULS_H
+#define DTENSOR_LIB_CONVERSION_GPU_MATMULS_H
+
+#include "Program/GroupedProduct.h"
+#include "Program/HostBuilder.h"
+#include "dtensor/Dialect/Kernel/Transforms/Epilogue.h"
+
+namespace mlir::dtensor {
+
+class MatmulEmitter {
+public:
+  MatmulEmitter(HostBuilder &host, Manifest &manifest);
+
+  /// Does nothing if a size is 0. `bias` is null or has an element for each
+  /// column, and the result may have the operands' type.
+  void emit(const Gemm &gemm, Value bias = {},
+            Activation activation = Activation::None);
+
+  /// `views` are those of the operands, in the order that `op` describes.
+  void emit(compute::GroupedMatmulOp op, ArrayRef<View> views);
+
+private:
+  void set(size_t field, const Size &value);
+  void call(StringRef callee);
+
+  HostBuilder &host;
+  Manifest &manifest;
+  /// Stack memory, which all calls share.
+  Value argument;
+};
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_LIB_CONVERSION_GPU_MATMULS_H

@@ -1,0 +1,31 @@
+# The runtime's own kernels, as an array in C. Other chips compile the PTX.
+dtensor_nvcc(Kernels.fatbin Kernels/Kernels.cu --fatbin
+  "-gencode=arch=compute_75,code=[compute_75,sm_80,sm_90]")
+add_custom_command(OUTPUT Kernels.c DEPENDS Kernels.fatbin
+  COMMAND ${DTENSOR_BIN2C} --const --type longlong --name dtensorOwnKernels
+    Kernels.fatbin > Kernels.c)
+add_library(DTensorOwnKernels STATIC Kernels.c)
+
+# The two libraries that the runtime loads from its own folder.
+add_library(DTensorCudnn MODULE Plugins/Cudnn.cpp)
+target_include_directories(DTensorCudnn SYSTEM PRIVATE
+  ${DTENSOR_CUDNN_FRONTEND_DIR} ${DTENSOR_CUDNN_INCLUDE_DIR})
+target_compile_definitions(DTensorCudnn PRIVATE
+  CUDNN_FRONTEND_SKIP_JSON_LIB NV_CUDNN_FRONTEND_USE_DYNAMIC_LOADING)
+# The time goes into cuDNN itself, so more than -O1 only slows builds.
+target_compile_options(DTensorCudnn PRIVATE $<$<CONFIG:Release>:-O1>)
+target_link_libraries(DTensorCudnn PRIVATE dtensor-cuda-headers ${CMAKE_DL_LIBS})
+
+set(flags -c -Xcompiler=-fPIC --expt-relaxed-constexpr -isystem ${DTENSOR_CUTLASS_DIR})
+dtensor_nvcc(Cutlass.o Plugins/Cutlass.cu ${flags}
+  "-gencode=arch=compute_80,code=[compute_80,sm_80]")
+dtensor_nvcc(CutlassHopper.o Plugins/CutlassHopper.cu ${flags}
+  -gencode=arch=compute_90a,code=sm_90a)
+add_library(DTensorCutlass MODULE Cutlass.o CutlassHopper.o)
+set_target_properties(DTensorCutlass PROPERTIES LINKER_LANGUAGE CXX)
+target_link_libraries(DTensorCutlass PRIVATE ${DTENSOR_STATIC_CUDART} ${CMAKE_DL_LIBS})
+
+foreach(plugin DTensorCudnn DTensorCutlass)
+  target_link_options(${plugin} PRIVATE LINKER:--no-undefined
+    LINKER:--version-script=${PROJECT_SOURCE_DIR}/lib/Runtime/Exports.map)
+endforeach()

@@ -1,0 +1,189 @@
+//===- GpuImports.cpp - The calls that a GPU program may make -------------===//
+
+#include "CUDA/GpuImports.h"
+
+#include "CUDA/GpuAttention.h"
+#include "CUDA/Matmul.h"
+#include "GuardedNccl.h"
+#include "Imports.h"
+#include "Instance.h"
+
+using namespace dtensor::runtime;
+using Kind = Command::Kind;
+
+/// Gives `body` the queue. Any failure has its message in `lastError`.
+template <typename Status = int32_t, typename Body>
+static Status withQueue(Body body) {
+  return static_cast<Status>(statusOf([&] { body(Queue::getCurrent()); }));
+}
+
+//===----------------------------------------------------------------------===//
+// Kernels and libraries
+//===----------------------------------------------------------------------===//
+
+static int32_t queueKernel(void *, int64_t kernel, int64_t blocks,
+                           int64_t threads, const uint64_t *arguments,
+                           int64_t count) {
+  return withQueue([&](Queue &queue) {
+    queue.launch(queue.getFrame().kernels[kernel], blocks, threads,
+                 {arguments, static_cast<size_t>(count)});
+  });
+}
+
+static int32_t queueMatmul(void *, const DTensorMatmul *call) {
+  return withQueue([&](Queue &queue) { multiply(queue, *call); });
+}
+
+static int32_t queueGroupedMatmul(void *, const DTensorGroupedMatmul *call) {
+  return withQueue([&](Queue &queue) { multiplyGroups(queue, *call); });
+}
+
+static int32_t queueAttention(void *runtime, const DTensorAttention *call) {
+  return withQueue([&](Queue &queue) {
+    attend(queue, static_cast<Instance *>(runtime)->upgrade(call));
+  });
+}
+
+//===----------------------------------------------------------------------===//
+// Handlers
+//===----------------------------------------------------------------------===//
+
+namespace {
+struct FallbackCall {
+  static constexpr auto kind = Kind::Handler;
+
+  /// `tail` has each buffer, followed by its shape.
+  void issue(Words tail, cudaStream_t) const {
+    std::vector<DTensorBuffer> buffers;
+    while (!tail.empty()) {
+      DTensorBuffer &buffer = buffers.emplace_back();
+      std::memcpy(&buffer, tail.data(), sizeof(buffer));
+      tail = tail.subspan(asWords(buffer).size());
+      buffer.shape = reinterpret_cast<const int64_t *>(tail.data());
+      tail = tail.subspan(buffer.rank);
+    }
+    instance->runFallback(id, buffers);
+  }
+
+  Instance *instance;
+  int64_t id;
+};
+} // namespace
+
+static int32_t queueFallback(void *runtime, int64_t id,
+                             const DTensorBuffer *buffers, int64_t numBuffers) {
+  return withQueue([&](Queue &queue) {
+    std::vector<uint64_t> tail;
+    for (const DTensorBuffer &buffer : std::span(buffers, numBuffers)) {
+      size_t at = tail.size();
+      tail.resize(at + asWords(buffer).size());
+      std::memcpy(&tail[at], &buffer, sizeof(buffer));
+      tail.insert(tail.end(), buffer.shape, buffer.shape + buffer.rank);
+    }
+    queue.push(FallbackCall{static_cast<Instance *>(runtime), id}, tail);
+  });
+}
+
+/// A run that has a stage handler is never noted for later.
+static int32_t beginStage(void *runtime, int64_t stage) {
+  return withQueue([&](Queue &queue) {
+    if (queue.getMode() == Queue::Mode::Issue)
+      static_cast<Instance *>(runtime)->beginStage(stage);
+  });
+}
+
+//===----------------------------------------------------------------------===//
+// Events and collectives
+//===----------------------------------------------------------------------===//
+
+namespace {
+template <Kind which>
+struct EventCall {
+  static constexpr auto kind = which;
+
+  void issue(Words, cudaStream_t stream) const {
+    if (kind == Kind::EventRecord)
+      cuda::cudaEventRecord(event, stream);
+    else
+      cuda::cudaStreamWaitEvent(stream, event, cudaEventWaitDefault);
+  }
+
+  cudaEvent_t event;
+};
+
+/// A call of `function`. A stream among its parameters is the command's.
+template <Kind which, auto function>
+struct NcclCall;
+
+template <Kind which, typename... Parameters,
+          ncclResult_t (*function)(Parameters...)>
+struct NcclCall<which, function> {
+  static constexpr auto kind = which;
+
+  /// The import, which has the type of NCCL's function.
+  static ncclResult_t queue(Parameters... arguments) {
+    NcclCall call{};
+    [[maybe_unused]] uint64_t *next = call.words.data();
+    (std::memcpy(next++, static_cast<void *>(&arguments), sizeof(Parameters)),
+     ...);
+    return withQueue<ncclResult_t>([&](Queue &queue) {
+      queue.push(call, {}, queue.getFrame().collectiveStream);
+    });
+  }
+
+  template <typename T>
+  static T read(const uint64_t *word, cudaStream_t stream) {
+    T value;
+    std::memcpy(static_cast<void *>(&value), word, sizeof(T));
+    if constexpr (std::is_same_v<T, cudaStream_t>)
+      return stream;
+    return value;
+  }
+
+  void issue(Words, cudaStream_t stream) const {
+    [[maybe_unused]] const uint64_t *next = words.data();
+    std::tuple<Parameters...> arguments{read<Parameters>(next++, stream)...};
+    if (ncclResult_t status = std::apply(function, arguments))
+      fail(cuda::describe("nccl", status));
+  }
+
+  std::array<uint64_t, std::max<size_t>(sizeof...(Parameters), 1)> words;
+};
+} // namespace
+
+static cudaError_t queueRecord(cudaEvent_t event, cudaStream_t stream) {
+  return withQueue<cudaError_t>([&](Queue &queue) {
+    queue.push(EventCall<Kind::EventRecord>{event}, {}, stream);
+  });
+}
+
+static cudaError_t queueWait(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  return withQueue<cudaError_t>([&](Queue &queue) {
+    queue.push(EventCall<Kind::EventWait>{event}, {}, stream);
+  });
+}
+
+void *dtensor::runtime::findQueuedImport(const std::string &name) {
+#define DTENSOR_NCCL(name, kind, function)                                     \
+  DTENSOR_IMPORT(name, (NcclCall<Kind::kind, guarded::function>::queue))
+  static const ImportTable functions = {
+      DTENSOR_IMPORT(dtensorLaunchKernel, queueKernel),
+      DTENSOR_IMPORT(dtensorMatmul, queueMatmul),
+      DTENSOR_IMPORT(dtensorGroupedMatmul, queueGroupedMatmul),
+      DTENSOR_IMPORT(dtensorAttention, queueAttention),
+      DTENSOR_IMPORT(dtensorFallback, queueFallback),
+      DTENSOR_IMPORT(dtensorBeginStage, beginStage),
+      DTENSOR_IMPORT(cudaEventRecord, queueRecord),
+      DTENSOR_IMPORT(cudaStreamWaitEvent, queueWait),
+      DTENSOR_NCCL(ncclAllReduce, Collective, allReduce),
+      DTENSOR_NCCL(ncclReduceScatter, Collective, reduceScatter),
+      DTENSOR_NCCL(ncclAllGather, Collective, allGather),
+      DTENSOR_NCCL(ncclAlltoAll, Collective, allToAll),
+      DTENSOR_NCCL(ncclSend, Collective, send),
+      DTENSOR_NCCL(ncclRecv, Collective, receive),
+      DTENSOR_NCCL(ncclGroupStart, GroupStart, groupStart),
+      DTENSOR_NCCL(ncclGroupEnd, GroupEnd, groupEnd),
+  };
+#undef DTENSOR_NCCL
+  return lookUp(functions, name);
+}

@@ -1,0 +1,120 @@
+//===- Libraries.h - One device's kernels, handles and plans ----*- C++ -*-===//
+//
+// Each is made when a program first needs it, and then serves all programs.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_H
+#define DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_H
+
+#include "CUDA/Commands.h"
+#include "CUDA/Kernels/Parameters.h"
+#include "CUDA/Plugins/Cudnn.h"
+#include "Cuda.h"
+
+#include <algorithm>
+#include <optional>
+#include <unordered_map>
+
+namespace dtensor::runtime {
+
+enum class Kernel : uint8_t {
+#define KERNEL(enumerator, ...) enumerator,
+#include "CUDA/Kernels/Kernels.def"
+  Count
+};
+
+/// The variant of `first` for a floating-point DTensorElementType.
+inline Kernel forType(Kernel first, int64_t elementType) {
+  return static_cast<Kernel>(static_cast<int64_t>(first) + elementType -
+                             DTENSOR_F16);
+}
+
+/// The runtime's kernels stride over the work that this leaves.
+constexpr int64_t maxBlocks = 1 << 16;
+
+inline int64_t ceilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/// For a kernel that has a thread for each of `count` things.
+inline int64_t countBlocks(int64_t count) {
+  return ceilDiv(count, kernels::blockThreads);
+}
+
+/// Of a floating-point DTensorElementType.
+inline int64_t getFloatBytes(int64_t type) {
+  return type == DTENSOR_F64 ? 8 : type == DTENSOR_F32 ? 4 : 2;
+}
+
+/// Rounds `size` up to one of `steps` values in each octave.
+int64_t roundUpCoarsely(int64_t size, int64_t steps);
+
+/// The kernel has a parameter for each of `arguments`, or one for them all.
+void launchKernel(void *kernel, int64_t blocks, int64_t threads,
+                  Words arguments, cudaStream_t stream);
+
+/// Remembers a value for each `Key`, which is compared by its bytes.
+template <typename Key, typename Value>
+class PlanCache {
+public:
+  template <typename Make>
+  Value &getOrMake(const Key &key, Make make) {
+    auto found = values.find(key);
+    return (found != values.end() ? found : values.emplace(key, make()).first)
+        ->second;
+  }
+  size_t size() const { return values.size(); }
+  void clear() { values.clear(); }
+
+private:
+  struct ByBytes {
+    static std::string_view view(const Key &key) {
+      return {reinterpret_cast<const char *>(&key), sizeof(key)};
+    }
+    size_t operator()(const Key &key) const {
+      return std::hash<std::string_view>()(view(key));
+    }
+    bool operator()(const Key &a, const Key &b) const {
+      return view(a) == view(b);
+    }
+  };
+  std::unordered_map<Key, Value, ByBytes, ByBytes> values;
+};
+
+/// All that cuBLASLt's choice of an algorithm depends on.
+struct MatmulShape {
+  /// Each address is replaced by its alignment.
+  DTensorMatmul call;
+  int64_t allowsTf32, workspaceBytes;
+};
+
+class Libraries {
+public:
+  explicit Libraries(int ordinal);
+
+  /// As in 90 for sm_90.
+  int getCapability() const { return capability; }
+  int getMultiprocessors() const { return multiprocessors; }
+
+  void *getKernel(Kernel kernel);
+  cublasLtHandle_t getBlas();
+
+  static const cudnn::Api &getCudnn();
+  /// Null if cuDNN has no kernel for the problem.
+  cudnn::Plan *getPlan(const cudnn::Problem &problem);
+
+  /// Nothing where cuBLASLt has no algorithm.
+  PlanCache<MatmulShape, std::optional<cublasLtMatmulAlgo_t>> algorithms;
+
+private:
+  int ordinal, capability, multiprocessors;
+  cuda::Library library;
+  std::array<cudaKernel_t, static_cast<size_t>(Kernel::Count)> ownKernels = {};
+  cuda::Blas blas;
+  cudnn::Context *cudnnContext = nullptr;
+  PlanCache<cudnn::Problem, cudnn::Plan *> plans;
+  std::string lastRefusal;
+};
+
+} // namespace dtensor::runtime
+
+#endif // DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_H

@@ -1,0 +1,197 @@
+//===- Cudnn.cpp - Attention through cuDNN's frontend ---------------------===//
+
+#include "Cudnn.h"
+
+#include <dlfcn.h>
+
+#include <string_view>
+
+/// The frontend would search for a CUDA runtime by itself, and prefer CUDA 12's
+/// to the one that the streams belong to. It has no hook but the environment.
+static void *chosenCudart = nullptr;
+static void *openForFrontend(const char *file, int flags) {
+  if (!std::string_view(file).starts_with("libcudart.so"))
+    return dlopen(file, flags);
+  return std::string_view(file).ends_with(".13") ? chosenCudart : nullptr;
+}
+#define dlopen openForFrontend
+#include <cudnn_frontend.h>
+#undef dlopen
+
+// NOLINTNEXTLINE(readability-identifier-naming): the frontend declares it.
+void *cudnn_frontend::cudnn_dlhandle = nullptr;
+
+namespace frontend = cudnn_frontend;
+using namespace dtensor::runtime::cudnn;
+using frontend::DataType_t;
+using frontend::graph::Graph;
+using frontend::graph::Tensor_attributes;
+
+struct dtensor::runtime::cudnn::Context {
+  cudnnHandle_t handle = nullptr;
+  int capability = 0;
+  /// A handle serves one thread at a time.
+  std::mutex mutex;
+};
+
+struct dtensor::runtime::cudnn::Plan {
+  Context *context = nullptr;
+  Graph graph;
+  int64_t workspaceBytes = 0;
+  /// By the tensors' ids, which are their slots plus 1.
+  std::unordered_map<int64_t, void *> addresses;
+};
+
+static thread_local std::string lastError;
+
+/// What `body` gives, or null or false if it throws.
+template <typename Body>
+static auto catching(Body body) -> decltype(body()) {
+  try {
+    return body();
+  } catch (const std::exception &error) {
+    lastError = error.what();
+    return {};
+  }
+}
+
+static void check(frontend::error_t status) {
+  if (status.is_bad())
+    throw std::runtime_error(status.get_message());
+}
+
+static void check(cudnnStatus_t status) {
+  if (status != CUDNN_STATUS_SUCCESS)
+    throw std::runtime_error(frontend::detail::get_error_string(status));
+}
+
+namespace {
+class GraphBuilder {
+public:
+  GraphBuilder(const Problem &problem, Plan &plan)
+      : problem(problem), plan(plan) {}
+
+  void build() {
+    plan.graph
+        .set_io_data_type(problem.isBFloat16 ? DataType_t::BFLOAT16
+                                             : DataType_t::HALF)
+        .set_intermediate_data_type(DataType_t::FLOAT)
+        .set_compute_data_type(DataType_t::FLOAT)
+        .set_sm_version(plan.context->capability);
+    auto query = addInput(Query), key = addInput(Key), value = addInput(Value);
+    if (!problem.isBackward) {
+      auto options = getOptions<frontend::graph::SDPA_attributes>();
+      options.set_generate_stats(true);
+      auto [output, logSumExp] = plan.graph.sdpa(query, key, value, options);
+      describe(output->set_output(true), Output);
+      describe(logSumExp->set_output(true), LogSumExp);
+      return;
+    }
+    auto [ofQuery, ofKey, ofValue] = plan.graph.sdpa_backward(
+        query, key, value, addInput(Output), addInput(OutputGradient),
+        addInput(LogSumExp),
+        getOptions<frontend::graph::SDPA_backward_attributes>());
+    describe(ofQuery->set_output(true), QueryGradient);
+    describe(ofKey->set_output(true), KeyGradient);
+    describe(ofValue->set_output(true), ValueGradient);
+  }
+
+private:
+  bool has(Slot slot) const { return problem.tensors[slot].sizes[0] != 0; }
+
+  void describe(Tensor_attributes &tensor, Slot slot) {
+    const auto &[sizes, strides] = problem.tensors[slot];
+    auto id = static_cast<int64_t>(slot) + 1;
+    tensor.set_uid(id)
+        .set_dim({sizes.begin(), sizes.end()})
+        .set_stride({strides.begin(), strides.end()});
+    if (slot == LogSumExp)
+      tensor.set_data_type(DataType_t::FLOAT);
+    else if (slot == QueryLengths || slot == KeyLengths)
+      tensor.set_data_type(DataType_t::INT32);
+    else if (slot == Seed || slot == SeedOffset)
+      tensor.set_data_type(DataType_t::INT64);
+    plan.addresses[id] = nullptr;
+  }
+
+  std::shared_ptr<Tensor_attributes> addInput(Slot slot) {
+    Tensor_attributes tensor;
+    describe(tensor, slot);
+    return plan.graph.tensor(tensor);
+  }
+
+  template <typename Options>
+  Options getOptions() {
+    Options options;
+    options.set_attn_scale(static_cast<float>(problem.scale));
+    if (problem.diagonal != Diagonal::None) {
+      options.set_diagonal_alignment(
+          problem.diagonal == Diagonal::TopLeft
+              ? frontend::DiagonalAlignment_t::TOP_LEFT
+              : frontend::DiagonalAlignment_t::BOTTOM_RIGHT);
+      options.set_diagonal_band_right_bound(0);
+    }
+    if (problem.window > 0)
+      options.set_diagonal_band_left_bound(static_cast<int>(problem.window));
+    if (has(Bias))
+      options.set_bias(addInput(Bias));
+    if (has(KeyLengths)) {
+      options.set_padding_mask(true);
+      options.set_seq_len_q(addInput(QueryLengths));
+      options.set_seq_len_kv(addInput(KeyLengths));
+    }
+    if (has(Seed))
+      options.set_dropout(static_cast<float>(problem.dropout), addInput(Seed),
+                          addInput(SeedOffset));
+    return options;
+  }
+
+  const Problem &problem;
+  Plan &plan;
+};
+} // namespace
+
+static Context *createContext(int capability, void *cudnn, void *cudart) {
+  return catching([&] {
+    frontend::cudnn_dlhandle = cudnn;
+    chosenCudart = cudart;
+    auto context = std::make_unique<Context>();
+    context->capability = capability;
+    check(frontend::detail::create_handle(&context->handle));
+    return context.release();
+  });
+}
+
+static Plan *makePlan(Context *context, const Problem &problem) {
+  return catching([&] {
+    std::lock_guard lock(context->mutex);
+    auto plan = std::make_unique<Plan>();
+    plan->context = context;
+    GraphBuilder(problem, *plan).build();
+    // The last run's stream may be gone.
+    check(frontend::detail::set_stream(context->handle, nullptr));
+    check(plan->graph.build(context->handle, {frontend::HeurMode_t::A}));
+    check(plan->graph.get_workspace_size(plan->workspaceBytes));
+    return plan.release();
+  });
+}
+
+static bool execute(Plan *plan, const Addresses &addresses, void *workspace,
+                    cudaStream_t stream) {
+  return catching([&] {
+    std::lock_guard lock(plan->context->mutex);
+    for (auto &[id, address] : plan->addresses)
+      address = addresses[id - 1];
+    cudnnHandle_t handle = plan->context->handle;
+    check(frontend::detail::set_stream(handle, stream));
+    check(plan->graph.execute(handle, plan->addresses, workspace));
+    return true;
+  });
+}
+
+const Api *dtensorGetCudnn() {
+  static constexpr Api api = {
+      [] { return lastError.c_str(); }, createContext, makePlan,
+      [](const Plan *plan) { return plan->workspaceBytes; }, execute};
+  return &api;
+}

@@ -1,0 +1,50 @@
+//===- Queue.cpp - Where a running GPU program's calls go -----------------===//
+
+#include "CUDA/Queue.h"
+
+#include <utility>
+
+using namespace dtensor::runtime;
+
+static thread_local Queue *current = nullptr;
+
+Queue::Queue(Mode mode, const DTensorFrame &frame, size_t scratchBytes,
+             Libraries &libraries, CommandList &list)
+    : mode(mode), frame(frame), scratchBytes(scratchBytes),
+      libraries(libraries), list(list), outer(std::exchange(current, this)) {
+  list.clear();
+}
+
+Queue::~Queue() { current = outer; }
+
+Queue &Queue::getCurrent() {
+  if (!current)
+    fail("no GPU program is running on this thread");
+  return *current;
+}
+
+void Queue::issueLast() {
+  list.issue(list.size() - 1,
+             {static_cast<cudaStream_t>(frame.computeStream),
+              static_cast<cudaStream_t>(frame.collectiveStream)});
+}
+
+namespace {
+struct KernelLaunch {
+  static constexpr auto kind = Command::Kind::Launch;
+
+  void issue(Words arguments, cudaStream_t stream) const {
+    if (blocks > 0)
+      launchKernel(kernel, blocks, threads, arguments, stream);
+  }
+
+  void *kernel;
+  int64_t blocks, threads;
+};
+} // namespace
+
+// An empty launch is noted too, so that runs of other sizes line up with it.
+void Queue::launch(void *kernel, int64_t blocks, int64_t threads,
+                   Words arguments) {
+  push(KernelLaunch{kernel, blocks, threads}, arguments);
+}

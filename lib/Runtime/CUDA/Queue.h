@@ -1,0 +1,100 @@
+//===- Queue.h - Where a running GPU program's calls go ---------*- C++ -*-===//
+
+#ifndef DTENSOR_LIB_RUNTIME_CUDA_QUEUE_H
+#define DTENSOR_LIB_RUNTIME_CUDA_QUEUE_H
+
+#include "CUDA/Commands.h"
+#include "CUDA/Libraries.h"
+
+namespace dtensor::runtime {
+
+/// While it lives, it takes the calls of the program that this thread runs.
+class Queue {
+public:
+  enum class Mode {
+    /// Makes each call at once.
+    Issue,
+    /// Leaves them all in the list.
+    Note,
+    /// Only finds out how much scratch memory they need.
+    Measure,
+  };
+
+  /// The frame's `blasWorkspace` has `scratchBytes`.
+  Queue(Mode mode, const DTensorFrame &frame, size_t scratchBytes,
+        Libraries &libraries, CommandList &list);
+  Queue(const Queue &) = delete;
+  Queue &operator=(const Queue &) = delete;
+  ~Queue();
+
+  static Queue &getCurrent();
+
+  Mode getMode() const { return mode; }
+  const DTensorFrame &getFrame() const { return frame; }
+  Libraries &getLibraries() const { return libraries; }
+
+  /// `stream` is the frame's collective stream, or else stands for the other.
+  template <typename Call>
+  void push(const Call &call, Words tail = {}, const void *stream = nullptr) {
+    if (mode == Mode::Measure)
+      return;
+    list.add(call, tail, stream && stream == frame.collectiveStream,
+             frame.currentSite);
+    if (mode == Mode::Issue)
+      issueLast();
+  }
+
+  /// Does nothing if there are no blocks.
+  void launch(void *kernel, int64_t blocks, int64_t threads, Words arguments);
+  template <typename Parameter>
+  void launch(Kernel kernel, int64_t blocks, const Parameter &parameter) {
+    launch(libraries.getKernel(kernel), std::min(blocks, maxBlocks),
+           kernels::blockThreads, asWords(parameter));
+  }
+
+  /// The most that a Scratch has asked for.
+  size_t getScratchNeed() const { return scratchNeed; }
+
+private:
+  friend class Scratch;
+
+  void issueLast();
+
+  Mode mode;
+  const DTensorFrame &frame;
+  size_t scratchBytes, scratchNeed = 0;
+  Libraries &libraries;
+  CommandList &list;
+  /// A handler may run another program.
+  Queue *outer;
+};
+
+/// Device memory for one library call. The next call gets the same.
+class Scratch {
+public:
+  explicit Scratch(Queue &queue) : queue(queue) {}
+
+  /// The address is of no use unless `claim` then succeeds.
+  template <typename T = std::byte>
+  T *take(size_t count) {
+    constexpr size_t alignment = DTENSOR_WORKSPACE_ALIGNMENT;
+    uintptr_t at =
+        reinterpret_cast<uintptr_t>(queue.frame.blasWorkspace) + used;
+    used += (count * sizeof(T) + alignment - 1) / alignment * alignment;
+    return reinterpret_cast<T *>(at); // NOLINT(performance-no-int-to-ptr)
+  }
+
+  /// Whether the run has room for all that was taken.
+  bool claim() {
+    queue.scratchNeed = std::max(queue.scratchNeed, used);
+    return queue.mode == Queue::Mode::Measure || used <= queue.scratchBytes;
+  }
+
+private:
+  Queue &queue;
+  size_t used = 0;
+};
+
+} // namespace dtensor::runtime
+
+#endif // DTENSOR_LIB_RUNTIME_CUDA_QUEUE_H

@@ -1,0 +1,266 @@
+//===- Replay.cpp - Repeated runs as CUDA graphs --------------------------===//
+
+#include "CUDA/Replay.h"
+
+#include "GuardedNccl.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <numeric>
+#include <shared_mutex>
+
+using namespace dtensor::runtime;
+using namespace std::chrono_literals;
+using Kind = Command::Kind;
+
+/// A command is taken to be stable once it has not changed for this many runs.
+static constexpr int64_t quietRuns = 8;
+/// Launching a graph takes the host about as long as this many calls.
+static constexpr size_t graphCost = 2;
+
+static std::shared_timed_mutex &getRecordingMutex() {
+  // Never destroyed, since a thread may wait for the device during the exit.
+  static auto &mutex = *new std::shared_timed_mutex;
+  return mutex;
+}
+
+void dtensor::runtime::pauseRecording() { getRecordingMutex().lock_shared(); }
+void dtensor::runtime::resumeRecording() {
+  getRecordingMutex().unlock_shared();
+}
+
+/// Without this support, a communicator may not serve graphs and direct calls.
+static bool mayRecordCollectives() {
+  const char *setting = std::getenv("NCCL_GRAPH_MIXING_SUPPORT");
+  return !setting || !*setting || std::strtol(setting, nullptr, 0) != 0;
+}
+
+//===----------------------------------------------------------------------===//
+// Cutting a run into steps
+//===----------------------------------------------------------------------===//
+
+/// For each command, the last one that must be in its step. A graph joins the
+/// streams at its end, so no step may end while a collective is in flight.
+static std::vector<size_t> findReaches(const CommandList &commands) {
+  std::vector<size_t> reaches(commands.size());
+  std::iota(reaches.begin(), reaches.end(), 0);
+  std::map<uint64_t, size_t> lastRecords;
+  size_t lastForCollectives = 0;
+  for (size_t i = 0; i < commands.size(); ++i) {
+    const Command &command = commands[i];
+    if (command.kind == Kind::EventRecord)
+      lastRecords[commands.getWords(i)[0]] = i;
+    else if (command.kind == Kind::EventWait)
+      reaches[lastRecords[commands.getWords(i)[0]]] = i;
+    if (!command.isOnCollectiveStream)
+      continue;
+    if (command.kind != Kind::EventWait)
+      reaches[lastForCollectives] = std::max(reaches[lastForCollectives], i);
+    lastForCollectives = i;
+  }
+  return reaches;
+}
+
+static std::vector<Step> cut(const CommandList &commands,
+                             const std::vector<char> &isVolatile) {
+  auto append = [](std::vector<Step> &steps, size_t begin, size_t end,
+                   bool isDirect) {
+    if (steps.empty() || steps.back().isDirect != isDirect)
+      steps.push_back({begin, end, isDirect});
+    steps.back().end = end;
+  };
+  std::vector<size_t> reaches = findReaches(commands);
+  std::vector<Step> fine, steps;
+  for (size_t begin = 0, end = 0; begin < commands.size(); begin = end) {
+    bool isDirect = false;
+    for (size_t last = begin; end <= last; ++end) {
+      last = std::max(last, reaches[end]);
+      isDirect |= isVolatile[end] != 0;
+    }
+    append(fine, begin, end, isDirect);
+  }
+  // A collective takes more commands than this, so it stays as the ranks agree.
+  for (const Step &step : fine)
+    append(steps, step.begin, step.end,
+           step.isDirect || step.end - step.begin <= graphCost);
+  return steps;
+}
+
+static size_t getCost(const std::vector<Step> &steps) {
+  size_t cost = 0;
+  for (const Step &step : steps)
+    cost += step.isDirect ? step.end - step.begin : graphCost;
+  return cost;
+}
+
+/// Makes a collective volatile on this rank if it is direct on any. Gives
+/// whether the ranks had agreed on all of them already.
+static bool shareDirectCollectives(const CommandList &commands,
+                                   std::vector<char> &isVolatile,
+                                   World &world) {
+  std::vector<size_t> collectives;
+  std::string ours;
+  for (const Step &step : cut(commands, isVolatile))
+    for (size_t i = step.begin; i < step.end; ++i)
+      if (commands[i].kind == Kind::Collective) {
+        collectives.push_back(i);
+        ours += step.isDirect ? 'd' : 'g';
+      }
+  bool isAgreed = true;
+  for (const std::string &theirs : world.meet(ours)) {
+    isAgreed &= theirs == ours;
+    for (size_t i = 0; i < ours.size(); ++i)
+      if (theirs.size() != ours.size() || theirs[i] == 'd')
+        isVolatile[collectives[i]] = true;
+  }
+  return isAgreed;
+}
+
+//===----------------------------------------------------------------------===//
+// Recording
+//===----------------------------------------------------------------------===//
+
+static cuda::GraphExec capture(const CommandList &commands, const Step &step,
+                               const Device &device) {
+  StreamPair streams{device.getStreams().recording.get(),
+                     device.getStreams().recordingCollective.get()};
+  cuda::cudaStreamBeginCapture(streams.compute,
+                               cudaStreamCaptureModeThreadLocal);
+  cudaGraph_t handle = nullptr;
+  try {
+    for (size_t i = step.begin; i < step.end; ++i)
+      commands.issue(i, streams);
+  } catch (...) {
+    guarded::endOpenGroups();
+    if (cuda::cudaStreamEndCapture.unchecked(streams.compute, &handle))
+      cuda::cudaGetLastError.unchecked();
+    cuda::Graph unused(handle);
+    throw;
+  }
+  cuda::cudaStreamEndCapture(streams.compute, &handle);
+  cuda::Graph graph(handle);
+  // Without the flag, collectives would lose their stream's priority.
+  return cuda::make<cuda::GraphExec>(cuda::cudaGraphInstantiateWithFlags,
+                                     handle,
+                                     cudaGraphInstantiateFlagUseNodePriority);
+}
+
+/// Nothing runs while it is recorded, so after a failure all ranks can still
+/// issue the commands one by one.
+void ReplayCache::record(World &world) {
+  const CommandList &commands = current->commands;
+  current->steps.clear();
+  current->recording = 0;
+  ++numRecorded;
+
+  std::unique_lock lock(getRecordingMutex(), 2ms);
+  if (std::ranges::count(world.gather(char{lock.owns_lock()}), 0) > 0)
+    return;
+  std::vector<char> isVolatile = current->findVolatile();
+  // Each round but the last makes more collectives direct on some rank.
+  for (int round = 0; !shareDirectCollectives(commands, isVolatile, world);)
+    if (++round == 4)
+      return;
+  std::vector<Step> steps = cut(commands, isVolatile);
+  auto captureAll = [&] {
+    for (Step &step : steps)
+      if (!step.isDirect)
+        step.graph = capture(commands, step, world.getDevice());
+    lock.unlock();
+  };
+  hasFailed = statusOf([&] { world.together(captureAll); });
+  if (hasFailed) {
+    std::fprintf(stderr, "dtensor-mlir: a program will not be replayed: %s\n",
+                 lastError.c_str());
+    return;
+  }
+  current->steps = std::move(steps);
+  current->recording = numRecorded;
+}
+
+//===----------------------------------------------------------------------===//
+// Deciding
+//===----------------------------------------------------------------------===//
+
+bool ReplayCache::Series::admit(const CommandList &run) {
+  if (numRuns == 0 || run.size() != commands.size())
+    return false;
+  static thread_local std::vector<size_t> changes;
+  changes.clear();
+  for (size_t i = 0; i < run.size(); ++i) {
+    if (run.agreesWith(commands, i))
+      continue;
+    changes.push_back(i);
+    Kind kind = run[i].kind;
+    if (kind != commands[i].kind || kind > Kind::Collective ||
+        2 * changes.size() > run.size())
+      return false;
+  }
+  ++numRuns;
+  auto step = steps.begin();
+  for (size_t i : changes) {
+    changedIn[i] = numRuns;
+    while (recording && step->end <= i)
+      ++step;
+    if (recording && !step->isDirect)
+      recording = 0;
+  }
+  if (!recording)
+    steps.clear();
+  return true;
+}
+
+std::vector<char> ReplayCache::Series::findVolatile() const {
+  bool recordsCollectives = mayRecordCollectives();
+  std::vector<char> isVolatile(commands.size());
+  for (size_t i = 0; i < commands.size(); ++i)
+    isVolatile[i] =
+        numRuns - changedIn[i] < quietRuns ||
+        commands[i].kind == Kind::Handler ||
+        (commands[i].kind == Kind::Collective && !recordsCollectives);
+  return isVolatile;
+}
+
+ReplayCache::Proposal ReplayCache::propose(CommandList &run) {
+  if (!current || !current->admit(run)) {
+    auto *found = std::ranges::find_if(series, [&](Series &each) {
+      return &each != current && each.admit(run);
+    });
+    if (found == series.end()) {
+      found = std::ranges::min_element(series, {}, &Series::lastUse);
+      found->changedIn.assign(run.size(), -quietRuns);
+      found->numRuns = 1;
+      found->recording = 0;
+      found->steps.clear();
+    }
+    current = found;
+  }
+  std::swap(current->commands, run);
+  current->lastUse = ++numRuns;
+
+  // Libraries load their kernels at the first call, which is therefore direct.
+  Proposal proposal{current->recording, current->recording != 0};
+  if (current->numRuns == 1 || hasFailed ||
+      (current->recording && current->numRuns % quietRuns != 0))
+    return proposal;
+  size_t cost = getCost(cut(current->commands, current->findVolatile()));
+  proposal.isWorthRecording = cost < current->commands.size();
+  proposal.isOutdated = 2 * cost < getCost(current->steps);
+  return proposal;
+}
+
+std::span<const Step> ReplayCache::choose(const Proposal &agreed,
+                                          World &world) {
+  // Recording costs several runs' worth of host time, so it has to be earned.
+  // An improvement leaves some of that credit for when a recording stops
+  // fitting.
+  int64_t credit =
+      2 * std::ssize(series) + numReplays / 16 + numRuns / 256 - numRecorded;
+  if (agreed.isWorthRecording && !hasFailed &&
+      (agreed.recording ? agreed.isOutdated && credit > 4 : credit > 0))
+    record(world);
+  else if (!agreed.recording)
+    return {};
+  numReplays += current->recording != 0;
+  return current->steps;
+}

@@ -1,0 +1,35 @@
+"""Keeps other threads' waits for the whole GPU apart from the recording of CUDA graphs.
+
+CUDA refuses such a wait while any stream is being captured, whatever the capture's mode.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import native
+
+# `torch.cuda.synchronize` and `torch.accelerator.synchronize` look these up in each call, so
+# this also covers a caller that has imported one of those by name.
+_WAITS = "_cuda_synchronize", "_accelerator_synchronizeDevice"
+
+
+def _pausing(wait: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(wait)
+    def paused(*arguments: Any) -> Any:
+        native.runtime().dtensorPauseRecording()
+        try:
+            return wait(*arguments)
+        finally:
+            native.runtime().dtensorResumeRecording()
+
+    return paused
+
+
+@functools.cache
+def keep_apart_from_recording() -> None:
+    # A PyTorch without CUDA lacks the first.
+    for name in filter(vars(torch._C).__contains__, _WAITS):
+        setattr(torch._C, name, _pausing(getattr(torch._C, name)))

@@ -1,0 +1,33 @@
+//===- cuda_fp16.h - CUDA's built-ins, for clang ----------------*- C++ -*-===//
+//
+// The runtime's own kernels are compiled a second time, to the LLVM IR that the
+// double runs. NVIDIA's headers are full of inline PTX, so this folder has what
+// those kernels use of them.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_TEST_CUDADOUBLE_DEVICEHEADERS_CUDA_FP16_H
+#define DTENSOR_TEST_CUDADOUBLE_DEVICEHEADERS_CUDA_FP16_H
+
+#define __device__ __attribute__((device))
+#define __global__ __attribute__((global))
+#define __shared__ __attribute__((shared))
+#define __grid_constant__ __attribute__((grid_constant))
+#define __forceinline__ inline __attribute__((always_inline))
+#define __launch_bounds__(threads) __attribute__((launch_bounds(threads)))
+
+#include <__clang_cuda_builtin_vars.h>
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+static __device__ float __shfl_xor_sync(unsigned mask, float value, int lanes) {
+  return __nvvm_shfl_sync_bfly_f32(mask, value, lanes, /*last lane=*/31);
+}
+
+using __half = _Float16;
+static __device__ float __half2float(__half x) { return x; }
+static __device__ __half __float2half_rn(float x) { return x; }
+
+#endif // DTENSOR_TEST_CUDADOUBLE_DEVICEHEADERS_CUDA_FP16_H
