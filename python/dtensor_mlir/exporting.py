@@ -75,6 +75,7 @@ def export(
     plan: plans.Plan = None,
     strict: bool = False,
     cost_model: CostModel | None = None,
+    reduce_dtype: torch.dtype | None = None,
     backward: bool = False,
     symbolic: Sequence[str] | Mapping[str, Size] = (),
     constants: bool = False,
@@ -100,7 +101,7 @@ def export(
     declared = symbolic if isinstance(symbolic, Mapping) else {n: Size(n) for n in symbolic}
     given = [*trees.tensors((args, dict(kwargs or {}))), *(root.parameters() if root else ())]
     device = next((tensor.device for tensor in given if tensor.is_cuda), CPU)
-    options = Options(strict, cost_model)
+    options = Options(strict, cost_model, reduce_dtype)
     trace = Trace(ranks, options, True, rules, backward, device=device, declared=declared)
     if constants:
         trace.lifter = ConstantLifter(trace, root)

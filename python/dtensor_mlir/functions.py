@@ -37,18 +37,19 @@ def compile(
     mesh: DeviceMesh | None = None,
     strict: bool = False,
     cost_model: CostModel | None = None,
+    reduce_dtype: torch.dtype | None = None,
 ) -> Callable[_P, _R]:
     """Compiles a function of Tensors and DTensors, written as if for one device.
 
     The mesh is by default that of the DTensors or the planned modules that `fn` uses. Without
-    any, the function is compiled for this process alone.
+    any, the function is compiled for this process alone. The other arguments are those of
+    `parallelize_module`.
     """
     if not callable(fn):
         raise Error(f"dtm.compile takes a function, not {type(fn).__name__}")
     module = fn if isinstance(fn, nn.Module) else None
-    compiled = Compiled(
-        fn, module, mesh or torch_internals.current_mesh(), Options(strict, cost_model)
-    )
+    options = Options(strict, cost_model, reduce_dtype)
+    compiled = Compiled(fn, module, mesh or torch_internals.current_mesh(), options)
     run = torch.compiler.disable(lambda *call: compiled.call(*call))
 
     @functools.wraps(fn, updated=())

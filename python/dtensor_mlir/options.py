@@ -5,11 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
+
 from .errors import Error
+from .ir.types import element_type
 from .layouts import Mesh
 
 # One number for all mesh axes, or one for each: in the mesh's order, or by name.
 PerAxis = float | Sequence[float] | Mapping[str, float]
+
+_REDUCE_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
 def _per_axis(given: PerAxis, mesh: Mesh, what: str) -> list[float]:
@@ -71,10 +76,21 @@ class CostModel:
 class Options(NamedTuple):
     strict: bool = False
     cost_model: CostModel | None = None
+    reduce_dtype: torch.dtype | None = None
+
+    def over(self, earlier: "Options") -> "Options":
+        """These options, with those of `earlier` for the ones that were left out."""
+        return Options._make(ours or theirs for ours, theirs in zip(self, earlier, strict=True))
 
     def function_attributes(self, mesh: Mesh) -> list[str]:
-        if self.cost_model is None:
-            return []
-        if not isinstance(self.cost_model, CostModel):
-            raise Error(f"cost_model takes a dtm.CostModel, not {self.cost_model!r}")
-        return [f"dtensor.cost_model = {self.cost_model.attribute(mesh)}"]
+        attributes = []
+        if self.cost_model is not None:
+            if not isinstance(self.cost_model, CostModel):
+                raise Error(f"cost_model takes a dtm.CostModel, not {self.cost_model!r}")
+            attributes.append(f"dtensor.cost_model = {self.cost_model.attribute(mesh)}")
+        if self.reduce_dtype is not None:
+            if not any(self.reduce_dtype is dtype for dtype in _REDUCE_DTYPES):
+                choices = ", ".join(map(str, _REDUCE_DTYPES))
+                raise Error(f"reduce_dtype takes {choices} or None, not {self.reduce_dtype!r}")
+            attributes.append(f"dtensor.reduce_dtype = {element_type(self.reduce_dtype)}")
+        return attributes

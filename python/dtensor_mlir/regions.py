@@ -114,6 +114,7 @@ def parallelize_module(
     src_data_rank: int | None = 0,
     strict: bool = False,
     cost_model: CostModel | None = None,
+    reduce_dtype: torch.dtype | None = None,
 ) -> _M:
     """Spreads `module` over a mesh, in place. It is compiled at its first call.
 
@@ -125,14 +126,17 @@ def parallelize_module(
             all start from. With None, each rank takes its pieces from its own.
         strict: makes a wrong declared layout an error, and compares replicas in every call.
         cost_model: what communication costs on this mesh.
+        reduce_dtype: the narrowest type in which ranks send the terms of a sum. By default that
+            is the tensor's own type, except that terms which could overflow float16 go in float32.
     """
     mesh = device_mesh or torch_internals.current_mesh()
     if mesh is None:
         raise Error("parallelize_module needs a mesh")
     device_of(mesh)
+    options = Options(strict, cost_model, reduce_dtype)
     with planning_together(module, mesh, src_data_rank, strict) as compare:
         # A bad option is an error before the model changes.
-        Options(strict, cost_model).function_attributes(Mesh.of(mesh))
+        options.function_attributes(Mesh.of(mesh))
         rules = list(plans.resolve(module, parallelize_plan, Mesh.of(mesh)))
         planned = {each for each, _ in rules}
         members = list(dict.fromkeys(_members(module, mesh, planned)))
@@ -153,7 +157,6 @@ def parallelize_module(
         holds_plan = any(plans.rules_of(below) for below in member.modules())
         if member is module or holds_plan or next(member.parameters(), None) is not None:
             earlier = region.options if region and region.mesh == mesh else Options()
-            options = Options(strict or earlier.strict, cost_model or earlier.cost_model)
-            vars(member)["forward"] = Region(member, mesh, options)
+            vars(member)["forward"] = Region(member, mesh, options.over(earlier))
     saving.enable(module)
     return module

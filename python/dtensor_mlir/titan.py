@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
@@ -99,7 +100,12 @@ def _keep_as_planned(_: Any) -> None:
 
 
 def parallelize_torchtitan(
-    model: _M, parallel_dims: Any, *, strict: bool = False, cost_model: CostModel | None = None
+    model: _M,
+    parallel_dims: Any,
+    *,
+    strict: bool = False,
+    cost_model: CostModel | None = None,
+    reduce_dtype: torch.dtype | None = None,
 ) -> _M:
     """Call this in place of `model.parallelize(parallel_dims)`.
 
@@ -120,12 +126,13 @@ def parallelize_torchtitan(
     ):
         raise Error(f"this {kind} is already parallelized")
     mesh, experts_go_beyond = _mesh_of(parallel_dims)
+    options: dict[str, Any] = dict(strict=strict, cost_model=cost_model, reduce_dtype=reduce_dtype)
     if not (experts_go_beyond and any(map(_dispatches, model.modules()))):
-        return parallelize_module(model, mesh, _plan(model), strict=strict, cost_model=cost_model)
+        return parallelize_module(model, mesh, _plan(model), **options)
     # Tokens go to ranks with other batches, in numbers known only as they run. So torchtitan keeps
     # its dispatchers and the modules above them, and all the other modules are regions.
     for part, plan in [(part, _plan(part)) for part in _without_dispatchers(model)]:
-        parallelize_module(part, mesh, plan, strict=strict, cost_model=cost_model)
+        parallelize_module(part, mesh, plan, **options)
         vars(part)["parallelize"] = _keep_as_planned
     model.parallelize(parallel_dims)  # type: ignore[operator]
     return model

@@ -23,10 +23,18 @@ class Gated(nn.Module):
         return self.down(self.gate(x) * self.up(x))
 
 
-@pytest.mark.parametrize(("switches", "reductions"), [("bucket", 1), ("bucket,widen-sums", 2)])
+@pytest.mark.parametrize(
+    ("dtype", "switches", "reductions"),
+    [
+        (torch.bfloat16, "bucket", 1),
+        (torch.float16, "bucket", 1),
+        (torch.float16, "bucket,widen-sums", 2),
+    ],
+    ids=str,
+)
 @on("two_ranks")
-def test_the_input_gradients_of_halves_are_reduced_once(switches, reductions):
-    model, x = Gated().bfloat16(), torch.randint(-1, 2, (3, 8)).bfloat16().requires_grad_()
+def test_the_input_gradients_of_halves_are_reduced_once(dtype, switches, reductions):
+    model, x = Gated().to(dtype), torch.randint(-1, 2, (3, 8)).to(dtype).requires_grad_()
     # Small integers, which no rounding changes.
     for parameter in model.parameters():
         parameter.data = torch.randint_like(parameter, -1, 2)

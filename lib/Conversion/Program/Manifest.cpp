@@ -34,6 +34,14 @@ static json::Value text(StringRef bytes) {
   return json::isUTF8(bytes) ? bytes.str() : json::fixUTF8(bytes);
 }
 
+static std::string describeElement(Type element) {
+  if (element.isInteger(1))
+    return "bool";
+  std::string name;
+  llvm::raw_string_ostream(name) << element;
+  return name;
+}
+
 static json::Value describePlacement(const Placement &placement) {
   if (placement.isReplicate())
     return json::Object{{"kind", "replicate"}};
@@ -92,11 +100,9 @@ static FailureOr<json::Object> describeTensor(func::FuncOp function,
     name = given;
   else if (paths && !paths.empty())
     name = cast<StringAttr>(paths[0]);
-  std::string dtype;
-  llvm::raw_string_ostream(dtype) << element;
   json::Object record{
       {"name", text(name)},
-      {"dtype", element.isInteger(1) ? "bool" : dtype},
+      {"dtype", describeElement(element)},
       {"shape", std::move(shape)},
       {"placements", json::Array(llvm::map_range(
                          getLayoutAttr(placed).getPlacements().getValue(),
@@ -214,6 +220,8 @@ void Manifest::addCollective(collective::StartOpInterface start,
   record["axes"] = json::Array(
       llvm::map_range(start.getAxes().getAsValueRange<StringAttr>(), text));
   record["bytes"] = bytes;
+  record["dtype"] =
+      describeElement(start.getInput().getType().getElementType());
   record["reason"] = text(start.getReason().value_or(""));
   record["phase"] =
       start->getParentOfType<func::FuncOp>()->hasAttr(attr_names::backward)

@@ -107,7 +107,9 @@ class Facts:
             case "collective":
                 axes = [value for key, value in args if key == "Axis"]
                 where = module, source, said["Reason"], phase
-                self.collectives.append(Collective(said["Kind"], axes, int(said["Bytes"]), *where))
+                what = said["Kind"], axes, int(said["Bytes"])
+                dtype = "bool" if said["Element"] == "i1" else said["Element"]
+                self.collectives.append(Collective(*what, *where, dtype))
                 self.next_best.append(_alternative(said))
             case "unoptimized":
                 self.unoptimized += int(said["Collectives"])

@@ -63,7 +63,7 @@ class Row(NamedTuple):
 def collectives(facts: Facts) -> list[Row]:
     def key(row: Row) -> Hashable:
         _, each, next_best = row
-        what = each.phase, each.kind, *each.axes, each.bytes, each.source, next_best
+        what = each.phase, each.kind, *each.axes, each.dtype, each.bytes, each.source, next_best
         return what, _words(each.module), _words(each.reason)
 
     def merged(rows: Sequence[Row]) -> Row:

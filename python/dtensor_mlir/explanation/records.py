@@ -17,6 +17,7 @@ class Collective:
         source: "file:line:column".
         reason: why the data moves.
         phase: "forward" or "backward".
+        dtype: the type of the elements that are sent, such as "bf16", "f32" or "bool".
     """
 
     kind: str
@@ -26,6 +27,7 @@ class Collective:
     source: str
     reason: str
     phase: str
+    dtype: str
 
 
 @dataclass(frozen=True)

@@ -103,6 +103,7 @@ def from_pretrained(
     allow_missing: bool = False,
     strict: bool = False,
     cost_model: CostModel | None = None,
+    reduce_dtype: torch.dtype | None = None,
     **options: Any,
 ) -> Any:
     """`model_class.from_pretrained` and `parallelize_module` in one, with no weight ever whole.
@@ -126,7 +127,7 @@ def from_pretrained(
         owner, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(owner), leaf, blanks.setdefault(id(source), blank))
     plan = transformers_plan(model) if plan is None else plan
-    parallelize_module(model, device_mesh, plan, None, strict, cost_model)
+    parallelize_module(model, device_mesh, plan, None, strict, cost_model, reduce_dtype)
     _fill(model, sources)
     return model
 

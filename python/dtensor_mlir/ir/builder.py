@@ -125,7 +125,7 @@ class Builder:
         body = Body()
         arguments = [Scalar(body, f"%in{i}", value.dtype) for i, (value, _) in enumerate(inputs)]
         out = Scalar(body, "%out", dtype)
-        result = element(body, *arguments).to(dtype)
+        result = element(body, *arguments).rounded(dtype)
         if reduction:
             result = _COMBINERS[reduction](out, result)
 
@@ -155,6 +155,13 @@ class Builder:
         )
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
+        """Converts as `Tensor.to` does."""
+        if x.dtype == dtype:
+            return x
+        return self.generic(x.shape, dtype, [(x, range(x.rank))], lambda _, e: e.to(dtype))
+
+    def round(self, x: Value, dtype: torch.dtype) -> Value:
+        """An op's result, from the sums that it has made in the compute type."""
         if x.dtype == dtype:
             return x
         return self.generic(x.shape, dtype, [(x, range(x.rank))], lambda _, element: element)

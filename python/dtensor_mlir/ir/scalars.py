@@ -9,7 +9,7 @@ import torch
 from .. import sizes
 from . import symbolic
 from .graph import Value
-from .types import Number, commas, element_type, literal, quote
+from .types import Number, commas, compute_type, element_type, literal, quote
 
 
 class Body:
@@ -128,6 +128,16 @@ class Scalar:
         if dtype.is_floating_point:
             return self.convert(f"{sign}itofp", dtype)
         return self.convert(f"ext{sign}i" if widens else "trunci", dtype)
+
+    def rounded(self, dtype: torch.dtype) -> "Scalar":
+        """As `to`, for an op's own result, which it has computed in the compute type.
+
+        Unlike a cast in the model, the compiler may apply this to the terms of a sum, or later.
+        """
+        if not self.is_float or self.dtype == dtype or self.dtype != compute_type(dtype):
+            return self.to(dtype)
+        types = f"{self.type} to {element_type(dtype)}"
+        return self.body.emit(f"arith.truncf {self} fastmath<contract> : {types}", dtype)
 
     def where(self, true: "Operand", false: "Operand") -> "Scalar":
         """`true` if this boolean holds. One of the two must not be a number."""

@@ -99,4 +99,4 @@ def convolution_backward(
         gradients.append(relation.weight_of(image, output))
     if wanted[2]:
         gradients.append(b.reduce(gradient, [0, *range(2, x.rank)], "sum"))
-    return [b.cast(each, b.dtype) for each in gradients]
+    return [b.round(each, b.dtype) for each in gradients]

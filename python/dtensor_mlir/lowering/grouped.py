@@ -68,12 +68,12 @@ def _bounds(b: Builder, offsets: Value) -> Value:
 @lowers(product, "transformers::grouped_mm_fallback")
 def grouped_mm(b: Context, x: Value, y: Value, offs: Value | None = None) -> Value:
     if offs is None:
-        return b.cast(contract(b, x, "gmk", y, "gkn", "gmn"), x.dtype)
+        return b.round(contract(b, x, "gmk", y, "gkn", "gmn"), x.dtype)
     if x.rank == 3:
         return _transposed(b, grouped_mm(b, _transposed(b, y), _transposed(b, x), offs))
     shape = (*offs.shape[: y.rank == 2], x.shape[0], y.shape[-1])
     result = TensorType(shape, compute_type(x.dtype))
-    return b.cast(b.compute("grouped_matmul", [x, y, _bounds(b, offs)], [result])[0], x.dtype)
+    return b.round(b.compute("grouped_matmul", [x, y, _bounds(b, offs)], [result])[0], x.dtype)
 
 
 @lowers("transformers::grouped_mm_fallback_backward")

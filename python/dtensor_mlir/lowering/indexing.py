@@ -126,7 +126,7 @@ def _scatter(b: Builder, x: Value, dim: int, index: Value, updates: Value, add: 
     wide = compute_type(x.dtype) if add else x.dtype
     op = f"scatter {'accumulate ' * add}dim {dim}"
     inputs = [b.cast(index, torch.int64), b.cast(updates, wide)]
-    return b.cast(b.compute(op, inputs, [b.cast(x, wide)])[0], x.dtype)
+    return b.round(b.compute(op, inputs, [b.cast(x, wide)])[0], x.dtype)
 
 
 @lowers(aten.scatter)

@@ -113,7 +113,7 @@ def _avg_pool_backward(
     shape = (*x.shape[:first], *(slide.size for slide in slides), *gradient.shape[first:])
     loops = [*range(first), *range(x.rank, len(shape))]
     windows = b.generic(shape, b.dtype, [(shares, loops)], lambda _, share: share)
-    return b.cast(overlay(b, windows, slides, x.shape), b.dtype)
+    return b.round(overlay(b, windows, slides, x.shape), b.dtype)
 
 
 def _spread_adaptively(b: Builder, gradient: Value, dim: int, size: int) -> Value:
@@ -134,7 +134,7 @@ def _spread_adaptively(b: Builder, gradient: Value, dim: int, size: int) -> Valu
 def _adaptive_avg_pool_backward(count: int, b: Context, gradient: Value, x: Value) -> Value:
     for dim in range(x.rank - count, x.rank):
         gradient = _spread_adaptively(b, gradient, dim, x.shape[dim])
-    return b.cast(gradient, b.dtype)
+    return b.round(gradient, b.dtype)
 
 
 _BY_NAME: dict[str, Callable[..., Any]] = {

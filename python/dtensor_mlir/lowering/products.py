@@ -54,12 +54,12 @@ def _matmul(b: Builder, x: Value, y: Value) -> Value:
 @lowers(aten.matmul.default, whole=True)
 @lowers(aten.mm.default, aten.bmm.default, aten.mv, aten.dot)
 def matmul(b: Context, x: Value, y: Value) -> Value:
-    return b.cast(_matmul(b, x, y), b.dtype)
+    return b.round(_matmul(b, x, y), b.dtype)
 
 
 def add_bias(b: Context, product: Value, bias: Value | None) -> Value:
     if bias is None:
-        return b.cast(product, b.dtype)
+        return b.round(product, b.dtype)
     return b.map(lambda product, bias: product + bias.to(product.dtype), b.dtype, product, bias)
 
 
@@ -108,5 +108,5 @@ def einsum(b: Context, equation: str, operands: Sequence[Value], path: object = 
         later = {label for term in (wanted, *terms[i + 1 :]) for label in term}
         kept = [label for label in dict.fromkeys([*xs, *terms[i]]) if label in later]
         result = wanted if i == len(operands) - 1 else kept
-        x, xs = b.cast(contract(b, x, xs, operands[i], terms[i], result), b.dtype), result
+        x, xs = b.round(contract(b, x, xs, operands[i], terms[i], result), b.dtype), result
     return x

@@ -46,7 +46,7 @@ def with_rows(
 
 def as_result(b: Context, value: Value, index: int = 0) -> Value:
     shape, dtype = b.results[index]
-    return b.reshape(b.cast(value, dtype), shape)
+    return b.reshape(b.round(value, dtype), shape)
 
 
 def _plain(reduction: str) -> Callable[..., Value]:

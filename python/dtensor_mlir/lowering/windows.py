@@ -92,4 +92,4 @@ def unfold_backward(
     windows = b.permute(gradient, [*order[:-1], len(shape), dim])
     slide = Slide(size, step, 0, 1, gradient.shape[dim])
     summed = overlay(b, windows, [slide], [shape[d] for d in order])
-    return b.cast(b.permute(summed, [order.index(d) for d in range(len(shape))]), b.dtype)
+    return b.round(b.permute(summed, [order.index(d) for d in range(len(shape))]), b.dtype)

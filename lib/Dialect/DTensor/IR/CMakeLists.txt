@@ -5,5 +5,6 @@ dtensor_library(DTensorDialect
   GraphFile.cpp
   Limits.cpp
   Locations.cpp
+  ReduceType.cpp
   TensorKinds.cpp
   LINK DTensorSharding)

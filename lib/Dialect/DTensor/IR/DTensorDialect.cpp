@@ -4,6 +4,7 @@
 
 #include "dtensor/Dialect/DTensor/IR/GraphFile.h"
 #include "dtensor/Dialect/DTensor/IR/ModuleAttrs.h"
+#include "dtensor/Dialect/DTensor/IR/ReduceType.h"
 #include "dtensor/Dialect/DTensor/IR/ShardingRule.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "mlir/Interfaces/FunctionInterfaces.h"
@@ -115,6 +116,8 @@ LogicalResult DTensorDialect::verifyOperationAttribute(Operation *op,
   StringRef name = attr.getName();
   if (name == attr_names::format)
     return verifyGraphFormat(op, attr.getValue());
+  if (name == attr_names::reduceType)
+    return verifyReduceType(op, attr.getValue());
   if (name == attr_names::costModel) {
     if (!isa<CostModelAttr>(attr.getValue()))
       return op->emitOpError("needs a #dtensor.cost_model in '") << name << "'";

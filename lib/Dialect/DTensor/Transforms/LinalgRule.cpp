@@ -8,10 +8,12 @@
 
 #include "Rules.h"
 
+#include "dtensor/Dialect/DTensor/IR/ReduceType.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Matchers.h"
+#include "mlir/IR/TypeUtilities.h"
 #include "mlir/Transforms/RegionUtils.h"
 
 using namespace mlir;
@@ -55,6 +57,28 @@ static std::optional<Reduction> getCombiner(LinalgOp op, unsigned result) {
 //===----------------------------------------------------------------------===//
 // Linearity
 //===----------------------------------------------------------------------===//
+
+static bool hasFlag(arith::TruncFOp op, arith::FastMathFlags flag) {
+  return arith::bitEnumContainsAll(
+      op.getFastmath().value_or(arith::FastMathFlags::none), flag);
+}
+
+/// Whether `op` may be applied to each term of a reduction, in place of the
+/// total. Terms that are rounded, or overflow, no longer cancel exactly.
+static bool appliesToTerms(arith::TruncFOp op, Reduction kind) {
+  if (kind == Reduction::Max || kind == Reduction::Min ||
+      hasFlag(op, arith::FastMathFlags::reassoc))
+    return true;
+  return kind != Reduction::Product &&
+         hasFlag(op, arith::FastMathFlags::contract) &&
+         mayRoundTerms(op, op.getType());
+}
+
+/// The conversion to a narrower float that gives the op's first result, if any.
+static arith::TruncFOp getFinalRounding(LinalgOp op) {
+  Value yielded = op.getBlock()->getTerminator()->getOperand(0);
+  return yielded.getDefiningOp<arith::TruncFOp>();
+}
 
 namespace {
 /// Follows the terms of a pending reduction through a body.
@@ -112,12 +136,8 @@ private:
       return !terms.contains(operands[0]) && canBeTerms(operands.drop_front());
     if (isa<arith::ExtFOp>(inner) || inner == ignoredRounding)
       return true;
-    // Terms that are rounded, or overflow, no longer cancel.
     if (auto narrow = dyn_cast<arith::TruncFOp>(inner))
-      return kind == Reduction::Max || kind == Reduction::Min ||
-             arith::bitEnumContainsAll(
-                 narrow.getFastmath().value_or(arith::FastMathFlags::none),
-                 arith::FastMathFlags::reassoc);
+      return appliesToTerms(narrow, kind);
     std::optional<Reduction> combines = getCombinerKind(inner);
     if (kind != Reduction::Sum && kind != Reduction::Avg)
       return combines == kind && canBeTerms(operands);
@@ -143,10 +163,21 @@ private:
 bool dtensor::isLinearBeforeRounding(Operation *operation,
                                      ArrayRef<OpOperand *> uses) {
   auto op = cast<LinalgOp>(operation);
-  Value yielded = op.getBlock()->getTerminator()->getOperand(0);
-  return TermTracker(op, Reduction::Sum,
-                     yielded.getDefiningOp<arith::TruncFOp>())
-      .isLinearIn(uses);
+  arith::TruncFOp rounding = getFinalRounding(op);
+  if (rounding && !hasFlag(rounding, arith::FastMathFlags::contract))
+    return false;
+  return TermTracker(op, Reduction::Sum, rounding).isLinearIn(uses);
+}
+
+bool dtensor::roundsTerms(OpOperand &use) {
+  auto op = dyn_cast<LinalgOp>(use.getOwner());
+  arith::TruncFOp rounding =
+      op && op->getNumResults() == 1 ? getFinalRounding(op) : nullptr;
+  if (!rounding || !op.isDpsInput(&use) ||
+      rounding.getIn().getType() != getElementTypeOrSelf(use.get()))
+    return false;
+  return TermTracker(op, Reduction::Sum).isLinearIn(&use) ||
+         TermTracker(op, Reduction::Sum).isLinearIn(op.getDpsInputOperands());
 }
 
 //===----------------------------------------------------------------------===//

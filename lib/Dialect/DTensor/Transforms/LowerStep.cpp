@@ -11,6 +11,7 @@
 #include "Moves.h"
 #include "Rules.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "dtensor/Dialect/DTensor/IR/ReduceType.h"
 #include "dtensor/Dialect/DTensor/Transforms/Elementwise.h"
 #include "dtensor/Dialect/DTensor/Transforms/PieceBuilder.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -130,6 +131,18 @@ private:
     return collective::WaitOp::create(b, future).getResult();
   }
 
+  Value convert(Value value, Type type);
+  template <typename OpT>
+  Value reduce(Value input, ShapedType result) {
+    Reduction kind = from.partials[step.axes.front()].value_or(Reduction::Sum);
+    Type sent = kind == Reduction::Sum || kind == Reduction::Avg
+                    ? getReduceType(b.getBlock()->getParentOp(), element)
+                    : element;
+    return convert(communicate<OpT>(convert(input, sent), result.clone(sent),
+                                    ReductionAttr::get(b.getContext(), kind)),
+                   element);
+  }
+
   ImplicitLocOpBuilder &b;
   MeshAttr mesh;
   TensorOnMesh tensor;
@@ -157,6 +170,21 @@ Value StepLowering::gather(Value source, ArrayRef<OpFoldResult> shape,
     };
     return buildGuarded(b, all, read, padding);
   });
+}
+
+/// `value` with its floats converted to `type`.
+Value StepLowering::convert(Value value, Type type) {
+  Type held = cast<ShapedType>(value.getType()).getElementType();
+  if (held == type)
+    return value;
+  Value empty = tensor::EmptyOp::create(
+      b, tensor::getMixedSizes(b, b.getLoc(), value), type);
+  auto buildBody = [&](ImplicitLocOpBuilder &body, ValueRange in) -> Value {
+    if (held.getIntOrFloatBitWidth() < type.getIntOrFloatBitWidth())
+      return arith::ExtFOp::create(body, type, in[0]);
+    return arith::TruncFOp::create(body, type, in[0]);
+  };
+  return buildElementwise(b, value, empty, buildBody).getResult(0);
 }
 
 /// The piece under `to` that starts at `offsets` of `source`.
@@ -380,11 +408,6 @@ Value StepLowering::lower(Value piece) {
   using namespace collective;
   if (llvm::is_contained(tensor.shape, 0))
     return tensor::EmptyOp::create(b, shapeOf(to), element);
-  auto reduction = [&] {
-    return ReductionAttr::get(
-        b.getContext(),
-        from.partials[step.axes.front()].value_or(Reduction::Sum));
-  };
   // Each dimension of a block is that of the largest of the finer pieces.
   for (auto [before, after, size] : llvm::zip_equal(from.dims, to.dims, sizes))
     block.push_back(self().largestExtent(
@@ -396,13 +419,12 @@ Value StepLowering::lower(Value piece) {
   case StepKind::Local:
     return lowerLocal(piece);
   case StepKind::AllReduce:
-    return communicate<AllReduceOp>(piece, piece.getType(), reduction());
+    return reduce<AllReduceOp>(piece, cast<ShapedType>(piece.getType()));
   case StepKind::AllGather:
     return unstack(communicate<AllGatherOp>(pad(piece, /*stacked=*/false),
                                             typeOf(stackShape())));
   case StepKind::ReduceScatter:
-    return crop(
-        communicate<ReduceScatterOp>(stack(piece), typeOf(block), reduction()));
+    return crop(reduce<ReduceScatterOp>(stack(piece), typeOf(block)));
   case StepKind::AllToAll:
     return unstack(communicate<AllToAllOp>(stack(piece), typeOf(stackShape())));
   case StepKind::Recut:

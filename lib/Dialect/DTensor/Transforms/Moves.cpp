@@ -2,6 +2,7 @@
 
 #include "Moves.h"
 
+#include "dtensor/Dialect/DTensor/IR/ReduceType.h"
 #include "dtensor/Dialect/DTensor/Transforms/CostModels.h"
 #include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -33,7 +34,7 @@ FailureOr<MovePlanner> MovePlanner::create(Operation *function,
   FailureOr<CostModel> model = getCostModel(function);
   if (failed(model))
     return failure();
-  MovePlanner planner(shapes);
+  MovePlanner planner(function, shapes);
   planner.model = std::move(*model);
   return planner;
 }
@@ -48,6 +49,9 @@ const MovePlan *MovePlanner::plan(Value value, Type from, Type to) {
     return entry->second.get();
   TensorOnMesh tensor = getTensorOnMesh(placed);
   tensor.typicalShape = typical.getShape();
+  if (hasPendingSum(from))
+    tensor.elementBytes =
+        getElementBytes(getReduceType(function, placed.getElementType()));
   if (std::optional<MovePlan> plan =
           planMove(getLayout(from), getLayout(to), tensor, model))
     entry->second = std::make_unique<MovePlan>(std::move(*plan));
@@ -76,6 +80,12 @@ bool isReduction(RedistributeOp move) {
   return getLayout(from).isPartial() &&
          !getLayout(move.getType()).isPartial() &&
          isLocalMove(getReducedType(from), move.getType());
+}
+
+bool hasPendingSum(Type placed) {
+  return llvm::any_of(getLayout(placed).partials, [](auto kind) {
+    return kind == Reduction::Sum || kind == Reduction::Avg;
+  });
 }
 
 RankedTensorType getReducedType(Type placed) {

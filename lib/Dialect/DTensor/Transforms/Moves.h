@@ -32,8 +32,10 @@ public:
   double secondsToReduce(Value tensor, Type placed);
 
 private:
-  explicit MovePlanner(Shapes &shapes) : shapes(&shapes) {}
+  MovePlanner(Operation *function, Shapes &shapes)
+      : function(function), shapes(&shapes) {}
 
+  Operation *function;
   Shapes *shapes;
   CostModel model;
   /// By the two ends and the typical shape.
@@ -50,6 +52,9 @@ bool isReduction(RedistributeOp move);
 /// may differ in rows that no one reads.
 inline constexpr StringLiteral pinnedAttrName = "pinned";
 inline bool isPinned(Operation *op) { return op->hasAttr(pinnedAttrName); }
+
+/// Whether a sum or an average is pending in `placed`.
+bool hasPendingSum(Type placed);
 
 /// `placed` once its pending reductions are complete.
 RankedTensorType getReducedType(Type placed);

@@ -157,6 +157,18 @@ static double estimateSeconds(Operation *op, const ShardingRule &rule,
   return seconds;
 }
 
+/// The element type in which a pending sum in `value` will be sent: that of the
+/// op that rounds it, if only views come before that op.
+static Type findSentElement(Value value) {
+  while (
+      value.hasOneUse() &&
+      isa<tensor::CollapseShapeOp, tensor::ExpandShapeOp>(*value.user_begin()))
+    value = value.user_begin()->getResult(0);
+  if (value.hasOneUse() && roundsTerms(*value.use_begin()))
+    value = value.user_begin()->getResult(0);
+  return cast<ShapedType>(value.getType()).getElementType();
+}
+
 /// The price of the moves around `op`.
 Price Propagator::priceOf(Operation *op, const ShardingRule &rule,
                           const OpSharding &sharding, ArrayRef<Type> hints) {
@@ -182,10 +194,13 @@ Price Propagator::priceOf(Operation *op, const ShardingRule &rule,
   // A reduction that costs the same later waits, as it may meet another.
   double discount = splitsIntoTerms ? 1 : 0.999;
   for (auto [result, type, hint] :
-       llvm::zip_equal(op->getResults(), sharding.results, hints))
-    price.seconds += discount * (hint && getLayout(type).isPartial()
-                                     ? planner.seconds(result, type, hint)
-                                     : planner.secondsToReduce(result, type));
+       llvm::zip_equal(op->getResults(), sharding.results, hints)) {
+    if (!getLayout(type).isPartial())
+      continue;
+    Type sent = type.clone(type.getShape(), findSentElement(result));
+    price.seconds += discount * (hint ? planner.seconds(result, type, hint)
+                                      : planner.secondsToReduce(result, sent));
+  }
   return price;
 }
 
@@ -235,7 +250,12 @@ void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
                                           : asked.back());
   }
 
-  double seconds = estimateSeconds(op, rule, shapes);
+  // The op that computes terms also rounds them, so there is no work to share.
+  bool isRounding = llvm::any_of(rule.operands, [](const auto &operand) {
+    return getLayout(operand.use->get().getType()).isPartial() &&
+           roundsTerms(*operand.use);
+  });
+  double seconds = isRounding ? 0 : estimateSeconds(op, rule, shapes);
   OpSharding best;
   std::optional<std::pair<bool, Price>> lowest;
   auto consider = [&](const OpSharding &sharding) {

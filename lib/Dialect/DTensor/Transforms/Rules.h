@@ -14,8 +14,11 @@ std::optional<ShardingRule> getShardingRule(Operation *op, Shapes &shapes);
 /// From the indexing maps and the body, if `op` is a structured op.
 std::optional<ShardingRule> deriveLinalgRule(Operation *op, Shapes &shapes);
 /// Whether a structured op could run on the terms of pending sums in `uses`,
-/// were it not for the rounding of what it yields.
+/// if it left its result unrounded. A cast that the model asked for stays.
 bool isLinearBeforeRounding(Operation *op, ArrayRef<OpOperand *> uses);
+/// Whether the owner of `use` can take terms of a sum there and give them
+/// rounded, as the op that ends a bf16 matmul does, with or without a bias.
+bool roundsTerms(OpOperand &use);
 /// From the factors of a view, if `op` is one.
 std::optional<ShardingRule> deriveTensorRule(Operation *op, Shapes &shapes);
 

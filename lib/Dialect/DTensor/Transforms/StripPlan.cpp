@@ -1,6 +1,7 @@
 //===- StripPlan.cpp - The graph as it runs on one device -----------------===//
 
 #include "Graph.h"
+#include "dtensor/Dialect/DTensor/IR/ReduceType.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 
@@ -46,6 +47,7 @@ static LogicalResult stripLayouts(func::FuncOp function) {
     function.removeResultAttr(i, layout);
   function->removeAttr(attr_names::mesh);
   function->removeAttr(attr_names::costModel);
+  function->removeAttr(attr_names::reduceType);
   return success();
 }
 
@@ -56,6 +58,7 @@ struct StripPlanPass : dtensor::impl::StripPlanPassBase<StripPlanPass> {
     for (PlanOp plan : llvm::make_early_inc_range(module.getOps<PlanOp>()))
       plan.erase();
     module->removeAttr(attr_names::costModel);
+    module->removeAttr(attr_names::reduceType);
     for (func::FuncOp function : module.getOps<func::FuncOp>())
       if (function.getBody().hasOneBlock() && failed(stripLayouts(function)))
         return signalPassFailure();

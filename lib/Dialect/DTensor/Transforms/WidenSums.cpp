@@ -178,8 +178,7 @@ void dtensor::widenSums(Block &body, Shapes &shapes) {
     if (auto move = dyn_cast<RedistributeOp>(op)) {
       Type element = move.getType().getElementType();
       if (isReduction(move) && isa<FloatType>(element) &&
-          llvm::any_of(getLayout(move.getInput().getType()).partials,
-                       [](auto kind) { return kind && !isIdempotent(*kind); }))
+          hasPendingSum(move.getInput().getType()))
         sum = {element, countElements(move, shapes)};
     } else {
       sum = findSum(&op, sums, shapes);

@@ -1,8 +1,9 @@
 //===- WidenSums.h - Rounding a sum of reductions once ----------*- C++ -*-===//
 //
-// A product of halves is reduced in f32 and then rounded, and no reduction can
-// be postponed past that. So five products that are summed take five. Here the
-// rounding moves to the sum, which only makes it more exact.
+// Where terms may not be rounded (see ReduceType.h), a matmul is reduced in f32
+// and then rounded, and no reduction can be postponed past that. So five that
+// are summed take five. Here the rounding moves to the sum, which only makes it
+// more exact.
 //
 //===----------------------------------------------------------------------===//
 

@@ -157,8 +157,9 @@ def SimplifyPass : Pass<"dtensor-simplify", "::mlir::func::FuncOp"> {
     all users that it can. Three rewrites change the layouts that ops run in:
 
     - A reduction is postponed through linear ops to where it merges with
-      another, shrinks, or is not needed. If that merges reductions which are
-      each rounded to a half and then summed, only their sum is rounded.
+      another, shrinks, or is not needed. If that merges reductions in f32
+      which are each rounded by an `arith.truncf` marked `fastmath<contract>`
+      and then summed, only their sum is rounded.
     - A slice is hoisted through the ops that produce it, so layouts travel
       backward, and an all-reduce before it becomes a reduce-scatter.
     - A reduction is hoisted through linear ops to one that happens anyway.

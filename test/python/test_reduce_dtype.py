@@ -1,0 +1,126 @@
+"""The type in which ranks send the terms of a sum, and what that may not change."""
+
+import copy
+import re
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.testing import assert_close
+
+import dtensor_mlir as dtm
+from dtensor_mlir.exporting import run_opt
+from hugging_face import small
+from ranks import mesh_of, on
+from spreading import assert_matches, spread
+
+BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
+MLP = {"0": dtm.ColwiseParallel(), "2": dtm.RowwiseParallel()}
+
+
+def mlp(dtype, width=8, bias=True):
+    linears = [nn.Linear(width, width, bias=bias) for _ in range(2)]
+    return nn.Sequential(linears[0], nn.ReLU(), linears[1]).to(dtype)
+
+
+def sent(compiled):
+    return [(each.kind, each.dtype) for each in dtm.explain(compiled).collectives]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reduce_dtype", "wire"),
+    [
+        (BF16, None, "bf16"),
+        (BF16, F32, "f32"),
+        (BF16, F64, "f64"),
+        (F16, None, "f32"),
+        (F16, F16, "f16"),
+        (F32, BF16, "f32"),
+    ],
+    ids=str,
+)
+@on("two_ranks")
+def test_a_rowwise_matmul_and_its_gradient(dtype, reduce_dtype, wire):
+    # Small integers, which no rounding changes.
+    model, x = mlp(dtype), torch.randint(-1, 2, (3, 8)).to(dtype).requires_grad_()
+    for parameter in model.parameters():
+        parameter.data = torch.randint_like(parameter, -1, 2)
+    expected = model(x)
+    dtm.parallelize_module(model, mesh_of(tp=2), MLP, reduce_dtype=reduce_dtype)
+    actual = model(x)
+    gradients = [torch.autograd.grad(y.sum(), x) for y in (actual, expected)]
+    assert_close((actual, gradients[0]), (expected, gradients[1]), rtol=0, atol=0)
+    assert sent(model) == [("all_reduce", wire)] * 2
+    size = x.numel() * int(wire.lstrip("bf")) // 8
+    assert [each.bytes for each in dtm.explain(model).collectives] == [size] * 2
+
+
+def rowwise(terms, dtype):
+    """The factors of a matmul in which each of two ranks computes one of `terms`."""
+    mesh, x = mesh_of(tp=2), torch.full((1, 2), 4, dtype=dtype)
+    weight = (torch.tensor(terms)[:, None].expand(2, 64) / 4).to(dtype)
+    return (x, weight), (spread(x, mesh, Shard(1)), spread(weight, mesh, Shard(0)))
+
+
+@on("two_ranks")
+def test_f16_terms_may_overflow_where_their_sum_does_not():
+    _, pieces = rowwise([2.0**17, 128 - 2.0**17], F16)
+    assert_matches(dtm.compile(torch.matmul)(*pieces), torch.full((1, 64), 128, dtype=F16))
+
+
+@pytest.mark.parametrize("terms", [[60000.0, 60000.0], [1.0, 2.0**-12]])
+@pytest.mark.parametrize("half", [F16, BF16], ids=str)
+@on("two_ranks")
+def test_a_cast_in_the_model_applies_to_the_whole_sum(half, terms):
+    def step(x, weight):
+        y, z = x @ weight, x @ -weight
+        return y.to(half).float() + z
+
+    wholes, pieces = rowwise(terms, F32)
+    compiled = dtm.compile(step)
+    assert step(*wholes).all()
+    assert_matches(compiled(*pieces), step(*wholes), rtol=0, atol=0)
+    assert {dtype for _, dtype in sent(compiled)} == {"f32"}
+
+
+@pytest.mark.parametrize("wanted", [Replicate(), Shard(0)], ids=str)
+@on("four_ranks")
+def test_reduce_dtype_widens_terms_that_arrive_narrow(wanted):
+    x = torch.randint(-9, 9, (5, 3)).to(BF16)
+    compiled = dtm.compile(lambda x: dtm.redistribute(x, [wanted]), reduce_dtype=F32)
+    assert_matches(compiled(spread(x, mesh_of(tp=4), Partial())), x, rtol=0, atol=0)
+    assert [dtype for _, dtype in sent(compiled)] == ["f32"]
+
+
+@pytest.mark.parametrize(("reduce_dtype", "wire"), [(None, "bf16"), (F32, "f32")], ids=str)
+def test_a_llama_layer_takes_two_all_reduces_each_way(reduce_dtype, wire):
+    model, ids = small("llama").bfloat16(), torch.zeros(2, 16, dtype=torch.int64)
+    options = {"plan": dtm.transformers_plan(model), "reduce_dtype": reduce_dtype}
+    graph = dtm.export(model, (ids,), {"use_cache": False}, mesh={"tp": 2}, backward=True, **options)
+    found = [each for each in dtm.explain(graph).collectives if ".layers." in each.module]
+    assert [(each.phase, each.kind, each.dtype) for each in found] == [
+        (phase, "all_reduce", wire) for phase in ("forward", "backward") for _ in range(4)
+    ]
+
+
+def test_the_cost_model_prices_the_bytes_that_are_sent():
+    model = nn.Linear(128, 96, bias=False).bfloat16()
+    x = torch.zeros(64, 128, dtype=BF16)
+    plan = dtm.RowwiseParallel()
+
+    def seconds(reduce_dtype):
+        costs = dtm.CostModel(latency=0, bandwidth=1)
+        options = {"cost_model": costs, "reduce_dtype": reduce_dtype}
+        graph = dtm.export(model, (x,), mesh={"tp": 2}, plan=plan, **options)
+        (alternative,) = dtm.explain(graph).next_best
+        return alternative.chosen_seconds
+
+    assert seconds(None) == pytest.approx(64 * 96 * 2, rel=0.01)
+    assert seconds(F32) == pytest.approx(64 * 96 * 4, rel=0.01)
+
+
+@pytest.mark.parametrize("value", [torch.int32, "float32", torch.complex64, 0], ids=str)
+def test_a_bad_reduce_dtype_is_refused(value):
+    with pytest.raises(dtm.Error, match=r"reduce_dtype takes torch\.float16, .* or None, not"):
+        dtm.export(torch.neg, [torch.ones(2)], mesh={"tp": 2}, reduce_dtype=value)
