@@ -92,8 +92,10 @@ static TensorRecord readTensor(const json &record, size_t numAxes) {
   std::ranges::sort(tensor.splits, {}, [](const TensorRecord::Split &split) {
     return std::pair(split.order, split.axis);
   });
+  bool extends = record.contains("extends") && !record.contains("writes");
   if (record.value("in_place", false))
-    tensor.inPlaceOf = toSize(record.at("writes"), "a written argument");
+    tensor.inPlaceOf =
+        toSize(record.at(extends ? "extends" : "writes"), "a written argument");
   tensor.hasStage = record.contains("stage");
   return tensor;
 }

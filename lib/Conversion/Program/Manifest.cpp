@@ -4,6 +4,7 @@
 
 #include "Program/Stages.h"
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
+#include "dtensor/Dialect/DTensor/IR/GrowthAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/DTensor/Transforms/Sizes.h"
 
@@ -118,8 +119,8 @@ static FailureOr<json::Object> describeTensor(func::FuncOp function,
   if (auto range = attributes.getAs<DenseI64ArrayAttr>(attr_names::range))
     record["range"] = json::Array(range.asArrayRef());
   for (StringRef link :
-       {attr_names::writes, attr_names::tangentOf, attr_names::gradientOf,
-        attr_names::primal, attr_names::saved})
+       {attr_names::writes, attr_names::extends, attr_names::tangentOf,
+        attr_names::gradientOf, attr_names::primal, attr_names::saved})
     if (std::optional<unsigned> index = getIndex(attributes.get(link)))
       record[link.split('.').second] = *index;
   return record;

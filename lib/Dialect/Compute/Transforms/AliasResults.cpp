@@ -1,9 +1,11 @@
 //===- AliasResults.cpp - New values in the buffers of the old ------------===//
 
 #include "Overwriting.h"
+#include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
+#include "dtensor/Dialect/DTensor/IR/GrowthAttrs.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_ALIASRESULTSPASS
@@ -12,6 +14,68 @@ namespace mlir::dtensor {
 
 using namespace mlir;
 using namespace mlir::dtensor;
+
+/// Whether the buffer in `use` may be written there, or through the view there.
+static bool writesThrough(OpOperand &use) {
+  Operation *user = use.getOwner();
+  if (auto view = dyn_cast<ViewLikeOpInterface>(user))
+    return llvm::any_of(view.getViewDest().getUses(), writesThrough);
+  if (auto styled = dyn_cast<DestinationStyleOpInterface>(user))
+    return styled.isDpsInit(&use);
+  if (auto start = dyn_cast<collective::StartOpInterface>(user))
+    return start.getOutput() == use.get();
+  return !isa<memref::LoadOp, collective::WaitOp>(user) &&
+         !isMemoryEffectFree(user);
+}
+
+/// The op that copies `old` to `view`, if `view` is the first rows of `next`
+/// and nothing else writes to it.
+static linalg::GenericOp findCopyToFirstRows(Value old, memref::SubViewOp view,
+                                             memref::AllocOp next) {
+  if (view.getDroppedDims().any() || !view.hasUnitStride() ||
+      !llvm::all_of(view.getMixedOffsets(), isZeroInteger) ||
+      !llvm::equal(llvm::drop_begin(view.getMixedSizes()),
+                   llvm::drop_begin(next.getMixedSizes()),
+                   isEqualConstantIntOrValue))
+    return nullptr;
+  auto writes = llvm::make_filter_range(view->getUses(), writesThrough);
+  auto copy = llvm::hasSingleElement(writes)
+                  ? dyn_cast<linalg::GenericOp>(writes.begin()->getOwner())
+                  : nullptr;
+  return copy && copy->getBlock() == next->getBlock() &&
+                 linalg::isaCopyOpInterface(copy) &&
+                 copy.getInputs().front() == old
+             ? copy
+             : nullptr;
+}
+
+/// The op that copies `old` to the first rows of `next`, if all other ops write
+/// only the rows after those. Then `old` is unchanged if both are one buffer.
+static linalg::GenericOp findExtension(Value old, memref::AllocOp next) {
+  if (next.getType().getRank() == 0)
+    return nullptr;
+  linalg::GenericOp copy;
+  SmallVector<memref::SubViewOp> others;
+  for (OpOperand &use :
+       llvm::make_filter_range(next->getUses(), writesThrough)) {
+    auto view = dyn_cast<memref::SubViewOp>(use.getOwner());
+    if (!view || !view.hasUnitStride())
+      return nullptr;
+    linalg::GenericOp found = findCopyToFirstRows(old, view, next);
+    if (found && !copy)
+      copy = found;
+    else
+      others.push_back(view);
+  }
+  if (!copy)
+    return nullptr;
+  auto firstRows = copy.getOutputs().front().getDefiningOp<memref::SubViewOp>();
+  bool areAfter = llvm::all_of(others, [&](memref::SubViewOp view) {
+    return isEqualConstantIntOrValue(view.getMixedOffsets().front(),
+                                     firstRows.getMixedSizes().front());
+  });
+  return areAfter ? copy : nullptr;
+}
 
 namespace {
 struct AliasResults : dtensor::impl::AliasResultsPassBase<AliasResults> {
@@ -30,6 +94,14 @@ struct AliasResults : dtensor::impl::AliasResultsPassBase<AliasResults> {
     return true;
   }
 
+  /// Whether `next`, which is longer, may start at the address of `old`.
+  bool tryExtend(Value old, memref::AllocOp next) {
+    linalg::GenericOp copy = findExtension(old, next);
+    if (copy)
+      copy->setAttr(inPlaceAttrName, UnitAttr::get(&getContext()));
+    return copy != nullptr;
+  }
+
   void runOnOperation() override {
     func::FuncOp function = getOperation();
     if (failed(verifyStraightLine(function)))
@@ -42,9 +114,12 @@ struct AliasResults : dtensor::impl::AliasResultsPassBase<AliasResults> {
       NamedAttrList attrs(function.getResultAttrDict(index));
       attrs.erase(inPlaceAttrName);
       std::optional<unsigned> written = getIndex(attrs.get(attr_names::writes));
+      std::optional<unsigned> tied =
+          written ? written : getIndex(attrs.get(attr_names::extends));
       memref::AllocOp next = getWholeAllocation(result);
-      if (written && next && taken.insert(*written).second &&
-          tryAlias(function.getArgument(*written), next, lifetimes))
+      if (tied && next && taken.insert(*tied).second &&
+          (written ? tryAlias(function.getArgument(*tied), next, lifetimes)
+                   : tryExtend(function.getArgument(*tied), next)))
         attrs.set(inPlaceAttrName, UnitAttr::get(&getContext()));
       all.push_back(attrs.getDictionary(&getContext()));
     }

@@ -3,6 +3,7 @@
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
 
 #include "dtensor/Dialect/DTensor/IR/GraphFile.h"
+#include "dtensor/Dialect/DTensor/IR/GrowthAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/ModuleAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/ReduceType.h"
 #include "dtensor/Dialect/DTensor/IR/ShardingRule.h"
@@ -263,11 +264,23 @@ static std::string checkWrites(FunctionOpInterface function, Attribute value,
   return fits ? "" : "names an argument of another shape or element type";
 }
 
+static std::string checkExtends(FunctionOpInterface function, Attribute value,
+                                Type type) {
+  std::optional<unsigned> index = getIndex(value);
+  if (!index || *index >= function.getNumArguments())
+    return "must be the index of an argument";
+  bool areTensors = isa<ShapedType>(function.getArgumentTypes()[*index]) &&
+                    isa<ShapedType>(type);
+  return areTensors ? "" : "must tie a tensor to a tensor";
+}
+
 static std::string checkResultAttribute(FunctionOpInterface function,
                                         StringRef name, Attribute value,
                                         Type type) {
   if (name == attr_names::writes)
     return checkWrites(function, value, type);
+  if (name == attr_names::extends)
+    return checkExtends(function, value, type);
   if (name == attr_names::state)
     return isa<UnitAttr>(value) ? "" : "takes no value";
   if (name == attr_names::gradientOf || name == attr_names::saved)

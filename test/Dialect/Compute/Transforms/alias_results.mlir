@@ -65,3 +65,39 @@ func.func @only_one_half_of_a_swap(%a: !row, %b: !row)
     -> (!row {dtensor.writes = 0}, !row {dtensor.writes = 1}) {
   return %b, %a : !row, !row
 }
+
+// CHECK-LABEL: @rows_are_added_in_place
+// CHECK-SAME:  compute.in_place
+// CHECK:       linalg.generic {{.*}} ins(%arg0 {{.*}} {compute.in_place}
+// CHECK-NOT:   compute.in_place
+// CHECK:       return
+func.func @rows_are_added_in_place(%cache: !cache, %row: !row) -> (tensor<65x8xf32> {dtensor.extends = 0}) {
+  %new = tensor.concat dim(0) %cache, %row : (!cache, !row) -> tensor<65x8xf32>
+  return %new : tensor<65x8xf32>
+}
+
+// CHECK-LABEL: @added_columns_move_the_rows
+// CHECK-NOT:   compute.in_place
+// CHECK:       return
+func.func @added_columns_move_the_rows(%cache: !cache, %more: !cache) -> (tensor<64x16xf32> {dtensor.extends = 0}) {
+  %new = tensor.concat dim(1) %cache, %more : (!cache, !cache) -> tensor<64x16xf32>
+  return %new : tensor<64x16xf32>
+}
+
+// CHECK-LABEL: @a_row_in_front_moves_the_others
+// CHECK-NOT:   compute.in_place
+// CHECK:       return
+func.func @a_row_in_front_moves_the_others(%cache: !cache, %row: !row) -> (tensor<65x8xf32> {dtensor.extends = 0}) {
+  %new = tensor.concat dim(0) %row, %cache : (!row, !cache) -> tensor<65x8xf32>
+  return %new : tensor<65x8xf32>
+}
+
+// CHECK-LABEL: @an_extension_may_not_change_the_old_rows
+// CHECK-NOT:   compute.in_place
+// CHECK:       return
+func.func @an_extension_may_not_change_the_old_rows(%cache: !cache, %row: !row)
+    -> (tensor<65x8xf32> {dtensor.extends = 0}) {
+  %longer = tensor.concat dim(0) %cache, %row : (!cache, !row) -> tensor<65x8xf32>
+  %new = tensor.insert_slice %row into %longer[3, 0] [1, 8] [1, 1] : !row into tensor<65x8xf32>
+  return %new : tensor<65x8xf32>
+}

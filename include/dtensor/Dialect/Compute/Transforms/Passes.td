@@ -189,6 +189,9 @@ def AliasResultsPass : Pass<"dtensor-alias-results", "::mlir::func::FuncOp"> {
     compute.scatter dim 0 ins(%indices, %row) outs(%new)
     ```
 
+    A result with `dtensor.extends` is marked if its first rows are a copy of
+    that argument and are not written again. That copy is skipped likewise.
+
     No op may be moved or merged afterwards.
   }];
 }
