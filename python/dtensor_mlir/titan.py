@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from .errors import Error
-from .options import CostModel
+from .options import CostModel, Options
 from .plans import escape
 from .regions import parallelize_module
 from .styles import Boundary, Leaf, Leaves
@@ -126,7 +126,7 @@ def parallelize_torchtitan(
     ):
         raise Error(f"this {kind} is already parallelized")
     mesh, experts_go_beyond = _mesh_of(parallel_dims)
-    options: dict[str, Any] = dict(strict=strict, cost_model=cost_model, reduce_dtype=reduce_dtype)
+    options = Options(strict, cost_model, reduce_dtype)._asdict()
     if not (experts_go_beyond and any(map(_dispatches, model.modules()))):
         return parallelize_module(model, mesh, _plan(model), **options)
     # Tokens go to ranks with other batches, in numbers known only as they run. So torchtitan keeps

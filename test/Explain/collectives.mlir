@@ -8,7 +8,7 @@
 
 // CHECK: remark: [Analysis] unoptimized {{.*}} Function=a_reduction_names_the_sharding_that_avoids_it | Collectives=1, Phase=forward
 // CHECK: model.py:7:3: remark: [Analysis] collective | Category:dtensor-collective
-// CHECK-SAME: Axis=tp, Bytes=32, Kind=all_reduce, Module=down,
+// CHECK-SAME: Axis=tp, Bytes=32, Element=f32, Kind=all_reduce, Module=down,
 // CHECK-SAME: NextBest="all_gather of 4x8, all_gather of 8x2, compute it all on each rank", NextBestSeconds=2.{{[0-9]+}}e-05,
 // CHECK-SAME: Phase=forward, Reason="result 0 of 'down'", Seconds=9.99{{[0-9]+}}e-06
 dtensor.plan #mesh { dtensor.boundary "down" outputs <wanted [replicate]> }

@@ -1,6 +1,5 @@
 """The type in which ranks send the terms of a sum, and what that may not change."""
 
-import copy
 import re
 
 import pytest
@@ -97,7 +96,9 @@ def test_reduce_dtype_widens_terms_that_arrive_narrow(wanted):
 def test_a_llama_layer_takes_two_all_reduces_each_way(reduce_dtype, wire):
     model, ids = small("llama").bfloat16(), torch.zeros(2, 16, dtype=torch.int64)
     options = {"plan": dtm.transformers_plan(model), "reduce_dtype": reduce_dtype}
-    graph = dtm.export(model, (ids,), {"use_cache": False}, mesh={"tp": 2}, backward=True, **options)
+    graph = dtm.export(
+        model, (ids,), {"use_cache": False}, mesh={"tp": 2}, backward=True, **options
+    )
     found = [each for each in dtm.explain(graph).collectives if ".layers." in each.module]
     assert [(each.phase, each.kind, each.dtype) for each in found] == [
         (phase, "all_reduce", wire) for phase in ("forward", "backward") for _ in range(4)
@@ -124,3 +125,52 @@ def test_the_cost_model_prices_the_bytes_that_are_sent():
 def test_a_bad_reduce_dtype_is_refused(value):
     with pytest.raises(dtm.Error, match=r"reduce_dtype takes torch\.float16, .* or None, not"):
         dtm.export(torch.neg, [torch.ones(2)], mesh={"tp": 2}, reduce_dtype=value)
+
+
+class Pair(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.first, self.second = (nn.Linear(width, width, bias=False) for _ in range(2))
+
+    def forward(self, x):
+        return self.first(x), self.second(x)
+
+
+SCHEDULES = {
+    "(a bucket of 2)": (Replicate(), dtm.CostModel(latency=1.0)),
+    "(chunk 1 of": (Shard(1), dtm.CostModel(latency=0, bandwidth=1e6, flops=2e7)),
+    "of 'first'": (Replicate(), dtm.CostModel(latency=0)),
+}
+
+
+@pytest.mark.parametrize("reason", SCHEDULES, ids=["bucket", "chunk", "overlap"])
+@on("two_doubles")
+@torch.no_grad()
+def test_cublaslt_writes_what_is_sent(reason):
+    layout, costs = SCHEDULES[reason]
+    model, x = Pair(20).bfloat16(), torch.randint(-1, 2, (1, 16, 20)).bfloat16()
+    for parameter in model.parameters():
+        parameter.data = torch.randint_like(parameter, -1, 2)
+    expected, mesh = model(x), mesh_of(tp=2)
+    plan = {"*": dtm.RowwiseParallel(output_layouts=layout, use_local_output=False)}
+    graph = dtm.export(model, (x,), mesh={"tp": 2}, plan=plan, cost_model=costs)
+    dtm.parallelize_module(model, mesh, plan, cost_model=costs)
+    for actual, whole in zip(model(spread(x, mesh, Shard(2))), expected, strict=True):
+        assert_matches(actual, whole, rtol=0, atol=0)
+    assert any(reason in each.reason for each in dtm.explain(model).collectives)
+
+    program = run_opt(["--dtensor-spmd=gpu", "--dtensor-to-buffers=gpu"], str(graph)).decode()
+    views = re.findall(r"(%\w+) = memref\.(?:subview|\w+_shape) (%\w+)", program)
+
+    def buffer_of(name):
+        return buffer_of(dict(views)[name]) if name in dict(views) else name
+
+    def written_in(text):
+        return {buffer_of(name) for name in re.findall(r"outs\((%\w+)", text)}
+
+    # A matmul and its epilogue are one call.
+    matmul = re.compile(r"^    kernel\.rows.*?^    }", re.MULTILINE | re.DOTALL)
+    inputs = set(map(buffer_of, re.findall(r"<sum> (%\w+) into .*xbf16", program)))
+    assert inputs
+    assert inputs <= written_in("".join(matmul.findall(program)))
+    assert not inputs & written_in(matmul.sub("", program))

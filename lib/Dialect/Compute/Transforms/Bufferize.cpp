@@ -1,5 +1,6 @@
 //===- Bufferize.cpp - From tensors to buffers ----------------------------===//
 
+#include "BucketSlots.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 #include "dtensor/Dialect/Compute/Transforms/Generics.h"
@@ -162,6 +163,8 @@ struct Bufferize : dtensor::impl::BufferizePassBase<Bufferize> {
       if (failed(resolveSizes(function)))
         return signalPassFailure();
       generalizeCopies(rewriter, function);
+      eraseDeadOps(function);
+      computeInBucketSlots(function);
       eraseDeadOps(function);
     }
   }

@@ -1,5 +1,6 @@
 dtensor_library(DTensorComputeTransforms
   AliasResults.cpp
+  BucketSlots.cpp
   BufferBounds.cpp
   BufferizationModels.cpp
   Bufferize.cpp

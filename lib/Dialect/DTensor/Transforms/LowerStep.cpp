@@ -108,6 +108,8 @@ private:
   Value recut(Value piece);
 
   std::optional<StackViews> findViews(const Layout &coarse, const Layout &fine);
+  Value transpose(Value value, ArrayRef<OpFoldResult> before,
+                  ArrayRef<OpFoldResult> after, ArrayRef<int64_t> permutation);
   Value rearrange(Value value, const StackViews &views, bool toStack);
   Value pad(Value piece, bool stacked);
   Value stack(Value piece);
@@ -282,6 +284,38 @@ std::optional<StackViews> StepLowering::findViews(const Layout &coarse,
   return views;
 }
 
+/// Groups of dimensions that each have one whose size is not the constant 1.
+static SmallVector<ReassociationIndices>
+groupUnitDims(ArrayRef<OpFoldResult> shape) {
+  SmallVector<ReassociationIndices> groups(1);
+  bool isTaken = false;
+  for (auto [dim, size] : llvm::enumerate(shape)) {
+    if (!isOneInteger(size) && std::exchange(isTaken, true))
+      groups.emplace_back();
+    groups.back().push_back(static_cast<int64_t>(dim));
+  }
+  return groups;
+}
+
+/// `value` with the shape `after`. If only sizes of 1 change places, as for a
+/// batch of one sequence, no element moves and this is a view.
+Value StepLowering::transpose(Value value, ArrayRef<OpFoldResult> before,
+                              ArrayRef<OpFoldResult> after,
+                              ArrayRef<int64_t> permutation) {
+  if (isIdentityPermutation(permutation))
+    return value;
+  auto longer = llvm::filter_to_vector(
+      permutation, [&](int64_t dim) { return !isOneInteger(before[dim]); });
+  if (!llvm::is_sorted(longer))
+    return linalg::TransposeOp::create(
+               b, value, tensor::EmptyOp::create(b, after, element),
+               permutation)
+        ->getResult(0);
+  value = tensor::CollapseShapeOp::create(b, value, groupUnitDims(before));
+  return tensor::ExpandShapeOp::create(b, typeOf(after), value,
+                                       groupUnitDims(after), after);
+}
+
 Value StepLowering::rearrange(Value value, const StackViews &views,
                               bool toStack) {
   ArrayRef<OpFoldResult> before = toStack ? views.pieceShape : views.stackShape;
@@ -290,12 +324,9 @@ Value StepLowering::rearrange(Value value, const StackViews &views,
     value = tensor::ExpandShapeOp::create(
         b, typeOf(before), value,
         toStack ? views.pieceGroups : views.stackGroups, before);
-  if (!isIdentityPermutation(views.permutation))
-    value = linalg::TransposeOp::create(
-                b, value, tensor::EmptyOp::create(b, after, element),
-                toStack ? views.permutation
-                        : invertPermutationVector(views.permutation))
-                ->getResult(0);
+  value = transpose(value, before, after,
+                    toStack ? views.permutation
+                            : invertPermutationVector(views.permutation));
   ArrayRef<ReassociationIndices> groups =
       toStack ? views.stackGroups : views.pieceGroups;
   if (groups.size() == after.size())
