@@ -36,6 +36,11 @@ class Operands:
         repeats = ties(self.tensors) if len(self.tensors) > 1 else ()
         self.form: Hashable = tuple(kwargs), structure, repeats
 
+    def release(self) -> None:
+        """Lets go of the arguments, so that the state which the call has replaced can die."""
+        for held in self.tensors, self.objects, self.opaque:
+            held.clear()
+
     def _visit(self, value: Any) -> Hashable:
         kind: Any = type(value)
         if kind is int:

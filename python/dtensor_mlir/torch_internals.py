@@ -41,9 +41,15 @@ def shard_orders(tensor: DTensor) -> list[Sequence[int]]:
 
 
 def dtensor_spec(
-    mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype
+    mesh: DeviceMesh,
+    placements: Sequence[Placement],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    strides: tuple[int, ...] | None = None,
 ) -> DTensorSpec:
-    meta = TensorMeta(torch.Size(shape), torch.empty(shape, device="meta").stride(), dtype)
+    """The tensor is contiguous unless it has `strides`."""
+    strides = strides or torch.empty(shape, device="meta").stride()
+    meta = TensorMeta(torch.Size(shape), strides, dtype)
     spec = DTensorSpec(mesh, tuple(placements), meta)
     if spec.use_strided_shard_as_shard_order and (
         DTensorSpec._maybe_convert_StridedShard_to_shard_order(spec.placements, mesh) is None

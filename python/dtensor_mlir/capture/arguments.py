@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import growing
 from ..ir.graph import Graph, Value
 from ..ir.symbolic import Prologue
 from ..ir.types import commas, quote
@@ -49,6 +50,11 @@ class Distribution(NamedTuple):
     is_dtensor: bool = False
 
 
+def moved_name(name: str, grown_dim: int | None) -> str:
+    """What a graph calls a tensor that it has with `grown_dim` first."""
+    return f"{name}.movedim({grown_dim}, 0)" if grown_dim else name
+
+
 @dataclass(eq=False)
 class Argument:
     name: str
@@ -59,12 +65,17 @@ class Argument:
     # Each path of a parameter, which has several if it is tied.
     paths: list[str] = field(default_factory=list)
     valid: range | None = None
+    # The dimension along which the call extends it, which `value` has first.
+    grown_dim: int | None = None
     # Its gradient then goes to the CPU too, wherever the program runs.
     is_cpu: bool = False
 
     def attributes(self, graph: Graph, prologue: Prologue | None) -> list[str]:
         _, layout, is_dtensor = self.distribution
-        result = [f"dtensor.name = {quote(self.name)}"]
+        if layout is not None and self.grown_dim:
+            order = growing.to_front(range(self.value.rank), self.grown_dim)
+            layout = growing.permuted_layout(layout, order)
+        result = [f"dtensor.name = {quote(moved_name(self.name, self.grown_dim))}"]
         if self.paths:
             result = [f"dtensor.parameter = [{commas(map(quote, self.paths))}]"]
         if layout is not None:

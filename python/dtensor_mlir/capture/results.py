@@ -12,8 +12,8 @@ from ..errors import Error
 from ..ir.graph import TensorType, Value
 from ..ir.types import quote
 from ..sizes import NotSymbolic
-from . import gradients
-from .arguments import Argument, Input, Slot
+from . import gradients, growth
+from .arguments import Argument, Input, Slot, moved_name
 from .fallbacks import Fallback
 from .objects import Leaf, Recipes, Step, Substitution, constant, holds_symbol
 from .restarts import FoundGrowth
@@ -38,6 +38,8 @@ class Result(NamedTuple):
     is_state: bool = False
     # Whether the caller gets it on the CPU, wherever the program runs.
     is_cpu: bool = False
+    # The argument that this adds rows to. The program has both with those rows first.
+    extends: Argument | None = None
 
 
 class Code(NamedTuple):
@@ -118,20 +120,26 @@ def finish(
     differentiable: dict[int, torch.Tensor] = {}
 
     def add(
-        name: str, given: torch.Tensor, writes: int | None = None, is_state: bool = False
+        name: str,
+        given: torch.Tensor,
+        writes: int | None = None,
+        is_state: bool = False,
+        grows: growth.Grown | None = None,
     ) -> None:
         tensor = trace.traced(given)
+        extends, value = grows or (None, trace.pack(tensor.cell.read()))
+        name = moved_name(name, extends.grown_dim) if extends else name
         attributes = [f"dtensor.name = {quote(name)}"]
         attributes += [f"dtensor.writes = {writes}"] * (writes is not None)
         attributes += ["dtensor.state"] * is_state
         if tensor.is_requested and tensor.known_layout:
             attributes.append(f"dtensor.layout = {trace.graph.layout(tensor.known_layout)}")
-        values.append((trace.pack(tensor.cell.read()), attributes))
+        values.append((value, attributes))
         if given.requires_grad and (writes is None or not given.is_leaf):
             differentiable[len(results)] = given
         kind = TensorType(tuple(map(sizes.example, tensor.shape)), tensor.dtype)
         results.append(
-            Result(kind, len(results) in differentiable, writes, is_state, tensor.is_cpu)
+            Result(kind, len(results) in differentiable, writes, is_state, tensor.is_cpu, extends)
         )
 
     assigned, recipes = trace.state.assigned(), Recipes(substitution, trace.symbols)
@@ -150,11 +158,14 @@ def finish(
         _require_settled_sizes(trace, recipes.tensors[counts[0] :] + recipes.numbers[counts[1] :])
 
     given = {} if trace.exported else {id(t): Input(position) for position, t in enumerate(inputs)}
+    grown = growth.extend_in_place(
+        trace, recipes.tensors[: counts[0]], recipes.tensors[counts[0] :]
+    )
     places: dict[tuple[int, bool], int] = {}
     for name, tensor, is_state in recipes.tensors:
         if id(tensor) not in given and (id(tensor), is_state) not in places:
             places[id(tensor), is_state] = len(results)
-            add(name, tensor, is_state=is_state)
+            add(name, tensor, is_state=is_state, grows=grown.get((id(tensor), is_state)))
     # The compiler would remove an op whose results nothing reads.
     for name, outcome in trace.effects:
         add(name, outcome)
@@ -169,6 +180,9 @@ def finish(
     for index, argument in enumerate(arguments):
         if argument.cell.writes:
             add(argument.name, trace.stand_ins[argument], index)
+    for result, (_, marks) in zip(results, values, strict=True):
+        if result.extends:
+            marks.append(f"dtensor.extends = {arguments.index(result.extends)}")
 
     graph, symbols, plan = trace.graph, trace.symbols, _plan(trace, arguments)
     attributes = trace.options.function_attributes(graph.mesh)

@@ -8,7 +8,7 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement
 
-from .. import layouts, sizes, torch_internals
+from .. import growing, layouts, sizes, torch_internals
 from ..errors import Error, Source, error_here
 from ..ir.graph import TensorType
 from ..layouts import Layout, Placements, Shape
@@ -26,7 +26,7 @@ Arrangement = tuple[tuple[int, int], ...]
 
 def arrangement_of(tensor: torch.Tensor) -> Arrangement | None:
     """What matters of its strides, which does not change with its sizes."""
-    if tensor.is_contiguous():
+    if tensor.is_contiguous() or growing.stands_for_contiguous(tensor):
         return None
     result, span = [], 1
     for stride, size, dim in sorted(zip(tensor.stride(), tensor.shape, itertools.count())):

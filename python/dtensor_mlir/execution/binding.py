@@ -20,6 +20,7 @@ from . import internals
 from .agreement import this_thread
 from .backward import Backward, CompiledCall, NoBackward, Overwrite
 from .feed import Feed, Inputs, find
+from .growth import Extension, Growth
 from .guards import StateGuard
 from .outputs import Extents, Form, Output
 from .program import Program
@@ -48,7 +49,9 @@ class Binding:
         pairs = zip(capture.results, records[:count], strict=True)
         forms = [Form.of(result, record, world) for result, record in pairs]
         forms += [Form.saved(record, world) for record in records[count:]]
-        self._extents = Extents(program, forms, world)
+        grown_dims = [each.grown_dim for each in arguments] + [each.grown_dim for each in forms]
+        moved = {index: dim for index, dim in enumerate(grown_dims) if dim}
+        self._extents = Extents(program, forms, world, moved)
         self._first_saved = count
         self._backward = (
             Backward(capture, world, compiled, program.disabled)
@@ -71,6 +74,12 @@ class Binding:
         self._waits = strict or any(form.moves_to_cpu for form in forms)
         self._buffers = (ctypes.c_void_p * (len(arguments) + len(records)))()
         self._feed = Feed(arguments, resizable, self._buffers, world)
+        extensions = [
+            Extension(index, records[index]["extends"], r.extends, "in_place" in records[index])
+            for index, r in results
+            if r.extends
+        ]
+        self._growth = Growth(extensions, self._buffers, world.device) if extensions else None
         # They tell whether the state that was traced still has the form that it had.
         self.guards = StateGuard(capture.snapshots, capture.names_read, resizable), self._feed
 
@@ -111,6 +120,8 @@ class Binding:
         self._check(inputs, sizes)
         given = self._feed.bind(inputs)
         reused = self._reused(inputs, given) if self._may_reuse else {}
+        if self._growth:
+            reused |= self._growth.bind(inputs, self._extents.outputs, given)
         results, first = [], len(self._arguments)
         for index, output in enumerate(self._extents.outputs):
             data = reused[index] if index in reused else output.allocate()
@@ -131,7 +142,12 @@ class Binding:
             self._record(results, inputs, given, sizes)
         if self._writes:
             self._write_back(results, inputs)
-        return self._deliver(results, operands, sizes)
+        returned = self._deliver(results, operands, sizes)
+        if self._growth:
+            given.clear()
+            operands.release()
+            self._growth.separate(data)
+        return returned
 
     def _record(
         self,

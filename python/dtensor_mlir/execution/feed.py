@@ -94,6 +94,8 @@ class Feed:
             else:
                 self._fresh.append((index, argument))
                 self._watched.append((argument, tensors.signature(find(argument, ()))))
+        # Those that the call extends get their addresses from `Growth`.
+        self._bound = [each for each in self._fresh if each[1].grown_dim is None]
         self._residents = [group(members) for group, members in kept.items()]
         self._all = [*self._fresh, *(each for group in self._residents for each in group.arguments)]
 
@@ -177,7 +179,7 @@ class Feed:
         for group in self._residents:
             if not group.is_bound:
                 group.bind(buffers, device)
-        for index, argument in self._fresh:
+        for index, argument in self._bound:
             dense = data[index] = tensors.dense(find(argument, inputs), argument.name, device)
             buffers[index] = dense.data_ptr()
         if self._seeds:

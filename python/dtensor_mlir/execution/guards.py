@@ -14,6 +14,8 @@ from .snapshots import Snapshot
 from .tensors import kind, signature
 from .watch import DictWatch
 
+_RELEASED = torch.empty(0, device="meta")
+
 
 class _Traced:
     """What tracing saw of one dict: those of its items that were `read`, or all."""
@@ -51,7 +53,12 @@ class _Traced:
             return False
         # The tensors that have given way are not kept alive.
         self.traced.update({key: new[key] for key in self.tensor_keys})
+        self.release_resizable()
         return True
+
+    def release_resizable(self) -> None:
+        """A cache is only extended in place if nothing holds its old value."""
+        self.traced.update(dict.fromkeys(self._resizable.intersection(self._forms), _RELEASED))
 
     def has_substitutes(self) -> bool:
         """Whether an object has given way to one like it, whose insides nothing else watches."""
@@ -88,6 +95,8 @@ class StateGuard:
         self._polled: set[_Traced] = set()
         self._slots = [(each.table, key) for each in self._filled for key in each.tensor_keys]
         self._ties = ties(each.traced[key] for each in self._filled for key in each.tensor_keys)
+        for each in self._filled:
+            each.release_resizable()
 
     def _accepts(self, written: Iterable[int]) -> bool:
         tables = [self._filled[position] for position in written]

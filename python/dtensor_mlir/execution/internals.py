@@ -78,6 +78,17 @@ def cpu_allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torc
     return functools.partial(_EMPTY_ON_CPU, tuple(shape), strides, dtype)
 
 
+# As `as_strided`, but quicker, and the result is no view: it does not keep its source alive.
+reinterpret: Callable[[torch.Tensor, Sequence[int], Sequence[int], int], torch.Tensor] = (
+    _guards._reinterpret_tensor  # type: ignore[attr-defined]
+)
+
+
+def count_tensors_in(storage: torch.UntypedStorage) -> int:
+    """Those that are alive, in Python or in C++. The object `storage` is one more user."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 def versions_of(tables: Iterable[dict[Any, Any]]) -> list[int]:
     """A dict gets a new number whenever it gains, loses or replaces an item."""
     return list(map(_guards.dict_version, tables))

@@ -1,12 +1,12 @@
 """The tensors that a program fills, and what its caller gets them as."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from .. import layouts, torch_internals
+from .. import growing, layouts, torch_internals
 from ..capture.results import Result
 from ..capture.symbols import Sizes
 from ..layouts import Layout, Place, Shape
@@ -46,6 +46,8 @@ class Output(NamedTuple):
     piece: Piece | None = None
     # Whether the program runs on a GPU, and the caller gets this on the CPU.
     moves_to_cpu: bool = False
+    # How it lies in memory, if it extends an argument.
+    rows: growing.Rows | None = None
 
     def wrap(self, data: torch.Tensor) -> torch.Tensor:
         if self.moves_to_cpu:
@@ -66,11 +68,15 @@ class Form(NamedTuple):
     wrapper: type[DTensor] | None = None
     is_piece: bool = False
     moves_to_cpu: bool = False
+    grown_dim: int | None = None
 
     @staticmethod
     def of(result: Result, record: dict[str, Any], world: World) -> "Form":
         shape, dtype = result.type
         form = Form(len(shape), dtype, layout_in(record, world)).placed(result.is_cpu, world)
+        if result.extends and (dim := result.extends.grown_dim) is not None:
+            layout = growing.permuted_layout(form.layout, growing.from_front(range(form.rank), dim))
+            form = form._replace(layout=layout, grown_dim=dim)
         is_whole = layouts.is_replicated(form.layout)
         if result.writes is not None or world.device_mesh is None:
             return form
@@ -94,19 +100,29 @@ class Form(NamedTuple):
         held = layouts.piece_shape(whole, self.layout, world.mesh, world.coordinates)
         allocate = _allocator(world.device, held, self.dtype)
         bare = Output(held, self.dtype, allocate, moves_to_cpu=self.moves_to_cpu)
+        strides = None
+        if self.grown_dim is not None:
+            bare = bare._replace(rows=growing.rows_of(held, self.grown_dim))
+            strides = growing.rows_of(whole, self.grown_dim).strides
         if mesh and self.wrapper:
             placements = layouts.to_placements(self.layout, world.mesh)
-            spec = torch_internals.dtensor_spec(mesh, placements, whole, self.dtype)
+            spec = torch_internals.dtensor_spec(mesh, placements, whole, self.dtype, strides)
             return bare._replace(spec=spec, wrapper=self.wrapper)
         piece = Piece(mesh, self.layout, whole) if mesh and self.is_piece else None
         return bare._replace(piece=piece)
 
 
 class Extents:
-    """A program's sizes, and what follows from them. `forms` are those of its results."""
+    """A program's sizes, and what follows from them. `forms` are those of its results.
 
-    def __init__(self, program: Program, forms: Sequence[Form], world: World) -> None:
-        self._program, self._forms, self._world = program, forms, world
+    `moved` has, by their indices in `shapes`, the tensors that the program has with another
+    dimension first, and that dimension.
+    """
+
+    def __init__(
+        self, program: Program, forms: Sequence[Form], world: World, moved: Mapping[int, int] = {}
+    ) -> None:
+        self._program, self._forms, self._world, self._moved = program, forms, world, moved
         self.sizes: Sizes | None = None
         # The global shape of each argument and then of each result.
         self.shapes: list[Shape] = []
@@ -119,6 +135,8 @@ class Extents:
         self.sizes = None
         self._program.resize(sizes)
         self.shapes = self._program.shapes(sizes)
+        for index, dim in self._moved.items():
+            self.shapes[index] = growing.from_front(self.shapes[index], dim)
         results = self.shapes[len(self.shapes) - len(self._forms) :]
         self.outputs, self.sizes = outputs_of(self._forms, results, self._world), sizes
         return True

@@ -69,9 +69,13 @@ def dense(tensor: torch.Tensor, name: str, device: Device) -> torch.Tensor:
         local = moved.copy_(local.detach()) if local.ndim else moved.fill_(local.item())
     if local.is_conj() or local.is_neg() or not local.is_contiguous():
         local = local.detach().resolve_conj().resolve_neg().contiguous()
+    require_data(local, name)
+    return local
+
+
+def require_data(local: torch.Tensor, name: str) -> None:
     if not local.data_ptr() and local.numel():
         raise Error(f"{name!r}, a {type(local).__name__}, has no data of its own")
-    return local
 
 
 def require_equal_replicas(

@@ -10,7 +10,7 @@ import torch
 from .. import sizes
 from ..layouts import Shape
 from . import symbolic
-from .graph import Graph, TensorType, Value, typed
+from .graph import Concatenation, Graph, TensorType, Value, typed
 from .scalars import Body, Scalar
 from .types import Number, commas, compute_type, element_type, literal
 
@@ -244,7 +244,10 @@ class Builder:
         if len(parts) == 1:
             return parts[0]
         text = f"tensor.concat dim({dim}) {commas(parts)} : ({commas(p.type for p in parts)}) ->"
-        return self.graph.emit(text, shape, parts[0].dtype)
+        graph = self.graph
+        result = graph.emit(text, shape, parts[0].dtype)
+        graph.concatenations[result] = Concatenation(parts, dim, graph.block.ops[-1], graph.source)
+        return result
 
     def compute(
         self, op: str, inputs: Sequence[Value], outputs: Sequence[Value | TensorType]

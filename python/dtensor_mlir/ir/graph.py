@@ -134,6 +134,15 @@ class LocalMap(Block):
         yield f"}} {self.loc}"
 
 
+class Concatenation(NamedTuple):
+    """A `tensor.concat`, with its text as its block holds it."""
+
+    parts: Sequence[Value]
+    dim: int
+    op: "str | Block"
+    source: Source
+
+
 class Graph:
     """Ops are appended to `block`, at the position `source`."""
 
@@ -145,6 +154,8 @@ class Graph:
         # In the backward, which has no calls to say it.
         self.module: str | None = None
         self.local_map: LocalMap | None = None
+        # By their results. Those that extend a cache are rewritten when tracing ends.
+        self.concatenations: dict[Value, Concatenation] = {}
         self._aliases: dict[str, dict[str, str]] = {}
         # A local_map's body may differ by rank, and must not renumber the values after it.
         self._numbers = {False: itertools.count(), True: itertools.count()}

@@ -4,6 +4,9 @@
 #include "dtensor/Dialect/Compute/Transforms/Buffers.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/IR/TypeUtilities.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_FOLDTRANSPOSESPASS
@@ -72,6 +75,88 @@ static void shareRepeatedHeads(compute::AttentionOp op) {
                    op.getLoc(), copy->getOperand(0), ArrayRef(mergedHeads)));
 }
 
+/// Whether `value` is an argument with more rows after it, as a cache is.
+static bool isExtendedArgument(Value value) {
+  auto concat = value.getDefiningOp<tensor::ConcatOp>();
+  return concat && concat.getDim() == 0 &&
+         isa<BlockArgument>(concat.getInputs().front());
+}
+
+/// What the view `op` takes of a transpose, taken of that transpose's `source`;
+/// or null. `order` has the transpose's dimension for each of the source's, and
+/// is updated to say the same of the two views.
+static Value viewSource(OpBuilder &builder, Operation *op, Value source,
+                        SmallVector<int64_t> &order) {
+  Location loc = op->getLoc();
+  if (auto slice = dyn_cast<tensor::ExtractSliceOp>(op);
+      slice && slice.getDroppedDims().none())
+    return tensor::ExtractSliceOp::create(
+        builder, loc, source, applyPermutation(slice.getMixedOffsets(), order),
+        applyPermutation(slice.getMixedSizes(), order),
+        applyPermutation(slice.getMixedStrides(), order));
+
+  SmallVector<ReassociationIndices> groups;
+  SmallVector<int64_t> before = std::exchange(order, {});
+  if (auto expand = dyn_cast<tensor::ExpandShapeOp>(op)) {
+    for (int64_t dim : before) {
+      int64_t first = std::ssize(order);
+      llvm::append_range(order, expand.getReassociationIndices()[dim]);
+      groups.emplace_back(
+          llvm::to_vector(llvm::seq<int64_t>(first, std::ssize(order))));
+    }
+    RankedTensorType type = expand.getResultType();
+    return tensor::ExpandShapeOp::create(
+        builder, loc,
+        type.clone(applyPermutation(llvm::to_vector(type.getShape()), order)),
+        source, groups, applyPermutation(expand.getMixedOutputShape(), order));
+  }
+  auto collapse = dyn_cast<tensor::CollapseShapeOp>(op);
+  if (!collapse)
+    return nullptr;
+  SmallVector<ReassociationIndices> merged = collapse.getReassociationIndices();
+  for (int64_t first = 0; first < std::ssize(before);) {
+    auto *group = llvm::find_if(merged, [&](ArrayRef<int64_t> dims) {
+      return ArrayRef(before).drop_front(first).take_front(dims.size()) == dims;
+    });
+    if (group == merged.end())
+      return nullptr;
+    order.push_back(group - merged.begin());
+    groups.emplace_back(
+        llvm::to_vector(llvm::seq<int64_t>(first, first + std::ssize(*group))));
+    first += std::ssize(*group);
+  }
+  return tensor::CollapseShapeOp::create(builder, loc, source, groups);
+}
+
+/// Turns views of `transpose` into transposes of views, which the ops that read
+/// them can fold. Otherwise all of a cache would be copied to take a view.
+static void sinkBelowViews(Operation *transpose) {
+  AffineMap toSource = matchTranspose(transpose);
+  for (Operation *view : llvm::to_vector(transpose->getUsers())) {
+    auto order = llvm::map_to_vector(
+        llvm::seq(toSource.getNumResults()),
+        [&](unsigned dim) -> int64_t { return toSource.getDimPosition(dim); });
+    OpBuilder builder(view);
+    Value source = viewSource(builder, view, transpose->getOperand(0), order);
+    if (!source)
+      continue;
+    Location loc = view->getLoc();
+    SmallVector<int64_t> permutation = invertPermutationVector(order);
+    Value empty = tensor::EmptyOp::create(
+        builder, loc,
+        applyPermutation(tensor::getMixedSizes(builder, loc, source),
+                         permutation),
+        getElementTypeOrSelf(source));
+    if (empty.getType() != view->getResult(0).getType())
+      continue;
+    auto later =
+        linalg::TransposeOp::create(builder, loc, source, empty, permutation);
+    view->replaceAllUsesWith(later);
+    view->erase();
+    sinkBelowViews(later);
+  }
+}
+
 /// Makes `input` the source of the transpose that defines it, if one does.
 static bool foldIntoInput(OpOperand &input) {
   Operation *transpose = input.get().getDefiningOp();
@@ -121,6 +206,12 @@ struct FoldTransposes : dtensor::impl::FoldTransposesPassBase<FoldTransposes> {
     if (failed(verifyStraightLine(function)))
       return signalPassFailure();
     llvm::for_each(function.getOps<compute::AttentionOp>(), shareRepeatedHeads);
+    for (Operation *op : llvm::filter_to_vector(
+             llvm::make_pointer_range(function.front()), [](Operation *op) {
+               return matchTranspose(op) &&
+                      isExtendedArgument(op->getOperand(0));
+             }))
+      sinkBelowViews(op);
     auto findOps = [&] {
       return llvm::filter_to_vector(
           function.getOps<DestinationStyleOpInterface>(), [](auto op) {

@@ -1,0 +1,271 @@
+"""Caches that grow by `cat`: extended where they are, and never so that anyone could tell."""
+
+import copy
+import itertools
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.testing import assert_close
+
+import dtensor_mlir as dtm
+from allocations import allocations
+from hugging_face import VOCABULARY, small
+from random_schedules import disabled
+from ranks import mesh_of, on
+from spreading import assert_matches, spread
+
+
+@dtm.register_stateful
+class Cache:
+    def __init__(self, keys):
+        self.keys = keys
+
+
+def attend(x, cache):
+    cache.keys = torch.cat([cache.keys, x * 2], 2)
+    return F.scaled_dot_product_attention(x, cache.keys, cache.keys)
+
+
+def tokens(count=1):
+    return torch.randn(2, 3, count, 8)
+
+
+def place_of(tensor):
+    local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return local.data_ptr(), local.stride()
+
+
+def count_moves(places):
+    return sum(before != after for before, after in itertools.pairwise(places))
+
+
+class Twins:
+    """A cache that compiled code extends, beside one that PyTorch does."""
+
+    step = staticmethod(dtm.compile(attend))
+
+    def __init__(self, ours, theirs):
+        self.ours, self.theirs = Cache(ours), Cache(theirs)
+
+    @staticmethod
+    def started():
+        twins = Twins(keys := tokens(6), keys.clone())
+        twins.advance()
+        return twins
+
+    def advance(self):
+        x = tokens()
+        assert_close(self.step(x, self.ours), attend(x, self.theirs))
+        self.check()
+
+    def check(self):
+        assert_close(self.ours.keys, self.theirs.keys, rtol=0, atol=0)
+
+    def derived(self, function):
+        return Twins(function(self.ours.keys), function(self.theirs.keys))
+
+
+@pytest.fixture(autouse=True)
+def _for_this_target(on_double, compiled={}):  # noqa: B006
+    Twins.step = staticmethod(compiled.setdefault(on_double, dtm.compile(attend)))
+
+
+def test_a_cache_moves_only_when_its_length_has_doubled():
+    twins, places = Twins.started(), []
+    for _ in range(50):
+        twins.advance()
+        places.append(place_of(twins.ours.keys))
+    # It has room for 14 rows, then 30, then 62.
+    assert count_moves(places) == 2
+    assert dtm.explain(Twins.step).compilations == 1
+
+
+HOLDERS = {
+    "itself": lambda keys: keys,
+    "detached": torch.Tensor.detach,
+    "cropped": lambda keys: keys[:, :, :-2],
+    "reordered": lambda keys: keys.index_select(0, torch.tensor([1, 0])),
+    "copied": copy.deepcopy,
+    "pickled": lambda keys: pickle.loads(pickle.dumps(keys)),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_two_continuations_of_one_prefix_stay_apart(holder, mode):
+    with mode():
+        first = Twins.started()
+        second = first.derived(HOLDERS[holder])
+        for twins, other in [(first, second), (second, first)] * 2:
+            twins.advance()
+            for keys in twins.ours.keys, twins.theirs.keys:
+                keys.add_(1)
+            other.check()
+
+
+def test_a_cropped_cache_leaves_the_longer_one_as_it_was():
+    longer = Twins.started()
+    longer.derived(HOLDERS["cropped"]).advance()
+    longer.check()
+
+
+def test_an_old_value_that_autograd_has_saved_stays_as_it_was():
+    twins, weight = Twins.started(), torch.ones((), requires_grad=True)
+    loss, expected = (twins.ours.keys * weight).sum(), twins.theirs.keys.sum()
+    twins.advance()
+    twins.ours.keys.zero_()
+    assert_close(torch.autograd.grad(loss, weight)[0], expected)
+
+
+def test_a_cache_from_inference_mode_can_go_on_outside_it():
+    with torch.inference_mode():
+        twins = Twins.started()
+    twins.advance()
+    assert not twins.ours.keys.is_inference()
+
+
+def test_two_caches_that_share_a_prefix_in_one_call():
+    def step(x, first, second):
+        return attend(x, first) + attend(-x, second)
+
+    first = Twins.started()
+    second, x = first.derived(torch.Tensor.detach), tokens()
+    actual = dtm.compile(step)(x, first.ours, second.ours)
+    assert_close(actual, step(x, first.theirs, second.theirs))
+    first.check()
+    second.check()
+
+
+def test_a_call_that_fails_leaves_the_cache_as_it_was():
+    def step(table, index, cache):
+        return attend(table.index_select(2, index), cache)
+
+    twins = Twins.started()
+    with pytest.raises(dtm.Error, match="out of range"):
+        dtm.compile(step)(tokens(2), torch.tensor([5]), twins.ours)
+    twins.check()
+    twins.advance()
+
+
+def test_a_cache_is_copied_if_in_place_is_disabled():
+    twins = Twins.started()
+    twins.step, before = dtm.compile(attend), place_of(twins.ours.keys)
+    with disabled("in-place"):
+        twins.advance()
+    assert place_of(twins.ours.keys) != before
+
+
+def in_a_list(x, caches):
+    old, count = caches[0]
+    caches[0] = torch.cat([old, x, -x], -1), count + 2
+    return caches[0][0].view(-1).sum() + old.amax()
+
+
+def written_afterwards(x, caches):
+    caches[0] = torch.cat([caches[0][0], x], -1).mul_(0.5), 0
+    return x + 1
+
+
+@pytest.mark.parametrize(("step", "grows"), [(in_a_list, True), (written_afterwards, False)])
+def test_a_list_whose_last_dimension_grows(step, grows):
+    compiled, places = dtm.compile(step), []
+    ours, theirs = ([(torch.ones(3, 16), 16)] for _ in range(2))
+    for _ in range(4):
+        x = torch.randn(3, 2)
+        assert_close((compiled(x, ours), ours), (step(x, theirs), theirs))
+        places.append(place_of(ours[0][0]))
+    assert count_moves(places) == (0 if grows else 3)
+
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(4, 5), nn.Linear(5, 4)
+        self.rows = None
+
+    def forward(self, x):
+        new = self.up(x)
+        self.rows = new if self.rows is None else torch.cat([self.rows, new], 1)
+        return self.down(self.rows.mean(1))
+
+
+@on("two_ranks")
+@torch.no_grad()
+def test_a_module_may_keep_its_own_sharded_cache():
+    reference, places = Remembers(), []
+    plan = {"up": dtm.ColwiseParallel(), "down": dtm.RowwiseParallel()}
+    model = dtm.parallelize_module(copy.deepcopy(reference), mesh_of(tp=2), plan)
+    for length in 8, 1, 1, 1, 1, 1:
+        x = torch.randn(2, length, 4)
+        assert_close(model(x), reference(x))
+        places.append(place_of(model.rows))
+    assert count_moves(places[1:]) == 0
+    assert dtm.explain(model).compilations == 2
+
+
+@pytest.mark.parametrize("placement", [Replicate(), Shard(2)], ids=str)
+@on("two_ranks")
+def test_a_cache_takes_the_layout_of_its_new_rows(placement):
+    mesh, compiled, theirs = mesh_of(tp=2), dtm.compile(attend), Cache(tokens(6))
+    ours = Cache(spread(theirs.keys, mesh, placement))
+    for _ in range(4):
+        x = tokens()
+        assert_matches(compiled(spread(x, mesh, Shard(1)), ours), attend(x, theirs))
+        assert_matches(ours.keys, theirs.keys)
+        # Only one rank keeps the old value, so only that one copies.
+        _kept = ours.keys if mesh.get_rank() == 0 else None
+    assert ours.keys.placements == (Shard(1),)
+    assert_close(ours.keys.reshape(2, 3, -1).full_tensor(), theirs.keys.view(2, 3, -1))
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@on("two_ranks")
+@torch.no_grad()
+def test_a_decoding_step_neither_copies_nor_allocates_for_the_cache(ranks):
+    reference = small("llama", num_attention_heads=8, num_key_value_heads=4, head_dim=16)
+    model, mesh = copy.deepcopy(reference), mesh_of(dp=2 // ranks, tp=ranks)["tp"]
+    dtm.parallelize_module(model, mesh, dtm.transformers_plan(model))
+    ids, caches, places = torch.randint(VOCABULARY, (2, 260)), [None, None], []
+    for step in ids.split([256, 1, 1, 1, 1], 1):
+        expected = reference(step, past_key_values=caches[1])
+        with allocations() as changes:
+            actual = model(step, past_key_values=caches[0])
+        assert_close(actual.logits, expected.logits)
+        caches = actual.past_key_values, expected.past_key_values
+        places.append([place_of(t) for each in caches[0].layers for t in (each.keys, each.values)])
+    assert count_moves(places[1:]) == 0
+    report, one_cache = dtm.explain(model), caches[1].layers[0].keys.nbytes // ranks
+    assert report.compilations == 2
+    (memory,) = report.memory
+    assert memory.parts["results"] + memory.parts["workspace"] < one_cache
+    # A GPU allocates its workspace in each call, with room for the libraries.
+    if "GPU" not in report.text("summary"):
+        assert max(changes) < one_cache
+
+
+READERS = {
+    "attention": lambda q, k: F.scaled_dot_product_attention(q, k, k),
+    "matmul": lambda q, k: q @ k.mT,
+    "grouped": lambda q, k: (torch.stack([q, -q], 2) * k[:, :, None]).sum(-1),
+    "flattened": lambda q, k: torch.bmm(q.flatten(0, 1), k.view(6, -1, 8).mT),
+    "window": lambda q, k: F.scaled_dot_product_attention(q, k[:, :, -9:], k[:, :, -9:]),
+    "one_head": lambda q, k: q[:, 1] @ k[:, 1].mT,
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_views_of_a_cache_are_read_in_place(reader):
+    def step(x, cache):
+        cache.keys = torch.cat([cache.keys, x], 2)
+        return READERS[reader](x, cache.keys)
+
+    compiled, ours = dtm.compile(step), Cache(tokens(200))
+    theirs = copy.deepcopy(ours)
+    for x in tokens(3).split(1, 2):
+        assert_close(compiled(x, ours), step(x, theirs))
+    (memory,) = dtm.explain(compiled).memory
+    assert memory.parts["workspace"] < theirs.keys.nbytes / 2
