@@ -5,6 +5,7 @@ DTENSOR_MLIR_SEEDS=first:last runs other seeds, or more.
 
 import contextlib
 import copy
+import functools
 import os
 import random
 import subprocess
@@ -27,8 +28,10 @@ RANK_MESHES = [{"tp": 2}, {"dp": 2, "tp": 2}, {"tp": 2}, {"tp": 4}]
 LARGER_MESHES = [{"tp": 3}, {"dp": 2, "tp": 3}, {"a": 2, "b": 2, "c": 2}, {"dp": 1, "tp": 2}]
 
 
-def network_seeds(seeds):
-    return seeds[: (len(seeds) + 3) // 4]
+def network_cases(seeds):
+    """Seeds, each with a `reduce_dtype`. Every third network is in bf16, and runs with two."""
+    seeds = seeds[: (len(seeds) + 3) // 4]
+    return [(seed, None) for seed in seeds] + [(s, torch.float32) for s in seeds if s % 3 == 2]
 
 
 def costs_for(seed):
@@ -147,14 +150,15 @@ def test_matches_the_unsharded_program_on_larger_meshes(tmp_path, seed):
     assert "check passed" in run.stdout
 
 
-def compare_network(seed, axes):
+def compare_network(seed, axes, reduce_dtype):
     mesh = mesh_of(**axes)
     model, plan, x = random_network(seed, mesh.shape)
     reference, tangent = copy.deepcopy(model).double(), torch.randn_like(x)
     for module in reference.modules():
         if isinstance(module, Experts):
             module.is_reference = True
-    dtm.parallelize_module(model, mesh, plan, cost_model=random_costs(seed))
+    options = {"cost_model": random_costs(seed), "reduce_dtype": reduce_dtype}
+    dtm.parallelize_module(model, mesh, plan, **options)
 
     def differentiate(model, x):
         y = model(x)
@@ -169,17 +173,18 @@ def compare_network(seed, axes):
         )
 
 
-@pytest.mark.parametrize("seed", network_seeds(SEEDS))
-def test_scheduled_networks_match_pytorch(request, seed):
-    run_on_ranks(request, compare_network, seed)
+@pytest.mark.parametrize(("seed", "reduce_dtype"), network_cases(SEEDS), ids=str)
+def test_scheduled_networks_match_pytorch(request, seed, reduce_dtype):
+    run_on_ranks(request, functools.partial(compare_network, reduce_dtype=reduce_dtype), seed)
 
 
 def default_cases():
     """Graphs that the tests above run, each with the switches that they run it with."""
-    for seed in network_seeds(DEFAULT_SEEDS):
-        axes, costs = RANK_MESHES[seed % len(RANK_MESHES)], random_costs(seed)
+    for seed, reduce_dtype in network_cases(DEFAULT_SEEDS):
+        axes = RANK_MESHES[seed % len(RANK_MESHES)]
+        options = {"cost_model": random_costs(seed), "reduce_dtype": reduce_dtype}
         model, plan, x = random_network(seed, tuple(axes.values()))
-        graph = dtm.export(model, [x], mesh=axes, plan=plan, cost_model=costs, backward=True)
+        graph = dtm.export(model, [x], mesh=axes, plan=plan, backward=True, **options)
         yield str(graph), random_switches(seed)
     for seed in DEFAULT_SEEDS:
         yield str(export_for_larger_mesh(seed)), random_switches(seed)
