@@ -223,6 +223,7 @@ INDEXING = {
     "index_copy": (lambda x, i: x.index_copy(2, i + 1, x[..., :3]), X, COLUMNS),
     "index_put": (lambda x, i, j: _put(x, (j, i), x[0, :3]), X, ROWS, COLUMNS),
     "index_put accumulates": (lambda x, j: _put(x, (j // 2,), x[0], True), X, COLUMNS),
+    "index_fill": (lambda x, i: x.index_fill(2, i - 1, 7.0), X, COLUMNS),
     "assignment": (_assigned, X, ROWS, COLUMNS),
     "one_hot": (lambda i: F.one_hot(i, 5), PICKS),
 }

@@ -175,6 +175,19 @@ def test_a_pipeline_whose_stages_have_identities_for_what_they_lack(schedule):
         assert_matches(parameter.grad, whole.grad)
 
 
+def test_a_backward_that_is_split_as_zero_bubble_schedules_do_follows_each_result():
+    def both(x, weight):
+        return (x @ weight).sin(), (x * weight).cos()
+
+    x, weight = (torch.randn(3, 3, requires_grad=True) for _ in range(2))
+    tangents = list(torch.randn(2, 3, 3))
+    expected = torch.autograd.grad(both(x, weight), (x, weight), tangents)
+    outputs = list(dtm.compile(both)(x, weight))
+    _, groups = pipelining.stage.stage_backward_input(outputs, tangents, [x], iter([weight]))
+    pipelining.stage.stage_backward_weight(iter([weight]), groups)
+    assert_close((x.grad, weight.grad), expected)
+
+
 @on("four_ranks")
 def test_a_stage_that_takes_pieces_for_replicas_is_an_error():
     mesh = mesh_of(pp=2, tp=2)

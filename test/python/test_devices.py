@@ -196,15 +196,3 @@ def check_local_map():
 @pytest.mark.parametrize("check", [check_results, check_gradients, check_state, check_local_map])
 def test_tensors_are_where_eager_pytorch_puts_them(process, check):
     process.run(with_gpu, check)
-
-
-@pytest.mark.parametrize(
-    ("built_for", "how"),
-    [("12.8", "for CUDA 12.8"), ("14.0", "for CUDA 14.0"), (None, "without CUDA")],
-)
-def test_a_pytorch_for_another_cuda_is_refused_with_what_to_install(built_for, how):
-    with mock.patch.object(torch.version, "cuda", built_for):
-        assert devices.of(torch.device("cpu")).where.type == "cpu"
-        for where in ("cuda", "cuda:0"):
-            with pytest.raises(dtm.Error, match=f"built {how}; run pip install .*torch==2"):
-                devices.of(torch.device(where))

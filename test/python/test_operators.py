@@ -7,6 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import dtensor_mlir as dtm
+from dtensor_mlir._compat.versions import TORCH
 from operator_cases import FAMILIES, M, X
 from ranks import mesh_of, on
 
@@ -94,6 +95,11 @@ def test_an_index_out_of_range_is_an_error_at_the_users_line(function):
 )
 def test_empty_operands_that_only_pytorch_gives_a_meaning(function, shapes):
     tensors = list(map(torch.ones, shapes))
+    if TORCH < (2, 12) and function is not torch.nn.functional.conv2d:
+        # PyTorch's own call ends the process.
+        with pytest.raises(dtm.Error, match="needs a key head"):
+            dtm.compile(function)(*tensors)
+        return
     torch.testing.assert_close(dtm.compile(function)(*tensors), function(*tensors))
 
 

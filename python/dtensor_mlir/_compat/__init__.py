@@ -3,7 +3,12 @@
 No other code asks for a version. Importing this package refuses the versions outside the range.
 """
 
-from . import python, versions
+from . import versions
 
 versions.require_python_and_torch()
+
+# Only now, since they import PyTorch's private APIs.
+from . import pipelines, python  # noqa: E402
+
 python.add_missing_functions()
+pipelines.repair()

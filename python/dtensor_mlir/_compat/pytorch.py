@@ -12,6 +12,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..errors import error_here
 from .versions import TORCH
 
 # The method in which a pipeline stage calls its module to learn the shapes of its results.
@@ -20,6 +21,20 @@ PIPELINE_SHAPE_INFERENCE = (
     if TORCH >= (2, 12)
     else "PipelineStage._shape_inference"
 )
+
+# On `meta`, these give a result another type than their kernels do: a float32 for a float64.
+WRONG_ON_META = (
+    (torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,) if TORCH < (2, 13) else ()
+)
+
+
+def refuse_crashing_call(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+    """2.11 divides by the number of key heads, and zero of them kill the process."""
+    is_attention = op is torch.ops.aten.scaled_dot_product_attention.default
+    if TORCH >= (2, 12) or not (is_attention and kwargs.get("enable_gqa")):
+        return
+    if any(each.ndim > 2 and each.shape[-3] == 0 for each in args[1:3]):
+        raise error_here("with PyTorch 2.11, grouped attention needs a key head and a value head")
 
 
 def compiling() -> contextlib.AbstractContextManager[object]:

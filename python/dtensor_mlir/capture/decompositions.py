@@ -72,6 +72,14 @@ def _nll_loss_backward(
     return torch.where(target.unsqueeze(dim) == classes, scale.unsqueeze(dim), 0)
 
 
+def _index_fill(
+    define: Callable[..., torch.Tensor], x: torch.Tensor, dim: int, index: torch.Tensor, value: Any
+) -> torch.Tensor:
+    """PyTorch's definition is by `index_copy`, which refuses negative indices."""
+    size = x.shape[dim] if x.ndim else 1
+    return define(x, dim, torch.where(index < 0, index + size, index), value)
+
+
 def bincount(x: torch.Tensor, weights: torch.Tensor | None, bins: int) -> torch.Tensor:
     """With `minlength=bins`. A larger value would lengthen the result, so the program checks."""
     if x.ndim != 1 or x.is_floating_point() or x.is_complex() or x.dtype == torch.bool:
@@ -95,8 +103,10 @@ def table() -> dict[Any, Callable[..., Any]]:
     # These definitions give other results than their kernels.
     del theirs[aten._scaled_dot_product_flash_attention_for_cpu.default]
     theirs = {op: define for op, define in theirs.items() if op.overloadpacket != aten.linspace}
+    fills = aten.index_fill.int_Scalar, aten.index_fill.int_Tensor
     return {
         **theirs,
+        **{op: functools.partial(_index_fill, theirs[op]) for op in fills},
         aten.split_with_sizes.default: _split_with_sizes,
         aten.split.Tensor: _split,
         aten.unbind.int: _unbind,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import sizes, trees
+from .._compat.pytorch import WRONG_ON_META, refuse_crashing_call
 from ..errors import Error, error_here, user_source
 from ..lowering.registry import aten
 from ..torch_internals import OpOverload
@@ -45,13 +46,14 @@ def _run(
             options = {**options, "device": torch.device(device)}
         return op(*new_args, **options)
 
+    refuse_crashing_call(op, args, kwargs)
     if op is aten.view.default:
         # Our strides are not always those of PyTorch's kernels, which the user went by.
         return given[0].on("meta").reshape(args[1])
     if torch.Tag.data_dependent_output in op.tags:
         raise needs_values(f"the result of {op}")
     try:
-        if op not in _CPU_DIFFERS:
+        if op not in _CPU_DIFFERS and op not in WRONG_ON_META:
             return run_on("meta")
     except RuntimeError as error:
         masks = op is not aten.index.Tensor or any(g.dtype.itemsize == 1 for g in given[1:])

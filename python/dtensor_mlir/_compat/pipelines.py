@@ -1,0 +1,53 @@
+"""Lets the zero-bubble schedules of PyTorch 2.11 and 2.12 differentiate compiled calls.
+
+They find the inputs' gradients first, note the nodes at which the weights' paths branch off, and
+later start again from those. A compiled call is such a node, and unlike most of PyTorch's own it is
+written in Python and has several results.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from .versions import TORCH
+
+
+def _separate_results(group: dict[str, Any]) -> None:
+    """2.11 adds up all of a node's gradients for its first result, so each gets an entry."""
+    entries = [
+        (GradientEdge(node, index), (gradient,))
+        for node, gradients in zip(group["intermediates"], group["grads"], strict=True)
+        for index, gradient in enumerate(gradients)
+    ]
+    group["intermediates"] = [edge for edge, _ in entries]
+    group["grads"] = [gradients for _, gradients in entries]
+
+
+def _edge(node: Any, index: int) -> GradientEdge:
+    return node if isinstance(node, GradientEdge) else GradientEdge(node, index)
+
+
+def repair() -> None:
+    if TORCH >= (2, 13):
+        return
+    from torch.distributed.pipelining import _backward, stage
+
+    original = _backward.stage_backward_input
+
+    @functools.wraps(original)
+    def stage_backward_input(outputs: Sequence[torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        # The outputs are about to be detached, and a Python node dies with its last tensor.
+        with torch.enable_grad():
+            owners = [get_gradient_edge(each) for each in outputs if each.requires_grad]
+        gradients, groups = original(list(outputs), *args, **kwargs)
+        for group in groups:
+            group["owners"] = owners
+            if TORCH < (2, 12) and "grads" in group:
+                _separate_results(group)
+        return gradients, groups
+
+    vars(stage)["stage_backward_input"] = stage_backward_input
+    vars(_backward)["GradientEdge"] = _edge
