@@ -5,7 +5,7 @@ SOURCES = git ls-files --cached --others --exclude-standard -z --
 CXX_SOURCES = $(SOURCES) '*.c' '*.cpp' '*.h'
 TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
 
-.PHONY: build demo wheel test test-examples test-install test-faults test-races test-long fuzz lint check-style format bench bench-parts gpu-bundle docs packages python
+.PHONY: build demo wheel test test-examples test-install test-faults test-races test-versions test-versions-short test-long fuzz lint check-style format bench bench-parts gpu-bundle docs packages python
 .NOTPARALLEL:
 
 build: packages
@@ -38,6 +38,12 @@ wheel: build python
 
 test-install: wheel
 	$(BIN)/pytest test/install
+
+test-versions: build
+	scripts/test-versions.sh
+
+test-versions-short: build
+	scripts/test-versions.sh --short
 
 test-long: wheel
 	$(BIN)/pytest -m long test/install

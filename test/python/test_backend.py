@@ -128,8 +128,8 @@ def test_a_model_under_torchs_own_parallelize_module():
 def test_each_collective_gives_what_pytorchs_does():
     rank, group = dist.get_rank(), dist.group.WORLD
     sent, received = ([1, 3], [1, 0]) if rank == 0 else ([0, 4], [3, 4])
-    # In 2.11, Dynamo itself cannot trace a gather along another dimension than the first.
-    dim = 1 if TORCH >= (2, 12) else 0
+    # Before 2.13, Dynamo itself cannot trace a gather along another dimension than the first.
+    dim = 1 if TORCH >= (2, 13) else 0
 
     def exchange(x, small, waves):
         gathered = x.new_empty(8, 3)
