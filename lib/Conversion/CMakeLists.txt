@@ -25,6 +25,8 @@ dtensor_library(DTensorConversion
   Program/GroupedProduct.cpp
   Program/HostBuilder.cpp
   Program/KernelTable.cpp
+  Program/LaunchLog.cpp
+  Program/LaunchWork.cpp
   Program/LibraryCalls.cpp
   Program/LoopNest.cpp
   Program/Manifest.cpp

@@ -96,6 +96,8 @@ void dtensor::buildExplainPipeline(OpPassManager &pm,
   explained.explains = true;
   buildPlanningPipeline(pm, explained);
   pm.addPass(createEmitRemarksPass());
+  if (options.isForGpu())
+    pm.addPass(createListLaunchesPass());
 }
 
 namespace {

@@ -23,7 +23,7 @@ from .options import CostModel
 from .plan_files import load_plan
 from .pt2.programs import export_program
 from .regions import parallelize_module
-from .report import Collective, Report
+from .report import Collective, Launch, Report
 from .stateful import register_stateful
 from .styles import Boundary, Leaf, NoParallel
 from .titan import parallelize_torchtitan
@@ -37,6 +37,7 @@ __all__ = [
     "CostModel",
     "Error",
     "Exported",
+    "Launch",
     "Leaf",
     "NoParallel",
     "PlanWarning",

@@ -12,10 +12,10 @@ from typing import Any
 from .errors import Error
 from .explanation import table
 from .explanation.facts import Facts, Graph
-from .explanation.records import Alternative, Collective, Memory, PlacedTensor
+from .explanation.records import Alternative, Collective, Launch, Memory, PlacedTensor
 from .plans import join
 
-__all__ = ["Collective", "Report"]
+__all__ = ["Collective", "Launch", "Report"]
 
 
 def _located(source: str, message: str) -> str:
@@ -66,6 +66,11 @@ class Report:
         return self._facts.tensors
 
     @property
+    def launches(self) -> list[Launch]:
+        """What a call gives a GPU to do, in order, if its buffers are aligned; empty for a CPU."""
+        return self._facts.launches
+
+    @property
     def memory(self) -> list[Memory]:
         """The peak of each forward and backward program."""
         return self._facts.memory
@@ -76,7 +81,7 @@ class Report:
         return self._facts.peak_bytes
 
     def text(self, *sections: str) -> str:
-        """Some of "summary", "modules", "collectives", "memory" and "messages", or else all."""
+        """All, or some of "summary", "modules", "collectives", "launches", "memory", "messages"."""
         return table.render(self._facts, sections)
 
     def __str__(self) -> str:

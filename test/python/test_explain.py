@@ -99,7 +99,7 @@ def test_a_chunk_names_the_whole_collective():
     assert len(report.collectives) > report.unoptimized_collectives == 1
     (whole,) = set(report.next_best)
     assert whole.description.startswith("send it whole") and whole.seconds > whole.chosen_seconds
-    assert str(report).count("all_gather") == 1
+    assert report.text("collectives").count("all_gather") == 1
 
 
 def test_symbolic_sizes_are_reckoned_at_their_typical_values():

@@ -89,6 +89,17 @@ def EmitGpuPass : Pass<"dtensor-emit-gpu", "::mlir::ModuleOp"> {
                                              "::mlir::vector::VectorDialect"];
 }
 
+def ListLaunchesPass : Pass<"dtensor-list-launches", "::mlir::ModuleOp"> {
+  let summary = "Says in remarks what a GPU program launches";
+  let description = [{
+    Runs `--dtensor-emit-gpu` on a copy of each planned function, and follows its
+    host code for the typical sizes and aligned buffers. Each kernel, library call
+    and collective on the way becomes a remark of the category `dtensor-launch`.
+    The IR does not change.
+  }];
+  let dependentDialects = EmitGpuPass.dependentDialects;
+}
+
 def LowerToLLVMPass : Pass<"dtensor-lower-to-llvm", "::mlir::ModuleOp"> {
   let summary = "Lowers an emitted program to the LLVM and NVVM dialects";
   let description = [{

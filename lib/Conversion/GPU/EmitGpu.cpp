@@ -4,6 +4,7 @@
 #include "GPU/Matmuls.h"
 #include "GPU/Streams.h"
 #include "Program/FusedProduct.h"
+#include "Program/LaunchWork.h"
 #include "Program/LibraryCalls.h"
 #include "Program/ProgramEmitter.h"
 #include "dtensor/Conversion/Passes.h"
@@ -16,6 +17,7 @@
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_EMITGPUPASS
+#define GEN_PASS_DEF_LISTLAUNCHESPASS
 #include "dtensor/Conversion/Passes.h.inc"
 } // namespace mlir::dtensor
 
@@ -48,11 +50,14 @@ class GpuEmitter final : public ProgramEmitter {
 public:
   GpuEmitter(func::FuncOp function, StringRef chip, ArrayRef<Attribute> targets)
       : ProgramEmitter(function, "gpu", chip),
-        launcher(module, targets, host, manifest, *this, kernels),
+        launcher(module, targets, host, manifest, *this, kernels, launches),
         matmuls(host, manifest), streams(host, manifest) {}
 
 private:
-  void emitNest(const LoopNest &nest) override { launchNest(launcher, nest); }
+  void emitNest(const LoopNest &nest) override {
+    launcher.work = describeNest(nest, getHostValues());
+    launchNest(launcher, nest);
+  }
 
   void emitRowByRow(Operation *op, ArrayRef<Loop> rows,
                     PointBody body) override {
@@ -62,6 +67,11 @@ private:
   std::optional<LogicalResult> emitOwnCode(Operation *op) override {
     if (auto rows = dyn_cast<kernel::RowsOp>(op))
       return emitRows(rows);
+    if (!isa<compute::TopKOp, compute::ScanOp, compute::ScatterOp,
+             kernel::SortedScatterOp>(op))
+      return std::nullopt;
+    // This also serves `emitRowByRow`.
+    launcher.work = describeRowOp(op, getHostValues());
     if (auto topK = dyn_cast<compute::TopKOp>(op))
       launchTopK(launcher, topK);
     else if (auto scatter = dyn_cast<kernel::SortedScatterOp>(op))
@@ -90,8 +100,8 @@ private:
     size_t numAccesses = fused->bias ? 4 : 3;
     host.forEach(product.outerLoops, Position(numAccesses, host.i64(0)),
                  [&](const Position &position) {
-                   matmuls.emit(product.at(host, position), fused->bias,
-                                fused->activation);
+                   emitMatmul(product.at(host, position), fused->bias,
+                              fused->activation);
                  });
 
     // With no terms, the library is not called.
@@ -127,10 +137,22 @@ private:
     });
   }
 
-  void emitGemm(const Gemm &gemm) override { matmuls.emit(gemm); }
+  void emitMatmul(const Gemm &gemm, Value bias, Activation activation) {
+    if (launches.isEnabled())
+      launches.add(describeGemm(gemm),
+                   host.less(host.i64(0),
+                             host.i64(gemm.batch * gemm.m * gemm.n * gemm.k)));
+    matmuls.emit(gemm, bias, activation);
+  }
+
+  void emitGemm(const Gemm &gemm) override {
+    emitMatmul(gemm, /*bias=*/{}, Activation::None);
+  }
   bool handlesEmptyReduction() const override { return false; }
 
   LogicalResult emitLibraryOp(Operation *op) override {
+    if (launches.isEnabled())
+      launches.add(describeLibraryOp(op, getHostValues(), host));
     return emitLibraryCall(
         op, {host, *this, [&](const Gemm &gemm) { emitGemm(gemm); },
              [&](compute::GroupedMatmulOp grouped, ArrayRef<View> views) {
@@ -180,6 +202,33 @@ struct EmitGpu : dtensor::impl::EmitGpuPassBase<EmitGpu> {
     if (!function ||
         failed(GpuEmitter(function, chip, targets.getArrayRef()).run()))
       signalPassFailure();
+  }
+};
+
+struct ListLaunches : dtensor::impl::ListLaunchesPassBase<ListLaunches> {
+  /// Emitting replaces a module, and takes one with a single function.
+  LogicalResult listLaunchesOf(StringRef name) {
+    OwningOpRef<ModuleOp> copy = getOperation().clone();
+    for (auto other : llvm::make_early_inc_range(copy->getOps<func::FuncOp>()))
+      if (other.isPublic() && other.getName() != name)
+        other.erase();
+    func::FuncOp function = findProgram(*copy).value_or(nullptr);
+    if (!function)
+      return failure();
+    // The launches are the same for every chip.
+    StringRef chip = chips[0].first;
+    Attribute target = getTarget(&getContext(), chip);
+    GpuEmitter emitter(function, chip, target);
+    emitter.listLaunches();
+    return emitter.run();
+  }
+
+  void runOnOperation() override {
+    for (auto function : getOperation().getOps<func::FuncOp>())
+      if (function.isPublic() && !function.isExternal() &&
+          failed(listLaunchesOf(function.getName())))
+        return signalPassFailure();
+    markAllAnalysesPreserved();
   }
 };
 

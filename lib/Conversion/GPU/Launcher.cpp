@@ -34,19 +34,37 @@ LLVM::GlobalOp Launcher::getSharedMemory(int64_t bytes) {
   return memory;
 }
 
-Launcher::Call Launcher::prepare(Form form, Body body, ArgumentArea &area) {
+void Launcher::record(StringRef name, Form form, Value isChosen, Value blocks,
+                      int64_t threads) {
+  if (!log.isEnabled())
+    return;
+  Launch launch = work;
+  launch.name = name;
+  launch.details.push_back({"Threads", {Size(blocks) * threads}});
+  launch.details.push_back({"Lanes", {form.lanes}});
+  Value hasWork = host.less(host.i64(0), blocks);
+  log.add(launch, isChosen ? host.both(isChosen, hasWork) : hasWork);
+}
+
+Launcher::Call Launcher::prepare(Form form, Value isChosen, Body body,
+                                 ArgumentArea &area) {
   Value blocks;
   int32_t threads = 0;
   auto getShared = [&](int64_t bytes) { return getSharedMemory(bytes); };
-  KernelCall kernel =
-      kernels.getOrCreate(getDeviceCode(), host.getLoc(), [&](CodeBuilder &at) {
+  std::string name =
+      work.name + (form.lanes > 1 ? "x" + std::to_string(form.lanes) : "");
+  KernelCall kernel = kernels.getOrCreate(
+      getDeviceCode(), host.getLoc(),
+      [&](CodeBuilder &at) {
         DeviceBuilder builder(at, host, form, getShared);
         body(builder);
         blocks = builder.getBlocks();
         threads = static_cast<int32_t>(builder.getThreads());
-      });
+      },
+      name);
 
   LLVM::LLVMFuncOp function = kernel.function;
+  record(function.getName(), form, isChosen, blocks, threads);
   auto bound = function->getAttrOfType<DenseI32ArrayAttr>(
       NVVMDialect::getMaxntidAttrName());
   if (!bound)
@@ -76,9 +94,10 @@ Launcher::Call Launcher::prepare(Form form, Body body, ArgumentArea &area) {
 }
 
 void Launcher::launch(const Forms &forms, Body body) {
-  Call call = prepare(forms.general, body, generalArea);
+  Value isGeneral = forms.isFast ? host.negate(forms.isFast) : nullptr;
+  Call call = prepare(forms.general, isGeneral, body, generalArea);
   if (forms.isFast) {
-    Call fast = prepare(forms.fast, body, fastArea);
+    Call fast = prepare(forms.fast, forms.isFast, body, fastArea);
     for (Value Call::*field : {&Call::kernel, &Call::blocks, &Call::threads,
                                &Call::arguments, &Call::count})
       call.*field = host.createOrFold<LLVM::SelectOp>(forms.isFast, fast.*field,

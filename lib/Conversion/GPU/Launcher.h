@@ -6,6 +6,7 @@
 #include "GPU/Forms.h"
 #include "Program/HostBuilder.h"
 #include "Program/KernelTable.h"
+#include "Program/LaunchLog.h"
 
 namespace mlir::dtensor {
 
@@ -15,9 +16,10 @@ public:
 
   /// Kernels go into a `gpu.module` for `targets`, which is added to `module`.
   Launcher(ModuleOp module, ArrayRef<Attribute> targets, HostBuilder &host,
-           Manifest &manifest, KernelContext &context, KernelTable &kernels)
+           Manifest &manifest, KernelContext &context, KernelTable &kernels,
+           LaunchLog &log)
       : host(host), context(context), module(module), targets(targets),
-        manifest(manifest), kernels(kernels) {}
+        manifest(manifest), kernels(kernels), log(log) {}
 
   /// Builds a kernel in each of `forms`, and launches the one that applies on
   /// the compute stream, unless it has no work.
@@ -25,6 +27,8 @@ public:
 
   HostBuilder &host;
   KernelContext &context;
+  /// The op that is being emitted, which names and describes its kernels.
+  Launch work;
 
 private:
   /// The arguments of dtensorLaunchKernel that differ between kernels.
@@ -34,7 +38,11 @@ private:
   /// Stack memory that launches share, by their number of arguments.
   using ArgumentArea = DenseMap<size_t, Value>;
 
-  Call prepare(Form form, Body body, ArgumentArea &area);
+  /// `isChosen` is null, or says whether the host takes this form.
+  Call prepare(Form form, Value isChosen, Body body, ArgumentArea &area);
+  /// Notes a launch of `work` in the log.
+  void record(StringRef name, Form form, Value isChosen, Value blocks,
+              int64_t threads);
   Block *getDeviceCode();
   LLVM::GlobalOp getSharedMemory(int64_t bytes);
 
@@ -42,6 +50,7 @@ private:
   ArrayRef<Attribute> targets;
   Manifest &manifest;
   KernelTable &kernels;
+  LaunchLog &log;
   Block *deviceCode = nullptr;
   /// By their size in bytes.
   DenseMap<int64_t, LLVM::GlobalOp> sharedMemories;

@@ -10,6 +10,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "GPU/Kernels.h"
+#include "dtensor/Support/ElementBytes.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
@@ -214,6 +215,14 @@ void TeamReduction::launch() {
   launcher.launch(forms, [&](DeviceBuilder &builder) { reduceTerms(builder); });
   if (parts == 1)
     return;
+  Launch &work = launcher.work;
+  Size terms = results * parts;
+  work = {"kernel",
+          work.name + "_combine",
+          work.element,
+          {(terms * getElementBytes(work.element)),
+           results * getElementBytes(work.element)},
+          {terms}};
   host.onlyIf(host.less(host.i64(1), host.i64(parts)), [&] {
     launcher.launch(Forms::withoutVectors(results),
                     [&](DeviceBuilder &builder) { reduceParts(builder); });

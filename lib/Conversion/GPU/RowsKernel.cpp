@@ -10,6 +10,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "GPU/Kernels.h"
+#include "Program/LaunchWork.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
@@ -64,6 +65,8 @@ public:
         accesses(builder, context, nest), width(width) {}
 
   void emit();
+  /// After `emit`, whether the rows stay in registers.
+  bool isResident() const { return !chunks.empty(); }
 
 private:
   /// How many chunks a member holds, or 0 if the rows stream.
@@ -263,7 +266,13 @@ void RowsKernel::emit() {
 void dtensor::launchRows(Launcher &launcher, const RowNest &rows) {
   Forms forms = Forms::choose(launcher.host, rows.nest,
                               rows.nest.carried.back(), countOps(rows));
+  const HostValues &values = launcher.context.getHostValues();
+  launcher.work = describeRows(rows, values);
+  SizeSum residentBytes = launcher.work.bytes;
   launcher.launch(forms, [&](DeviceBuilder &builder) {
-    RowsKernel(builder, launcher.context, rows, forms.fast.lanes).emit();
+    RowsKernel kernel(builder, launcher.context, rows, forms.fast.lanes);
+    kernel.emit();
+    launcher.work.bytes =
+        kernel.isResident() ? residentBytes : countStreamedBytes(rows, values);
   });
 }

@@ -336,6 +336,9 @@ void TopK::launch() {
     return launchTiles(Tiles::SortInput, length, fitTile(length));
   if (k != length)
     launchSelection();
+  // From here on, kernels read and write only the outputs.
+  SizeSum &bytes = launcher.work.bytes;
+  bytes = {bytes[1] * 2, bytes[2] * 2};
   if (k != 1 || k == length)
     launchTiles(k == length ? Tiles::SortInput : Tiles::SortOutputs, k,
                 fitTile(k));

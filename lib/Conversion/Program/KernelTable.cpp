@@ -49,11 +49,12 @@ static size_t hashBody(LLVM::LLVMFuncOp function) {
 }
 
 KernelCall KernelTable::getOrCreate(Block *parent, Location loc,
-                                    function_ref<void(CodeBuilder &)> build) {
+                                    function_ref<void(CodeBuilder &)> build,
+                                    StringRef name) {
   CodeBuilder builder(loc, parent, parent->end());
   auto number = static_cast<int64_t>(kernels.size());
   auto function = LLVM::LLVMFuncOp::create(
-      builder, "kernel_" + std::to_string(number),
+      builder, (name + "_" + Twine(number)).str(),
       LLVM::LLVMFunctionType::get(builder.getType<LLVM::LLVMVoidType>(), {}));
   builder.createBlock(&function.getBody());
   build(builder);

@@ -23,9 +23,11 @@ struct KernelCall {
 
 class KernelTable {
 public:
-  /// The kernel that `build` emits. If it is new, it is added to `parent`.
+  /// The kernel that `build` emits. If it is new, it is added to `parent`,
+  /// under `name` and its number.
   KernelCall getOrCreate(Block *parent, Location loc,
-                         function_ref<void(CodeBuilder &)> build);
+                         function_ref<void(CodeBuilder &)> build,
+                         StringRef name = "kernel");
 
 private:
   /// By the hash of their bodies.

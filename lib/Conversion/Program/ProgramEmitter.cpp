@@ -2,6 +2,7 @@
 
 #include "Program/ProgramEmitter.h"
 
+#include "Program/LaunchWork.h"
 #include "Program/Nccl.h"
 #include "Program/RowKernels.h"
 #include "dtensor/Dialect/Compute/Transforms/Generics.h"
@@ -37,8 +38,9 @@ FailureOr<func::FuncOp> dtensor::findProgram(ModuleOp module) {
 ProgramEmitter::ProgramEmitter(func::FuncOp function, StringRef target,
                                StringRef chip)
     : module(function->getParentOfType<ModuleOp>()), manifest(target, chip),
-      host(module, function.getLoc(), manifest), function(function),
-      values(host), shapes(function), bounds(function, shapes) {}
+      host(module, function.getLoc(), manifest), launches(host),
+      function(function), values(host), shapes(function),
+      bounds(function, shapes) {}
 
 LogicalResult ProgramEmitter::run() {
   if (failed(manifest.describe(function)))
@@ -62,6 +64,7 @@ LogicalResult ProgramEmitter::run() {
   }
   if (failed(flushFills()))
     return failure();
+  launches.emitRemarks(function);
   host.finish();
   if (!measures.sizes.empty()) {
     measureExtents();
@@ -80,8 +83,11 @@ LogicalResult ProgramEmitter::run() {
 
 LogicalResult ProgramEmitter::bindArguments() {
   measures.sizes = shapes.getArguments();
-  for (auto [index, size] : llvm::enumerate(measures.sizes))
+  for (auto [index, size] : llvm::enumerate(measures.sizes)) {
     values.bindScalar(size, host.symbolicSize(index));
+    launches.assume(values.getScalar(size),
+                    shapes.getDeclared()[index].typical);
+  }
   for (BlockArgument argument :
        function.getArguments().drop_back(measures.sizes.size())) {
     unsigned index = argument.getArgNumber();
@@ -409,6 +415,10 @@ ProgramEmitter::emitCollective(collective::StartOpInterface start) {
   if (failed(bytes))
     return failure();
   manifest.addCollective(start, *bytes);
+  Launch launch = describeByOperands(start, values);
+  launch.kind = "collective";
+  launch.details = {{"Ranks", {getGroupSize(start)}}, {"Buffer", {*bytes}}};
+  launches.add(launch);
   return emitStart(start, [&](Value stream) {
     return emitNcclCall(host, manifest, values, start, stream);
   });
@@ -434,6 +444,9 @@ LogicalResult ProgramEmitter::emitFallback(compute::FallbackOp op) {
                  host.spill(shape));
   }
   manifest.addFallback(op.getCallee());
+  Launch launch = describeByOperands(op, values);
+  launch.name = op.getCallee();
+  launches.add(launch);
   host.call("dtensorFallback",
             {host.loadPointer(offsetof(DTensorFrame, runtime)),
              host.i64(op.getIdAttr().getInt()), buffers,

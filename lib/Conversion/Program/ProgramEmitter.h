@@ -12,6 +12,7 @@
 #include "Program/BodyTranslator.h"
 #include "Program/HostBuilder.h"
 #include "Program/KernelTable.h"
+#include "Program/LaunchLog.h"
 #include "Program/MatrixProduct.h"
 #include "Program/Measure.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
@@ -31,6 +32,9 @@ public:
 
   /// Replaces the contents of the function's module with the program.
   LogicalResult run();
+
+  /// Has `run` also make a remark of each launch.
+  void listLaunches() { launches.enable(); }
 
   const HostValues &getHostValues() const final { return values; }
 
@@ -68,6 +72,7 @@ protected:
   Manifest manifest;
   HostBuilder host;
   KernelTable kernels;
+  LaunchLog launches;
 
 private:
   LogicalResult bindArguments();

@@ -12,7 +12,8 @@ from ..execution import native
 from ..execution.child import run_compiler
 from ..layouts import Layout, Mesh, Place
 from ..plans import join
-from .records import Alternative, Collective, Memory, PlacedTensor
+from .estimates import launch_seconds
+from .records import Alternative, Collective, Launch, Memory, PlacedTensor
 
 _Args = list[tuple[str, str]]
 _MEMORY_PARTS = "Parameters", "Inputs", "Results", "Saved", "Gradients", "Workspace"
@@ -62,6 +63,7 @@ class Facts:
     collectives: list[Collective] = field(default_factory=list)
     next_best: list[Alternative | None] = field(default_factory=list)
     unoptimized: int = 0
+    launches: list[Launch] = field(default_factory=list)
     memory: list[Memory] = field(default_factory=list)
     # An op's name, its module and its position.
     fallbacks: list[tuple[str, str, str]] = field(default_factory=list)
@@ -111,6 +113,8 @@ class Facts:
                 dtype = "bool" if said["Element"] == "i1" else said["Element"]
                 self.collectives.append(Collective(*what, *where, dtype))
                 self.next_best.append(_alternative(said))
+            case "launch":
+                self.launches.append(_launch(said, module, source, phase))
             case "unoptimized":
                 self.unoptimized += int(said["Collectives"])
             case "memory":
@@ -126,6 +130,11 @@ class Facts:
     @property
     def peak_bytes(self) -> int:
         return max((each.bytes for each in self.memory), default=0)
+
+
+def _launch(said: dict[str, str], module: str, source: str, phase: str) -> Launch:
+    work = int(said["Bytes"]), int(said["Flops"]), launch_seconds(said)
+    return Launch(said["Name"], said["Kind"], module, source, phase, *work)
 
 
 def _alternative(said: dict[str, str]) -> Alternative | None:

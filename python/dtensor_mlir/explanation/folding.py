@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from .facts import Facts
-from .records import Alternative, Collective, Memory, PlacedTensor
+from .records import Alternative, Collective, Launch, Memory, PlacedTensor
 
 _T = TypeVar("_T")
 _NUMBER = re.compile(r"(0|[1-9][0-9]{0,17})")
@@ -75,6 +75,28 @@ def collectives(facts: Facts) -> list[Row]:
     briefs = (dataclasses.replace(each, reason=_brief(each.reason)) for each in facts.collectives)
     rows = map(Row, itertools.repeat(1), briefs, facts.next_best)
     return list(map(merged, _groups(rows, key)))
+
+
+class LaunchRow(NamedTuple):
+    times: int
+    launch: Launch
+
+    @property
+    def seconds(self) -> float:
+        return self.times * self.launch.seconds
+
+
+def launches(facts: Facts) -> list[LaunchRow]:
+    """The longest in all come first."""
+
+    def key(each: Launch) -> Hashable:
+        return _words(each.module), dataclasses.replace(each, module="")
+
+    rows = (
+        LaunchRow(len(group), dataclasses.replace(group[0], module=_merge(e.module for e in group)))
+        for group in _groups(facts.launches, key)
+    )
+    return sorted(rows, key=lambda row: -row.seconds)
 
 
 def memory(facts: Facts) -> list[Memory]:

@@ -57,6 +57,7 @@ def render(facts: Facts) -> str:
         say=wording,
         tree=tree,
         rows=folding.collectives(facts),
+        launches=folding.launches(facts),
         memory=folding.memory(facts),
         messages={
             "warning": folding.messages(facts.warnings),

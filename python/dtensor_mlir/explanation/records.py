@@ -31,6 +31,31 @@ class Collective:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """One thing that a call gives a GPU to do.
+
+    Attributes:
+        name: a generated kernel's name, as in a profile, or else that of the library's operation.
+        kind: "kernel", "matmul", "attention", "copy" or "collective".
+        module: the path of the module that it is in.
+        source: "file:line:column".
+        phase: "forward" or "backward".
+        bytes: what it reads and writes.
+        flops: its operations on floats.
+        seconds: an estimate of its time on an H100, not a measurement.
+    """
+
+    name: str
+    kind: str
+    module: str
+    source: str
+    phase: str
+    bytes: int
+    flops: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Alternative:
     """The best that the compiler turned down when it chose a collective.
 

@@ -9,6 +9,9 @@ from .facts import Facts
 from .records import PlacedTensor
 from .wording import printable
 
+# The page and `Report.launches` have all.
+_MAX_LAUNCH_ROWS = 20
+
 
 def _width(text: str) -> int:
     """The columns that `text` takes in a terminal."""
@@ -69,6 +72,23 @@ def _collectives(facts: Facts) -> Iterator[str]:
             )
 
 
+def _launches(facts: Facts) -> Iterator[str]:
+    rows = folding.launches(facts)
+    if not rows:
+        return
+    yield wording.launches(facts)
+    cells = [["phase", "times", "launch", "bytes", "flops", "in all", "module", "source"]]
+    for row in rows[:_MAX_LAUNCH_ROWS]:
+        each = row.launch
+        work = wording.size(each.bytes), wording.flops(each.flops), wording.duration(row.seconds)
+        where = each.module or "(root)", wording.position(each.source)
+        cells.append([each.phase, str(row.times), each.name, *work, *where])
+    yield from _aligned(cells, right=(1, 3, 4, 5))
+    if rest := rows[_MAX_LAUNCH_ROWS:]:
+        times, seconds = sum(row.times for row in rest), sum(row.seconds for row in rest)
+        yield f"and {times:,} more, of {wording.duration(seconds)} in all"
+
+
 def _memory(facts: Facts) -> list[str]:
     peaks = folding.memory(facts)
     parts = [part for part in peaks[0].parts if any(each.parts[part] for each in peaks)]
@@ -105,6 +125,7 @@ _SECTIONS: dict[str, Callable[[Facts], Iterable[str]]] = {
     "summary": _summary,
     "modules": _modules,
     "collectives": _collectives,
+    "launches": _launches,
     "memory": _memory,
     "messages": _messages,
 }

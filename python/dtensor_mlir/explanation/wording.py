@@ -30,6 +30,22 @@ def duration(seconds: float) -> str:
     return f"{_three_digits(seconds * scale)} {unit}"
 
 
+def flops(count: int) -> str:
+    units = "", " k", " M", " G", " T", " P"
+    power = min((len(str(count)) - 1) // 3, len(units) - 1)
+    return _three_digits(count / 1000**power) + units[power]
+
+
+def launches(facts: Facts) -> str:
+    """As in "3 launches, an estimated 30 µs on an H100: matmul 20 µs, kernel 10 µs"."""
+    kinds: dict[str, float] = {}
+    for each in facts.launches:
+        kinds[each.kind] = kinds.get(each.kind, 0) + each.seconds
+    parts = (f"{kind} {duration(kinds[kind])}" for kind in sorted(kinds, key=lambda k: -kinds[k]))
+    count = f"{len(facts.launches):,} launch{'es' * (len(facts.launches) != 1)}"
+    return f"{count}, an estimated {duration(sum(kinds.values()))} on an H100: {', '.join(parts)}"
+
+
 def cost(next_best: Alternative) -> str:
     ratio = next_best.seconds / next_best.chosen_seconds if next_best.chosen_seconds > 0 else 1
     return "at the same cost" if abs(ratio - 1) < 0.005 else f"at {_three_digits(ratio)}x the cost"

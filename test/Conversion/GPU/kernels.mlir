@@ -10,9 +10,9 @@
 // CHECK:       %[[FAST:.*]] = arith.cmpi eq
 // CHECK:       %[[KERNEL:.*]] = llvm.select %[[FAST]]
 // CHECK:       llvm.call @dtensorLaunchKernel(%{{[0-9]+}}, %[[KERNEL]],
-// CHECK:       llvm.func @kernel_0
+// CHECK:       llvm.func @exp_bf16_0
 // CHECK:       llvm.load %{{.*}} {alignment = 2 : i64} : !llvm.ptr -> i16
-// CHECK:       llvm.func @kernel_1
+// CHECK:       llvm.func @exp_bf16x8_1
 // CHECK:       llvm.load %{{.*}} {alignment = 16 : i64} : !llvm.ptr -> vector<8xi16>
 // CHECK:       llvm.store %{{.*}} {alignment = 16 : i64} : vector<8xi16>
 func.func @main(%x: !halves {dtensor.global = tensor<4096xbf16, #whole>})
@@ -30,10 +30,10 @@ func.func @main(%x: !halves {dtensor.global = tensor<4096xbf16, #whole>})
 // Only a count that is known to fit is divided in 32 bits. The large kernel has
 // more work than a grid of 65536 blocks takes at once, so it loops.
 // CHECK-LABEL: llvm.func @dtensor_main
-// CHECK:       llvm.func @kernel_0
+// CHECK:       llvm.func @copy_i8_0
 // CHECK-NOT:   scf.for
 // CHECK:       arith.remui %{{.*}} : i32
-// CHECK:       llvm.func @kernel_1
+// CHECK:       llvm.func @copy_i8_1
 // CHECK-NOT:   arith.trunci
 // CHECK:       scf.for {{.*}} : i64
 // CHECK:       arith.remui %{{.*}} : i64

@@ -1,0 +1,294 @@
+//===- LaunchWork.cpp - The name and the work of a launch -----------------===//
+
+#include "Program/LaunchWork.h"
+
+#include "dtensor/Dialect/Compute/IR/LibraryOps.h"
+#include "dtensor/Support/ElementBytes.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/MemRef/IR/MemRef.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+/// A longer name would be cut off in a profile's table.
+static constexpr size_t maxWords = 6;
+
+static Size getBytes(const View &view) {
+  return view.getNumElements() * getElementBytes(view.element);
+}
+
+static Size countPoints(const LoopNest &nest) {
+  return countIterations(nest.parallel) * countIterations(nest.carried);
+}
+
+/// The bytes that access `index` of `nest` touches.
+static Size countBytes(const LoopNest &nest, size_t index) {
+  const Access &access = nest.accesses[index];
+  if (!access.pointer)
+    return 0;
+  Size bytes = getElementBytes(access.value.getType());
+  for (const Loop &loop : llvm::concat<const Loop>(nest.parallel, nest.carried))
+    if (loop.strides[index] != 0)
+      bytes = bytes * loop.extent;
+  return bytes;
+}
+
+/// "mul" for `arith.mulf`, and nothing for what only converts or addresses.
+static StringRef getWord(Operation *op) {
+  StringRef word = op->getName().stripDialect();
+  if (isa<memref::LoadOp>(op))
+    return "gather";
+  if (isa<math::MathDialect>(op->getDialect()))
+    return word;
+  if (!isa<arith::ArithDialect>(op->getDialect()) ||
+      isa<arith::ConstantOp, CastOpInterface>(op) ||
+      op->getResultTypes().front().isIndex())
+    return "";
+  for (StringRef stem : {"max", "min", "shl", "shr"})
+    if (word.starts_with(stem))
+      return stem;
+  for (StringRef suffix : {"si", "ui", "f", "i"})
+    if (word.consume_back(suffix))
+      break;
+  return word;
+}
+
+namespace {
+
+/// Adds up what the bodies of one kernel do.
+class BodySummary {
+public:
+  explicit BodySummary(const HostValues &values) : values(values) {}
+
+  /// `body` runs `points` times. `combiners` are its ops that reduce.
+  void add(Block &body, const Size &points, ArrayRef<Operation *> combiners) {
+    if (Operation *yield = body.getTerminator(); yield->getNumOperands() > 0)
+      element = yield->getOperand(0).getType();
+    body.walk([&](Operation *op) {
+      if (op->hasTrait<OpTrait::IsTerminator>() || isa<arith::ConstantOp>(op))
+        return;
+      ops.push_back(points);
+      StringRef word = getWord(op);
+      if (word.empty())
+        return;
+      if (word == "add" && llvm::is_contained(combiners, op))
+        word = "sum";
+      if (auto load = dyn_cast<memref::LoadOp>(op)) {
+        // No more than all of the table comes from memory.
+        Size table = getBytes(values.getView(load.getMemref()));
+        Size loaded = points * getElementBytes(load.getType());
+        gathered.push_back(table.estimate() < loaded.estimate() ? table
+                                                                : loaded);
+        mainWords.insert(word);
+      } else if (isa<FloatType>(op->getOperands().back().getType())) {
+        flops.push_back(points);
+        mainWords.insert(word);
+      } else {
+        integerWords.insert(word);
+      }
+    });
+  }
+
+  bool hasWords() const { return !mainWords.empty() || !integerWords.empty(); }
+
+  /// A kernel whose name starts with `prefix`, unless that is empty.
+  Launch describe(StringRef prefix) const {
+    // Beside floats, integers are mostly positions and bounds checks.
+    SmallVector<StringRef> words(
+        (mainWords.empty() ? integerWords : mainWords).getArrayRef());
+    words.truncate(std::min(words.size(), maxWords));
+    if (!prefix.empty())
+      words.insert(words.begin(), prefix);
+    std::string name = llvm::join(words, "_");
+    if (element)
+      llvm::raw_string_ostream(name) << '_' << element;
+    return {"kernel", name, element, gathered, flops, {{"Ops", ops}}};
+  }
+
+  /// The bytes that the bodies load at indices which they compute.
+  SizeSum gathered;
+
+private:
+  const HostValues &values;
+  SetVector<StringRef> mainWords, integerWords;
+  SizeSum flops, ops;
+  /// That of the last body's first result. A mere check has none.
+  Type element;
+};
+
+} // namespace
+
+/// The name of a nest that does no arithmetic.
+static StringRef nameDataMovement(const LoopNest &nest) {
+  ArrayRef<Access> inputs = ArrayRef(nest.accesses).drop_front(nest.numOutputs);
+  if (inputs.empty())
+    return "fill";
+  if (!inputs.front().pointer)
+    return "iota";
+  if (inputs.front().value.getType() != nest.accesses.front().value.getType())
+    return "convert";
+  if (nest.parallel.empty())
+    return "copy";
+  const Size &stride = nest.parallel.back().strides[nest.numOutputs];
+  return stride == 0 || stride == 1 ? "copy" : "transpose";
+}
+
+Launch dtensor::describeNest(const LoopNest &nest, const HostValues &values) {
+  BodySummary summary(values);
+  summary.add(*nest.body, countPoints(nest),
+              llvm::map_to_vector(nest.getOutputs(), [](const Access &output) {
+                return output.combiner;
+              }));
+  StringRef prefix = !summary.hasWords()    ? nameDataMovement(nest)
+                     : nest.carried.empty() ? ""
+                                            : "reduce";
+  Launch launch = summary.describe(prefix);
+  if (prefix == "copy" || prefix == "transpose")
+    launch.kind = "copy";
+  for (auto [index, access] : llvm::enumerate(nest.accesses)) {
+    bool isUpdated =
+        index < nest.numOutputs && !access.value.use_empty() && !access.initial;
+    launch.bytes.push_back(countBytes(nest, index) * (isUpdated ? 2 : 1));
+  }
+  return launch;
+}
+
+static BodySummary summarize(const RowNest &rows, const HostValues &values) {
+  BodySummary summary(values);
+  for (const RowNest::Stage &stage : rows.stages)
+    summary.add(*stage.body,
+                stage.hasColumns ? countPoints(rows.nest)
+                                 : countIterations(rows.nest.parallel),
+                llvm::map_to_vector(stage.outputs, [](const RowNest::Use &use) {
+                  return use.combiner;
+                }));
+  return summary;
+}
+
+Launch dtensor::describeRows(const RowNest &rows, const HostValues &values) {
+  Launch launch = summarize(rows, values).describe("rows");
+  for (auto [index, role] : llvm::enumerate(rows.roles))
+    if (!role.isPrivate)
+      launch.bytes.push_back(countBytes(rows.nest, index));
+  return launch;
+}
+
+SizeSum dtensor::countStreamedBytes(const RowNest &rows,
+                                    const HostValues &values) {
+  SizeSum bytes = summarize(rows, values).gathered;
+  for (const RowNest::Stage &stage : rows.stages)
+    for (const RowNest::Use &use :
+         llvm::concat<const RowNest::Use>(stage.inputs, stage.outputs))
+      bytes.push_back(countBytes(rows.nest, use.access));
+  return bytes;
+}
+
+Launch dtensor::describeGemm(const Gemm &gemm) {
+  auto count = [&](const Matrices &matrices, const Size &elements, Type type) {
+    Size batch = matrices.batchStride == 0 ? 1 : gemm.batch;
+    return batch * elements * getElementBytes(type);
+  };
+  Size result = count(gemm.c, gemm.m * gemm.n, gemm.resultType);
+  return {"matmul",
+          "matmul",
+          gemm.inputType,
+          {count(gemm.a, gemm.m * gemm.k, gemm.inputType),
+           count(gemm.b, gemm.k * gemm.n, gemm.inputType),
+           result * (gemm.accumulate ? 2 : 1)},
+          {gemm.batch * gemm.m * gemm.n * gemm.k * 2},
+          {{"Batch", {gemm.batch}},
+           {"M", {gemm.m}},
+           {"N", {gemm.n}},
+           {"K", {gemm.k}}}};
+}
+
+Launch dtensor::describeByOperands(Operation *op, const HostValues &values) {
+  Launch launch{"kernel", op->getName().stripDialect().str(), {}, {}, {}};
+  for (Value operand : op->getOperands()) {
+    if (!isa<MemRefType>(operand.getType()))
+      continue;
+    const View &view = values.getView(operand);
+    launch.bytes.push_back(getBytes(view));
+    if (!launch.element)
+      launch.element = view.element;
+  }
+  return launch;
+}
+
+Launch dtensor::describeRowOp(Operation *op, const HostValues &values) {
+  Launch launch = describeByOperands(op, values);
+  if (isa<compute::ScatterOp, kernel::SortedScatterOp>(op)) {
+    // Of its output, a scatter reads and writes only what it updates.
+    const View &updates =
+        values.getView(op->getOperand(isa<compute::ScatterOp>(op) ? 1 : 0));
+    launch.element = updates.element;
+    launch.bytes.back() = getBytes(updates) * 2;
+  }
+  llvm::raw_string_ostream(launch.name) << '_' << launch.element;
+  return launch;
+}
+
+/// The sizes of an operand, in the order in which `op` describes them.
+static SmallVector<Size> getSizes(Operation *op, unsigned index,
+                                  const HostValues &values) {
+  OpOperand &operand = op->getOpOperand(index);
+  return compute::toDescribedOrder<Size>(operand,
+                                         values.getView(operand.get()).sizes);
+}
+
+/// The groups' bounds are data, so this takes every row to be in a group.
+static Launch describeGrouped(compute::GroupedMatmulOp op,
+                              const HostValues &values, CodeBuilder &host) {
+  SmallVector<Size> left = getSizes(op, 0, values);
+  Size m = left[0], k = left[1], n = getSizes(op, 1, values).back();
+  Size groups = getSizes(op, 2, values).front();
+  const View &right = values.getView(op.getInputs()[1]);
+  Size rightBytes = getBytes(right);
+  // The matrix of an empty group is not read.
+  if (compute::groupsRows(op))
+    rightBytes = Size(host.min(host.i64(groups), host.i64(m))) * k * n *
+                 getElementBytes(right.element);
+  Size result = getBytes(values.getView(op.getOutputs().front()));
+  return {"matmul",
+          "grouped_matmul",
+          right.element,
+          {getBytes(values.getView(op.getInputs()[0])), rightBytes, result},
+          {m * n * k * 2},
+          {{"Groups", {groups}},
+           {"GroupsRows", {compute::groupsRows(op) ? 1 : 0}}}};
+}
+
+template <typename OpT>
+static Launch describeAttention(OpT op, const HostValues &values,
+                                CodeBuilder &host) {
+  SmallVector<Size> query = getSizes(op, 0, values),
+                    value = getSizes(op, 2, values);
+  Value queries = host.i64(query[2]), keys = host.i64(value[2]);
+  Value pairs = host.mul(queries, keys);
+  if (op.getCausal()) {
+    // Query i sees i + 1 keys, until it sees all.
+    Value side = host.min(queries, keys);
+    Value triangle =
+        host.div(host.mul(side, host.add(side, host.i64(1))), host.i64(2));
+    pairs = host.add(triangle, host.mul(host.sub(queries, side), keys));
+  }
+  Launch launch = describeByOperands(op, values);
+  launch.kind = "attention";
+  // The backward makes the scores again, and then four gradients.
+  constexpr bool isForward = std::is_same_v<OpT, compute::AttentionOp>;
+  Size perWidth = query[0] * query[1] * Size(pairs) * 2;
+  launch.flops = {perWidth * query[3] * (isForward ? 1 : 3),
+                  perWidth * value[3] * (isForward ? 1 : 2)};
+  launch.details = {{"Causal", {op.getCausal() ? 1 : 0}},
+                    {"Masked", {compute::getMask(op) ? 1 : 0}}};
+  return launch;
+}
+
+Launch dtensor::describeLibraryOp(Operation *op, const HostValues &values,
+                                  CodeBuilder &host) {
+  if (auto grouped = dyn_cast<compute::GroupedMatmulOp>(op))
+    return describeGrouped(grouped, values, host);
+  if (auto backward = dyn_cast<compute::AttentionBackwardOp>(op))
+    return describeAttention(backward, values, host);
+  return describeAttention(cast<compute::AttentionOp>(op), values, host);
+}

@@ -1,0 +1,83 @@
+"""How long a launch takes on an H100, estimated from what the compiler says of it.
+
+Each is the longer of its arithmetic and its memory traffic, plus the cost of any launch. The
+constants are fitted to timings on one H100 80GB; docs/explain.md compares whole steps.
+"""
+
+from collections.abc import Mapping
+
+Counts = Mapping[str, int]
+
+_BYTES_PER_SECOND = 3.2e12
+# Seconds for a launch in a CUDA graph, and the least for a call of each library.
+_LAUNCH, _MATMUL_CALL, _ATTENTION_CALL = 1.1e-6, 4.5e-6, 7e-6
+
+# FLOP/s of a large matmul. Only bf16 was timed; f32 and f64 are guessed from the chip's peak.
+_MATMUL_RATES = {"bf16": 790e12, "f16": 790e12}
+_WIDE_MATMUL_RATE = 50e12
+# What CUTLASS's grouped GEMM reaches of that, on groups of rows and for a weight's gradient.
+_GROUPED_ROWS_SHARE, _GROUPED_TERMS_SHARE = 0.62, 0.41
+
+# FLOP/s of cuDNN's forward and backward, by whether it is causal and whether it reads a mask.
+_ATTENTION_RATES = {
+    (True, False): (465e12, 311e12),
+    (False, False): (465e12, 311e12),
+    (True, True): (240e12, 170e12),
+    (False, True): (356e12, 268e12),
+}
+
+# What generated kernels reach of the bandwidth, and what one does that transposes.
+_KERNEL_SHARE, _TRANSPOSE_SHARE = 0.8, 0.25
+_OPS_PER_SECOND = 15e12
+_RESIDENT_THREADS, _WIDEST_LOAD, _LOAD_LATENCY = 132 * 2048, 16, 0.5e-6
+
+# Published for NCCL over NVLink, and not timed by us.
+_COLLECTIVE_CALL, _LINK_BYTES_PER_SECOND = 22e-6, 370e9
+
+
+def _matmul(element: str, counts: Counts) -> float:
+    rate = _MATMUL_RATES.get(element, _WIDE_MATMUL_RATE)
+    if "Groups" in counts:
+        rate *= _GROUPED_ROWS_SHARE if counts["GroupsRows"] else _GROUPED_TERMS_SHARE
+    return _MATMUL_CALL + max(counts["Flops"] / rate, counts["Bytes"] / _BYTES_PER_SECOND)
+
+
+def _attention(name: str, element: str, counts: Counts) -> float:
+    forward, backward = _ATTENTION_RATES[bool(counts["Causal"]), bool(counts["Masked"])]
+    rate = backward if name == "attention_backward" else forward
+    rate *= _MATMUL_RATES.get(element, _WIDE_MATMUL_RATE) / _MATMUL_RATES["bf16"]
+    return _ATTENTION_CALL + max(counts["Flops"] / rate, counts["Bytes"] / _BYTES_PER_SECOND)
+
+
+def _kernel(name: str, element: str, counts: Counts) -> float:
+    share = _TRANSPOSE_SHARE if name.startswith("transpose") else _KERNEL_SHARE
+    bandwidth = _BYTES_PER_SECOND * share
+    if "Threads" in counts:
+        # Few threads, or narrow loads, keep too little in flight to hide the memory's latency.
+        bits = element.lstrip("bfi")
+        load = counts["Lanes"] * (max(int(bits) // 8, 1) if bits.isdecimal() else 8)
+        in_flight = min(counts["Threads"] * _WIDEST_LOAD, _RESIDENT_THREADS * load)
+        bandwidth = min(bandwidth, in_flight / _LOAD_LATENCY)
+    return _LAUNCH + max(counts.get("Ops", 0) / _OPS_PER_SECOND, counts["Bytes"] / bandwidth)
+
+
+def _collective(name: str, counts: Counts) -> float:
+    """As a ring, in which a rank sends all but its own part, and twice that to all-reduce."""
+    ranks = counts["Ranks"]
+    share = 1 if name == "permute" else (ranks - 1) / ranks * (2 if name == "all_reduce" else 1)
+    return _COLLECTIVE_CALL + share * counts["Buffer"] / _LINK_BYTES_PER_SECOND
+
+
+def launch_seconds(remark: Mapping[str, str]) -> float:
+    """`remark` has the keys of a `dtensor-launch` remark."""
+    name, element = remark["Name"], remark.get("Element", "")
+    counts = {key: int(value) for key, value in remark.items() if value.isdecimal()}
+    match remark["Kind"]:
+        case "matmul":
+            return _matmul(element, counts)
+        case "attention":
+            return _attention(name, element, counts)
+        case "collective":
+            return _collective(name, counts)
+        case _:
+            return _kernel(name, element, counts)

@@ -1,0 +1,19 @@
+// RUN: dtensor-opt %s --dtensor-explain=gpu -o /dev/null --remarks-filter=dtensor-launch 2>&1 \
+// RUN:   | FileCheck %s --implicit-check-not=remark:
+// RUN: dtensor-opt %s --dtensor-explain -o /dev/null --remarks-filter=dtensor-launch 2>&1 | count 0
+
+#mesh = #dtensor.mesh<tp = 2>
+#rows = #dtensor.layout<#mesh, [shard(0)]>
+#columns = #dtensor.layout<#mesh, [shard(1)]>
+
+// The fill is part of the matmul, and of the two kernels for `exp` only the one with vectors runs.
+// CHECK: remark: [Analysis] launch {{.*}} Bytes=49152, Element=f32, Flops=524288, K=64, Kind=matmul, M=64, {{.*}} N=64,
+// CHECK: remark: [Analysis] launch {{.*}} Buffer=16384, {{.*}} Kind=collective, {{.*}} Name=all_reduce, Phase=forward, Ranks=2
+// CHECK: remark: [Analysis] launch {{.*}} Bytes=32768, Element=f32, Flops=4096, Kind=kernel, Lanes=4, {{.*}} Name=exp_f32x4_1,
+func.func @main(%x: tensor<64x128xf32, #columns>, %w: tensor<128x64xf32, #rows>) -> tensor<64x64xf32> {
+  %zero = arith.constant dense<0.0> : tensor<64x64xf32>
+  %product = linalg.matmul ins(%x, %w : tensor<64x128xf32, #columns>, tensor<128x64xf32, #rows>)
+      outs(%zero : tensor<64x64xf32>) -> tensor<64x64xf32>
+  %y = math.exp %product : tensor<64x64xf32>
+  return %y : tensor<64x64xf32>
+}
