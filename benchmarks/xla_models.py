@@ -1,6 +1,7 @@
 """The workloads' models in JAX, with the same weights and plan, partitioned by XLA."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,8 +18,10 @@ from workloads import Workload
 Weights = dict[str, jax.Array]
 
 
-def _norm(x: jax.Array, weight: jax.Array) -> jax.Array:
-    return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + torch.finfo().eps) * weight
+def norm(x: jax.Array, weight: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    scale = jax.lax.rsqrt((wide * wide).mean(-1, keepdims=True) + torch.finfo().eps)
+    return (wide * scale * weight).astype(x.dtype)
 
 
 def _mlp(weights: Weights, prefix: str, x: jax.Array) -> jax.Array:
@@ -26,24 +29,29 @@ def _mlp(weights: Weights, prefix: str, x: jax.Array) -> jax.Array:
     return (jax.nn.silu(x @ gate) * (x @ up)) @ down
 
 
-def _decoder(model: Decoder, weights: Weights, x: jax.Array) -> jax.Array:
-    cos, sin = (table[: x.shape[1], None].numpy() for table in (model.cos, model.sin))
-
+def layer(
+    weights: Weights, at: str, x: jax.Array, cos: Any, sin: Any, attend: Callable[..., jax.Array]
+) -> jax.Array:
     def rotate(x: jax.Array) -> jax.Array:
         first, second = jnp.split(x, 2, -1)
         rotated: jax.Array = x * cos + jnp.concatenate([-second, first], -1) * sin
         return rotated
 
+    h = norm(x, weights[f"{at}.attention_norm.weight"])
+    query, key, value = (
+        (h @ weights[f"{at}.{name}.weight"]).reshape(*x.shape[:2], -1, cos.shape[-1])
+        for name in ("query", "key", "value")
+    )
+    attended = attend(rotate(query), rotate(key), value)
+    x = x + attended.reshape(*x.shape[:2], -1) @ weights[f"{at}.output.weight"]
+    return x + _mlp(weights, at, norm(x, weights[f"{at}.mlp_norm.weight"]))
+
+
+def _decoder(model: Decoder, weights: Weights, x: jax.Array) -> jax.Array:
+    cos, sin = (table[: x.shape[1], None].numpy() for table in (model.cos, model.sin))
+    attend = partial(jax.nn.dot_product_attention, is_causal=True)
     for index in range(len(model.layers)):
-        at = f"layers.{index}"
-        h = _norm(x, weights[f"{at}.attention_norm.weight"])
-        query, key, value = (
-            (h @ weights[f"{at}.{name}.weight"]).reshape(*x.shape[:2], -1, cos.shape[-1])
-            for name in ("query", "key", "value")
-        )
-        attended = jax.nn.dot_product_attention(rotate(query), rotate(key), value, is_causal=True)
-        x = x + attended.reshape(x.shape) @ weights[f"{at}.output.weight"]
-        x = x + _mlp(weights, at, _norm(x, weights[f"{at}.mlp_norm.weight"]))
+        x = layer(weights, f"layers.{index}", x, cos, sin, attend)
     return x
 
 

@@ -1,10 +1,10 @@
 """Training steps through NVIDIA's own assembler and libraries. Nothing here runs a kernel."""
 
 import ctypes
-import importlib.util
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -73,17 +73,16 @@ def test_a_training_step_has_no_spills_and_all_its_calls_resolve(tmp_path, famil
         assert "dtensorFallback" not in libraries and "double" not in resolved.lower()
 
 
-def test_what_a_layer_of_llama_3_8b_takes_on_8_ranks():
-    spec = importlib.util.spec_from_file_location("gpu_counts", ROOT / "benchmarks/gpu_counts.py")
-    spec.loader.exec_module(script := importlib.util.module_from_spec(spec))
-    two, three = (script.count_step(layers, 8192, "--device-code=llvm") for layers in (2, 3))
-    names = (
-        "distinct kernels",
-        "kernel launches",
-        "cuBLASLt products",
-        "attention calls",
-        "all_reduce",
+def test_every_function_of_the_double_is_in_the_real_libraries():
+    """So whatever runs on the double, the runtime's own calls included, resolves there."""
+    names = output_of("llvm-nm-22", "-DUj", native.find("lib/libCudaDouble.so")).split()
+    names = [name for name in names if "Double" not in name]
+    assert {"cudaGraphLaunch", "cublasLtMatmul", "ncclCommAbort"} <= set(names)
+    script = (
+        "import ctypes, sys; find = ctypes.CDLL(sys.argv[1]).dtensorFindCudaFunction; "
+        "found = ctypes.byref(ctypes.c_void_p()); "
+        "print([name for name in sys.argv[2:] if find(name.encode(), found)])"
     )
-    layer = {phase: [three[phase][name] - two[phase][name] for name in names] for phase in three}
-    assert layer == {"forward": [0, 6, 7, 1, 2], "backward": [0, 41, 14, 1, 2]}
-    assert not any(counts["fallbacks"] for counts in three.values())
+    real = {name: value for name, value in os.environ.items() if "DTENSOR_CUDA" not in name}
+    runtime = native.find("lib/libDTensorRuntime.so")
+    assert output_of(sys.executable, "-S", "-c", script, runtime, *names, env=real) == "[]\n"
