@@ -1,11 +1,11 @@
-# The daily commands. Each installs what it needs and says so; none needs a GPU.
+# The daily commands. Each installs what it needs and says so; only test-gpu needs a GPU.
 
 BIN := .venv/bin
 SOURCES = git ls-files --cached --others --exclude-standard -z --
 CXX_SOURCES = $(SOURCES) '*.c' '*.cpp' '*.h'
 TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
 
-.PHONY: build demo wheel test test-examples test-install test-faults test-races test-versions test-versions-short test-long fuzz lint check-style format bench bench-parts gpu-bundle docs packages python
+.PHONY: build demo wheel test test-examples test-install test-faults test-races test-versions test-versions-short test-long test-gpu fuzz lint check-style format bench bench-parts bench-gpu gpu-bundle docs packages python
 .NOTPARALLEL:
 
 build: packages
@@ -45,13 +45,16 @@ test-versions: build
 test-versions-short: build
 	scripts/test-versions.sh --short
 
-test-long: wheel
+test-long: wheel gpu-bundle
 	$(BIN)/pytest -m long test/install
 	$(BIN)/pytest -m long test/faults
 	DTENSOR_MLIR_SEEDS=0:500 $(BIN)/pytest test/python/test_property.py
 	$(BIN)/python scripts/break_rules.py
 	$(BIN)/pytest -m long
 	$(BIN)/pytest --double=all
+
+test-gpu: build python
+	$(BIN)/python test/python/gpu_suite.py $(ARGS)
 
 fuzz: packages python
 	@cuda=$$(scripts/install-cuda.sh) && \
@@ -86,8 +89,12 @@ bench-parts: build python
 	@$(BIN)/python benchmarks/transport.py
 	@$(BIN)/python benchmarks/moves.py
 
+bench-gpu: build python
+	@$(BIN)/python benchmarks/gpu.py --json build/bench-gpu.json $(ARGS)
+
 gpu-bundle: build python
-	$(BIN)/python test/gpu-bundle/build.py build/gpu-bundle
+	cmake --build build --target dtensor-compile-static
+	$(BIN)/python test/gpu-bundle/build.py build/gpu-bundle.tar.xz
 
 docs: packages
 	@scripts/write-reference.sh

@@ -1,21 +1,15 @@
-# The bundle's libraries, in lib/gpu-bundle. They need only the C library.
+# dtensor-compile with LLVM and MLIR inside, for a machine that has neither. Their shared
+# libraries would be three times as large. Only `make gpu-bundle` builds it.
 
-set(runtime ${PROJECT_SOURCE_DIR}/lib/Runtime)
+get_property(libraries GLOBAL PROPERTY DTENSOR_LIBRARIES)
+list(APPEND libraries DTensorToolSupport)
+# By their files, since their targets would bring the shared libraries along.
+list(TRANSFORM libraries REPLACE ".+" "$<TARGET_FILE:\\0>" OUTPUT_VARIABLE ours)
+file(GLOB upstream ${LLVM_LIBRARY_DIR}/libMLIR*.a ${LLVM_LIBRARY_DIR}/libLLVM*.a)
 
-function(bundle_library target name exports)
-  add_library(${target} SHARED ${ARGN})
-  target_link_libraries(${target} PRIVATE DTensorRuntimeInternals)
-  target_link_options(${target} PRIVATE -static-libstdc++ -static-libgcc
-    LINKER:-Bsymbolic,--as-needed,--gc-sections,--strip-debug,--version-script=${exports})
-  set_target_properties(${target} PROPERTIES OUTPUT_NAME ${name}
-    LIBRARY_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/gpu-bundle
-    SKIP_BUILD_RPATH ON)
-endfunction()
-
-bundle_library(BundleRuntime DTensorRuntime ${runtime}/Exports.map
-  ${runtime}/Runtime.cpp)
-
-# The runtime that it names is the one that loads it.
-bundle_library(StagedNccl nccl ${CMAKE_CURRENT_SOURCE_DIR}/StagedNccl.map StagedNccl.cpp)
-target_link_libraries(StagedNccl PRIVATE BundleRuntime)
-set_target_properties(StagedNccl PROPERTIES SUFFIX .so.2)
+add_executable(dtensor-compile-static EXCLUDE_FROM_ALL $<TARGET_OBJECTS:dtensor-compile>)
+add_dependencies(dtensor-compile-static dtensor-compile)
+target_link_libraries(dtensor-compile-static PRIVATE
+  -Wl,--start-group ${ours} ${upstream} -Wl,--end-group -l:libz.so.1 -l:libzstd.so.1)
+target_link_options(dtensor-compile-static PRIVATE LINKER:--gc-sections,--strip-all,--as-needed)
+set_target_properties(dtensor-compile-static PROPERTIES LINKER_LANGUAGE CXX SKIP_BUILD_RPATH ON)

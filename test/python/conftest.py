@@ -1,7 +1,7 @@
 """Real ranks, started once for all tests (see ranks.py), and the target that a test runs for.
 
 Tests run for the CPU. Those that match double_cases.py also run for the GPU target, on the test
-double for CUDA; `--double=all` runs every test there instead.
+double for CUDA; `--double=all` runs every test there instead. gpu_suite.py runs them on a GPU.
 """
 
 import collections
@@ -12,7 +12,7 @@ import pytest
 
 import cuda_double
 import double_cases
-from ranks import Pool
+from ranks import DEVICE, Pool, use_gpu
 
 # Tests neither use nor fill the user's cache of programs, and leave no reproducers there.
 os.environ["DTENSOR_MLIR_CACHE_MB"] = "0"
@@ -21,6 +21,12 @@ os.environ["DTENSOR_MLIR_REPRODUCERS"] = "none"
 
 def pytest_addoption(parser):
     parser.addoption("--double", choices=["some", "all", "none"], default="some")
+
+
+def pytest_configure():
+    # Before the tests' modules are imported, since some make tensors.
+    if DEVICE == "cuda":
+        use_gpu(0)
 
 
 def name_of(test):
@@ -84,4 +90,6 @@ def four_ranks(pool_of, on_double):
 @pytest.fixture
 def two_doubles(pool_of):
     """Two ranks that always use the GPU target."""
+    if DEVICE == "cuda":
+        pytest.skip("it is about the test double")
     return pool_of(2, True)

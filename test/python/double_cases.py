@@ -35,6 +35,7 @@ CPU_ONLY = (
     "test_explain.py::test_a_running_model_does_what_its_export_says",
     "test_explain_page.py::*",
     "test_docs.py::*",
+    "test_gpu_benchmark.py::*",
     "test_gpu_bundle.py::*",
     # They count the CPU's allocations. A GPU's include each run's workspace, with cuBLASLt's.
     "test_memory.py::test_a_steady_step_allocates_only_its_results",

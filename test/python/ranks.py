@@ -1,4 +1,4 @@
-"""A pool of Gloo ranks that outlives each test, since importing torch takes seconds.
+"""A pool of ranks that outlives each test, since importing torch takes seconds.
 
 @on("two_ranks")                 # every rank runs the body
 def test_something():
@@ -12,6 +12,7 @@ import datetime
 import functools
 import inspect
 import multiprocessing
+import os
 import pickle
 import tempfile
 import time
@@ -27,7 +28,10 @@ from torch.distributed.device_mesh import init_device_mesh
 import cuda_double
 import dtensor_mlir as dtm
 
-TIMEOUT_SECONDS = 240
+# Where tests make their tensors and meshes; gpu_suite.py sets it.
+DEVICE = os.environ.get("DTENSOR_TEST_DEVICE", "cpu")
+# A GPU machine's time is short, and a test that hangs should not take it all.
+TIMEOUT_SECONDS = 240 if DEVICE == "cpu" else 90
 # How long the other ranks get to finish once one has failed.
 GRACE_SECONDS = 10
 
@@ -39,14 +43,46 @@ def mesh_of(**sizes):
 
 @functools.cache
 def _mesh(names, shape):
-    return init_device_mesh("cpu", shape, mesh_dim_names=names)
+    return init_device_mesh(DEVICE, shape, mesh_dim_names=names)
+
+
+def use_gpu(index):
+    """Makes it the device of every new tensor."""
+    torch.cuda.set_device(index)
+    torch.set_default_device("cuda")
+    # Eager convolutions are the oracle, and would round to TF32.
+    torch.backends.cudnn.allow_tf32 = False
+
+
+def _on_cpu(function):
+    def call(*args, **kwargs):
+        with torch.device("cpu"):
+            return function(*args, **kwargs)
+
+    return call
+
+
+def _join_on_gpu(rank, size, store, timeout):
+    gpus = torch.cuda.device_count()
+    os.environ.update(LOCAL_RANK=str(rank % gpus), GLOO_SOCKET_IFNAME="lo")
+    if gpus < size:
+        # NCCL refuses two ranks on one GPU, unless it takes them for separate hosts.
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(rank % gpus)
+    dist.init_process_group("cpu:gloo,cuda:nccl", store, timeout, size, rank)
+    use_gpu(rank % gpus)
+    # Tests exchange Python objects through Gloo.
+    dist.all_gather_object = _on_cpu(dist.all_gather_object)
 
 
 def _serve(rank, size, store, connection, on_double):
     cuda_double.select(on_double, rank)
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
-    dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
+    if DEVICE == "cuda":
+        _join_on_gpu(rank, size, f"file://{store}", timeout)
+    else:
+        dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
     while job := connection.recv_bytes():
         try:
             function, args, kwargs = pickle.loads(job)
@@ -66,8 +102,9 @@ class Pool:
         self._ranks = []
 
     def _start(self):
-        # Ranks fork from a server that has done the slow imports and nothing else.
-        context = multiprocessing.get_context("forkserver")
+        # Ranks fork from a server that has done the slow imports and nothing else. An import
+        # may start CUDA, which does not survive a fork.
+        context = multiprocessing.get_context("forkserver" if DEVICE == "cpu" else "spawn")
         slow = ["torch.distributed.tensor.parallel", "torch._dynamo", "transformers.modeling_utils"]
         context.set_forkserver_preload([*slow, "torchtitan.models.llama3"])
         self._folder = tempfile.TemporaryDirectory()
@@ -99,6 +136,13 @@ class Pool:
         """
         if not self._ranks:
             self._start()
+        try:
+            return self._run(function, args, kwargs)
+        except KeyboardInterrupt:
+            self.stop(kill=True)  # They are in the middle of a test.
+            raise
+
+    def _run(self, function, args, kwargs):
         pending = {connection: rank for rank, (_, connection) in enumerate(self._ranks)}
         for connection in pending:
             connection.send_bytes(pickle.dumps((function, args, kwargs)))

@@ -8,13 +8,13 @@ from unittest import mock
 
 import pytest
 import torch
-from seals import resealed
 from torch import nn
 
 import cuda_double
 import dtensor_mlir as dtm
 from dtensor_mlir.execution import device_waits, devices, native
 from ranks import on
+from seals import resealed
 
 PLAN = {"0": dtm.ColwiseParallel(), "2": dtm.RowwiseParallel()}
 

@@ -76,7 +76,7 @@ def test_a_training_step_has_no_spills_and_all_its_calls_resolve(tmp_path, famil
 def test_every_function_of_the_double_is_in_the_real_libraries():
     """So whatever runs on the double, the runtime's own calls included, resolves there."""
     names = output_of("llvm-nm-22", "-DUj", native.find("lib/libCudaDouble.so")).split()
-    names = [name for name in names if "Double" not in name]
+    names = [name for name in names if not re.search("Double|dtensor", name)]
     assert {"cudaGraphLaunch", "cublasLtMatmul", "ncclCommAbort"} <= set(names)
     script = (
         "import ctypes, sys; find = ctypes.CDLL(sys.argv[1]).dtensorFindCudaFunction; "

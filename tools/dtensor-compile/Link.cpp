@@ -5,6 +5,7 @@
 #include "dtensor/Runtime/Seal.h"
 #include "dtensor/Support/MemoryFile.h"
 #include "llvm/Support/FileSystem.h"
+#include "llvm/Support/Path.h"
 #include "llvm/Support/Process.h"
 #include "llvm/Support/Program.h"
 #include "llvm/Support/raw_ostream.h"
@@ -29,9 +30,21 @@ static Expected<std::string> findLinker() {
   if (!found)
     found = sys::findProgramByName("ld.lld");
   if (!found)
-    return createStringError(
-        "cannot find the linker ld.lld; install lld-22, or set DTENSOR_LINKER");
+    found = sys::findProgramByName("ld");
+  if (!found)
+    return createStringError("cannot find the linker ld.lld or ld; install "
+                             "lld-22 or binutils, or set DTENSOR_LINKER");
   return *found;
+}
+
+/// Links lead from "ld" to a name such as "x86_64-linux-gnu-ld.bfd", or to lld.
+static bool isGnuLinker(StringRef linker) {
+  SmallString<128> real;
+  if (sys::fs::real_path(linker, real))
+    return false;
+  StringRef name = sys::path::filename(real);
+  name.consume_back(".bfd");
+  return name == "ld" || name.ends_with("-ld");
 }
 
 /// The system libraries that generated code may call, where the dynamic loader
@@ -64,10 +77,12 @@ Error mlir::dtensor::linkProgram(ArrayRef<ObjectFile> objects, StringRef path) {
   if (!output)
     return output.takeError();
 
-  // Given a path, the linker would make a temporary file beside it.
+  // Given a path, lld would make a temporary file beside it. GNU's ld cannot
+  // write to its standard output.
+  StringRef target = isGnuLinker(*linker) ? output->getPath() : StringRef("-");
   SmallVector<StringRef> arguments{
       *linker, "-shared", "--no-undefined", "--as-needed", "-Bsymbolic",
-      "-o",    "-"};
+      "-o",    target};
   for (const MemoryFile &input : inputs)
     arguments.push_back(input.getPath());
   append_range(arguments, findSystemLibraries());
