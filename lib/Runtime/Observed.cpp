@@ -2,9 +2,13 @@
 
 #include "Observed.h"
 
+#include "CUDA/Queue.h"
+
 #include <nccl.h>
 
 #include <atomic>
+
+using dtensor::runtime::Queue;
 
 namespace {
 struct Observation {
@@ -29,14 +33,17 @@ struct StandIn;
 template <bool isForGpu, Effect effect, int Number, typename... Arguments>
 struct StandIn<isForGpu, effect, ncclResult_t(Arguments...), Number> {
   static ncclResult_t call(Arguments... arguments) {
+    auto function = reinterpret_cast<decltype(&call)>(original.load());
+    // A pass that only measures scratch memory starts nothing.
+    if (isForGpu && Queue::getCurrent().getMode() == Queue::Mode::Measure)
+      return function(arguments...);
     if (effect == Effect::Starts) {
       ++observation.unfinished;
       observation.tell(1);
     } else {
       observation.groupDepth += effect == Effect::OpensGroup ? 1 : -1;
     }
-    ncclResult_t result =
-        reinterpret_cast<decltype(&call)>(original.load())(arguments...);
+    ncclResult_t result = function(arguments...);
     for (; observation.groupDepth == 0 && observation.unfinished > 0;
          --observation.unfinished)
       observation.tell(0);

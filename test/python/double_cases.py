@@ -12,6 +12,8 @@ CHOSEN = (
     "test_grouped_products.py::test_every_form_*",
     "test_grouped_products.py::test_sharded_*",
     "test_grouped_products.py::test_bad_offsets_*",
+    "test_growing_caches.py::test_a_cache_moves_*",
+    "test_growing_caches.py::test_a_decoding_step_*",
     "test_lengths.py::test_a_sharded_length_may_leave_ranks_empty",
     "test_models.py::test_llama_with_sequence_and_vocabulary_parallelism",
     "test_moves.py::test_every_kind_of_partial",
