@@ -14,6 +14,7 @@ from torch.testing import assert_close
 import dtensor_mlir as dtm
 from dtensor_mlir import plans
 from dtensor_mlir._compat.huggingface import with_current_styles
+from dtensor_mlir._compat.versions import transformers_version
 from dtensor_mlir.layouts import Mesh, spell
 from hugging_face import VOCABULARY, small
 from ranks import mesh_of, on
@@ -69,7 +70,9 @@ def randomized(model):
         ("mixtral", 3, 3),
         ("qwen3_moe", 3, 3),
         # Each attention's backward has two: for its compressed keys and for its queries.
-        ("deepseek_v3", 5, 3 + 2 * 2),
+        # Before transformers 5.26, the experts index their rows after weighting them, and their
+        # all-reduce then does not share a bucket with the shared expert's.
+        ("deepseek_v3", 5 if transformers_version() >= (5, 26) else 6, 3 + 2 * 2),
     ],
 )
 @on("two_ranks")

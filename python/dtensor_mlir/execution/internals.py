@@ -78,10 +78,15 @@ def cpu_allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torc
     return functools.partial(_EMPTY_ON_CPU, tuple(shape), strides, dtype)
 
 
-# As `as_strided`, but quicker, and the result is no view: it does not keep its source alive.
-reinterpret: Callable[[torch.Tensor, Sequence[int], Sequence[int], int], torch.Tensor] = (
-    _guards._reinterpret_tensor  # type: ignore[attr-defined]
-)
+_REINTERPRET: Callable[..., torch.Tensor] = _guards._reinterpret_tensor  # type: ignore[attr-defined]
+
+
+def reinterpret(
+    source: torch.Tensor, shape: Sequence[int], strides: Sequence[int], offset: int
+) -> torch.Tensor:
+    """As `as_strided`, but quicker, and the result is no view: it does not keep `source` alive."""
+    # It takes only plain tuples, which a `torch.Size` is not.
+    return _REINTERPRET(source, tuple(shape), tuple(strides), offset)
 
 
 def count_tensors_in(storage: torch.UntypedStorage) -> int:
