@@ -2,5 +2,5 @@ dtensor_library(DTensorPipelines
   Pipelines.cpp
   Switches.cpp
   Targets.cpp
-  LINK DTensorCollectiveTransforms DTensorConversion DTensorExplain DTensorImport
-    DTensorTransforms)
+  LINK DTensorCollectiveTransforms DTensorComputeTransforms DTensorConversion
+    DTensorExplain DTensorImport DTensorTransforms)

@@ -3,6 +3,7 @@
 #include "dtensor/Pipelines/Pipelines.h"
 
 #include "dtensor/Dialect/Collective/Transforms/Passes.h"
+#include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/Import/Passes.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "dtensor/Explain/Passes.h"
@@ -44,7 +45,12 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
   if (options.explains)
     pm.addNestedPass<func::FuncOp>(createPrepareRemarksPass());
   pm.addPass(createInsertBoundariesPass());
+  if (!options.isForGpu())
+    pm.addNestedPass<func::FuncOp>(
+        createDecomposeAttentionPass({.onlyDropout = true}));
   pm.addNestedPass<func::FuncOp>(createNormalizePass());
+  if (options.isEnabled(Switch::Masks))
+    pm.addNestedPass<func::FuncOp>(createRecognizeMasksPass());
   pm.addNestedPass<func::FuncOp>(createPropagatePass());
   if (options.explains)
     pm.addPass(createCountUnoptimizedPass({options.entry}));

@@ -21,6 +21,8 @@ static void buildBufferPipeline(OpPassManager &pm,
   pm.addNestedPass<func::FuncOp>(createCanonicalizerPass(
       {}, /*disabledPatterns=*/{"(anonymous namespace)::FoldConcatsOfFill"}));
   pm.addNestedPass<func::FuncOp>(createCSEPass());
+  if (options.isForGpu())
+    pm.addNestedPass<func::FuncOp>(createNarrowResultsPass());
   if (options.isEnabled(Switch::Transposes))
     pm.addNestedPass<func::FuncOp>(createFoldTransposesPass());
   if (options.isForGpu())

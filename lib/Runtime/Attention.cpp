@@ -22,6 +22,8 @@ static constexpr int64_t tileRows = 48, tileKeys = 288;
 static constexpr int64_t keyUnit = 32;
 /// Up to this many rows, as in generation, repay neither packing nor widening.
 static constexpr int64_t fewRows = 8;
+/// The bits of `narrowGradients`.
+static constexpr int64_t narrowQuery = 1, narrowKey = 2, narrowValue = 4;
 
 template <typename W>
 static constexpr W infinity = std::numeric_limits<W>::infinity();
@@ -48,7 +50,10 @@ public:
          Part part)
       : call(call), part(part), batch(batch), keyHead(keyHead),
         group(call.heads / call.keyHeads), scale(static_cast<W>(call.scale)),
-        readsInPlace(!call.isBackward && call.queries * group <= fewRows) {}
+        readsInPlace(!call.isBackward && call.queries * group <= fewRows),
+        firstPosition(__int128{call.queryOffset} + read(call.queryOffsets, 0)),
+        length(std::clamp<int64_t>(read(call.keyLengths, call.keys), 0,
+                                   call.keys)) {}
 
   void run();
 
@@ -69,18 +74,35 @@ private:
                 keyHead * heads.strides[1],
             call.keys, width, heads.strides[2]};
   }
-  int64_t countKeysBefore(int64_t query) const {
-    return call.isCausal ? std::min(query, call.keys) : call.keys;
+  int64_t read(const DTensorPerSequence &numbers, int64_t absent) const {
+    return numbers.data ? numbers.data[batch * numbers.stride] : absent;
+  }
+  /// How many keys of the sequence come before `position`.
+  int64_t countKeysBefore(__int128 position) const {
+    return static_cast<int64_t>(std::clamp<__int128>(position, 0, length));
+  }
+  /// Unless the mask hides them, `query` sees the keys in [begin, end).
+  int64_t beginOf(int64_t query) const {
+    if (call.window == 0)
+      return 0;
+    return countKeysBefore(firstPosition + query + 1 - call.window);
+  }
+  int64_t endOf(int64_t query) const {
+    return call.isCausal ? countKeysBefore(firstPosition + query + 1) : length;
   }
   /// The part's keys or values that any query sees.
   Matrix<const T> getSeen(const DTensorHeads &heads, int64_t width) const {
     return matrixOf<const T>(heads, width)
-        .sliceRows(part.firstKey, countSeen(call.queries));
+        .sliceRows(part.firstKey, toPart(endOf(call.queries - 1)));
   }
-  int64_t countSeen(int64_t endQuery) const {
-    return std::clamp(countKeysBefore(endQuery), part.firstKey, part.endKey) -
-           part.firstKey;
+  /// How many of the part's keys come before `key`.
+  int64_t toPart(int64_t key) const {
+    return std::clamp(key, part.firstKey, part.endKey) - part.firstKey;
   }
+  /// Zeros in which to sum the part's rows of a gradient of the keys or values.
+  Matrix<W> startGradient(const DTensorHeads &heads, int64_t width,
+                          bool isNarrow, Scratch<W> &scratch) const;
+  void roundGradient(Matrix<W> sums, const DTensorHeads &heads) const;
   /// The tile's rows of `heads`, times `factor`.
   Matrix<W> gather(const DTensorHeads &heads, int64_t width, W factor,
                    Scratch<W> &scratch);
@@ -103,6 +125,7 @@ private:
     Scratch<W> queries, scores, sums, gradients, scoreGradients;
     Scratch<W> keyPanels, valuePanels, keyColumns, weightPanels;
     Scratch<W> queryPanels, gradientPanels, queryColumns, gradientColumns;
+    Scratch<W> keyGradient, valueGradient;
   };
 
   const DTensorAttention &call;
@@ -110,13 +133,18 @@ private:
   int64_t batch, keyHead, group;
   W scale;
   bool readsInPlace;
+  /// Of the first query. Wide enough that no offset or window overflows it.
+  __int128 firstPosition;
+  int64_t length;
   /// Packed once, unless they are read in place. The forward takes the values
   /// by columns, and the backward by rows.
   Panels<W> keys, values, keyColumns;
   Matrix<W> queries;
   Panels<W> queryPanels;
   std::array<Row, tileRows> tile;
-  int64_t numRows = 0, numKeys = 0;
+  int64_t numRows = 0;
+  /// The tile skips the part's keys outside this range.
+  int64_t beginKey = 0, endKey = 0;
   static inline thread_local Memory memory;
 };
 
@@ -199,7 +227,7 @@ inline void Kernel<T>::applyMask(W *scores, int64_t i, int64_t first,
 
 template <typename T>
 Matrix<Wide<T>> Kernel<T>::score(int64_t first) {
-  int64_t count = std::min(tileKeys, numKeys - first);
+  int64_t count = std::min(tileKeys, endKey - first);
   Matrix<W> scores = memory.scores.take(numRows, count);
   if (readsInPlace)
     dotProducts<T>(queries,
@@ -210,14 +238,17 @@ Matrix<Wide<T>> Kernel<T>::score(int64_t first) {
   first += part.firstKey;
   withWidestVectors([&]<int>() DTENSOR_INLINE {
     for (int64_t i = 0; i < numRows; ++i) {
-      int64_t visible = std::clamp<int64_t>(
-          countKeysBefore(tile[i].query + 1) - first, 0, count);
+      int64_t visible =
+          std::clamp<int64_t>(endOf(tile[i].query) - first, 0, count);
+      int64_t tooOld = std::min(beginOf(tile[i].query) - first, visible);
       if (call.maskType == DTENSOR_BOOL)
         applyMask<uint8_t>(scores[i], i, first, visible);
       else if (call.maskType == call.elementType)
         applyMask<T>(scores[i], i, first, visible);
       else if (call.maskType >= 0)
         applyMask<W>(scores[i], i, first, visible);
+      for (int64_t j = 0; j < tooOld; ++j)
+        scores[i][j] = -infinity<W>;
       for (int64_t j = visible; j < count; ++j)
         scores[i][j] = -infinity<W>;
     }
@@ -235,12 +266,12 @@ void Kernel<T>::forward() {
   auto shiftOf = [](W top)
                      DTENSOR_INLINE { return top == -infinity<W> ? 0 : top; };
 
-  for (int64_t first = 0; first < numKeys; first += tileKeys) {
+  for (int64_t first = beginKey; first < endKey; first += tileKeys) {
     Matrix<W> scores = score(first);
     withWidestVectors([&]<int Bytes>() DTENSOR_INLINE {
       for (int64_t i = 0; i < numRows; ++i) {
         W top = findMaximum<Bytes>(scores[i], scores.columns, tops[i]);
-        if (first > 0) {
+        if (first > beginKey) {
           W decay = exponential(tops[i] - shiftOf(top));
           totals[i] *= decay;
           scaleRow(sums[i], sums[i], decay, sums.columns);
@@ -296,7 +327,7 @@ void Kernel<T>::backward(Matrix<W> keyGradient, Matrix<W> valueGradient) {
     }
   });
 
-  for (int64_t first = 0; first < numKeys; first += tileKeys) {
+  for (int64_t first = beginKey; first < endKey; first += tileKeys) {
     Matrix<W> weights = score(first);
     int64_t count = weights.columns;
     Matrix<W> ofScores = memory.scoreGradients.take(numRows, count);
@@ -324,9 +355,32 @@ void Kernel<T>::backward(Matrix<W> keyGradient, Matrix<W> valueGradient) {
   if (!part.forQueries)
     return;
   withWidestVectors([&]<int>() DTENSOR_INLINE {
-    for (int64_t i = 0; i < numRows; ++i)
-      scaleRow(rowOf<W>(call.queryGradient, i), sums[i], scale, sums.columns);
+    for (int64_t i = 0; i < numRows; ++i) {
+      if (call.narrowGradients & narrowQuery)
+        scaleRow(rowOf<T>(call.queryGradient, i), sums[i], scale, sums.columns);
+      else
+        scaleRow(rowOf<W>(call.queryGradient, i), sums[i], scale, sums.columns);
+    }
   });
+}
+
+template <typename T>
+Matrix<Wide<T>> Kernel<T>::startGradient(const DTensorHeads &heads,
+                                         int64_t width, bool isNarrow,
+                                         Scratch<W> &scratch) const {
+  int64_t rows = part.endKey - part.firstKey;
+  Matrix<W> sums =
+      isNarrow ? scratch.take(rows, width)
+               : matrixOf<W>(heads, width).sliceRows(part.firstKey, rows);
+  sums.zero();
+  return sums;
+}
+
+template <typename T>
+void Kernel<T>::roundGradient(Matrix<W> sums, const DTensorHeads &heads) const {
+  Matrix<T> gradient = matrixOf<T>(heads, sums.columns);
+  for (int64_t j = 0; j < sums.rows; ++j)
+    scaleRow(gradient[part.firstKey + j], sums[j], W{1}, sums.columns);
 }
 
 template <typename T>
@@ -339,17 +393,14 @@ void Kernel<T>::run() {
         pack(Side::Right, call.isBackward ? valueRows : valueRows.transposed(),
              memory.valuePanels);
   }
-  auto zeroed = [&](const DTensorHeads &heads, int64_t width) {
-    Matrix<W> matrix =
-        matrixOf<W>(heads, width)
-            .sliceRows(part.firstKey, part.endKey - part.firstKey);
-    matrix.zero();
-    return matrix;
-  };
   Matrix<W> keyGradient, valueGradient;
   if (call.isBackward && part.forKeys) {
-    keyGradient = zeroed(call.keyGradient, call.width);
-    valueGradient = zeroed(call.valueGradient, call.valueWidth);
+    keyGradient =
+        startGradient(call.keyGradient, call.width,
+                      call.narrowGradients & narrowKey, memory.keyGradient);
+    valueGradient =
+        startGradient(call.valueGradient, call.valueWidth,
+                      call.narrowGradients & narrowValue, memory.valueGradient);
   }
   if (call.isBackward && part.forQueries)
     keyColumns = pack(Side::Right, keyRows.transposed(), memory.keyColumns);
@@ -361,14 +412,19 @@ void Kernel<T>::run() {
     for (int64_t i = 0; i < numRows; ++i)
       tile[i] = {keyHead * group + (first + i) % group, (first + i) / group};
     // A few masked keys cost less than the ends of vectors do.
-    numKeys = std::min(roundUp(countSeen(tile[numRows - 1].query + 1), 16),
-                       keyRows.rows);
+    beginKey = toPart(beginOf(tile[0].query)) / keyUnit * keyUnit;
+    endKey = std::min(roundUp(toPart(endOf(tile[numRows - 1].query)), 16),
+                      keyRows.rows);
     gatherQueries();
     if (call.isBackward)
       backward(keyGradient, valueGradient);
     else
       forward();
   }
+  if (call.narrowGradients & narrowKey)
+    roundGradient(keyGradient, call.keyGradient);
+  if (call.narrowGradients & narrowValue)
+    roundGradient(valueGradient, call.valueGradient);
 }
 
 /// Into how many parts the work for each of `count` key heads is split.
@@ -423,11 +479,16 @@ static void attentionOf(const DTensorAttention &call) {
 
 void dtensor::runtime::attention(const DTensorAttention &call) {
   if (std::min({call.batch, call.heads, call.keyHeads, call.queries, call.keys,
-                call.width, call.valueWidth}) < 0)
+                call.width, call.valueWidth, call.window}) < 0)
     fail("attention has a negative size");
   if ((call.keyHeads == 0 ? call.heads : call.heads % call.keyHeads) != 0)
     fail("attention cannot share ", call.keyHeads, " key heads among ",
          call.heads, " heads");
+  if (call.window != 0 && !call.isCausal)
+    fail("attention has a window, but is not causal");
+  if (call.dropout != 0)
+    fail("attention has no dropout on the CPU, where the compiler decomposes "
+         "it; run --dtensor-spmd for the target that you compile for");
   switch (call.elementType) {
   case DTENSOR_F16:
     return attentionOf<Float16>(call);

@@ -9,13 +9,13 @@
 // RUN: not dtensor-opt %t/future.mlir 2>&1 | FileCheck %s --check-prefix=NEWER
 // RUN: not dtensor-compile %t/future.mlir -o %t/out.so 2>&1 | FileCheck %s --check-prefix=NEWER
 // RUN: not dtensor-run %t/future.mlir 2>&1 | FileCheck %s --check-prefix=NEWER
-// NEWER: this graph has format 99, and this build reads up to format 1; upgrade dtensor-mlir
+// NEWER: this graph has format 99, and this build reads up to format 2; upgrade dtensor-mlir
 
 // Bytecode states its format even if the text did not. Here the byte after the
-// section's header, the varint 1, becomes 99.
+// section's header, the varint 2, becomes 99.
 // RUN: dtensor-opt %t/unstated.mlir --emit-bytecode -o %t/unstated.mlirbc
 // RUN: dtensor-opt %t/unstated.mlirbc | FileCheck %s --check-prefix=UNSTATED
-// RUN: env LC_ALL=C sed 's/\x07\x03\x03/\x07\x03\xc7/' %t/unstated.mlirbc > %t/future.mlirbc
+// RUN: env LC_ALL=C sed 's/\x07\x03\x05/\x07\x03\xc7/' %t/unstated.mlirbc > %t/future.mlirbc
 // RUN: not dtensor-compile %t/future.mlirbc -o %t/out.so 2>&1 | FileCheck %s --check-prefix=NEWER
 // UNSTATED: module {
 

@@ -10,24 +10,44 @@ using namespace mlir;
 using namespace mlir::dtensor;
 
 /// The view of each operand, with its dimensions as the op describes them.
+/// That of a scalar is empty.
 static FailureOr<SmallVector<View, 0>>
 describeOperands(Operation *op, const HostValues &values) {
   SmallVector<View, 0> views;
   for (OpOperand &operand : op->getOpOperands()) {
-    auto type = cast<MemRefType>(operand.get().getType());
-    if (type.getRank() == 0 || !type.isLastDimUnitStride())
+    View &view = views.emplace_back();
+    auto type = dyn_cast<MemRefType>(operand.get().getType());
+    if (!type)
+      continue;
+    if (!type.isLastDimUnitStride())
       return op->emitOpError("needs a last stride of 1 in ") << type;
-    View &view = views.emplace_back(values.getView(operand.get()));
-    view.strides.back() = 1;
+    view = values.getView(operand.get());
+    if (type.getRank() > 0)
+      view.strides.back() = 1;
     view.sizes = compute::toDescribedOrder<Size>(operand, view.sizes);
     view.strides = compute::toDescribedOrder<Size>(operand, view.strides);
   }
   return views;
 }
 
-template <typename OpT>
-static void emitAttention(OpT op, SmallVector<View, 0> views,
-                          HostBuilder &host) {
+/// Whether the number of queries or keys, or the queries' offset, may change
+/// from call to call.
+static bool hasSymbolicLengths(Operation *op) {
+  if (getNumSizes(op->getParentOfType<func::FuncOp>()) == 0)
+    return false;
+  auto hasDynamicLength = [](OpOperand &heads) {
+    ArrayRef<int64_t> shape =
+        cast<ShapedType>(heads.get().getType()).getShape();
+    return ShapedType::isDynamic(compute::toDescribedOrder(heads, shape)[2]);
+  };
+  Value offset = compute::getAttentionOptions(op).offset;
+  return llvm::any_of(op->getOpOperands().take_front(2), hasDynamicLength) ||
+         (offset && !getConstantIntValue(offset));
+}
+
+static void emitAttention(Operation *op, SmallVector<View, 0> views,
+                          const LibraryTarget &target) {
+  HostBuilder &host = target.host;
   Value argument = host.allocate(sizeof(DTensorAttention));
   auto set = [&](size_t field, const Size &size) {
     host.storeAt(argument, field, host.i64(size));
@@ -45,17 +65,42 @@ static void emitAttention(OpT op, SmallVector<View, 0> views,
                          host.i64(sizeof(DTensorAttention)),
                          /*isVolatile=*/false);
 
-  if (OpOperand *operand = compute::getMask(op)) {
-    View *mask = &views[operand->getOperandNumber()];
-    for (auto [size, stride] : llvm::zip_equal(mask->sizes, mask->strides))
+  compute::AttentionOptions options = compute::getAttentionOptions(op);
+  // Removes the next optional operand from `views`.
+  auto takeOptional = [&] {
+    View *next = &views[compute::countRequiredInputs(op)];
+    View view = *next;
+    views.erase(next);
+    for (auto [size, stride] : llvm::zip_equal(view.sizes, view.strides))
       if (size == 1)
         stride = 0;
-    setType(offsetof(DTensorAttention, maskType), *mask);
-    setHeads(offsetof(DTensorAttention, mask), *mask);
-    views.erase(mask);
+    return view;
+  };
+  auto setPerSequence = [&](size_t field, const View &view) {
+    host.storeAt(argument, field + offsetof(DTensorPerSequence, data),
+                 view.pointer);
+    set(field + offsetof(DTensorPerSequence, stride), view.strides.front());
+  };
+  if (options.mask) {
+    View mask = takeOptional();
+    setType(offsetof(DTensorAttention, maskType), mask);
+    setHeads(offsetof(DTensorAttention, mask), mask);
   } else {
     set(offsetof(DTensorAttention, maskType), -1);
   }
+  if (options.offset) {
+    takeOptional();
+    set(offsetof(DTensorAttention, queryOffset),
+        Size(target.context.getHostValues().getScalar(options.offset)));
+  }
+  if (options.offsets)
+    setPerSequence(offsetof(DTensorAttention, queryOffsets), takeOptional());
+  if (options.lengths)
+    setPerSequence(offsetof(DTensorAttention, keyLengths), takeOptional());
+  if (options.seed)
+    host.storeAt(argument, offsetof(DTensorAttention, seed),
+                 takeOptional().pointer);
+
   constexpr size_t fields[] = {offsetof(DTensorAttention, query),
                                offsetof(DTensorAttention, key),
                                offsetof(DTensorAttention, value),
@@ -70,11 +115,22 @@ static void emitAttention(OpT op, SmallVector<View, 0> views,
 
   const View &query = views[0], &value = views[2];
   setType(offsetof(DTensorAttention, elementType), query);
-  set(offsetof(DTensorAttention, isCausal), op.getCausal() ? 1 : 0);
-  set(offsetof(DTensorAttention, isBackward),
-      std::is_same_v<OpT, compute::AttentionBackwardOp> ? 1 : 0);
+  set(offsetof(DTensorAttention, isCausal), options.isCausal ? 1 : 0);
+  set(offsetof(DTensorAttention, window), options.window);
+  set(offsetof(DTensorAttention, hasSymbolicLengths),
+      hasSymbolicLengths(op) ? 1 : 0);
+  if (isa<compute::AttentionBackwardOp>(op)) {
+    int64_t narrow = 0;
+    for (auto [bit, gradient] : llvm::enumerate(ArrayRef(views).take_back(3)))
+      if (gradient.element != compute::getWideType(query.element))
+        narrow |= int64_t{1} << bit;
+    set(offsetof(DTensorAttention, isBackward), 1);
+    set(offsetof(DTensorAttention, narrowGradients), narrow);
+  }
   host.storeAt(argument, offsetof(DTensorAttention, scale),
-               host.constant(op.getScaleAttr()));
+               host.constant(host.getF64FloatAttr(options.scale)));
+  host.storeAt(argument, offsetof(DTensorAttention, dropout),
+               host.constant(host.getF64FloatAttr(options.dropout)));
   set(offsetof(DTensorAttention, batch), query.sizes[0]);
   set(offsetof(DTensorAttention, heads), query.sizes[1]);
   set(offsetof(DTensorAttention, queries), query.sizes[2]);
@@ -95,10 +151,13 @@ LogicalResult dtensor::emitLibraryCall(Operation *op,
   return TypeSwitch<Operation *, LogicalResult>(op)
       .Case<compute::AttentionOp, compute::AttentionBackwardOp>(
           [&](auto attention) {
-            emitAttention(attention, *views, target.host);
+            emitAttention(attention, *views, target);
             return success();
           })
-      .Case([&](compute::GroupedMatmulOp product) {
+      .Case([&](compute::GroupedMatmulOp product) -> LogicalResult {
+        Type result = views->back().element;
+        if (!target.emitGroups && result != compute::getWideType(result))
+          return product.emitOpError("needs an f32 result on the CPU");
         return emitGroupedProduct(product, *views, target);
       })
       .Default([](Operation *other) {

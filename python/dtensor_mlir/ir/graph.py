@@ -17,7 +17,7 @@ from .symbolic import Prologue
 from .types import commas, quote, tensor_type
 
 # The version of the text that we write; see GraphFile.h.
-FORMAT = 1
+FORMAT = 2
 
 
 class TensorType(NamedTuple):

@@ -16,9 +16,9 @@ func.func @groups_differ(%x: memref<9x4xf32>, %w: memref<3x4x4xf32>, %b: memref<
 
 // -----
 
-func.func @narrow_product(%x: memref<9x4xf16>, %w: memref<3x4x4xf16>, %b: memref<3x2xi64>) {
-  // expected-error @+1 {{cannot take elements of type 'f16' in its result; use 'f32'}}
-  compute.grouped_matmul ins(%x, %w, %b : memref<9x4xf16>, memref<3x4x4xf16>, memref<3x2xi64>) outs(%x : memref<9x4xf16>)
+func.func @result_of_another_type(%x: memref<9x4xf16>, %w: memref<3x4x4xf16>, %b: memref<3x2xi64>, %y: memref<9x4xbf16>) {
+  // expected-error @+1 {{cannot take elements of type 'bf16' in its result; use 'f32'}}
+  compute.grouped_matmul ins(%x, %w, %b : memref<9x4xf16>, memref<3x4x4xf16>, memref<3x2xi64>) outs(%y : memref<9x4xbf16>)
   return
 }
 
@@ -83,5 +83,41 @@ func.func @integers(%q: !Q) {
 func.func @backward_without_the_forwards_results(%q: !Q) {
   // expected-error @+1 {{takes 6 ins, an optional mask, and 3 outs}}
   compute.attention_backward scale 1.0 ins(%q, %q, %q, %q : !Q, !Q, !Q, !Q) outs(%q, %q, %q : !Q, !Q, !Q)
+  return
+}
+
+// -----
+
+!Q = memref<1x3x5x8xf32>
+func.func @window_without_causality(%q: !Q, %lse: memref<1x3x5xf32>) {
+  // expected-error @+1 {{must be causal to have a window or offsets}}
+  compute.attention window 2 scale 1.0 ins(%q, %q, %q : !Q, !Q, !Q) outs(%q, %lse : !Q, memref<1x3x5xf32>)
+  return
+}
+
+// -----
+
+!Q = memref<1x3x5x8xf32>
+func.func @lengths_of_another_batch(%q: !Q, %n: memref<2xi64>, %lse: memref<1x3x5xf32>) {
+  // expected-error @+1 {{needs the size 1 in dimension 0 of its lengths}}
+  compute.attention lengths scale 1.0 ins(%q, %q, %q, %n : !Q, !Q, !Q, memref<2xi64>) outs(%q, %lse : !Q, memref<1x3x5xf32>)
+  return
+}
+
+// -----
+
+!Q = memref<1x3x5x8xf32>
+func.func @dropout_without_a_seed(%q: !Q, %lse: memref<1x3x5xf32>) {
+  // expected-error @+1 {{takes 4 ins, an optional mask, and 2 outs}}
+  compute.attention dropout 0.5 scale 1.0 ins(%q, %q, %q : !Q, !Q, !Q) outs(%q, %lse : !Q, memref<1x3x5xf32>)
+  return
+}
+
+// -----
+
+!Q = memref<1x3x5x8xf32>
+func.func @dropout_of_everything(%q: !Q, %seed: memref<i64>, %lse: memref<1x3x5xf32>) {
+  // expected-error @+1 {{needs a dropout in [0, 1)}}
+  compute.attention dropout 1.0 scale 1.0 ins(%q, %q, %q, %seed : !Q, !Q, !Q, memref<i64>) outs(%q, %lse : !Q, memref<1x3x5xf32>)
   return
 }

@@ -71,6 +71,26 @@ func.func @attention(%q: !Q {dtensor.layout = #dtensor.layout<#mesh, [replicate,
   return %y : !Q
 }
 
+func.func @masked(%q: !Q {dtensor.layout = #dtensor.layout<#mesh, [replicate, shard(2)]>}, %k: !K,
+                  %past: tensor<i64> {dtensor.range = array<i64: 0, 3>}) -> !Q {
+  %l = tensor.empty() : tensor<1x4x3xf32>
+  %m = tensor.empty() : tensor<1x1x3x5xi1>
+  %mask = linalg.generic {indexing_maps = [affine_map<(b, h, i, j) -> ()>, affine_map<(b, h, i, j) -> (b, h, i, j)>],
+      iterator_types = ["parallel", "parallel", "parallel", "parallel"]}
+      ins(%past : tensor<i64>) outs(%m : tensor<1x1x3x5xi1>) {
+  ^bb0(%n: i64, %out: i1):
+    %i = linalg.index 2 : index
+    %j = linalg.index 3 : index
+    %ahead = arith.subi %j, %i : index
+    %wide = arith.index_cast %ahead : index to i64
+    %sees = arith.cmpi sle, %wide, %n : i64
+    linalg.yield %sees : i1
+  } -> tensor<1x1x3x5xi1>
+  %y, %lse = compute.attention scale 0.25 ins(%q, %k, %k, %mask : !Q, !K, !K, tensor<1x1x3x5xi1>)
+      outs(%q, %l : !Q, tensor<1x4x3xf32>) -> !Q, tensor<1x4x3xf32>
+  return %y : !Q
+}
+
 func.func @experts(%x: !T, %w: tensor<3x8x8xf32> {dtensor.layout = #rows},
                    %bounds: tensor<3x2xi64> {dtensor.range = array<i64: 0, 1>}) -> !T {
   %y = compute.grouped_matmul ins(%x, %w, %bounds : !T, tensor<3x8x8xf32>, tensor<3x2xi64>) outs(%x : !T) -> !T

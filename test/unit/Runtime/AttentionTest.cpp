@@ -63,11 +63,48 @@ void expectNear(const Heads<T> &actual, const Heads<double> &expected,
 }
 
 struct Case {
+  bool sees(int64_t query, int64_t key) const {
+    __int128 distance = __int128{query} + offset + ownOffset - key;
+    return key < length && (!isCausal || distance >= 0) &&
+           (window == 0 || distance < window);
+  }
+
   int64_t heads, keyHeads, queries, keys;
   bool isCausal, isMasked;
+  int64_t window = 0, offset = 0, length = INT64_MAX, ownOffset = 0;
 };
 
-template <typename T>
+/// A forward for `c`, which must outlive it. `tensors` are in the call's order.
+DTensorAttention describe(const Case &c, DTensorElementType type, double scale,
+                          int64_t width, int64_t valueWidth,
+                          std::initializer_list<DTensorHeads> tensors) {
+  DTensorAttention call = {};
+  call.elementType = type;
+  call.maskType = c.isMasked ? type : int64_t{-1};
+  call.isCausal = c.isCausal;
+  call.scale = scale;
+  call.batch = 1;
+  call.heads = c.heads;
+  call.keyHeads = c.keyHeads;
+  call.queries = c.queries;
+  call.keys = c.keys;
+  call.width = width;
+  call.valueWidth = valueWidth;
+  call.window = c.window;
+  call.queryOffset = c.offset;
+  call.queryOffsets = {&c.ownOffset, 1};
+  call.keyLengths = {&c.length, 0};
+  std::array fields = {&call.query,          &call.key,
+                       &call.value,          &call.mask,
+                       &call.output,         &call.logSumExp,
+                       &call.outputGradient, &call.queryGradient,
+                       &call.keyGradient,    &call.valueGradient};
+  for (size_t i = 0; i < tensors.size(); ++i)
+    *fields.at(i) = tensors.begin()[i];
+  return call;
+}
+
+template <typename T, typename Gradient = Wide<T>>
 void check(DTensorElementType type, double tolerance, const Case &c) {
   SCOPED_TRACE(testing::Message() << c.queries << " queries, " << c.keys
                                   << " keys, vectors of " << maxVectorBytes);
@@ -85,30 +122,29 @@ void check(DTensorElementType type, double tolerance, const Case &c) {
     for (int64_t i = 0; i < std::min<int64_t>(c.queries, j < 520 ? 2 : 1); ++i)
       mask.at(0, i, j) = static_cast<T>(-INFINITY);
   Heads<T> y(c.heads, c.queries, valueWidth);
-  Heads<Wide<T>> lse(c.heads, c.queries, 1), dq(c.heads, c.queries, width),
-      dk(c.keyHeads, c.keys, width), dv(c.keyHeads, c.keys, valueWidth);
-  for (int64_t isBackward : {0, 1})
-    attention({type,          c.isMasked ? type : int64_t{-1},
-               c.isCausal,    isBackward,
-               scale,         1,
-               c.heads,       c.keyHeads,
-               c.queries,     c.keys,
-               width,         valueWidth,
-               q.describe(),  k.describe(),
-               v.describe(),  mask.describe(),
-               y.describe(),  lse.describe(),
-               dy.describe(), dq.describe(),
-               dk.describe(), dv.describe()});
+  Heads<Wide<T>> lse(c.heads, c.queries, 1);
+  Heads<Gradient> dq(c.heads, c.queries, width), dk(c.keyHeads, c.keys, width),
+      dv(c.keyHeads, c.keys, valueWidth);
+  DTensorAttention call =
+      describe(c, type, scale, width, valueWidth,
+               {q.describe(), k.describe(), v.describe(), mask.describe(),
+                y.describe(), lse.describe(), dy.describe(), dq.describe(),
+                dk.describe(), dv.describe()});
+  attention(call);
+  call.isBackward = 1;
+  call.narrowGradients = std::is_same_v<Gradient, Wide<T>> ? 0 : 7;
+  attention(call);
 
   auto wantY = y.zeros(), wantLse = lse.zeros(), wantDq = dq.zeros(),
        wantDk = dk.zeros(), wantDv = dv.zeros();
   for (int64_t h = 0; h < c.heads; ++h) {
     int64_t g = h / (c.heads / c.keyHeads);
     for (int64_t i = 0; i < c.queries; ++i) {
-      int64_t visible = c.isCausal ? std::min(i + 1, c.keys) : c.keys;
-      std::vector<double> weights(visible), ofWeights(visible);
+      std::vector<double> weights(c.keys), ofWeights(c.keys);
       double total = 0, mean = 0;
-      for (int64_t j = 0; j < visible; ++j) {
+      for (int64_t j = 0; j < c.keys; ++j) {
+        if (!c.sees(i, j))
+          continue;
         double score = c.isMasked ? mask.get(h, i, j) : 0;
         for (int64_t w = 0; w < width; ++w)
           score += scale * q.get(h, i, w) * k.get(g, j, w);
@@ -120,7 +156,7 @@ void check(DTensorElementType type, double tolerance, const Case &c) {
       if (total == 0)
         continue;
       wantLse.at(h, i, 0) = std::log(total);
-      for (int64_t j = 0; j < visible; ++j) {
+      for (int64_t j = 0; j < c.keys; ++j) {
         double weight = weights[j] / total;
         double ofScore = scale * weight * (ofWeights[j] - mean / total);
         for (int64_t w = 0; w < valueWidth; ++w) {
@@ -160,6 +196,21 @@ TEST(Attention, MatchesItsDefinitionAtEveryVectorWidth) {
   }
 }
 
+TEST(Attention, KeepsToWindowsOffsetsAndLengths) {
+  for (const Case &c :
+       {Case{2, 1, 120, 700, true, false, 330, 570},
+        Case{3, 1, 60, 90, true, true, 7, 3, 41, -12},
+        Case{4, 1, 2, 700, true, false, 301, 650},
+        Case{4, 2, 1, 700, false, false, 0, 0, 299},
+        Case{1, 1, 60, 40, true, false, 3, 30},
+        Case{1, 1, 9, 40, false, false, 0, 0, -1},
+        Case{1, 1, 9, 40, true, false, INT64_MAX, INT64_MAX},
+        Case{1, 1, 9, 40, true, false, 5, INT64_MIN, 40, INT64_MIN}}) {
+    check<float>(DTENSOR_F32, 4e-6, c);
+    check<BFloat16, BFloat16>(DTENSOR_BF16, 0x1p-5, c);
+  }
+}
+
 /// The bits of all results of a forward and a backward.
 std::vector<uint32_t> runOnThreads(int64_t count, const Case &c) {
   constexpr int64_t width = 24;
@@ -170,18 +221,14 @@ std::vector<uint32_t> runOnThreads(int64_t count, const Case &c) {
   auto mask = Heads<float>(c.heads, c.queries, c.keys).randomize(engine);
   Heads<float> y = q, dq = q, dk = k, dv = k, lse(c.heads, c.queries, 1);
   UsingThreads threads(count);
-  for (int64_t isBackward : {0, 1})
-    attention({DTENSOR_F32,   c.isMasked ? DTENSOR_F32 : int64_t{-1},
-               c.isCausal,    isBackward,
-               0.2,           1,
-               c.heads,       c.keyHeads,
-               c.queries,     c.keys,
-               width,         width,
-               q.describe(),  k.describe(),
-               k.describe(),  mask.describe(),
-               y.describe(),  lse.describe(),
-               q.describe(),  dq.describe(),
-               dk.describe(), dv.describe()});
+  DTensorAttention call =
+      describe(c, DTENSOR_F32, 0.2, width, width,
+               {q.describe(), k.describe(), k.describe(), mask.describe(),
+                y.describe(), lse.describe(), q.describe(), dq.describe(),
+                dk.describe(), dv.describe()});
+  attention(call);
+  call.isBackward = 1;
+  attention(call);
   std::vector<uint32_t> bits;
   for (const Heads<float> *result : {&y, &lse, &dq, &dk, &dv})
     for (float element : result->data)
@@ -193,7 +240,8 @@ TEST(Attention, GivesTheSameBitsOnAnyThreads) {
   for (const Case &c :
        {Case{2, 1, 310, 310, true, false}, Case{3, 1, 45, 530, false, true},
         Case{3, 1, 100, 400, true, true}, Case{12, 6, 1, 900, false, false},
-        Case{3, 3, 300, 40, false, false}})
+        Case{3, 3, 300, 40, false, false},
+        Case{2, 1, 200, 600, true, false, 310, 380, 555}})
     for (int64_t count : {2, 3, 7})
       EXPECT_TRUE(runOnThreads(count, c) == runOnThreads(1, c))
           << c.queries << " queries on " << count << " threads";
@@ -205,29 +253,14 @@ TEST(Attention, SpreadsNanToTheRowsThatSeeIt) {
   auto x = Heads<float>(1, 40, 4).randomize(engine), k = x, y = x;
   Heads<float> lse(1, 40, 1);
   k.at(0, 20, 1) = NAN;
-  DTensorAttention call = {DTENSOR_F32,
-                           -1,
-                           1,
-                           0,
-                           1,
-                           1,
-                           1,
-                           1,
-                           40,
-                           40,
-                           4,
-                           4,
-                           x.describe(),
-                           k.describe(),
-                           x.describe(),
-                           {},
-                           y.describe(),
-                           lse.describe(),
-                           {},
-                           {},
-                           {},
-                           {}};
-  attention(call);
+  Case c = {1, 1, 40, 40, true, false};
+  attention(describe(c, DTENSOR_F32, 1, 4, 4,
+                     {x.describe(),
+                      k.describe(),
+                      x.describe(),
+                      {},
+                      y.describe(),
+                      lse.describe()}));
   for (int64_t i = 0; i < 40; ++i)
     EXPECT_EQ(std::isnan(y.at(0, i, 0)), i >= 20) << i;
 }
@@ -244,6 +277,11 @@ TEST(Attention, RefusesWhatNoOpDescribes) {
   refuses("negative", [](auto &call) { call.keys = -1; });
   refuses("among 2 heads", [](auto &call) { call.heads = 2; });
   refuses("floating-point", [](auto &call) { call.elementType = DTENSOR_I8; });
+  refuses("not causal", [](auto &call) {
+    call.maskType = -1;
+    call.window = 2;
+  });
+  refuses("no dropout", [](auto &call) { call.dropout = 0.5; });
   refuses("mask", [](auto &call) { call.maskType = DTENSOR_F64; });
 }
 

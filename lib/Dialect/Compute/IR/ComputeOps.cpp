@@ -4,6 +4,7 @@
 
 #include "dtensor/Dialect/DTensor/IR/GraphFile.h"
 #include "mlir/IR/Builders.h"
+#include "mlir/IR/DialectImplementation.h"
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;

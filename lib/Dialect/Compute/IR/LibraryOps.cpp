@@ -17,8 +17,12 @@ using dtensor::ShardingRule;
 
 static constexpr StringLiteral storageMapsName = "storage_maps";
 
+/// A scalar counts as a tensor with no dimensions.
 static ShapedType typeOf(OpOperand &operand) {
-  return cast<ShapedType>(operand.get().getType());
+  Type type = operand.get().getType();
+  if (auto shaped = dyn_cast<ShapedType>(type))
+    return shaped;
+  return RankedTensorType::get({}, type);
 }
 
 AffineMap compute::getStorageMap(OpOperand &operand) {
@@ -44,15 +48,63 @@ bool compute::canBeStoredAs(OpOperand &operand, AffineMap map) {
   return map.getDimPosition(rank - 1) + choices >= rank;
 }
 
-static size_t countInputsBeforeMask(Operation *attention) {
+unsigned compute::countRequiredInputs(Operation *attention) {
   return isa<AttentionOp>(attention) ? 3 : 6;
 }
 
-OpOperand *compute::getMask(Operation *attention) {
-  size_t position = countInputsBeforeMask(attention);
-  auto inputs =
-      cast<DestinationStyleOpInterface>(attention).getDpsInputOperands();
-  return position < inputs.size() ? inputs[position] : nullptr;
+/// Calls `visit` with `attention` as the op that it is.
+template <typename Visitor>
+static auto visitAttention(Operation *attention, Visitor visit) {
+  if (auto forward = dyn_cast<AttentionOp>(attention))
+    return visit(forward);
+  return visit(cast<AttentionBackwardOp>(attention));
+}
+
+/// The number of inputs, not counting a mask.
+template <typename OpT>
+static size_t countAnnouncedInputs(OpT op) {
+  std::array isPresent = {op.getHasOffset(), op.getHasOffsets(),
+                          op.getHasLengths(), op.getDropout() != 0};
+  return countRequiredInputs(op) + llvm::count(isPresent, true);
+}
+
+AttentionOptions compute::getAttentionOptions(Operation *attention) {
+  return visitAttention(attention, [](auto op) {
+    unsigned next = countRequiredInputs(op);
+    auto takeIf = [&](bool isPresent) {
+      return isPresent ? op->getOperand(next++) : Value();
+    };
+    return AttentionOptions{
+        .scale = op.getScale().convertToDouble(),
+        .dropout = op.getDropout(),
+        .isCausal = op.getCausal(),
+        .window = op.getWindow(),
+        .mask = takeIf(op.getInputs().size() > countAnnouncedInputs(op)),
+        .offset = takeIf(op.getHasOffset()),
+        .offsets = takeIf(op.getHasOffsets()),
+        .lengths = takeIf(op.getHasLengths()),
+        .seed = takeIf(op.getDropout() != 0)};
+  });
+}
+
+void compute::setAttentionOptions(Operation *attention,
+                                  const AttentionOptions &options) {
+  visitAttention(attention, [&](auto op) {
+    SmallVector<Value> inputs(
+        op.getInputs().take_front(countRequiredInputs(op)));
+    for (Value input : {options.mask, options.offset, options.offsets,
+                        options.lengths, options.seed})
+      if (input)
+        inputs.push_back(input);
+    op.getInputsMutable().assign(inputs);
+    op.setScale(APFloat(options.scale));
+    op.setDropout(options.dropout);
+    op.setCausal(options.isCausal);
+    op.setWindow(options.window);
+    op.setHasOffset(options.offset != nullptr);
+    op.setHasOffsets(options.offsets != nullptr);
+    op.setHasLengths(options.lengths != nullptr);
+  });
 }
 
 bool compute::groupsRows(GroupedMatmulOp op) {
@@ -77,7 +129,7 @@ struct Role {
   SmallVector<Type, 3> elements;
   bool broadcasts = false;
 };
-/// A role for each operand but scratch memory.
+/// A role for each operand.
 using Signature = SmallVector<Role, 10>;
 } // namespace
 
@@ -87,7 +139,9 @@ static Signature getSignature(GroupedMatmulOp op) {
   return {{"left operand", "mk", {element}},
           {"right operand", groupsRows(op) ? "gkn" : "kn", {element}},
           {"bounds", "g2", {Builder(op).getI64Type()}},
-          {"result", groupsRows(op) ? "mn" : "gmn", {getWideType(element)}}};
+          {"result",
+           groupsRows(op) ? "mn" : "gmn",
+           {element, getWideType(element)}}};
 }
 
 /// Batch, all heads (H), key heads (h), queries, keys, width and value width.
@@ -101,13 +155,22 @@ static Signature getAttentionSignature(Operation *op) {
                      {"log-sum-exp", "bHq", {wide}}};
   if (isa<AttentionBackwardOp>(op))
     roles.append({{"output's gradient", "bHqv", {element}},
-                  {"query's gradient", "bHqw", {wide}},
-                  {"key's gradient", "bhkw", {wide}},
-                  {"value's gradient", "bhkv", {wide}}});
-  if (OpOperand *mask = getMask(op))
-    roles.insert(
-        roles.begin() + mask->getOperandNumber(),
-        {"mask", "bHqk", {Builder(op).getI1Type(), element, wide}, true});
+                  {"query's gradient", "bHqw", {element, wide}},
+                  {"key's gradient", "bhkw", {element, wide}},
+                  {"value's gradient", "bhkv", {element, wide}}});
+  Builder b(op);
+  AttentionOptions options = getAttentionOptions(op);
+  unsigned position = countRequiredInputs(op);
+  auto insertIf = [&](Value operand, const Role &role) {
+    if (operand)
+      roles.insert(roles.begin() + position++, role);
+  };
+  insertIf(options.mask,
+           {"mask", "bHqk", {b.getI1Type(), element, wide}, true});
+  insertIf(options.offset, {"offset", "", {b.getIndexType()}});
+  insertIf(options.offsets, {"offsets", "b", {b.getI64Type()}, true});
+  insertIf(options.lengths, {"lengths", "b", {b.getI64Type()}, true});
+  insertIf(options.seed, {"seed", "", {b.getI64Type()}});
   return roles;
 }
 
@@ -192,19 +255,30 @@ static LogicalResult verifySignature(Operation *op,
 }
 
 LogicalResult GroupedMatmulOp::verify() {
-  if (getInputs().size() != 3 || getOutputs().empty())
+  if (getInputs().size() != 3 || getOutputs().size() != 1)
     return emitOpError("takes 3 ins and 1 out");
   return verifySignature(*this, getSignature(*this));
 }
 
 template <typename OpT>
 static LogicalResult verifyAttention(OpT op, size_t numOutputs) {
-  size_t numInputs = countInputsBeforeMask(op);
-  if (op.getInputs().size() != numInputs + (getMask(op) ? 1 : 0) ||
+  size_t numInputs = countAnnouncedInputs(op);
+  if (!llvm::is_contained({numInputs, numInputs + 1}, op.getInputs().size()) ||
       op.getOutputs().size() != numOutputs)
     return op.emitOpError("takes ")
            << numInputs << " ins, an optional mask, and " << numOutputs
            << " outs";
+  AttentionOptions options = getAttentionOptions(op);
+  if (options.window < 0)
+    return op.emitOpError("has the negative window ") << options.window;
+  if (!options.isCausal &&
+      (options.window != 0 || options.offset || options.offsets))
+    return op.emitOpError("must be causal to have a window or offsets");
+  if (std::isnan(options.dropout) || options.dropout < 0 ||
+      options.dropout >= 1)
+    return op.emitOpError("needs a dropout in [0, 1), not ") << options.dropout;
+  if (options.offset && !options.offset.getType().isIndex())
+    return op.emitOpError("needs an index as its offset");
   Signature signature = getAttentionSignature(op);
   if (failed(verifySignature(op, signature)))
     return failure();
@@ -234,11 +308,12 @@ using Factors = llvm::SmallDenseMap<char, SmallVector<unsigned, 2>>;
 static void addTensors(ShardingRule &rule, DestinationStyleOpInterface op,
                        const Signature &signature, const Factors &factors) {
   for (auto [index, operand] : llvm::enumerate(op->getOpOperands())) {
+    if (!isa<ShapedType>(operand.get().getType()))
+      continue;
     ShardingRule::Dims dims(typeOf(operand).getRank());
-    if (index < signature.size())
-      for (auto [dim, letter] :
-           llvm::zip_equal(dims, getStoredLetters(operand, signature[index])))
-        dim = factors.lookup(letter);
+    for (auto [dim, letter] :
+         llvm::zip_equal(dims, getStoredLetters(operand, signature[index])))
+      dim = factors.lookup(letter);
     if (op.isDpsInput(&operand)) {
       rule.operands.push_back({&operand, dims});
       continue;
@@ -282,8 +357,16 @@ static ShardingRule getAttentionRule(OpT op) {
     if (heads > keyHeads)
       factors['H'].push_back(rule.addFactor(heads / keyHeads));
   }
-  // Kernels count causal queries from 0.
-  factors['q'] = {rule.addFactor(extents['q'], !op.getCausal())};
+  // A rank adds its first query's index to the offset, so its queries must be
+  // consecutive.
+  factors['q'] = {
+      rule.addFactor(extents['q'], !op.getCausal() || op.getHasOffset())};
+  if (op.getCausal())
+    rule.canGive =
+        [dim = getStoredLetters(*op.getDpsInitOperand(0), signature.front())
+                   .find('q')](const dtensor::Layout &layout) {
+          return layout.dims[dim].isWhole() || layout.dims[dim].outer == 1;
+        };
   for (char letter : StringRef("Hhkwv"))
     if (!factors.contains(letter))
       factors[letter] = {rule.addFactor(extents[letter], /*canSplit=*/false)};

@@ -105,6 +105,10 @@ struct ComputeModel
     Location loc = op->getLoc();
     SmallVector<Value> buffers, operands;
     for (OpOperand &operand : op->getOpOperands()) {
+      if (!isa<ShapedType>(operand.get().getType())) {
+        operands.push_back(operand.get());
+        continue;
+      }
       FailureOr<Value> buffer =
           getBuffer(rewriter, operand.get(), options, state);
       if (failed(buffer))

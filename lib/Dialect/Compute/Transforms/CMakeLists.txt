@@ -10,9 +10,12 @@ dtensor_library(DTensorComputeTransforms
   FoldTransposes.cpp
   Fuse.cpp
   Generics.cpp
+  IndexAnalysis.cpp
+  NarrowResults.cpp
   Overwriting.cpp
   PlanMemory.cpp
   PrepareUpdates.cpp
+  RecognizeMasks.cpp
   ReleaseSaved.cpp
   ResolveSizes.cpp
   SumsOfProducts.cpp

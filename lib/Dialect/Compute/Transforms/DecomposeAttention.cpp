@@ -29,7 +29,7 @@ struct Tensor {
 
 class Decomposer {
 public:
-  Decomposer(Operation *op, double scale, bool isCausal);
+  explicit Decomposer(Operation *op);
 
   SmallVector<Value> forward();
   SmallVector<Value> backward();
@@ -54,6 +54,10 @@ private:
                    [](ValueRange x) { return x[0]; });
   }
   Tensor computeScores();
+  /// Whether the positions let the present query see the present key.
+  Value buildVisibility(Value offset, Value length);
+  /// Applies the op's dropout, if it has any, to one number for each score.
+  Tensor drop(const Tensor &tensor);
   /// Splits the heads of operand `index` into key heads and their groups.
   Tensor splitHeads(unsigned index, StringRef letters);
   Value mergeHeads(const Tensor &tensor);
@@ -65,14 +69,21 @@ private:
   Value real(double value) {
     return ConstantOp::create(b, b.getFloatAttr(wide, value));
   }
+  Value integer(int64_t value) { return ConstantIntOp::create(b, value, 64); }
+  Value toInteger(OpFoldResult index) {
+    return make<IndexCastOp>(
+        b.getI64Type(), getValueOrCreateConstantIndexOp(b, b.getLoc(), index));
+  }
+  Value position(unsigned loop) {
+    return toInteger(linalg::IndexOp::create(b, loop).getResult());
+  }
   Value replacing(Value x, double from, double to) {
     return make<SelectOp>(make<CmpFOp>(CmpFPredicate::OEQ, x, real(from)),
                           real(to), x);
   }
 
   Operation *op;
-  double scale;
-  bool isCausal;
+  compute::AttentionOptions options;
   ImplicitLocOpBuilder b;
   Type element, wide;
   llvm::SmallDenseMap<char, OpFoldResult> sizes;
@@ -88,8 +99,8 @@ static SmallVector<ReassociationIndices> getHeadGroups(int64_t splitRank) {
   return groups;
 }
 
-Decomposer::Decomposer(Operation *op, double scale, bool isCausal)
-    : op(op), scale(scale), isCausal(isCausal), b(op->getLoc(), op),
+Decomposer::Decomposer(Operation *op)
+    : op(op), options(compute::getAttentionOptions(op)), b(op->getLoc(), op),
       element(getElementTypeOrSelf(op->getOperand(0))),
       wide(compute::getWideType(element)), key{op->getOperand(1), "bhkw"},
       value{op->getOperand(2), "bhkv"} {
@@ -176,32 +187,88 @@ Tensor Decomposer::generic(StringRef letters, Type type,
           letters.str()};
 }
 
+Value Decomposer::buildVisibility(Value offset, Value length) {
+  Value isVisible = ConstantIntOp::create(b, 1, 1);
+  auto require = [&](CmpIPredicate predicate, Value lhs, Value rhs) {
+    isVisible = make<AndIOp>(make<CmpIOp>(predicate, lhs, rhs), isVisible);
+  };
+  if (length)
+    require(CmpIPredicate::slt, position(4), length);
+  if (!options.isCausal)
+    return isVisible;
+  if (options.offset)
+    offset = make<AddIOp>(offset, toInteger(options.offset));
+  Value ahead = make<SubIOp>(position(4), position(3));
+  require(CmpIPredicate::sle, ahead, offset);
+  if (options.window != 0)
+    require(CmpIPredicate::ult, make<SubIOp>(offset, ahead),
+            integer(options.window));
+  return isVisible;
+}
+
 Tensor Decomposer::computeScores() {
-  SmallVector<Tensor, 2> inputs = {contract("bhgqk", query, key)};
-  if (OpOperand *mask = compute::getMask(op)) {
+  SmallVector<Tensor, 4> inputs = {contract("bhgqk", query, key)};
+  auto getShape = [](Value tensor) {
+    return cast<ShapedType>(tensor.getType()).getShape();
+  };
+  if (options.mask) {
     std::string letters;
     for (auto [size, own] :
-         llvm::zip_equal(cast<ShapedType>(mask->get().getType()).getShape(),
+         llvm::zip_equal(getShape(options.mask),
                          std::array<StringRef, 4>{"b", "hg", "q", "k"}))
       letters += size == 1 ? std::string(own.size(), '0') : own.str();
-    inputs.push_back(splitHeads(mask->getOperandNumber(), letters));
+    inputs.push_back(splitHeads(compute::countRequiredInputs(op), letters));
   }
+  for (Value perSequence : {options.offsets, options.lengths})
+    if (perSequence)
+      inputs.push_back(
+          {perSequence, getShape(perSequence).front() == 1 ? "0" : "b"});
   return generic("bhgqk", wide, inputs, [&](ValueRange x) {
-    Value score = make<MulFOp>(x[0], real(scale));
+    Value score = make<MulFOp>(x[0], real(options.scale));
     auto showIf = [&](Value isVisible) {
       score = make<SelectOp>(isVisible, score, real(-INFINITY));
     };
-    if (x.size() > 1 && x[1].getType() == wide)
+    if (options.mask && x[1].getType() == wide)
       score = make<AddFOp>(score, x[1]);
-    else if (x.size() > 1)
+    else if (options.mask)
       showIf(x[1]);
-    if (isCausal) {
-      Value row = linalg::IndexOp::create(b, 3);
-      Value column = linalg::IndexOp::create(b, 4);
-      showIf(make<CmpIOp>(CmpIPredicate::ule, column, row));
-    }
+    showIf(
+        buildVisibility(options.offsets ? x[options.mask ? 2 : 1] : integer(0),
+                        options.lengths ? x.back() : nullptr));
     return score;
   });
+}
+
+/// Each element's random number is SplitMix64 of its index, as in the dropout
+/// that lowering/random.py exports.
+Tensor Decomposer::drop(const Tensor &tensor) {
+  if (!options.seed)
+    return tensor;
+  auto multiply = [&](Value x, uint64_t factor) {
+    return make<MulIOp>(x, integer(static_cast<int64_t>(factor)));
+  };
+  auto shiftIn = [&](Value x, int64_t bits) {
+    return make<XOrIOp>(x, make<ShRUIOp>(x, integer(bits)));
+  };
+  constexpr int digits = std::numeric_limits<float>::digits;
+  auto threshold = static_cast<int64_t>(
+      std::ceil(std::ldexp(static_cast<float>(options.dropout), digits)));
+  return generic(
+      "bhgqk", wide, {tensor, {options.seed, ""}}, [&](ValueRange x) {
+        Value index = integer(0);
+        for (auto [loop, letter] : llvm::enumerate(tensor.letters))
+          index = make<AddIOp>(make<MulIOp>(index, toInteger(sizes.at(letter))),
+                               position(loop));
+        Value bits = make<AddIOp>(x[1], multiply(index, 0x9E3779B97F4A7C15));
+        bits = multiply(shiftIn(bits, 30), 0xBF58476D1CE4E5B9);
+        bits = shiftIn(multiply(shiftIn(bits, 27), 0x94D049BB133111EB), 31);
+        Value isKept = make<CmpIOp>(CmpIPredicate::uge,
+                                    make<ShRUIOp>(bits, integer(64 - digits)),
+                                    integer(threshold));
+        return make<MulFOp>(
+            x[0],
+            make<SelectOp>(isKept, real(1 / (1 - options.dropout)), real(0)));
+      });
 }
 
 SmallVector<Value> Decomposer::forward() {
@@ -217,7 +284,7 @@ SmallVector<Value> Decomposer::forward() {
   Tensor total = generic(
       "bhgq", wide, powers,
       [&](ValueRange x) { return make<AddFOp>(x[1], x[0]); }, 0);
-  Tensor mixed = contract("bhgqv", narrow(powers), value);
+  Tensor mixed = contract("bhgqv", narrow(drop(powers)), value);
   Tensor output = generic("bhgqv", element, {mixed, total}, [&](ValueRange x) {
     return make<DivFOp>(x[0], replacing(x[1], 0, 1));
   });
@@ -234,25 +301,29 @@ SmallVector<Value> Decomposer::backward() {
       generic("bhgqk", wide, {computeScores(), logSumExp}, [&](ValueRange x) {
         return make<math::ExpOp>(make<SubFOp>(x[0], x[1]));
       });
-  Tensor ofWeights = contract("bhgqk", gradient, value);
+  Tensor ofWeights = drop(contract("bhgqk", gradient, value));
   Tensor mean = contract("bhgq", gradient, output);
   Tensor ofScores =
       generic("bhgqk", element, {weights, ofWeights, mean}, [&](ValueRange x) {
         Value unscaled = make<MulFOp>(x[0], make<SubFOp>(x[1], x[2]));
-        return make<MulFOp>(unscaled, real(scale));
+        return make<MulFOp>(unscaled, real(options.scale));
       });
-  return {mergeHeads(contract("bhgqw", ofScores, key)),
-          contract("bhkw", ofScores, query).value,
-          contract("bhkv", narrow(weights), gradient).value};
+  auto asResult = [&](unsigned index, const Tensor &tensor) {
+    return getElementTypeOrSelf(op->getResult(index)) == wide ? tensor
+                                                              : narrow(tensor);
+  };
+  return {mergeHeads(asResult(0, contract("bhgqw", ofScores, key))),
+          asResult(1, contract("bhkw", ofScores, query)).value,
+          asResult(2, contract("bhkv", narrow(drop(weights)), gradient)).value};
 }
 
 template <typename OpT>
 static LogicalResult decompose(OpT op) {
   if (op.getStorageMaps() || !op.hasPureTensorSemantics() ||
       llvm::any_of(op->getResultTypes(), dtensor::isPlaced))
-    return op.emitOpError("can only be decomposed after --dtensor-spmd and "
-                          "before --dtensor-fold-transposes");
-  Decomposer decomposer(op, op.getScale().convertToDouble(), op.getCausal());
+    return op.emitOpError("can only be decomposed with no layouts on its "
+                          "results, and before --dtensor-fold-transposes");
+  Decomposer decomposer(op);
   SmallVector<Value> values = std::is_same_v<OpT, compute::AttentionOp>
                                   ? decomposer.forward()
                                   : decomposer.backward();
@@ -271,14 +342,13 @@ struct DecomposeAttention
 
   void runOnOperation() override {
     WalkResult walk = getOperation().walk([&](Operation *op) -> WalkResult {
-      if (!compute::isLibraryOp(op) ||
+      if (!compute::isAttention(op) ||
+          (onlyDropout && !compute::getAttentionOptions(op).seed) ||
           (onlyF64 && !getElementTypeOrSelf(op->getOperand(0)).isF64()))
         return WalkResult::advance();
       if (auto forward = dyn_cast<compute::AttentionOp>(op))
         return decompose(forward);
-      if (auto backward = dyn_cast<compute::AttentionBackwardOp>(op))
-        return decompose(backward);
-      return WalkResult::advance();
+      return decompose(cast<compute::AttentionBackwardOp>(op));
     });
     if (walk.wasInterrupted())
       signalPassFailure();

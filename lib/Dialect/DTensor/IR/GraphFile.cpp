@@ -30,6 +30,13 @@ LogicalResult dtensor::verifyGraphFormat(Operation *op, Attribute format) {
   return success();
 }
 
+namespace {
+struct GraphVersion : DialectVersion {
+  explicit GraphVersion(uint64_t format) : format(format) {}
+  uint64_t format;
+};
+} // namespace
+
 void GraphBytecodeInterface::writeVersion(DialectBytecodeWriter &writer) const {
   writer.writeVarInt(graphFormat);
 }
@@ -43,7 +50,15 @@ GraphBytecodeInterface::readVersion(DialectBytecodeReader &reader) const {
     reader.emitError(explainNewerFormat(format));
     return nullptr;
   }
-  return std::make_unique<DialectVersion>();
+  return std::make_unique<GraphVersion>(format);
+}
+
+uint64_t dtensor::getGraphFormat(const DialectBytecodeReader &reader,
+                                 StringRef dialect) {
+  FailureOr<const DialectVersion *> version = reader.getDialectVersion(dialect);
+  if (failed(version))
+    return graphFormat;
+  return static_cast<const GraphVersion *>(*version)->format;
 }
 
 /// What follows the string whose opening quote came just before `text`.

@@ -1,6 +1,7 @@
 dtensor_library(DTensorTransforms
   AbsentTangents.cpp
   ApplyPlan.cpp
+  AttentionShards.cpp
   CostModels.cpp
   Expansions.cpp
   FunctionCalls.cpp

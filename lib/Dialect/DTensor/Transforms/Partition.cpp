@@ -1,5 +1,6 @@
 //===- Partition.cpp - From placed tensors to each rank's pieces ----------===//
 
+#include "AttentionShards.h"
 #include "Graph.h"
 #include "LowerStep.h"
 #include "Moves.h"
@@ -320,6 +321,10 @@ LogicalResult Partitioner::partition(Operation *op) {
         OpBuilder::InsertionGuard guard(b);
         offsetIndices(structured);
         op->walk([&](tensor::ExtractOp extract) { localizeGather(extract); });
+      })
+      .Case<compute::AttentionOp, compute::AttentionBackwardOp>([&](auto) {
+        localizeAttention(cloneOnPieces(op), op->getResultTypes().front(),
+                          globalShape(op->getResult(0)));
       })
       .Default([&](Operation *) { cloneOnPieces(op); });
   return success();

@@ -7,6 +7,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "AttentionShards.h"
 #include "Expansions.h"
 #include "Grains.h"
 #include "Graph.h"
@@ -95,6 +96,7 @@ private:
   DenseMap<Value, Location> origins;
   bool isInBackward = false;
   Recutter recutter;
+  DropoutLayouts dropouts;
   std::optional<ShardingRunnersUp> runnersUp;
 };
 
@@ -249,6 +251,8 @@ void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
     hints.push_back(user && !asked.back() ? canonical(user.getType())
                                           : asked.back());
   }
+  if (Type required = dropouts.findRequiredType(op))
+    asked.front() = hints.front() = required;
 
   // The op that computes terms also rounds them, so there is no work to share.
   bool isRounding = llvm::any_of(rule.operands, [](const auto &operand) {

@@ -292,6 +292,8 @@ void Enumerator::emit() {
        llvm::zip_equal(rule.results, op->getResultTypes()))
     if (!sharding.results.emplace_back(place(type, layOutResult(result))))
       return;
+  if (rule.canGive && !rule.canGive(getLayout(sharding.results.front())))
+    return;
 
   for (auto [index, operand] : llvm::enumerate(rule.operands)) {
     if (operand.tiedResult) {

@@ -23,11 +23,11 @@ def Compute_Data : AnyTypeOf<[AnyRankedTensor, AnyMemRef],
                              "ranked tensor or memref", "::mlir::ShapedType">;
 
 class Compute_Op<string mnemonic, dag attributes, string format,
-                 list<Trait> traits = []>
+                 list<Trait> traits = [], Type input = Compute_Data>
     : Op<Compute_Dialect, mnemonic, !listconcat(traits, [
         AttrSizedOperandSegments, DestinationStyleOpInterface,
         DeclareOpInterfaceMethods<MemoryEffectsOpInterface>])> {
-  let arguments = !con((ins Variadic<Compute_Data>:$inputs,
+  let arguments = !con((ins Variadic<input>:$inputs,
                             Variadic<Compute_Data>:$outputs), attributes);
   let results = (outs Variadic<AnyRankedTensor>:$results);
   let assemblyFormat = format # [{
@@ -100,11 +100,13 @@ def Compute_ScatterOp : Compute_RowOp<"scatter",
 }
 
 // An op that a library runs on strided buffers; see LibraryOps.h.
-class Compute_LibraryOp<string mnemonic, dag attributes, string format>
+class Compute_LibraryOp<string mnemonic, dag attributes, string format,
+                        Type input = Compute_Data>
     : Compute_Op<mnemonic,
                  !con(attributes,
                       (ins OptionalAttr<AffineMapArrayAttr>:$storage_maps)),
-                 format, [DeclareOpInterfaceMethods<ShardingRuleOpInterface>]>;
+                 format, [DeclareOpInterfaceMethods<ShardingRuleOpInterface>],
+                 input>;
 
 def Compute_GroupedMatmulOp : Compute_LibraryOp<"grouped_matmul", (ins), ""> {
   let summary = "A matrix product for each group of rows or of terms";
@@ -123,18 +125,64 @@ def Compute_GroupedMatmulOp : Compute_LibraryOp<"grouped_matmul", (ins), ""> {
         outs(%init : tensor<9x8xf32>) -> tensor<9x8xf32>
     ```
 
-    A product of halves is `f32`. Groups that are out of range, out of order or
+    Products of `bf16` or `f16` are summed in `f32`. The result has that type, or
+    on a GPU the operands'. Groups that are out of range, out of order or
     overlap are an error when the program runs. They may leave gaps, so a rank
     that has some of the groups computes a term of the first form's result.
 
-    `storage_maps`, if present, permutes the dimensions of each operand. Any
-    further outs are the scratch memory of `--dtensor-tile-groups`.
+    `storage_maps`, if present, permutes the dimensions of each operand.
   }];
 }
 
-def Compute_AttentionOp : Compute_LibraryOp<"attention",
-    (ins F64Attr:$scale, UnitAttr:$causal),
-    "(`causal` $causal^)? `scale` $scale"> {
+def Compute_F64Prop : Property<"double", "64-bit float"> {
+  let convertToAttribute =
+      "return ::mlir::Builder($_ctxt).getF64FloatAttr($_storage);";
+  let convertFromAttribute = [{
+    auto number = ::llvm::dyn_cast<::mlir::FloatAttr>($_attr);
+    if (!number)
+      return $_diag() << "expected a float";
+    $_storage = number.getValueAsDouble();
+    return ::mlir::success();
+  }];
+  let hashProperty = "::llvm::hash_value(::llvm::APFloat($_storage))";
+  let parser = [{
+    if ($_parser.parseFloat($_storage))
+      return ::mlir::failure();
+  }];
+  // An optional group needs this, even if a keyword begins the group.
+  let optionalParser = parser;
+  let printer = "$_printer.printFloat(::llvm::APFloat($_storage))";
+  let writeToMlirBytecode =
+      "$_writer.writeVarInt(::llvm::bit_cast<uint64_t>($_storage));";
+  let readFromMlirBytecode = [{
+    uint64_t bits = 0;
+    if (::mlir::failed($_reader.readVarInt(bits)))
+      return ::mlir::failure();
+    $_storage = ::llvm::bit_cast<double>(bits);
+  }];
+}
+
+// A property that bytecode of format 1 lacks.
+class Compute_SinceFormat2<Property base, string default>
+    : DefaultValuedProp<base, default> {
+  let readFromMlirBytecode =
+      "if (::mlir::dtensor::getGraphFormat($_reader, \"compute\") >= 2) {" #
+      base.readFromMlirBytecode # "}";
+}
+
+class Compute_AttentionBase<string mnemonic> : Compute_LibraryOp<mnemonic,
+    (ins F64Attr:$scale, UnitAttr:$causal,
+         Compute_SinceFormat2<I64Prop, "0">:$window,
+         Compute_SinceFormat2<UnitProp, "false">:$has_offset,
+         Compute_SinceFormat2<UnitProp, "false">:$has_offsets,
+         Compute_SinceFormat2<UnitProp, "false">:$has_lengths,
+         Compute_SinceFormat2<Compute_F64Prop, "0.0">:$dropout), [{
+    (`causal` $causal^)? (`window` $window^)? (`offset` $has_offset^)?
+    (`offsets` $has_offsets^)? (`lengths` $has_lengths^)?
+    (`dropout` $dropout^)? `scale` $scale
+  }], AnyTypeOf<[Compute_Data, Index]>>;
+
+def Compute_AttentionOp : Compute_AttentionBase<"attention"> {
   let summary = "Scaled dot-product attention, and each row's log-sum-exp";
   let description = [{
     `softmax(scale * query key' + mask) value`, for each batch and head.
@@ -145,6 +193,10 @@ def Compute_AttentionOp : Compute_LibraryOp<"attention",
     | key | `batch x key heads x keys x width` | the query's |
     | value | `batch x key heads x keys x value width` | the query's |
     | mask, optional | `batch x heads x queries x keys`; a static 1 broadcasts | `i1`, the query's or wide |
+    | offset, with `offset` | a scalar | `index` |
+    | offsets, with `offsets` | `batch`; a static 1 broadcasts | `i64` |
+    | lengths, with `lengths` | `batch`; a static 1 broadcasts | `i64` |
+    | seed, with `dropout` | no dimensions | `i64` |
     | output | `batch x heads x queries x value width` | the query's |
     | log-sum-exp | `batch x heads x queries` | wide: `f32` for halves, else the query's |
 
@@ -155,22 +207,33 @@ def Compute_AttentionOp : Compute_LibraryOp<"attention",
         -> tensor<1x4x8x16xf32>, tensor<1x4x8xf32>
     ```
 
-    Consecutive heads share a key head. An `i1` mask hides the keys where it is
-    false, and `causal` hides from query `i` the keys after `i`. A query that sees
-    no key gives zeros, and a log-sum-exp of 0, as in PyTorch.
+    Consecutive heads share a key head. Query `i` of sequence `b` is at the
+    position `p = i + offset + offsets[b]`, and sees key `j` if all of these hold:
+
+    | With | Condition |
+    | --- | --- |
+    | `causal` | `j <= p` |
+    | `window w` | `j > p - w` |
+    | `lengths` | `j < lengths[b]` |
+    | an `i1` mask | it is true there |
+
+    Only causal attention has a window or offsets, and its queries can be sharded
+    only if it has an `offset`. A query that sees no key gives zeros, and a
+    log-sum-exp of 0, as in PyTorch.
+
+    `dropout p` zeros each weight with probability `p`, and divides the others by
+    `1 - p`. Ops with the same seed and shapes drop the same weights.
 
     `storage_maps`, if present, permutes the dimensions of each operand.
   }];
 }
 
-def Compute_AttentionBackwardOp : Compute_LibraryOp<"attention_backward",
-    (ins F64Attr:$scale, UnitAttr:$causal),
-    "(`causal` $causal^)? `scale` $scale"> {
+def Compute_AttentionBackwardOp : Compute_AttentionBase<"attention_backward"> {
   let summary = "The gradients of attention's query, key and value";
   let description = [{
     The ins are the query, key and value of a `compute.attention`, its two
-    results, its output's gradient, and its mask if it has one. The gradients are
-    wide, since those of the key and value may be terms of a sum over ranks.
+    results, its output's gradient, and its optional ins. Each gradient is wide,
+    as it should be if it is a term of a sum over ranks, or has the query's type.
 
     ```mlir
     %dq, %dk, %dv = compute.attention_backward causal scale 0.25

@@ -34,8 +34,25 @@ SmallVector<T> toDescribedOrder(OpOperand &operand, ArrayRef<T> stored) {
                              stored);
 }
 
-/// The mask of an attention or of its backward, or null.
-OpOperand *getMask(Operation *attention);
+inline bool isAttention(Operation *op) {
+  return isa<AttentionOp, AttentionBackwardOp>(op);
+}
+
+/// All that an attention and its backward have in common beside their dense
+/// operands. A value is null if the op lacks that operand.
+struct AttentionOptions {
+  double scale = 1, dropout = 0;
+  bool isCausal = false;
+  int64_t window = 0;
+  Value mask, offset, offsets, lengths, seed;
+};
+
+AttentionOptions getAttentionOptions(Operation *attention);
+/// An op with storage maps must keep its set of operands.
+void setAttentionOptions(Operation *attention, const AttentionOptions &options);
+
+/// The position of the first optional input, which is the mask if there is one.
+unsigned countRequiredInputs(Operation *attention);
 
 /// Whether `op` groups the rows of its result, not the terms of its sums.
 bool groupsRows(GroupedMatmulOp op);

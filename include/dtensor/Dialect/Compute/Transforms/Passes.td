@@ -54,12 +54,56 @@ def DecomposePass : Pass<"dtensor-decompose", "::mlir::func::FuncOp"> {
                            "::mlir::tensor::TensorDialect"];
 }
 
+def RecognizeMasksPass
+    : Pass<"dtensor-recognize-masks", "::mlir::func::FuncOp"> {
+  let summary = "Turns attention's masks into causality, windows and lengths";
+  let description = [{
+    The pass follows a mask back to the comparisons of positions that it is made
+    of. Those that `compute.attention` can state become its options, and the
+    others a smaller mask.
+
+    ```mlir
+    %mask = linalg.generic ins(%padding) // key <= query + %past && %padding[key]
+    %y, %lse = compute.attention scale 0.25 ins(%q, %k, %v, %mask)
+    ```
+    becomes
+    ```mlir
+    %y, %lse = compute.attention causal offset scale 0.25 ins(%q, %k, %v, %padding, %past)
+    ```
+
+    It runs before `--dtensor-propagate`, so that the old mask is neither built
+    nor saved for a backward.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::linalg::LinalgDialect",
+                           "::mlir::tensor::TensorDialect"];
+}
+
+def NarrowResultsPass : Pass<"dtensor-narrow-results", "::mlir::func::FuncOp"> {
+  let summary = "Lets attention and grouped matmuls round their own results";
+  let description = [{
+    An `f32` result that is only rounded to the operands' type gets that type,
+    which saves a buffer and a kernel.
+
+    ```mlir
+    %wide = compute.grouped_matmul ins(%x, %w, %bounds) -> tensor<9x8xf32>
+    %y = linalg.generic ins(%wide) { arith.truncf } -> tensor<9x8xbf16>
+    ```
+    becomes
+    ```mlir
+    %y = compute.grouped_matmul ins(%x, %w, %bounds) -> tensor<9x8xbf16>
+    ```
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::tensor::TensorDialect"];
+}
+
 def DecomposeAttentionPass
     : Pass<"dtensor-decompose-attention", "::mlir::func::FuncOp"> {
   let summary = "Spells attention and its backward as products and a softmax";
   let description = [{
-    The per-rank program then needs no attention kernel from its caller, at the
-    price of storing all the scores.
+    The program then needs no attention kernel, at the price of storing all the
+    scores. Before `--dtensor-propagate`, this makes dropout the same on any mesh.
 
     ```mlir
     %y, %lse = compute.attention scale 0.25 ins(%q, %k, %v)
@@ -72,7 +116,9 @@ def DecomposeAttentionPass
     ```
   }];
   let options = [Option<"onlyF64", "only-f64", "bool", "false",
-                        "Leave the types that a GPU's fused kernels take">];
+                        "Leave the types that a GPU's fused kernels take">,
+                 Option<"onlyDropout", "only-dropout", "bool", "false",
+                        "Leave attention that has no dropout">];
   let dependentDialects = ["::mlir::arith::ArithDialect",
                            "::mlir::linalg::LinalgDialect",
                            "::mlir::math::MathDialect",

@@ -15,7 +15,7 @@
 namespace mlir::dtensor {
 
 /// The format that this build writes. It reads that and all earlier ones.
-inline constexpr uint64_t graphFormat = 1;
+inline constexpr uint64_t graphFormat = 2;
 
 namespace attr_names {
 inline constexpr StringLiteral format = "dtensor.format";
@@ -33,6 +33,9 @@ struct GraphBytecodeInterface : BytecodeDialectInterface {
   std::unique_ptr<DialectVersion>
   readVersion(DialectBytecodeReader &reader) const override;
 };
+
+/// The format of the bytecode in which `reader` is reading an op of `dialect`.
+uint64_t getGraphFormat(const DialectBytecodeReader &reader, StringRef dialect);
 
 /// Makes `file` fit for MLIR's parser. Bytecode is aligned for its resources.
 /// Text becomes UTF-8 with no byte order mark. It is refused if its format is

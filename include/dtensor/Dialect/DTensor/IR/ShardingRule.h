@@ -65,6 +65,9 @@ struct ShardingRule {
   /// Whether running the op on the terms of these of `operands`, and reducing
   /// its results, equals reducing those operands first. Null means never.
   std::function<bool(Reduction, const llvm::SmallBitVector &)> isLinear;
+  /// Whether the op can give its first result in this layout, which the factors
+  /// allow. Null means always. It must accept a layout that splits nothing.
+  std::function<bool(const Layout &)> canGive;
 };
 
 } // namespace mlir::dtensor

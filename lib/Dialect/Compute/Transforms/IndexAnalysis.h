@@ -1,0 +1,129 @@
+//===- IndexAnalysis.h - Elements as formulas of their indices --*- C++ -*-===//
+//
+// Follows an element of a tensor back through the ops that compute it, and says
+// what it is in terms of its indices. For `arange(8) <= arange(4)[:, None] + n`
+// the element at [i, j] is true where `i - j + n >= 0`.
+//
+// Where the analysis cannot follow, the element that it got to becomes a
+// variable, which code can load. Arithmetic on 64 bits is taken not to
+// overflow.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_DIALECT_COMPUTE_TRANSFORMS_INDEXANALYSIS_H
+#define DTENSOR_LIB_DIALECT_COMPUTE_TRANSFORMS_INDEXANALYSIS_H
+
+#include "dtensor/Dialect/DTensor/Transforms/Shapes.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+
+#include <map>
+
+namespace mlir::dtensor {
+
+/// An expression of the function's sizes, plus multiples of variables.
+struct LinearExpr {
+  LinearExpr operator+(const LinearExpr &other) const;
+  LinearExpr operator-(const LinearExpr &other) const {
+    return *this + other * -1;
+  }
+  LinearExpr operator+(int64_t number) const { return {base + number, terms}; }
+  LinearExpr operator*(int64_t factor) const;
+  int64_t getCoefficient(unsigned variable) const;
+
+  AffineExpr base;
+  /// The coefficient of each variable. None is 0.
+  std::map<unsigned, int64_t> terms = {};
+};
+
+using Indices = SmallVector<LinearExpr, 0>;
+
+/// Holds where all of these are non-negative.
+using Condition = SmallVector<LinearExpr, 0>;
+
+/// Either a position in [0, `size`), or the element of `tensor` at `indices`,
+/// whose own variables are positions. An `i1` element is 0 or 1.
+struct IndexVariable {
+  AffineExpr size;
+  Value tensor;
+  Indices indices;
+};
+
+/// What is known about a scalar. Any part may be missing.
+struct ScalarFacts {
+  struct Case {
+    TypedAttr value;
+    /// Exactly where the scalar has this value, if that is known.
+    std::optional<Condition> condition;
+  };
+
+  /// The signed value of an integer that is wider than `i1`.
+  std::optional<LinearExpr> number;
+  /// All the values that it can have, if there are only one or two.
+  SmallVector<Case, 0> cases;
+  /// It is the greatest of these, as `abs(x)` is of `x` and `-x`.
+  Indices maximumOf = {};
+};
+
+class IndexAnalysis {
+public:
+  explicit IndexAnalysis(Shapes &shapes) : shapes(shapes) {}
+
+  /// A new variable in [0, `size`), or 0 if that is the only value.
+  LinearExpr addPosition(AffineExpr size);
+  const IndexVariable &getVariable(unsigned number) const {
+    return variables[number];
+  }
+  ScalarFacts analyzeElement(Value tensor, Indices indices);
+
+  /// These say false or nothing where they cannot tell.
+  bool isNonNegative(const LinearExpr &expr);
+  std::optional<int64_t> getConstant(const LinearExpr &expr);
+
+  /// The assertions that cannot fail, in the ops that have been analyzed.
+  SmallVector<Operation *> findNeedlessAssertions();
+
+private:
+  using Scalars = DenseMap<Value, ScalarFacts>;
+
+  LinearExpr constant(int64_t value) { return {shapes.constant(value)}; }
+  LinearExpr addVariable(const IndexVariable &variable);
+  std::optional<LinearExpr> lift(OpFoldResult index);
+  bool areEqual(const LinearExpr &lhs, const LinearExpr &rhs) {
+    return getConstant(lhs - rhs) == 0;
+  }
+  bool fits(const LinearExpr &number, Type type);
+
+  ScalarFacts describeConstant(TypedAttr value);
+  ScalarFacts describeCases(SmallVector<ScalarFacts::Case, 0> cases);
+
+  ScalarFacts analyzeResult(OpResult result, const Indices &indices);
+  ScalarFacts analyzeReshape(Operation *reshape, const Indices &indices);
+  ScalarFacts analyzeSlice(tensor::ExtractSliceOp slice,
+                           const Indices &indices);
+  ScalarFacts analyzeInsertion(tensor::InsertSliceOp insert,
+                               const Indices &indices);
+  ScalarFacts analyzeConcat(ValueRange parts, unsigned dim, Indices indices);
+  ScalarFacts analyzeChoice(const Condition &condition,
+                            const ScalarFacts &inside,
+                            const ScalarFacts &outside);
+
+  /// Of all scalars in the body of `op`, where its loops are at `loops`.
+  Scalars analyzeBody(linalg::LinalgOp op, const Indices &loops);
+  ScalarFacts lookUp(Value scalar, const Scalars &scalars);
+  ScalarFacts analyzeScalarOp(Operation *op, ArrayRef<ScalarFacts> operands);
+  ScalarFacts tabulate(Operation *op, ArrayRef<ScalarFacts> operands);
+  ScalarFacts compare(arith::CmpIOp op, const ScalarFacts &lhs,
+                      const LinearExpr &rhs);
+  std::optional<LinearExpr> calculate(Operation *op, const Indices &operands);
+
+  Shapes &shapes;
+  SmallVector<IndexVariable, 0> variables;
+  DenseMap<Value, SmallVector<std::pair<Indices, ScalarFacts>, 0>> known;
+  SetVector<Operation *> analyzedBodies;
+  /// Of the present recursion, and how many elements it has visited.
+  unsigned depth = 0, steps = 0;
+};
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_LIB_DIALECT_COMPUTE_TRANSFORMS_INDEXANALYSIS_H

@@ -1,0 +1,364 @@
+//===- RecognizeMasks.cpp - Causality, windows and lengths for masks ------===//
+//
+// The analysis says where a mask shows a key, as a list of inequalities. Each
+// that bounds the key as an option of the op does becomes that option:
+//
+//   key <= query + x           causal, with the offset x
+//   key >  query + x - 512     a window of 512
+//   key <  x                   the length x
+//
+// Here x depends at most on the batch index. The other inequalities make a new
+// mask, which has only the dimensions that they depend on.
+//
+//===----------------------------------------------------------------------===//
+
+#include "IndexAnalysis.h"
+#include "dtensor/Dialect/Compute/IR/LibraryOps.h"
+#include "dtensor/Dialect/Compute/Transforms/Passes.h"
+#include "mlir/Dialect/Arith/Utils/Utils.h"
+
+#include <bitset>
+
+namespace mlir::dtensor {
+#define GEN_PASS_DEF_RECOGNIZEMASKSPASS
+#include "dtensor/Dialect/Compute/Transforms/Passes.h.inc"
+} // namespace mlir::dtensor
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+/// The dimensions of a mask.
+static constexpr unsigned batchDim = 0, queryDim = 2, keyDim = 3, maskRank = 4;
+using Dims = std::bitset<maskRank>;
+
+/// Adding this to a score absorbs it, and its exponential is 0 beside that of
+/// any other score. So `finfo.min` of f32 and bf16 hides a key, but not that of
+/// f16.
+static constexpr double hidingTerm = -1e30;
+
+namespace {
+/// Reads the mask of one attention, and builds before that op what replaces it.
+class MaskReader {
+public:
+  MaskReader(Operation *op, Value mask, Shapes &shapes,
+             IndexAnalysis &analysis);
+
+  /// Only the fields that say which keys are seen are set.
+  compute::AttentionOptions run();
+
+private:
+  /// Sets `remaining` to where the mask shows a key, if that is known.
+  bool findVisible();
+  Dims getDependence(const LinearExpr &expr) const;
+  /// x, if `slack >= 0` means `sign * key <= sign * (x + query)`, or the same
+  /// without the query.
+  std::optional<LinearExpr> matchBound(const LinearExpr &slack, int64_t sign,
+                                       bool followsQuery) const;
+  void takeCausality();
+  void takeLength();
+  bool showsEachQueryAKey();
+
+  /// A tensor with the dimensions `dims` of the mask, or a size of 1 for
+  /// others.
+  Value buildTensor(Dims dims, unsigned rank, Type element,
+                    function_ref<Value()> buildElement);
+  Value buildInteger(const LinearExpr &expr);
+  Value buildVariable(unsigned number);
+  Value buildPerSequence(const LinearExpr &expr) {
+    return buildTensor(getDependence(expr), 1, b.getI64Type(),
+                       [&] { return buildInteger(expr); });
+  }
+  Value buildMask(Dims dims);
+
+  Value mask;
+  Shapes &shapes;
+  IndexAnalysis &analysis;
+  ImplicitLocOpBuilder b;
+  /// Builds before all that `b` does, and so outside any body.
+  SizeBuilder sizes;
+  AffineExpr queries, keys;
+  Indices positions;
+  /// The dimension of each position's variable.
+  DenseMap<unsigned, unsigned> dimOf;
+  /// Whether a query that the mask shows no key weighs all keys alike.
+  bool hidesFinitely = false;
+  Condition remaining;
+  std::optional<LinearExpr> offset, length;
+  int64_t window = 0;
+};
+} // namespace
+
+MaskReader::MaskReader(Operation *op, Value mask, Shapes &shapes,
+                       IndexAnalysis &analysis)
+    : mask(mask), shapes(shapes), analysis(analysis), b(op->getLoc(), op),
+      sizes(OpBuilder(arith::ConstantIndexOp::create(b, 0)), op->getLoc(),
+            shapes),
+      queries(shapes.getSize(op->getOperand(0), 2)),
+      keys(shapes.getSize(op->getOperand(1), 2)) {
+  for (auto [dim, size] : llvm::enumerate(shapes.getShape(mask))) {
+    positions.push_back(analysis.addPosition(size));
+    for (unsigned variable : llvm::make_first_range(positions.back().terms))
+      dimOf[variable] = dim;
+  }
+}
+
+bool MaskReader::findVisible() {
+  std::optional<Condition> visible;
+  ScalarFacts facts = analysis.analyzeElement(mask, positions);
+  for (const auto &[value, condition] : facts.cases) {
+    auto term = dyn_cast<FloatAttr>(value);
+    if (term ? term.getValue().isZero() : cast<BoolAttr>(value).getValue()) {
+      // 0 and -0 are two cases.
+      if (!condition || visible)
+        return false;
+      visible = condition;
+    } else if (term) {
+      if (term.getValue().isNaN() || term.getValueAsDouble() > hidingTerm)
+        return false;
+      hidesFinitely = term.getValue().isFinite();
+    }
+  }
+  if (!visible)
+    return false;
+  // Drops each inequality that another implies.
+  for (const LinearExpr &slack : *visible) {
+    if (llvm::any_of(remaining, [&](const LinearExpr &other) {
+          return analysis.isNonNegative(slack - other);
+        }))
+      continue;
+    llvm::erase_if(remaining, [&](const LinearExpr &other) {
+      return analysis.isNonNegative(other - slack);
+    });
+    remaining.push_back(slack);
+  }
+  return true;
+}
+
+Dims MaskReader::getDependence(const LinearExpr &expr) const {
+  Dims dims;
+  for (unsigned number : llvm::make_first_range(expr.terms)) {
+    const IndexVariable &variable = analysis.getVariable(number);
+    if (!variable.tensor)
+      dims.set(dimOf.at(number));
+    for (const LinearExpr &index : variable.indices)
+      dims |= getDependence(index);
+  }
+  return dims;
+}
+
+std::optional<LinearExpr> MaskReader::matchBound(const LinearExpr &slack,
+                                                 int64_t sign,
+                                                 bool followsQuery) const {
+  LinearExpr bound = slack * sign + positions[keyDim];
+  if (followsQuery)
+    bound = bound - positions[queryDim];
+  // A mask that broadcasts along a dimension has no position there.
+  bool hasPositions =
+      !positions[keyDim].terms.empty() &&
+      (!followsQuery || queries == 1 || !positions[queryDim].terms.empty());
+  if (!hasPositions || getDependence(bound).reset(batchDim).any())
+    return std::nullopt;
+  return bound;
+}
+
+void MaskReader::takeCausality() {
+  for (LinearExpr &upper : remaining) {
+    std::optional<LinearExpr> last = matchBound(upper, 1, true);
+    if (!last)
+      continue;
+    for (LinearExpr &lower : remaining) {
+      std::optional<LinearExpr> first = matchBound(lower, -1, true);
+      int64_t width =
+          first ? analysis.getConstant(*last - *first + 1).value_or(0) : 0;
+      if (width < 1)
+        continue;
+      offset = last;
+      window = width;
+      // The later one goes first, so that the other stays in place.
+      remaining.erase(std::max(&upper, &lower));
+      remaining.erase(std::min(&upper, &lower));
+      return;
+    }
+  }
+  for (LinearExpr &upper : remaining) {
+    std::optional<LinearExpr> last = matchBound(upper, 1, true);
+    // For one query, a bound on the device is a length, which is simpler.
+    if (last && (queries != 1 || last->terms.empty())) {
+      offset = last;
+      remaining.erase(&upper);
+      return;
+    }
+  }
+}
+
+void MaskReader::takeLength() {
+  for (LinearExpr &upper : remaining) {
+    if (std::optional<LinearExpr> last = matchBound(upper, 1, false)) {
+      length = *last + 1;
+      remaining.erase(&upper);
+      return;
+    }
+  }
+}
+
+bool MaskReader::showsEachQueryAKey() {
+  Condition needed;
+  for (const LinearExpr &count :
+       {LinearExpr{keys}, length.value_or(LinearExpr{keys})}) {
+    needed.push_back(count + -1);
+    // The last query's window begins before the keys end.
+    if (offset && window != 0)
+      needed.push_back(count - *offset - LinearExpr{queries} + (window - 1));
+  }
+  if (offset)
+    needed.push_back(*offset);
+  return remaining.empty() &&
+         llvm::all_of(needed, [&](const LinearExpr &slack) {
+           return analysis.isNonNegative(slack);
+         });
+}
+
+Value MaskReader::buildVariable(unsigned number) {
+  const IndexVariable &variable = analysis.getVariable(number);
+  if (!variable.tensor)
+    return linalg::IndexOp::create(b, dimOf.at(number));
+  auto indices =
+      llvm::map_to_vector(variable.indices, [&](const LinearExpr &index) {
+        // A tensor that is read at a loop's own index can be sharded with it.
+        for (auto [position, dim] : dimOf)
+          if (analysis.getConstant(index - positions[dim]) == 0)
+            return buildVariable(position);
+        return b.createOrFold<arith::IndexCastOp>(b.getIndexType(),
+                                                  buildInteger(index));
+      });
+  return tensor::ExtractOp::create(b, variable.tensor, indices);
+}
+
+Value MaskReader::buildInteger(const LinearExpr &expr) {
+  auto toInteger = [&](Value x) {
+    if (x.getType().isIndex())
+      return b.createOrFold<arith::IndexCastOp>(b.getI64Type(), x);
+    return convertScalarToDtype(b, b.getLoc(), x, b.getI64Type(),
+                                /*isUnsignedCast=*/x.getType().isInteger(1));
+  };
+  Value sum = toInteger(sizes.build(expr.base));
+  for (auto [variable, coefficient] : expr.terms) {
+    Value element = toInteger(buildVariable(variable));
+    Value term = b.createOrFold<arith::MulIOp>(
+        element, arith::ConstantIntOp::create(b, coefficient, 64));
+    sum = b.createOrFold<arith::AddIOp>(term, sum);
+  }
+  return sum;
+}
+
+Value MaskReader::buildTensor(Dims dims, unsigned rank, Type element,
+                              function_ref<Value()> buildElement) {
+  SmallVector<OpFoldResult> shape =
+      sizes.build(cast<ShapedType>(mask.getType()), shapes.getShape(mask));
+  shape.truncate(rank);
+  for (unsigned dim : llvm::seq(rank))
+    if (!dims[dim])
+      shape[dim] = b.getIndexAttr(1);
+  Value empty = tensor::EmptyOp::create(b, shape, element);
+  return linalg::GenericOp::create(b, empty.getType(), ValueRange(), empty,
+                                   b.getMultiDimIdentityMap(rank),
+                                   SmallVector<utils::IteratorType>(
+                                       rank, utils::IteratorType::parallel),
+                                   [&](OpBuilder &, Location, ValueRange) {
+                                     linalg::YieldOp::create(b, buildElement());
+                                   })
+      .getResult(0);
+}
+
+Value MaskReader::buildMask(Dims dims) {
+  return buildTensor(dims, maskRank, b.getI1Type(), [&] {
+    Value isVisible;
+    for (const LinearExpr &slack : remaining) {
+      Value number = buildInteger(slack);
+      Value holds =
+          arith::CmpIOp::create(b, arith::CmpIPredicate::sge, number,
+                                arith::ConstantIntOp::create(b, 0, 64));
+      isVisible =
+          isVisible ? arith::AndIOp::create(b, isVisible, holds) : holds;
+    }
+    return isVisible;
+  });
+}
+
+compute::AttentionOptions MaskReader::run() {
+  compute::AttentionOptions options;
+  options.mask = mask;
+  if (!Shapes::isExplained(queries) || !Shapes::isExplained(keys) ||
+      !findVisible())
+    return options;
+  takeCausality();
+  takeLength();
+  if (hidesFinitely && !showsEachQueryAKey())
+    return options;
+
+  options.window = window;
+  if (offset) {
+    options.isCausal = true;
+    options.offset = sizes.build(offset->base);
+    if (!offset->terms.empty())
+      options.offsets = buildPerSequence({shapes.constant(0), offset->terms});
+  }
+  if (length)
+    options.lengths = buildPerSequence(*length);
+  Dims dims, own;
+  for (const LinearExpr &slack : remaining)
+    dims |= getDependence(slack);
+  for (const LinearExpr &position : positions)
+    own |= getDependence(position);
+  // A mask that stays dense or as large is kept. The options still let kernels
+  // skip tiles.
+  if (remaining.empty())
+    options.mask = nullptr;
+  else if (dims != own && !(dims[queryDim] && dims[keyDim]))
+    options.mask = buildMask(dims);
+  return options;
+}
+
+namespace {
+struct RecognizeMasks : dtensor::impl::RecognizeMasksPassBase<RecognizeMasks> {
+  void runOnOperation() override {
+    func::FuncOp function = getOperation();
+    if (!function.getBody().hasOneBlock())
+      return;
+    auto ops = llvm::filter_to_vector(
+        llvm::make_pointer_range(function.front()), [](Operation *op) {
+          if (!compute::isAttention(op) || op->hasAttr("storage_maps") ||
+              op->getNumResults() == 0 ||
+              llvm::any_of(op->getResultTypes(), isPlaced))
+            return false;
+          compute::AttentionOptions given = compute::getAttentionOptions(op);
+          return given.mask && !given.isCausal && !given.lengths;
+        });
+    if (ops.empty())
+      return markAllAnalysesPreserved();
+
+    Shapes shapes(function);
+    IndexAnalysis analysis(shapes);
+    // All layers and their backwards share what replaces their mask.
+    DenseMap<std::tuple<Value, AffineExpr, AffineExpr>,
+             compute::AttentionOptions>
+        replacements;
+    for (Operation *op : ops) {
+      compute::AttentionOptions given = compute::getAttentionOptions(op);
+      auto [entry, isNew] = replacements.try_emplace(
+          {given.mask, shapes.getSize(op->getOperand(0), 2),
+           shapes.getSize(op->getOperand(1), 2)});
+      if (isNew)
+        entry->second = MaskReader(op, given.mask, shapes, analysis).run();
+      compute::AttentionOptions options = entry->second;
+      options.scale = given.scale;
+      options.dropout = given.dropout;
+      options.seed = given.seed;
+      compute::setAttentionOptions(op, options);
+    }
+    // A check of an index would keep a part of the old mask alive.
+    for (Operation *assertion : analysis.findNeedlessAssertions())
+      assertion->erase();
+  }
+};
+} // namespace
