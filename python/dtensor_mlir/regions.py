@@ -17,7 +17,8 @@ from .errors import Error
 from .execution.compiled import Compiled
 from .execution.planning import planning_together
 from .execution.worlds import device_of
-from .huggingface import saving
+from .huggingface import masks, saving
+from .huggingface.padding import RegularBatches
 from .layouts import Mesh
 from .options import CostModel, Options
 from .report import Report
@@ -28,6 +29,8 @@ _M = TypeVar("_M", bound=nn.Module)
 class Region:
     """Stands in for a module's `forward`. The outermost that is called compiles all below it."""
 
+    _batches: RegularBatches | None = None
+
     def __init__(self, module: nn.Module, mesh: DeviceMesh, options: Options) -> None:
         self.module, self.mesh, self.options = module, mesh, options
         own = vars(module).get("forward")
@@ -36,7 +39,7 @@ class Region:
         self._eager: EagerCalls | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "compiled": None, "_eager": None}
+        return {**vars(self), "compiled": None, "_eager": None, "_batches": None}
 
     @property
     def uncompiled(self) -> Callable[..., Any]:
@@ -68,12 +71,18 @@ class Region:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if trace := current():
             trace.use_mesh(self.mesh, f"a {type(self.module).__name__}")
+            if self._batches:
+                self._batches.assume(trace, args, kwargs)
             return trace.call_module(self.module, self.uncompiled, *args, **kwargs)
         if self._eager is None:
             if self.compiled is None and not self._runs_eagerly():
                 self.compiled = Compiled(self, self.module, self.mesh, self.options)
+                self._batches = RegularBatches(self.module, self.uncompiled)
             if self.compiled is not None:
                 try:
+                    # Ranks whose arguments are shards could find them regular or not.
+                    if self._batches and not self.compiled.takes_shards:
+                        return self.compiled.call(args, self._batches.mark(args, kwargs))
                     return self.compiled.call(args, kwargs)
                 except Error:
                     # Tracing refuses what has been put on another mesh since the first call.
@@ -159,4 +168,5 @@ def parallelize_module(
             earlier = region.options if region and region.mesh == mesh else Options()
             vars(member)["forward"] = Region(member, mesh, options.over(earlier))
     saving.enable(module)
+    masks.enable(module)
     return module

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import sizes, torch_internals
-from .flex import masks
+from .flex import blocks, masks
 
 ATOMS = frozenset({type(None), bool, int, str, bytes, range, torch.dtype, torch.device, torch.Size})
 Table = list[Any] | dict[Any, Any]
@@ -112,7 +112,7 @@ def split(value: Any) -> Node | None:
     if isinstance(value, tuple | list):
         return Node(range(len(value)), value, kind)
     if isinstance(value, masks.BlockMask):
-        return Node(*masks.split(value))
+        return Node(*blocks.split(value))
     if registered := torch_internals.split_pytree_node(value):
         children, context, unflatten = registered
         names = list(value) if isinstance(value, Mapping) else range(len(children))

@@ -7,6 +7,8 @@ MAX_PARAMETERS = 7
 CHOSEN = (
     "test_attention.py::test_lengths_become_symbolic",
     "test_attention.py::test_masks_groups_and_shapes",
+    "test_attention_masks.py::test_dropout_is_the_same_on_replicas_*",
+    "test_attention_masks.py::test_results_and_gradients_*",
     "test_backward.py::test_the_backward_drops_what_the_forward_dropped",
     "test_backward.py::test_writes_to_arguments_are_differentiated",
     "test_grouped_products.py::test_every_form_*",
@@ -30,6 +32,8 @@ CHOSEN = (
 # Not even with --double=all: these are about the CPU, or start programs of their own.
 CPU_ONLY = (
     "test_attention.py::test_the_kernel_in_torch_compiles_*",
+    "test_attention_masks.py::test_dropout_on_the_cpu_*",
+    "test_attention_masks.py::test_what_a_mask_becomes",
     "test_checkpoints.py::test_the_example_*",
     "test_commands.py::*",
     "test_cpu.py::test_a_program_runs_on_*",

@@ -15,6 +15,7 @@ from torch.nn.attention.flex_attention import (
 )
 from torch.testing import assert_close
 
+import attention_calls
 import dtensor_mlir as dtm
 from ranks import mesh_of, on
 
@@ -73,6 +74,40 @@ def test_lengths_that_vary_are_compiled_twice():
         expected, _ = masked_attention(*qkv, torch.ones(length, length).bool().tril())
         assert_same_with_gradients(compiled(*qkv, mask), expected, qkv)
     assert dtm.explain(compiled).compilations == 2
+
+
+def sliding(b, h, q, k):
+    return (q >= k) & (q - k < 3)
+
+
+def test_a_sliding_window_needs_no_mask_until_its_blocks_are_changed():
+    compiled, qkv, mask = dtm.compile(attend), inputs(), block_mask(sliding)
+    visible = sliding(0, 0, ROWS, COLUMNS)
+    with attention_calls.recorded() as calls:
+        for each in (mask, block_mask(sliding)):
+            assert_same_with_gradients(
+                compiled(*qkv, each), masked_attention(*qkv, visible)[0], qkv
+            )
+    assert (calls, dtm.explain(compiled).compilations) == ({"causal window 3 offset"}, 1)
+    mask.kv_num_blocks[..., 0] = 0
+    assert_close(compiled(*qkv, mask), masked_attention(*qkv, visible & (ROWS >= 2))[0])
+
+
+def test_a_mask_that_compiled_code_makes_is_recognized():
+    def step(q, k, v):
+        return attend(q, k, v, block_mask(causal))
+
+    qkv = [x.detach() for x in inputs()]
+    with attention_calls.recorded() as calls:
+        assert_close(dtm.compile(step)(*qkv), masked_attention(*qkv, ROWS >= COLUMNS)[0])
+    assert calls == {"causal offset"}
+
+
+def test_blocks_that_were_made_for_one_head_apply_to_all():
+    mask, qkv = block_mask(lambda b, h, q, k: q + 2 * h >= k), [x.detach() for x in inputs()]
+    later_heads = torch.arange(4)[:, None, None] > 0
+    visible = (ROWS >= COLUMNS) | (later_heads & (ROWS // 2 == COLUMNS // 2))
+    assert_close(dtm.compile(attend)(*qkv, mask), masked_attention(*qkv, visible)[0])
 
 
 WIDTH = None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..errors import error_here
 from ..ir.types import compute_type
-from ..lowering.attention import fused, fused_backward, scale_of
+from ..lowering.attention import fused, fused_backward, new_seed, scale_of
 
 
 class _Fused(torch.autograd.Function):
@@ -15,8 +15,10 @@ class _Fused(torch.autograd.Function):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, *options: object
     ) -> Any:
-        output, lse = fused(q, k, v, mask, *options)
-        ctx.save_for_backward(q, k, v, output, lse, mask)
+        *_, dropout_p = options
+        seed = new_seed(q) if dropout_p else None
+        output, lse = fused(q, k, v, mask, *options, seed)
+        ctx.save_for_backward(q, k, v, output, lse, mask, seed)
         ctx.options = options
         return output
 
@@ -24,8 +26,8 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         if torch.is_grad_enabled():
             raise error_here("attention has no second derivative in compiled code")
-        *saved, mask = ctx.saved_tensors
-        return *fused_backward(*saved, gradient, mask, *ctx.options), None, None, None
+        *saved, mask, seed = ctx.saved_tensors
+        return *fused_backward(*saved, gradient, mask, *ctx.options, seed), *[None] * 4
 
 
 def _takes_mask(mask: Tensor, q: Tensor, k: Tensor) -> bool:
@@ -51,7 +53,7 @@ def fuse(
     """None for a call that is left to the decomposition, as all that PyTorch refuses are."""
     rank = q.ndim
     if (
-        dropout_p
+        not 0 <= dropout_p < 1
         or not (2 + enable_gqa <= rank <= 4 and rank == k.ndim == v.ndim)
         or not (q.is_floating_point() and q.dtype == k.dtype == v.dtype)
         or (q.shape[-1], *k.shape[:-1]) != (k.shape[-1], *v.shape[:-1])
@@ -77,5 +79,6 @@ def fuse(
         *(None if x is None else with_four_dims(x) for x in (q, k, v, mask)),
         is_causal,
         scale_of(q.shape[-1], scale),
+        dropout_p,
     )
     return output.squeeze(added) if added else output

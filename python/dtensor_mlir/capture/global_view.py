@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from ..errors import error_here
 from ..flex.internals import traceable
+from ..huggingface.masks import sharing_key_heads
 from . import op_internals
 from .mode_internals import on_local_map
 from .tensors import NeedsValues
@@ -64,4 +65,5 @@ def enforced(trace: "Trace") -> Iterator[None]:
         theirs = functools.partial(refuse, "torch's own local_map")
         stack.enter_context(on_local_map(lambda original: instead(original, theirs)))
         stack.enter_context(traceable())
+        stack.enter_context(sharing_key_heads())
         yield

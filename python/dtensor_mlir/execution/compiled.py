@@ -82,6 +82,11 @@ class Compiled:
     def report(self) -> Report | None:
         return self._compiler.reporter.report
 
+    @property
+    def takes_shards(self) -> bool:
+        """Whether a plain argument has turned out to be this rank's shard of a larger tensor."""
+        return self._compiler.takes_pieces is not None
+
     def _static_key(self, operands: Operands) -> Hashable:
         inputs, everywhere = operands.tensors, None
         if world := self._compiler.takes_pieces:

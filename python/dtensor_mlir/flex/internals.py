@@ -10,6 +10,7 @@ from unittest.mock import patch
 from torch.nn.attention import flex_attention as theirs
 
 from .attention import attend
+from .blocks import note_follows_mask_mod
 
 
 class _NoMask:
@@ -41,7 +42,12 @@ def _operator(
 
 @contextlib.contextmanager
 def traceable() -> Iterator[None]:
+    list_blocks = theirs._create_sparse_block_from_block_mask
     replacements = {
+        # The last step of `create_block_mask`.
+        "_create_sparse_block_from_block_mask": lambda *args, **kwargs: note_follows_mask_mod(
+            list_blocks(*args, **kwargs)
+        ),
         "_validate_device": lambda *_: None,  # It refuses a backward on the CPU.
         "_create_empty_block_mask": _NoMask,
         "_apply_kernel_options": _options,

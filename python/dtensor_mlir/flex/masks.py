@@ -91,7 +91,7 @@ def _flatten(
 
 
 def split(mask: BlockMask) -> tuple[list[str], list[Any], Callable[[list[Any]], Any], Hashable]:
-    """The fields of a `trees.Node`."""
+    """The names and values of its leaves, what builds it from others, and all the rest."""
     leaves: dict[str, Any] = {}
     form, build = _flatten(mask, "", leaves, ())
     return list(leaves), list(leaves.values()), lambda new: build(iter(new)), form

@@ -1,6 +1,7 @@
 """Scaled dot-product attention: `compute.attention`, or else its contractions and softmax."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,12 +13,12 @@ from ..ir.scalars import Body, Scalar
 from ..ir.types import compute_type, literal
 from .normalization import softmax
 from .products import batch_labels, contract
-from .random import dropout
+from .random import dropout, next_stream
 from .registry import Context, Unsupported, aten, lowers
 
 # `compute.attention` and its backward, for tracing. They have no kernels, as they are always
 # lowered. No op of ATen's gives the log-sum-exp for every device, mask and pair of widths.
-_OPTIONS = "Tensor? mask, bool is_causal, float scale"
+_OPTIONS = "Tensor? mask, bool is_causal, float scale, float dropout_p=0, Tensor? seed=None"
 torch.library.define(
     "dtensor_mlir::attention", f"(Tensor q, Tensor k, Tensor v, {_OPTIONS}) -> (Tensor, Tensor)"
 )
@@ -26,8 +27,10 @@ torch.library.define(
     f"(Tensor q, Tensor k, Tensor v, Tensor output, Tensor lse, Tensor gradient, {_OPTIONS})"
     " -> (Tensor, Tensor, Tensor)",
 )
+torch.library.define("dtensor_mlir::attention_seed", "(Tensor q) -> Tensor")
 fused = torch.ops.dtensor_mlir.attention.default
 fused_backward = torch.ops.dtensor_mlir.attention_backward.default
+new_seed = torch.ops.dtensor_mlir.attention_seed.default
 
 
 def _infer(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
@@ -41,30 +44,50 @@ def _infer_backward(*operands: Tensor) -> tuple[Tensor, ...]:
 
 torch.library.register_fake(fused, _infer)
 torch.library.register_fake(fused_backward, _infer_backward)
+torch.library.register_fake(new_seed, lambda q: q.new_empty((), dtype=torch.int64))
 
 
 def scale_of(width: int, scale: float | None) -> float:
     return 1 / math.sqrt(max(width, 1)) if scale is None else scale
 
 
-def _spell(name: str, is_causal: bool, scale: float) -> str:
-    return f"{name} {'causal ' * is_causal}scale {literal(scale, torch.float64).split()[0]}"
+def _emit(
+    b: Context,
+    name: str,
+    operands: Sequence[Value],
+    results: Sequence[TensorType],
+    mask: Value | None,
+    is_causal: bool,
+    scale: float,
+    dropout_p: float = 0.0,
+    seed: Value | None = None,
+) -> list[Value]:
+    def spell(number: float) -> str:
+        return literal(number, torch.float64).split()[0]
+
+    words = [name]
+    if is_causal:
+        words.append("causal")
+    if dropout_p:
+        words.append(f"dropout {spell(dropout_p)}")
+    inputs = [x for x in (*operands, mask, seed) if x is not None]
+    return b.compute(f"{' '.join(words)} scale {spell(scale)}", inputs, results)
+
+
+@lowers(new_seed)
+def _new_seed(b: Context, _: Value) -> Value:
+    return next_stream(b)
 
 
 @lowers(fused)
-def _fused(
-    b: Context, q: Value, k: Value, v: Value, mask: Value | None, is_causal: bool, scale: float
-) -> list[Value]:
-    inputs = [x for x in (q, k, v, mask) if x is not None]
-    return b.compute(_spell("attention", is_causal, scale), inputs, b.results)
+def _fused(b: Context, *arguments: Any) -> list[Value]:
+    return _emit(b, "attention", arguments[:3], b.results, *arguments[3:])
 
 
 @lowers(fused_backward)
 def _fused_backward(b: Context, *arguments: Any) -> list[Value]:
-    *operands, is_causal, scale = arguments
-    inputs = [x for x in operands if x is not None]
     wide = [TensorType(shape, compute_type(dtype)) for shape, dtype in b.results]
-    gradients = b.compute(_spell("attention_backward", is_causal, scale), inputs, wide)
+    gradients = _emit(b, "attention_backward", arguments[:6], wide, *arguments[6:])
     return [b.cast(gradient, b.dtype) for gradient in gradients]
 
 

@@ -25,6 +25,12 @@ def _mix(x: Scalar) -> Scalar:
     return x ^ x.apply("arith.shrui", 31)
 
 
+def next_stream(b: Context, generator: torch.Generator | None = None) -> Value:
+    """The seed of the next random op."""
+    seed, number = b.seed(generator)
+    return b.map(lambda seed: _mix(seed + number * _GAMMA), torch.int64, seed)
+
+
 def _sample(
     b: Context,
     shape: Sequence[int],
@@ -34,8 +40,7 @@ def _sample(
     *operands: Value,
 ) -> Value:
     """`element` of 64 random bits and of the operands' elements."""
-    seed, number = b.seed(generator)
-    stream = b.map(lambda seed: _mix(seed + number * _GAMMA), torch.int64, seed)
+    stream = next_stream(b, generator)
 
     def body(ops: Body, stream: Scalar, *elements: Scalar) -> Scalar:
         position = ops.constant(0, torch.int64)

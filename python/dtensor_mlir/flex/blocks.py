@@ -1,0 +1,174 @@
+"""Which positions a `BlockMask` shows, and whether its `mask_mod` alone says so.
+
+A mask from `create_block_mask` lists just the blocks that its `mask_mod` implies. The compiler can
+then be given that function, in which it recognizes causality and windows. The lists are data.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
+from torch.overrides import TorchFunctionMode
+
+from .. import sizes
+from . import masks
+
+Modifier = Callable[..., Tensor]
+
+# How many positions a comparison looks at at once.
+_CHUNK = 2**24
+
+
+class _IndexByTensors(TorchFunctionMode):
+    """A modifier's indices look like scalars, whose values `table[index]` would ask for."""
+
+    def __torch_function__(
+        self, function: Any, _: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if function is Tensor.__getitem__:
+            table, keys = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
+            if all(isinstance(key, Tensor | int) for key in keys):
+                return torch.ops.aten.index(
+                    table, [torch.as_tensor(key, device=table.device) for key in keys]
+                )
+        return function(*args, **(kwargs or {}))
+
+
+def positions_in(shape: Sequence[int], device: torch.device) -> list[Tensor]:
+    return [torch.arange(size, device=device) for size in shape]
+
+
+def at_each_position(modifier: Modifier, positions: Sequence[Tensor], *scores: Tensor) -> Tensor:
+    """`modifier(score, batch, head, query, key)`, or the same with no score."""
+    for dim in reversed(range(4)):
+        indices = (0 if each == dim else None for each in range(4))
+        modifier = torch.vmap(modifier, (*(0 for _ in scores), *indices))
+    with _IndexByTensors():
+        return modifier(*scores, *positions)
+
+
+def _in_blocks(
+    counts: Tensor, columns: Tensor, size: Sequence[int], queries: Tensor, keys: Tensor
+) -> Tensor:
+    """Whether each position is in one of the first `counts` blocks that `columns` lists."""
+    width = (keys.shape[0] + size[1] - 1) // size[1]
+    entries = torch.arange(columns.shape[-1], device=counts.device)
+    listed = (entries < counts.unsqueeze(-1)) & (columns < width)
+    hits = counts.new_zeros(*counts.shape, width, dtype=torch.int32)
+    hits = hits.scatter_add(-1, torch.where(listed, columns, 0).long(), listed.int())
+    rows = (hits > 0).index_select(-2, queries // size[0])
+    return rows.index_select(-1, keys // size[1])
+
+
+def _apply_blocks(mask: BlockMask, allowed: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+    """As in the fused kernels, `mask_mod` decides only in the blocks that are partly masked."""
+    where = mask.BLOCK_SIZE, queries, keys
+    shown = _in_blocks(mask.kv_num_blocks, mask.kv_indices, *where) & allowed
+    if mask.full_kv_num_blocks is None or mask.full_kv_indices is None:
+        return shown
+    return shown | _in_blocks(mask.full_kv_num_blocks, mask.full_kv_indices, *where)
+
+
+class _Verdict(NamedTuple):
+    """Holds as long as the mask has these parts, and nobody has written to its tensors."""
+
+    form: Any
+    leaves: list[Any]
+    versions: list[int]
+    follows_mask_mod: bool
+
+
+_verdicts: "weakref.WeakKeyDictionary[BlockMask, _Verdict]" = weakref.WeakKeyDictionary()
+
+
+def _describe(mask: BlockMask, follows_mask_mod: bool) -> _Verdict:
+    _, leaves, _, form = masks.split(mask)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    # Writes to an inference tensor leave no trace.
+    if any(tensor.is_inference() for tensor in tensors):
+        return _Verdict(form, leaves, [], False)
+    return _Verdict(form, leaves, [tensor._version for tensor in tensors], follows_mask_mod)
+
+
+def _recall(mask: BlockMask) -> bool | None:
+    if (then := _verdicts.get(mask)) is None:
+        return None
+    now = _describe(mask, then.follows_mask_mod)
+    is_unchanged = (now.form, now.versions) == (then.form, then.versions) and all(
+        new is old for new, old in zip(now.leaves, then.leaves, strict=True)
+    )
+    return then.follows_mask_mod if is_unchanged else None
+
+
+def note_follows_mask_mod(mask: BlockMask) -> BlockMask:
+    _verdicts[mask] = _describe(mask, True)
+    return mask
+
+
+def _compare(mask: BlockMask) -> bool:
+    """Whether the blocks change nothing. Waits for the device."""
+    batch, heads, queries, keys = positions_in(mask.shape, mask.kv_indices.device)
+    differs = queries.new_zeros((), dtype=torch.bool)
+    for rows in queries.split(max(_CHUNK // max(len(batch) * len(heads) * len(keys), 1), 1)):
+        allowed = at_each_position(mask.mask_mod, (batch, heads, rows, keys))
+        differs |= (_apply_blocks(mask, allowed, rows, keys) != allowed).any()
+    return not differs
+
+
+def _can_compare(mask: BlockMask) -> bool:
+    """A `mask_mod` that reads tensors is new for each batch, and one that reads objects changes."""
+    lists = mask.kv_indices
+    if type(lists) is not Tensor or lists.ndim != 4 or lists.is_meta or lists.is_inference():
+        return False
+    if torch.compiler.is_compiling() or (
+        lists.is_cuda and torch.cuda.is_current_stream_capturing()
+    ):
+        return False
+    names, leaves, _, _ = masks.split(mask)
+    return all(
+        isinstance(leaf, int | float | str | None)
+        for name, leaf in zip(names, leaves, strict=True)
+        if name.partition(".")[0] == "mask_mod"
+    )
+
+
+def split(mask: BlockMask) -> tuple[list[str], list[Any], Callable[[list[Any]], Any], Any]:
+    """The fields of a `trees.Node`. A program is specialized on whether the blocks matter."""
+    names, leaves, build, form = masks.split(mask)
+    if (follows_mask_mod := _recall(mask)) is None and _can_compare(mask):
+        _verdicts[mask] = _describe(mask, _compare(mask))
+        follows_mask_mod = _verdicts[mask].follows_mask_mod
+    if not follows_mask_mod:
+        return names, leaves, build, form
+    shape = list(map(sizes.example, mask.kv_indices.shape))
+
+    def rebuild(children: list[Any]) -> BlockMask:
+        new: BlockMask = build(children)
+        # Tracing gives it stand-ins for the same values, unless it cuts them into shards.
+        if _is_traced(new) and list(map(sizes.example, new.kv_indices.shape)) == shape:
+            note_follows_mask_mod(new)
+        return new
+
+    return names, leaves, rebuild, (form, "follows its mask_mod")
+
+
+def _is_traced(mask: BlockMask) -> bool:
+    """Whether it is an argument of the traced code, or made by it. No guard covers any other."""
+    return torch.compiler.is_compiling() and type(mask.kv_indices) is not Tensor
+
+
+def visible(mask: BlockMask, shape: Sequence[int]) -> Tensor:
+    """Whether each query sees each key, in a shape that broadcasts to `shape`."""
+    # Most masks are the same for all heads, which a first evaluation shows by its strides.
+    device = mask.kv_indices.device
+    strides = at_each_position(mask.mask_mod, positions_in(shape, device)).stride()
+    varying = [size if stride else 1 for size, stride in zip(shape, strides, strict=True)]
+    allowed = at_each_position(mask.mask_mod, positions_in(varying, device))
+    # Blocks that were made for one batch or head say nothing of `mask_mod` in the others.
+    covered = zip(varying, mask.shape, strict=False)
+    if _is_traced(mask) and _recall(mask) and all(n == 1 or n == made for n, made in covered):
+        return allowed
+    return _apply_blocks(mask, allowed, *positions_in(shape[2:], device))

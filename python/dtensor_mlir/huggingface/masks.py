@@ -1,0 +1,57 @@
+"""Keeps the attention masks of transformers' models in a form that the compiler recognizes."""
+
+import contextlib
+import sys
+from typing import Any
+from unittest.mock import patch
+
+import torch.nn.functional as F
+from torch import nn
+
+_CAUSAL_LAYERS = {"full_attention", "sliding_attention"}
+_STATIC_LAYERS = {"StaticLayer", "StaticSlidingWindowLayer"}
+
+
+def is_model(module: nn.Module) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")
+    return library is not None and isinstance(module, library.PreTrainedModel)
+
+
+def sharing_key_heads() -> contextlib.AbstractContextManager[object]:
+    """With a mask, transformers would copy each key head, since PyTorch's kernels need that."""
+    attention = sys.modules.get("transformers.integrations.sdpa_attention")
+    if attention is None or not hasattr(attention, "use_gqa_in_sdpa"):
+        return contextlib.nullcontext()
+    return patch.object(attention, "use_gqa_in_sdpa", lambda *_, **__: True)
+
+
+def _mask_for_generate(**arguments: Any) -> Any:
+    """The 2-D mask, from which `forward` builds the causal one where the compiler can see it."""
+    config, mask = arguments["config"], arguments["attention_mask"]
+    cache = arguments.get("cache", arguments.get("past_key_values"))
+    layers = getattr(cache, "layers", ())
+    is_plainly_causal = (
+        config._attn_implementation == "sdpa"
+        and config.get_text_config() is config
+        and not config.is_encoder_decoder
+        and getattr(config, "is_causal", True)
+        and _CAUSAL_LAYERS.issuperset(getattr(config, "layer_types", None) or ())
+        and arguments.get("block_sequence_ids") is None
+        and layers
+        and _STATIC_LAYERS.issuperset(type(layer).__name__ for layer in layers)
+    )
+    if not is_plainly_causal:
+        return sys.modules["transformers.masking_utils"].create_masks_for_generate(**arguments)
+    if mask is None:
+        return None
+    # One length for all steps needs one program. Causality hides the keys that are yet to come.
+    capacity = max(layer.max_cache_len for layer in layers)
+    return F.pad(mask, (0, max(capacity - mask.shape[-1], 0)), value=1)
+
+
+def enable(module: nn.Module) -> None:
+    """For a static cache, `generate` would build a dense mask before it calls compiled code."""
+    name = "create_masks_for_generate"
+    for model in filter(is_model, module.modules()):
+        if hasattr(model, "generate") and not hasattr(model, name):
+            vars(model)[name] = _mask_for_generate
