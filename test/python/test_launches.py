@@ -137,6 +137,18 @@ def attention(masked=False):
     return [each for each in listed if each.kind == "attention"]
 
 
+def test_attention_counts_only_the_keys_in_its_window():
+    distance = torch.arange(20)[:, None] + 25 - torch.arange(40)
+
+    def attend(query, key):
+        distance = torch.arange(20, device=key.device)[:, None] + 25
+        distance = distance - torch.arange(40, device=key.device)
+        return F.scaled_dot_product_attention(query, key, key, (distance >= 0) & (distance < 30))
+
+    (launch,) = launches_of(attend, meta(1, 1, 20, 8), meta(1, 1, 40, 8))
+    assert launch.flops == 4 * 8 * ((distance >= 0) & (distance < 30)).sum()
+
+
 def experts():
     args = meta(32768, 2048), meta(128, 2048, 1536).requires_grad_(), meta(128, dtype=torch.int32)
     listed = launches_of(torch._grouped_mm, *args, backward=True)

@@ -265,12 +265,27 @@ static Launch describeAttention(OpT op, const HostValues &values,
                     value = getSizes(op, 2, values);
   Value queries = host.i64(query[2]), keys = host.i64(value[2]);
   Value pairs = host.mul(queries, keys);
-  if (op.getCausal()) {
-    // Query i sees i + 1 keys, until it sees all.
-    Value side = host.min(queries, keys);
-    Value triangle =
-        host.div(host.mul(side, host.add(side, host.i64(1))), host.i64(2));
-    pairs = host.add(triangle, host.mul(host.sub(queries, side), keys));
+  compute::AttentionOptions options = compute::getAttentionOptions(op);
+  if (options.isCausal) {
+    // Position p sees p + 1 keys, until it sees all.
+    auto countBefore = [&](Value position) {
+      Value end = host.max(position, host.i64(0)), side = host.min(end, keys);
+      Value triangle =
+          host.div(host.mul(side, host.add(side, host.i64(1))), host.i64(2));
+      return host.add(triangle, host.mul(host.sub(end, side), keys));
+    };
+    auto countFrom = [&](Value first) {
+      return host.sub(countBefore(host.add(first, queries)),
+                      countBefore(first));
+    };
+    // Offsets that are data are taken to put the queries at the last keys.
+    Value first = options.offsets  ? host.sub(keys, queries)
+                  : options.offset ? values.getScalar(options.offset)
+                                   : host.i64(0);
+    pairs = countFrom(first);
+    if (options.window != 0)
+      pairs =
+          host.sub(pairs, countFrom(host.sub(first, host.i64(options.window))));
   }
   Launch launch = describeByOperands(op, values);
   launch.kind = "attention";
@@ -280,7 +295,7 @@ static Launch describeAttention(OpT op, const HostValues &values,
   launch.flops = {perWidth * query[3] * (isForward ? 1 : 3),
                   perWidth * value[3] * (isForward ? 1 : 2)};
   launch.details = {{"Causal", {op.getCausal() ? 1 : 0}},
-                    {"Masked", {compute::getMask(op) ? 1 : 0}}};
+                    {"Masked", {options.mask ? 1 : 0}}};
   return launch;
 }
 
