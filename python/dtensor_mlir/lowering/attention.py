@@ -88,7 +88,7 @@ def _fused(b: Context, *arguments: Any) -> list[Value]:
 def _fused_backward(b: Context, *arguments: Any) -> list[Value]:
     wide = [TensorType(shape, compute_type(dtype)) for shape, dtype in b.results]
     gradients = _emit(b, "attention_backward", arguments[:6], wide, *arguments[6:])
-    return [b.cast(gradient, b.dtype) for gradient in gradients]
+    return [b.round(gradient, b.dtype) for gradient in gradients]
 
 
 def _cpu_options(
@@ -164,4 +164,4 @@ def decomposed(
         weights = dropout(b, weights, dropout_p)[0]
     values: list[str | int] = [*batch_labels(v.rank - 2), "key", "width"]
     mixed = contract(b, weights, scored, v, values, [*batch, *group, "query", "width"])
-    return b.reshape(b.cast(mixed, b.dtype), b.shape)
+    return b.reshape(b.round(mixed, b.dtype), b.shape)
