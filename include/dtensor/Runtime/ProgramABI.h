@@ -53,7 +53,7 @@ typedef enum DTensorElementType {
 typedef struct DTensorFrame {
   /// This rank's piece of each argument, then of each result: dense, row-major
   /// and aligned to its element. Arguments are only read, but a result that is
-  /// "in_place" may be given the address of the argument that it "writes".
+  /// "in_place" may have the address of the argument that it writes or extends.
   void *const *buffers;
   /// The value of each of the manifest's "sizes".
   const int64_t *sizes;

@@ -31,6 +31,7 @@ def DTensor_Dialect : Dialect {
     | `dtensor.distributed` | both | The caller sees a DTensor, not a plain tensor |
     | `dtensor.range = array<i64: 0, 100>` | argument | Valid integers, for generated inputs |
     | `dtensor.writes = 2` | result | The new value of that argument, in its layout |
+    | `dtensor.extends = 2` | result | That argument with more rows along dimension 0, so it may begin at the same address |
     | `dtensor.state` | result | The caller only keeps it, to pass it back, so it stays sharded |
     | `dtensor.global = tensor<4x8xf32, #dtensor.layout<...>>` | both | After partitioning, the tensor that it is a piece of |
 
@@ -59,6 +60,7 @@ def DTensor_Dialect : Dialect {
 
     Once its boundaries are inserted, a function names its mesh in
     `dtensor.mesh`, and `dtensor.strict` makes a wrong claim an error.
+    `dtensor.reduce_dtype`, on it or on its module, is the type that sums are sent in.
     `dtensor.per_rank` marks a function that has been partitioned. A module's
     `dtensor.format` is the version of the format that it was saved in.
   }];
