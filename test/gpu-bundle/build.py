@@ -35,11 +35,8 @@ def copy(source: Path, target: Path) -> None:
 
 def add_binaries(folder: Path) -> None:
     compiler = dtensor_mlir_tools.find("bin/dtensor-compile-static")
-    for component in ("Runtime", "Tools"):
-        command = ["cmake", "--install", str(compiler.parents[1]), "--component", component]
-        subprocess.run([*command, f"--prefix={folder}"], check=True, stdout=subprocess.DEVNULL)
-    # There is room for one copy of LLVM.
-    (folder / "bin/dtensor-opt").unlink()
+    command = ["cmake", "--install", str(compiler.parents[1]), "--component", "Runtime"]
+    subprocess.run([*command, f"--prefix={folder}"], check=True, stdout=subprocess.DEVNULL)
     copy(compiler, folder / "bin/dtensor-compile")
 
 

@@ -74,7 +74,7 @@ LEFT_OUT = (
 # What a GPU machine or the bundle may lack. A test that needs it is skipped, with that reason.
 ABSENT = re.compile(
     r"No module named '(transformers|torchtitan|spmd_types|safetensors|accelerate|ml_dtypes)'"
-    r"|(bin/dtensor-opt|lib/libCudaDouble\.so) is missing"
+    r"|(bin/dtensor-(opt|run)|lib/libCudaDouble\.so) is missing"
 )
 
 

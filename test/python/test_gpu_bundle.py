@@ -45,7 +45,7 @@ def test_the_bundle_needs_only_common_libraries(bundle):
     assert {"dtensor-compile", "libDTensorRuntime.so"} <= {each.name for each in binaries}
     _, listing = run("llvm-readelf-22", "--dynamic", "-V", *binaries)
     needed = set(re.findall(r"Shared library: \[(?:lib)?(.*?)[.-]", listing))
-    assert needed <= {"c", "m", "ld", "stdc++", "gcc_s", "z", "zstd", "DTensorRuntime"}
+    assert needed <= {"c", "m", "ld", "stdc++", "gcc_s", "z", "zstd"}
     assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", listing))) <= 36
 
 
