@@ -61,14 +61,10 @@ LEFT_OUT = (
     "test_cpu.py::*",
     "test_memory.py::*",
     "test_devices.py::*",
-    # They name the CPU as the device of a mesh, a mask or autocast.
+    # They name the CPU as the device of autocast or of a mesh.
     "*::test_autocast*",
-    "test_composition.py::test_a_*stage*",
-    "test_flex_attention.py::*",
-    "test_functions.py::test_ranks_in_any_order",
     "test_staleness.py::test_a_change_of_grad_mode_autocast_or_an_argument",
     "test_torchtitan.py::*",
-    "test_training.py::test_a_model_built_on_meta_*",
 )
 
 # What a GPU machine or the bundle may lack. A test that needs it is skipped, with that reason.

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 import decoders
 import dtensor_mlir as dtm
 from decoders import Decoder, assert_same_parameters, batches, next_token_loss, train
-from ranks import mesh_of, on
+from ranks import DEVICE, mesh_of, on
 from spreading import assert_matches
 from test_backward import PLAN, Net, assert_same_gradients, mlp
 
@@ -160,7 +160,7 @@ def test_a_pipeline_whose_stages_have_identities_for_what_they_lack(schedule):
         setattr(part, name, nn.Identity())
     del part.layers[1 - index]
     model = decoders.planned(part, mesh["tp"], norm=dtm.NoParallel(use_local_output=True))
-    stage = pipelining.PipelineStage(model, index, 2, torch.device("cpu"), group=group)
+    stage = pipelining.PipelineStage(model, index, 2, torch.device(DEVICE), group=group)
     stages = stage if schedule == "Schedule1F1B" else [stage]
     pipeline, losses = getattr(pipelining, schedule)(stages, 2, loss_fn=next_token_loss), []
     pipeline.step(*[tokens] * (index == 0), target=tokens, losses=losses)
@@ -194,7 +194,7 @@ def test_a_stage_that_takes_pieces_for_replicas_is_an_error():
     index = mesh.get_local_rank("pp")
     style = dtm.NoParallel(use_local_output=True) if index else dtm.ColwiseParallel()
     model = dtm.parallelize_module(nn.Linear(4, 8), mesh["tp"], style)
-    stage = pipelining.PipelineStage(model, index, 2, "cpu", group=mesh.get_group("pp"))
+    stage = pipelining.PipelineStage(model, index, 2, DEVICE, group=mesh.get_group("pp"))
     with torch.no_grad(), pytest.raises(RuntimeError) if index else nullcontext() as raised:
         pipelining.ScheduleGPipe(stage, 1).step(*[torch.randn(2, 4)] * (index == 0))
     assert not index or "hold different values" in str(raised.value.__cause__)

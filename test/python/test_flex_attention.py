@@ -17,7 +17,7 @@ from torch.testing import assert_close
 
 import attention_calls
 import dtensor_mlir as dtm
-from ranks import mesh_of, on
+from ranks import DEVICE, mesh_of, on
 
 LENGTH = 6
 ROWS, COLUMNS = torch.arange(LENGTH)[:, None], torch.arange(LENGTH)
@@ -41,7 +41,7 @@ def assert_same_with_gradients(actual, expected, leaves):
 
 
 def block_mask(mask_mod, batch=None, heads=None):
-    return create_block_mask(mask_mod, batch, heads, LENGTH, LENGTH, "cpu", BLOCK_SIZE=2)
+    return create_block_mask(mask_mod, batch, heads, LENGTH, LENGTH, DEVICE, BLOCK_SIZE=2)
 
 
 def causal(b, h, q, k):
@@ -70,7 +70,7 @@ def test_lengths_that_vary_are_compiled_twice():
     compiled = dtm.compile(attend)
     for length in (5, 7, 8, 11):
         qkv = [torch.randn(2, heads, length, 8, requires_grad=True) for heads in (4, 2, 2)]
-        mask = create_block_mask(causal, None, None, length, length, "cpu", BLOCK_SIZE=2)
+        mask = create_block_mask(causal, None, None, length, length, DEVICE, BLOCK_SIZE=2)
         expected, _ = masked_attention(*qkv, torch.ones(length, length).bool().tril())
         assert_same_with_gradients(compiled(*qkv, mask), expected, qkv)
     assert dtm.explain(compiled).compilations == 2

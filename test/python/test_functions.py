@@ -19,7 +19,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing import assert_close
 
 import dtensor_mlir as dtm
-from ranks import mesh_of, on
+from ranks import DEVICE, mesh_of, on
 
 
 def spread(tensor, mesh, *placements):
@@ -47,7 +47,7 @@ def test_redistribute_gives_each_rank_pytorchs_piece():
 
 @on("four_ranks")
 def test_ranks_in_any_order():
-    mesh = DeviceMesh("cpu", [[3, 1], [0, 2]], mesh_dim_names=("rows", "columns"))
+    mesh = DeviceMesh(DEVICE, [[3, 1], [0, 2]], mesh_dim_names=("rows", "columns"))
     row, column = mesh.get_coordinate()
     reference, x = nn.Linear(6, 4), torch.randn(3, 6)
     model = copy.deepcopy(reference)

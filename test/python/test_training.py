@@ -22,7 +22,7 @@ from torch.testing import assert_close
 import decoders
 import dtensor_mlir as dtm
 from decoders import Decoder, assert_same_parameters, batches, train
-from ranks import mesh_of, on
+from ranks import DEVICE, mesh_of, on
 from spreading import assert_matches
 from test_backward import PLAN, Net, assert_same_gradients, kinds, mlp, planned
 from test_models import LLAMA_PLAN, SIZES, llama
@@ -148,7 +148,7 @@ def test_a_model_built_on_meta_is_initialized_or_loaded_afterwards():
     model = decoders.planned(empty, mesh_of(tp=2))
     with pytest.raises(dtm.Error, match="meta"):
         model(tokens)
-    model.to_empty(device="cpu")
+    model.to_empty(device=DEVICE)
     assert model.head.weight is model.embedding.weight
 
     full = StateDictOptions(full_state_dict=True)
