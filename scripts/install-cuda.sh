@@ -7,7 +7,8 @@ cd "$(dirname "$0")/.."
 
 is_complete() {
   [[ $("$1/bin/ptxas" --version 2>&1) == *"release 13."* &&
-    -x $1/bin/fatbinary && -f $1/nvvm/libdevice/libdevice.10.bc &&
+    -x $1/bin/fatbinary && -x $1/bin/nvcc && -x $1/bin/bin2c &&
+    -f $1/nvvm/libdevice/libdevice.10.bc &&
     -f $1/include/cublasLt.h ]] &&
     grep -qs ncclAlltoAll "$1/include/nccl.h" /usr/include/nccl.h
 }
@@ -18,7 +19,7 @@ if [[ $toolkit != wheels ]] && is_complete "$toolkit"; then
   exit
 fi
 if [[ ${CUDA_ROOT:-wheels} != wheels ]]; then
-  echo "error: CUDA_ROOT=$CUDA_ROOT is not a CUDA 13 toolkit with ptxas, libdevice," \
+  echo "error: CUDA_ROOT=$CUDA_ROOT is not a CUDA 13 toolkit with nvcc, libdevice," \
     "cuBLASLt and NCCL 2.28 or later; unset it to use NVIDIA's wheels" >&2
   exit 1
 fi
@@ -33,7 +34,7 @@ if ! is_complete "$root"; then
   wheels=$(.venv/bin/python -c 'import nvidia; print(nvidia.__path__[0])')
   rm -rf "$root"
   mkdir "$root"
-  cp --recursive --symbolic-link "$wheels"/cu13/* "$wheels"/nccl/{include,lib} "$root"
+  cp --recursive --symbolic-link "$wheels"/cu13/* "$wheels"/{cudnn,nccl}/{include,lib} "$root"
   if ! is_complete "$root"; then
     echo "error: NVIDIA's wheels did not make a complete toolkit in $root" >&2
     exit 1

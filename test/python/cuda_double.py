@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 
+from dtensor_mlir import layouts
 from dtensor_mlir.execution import devices, native
 from dtensor_mlir.execution.instance import Instance
 
@@ -114,8 +115,6 @@ class DoubleGpu(devices.Gpu):
 
 
 def _bytes_of_pieces(program):
-    from dtensor_mlir import layouts  # The GPU bundle lacks it.
-
     world, records = program.world, program.manifest["arguments"] + program.manifest["results"]
     for record, shape in zip(records, program.shapes(program.sizes), strict=True):
         layout = tuple(layouts.Place(**place) for place in record["placements"])

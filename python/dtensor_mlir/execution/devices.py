@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 import torch
 
+from .._compat.versions import require_cuda
 from ..errors import Error
 from . import device_waits, native
 
@@ -160,8 +161,6 @@ def of(where: torch.device) -> Device:
     if where.type not in _KINDS:
         raise Error(f"compiled code runs on 'cpu' or 'cuda', not on {where.type!r}")
     if where.type == "cuda":
-        from .._compat.versions import require_cuda
-
         require_cuda()
     if where.type == "cuda" and where.index is None:
         if not torch.cuda.is_available():
