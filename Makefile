@@ -2,7 +2,7 @@
 
 BIN := .venv/bin
 SOURCES = git ls-files --cached --others --exclude-standard -z --
-CXX_SOURCES = $(SOURCES) '*.c' '*.cpp' '*.h'
+CXX_SOURCES = $(SOURCES) '*.c' '*.cpp' '*.cu' '*.cuh' '*.h'
 TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
 
 .PHONY: build demo wheel test test-examples test-install test-faults test-races test-versions test-versions-short test-long test-gpu fuzz lint check-style format bench bench-parts bench-gpu gpu-bundle docs packages python
@@ -88,6 +88,7 @@ bench-parts: build python
 	@$(BIN)/python benchmarks/scaling.py
 	@$(BIN)/python benchmarks/transport.py
 	@$(BIN)/python benchmarks/moves.py
+	@$(BIN)/python benchmarks/gpu_host.py
 
 bench-gpu: build python
 	@$(BIN)/python benchmarks/gpu.py --json build/bench-gpu.json $(ARGS)

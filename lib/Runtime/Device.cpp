@@ -2,6 +2,8 @@
 
 #include "Device.h"
 
+#include "CUDA/Replay.h"
+
 #include <algorithm>
 
 using namespace dtensor::runtime;
@@ -23,6 +25,15 @@ void DeviceProgram::describe(DTensorFrame &frame) const {
   frame.failedCheck = static_cast<int64_t *>(failedCheck.get());
 }
 
+/// Another world's thread may be about to record a graph.
+static void awaitDevice() {
+  pauseRecording();
+  int failed = statusOf([] { cuda::cudaDeviceSynchronize(); });
+  resumeRecording();
+  if (failed)
+    fail(lastError);
+}
+
 Device::Device(World &world)
     : world(world), ordinal(cuda::getCurrentDevice()), libraries(ordinal),
       event(cuda::makeEvent()) {
@@ -39,7 +50,7 @@ Device::Device(World &world)
 Device::~Device() {
   statusOf([&] {
     cuda::DeviceScope scope(ordinal);
-    cuda::cudaDeviceSynchronize();
+    awaitDevice();
   });
 }
 
@@ -52,13 +63,18 @@ void Device::checkChip(const Manifest &manifest) const {
          " is an sm_", capability, "; compile it with --chip=sm_", capability);
 }
 
+void Device::retire(std::vector<cuda::GraphExec> graphs) {
+  std::ranges::move(graphs, std::back_inserter(retiredGraphs));
+}
+
 void Device::freeUnusedPrograms() {
+  retiredGraphs.clear();
   auto isUnused = [](const DeviceProgram &program) {
     return !program.hasInstance && !program.wasCaptured && !hasFailed(program);
   };
   if (std::ranges::none_of(programs, isUnused))
     return;
-  cuda::cudaDeviceSynchronize();
+  awaitDevice();
   programs.remove_if(isUnused);
 }
 

@@ -48,6 +48,10 @@ public:
   /// Refuses a program that this chip cannot run.
   DeviceProgram &load(const Program &program);
 
+  /// Destroys them later. A garbage collector may drop their instance during
+  /// the caller's capture, which destroying a graph would invalidate.
+  void retire(std::vector<cuda::GraphExec> graphs);
+
   Libraries &getLibraries() { return libraries; }
   NcclCommunicators &getCommunicators();
   void checkNotAborted();
@@ -77,6 +81,8 @@ private:
   cuda::Event event;
   std::list<DeviceProgram> programs;
   std::optional<NcclCommunicators> communicators;
+  /// Last, since NCCL cannot end a communicator that a graph holds.
+  std::vector<cuda::GraphExec> retiredGraphs;
 };
 
 } // namespace dtensor::runtime

@@ -48,6 +48,7 @@ GpuInstance::GpuInstance(const Program &program, World *givenWorld)
 GpuInstance::~GpuInstance() {
   std::lock_guard lock(getMutex());
   loaded->hasInstance = false;
+  device->retire(cache.takeGraphs());
 }
 
 void GpuInstance::setSizes(std::span<const int64_t> newSizes) {

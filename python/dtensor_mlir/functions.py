@@ -17,10 +17,9 @@ from .capture.local_maps import trace_local_map
 from .capture.trace import current
 from .errors import Error, error_here
 from .execution.compiled import Compiled
-from .execution.program import disabled_by_environment
 from .exporting import Exported
 from .layouts import Mesh, Placements
-from .options import CostModel, Options
+from .options import CostModel, Options, disabled_by_environment
 from .pieces import known_piece
 from .regions import region_of
 from .report import Report

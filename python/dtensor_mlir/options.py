@@ -1,6 +1,7 @@
 """What a user may tell the compiler besides the plan."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,6 +16,13 @@ from .layouts import Mesh
 PerAxis = float | Sequence[float] | Mapping[str, float]
 
 _REDUCE_DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
+DISABLE = "DTENSOR_MLIR_DISABLE"
+
+
+def disabled_by_environment() -> str:
+    """The names of the optimizations that are switched off, with commas between them."""
+    return os.environ.get(DISABLE, "")
 
 
 def _per_axis(given: PerAxis, mesh: Mesh, what: str) -> list[float]:

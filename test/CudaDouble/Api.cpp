@@ -2,6 +2,7 @@
 
 #include "Api.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <map>
 
@@ -33,6 +34,13 @@ int cuda_double::serve(const char *name, const std::function<void()> &body) {
   // For mutation tests: "cudaStreamWaitEvent:2" drops the second such call.
   static const char *dropped = std::getenv("CUDA_DOUBLE_DROP");
   if (dropped && dropped == concat(name, ":", count))
+    return 0;
+  // For timing the host: launches are only counted.
+  static const bool isIdle = getSetting("CUDA_DOUBLE_IDLE", 0);
+  static constexpr std::string_view launches[] = {
+      "cudaGraphLaunch", "cudaLaunchKernel", "cublasLtMatmul",
+      "cudnnBackendExecute", "dtensorCutlassMultiply"};
+  if (isIdle && std::ranges::count(launches, name) > 0)
     return 0;
   try {
     body();

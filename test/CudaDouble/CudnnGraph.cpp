@@ -1,9 +1,10 @@
 //===- CudnnGraph.cpp - Evaluating a graph of cuDNN's ops -----------------===//
 //
-// Each op is evaluated whole, in f64. It follows what cuDNN 9.19's fused
-// kernels were seen to do where a plain evaluation would differ: a row that
-// sees no key gives zeros, and a bias that broadcasts along the queries spoils
-// the gradients. What lies past a sequence's length is left unwritten.
+// Each op is evaluated whole, in f64. It follows cuDNN 9.19's fused kernels
+// where a plain evaluation would differ: a row that sees no key gives zeros,
+// and a bias spoils the gradients if it broadcasts along the queries or ends
+// halfway through a tile of 128 keys. What lies past a sequence's length is not
+// written.
 //
 //===----------------------------------------------------------------------===//
 
@@ -261,7 +262,8 @@ void Evaluation::pointwise(const Descriptor &op) {
   const Descriptor &result = op[CUDNN_ATTR_OPERATION_POINTWISE_YDESC];
   Array y(Tensor(result).sizes, 0);
   bool isSpoiled = isBackward && mode == CUDNN_POINTWISE_ADD &&
-                   b.sizes[2] < y.sizes[2] && b.sizes[3] > 1;
+                   b.sizes[3] > 1 &&
+                   (b.sizes[2] < y.sizes[2] || b.sizes[3] % 128 == 64);
   int64_t axis = mode == CUDNN_POINTWISE_GEN_INDEX
                      ? what.get<int64_t>(CUDNN_ATTR_POINTWISE_AXIS)
                      : -1;

@@ -320,8 +320,10 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *executable,
 }
 
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
-  CUDA_DOUBLE_SERVE(cudaError_t,
-                    { getHandles<CUgraphExec_st>().destroy(executable); });
+  CUDA_DOUBLE_SERVE(cudaError_t, {
+    checkSafeDuringCapture();
+    getHandles<CUgraphExec_st>().destroy(executable);
+  });
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t handle) {

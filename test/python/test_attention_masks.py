@@ -110,6 +110,18 @@ def test_results_and_gradients_are_those_of_the_dense_masks():
         assert_close(*(gradients([each[n] for n in exact], leaves) for each in (actual, expected)))
 
 
+def test_a_bound_may_be_any_integer():
+    def bounded(q, k, v, n):
+        i, j, n = torch.arange(4)[:, None], torch.arange(7), n.view(2, 1, 1, 1)
+        masks = j <= n, j > n, j - i <= n, j - i < n, (i >= n) & (j <= i)
+        return [F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True) for mask in masks]
+
+    limits = torch.iinfo(torch.int64)
+    arguments = *operands(), torch.tensor([limits.min, limits.max])
+    with torch.no_grad():
+        assert_close(dtm.compile(bounded)(*arguments), bounded(*arguments))
+
+
 def test_offsets_follow_symbolic_sizes():
     def with_past(q, k, v):
         i, j = torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
@@ -255,6 +267,11 @@ def test_llama_generates_with_no_mask(cache):
     calls = generate_both(planned("Llama"), False, cache)
     assert not any("i1" in call for call in calls)
     assert ("lengths" in calls) == (cache == "static")
+
+
+@on("two_ranks")
+def test_generate_applies_a_window_that_forward_ignores():
+    generate_both(planned("Llama", sliding_window=2), False, "static")
 
 
 @pytest.mark.long

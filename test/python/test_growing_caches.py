@@ -156,7 +156,9 @@ def test_a_cache_is_copied_if_in_place_is_disabled():
     twins.step, before = dtm.compile(attend), place_of(twins.ours.keys)
     with disabled("in-place"):
         twins.advance()
+        twins.advance()
     assert place_of(twins.ours.keys) != before
+    assert twins.ours.keys.is_contiguous()
 
 
 def in_a_list(x, caches):

@@ -15,7 +15,7 @@ using kernels::AttentionLengths;
 
 /// cuDNN moves 16 bytes at a time, which is this many f16 or bf16.
 static constexpr int64_t vector = 8;
-static constexpr int64_t maxWidth = 256, minBound = 128;
+static constexpr int64_t maxWidth = 256, minBound = 128, keyTile = 128;
 
 namespace {
 struct CudnnCall {
@@ -182,6 +182,10 @@ void Arrangement::addBias() {
   // gradients and no error.
   bool variesByQuery =
       variesAlong(2) || isStructureInBias || problem.isBackward;
+  // Its backward may also give the unused part of a last tile of keys scores of
+  // 0, which can overflow into NaN. So the bias hides up to a whole tile.
+  if (problem.isBackward || call.dropout > 0)
+    keyBound = ceilDiv(keyBound, keyTile) * keyTile;
   auto &[sizes, strides] = problem.tensors[Bias];
   sizes = {variesBySequence ? call.batch : 1, variesAlong(1) ? call.heads : 1,
            variesByQuery ? queryBound : 1, keyBound};

@@ -236,7 +236,7 @@ ReplayCache::Proposal ReplayCache::propose(CommandList &run) {
     current = found;
   }
   std::swap(current->commands, run);
-  current->lastUse = ++numRuns;
+  current->lastUse = ++numProposals;
 
   // Libraries load their kernels at the first call, which is therefore direct.
   Proposal proposal{current->recording, current->recording != 0};
@@ -249,13 +249,23 @@ ReplayCache::Proposal ReplayCache::propose(CommandList &run) {
   return proposal;
 }
 
+std::vector<cuda::GraphExec> ReplayCache::takeGraphs() {
+  std::vector<cuda::GraphExec> graphs;
+  for (Series &each : series) {
+    for (Step &step : std::exchange(each.steps, {}))
+      graphs.push_back(std::move(step.graph));
+    each.recording = 0;
+  }
+  return graphs;
+}
+
 std::span<const Step> ReplayCache::choose(const Proposal &agreed,
                                           World &world) {
   // Recording costs several runs' worth of host time, so it has to be earned.
   // An improvement leaves some of that credit for when a recording stops
   // fitting.
   int64_t credit =
-      2 * std::ssize(series) + numReplays / 16 + numRuns / 256 - numRecorded;
+      2 * std::ssize(series) + numReplays / 16 + ++numRuns / 256 - numRecorded;
   if (agreed.isWorthRecording && !hasFailed &&
       (agreed.recording ? agreed.isOutdated && credit > 4 : credit > 0))
     record(world);

@@ -61,6 +61,9 @@ public:
   /// call this together, with all their proposals combined.
   std::span<const Step> choose(const Proposal &agreed, World &world);
 
+  /// Forgets all recordings.
+  std::vector<cuda::GraphExec> takeGraphs();
+
   int64_t getNumReplays() const { return numReplays; }
 
 private:
@@ -83,6 +86,8 @@ private:
 
   std::array<Series, 8> series;
   Series *current = nullptr;
+  int64_t numProposals = 0;
+  /// These are the same on all ranks, also if some have not noted every run.
   int64_t numRuns = 0, numRecorded = 0, numReplays = 0;
   bool hasFailed = false;
 };

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from .. import growing, sizes
 from ..ir.builder import Builder
 from ..ir.graph import Block, Concatenation, Graph, Value
+from ..options import disabled_by_environment
 from .arguments import Argument, Input, Slot
 from .cells import parts
 from .objects import Leaf
@@ -80,6 +81,8 @@ def extend_in_place(
     results = [*written, *(leaf.value for leaf in (*returned, *stored))]
     # An exported graph has no caller to make room, and a backward keeps the old value.
     if trace.exported or any(tensor.requires_grad for tensor in results):
+        return {}
+    if "in-place" in disabled_by_environment().split(","):
         return {}
     replaced = {
         ("self." if isinstance(argument.origin, Slot) else "") + argument.name: argument

@@ -1,7 +1,6 @@
 """A graph compiled and loaded on all ranks."""
 
 import functools
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from ..capture.results import Code
 from ..errors import Error
 from ..explanation.facts import Graph
 from ..ir.graph import TensorType
+from ..options import DISABLE, disabled_by_environment
 from . import native, profiling
 from .agreement import this_thread
 from .cache import cached, processor
@@ -23,12 +23,6 @@ from .differences import digest, require_one_graph, require_same, without_positi
 from .instance import Instance
 from .internals import profiler
 from .world import World
-
-_DISABLE = "DTENSOR_MLIR_DISABLE"
-
-
-def disabled_by_environment() -> str:
-    return os.environ.get(_DISABLE, "")
 
 
 # Code is traced again for changes that often leave its graph as it was.
@@ -95,7 +89,7 @@ class Program(Instance):
         self.disabled = disabled_by_environment() if disabled is None else disabled
         flags = f"--entry={entry}", *[f"--disable={self.disabled}"] * bool(self.disabled)
         with progress.step(f"compiling the {entry}"), world.device.preparing():
-            require_same("settings", {_DISABLE: repr(self.disabled)}, world)
+            require_same("settings", {DISABLE: repr(self.disabled)}, world)
             graph = Graph(code.text, (*flags, *world.device.compile_flags()))
             super().__init__(_binary(code, world, graph.flags), world.device)
             self.manifest["graph"] = graph  # For a Report, which asks more of the compiler.

@@ -1,6 +1,7 @@
 """Keeps the attention masks of transformers' models in a form that the compiler recognizes."""
 
 import contextlib
+import functools
 import sys
 from typing import Any
 from unittest.mock import patch
@@ -9,7 +10,6 @@ import torch.nn.functional as F
 from torch import nn
 
 _CAUSAL_LAYERS = {"full_attention", "sliding_attention"}
-_STATIC_LAYERS = {"StaticLayer", "StaticSlidingWindowLayer"}
 
 
 def is_model(module: nn.Module) -> bool:
@@ -25,7 +25,17 @@ def sharing_key_heads() -> contextlib.AbstractContextManager[object]:
     return patch.object(attention, "use_gqa_in_sdpa", lambda *_, **__: True)
 
 
-def _mask_for_generate(**arguments: Any) -> Any:
+def _layers_masked_by(model: nn.Module) -> frozenset[str]:
+    """The kinds of static cache layer for which `forward` builds the mask that `generate` would.
+
+    Some models, such as Llama, ignore a window in their configuration. `generate` does not.
+    """
+    source = sys.modules.get(type(model).__module__)
+    slides = hasattr(source, "create_sliding_window_causal_mask")
+    return frozenset(["StaticLayer", *["StaticSlidingWindowLayer"] * slides])
+
+
+def _mask_for_generate(masked_layers: frozenset[str], /, **arguments: Any) -> Any:
     """The 2-D mask, from which `forward` builds the causal one where the compiler can see it."""
     config, mask = arguments["config"], arguments["attention_mask"]
     cache = arguments.get("cache", arguments.get("past_key_values"))
@@ -36,9 +46,10 @@ def _mask_for_generate(**arguments: Any) -> Any:
         and not config.is_encoder_decoder
         and getattr(config, "is_causal", True)
         and _CAUSAL_LAYERS.issuperset(getattr(config, "layer_types", None) or ())
+        and getattr(config, "attention_chunk_size", None) is None
         and arguments.get("block_sequence_ids") is None
         and layers
-        and _STATIC_LAYERS.issuperset(type(layer).__name__ for layer in layers)
+        and masked_layers.issuperset(type(layer).__name__ for layer in layers)
     )
     if not is_plainly_causal:
         return sys.modules["transformers.masking_utils"].create_masks_for_generate(**arguments)
@@ -54,4 +65,4 @@ def enable(module: nn.Module) -> None:
     name = "create_masks_for_generate"
     for model in filter(is_model, module.modules()):
         if hasattr(model, "generate") and not hasattr(model, name):
-            vars(model)[name] = _mask_for_generate
+            vars(model)[name] = functools.partial(_mask_for_generate, _layers_masked_by(model))

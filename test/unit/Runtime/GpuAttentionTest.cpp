@@ -234,6 +234,7 @@ const std::vector<std::pair<const char *, Case>> masks = {
      {.isCausal = true, .window = 3, .mask = Mask::Keys}},
     {"a window past the keys", {.queries = 9, .isCausal = true, .window = 2}},
     {"dense", {.keys = 7, .mask = Mask::Dense}},
+    {"half a tile of keys", {.keys = 64, .mask = Mask::Dense}},
     {"additive", {.keys = 7, .mask = Mask::Additive}},
     {"causal with padding", {.isCausal = true, .mask = Mask::Keys}},
     {"lengths", {.keys = 7, .lengths = {3, 99}}},

@@ -132,6 +132,14 @@ protected:
     return last;
   }
 
+  /// Starts a series, which asks to be recorded and is then never used again.
+  void runTwiceElsewhere() {
+    one = allocate<float>(1, 1);
+    launch.workspace = static_cast<char *>(launch.workspace) + 256;
+    launch.workspaceBytes -= 256;
+    EXPECT_EQ(run() + run(), "");
+  }
+
   void takeNewBuffers() {
     argument = allocate<float>();
     result = allocate<float>();
@@ -189,12 +197,8 @@ TEST_F(Replays, KeepASeriesForEachWorkspace) {
 
 TEST_F(Replays, StopRecordingWhatIsNotReplayed) {
   onMesh(1, 2, [&](int) {
-    for (int i = 0; i < 60; ++i) {
-      one = allocate<float>(1, 1);
-      launch.workspace = static_cast<char *>(launch.workspace) + 256;
-      launch.workspaceBytes -= 256;
-      EXPECT_EQ(run() + run(), "");
-    }
+    for (int i = 0; i < 60; ++i)
+      runTwiceElsewhere();
     EXPECT_LT(cudaDoubleCountCalls("cudaStreamEndCapture"), 20);
   });
 }
@@ -234,6 +238,31 @@ TEST_F(Replays, RecordNothingWhileAnyRankWaitsForItsDevice) {
     if (rank == 1)
       dtensorResumeRecording();
     EXPECT_EQ(countSteadyRun([] {}), (Counts{0, 0, 1}));
+  });
+}
+
+TEST_F(Replays, AreRecordedTogetherAfterRunsThatOneRankDidNotNote) {
+  onMesh(1, 2, [&](int rank) {
+    alarm(120);
+    launch.allowsReplay = rank;
+    countSteadyRun([] {}, 5);
+    launch.allowsReplay = 1;
+    // Each pair of runs asks for a recording, so the credit stays used up.
+    for (int i = 0; i < 135; ++i)
+      runTwiceElsewhere();
+    // The credit at the start, that for 16 replays, and that for 256 runs.
+    EXPECT_EQ(cudaDoubleCountCalls("cudaStreamEndCapture"), 16 + 1 + 1);
+  });
+}
+
+TEST_F(Replays, MayBeDroppedDuringTheCallersCapture) {
+  onMesh(1, 2, [&](int) {
+    ASSERT_EQ(countSteadyRun([] {})[2], 1);
+    auto *stream = static_cast<cudaStream_t>(launch.stream);
+    cudaGraph_t graph = nullptr;
+    cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal);
+    dtensorInstanceDestroy(std::exchange(instance, nullptr));
+    EXPECT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
   });
 }
 

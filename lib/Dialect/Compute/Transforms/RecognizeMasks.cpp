@@ -16,6 +16,7 @@
 #include "dtensor/Dialect/Compute/IR/LibraryOps.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
+#include "mlir/IR/TypeUtilities.h"
 
 #include <bitset>
 
@@ -35,6 +36,9 @@ using Dims = std::bitset<maskRank>;
 /// any other score. So `finfo.min` of f32 and bf16 hides a key, but not that of
 /// f16.
 static constexpr double hidingTerm = -1e30;
+
+/// Beyond any position, yet a kernel can add a position to it.
+static constexpr int64_t maxBound = int64_t{1} << 61;
 
 namespace {
 /// Reads the mask of one attention, and builds before that op what replaces it.
@@ -62,6 +66,7 @@ private:
   /// others.
   Value buildTensor(Dims dims, unsigned rank, Type element,
                     function_ref<Value()> buildElement);
+  Value buildSum(const LinearExpr &expr, Type type);
   Value buildInteger(const LinearExpr &expr);
   Value buildVariable(unsigned number);
   Value buildPerSequence(const LinearExpr &expr) {
@@ -234,19 +239,42 @@ Value MaskReader::buildVariable(unsigned number) {
   return tensor::ExtractOp::create(b, variable.tensor, indices);
 }
 
-Value MaskReader::buildInteger(const LinearExpr &expr) {
-  auto toInteger = [&](Value x) {
+/// `expr` as an i64, which wraps around, or as an f64, which rounds.
+Value MaskReader::buildSum(const LinearExpr &expr, Type type) {
+  auto convert = [&](Value x) {
     if (x.getType().isIndex())
-      return b.createOrFold<arith::IndexCastOp>(b.getI64Type(), x);
-    return convertScalarToDtype(b, b.getLoc(), x, b.getI64Type(),
+      x = b.createOrFold<arith::IndexCastOp>(b.getI64Type(), x);
+    return convertScalarToDtype(b, b.getLoc(), x, type,
                                 /*isUnsignedCast=*/x.getType().isInteger(1));
   };
-  Value sum = toInteger(sizes.build(expr.base));
+  ArithBuilder math(b, b.getLoc());
+  Value sum = convert(sizes.build(expr.base));
   for (auto [variable, coefficient] : expr.terms) {
-    Value element = toInteger(buildVariable(variable));
-    Value term = b.createOrFold<arith::MulIOp>(
-        element, arith::ConstantIntOp::create(b, coefficient, 64));
-    sum = b.createOrFold<arith::AddIOp>(term, sum);
+    Value element = convert(buildVariable(variable));
+    Value factor = convert(arith::ConstantIntOp::create(b, coefficient, 64));
+    sum = math.add(math.mul(element, factor), sum);
+  }
+  return sum;
+}
+
+Value MaskReader::buildInteger(const LinearExpr &expr) {
+  Value sum = buildSum(expr, b.getI64Type());
+  // A model may say "no bound" with the largest integer. Moving terms across a
+  // comparison then overflows, where the model's own code does not.
+  if (llvm::none_of(llvm::make_first_range(expr.terms), [&](unsigned number) {
+        Value tensor = analysis.getVariable(number).tensor;
+        return tensor && getElementTypeOrSelf(tensor).isInteger(64);
+      }))
+    return sum;
+  Value rounded = buildSum(expr, b.getF64Type());
+  ArithBuilder math(b, b.getLoc());
+  for (int64_t bound : {-maxBound, maxBound}) {
+    Value limit = arith::ConstantOp::create(
+        b, b.getF64FloatAttr(static_cast<double>(bound)));
+    Value isBeyond =
+        bound < 0 ? math.slt(rounded, limit) : math.sgt(rounded, limit);
+    sum =
+        math.select(isBeyond, arith::ConstantIntOp::create(b, bound, 64), sum);
   }
   return sum;
 }
