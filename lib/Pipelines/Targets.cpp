@@ -57,7 +57,7 @@ static void buildBufferPipeline(OpPassManager &pm,
   // Each stage calls the program's caller, for which a GPU may have to wait.
   if (options.isEnabled(Switch::ReleaseSaved))
     pm.addNestedPass<func::FuncOp>(
-        createReleaseSavedPass({/*maxStages=*/options.isForGpu() ? 8U : 0U}));
+        createReleaseSavedPass({/*maxStages=*/options.isForGpu() ? 4U : 0U}));
   pm.addNestedPass<func::FuncOp>(createPlanMemoryPass({options.isForGpu()}));
 }
 

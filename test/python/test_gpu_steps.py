@@ -102,7 +102,7 @@ def test_training_enters_python_no_more_than_for_one_layer(has_mask):
         assert not any(run["cudnnDenseBiases"] for run in runs)
         assert not any(run[name] for run in runs[-1:] for name in NEVER)
         entries.append([run["python"] for run in runs[-2:]])
-    assert entries == [[0, 8], [0, 8]], entries
+    assert entries == [[0, 4], [0, 4]]
 
 
 @on("two_doubles")

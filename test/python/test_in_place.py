@@ -1,6 +1,7 @@
 """Buffers and caches that a step writes: always right, and in their own memory where it is safe."""
 
 import copy
+import weakref
 
 import pytest
 import torch
@@ -125,3 +126,78 @@ def test_a_step_that_fails_leaves_a_parameter_as_it_was():
         torch.testing.assert_close(weight, before)
         step(weight, torch.tensor([1, 2]))
     torch.testing.assert_close(weight[1:3], before[1:3] + 1)
+
+
+class Totals(nn.Module):
+    """Two buffers that are updated where they are, one that is copied back, and one only read."""
+
+    def __init__(self):
+        super().__init__()
+        for index, name in enumerate(["first", "second", "flipped", "scale"]):
+            self.register_buffer(name, torch.arange(16.0).view(4, 4) + index)
+
+    def forward(self, x):
+        self.flipped.copy_(self.flipped.flip(0) + 1)
+        return self.first.add_(x).sum() + self.second.add_(x * self.scale).sum()
+
+
+def settled():
+    """A compiled model and its reference, after enough calls that the buffers stay bound."""
+    model, reference = Totals(), Totals()
+    step = dtm.compile(model)
+
+    def advance():
+        x = torch.randn(4, 4)
+        torch.testing.assert_close(step(x), reference(x))
+        torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+    for _ in range(4):
+        advance()
+    return model, reference, step, advance
+
+
+CHANGES = {
+    "replaced": lambda m: setattr(m, "first", m.first * 2),
+    "moved": lambda m: m.first.set_(m.first * 2),
+    "swapped": lambda m: m._buffers.update(first=m.second, second=m.first),
+    "transposed": lambda m: m.first.t_(),
+    "negated": lambda m: setattr(m, "first", torch._neg_view(m.first)),
+    "longer": lambda m: setattr(m, "first", m.first.repeat(2, 1, 1)),
+    "wider": lambda m: setattr(m, "first", m.first.double()),
+    "copied one moved": lambda m: setattr(m, "flipped", m.flipped * 2),
+    "read one moved": lambda m: setattr(m, "scale", m.scale * 2),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_buffers_that_stay_bound_may_change_between_calls(change):
+    model, reference, _, advance = settled()
+    for each in model, reference:
+        CHANGES[change](each)
+    for _ in range(3):
+        advance()
+
+
+@pytest.mark.parametrize("name", ["first", "flipped"])
+def test_overlaps_are_found_in_later_calls_too(name):
+    model, _, step, advance = settled()
+    with pytest.raises(dtm.Error, match="shares memory"):
+        step(getattr(model, name)[:])
+    advance()
+    advance()
+    model.scale.set_(getattr(model, name))
+    with pytest.raises(dtm.Error, match="shares memory"):
+        step(torch.ones(4, 4))
+
+
+def test_a_later_call_counts_as_a_write_and_keeps_no_cache_alive():
+    step, cache = dtm.compile(by_index), torch.zeros(2, 6, 4)
+    # A trace leaves its arguments to the garbage collector.
+    step(cache.clone(), torch.tensor([1]), torch.ones(2, 1, 4))
+    for _ in range(4):
+        before = cache._version
+        step(cache, torch.tensor([1]), torch.ones(2, 1, 4))
+        assert cache._version > before
+    alive = weakref.ref(cache)
+    del cache
+    assert alive() is None

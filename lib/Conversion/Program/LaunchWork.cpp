@@ -240,7 +240,8 @@ static SmallVector<Size> getSizes(Operation *op, unsigned index,
 static Launch describeGrouped(compute::GroupedMatmulOp op,
                               const HostValues &values, CodeBuilder &host) {
   SmallVector<Size> left = getSizes(op, 0, values);
-  Size m = left[0], k = left[1], n = getSizes(op, 1, values).back();
+  const Size &m = left[0], &k = left[1];
+  Size n = getSizes(op, 1, values).back();
   Size groups = getSizes(op, 2, values).front();
   const View &right = values.getView(op.getInputs()[1]);
   Size rightBytes = getBytes(right);

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 from torch.distributed.tensor import DTensor
 
 from .. import torch_internals
@@ -24,9 +23,24 @@ from .growth import Extension, Growth
 from .guards import StateGuard
 from .outputs import Extents, Form, Output
 from .program import Program
+from .updates import Updates, Write
 from .world import World
 
 _ANCHOR = torch.zeros((), requires_grad=True)
+
+
+def _write_back(writes: Sequence[Write], results: Inputs, inputs: Inputs) -> None:
+    for index, _, argument, _ in writes:
+        target, result = find(argument, inputs), results[index]
+        if (local := torch_internals.local_of(target)) is result:
+            continue
+        if not result.requires_grad:
+            local.detach().copy_(torch_internals.local_of(result))
+            torch.autograd.graph.increment_version(target)
+        elif isinstance(target, DTensor):
+            Overwrite.apply(target, result)
+        else:
+            target.copy_(result)
 
 
 class Binding:
@@ -60,15 +74,18 @@ class Binding:
         )
         results = list(enumerate(capture.results))
         self._differentiable = [index for index, result in results if result.requires_grad]
-        self._writes = [(i, arguments[r.writes]) for i, r in results if r.writes is not None]
-        self._written = {argument for _, argument in self._writes}
-        # The results that may be given their argument's memory, with that argument's index.
-        self._may_reuse = [
-            (index, result.writes)
+        self._writes = [
+            Write(
+                index,
+                result.writes,
+                argument := arguments[result.writes],
+                bool(records[index].get("in_place"))
+                and not (result.requires_grad or argument.paths),
+            )
             for index, result in results
-            if result.writes is not None and records[index].get("in_place")
-            if not result.requires_grad and not arguments[result.writes].paths
+            if result.writes is not None
         ]
+        self._written = {write.argument for write in self._writes}
         self._is_strict, self._is_unchecked = strict, False
         # A copy to the CPU waits for the GPU anyway, and must not deliver a failed run's results.
         self._waits = strict or any(form.moves_to_cpu for form in forms)
@@ -80,6 +97,8 @@ class Binding:
             if r.extends
         ]
         self._growth = Growth(extensions, self._buffers, world.device) if extensions else None
+        may_stay_bound = not (self._differentiable or extensions)
+        self._updates = Updates(self._writes, self._feed, may_stay_bound) if self._writes else None
         # They tell whether the state that was traced still has the form that it had.
         self.guards = StateGuard(capture.snapshots, capture.names_read, resizable), self._feed
 
@@ -99,40 +118,39 @@ class Binding:
         elif self._is_strict:
             with self._world.together("compares replicas"):
                 self._feed.require_equal_data(inputs)
+
+    def _prepare(
+        self, inputs: Inputs, sizes: Sizes
+    ) -> tuple[dict[int, torch.Tensor], Inputs, Sequence[Write]]:
+        """Fills in the addresses.
+
+        Gives what `Feed.bind` does, the results' memory, and the writes that may need a copy.
+        """
+        self._check(inputs, sizes)
+        updates = self._updates
+        if updates and (unmoved := updates.if_unmoved(inputs)) is not None:
+            given = self._feed.bind(inputs, updates.others)
+            return given, self._bind_results(unmoved), updates.copied
         if self._written:
             self._feed.refuse_overlaps(self._written, inputs)
-
-    def _reused(self, inputs: Inputs, given: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
-        """By result, the data that the program updates where it is.
-
-        A failed run may leave that half written, so parameters are always written afterwards.
-        """
-        reused = {}
-        for index, written in self._may_reuse:
-            target = find(self._arguments[written], inputs)
-            if not (target.requires_grad or isinstance(target, nn.Parameter)):
-                torch.autograd.graph.increment_version(target)
-                reused[index] = given[written]
-        return reused
-
-    def _prepare(self, inputs: Inputs, sizes: Sizes) -> tuple[dict[int, torch.Tensor], Inputs]:
-        """Fills in the addresses. Gives what `Feed.bind` does, and the results' memory."""
-        self._check(inputs, sizes)
         given = self._feed.bind(inputs)
-        reused = self._reused(inputs, given) if self._may_reuse else {}
+        reused = updates.bind(inputs, given) if updates else {}
         if self._growth:
             reused |= self._growth.bind(inputs, self._extents.outputs, given)
+        return given, self._bind_results(reused), self._writes
+
+    def _bind_results(self, reused: dict[int, torch.Tensor]) -> Inputs:
         results, first = [], len(self._arguments)
         for index, output in enumerate(self._extents.outputs):
             data = reused[index] if index in reused else output.allocate()
             self._buffers[first + index] = data.data_ptr()
             results.append(data)
-        return given, results
+        return results
 
     def run(self, operands: Operands, sizes: Sizes = ()) -> Any:
         inputs = operands.tensors
         with self._world.lock:
-            given, data = self._prepare(inputs, sizes)
+            given, data, copied = self._prepare(inputs, sizes)
             outputs = self._extents.outputs
             self._program.run(self._buffers)
             if self._waits:
@@ -140,8 +158,8 @@ class Binding:
         results = list(map(Output.wrap, outputs, data))
         if self._differentiable:
             self._record(results, inputs, given, sizes)
-        if self._writes:
-            self._write_back(results, inputs)
+        if copied:
+            _write_back(copied, results, inputs)
         returned = self._deliver(results, operands, sizes)
         if self._growth:
             given.clear()
@@ -157,7 +175,7 @@ class Binding:
         sizes: Sizes,
     ) -> None:
         """Gives the differentiable results their node in autograd's graph."""
-        for index, argument in self._writes:
+        for index, _, argument, _ in self._writes:
             if index in self._differentiable and isinstance(old := find(argument, inputs), DTensor):
                 spec = torch_internals.spec_of(old)
                 results[index] = torch_internals.make_dtensor(results[index], spec)
@@ -179,19 +197,6 @@ class Binding:
             marked = CompiledCall.apply(run, outputs, kept, *arguments)
         for index, result in zip(self._differentiable, marked, strict=True):
             results[index] = result
-
-    def _write_back(self, results: list[torch.Tensor], inputs: Inputs) -> None:
-        for index, argument in self._writes:
-            target, result = find(argument, inputs), results[index]
-            if (local := torch_internals.local_of(target)) is result:
-                continue
-            if not result.requires_grad:
-                local.detach().copy_(torch_internals.local_of(result))
-                torch.autograd.graph.increment_version(target)
-            elif isinstance(target, DTensor):
-                Overwrite.apply(target, result)
-            else:
-                target.copy_(result)
 
     def _deliver(self, results: list[torch.Tensor], operands: Operands, sizes: Sizes) -> Any:
         inputs = operands.tensors

@@ -2,8 +2,9 @@
 
 import collections
 import functools
+import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
@@ -12,8 +13,8 @@ from ..capture.arguments import Argument, Captured, Input, Seed, Slot
 from ..capture.fallbacks import generator_of
 from ..errors import Error
 from ..layouts import Shape
-from ..pieces import known_piece
-from . import tensors
+from ..pieces import Piece, known_piece
+from . import internals, tensors
 from .devices import Buffers
 from .residents import DistributedResidents, Residents
 from .snapshots import Snapshot
@@ -32,6 +33,19 @@ def find(argument: Argument, inputs: Inputs) -> torch.Tensor:
         return inputs[origin.position]
     assert not isinstance(origin, Seed)
     return origin.tensor if isinstance(origin, Captured) else origin.table[origin.key]
+
+
+def finder(arguments: Sequence[Argument]) -> Callable[[Inputs], list[torch.Tensor]]:
+    """Does `find` for each. If all are inputs, or all in modules, it takes one native call."""
+    origins = [argument.origin for argument in arguments]
+    positions = [each.position for each in origins if isinstance(each, Input)]
+    if len(positions) == len(origins):
+        return lambda inputs: list(map(inputs.__getitem__, positions))
+    slots = [each for each in origins if isinstance(each, Slot)]
+    if len(slots) == len(origins):
+        tables, keys = [slot.table for slot in slots], [slot.key for slot in slots]
+        return lambda _: list(map(operator.getitem, tables, keys))
+    return lambda inputs: [find(argument, inputs) for argument in arguments]
 
 
 def describe_arguments(arguments: Sequence[Argument], inputs: Inputs) -> dict[str, str]:
@@ -82,6 +96,9 @@ class Feed:
         self._fresh: Chosen = []
         # Those of them that neither the call's key nor its sizes describe, with their signatures.
         self._watched: list[tuple[Argument, object]] = []
+        # A quicker way to tell that they have those signatures.
+        self._look_the_same: Callable[..., bool] | None = None
+        self._pieces: list[Piece | None] = []
         kept: dict[type[Residents], Chosen] = collections.defaultdict(list)
         for index, argument in enumerate(arguments):
             origin = argument.origin
@@ -94,15 +111,22 @@ class Feed:
             else:
                 self._fresh.append((index, argument))
                 self._watched.append((argument, tensors.signature(find(argument, ()))))
+        self._find_watched = finder([argument for argument, _ in self._watched])
         # Those that the call extends get their addresses from `Growth`.
         self._bound = [each for each in self._fresh if each[1].grown_dim is None]
         self._residents = [group(members) for group, members in kept.items()]
         self._all = [*self._fresh, *(each for group in self._residents for each in group.arguments)]
 
     def _watched_hold(self) -> bool:
-        for argument, signature in self._watched:
-            if tensors.signature(find(argument, ())) != signature:
-                return False
+        found = self._find_watched(())
+        pieces = list(map(known_piece, found))
+        if self._look_the_same and self._look_the_same(*found) and pieces == self._pieces:
+            return True
+        if list(map(tensors.signature, found)) != [signature for _, signature in self._watched]:
+            return False
+        # For these, the metadata and what is known of their pieces make the whole signature.
+        if all(type(each) is torch.Tensor and each.is_contiguous() for each in found):
+            self._look_the_same, self._pieces = internals.metadata_guard(found), pieces
         return True
 
     def holds(self) -> bool:
@@ -173,13 +197,20 @@ class Feed:
             if is_written:
                 written_end, written_last = end, argument
 
-    def bind(self, inputs: Inputs) -> dict[int, torch.Tensor]:
+    def all_but(self, indices: Collection[int]) -> Chosen:
+        """The other arguments that each call binds."""
+        return [each for each in self._bound if each[0] not in indices]
+
+    def are_residents_bound(self) -> bool:
+        return all(group.is_bound for group in self._residents)
+
+    def bind(self, inputs: Inputs, only: Chosen | None = None) -> dict[int, torch.Tensor]:
         """By index, what the program reads besides the residents. Keep it until that has run."""
         buffers, device, data = self._buffers, self._world.device, {}
         for group in self._residents:
             if not group.is_bound:
                 group.bind(buffers, device)
-        for index, argument in self._bound:
+        for index, argument in self._bound if only is None else only:
             dense = data[index] = tensors.dense(find(argument, inputs), argument.name, device)
             buffers[index] = dense.data_ptr()
         if self._seeds:
