@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from tabulate import tabulate
+from torch._C._distributed_c10d import HashStore
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import dtensor_mlir as dtm
@@ -93,9 +94,7 @@ def _measure(step: Callable[[], object], double: Any) -> list[str]:
 def main() -> None:
     double = _start_double()
     torch.set_num_threads(1)
-    torch.distributed.init_process_group(
-        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
-    )
+    torch.distributed.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
     mesh = init_device_mesh("cpu", (1,), mesh_dim_names=("tp",))
     with torch.no_grad():
         rows = [
