@@ -77,7 +77,7 @@ def make_portable(tree: Path) -> None:
     """Adds the linker, and licences for it and for the libraries that auditwheel will add."""
     linker = Path(output_of("llvm-config-22", "--bindir").strip(), "ld.lld")
     carried = {linker.name: linker}
-    for binary in [linker, *tree.glob("*/*")]:
+    for binary in [linker, *tree.glob("bin/*"), *tree.glob("lib/*")]:
         carried |= libraries_of(binary)
     shutil.copy(linker, tree / "bin")
     others = {name: file for name, file in carried.items() if not (tree / "lib" / name).exists()}

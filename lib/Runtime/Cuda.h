@@ -115,12 +115,14 @@ DTENSOR_FUNCTION(cublasLtDestroy);
 DTENSOR_FUNCTION(cublasLtGetStatusString);
 DTENSOR_FUNCTION(cublasLtMatmul);
 DTENSOR_FUNCTION(cublasLtMatmulAlgoGetHeuristic);
-DTENSOR_FUNCTION(cublasLtMatmulDescInit_internal);
 DTENSOR_FUNCTION(cublasLtMatmulDescSetAttribute);
-DTENSOR_FUNCTION(cublasLtMatmulPreferenceInit_internal);
 DTENSOR_FUNCTION(cublasLtMatmulPreferenceSetAttribute);
-DTENSOR_FUNCTION(cublasLtMatrixLayoutInit_internal);
 DTENSOR_FUNCTION(cublasLtMatrixLayoutSetAttribute);
+// NOLINTBEGIN(readability-identifier-naming): the header declares these.
+DTENSOR_FUNCTION(cublasLtMatmulDescInit_internal);
+DTENSOR_FUNCTION(cublasLtMatmulPreferenceInit_internal);
+DTENSOR_FUNCTION(cublasLtMatrixLayoutInit_internal);
+// NOLINTEND(readability-identifier-naming)
 DTENSOR_FUNCTION(ncclAllGather);
 DTENSOR_FUNCTION(ncclAllReduce);
 DTENSOR_FUNCTION(ncclAlltoAll);

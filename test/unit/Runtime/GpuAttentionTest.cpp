@@ -104,6 +104,7 @@ DTensorPerSequence toDevice(const std::vector<int64_t> &values) {
 }
 
 Check::Check(const Case &given) : c(given) {
+  // NOLINTNEXTLINE(bugprone-random-generator-seed): tests must repeat.
   std::mt19937 random(1);
   for (Tensor *each : {&q, &k, &v, &dOut, &terms})
     each->randomize(random);

@@ -14,6 +14,7 @@ struct Matrices {
       : floats(type, batch * rows * columns),
         abi{floats.data, batch > 1 ? rows * columns : 0,
             isRowMajor ? columns : 1, isRowMajor ? 1 : rows} {
+    // NOLINTNEXTLINE(bugprone-random-generator-seed): tests must repeat.
     static std::mt19937 random(1);
     for (int64_t i = 0; i < batch * rows * columns; ++i)
       floats.set(i, static_cast<int>(random() % 3) - 1);
