@@ -56,15 +56,22 @@ def test_a_model_trains_on_any_batch_and_length_with_two_compilations(name):
     reference = small(name, max_position_embeddings=64)
     model = copy.deepcopy(reference)
     dtm.parallelize_module(model, mesh_of(tp=2), dtm.transformers_plan(model))
-    for batch, length in ((2, 8), (3, 12), (3, 13), (2, 14), (4, 4), (5, 32), (2, 8)):
-        tokens = torch.randint(VOCABULARY, (batch, length))
-        mask = (torch.arange(length) < torch.randint(2, length + 1, (batch, 1))).long()
+
+    def train(length, kept):
+        tokens = torch.randint(VOCABULARY, (len(kept), length))
+        mask = (torch.arange(length) < kept[:, None]).long()
         losses = [each(tokens, mask, labels=tokens).loss for each in (model, reference)]
         assert_close(*losses)
         sum(losses).backward()
         assert_same_gradients(model, reference)
+
+    for batch, length in ((2, 8), (3, 12), (3, 13), (2, 14), (4, 4), (5, 32), (2, 8)):
+        train(length, torch.randint(2, length, (batch,)))
     assert compilations(model) == 2
     assert dtm.explain(model).fallbacks == []
+    # A batch with no padding gets a program of its own, which needs no mask.
+    train(8, torch.tensor([8, 8]))
+    assert compilations(model) == 3
 
 
 @on("two_ranks")

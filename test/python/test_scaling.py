@@ -28,8 +28,11 @@ def test_layers_share_their_kernels_and_ranks_their_code(target, entry, folder):
         graph = scaling.export(layers, ranks, folder)
         command = [native.find("bin/dtensor-opt"), graph, PIPELINES[target].format(entry)]
         text = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        # On the GPU it is the manifest that names them.
-        kernels = set(re.findall(r"(?:@|\\22)(kernel_\d+)", text))
+        kernels = set(re.findall(r"@(kernel_\d+)", text))
+        if target == "gpu":
+            # Only the manifest names them.
+            (listed,) = re.findall(r"\\22kernels\\22:\[(.*?)\]", text)
+            kernels = re.findall(r"\\22(\w+)\\22", listed)
         return len(kernels), Counter(re.findall(r"llvm\.call @(\w+?)(?:_\d+)?\(", text))
 
     (kernels, calls), (deep_kernels, deep_calls) = count(2, 8), count(4, 8)
