@@ -85,13 +85,17 @@ static void *findDirectImport(const std::string &name) {
   return lookUp(functions, name);
 }
 
+void *dtensor::runtime::findNvidiaFunction(const std::string &name) {
+  return cuda::find(name == "dtensorMatmul" ? "cublasLtMatmul" : name);
+}
+
 void *dtensor::runtime::findImport(const Manifest &manifest,
                                    const std::string &name) {
   if (!manifest.isForGpu)
     return findCpuImport(name);
   // Also for the calls that go through us, so that a missing library shows now.
-  void *inLibrary = cuda::find(name);
-  if (manifest.format > 1 || !inLibrary)
+  void *inLibrary = findNvidiaFunction(name);
+  if (manifest.format > 1 || !inLibrary || name.starts_with("dtensor"))
     return findQueuedImport(name);
   void *guardedCall = findDirectImport(name);
   return guardedCall ? guardedCall : inLibrary;

@@ -30,6 +30,10 @@ inline void *lookUp(const ImportTable &table, std::string_view name) {
 #define DTENSOR_IMPORT(name, function)                                         \
   {#name, reinterpret_cast<void *>(static_cast<decltype(&(name))>(function))}
 
+/// The function of NVIDIA's that does the work of a GPU program's import, or
+/// null if no one function does. Throws if its library cannot be loaded.
+void *findNvidiaFunction(const std::string &name);
+
 } // namespace dtensor::runtime
 
 #endif // DTENSOR_LIB_RUNTIME_IMPORTS_H

@@ -5,6 +5,7 @@
 #include "CpuInstance.h"
 #include "Error.h"
 #include "GpuInstance.h"
+#include "Imports.h"
 #include "Loan.h"
 #include "Observed.h"
 #include "Process.h"
@@ -180,7 +181,7 @@ const char *dtensorProgramImportLibrary(const DTensorProgram *program,
   // The runtime's own functions may stand between a program and NVIDIA's.
   const Manifest &manifest = program->getManifest();
   void *function =
-      manifest.isForGpu ? cuda::find(manifest.imports[index]) : nullptr;
+      manifest.isForGpu ? findNvidiaFunction(manifest.imports[index]) : nullptr;
   Dl_info info;
   return dladdr(function ? function : program->getImports()[index], &info)
              ? info.dli_fname

@@ -68,7 +68,7 @@ def test_a_training_step_has_no_spills_and_all_its_calls_resolve(tmp_path, famil
         resolved = output_of(native.find("bin/dtensor-run"), "--resolve", program, env=real)
         libraries = dict(re.findall(r"(\w+) => .*/lib(\w+)\.so", resolved))
         assert libraries["cudaEventRecord"] == "cudart"
-        assert libraries["dtensorMatmul"] == "DTensorRuntime"
+        assert libraries["dtensorMatmul"] == "cublasLt"
         assert libraries["ncclAllReduce"] == "nccl"
         assert "dtensorFallback" not in libraries and "double" not in resolved.lower()
 
