@@ -19,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 import dtensor_mlir as dtm
 from decoder import decoder_plan
 from dtensor_mlir.execution import devices
+from gpu_workloads import transformers_model
 from language_model import LanguageModel, Sizes
 
 LAYERS, CALLS = 32, 200
@@ -60,15 +61,8 @@ def _hugging_face(mesh: DeviceMesh, is_static: bool) -> Callable[[], object]:
     import transformers
 
     library: Any = transformers
-    config = library.LlamaConfig(
-        hidden_size=SIZES.width,
-        intermediate_size=SIZES.hidden,
-        num_attention_heads=SIZES.heads,
-        num_key_value_heads=SIZES.kv_heads,
-        vocab_size=SIZES.words,
-        num_hidden_layers=LAYERS,
-    )
-    model = library.LlamaForCausalLM(config).bfloat16().eval()
+    model, _ = transformers_model("LlamaForCausalLM", SIZES, LAYERS, (1, 1), small=False)
+    config = model.eval().config
     dtm.parallelize_module(model, mesh, dtm.transformers_plan(model))
     cache = library.StaticCache(config, 1024) if is_static else library.DynamicCache(config=config)
     model(torch.zeros(1, 300, dtype=torch.int64), past_key_values=cache)

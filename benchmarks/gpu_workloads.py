@@ -75,7 +75,7 @@ def _plain(
     return Case(model, inputs)
 
 
-def _hugging_face(
+def transformers_model(
     kind: str, sizes: Sizes, layers: int, shape: tuple[int, int], small: bool, **config: Any
 ) -> tuple[nn.Module, Tensor]:
     """A model with random weights, and tokens for it."""
@@ -99,7 +99,7 @@ def _hugging_face(
     return model, torch.randint(sizes.words, shape)
 
 
-_llama = partial(_hugging_face, "LlamaForCausalLM", LLAMA_3_2_1B, tie_word_embeddings=True)
+_llama = partial(transformers_model, "LlamaForCausalLM", LLAMA_3_2_1B, tie_word_embeddings=True)
 
 
 def _generate(small: bool) -> Case:
@@ -116,7 +116,7 @@ def _hf_train(small: bool) -> Case:
 
 def _experts(small: bool, tokens: int) -> Case:
     routing = {"num_experts": 4 if small else 128, "num_experts_per_tok": 2 if small else 8}
-    model, ids = _hugging_face(
+    model, ids = transformers_model(
         "Qwen3MoeModel", QWEN3_30B_A3B, 2, (1, tokens), small, use_cache=False, **routing
     )
     return Case(model, {"input_ids": ids}, "last_hidden_state")

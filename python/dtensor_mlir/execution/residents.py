@@ -9,8 +9,7 @@ from ..capture.arguments import Argument, Slot
 from . import internals, tensors
 from .devices import Buffers, Device
 from .snapshots import Snapshot
-
-_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+from .tensors import REQUIRES_GRAD
 
 
 class Residents:
@@ -77,12 +76,12 @@ class DistributedResidents(Residents):
 
     def __init__(self, arguments: Sequence[tuple[int, Argument]]) -> None:
         super().__init__(arguments)
-        self._require_grad = list(map(_REQUIRES_GRAD, self._found()))
+        self._require_grad = list(map(REQUIRES_GRAD, self._found()))
 
     def _pieces(self) -> list[torch.Tensor]:
         return internals.locals_of(self._found())
 
     def holds(self) -> bool:
-        if torch.is_grad_enabled() and self._require_grad != [*map(_REQUIRES_GRAD, self._found())]:
+        if torch.is_grad_enabled() and self._require_grad != [*map(REQUIRES_GRAD, self._found())]:
             return False
         return super().holds()

@@ -1,5 +1,6 @@
 """What a call needs to know of the caller's tensors: their data, their kind, their layout."""
 
+import operator
 from collections.abc import Hashable, Sequence
 
 import torch
@@ -14,6 +15,9 @@ from . import internals
 from .devices import Device
 from .world import World
 from .worlds import world_of
+
+# For `map`, which then runs no Python for each tensor.
+REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 def signature(tensor: torch.Tensor) -> Hashable:

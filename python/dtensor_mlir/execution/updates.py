@@ -6,7 +6,6 @@ whether all are still there. No reference to them is kept, so a dropped cache is
 
 import bisect
 import itertools
-import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -17,8 +16,7 @@ from .. import torch_internals
 from ..capture.arguments import Argument
 from . import internals, tensors
 from .feed import Feed, Inputs, find, finder
-
-_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+from .tensors import REQUIRES_GRAD
 
 
 class Write(NamedTuple):
@@ -35,7 +33,7 @@ class Updates:
     """`may_stay_bound` says that a call needs the written data for nothing else."""
 
     def __init__(self, writes: Sequence[Write], feed: Feed, may_stay_bound: bool) -> None:
-        self.writes, self._feed, self._may_stay_bound = writes, feed, may_stay_bound
+        self._writes, self._feed, self._may_stay_bound = writes, feed, may_stay_bound
         self._find = finder([write.argument for write in writes])
         self._results = [write.result for write in writes]
         self._in_place = [write.is_in_place for write in writes]
@@ -63,7 +61,7 @@ class Updates:
             self._have_same_metadata(*data)
             and list(map(torch.Tensor.data_ptr, data)) == self._addresses
             and list(map(type, found)) == self._types
-            and not any(map(_REQUIRES_GRAD, found))
+            and not any(map(REQUIRES_GRAD, found))
             and self._feed.are_residents_bound()
             and not any(self._overlap(find(argument, inputs)) for _, argument in self.others)
         ):
@@ -80,7 +78,7 @@ class Updates:
         found = self._find(inputs)
         data = list(map(torch_internals.local_of, found))
         reused, stays_bound = {}, self._may_stay_bound
-        for write, target, local in zip(self.writes, found, data, strict=True):
+        for write, target, local in zip(self._writes, found, data, strict=True):
             is_trained = target.requires_grad or isinstance(target, nn.Parameter)
             if write.is_in_place and not is_trained:
                 torch.autograd.graph.increment_version(target)
