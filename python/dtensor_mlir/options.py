@@ -99,6 +99,8 @@ class Options(NamedTuple):
     strict: bool = False
     cost_model: CostModel | None = None
     reduce_dtype: torch.dtype | None = None
+    # Whether code that cannot be compiled runs eagerly. Only a planned module's can.
+    has_eager_fallback: bool = False
 
     def over(self, earlier: "Options") -> "Options":
         """Returns these options, with each one that is not set taken from `earlier`."""

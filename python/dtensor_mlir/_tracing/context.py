@@ -1,5 +1,6 @@
 """What all parts of the tracer share: the graph, and the mesh and device that it is for."""
 
+import bisect
 import contextlib
 import threading
 import weakref
@@ -7,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._core import layouts
@@ -16,6 +18,7 @@ from .._ir.graph import Graph, Value
 from .._lowering import complex_numbers
 from .._lowering.registry import Complex, Lowered
 from ..errors import Error, error_here, user_source
+from . import op_internals
 from .mode_internals import not_tracing
 from .restarts import FoundMesh
 
@@ -45,6 +48,44 @@ class Resharding(Protocol):
         """Traces `tensor.to_local()` or `tensor.full_tensor()`, as `method` says."""
 
 
+class ModuleStack:
+    """Knows which module's `forward` is running, and which one made each autograd node."""
+
+    def __init__(self) -> None:
+        self._innermost: nn.Module | None = None
+        self._outermost: nn.Module | None = None
+        # Each change of the innermost module, and the count of autograd nodes at that time.
+        self._changes: list[nn.Module | None] = [None]
+        self._nodes_made = [0]
+
+    def _change_to(self, module: nn.Module | None) -> None:
+        self._innermost = module
+        self._changes.append(module)
+        self._nodes_made.append(op_internals.autograd_nodes_made())
+
+    @contextlib.contextmanager
+    def inside(self, module: nn.Module) -> Iterator[None]:
+        outer = self._innermost
+        if self._outermost is None:
+            self._outermost = module
+        self._change_to(module)
+        try:
+            yield
+        finally:
+            self._change_to(outer)
+
+    def maker_of(self, node: int) -> nn.Module | None:
+        """The module that made the autograd node whose sequence number is `node`."""
+        module = self._changes[bisect.bisect_right(self._nodes_made, node) - 1]
+        return self._outermost if module is None else module
+
+    def running(self) -> nn.Module | None:
+        if self._innermost is not None:
+            return self._innermost
+        node = op_internals.running_autograd_node()
+        return self._outermost if node is None else self.maker_of(node)
+
+
 class _Thread(threading.local):
     context: "TraceContext | None" = None
 
@@ -71,16 +112,27 @@ class TraceContext:
 
     Attributes:
         exported: whether the graph is for `dtm.export`, and so has no process group or caller.
+        has_eager_fallback: whether a `NotCompilable` makes an eager module, and not an error.
+        modules: the module calls that are in progress.
+        refusals: each `NotCompilable` that has been made, even if the model has caught it.
         alive: by `id`, the traced tensors that have not been garbage-collected.
         in_backward: whether the forward is over and autograd is running.
         no_backward: why the code cannot be differentiated, if the forward has shown that.
     """
 
     def __init__(
-        self, ranks: Ranks, device: torch.device, exported: bool, resharding: Resharding
+        self,
+        ranks: Ranks,
+        device: torch.device,
+        exported: bool,
+        has_eager_fallback: bool,
+        resharding: Resharding,
     ) -> None:
         self.ranks, self.mesh, self.device_mesh = ranks, ranks.mesh, ranks.device_mesh
         self.device, self.exported, self.resharding = device, exported, resharding
+        self.has_eager_fallback = has_eager_fallback
+        self.modules = ModuleStack()
+        self.refusals: list[Error] = []
         self.graph = Graph(ranks.mesh, ranks.coordinates)
         self.graph.source = user_source()
         self.builder = Builder(self.graph)

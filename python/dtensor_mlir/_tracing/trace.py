@@ -31,6 +31,7 @@ from .mode_internals import tracing
 from .objects import Substitution
 from .ops import derivatives, recurrent
 from .ops.dispatch import Dispatcher
+from .refusals import own_refusals
 from .results import Capture
 from .state import State
 from .symbols import History, Size, Symbols
@@ -81,7 +82,7 @@ class Trace:
         make_lifter: Callable[[TraceContext, Symbols], Lifter] = Lifter,
     ) -> None:
         self._differentiates = differentiates
-        self.context = TraceContext(ranks, device, exported, resharding=self)
+        self.context = TraceContext(ranks, device, exported, options.has_eager_fallback, self)
         self.symbols = symbols = Symbols(history, declared)
         self.lifter = lifter = make_lifter(self.context, symbols)
         self.dispatcher = dispatcher = Dispatcher(lifter, symbols, check)
@@ -123,7 +124,7 @@ class Trace:
         graph, rules = self.context.graph, self._calls.rules_of(module)
         if graph.local_map is not None:
             return forward(*args, **kwargs)
-        with self._local_shapes.inside(module):
+        with self.context.modules.inside(module), self._local_shapes.inside(module):
             if rules or self.context.exported:
                 result = self._calls.call(self._state.paths[module], rules, forward, args, kwargs)
             else:
@@ -150,19 +151,21 @@ class Trace:
         try:
             with contextlib.ExitStack() as stack:
                 self._enter(stack)
+                stack.enter_context(own_refusals(self.context))
                 parameters = Parameters(module.forward if module is not None else function)
                 args = [substitution(parameters.at(i), value) for i, value in enumerate(args)]
                 kwargs = {name: substitution(name, value) for name, value in kwargs.items()}
                 if self.symbols:
                     stack.enter_context(patches.SYMBOLIC_SIZES.applied(None))
                 source = graph.source
-                with self._local_shapes.checked():
+                with own_refusals(self.context), self._local_shapes.checked():
                     returned = self._run(function, args, kwargs, module)
                 graph.source = source
                 substitution.refuse_other_changes(source)
                 capture = self._finisher.finish(
                     returned, self._inputs.tensors, substitution, self._differentiates
                 )
+                self._put_off_refusals(capture)
                 capture.fit = self._inputs.fit()
             finished = True
         finally:
@@ -176,6 +179,13 @@ class Trace:
             self.dispatcher.effects.clear()
         refuse_escapes(self.context, self._state, capture)
         return capture
+
+    def _put_off_refusals(self, capture: Capture) -> None:
+        """With no eager fallback, a refusal in the backward is an error only if that is run."""
+        context = self.context
+        if context.refusals and context.in_backward and not context.has_eager_fallback:
+            capture.joint = str(context.refusals[0])
+            context.refusals.clear()
 
     def _enter(self, stack: contextlib.ExitStack) -> None:
         """Switches this thread and PyTorch to tracing, until `stack` is closed."""

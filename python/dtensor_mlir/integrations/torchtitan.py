@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from .._plans.matching import escape
 from ..errors import Error
-from ..options import CostModel, Options
+from ..options import CostModel
 from ..parallelize import parallelize_module
 from ..styles import Boundary, Leaf, Leaves
 
@@ -140,7 +140,7 @@ def parallelize_torchtitan(
     ):
         raise Error(f"this {kind} is already parallelized")
     mesh, experts_go_beyond = _mesh_of(parallel_dims)
-    options = Options(strict, cost_model, reduce_dtype)._asdict()
+    options: Any = {"strict": strict, "cost_model": cost_model, "reduce_dtype": reduce_dtype}
     if not (experts_go_beyond and any(map(_dispatches, model.modules()))):
         return parallelize_module(model, mesh, _plan(model), **options)
     # The experts span data-parallel ranks, so tokens travel in numbers that are known only at run

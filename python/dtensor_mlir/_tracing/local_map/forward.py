@@ -18,6 +18,7 @@ from ..autograd import non_leaf, without_derivative
 from ..cells import Root, from_parts, parts
 from ..mode_internals import without_saved_tensor_hooks
 from ..ops.fallbacks import own_generator
+from ..refusals import NotCompilable, own_refusals
 from ..tensors import CPU, Geometry, NeedsValues, Traced
 from ..trace import Trace
 from .backward import Body, ThroughBody
@@ -101,10 +102,10 @@ def _run_body(
     try:
         # Hide any enclosing activation checkpoint, which could not recompute the code around the
         # body from inside the body's backward.
-        with without_saved_tensor_hooks():
+        with own_refusals(trace.context), without_saved_tensor_hooks():
             given = [non_leaf(shard) if shard.requires_grad else shard for shard in shards]
             return _traced_body(trace, body, given), True
-    except NeedsValues:
+    except (NeedsValues, NotCompilable):
         if trace.context.exported:
             raise
     if trace.symbols:
