@@ -6,6 +6,9 @@ CXX_SOURCES = $(SOURCES) '*.c' '*.cpp' '*.cu' '*.cuh' '*.h'
 CONFIGURE = cuda=$$(scripts/install-cuda.sh) && cmake --log-level=WARNING -DDTENSOR_CUDA_ROOT="$$cuda" >/dev/null
 BUILD = echo Building, which takes some minutes the first time && cmake --build build
 QUIETLY = -- $$([ -t 1 ] || echo --quiet)
+# Ranks often wait for each other or for the compiler, so two tests run at once, each on its own
+# ranks. Idle OpenMP threads must then sleep, or they spin on the core that the other test needs.
+PYTEST_ON_TWO = OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=worksteal
 TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
 
 .PHONY: build demo wheel test test-examples test-install test-faults test-races test-versions test-versions-short test-long test-gpu fuzz lint check-style format bench bench-parts bench-gpu gpu-bundle docs packages python
@@ -26,7 +29,7 @@ demo:
 test: build python
 	cmake --build build --target check-dtensor-lit
 	ctest --test-dir build --parallel 2 --output-on-failure --no-tests=error
-	$(BIN)/pytest
+	$(PYTEST_ON_TWO)
 
 test-examples: build python
 	$(BIN)/pytest -m example
@@ -56,7 +59,7 @@ test-long: wheel gpu-bundle
 	DTENSOR_MLIR_SEEDS=0:500 $(BIN)/pytest test/python/sharding/test_property.py
 	$(BIN)/python scripts/break_rules.py
 	$(BIN)/pytest -m long
-	$(BIN)/pytest --double=all
+	$(PYTEST_ON_TWO) --double=all
 
 test-gpu: build python
 	$(BIN)/python test/python/gpu_suite.py $(ARGS)
