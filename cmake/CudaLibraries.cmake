@@ -49,7 +49,8 @@ function(dtensor_nvcc output source)
   file(RELATIVE_PATH input ${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_SOURCE_DIR}/${source})
   file(RELATIVE_PATH result ${PROJECT_BINARY_DIR} ${CMAKE_CURRENT_BINARY_DIR}/${output})
   # CMake misreads the relative paths in nvcc's depfile, and would compile again in every build.
-  file(GLOB headers Kernels/* Plugins/* ${PROJECT_SOURCE_DIR}/include/dtensor/Runtime/*)
+  file(GLOB headers Kernels/* Plugins/* ../Support/Fingerprint.h
+    ${PROJECT_SOURCE_DIR}/include/dtensor/Runtime/*)
   add_custom_command(OUTPUT ${output}
     COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${DTENSOR_NVCC} -std=c++17 -O3 -DNDEBUG
       -I${root}/include -I${root}/lib/Runtime -I${DTENSOR_CUDA_ROOT}/include ${ARGN}

@@ -30,11 +30,13 @@ add_library(DTensorRuntimeInternals STATIC
   Core/Manifest.cpp
   Core/Program.cpp
   Core/ProgramFile.cpp
+  Core/Replicas.cpp
   Core/World.cpp
   CPU/Attention.cpp
   CPU/BlockedMatmul.cpp
   CPU/CpuImports.cpp
   CPU/CpuInstance.cpp
+  CPU/CpuReplicas.cpp
   CPU/DotProducts.cpp
   CPU/Gemm.cpp
   CPU/Packing.cpp
@@ -50,6 +52,7 @@ add_library(DTensorRuntimeInternals STATIC
   CUDA/GpuAttention.cpp
   CUDA/GpuImports.cpp
   CUDA/GpuInstance.cpp
+  CUDA/GpuReplicas.cpp
   CUDA/GroupedMatmul.cpp
   CUDA/GuardedNccl.cpp
   CUDA/Libraries.cpp

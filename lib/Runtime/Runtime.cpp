@@ -10,6 +10,7 @@
 #include "Observer.h"
 #include "Support/Error.h"
 #include "Support/Process.h"
+#include "dtensor/Runtime/Replicas.h"
 
 #include <dlfcn.h>
 
@@ -269,6 +270,23 @@ int dtensorInstanceSetThreads(DTensorInstance *instance, int64_t count) {
     Instance *any = required(instance, "instance")->owned.get();
     if (auto *onCpu = dynamic_cast<CpuInstance *>(any))
       onCpu->setThreads(count);
+  });
+}
+
+int dtensorInstanceCompareReplicas(DTensorInstance *instance,
+                                   const DTensorReplica *replicas,
+                                   const uint64_t *stamps, int64_t count) {
+  return statusOf([&] {
+    use(instance).compareReplicas(requiredArray(replicas, count, "replicas"),
+                                  requiredArray(stamps, count, "stamps"));
+  });
+}
+
+int dtensorWorldConfirmReplicas(DTensorWorld *world) {
+  return statusOf([&] {
+    std::lock_guard lock(use(world).getMutex());
+    if (World::TargetState *state = world->shared->getTargetState().get())
+      static_cast<Device *>(state)->confirmReplicas();
   });
 }
 

@@ -78,4 +78,8 @@ int serve(const char *name, const std::function<void()> &body);
 /// How often the function `name` has been called.
 extern "C" int64_t cudaDoubleCountCalls(const char *name);
 
+/// While `delays` is nonzero, cudaEventQuery says that no event is ready, as on
+/// a device that is far behind its host.
+extern "C" int cudaDoubleDelayQueries(int delays);
+
 #endif // DTENSOR_TEST_CUDADOUBLE_API_H

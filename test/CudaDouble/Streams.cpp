@@ -226,10 +226,16 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   CUDA_DOUBLE_SERVE(cudaError_t, { getScheduler().await(getPast(event)); });
 }
 
+static bool delaysQueries = false;
+
+int cudaDoubleDelayQueries(int delays) {
+  CUDA_DOUBLE_SERVE(int, { delaysQueries = delays != 0; });
+}
+
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   CUDA_DOUBLE_SERVE(cudaError_t, {
-    require(getScheduler().query(getPast(event)), cudaErrorNotReady,
-            "not ready");
+    require(!delaysQueries && getScheduler().query(getPast(event)),
+            cudaErrorNotReady, "not ready");
   });
 }
 

@@ -6,6 +6,7 @@
 #include "World.h"
 
 #include "dtensor/Runtime/Observer.h"
+#include "dtensor/Runtime/Replicas.h"
 #include "dtensor/Runtime/Runtime.h"
 
 using namespace dtensor;
@@ -19,6 +20,8 @@ struct Program {
 
 struct Instance {
   Ref program, fallbackHandler, stageHandler;
+  /// A memoryview, which keeps the array that the runtime reads in place.
+  Ref stamps;
   /// Declared last, so that it is destroyed before the program.
   Handle<DTensorInstance, dtensorInstanceDestroy> handle;
 
@@ -166,6 +169,31 @@ static PyObject *setStageHandler(Instance &self, PyObject *handler) {
   return none();
 }
 
+static PyObject *compareReplicas(Instance &self,
+                                 const std::vector<PyObject *> &described,
+                                 PyObject *stamps) {
+  std::vector<DTensorReplica> replicas;
+  for (PyObject *each : described) {
+    long long argument = 0, role = 0;
+    const char *name = nullptr, *advice = nullptr;
+    if (!PyArg_ParseTuple(each, "LLss", &argument, &role, &name, &advice))
+      return nullptr;
+    replicas.push_back({argument, role, name, advice});
+  }
+  Ref pinned(PyMemoryView_FromObject(stamps));
+  BufferView view;
+  if (!pinned || !fromPython(pinned.get(), view))
+    return nullptr;
+  if (view.as<uint64_t>().size() != replicas.size())
+    return PyErr_Format(PyExc_ValueError, "each replica needs one stamp");
+  int64_t status = withoutGil(dtensorInstanceCompareReplicas,
+                              self.handle.use().get(), replicas.data(),
+                              view.as<uint64_t>().data(), std::ssize(replicas));
+  if (status == 0)
+    self.stamps = std::move(pinned);
+  return checkStatus(status) ? none() : nullptr;
+}
+
 static PyObject *setSizes(Instance &self, const std::vector<int64_t> &sizes) {
   return callRuntime(dtensorInstanceSetSizes, self.handle.use().get(),
                      sizes.data(), std::ssize(sizes));
@@ -217,6 +245,7 @@ bool python::addProgram(PyObject *module) {
                                          {}};
   static PyMethodDef instanceMethods[] = {
       method<setStageHandler>("set_stage_handler"),
+      method<compareReplicas>("compare_replicas"),
       method<setSizes>("set_sizes"),
       method<setThreads>("set_threads"),
       method<run>("run"),

@@ -2,6 +2,8 @@
 
 #include "World.h"
 
+#include "dtensor/Runtime/Replicas.h"
+
 using namespace dtensor;
 using namespace dtensor::python;
 
@@ -90,6 +92,10 @@ static PyObject *check(World &self) {
   return callRuntime(dtensorWorldCheck, self.handle.use().get());
 }
 
+static PyObject *confirmReplicas(World &self) {
+  return callRuntime(dtensorWorldConfirmReplicas, self.handle.use().get());
+}
+
 static PyObject *exchange(World &self, const BufferView &message) {
   std::span<const char> ours = message.as<char>();
   std::vector<DTensorBytes> all(self.size);
@@ -113,6 +119,7 @@ bool python::addWorld(PyObject *module) {
                                   method<abortWorld>("abort"),
                                   method<leave>("leave"),
                                   method<check>("check"),
+                                  method<confirmReplicas>("confirm_replicas"),
                                   method<exchange>("exchange"),
                                   method<closeWorld>("close"),
                                   {}};

@@ -2,7 +2,9 @@
 
 #include "CPU/CpuInstance.h"
 
+#include "CPU/CpuReplicas.h"
 #include "CPU/Workspace.h"
+#include "Core/Agreement.h"
 #include "Support/Error.h"
 #include "Transport/HostNccl.h"
 
@@ -38,6 +40,36 @@ void CpuInstance::setThreads(int64_t count) {
   numThreads = checkThreads(count);
 }
 
+void CpuInstance::agreeOnRun(std::span<void *const> buffers) {
+  note.clear();
+  for (size_t i = 0; i < stamps.size(); ++i) {
+    const Replica &replica = (*replicas)[i];
+    const auto *data = static_cast<const char *>(buffers[replica.argument]);
+    uint64_t word =
+        stamps[i] ? stamps[i] : hashBytes({data, getBytes(replica)});
+    state<uint64_t>(note, {&word, 1});
+  }
+  std::span<const std::string> all = handshake();
+  if (stamps.empty())
+    return;
+  std::vector<Suspect> suspects = findSuspects(Stated<uint64_t>(all), buffers);
+  if (suspects.empty())
+    return;
+
+  note.clear();
+  for (const Suspect &suspect : suspects) {
+    Fingerprint ours = takeFingerprint(suspect.held);
+    state<Fingerprint>(note, {&ours, 1});
+  }
+  Stated<Fingerprint> fingerprints(agree(*world, "compares replicas", note));
+  Tolerance tolerance(/*isGpu=*/false);
+  for (size_t i = 0; i < suspects.size(); ++i)
+    if (std::string problem = tolerance.judge(
+            *suspects[i].replica, fingerprints, i, world->getPeers());
+        !problem.empty())
+      throw Disagreement(problem);
+}
+
 void CpuInstance::run(std::span<void *const> buffers) {
   std::lock_guard lock(getMutex());
   UsingThreads threads(numThreads);
@@ -45,7 +77,7 @@ void CpuInstance::run(std::span<void *const> buffers) {
   std::optional<Workspace> workspace;
   if (statusOf([&] { workspace.emplace(workspaceBytes); }))
     refuse(std::string(lastError));
-  handshake();
+  agreeOnRun(buffers);
   frame.workspace = workspace->get();
   frame.constants = program.getConstants();
   frame.communicators = communicators.data();

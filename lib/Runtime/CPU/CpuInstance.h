@@ -23,6 +23,8 @@ public:
   void run(std::span<void *const> buffers) override;
 
 private:
+  /// Does the handshake, and throws `Disagreement` if replicas differ.
+  void agreeOnRun(std::span<void *const> buffers);
   /// Grows the pooled workspace now, so that a lack of memory is reported here
   /// and not while other ranks are waiting in a run.
   void reserveWorkspace();

@@ -144,6 +144,11 @@ void Device::checkNotAborted() {
   world.getPeers().checkNotAborted();
 }
 
+void Device::confirmReplicas() {
+  cuda::DeviceScope scope(ordinal);
+  replicas.finish(/*waits=*/true);
+}
+
 bool Device::hasFailedCheck() const {
   return std::ranges::any_of(programs, hasFailed);
 }

@@ -12,6 +12,7 @@
 #define DTENSOR_LIB_RUNTIME_CUDA_DEVICE_H
 
 #include "CUDA/CommandGraph.h"
+#include "CUDA/GpuReplicas.h"
 #include "CUDA/Libraries.h"
 #include "CUDA/NcclCommunicators.h"
 #include "Core/Program.h"
@@ -67,6 +68,10 @@ public:
   NcclCommunicators &getCommunicators();
   void checkNotAborted();
 
+  GpuReplicas &getReplicas() { return replicas; }
+  /// See dtensorWorldConfirmReplicas.
+  void confirmReplicas();
+
   /// Returns the message of a check that has failed in a kernel, or an empty
   /// string, and resets all programs' checks. It does not wait for the device.
   std::string takeFailedCheck();
@@ -89,6 +94,7 @@ private:
   World &world;
   int ordinal;
   Libraries libraries;
+  GpuReplicas replicas{world, libraries};
   Streams streams;
   cuda::Event event;
   std::list<DeviceProgram> programs;

@@ -118,19 +118,23 @@ DTensorFrame GpuInstance::makeFrame(std::span<void *const> buffers,
   return frame;
 }
 
-ReplayCache::Proposal GpuInstance::agreeOnRun(bool isCapturing,
-                                              ReplayCache::Proposal ours) {
-  struct Note {
+GpuInstance::Agreed GpuInstance::agreeOnRun(std::span<void *const> buffers,
+                                            bool isCapturing,
+                                            ReplayCache::Proposal ours) {
+  struct Heading {
     ReplayCache::Proposal proposal;
     uint32_t isCapturing, hasFailedCheck;
-  } note{ours, isCapturing, device->hasFailedCheck()};
-  bool anyHasFailedCheck = note.hasFailedCheck, allAreAlike = true;
-  for (const std::string &message :
-       handshake({reinterpret_cast<const char *>(&note), sizeof(note)})) {
-    getNote(message).copy(reinterpret_cast<char *>(&note), sizeof(note));
-    ours.combine(note.proposal);
-    anyHasFailedCheck |= note.hasFailedCheck;
-    allAreAlike &= note.isCapturing == isCapturing;
+  } heading{ours, isCapturing, device->hasFailedCheck()};
+  note.clear();
+  state<Heading>(note, {&heading, 1});
+  state(note, stamps);
+  bool anyHasFailedCheck = heading.hasFailedCheck, allAreAlike = true;
+  std::span<const std::string> all = handshake();
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    heading = Stated<Heading>(all).get(rank, 0);
+    ours.combine(heading.proposal);
+    anyHasFailedCheck |= heading.hasFailedCheck;
+    allAreAlike &= heading.isCapturing == isCapturing;
   }
   if (anyHasFailedCheck)
     fail(world->shareProblem(device->takeFailedCheck()),
@@ -138,7 +142,9 @@ ReplayCache::Proposal GpuInstance::agreeOnRun(bool isCapturing,
   if (!allAreAlike)
     fail("the ranks must all capture a CUDA graph, or none; this one ",
          isCapturing ? "does" : "does not");
-  return ours;
+  if (isCapturing || stamps.empty())
+    return {ours, {}};
+  return {ours, findSuspects(Stated<uint64_t>(all, sizeof(heading)), buffers)};
 }
 
 void GpuInstance::watch(cudaStream_t stream, bool publishes,
@@ -174,7 +180,7 @@ void GpuInstance::enqueue(std::span<void *const> buffers,
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   cuda::cudaStreamIsCapturing(stream, &status);
   if (status != cudaStreamCaptureStatusNone) {
-    agreeOnRun(/*isCapturing=*/true, {});
+    agreeOnRun(buffers, /*isCapturing=*/true, {});
     loaded->wasCaptured = true;
     frame.collectiveStream = device->getStreams().callersCapture.get();
     return watch(stream, publishes, [&] { launch(frame); });
@@ -188,16 +194,24 @@ void GpuInstance::enqueue(std::span<void *const> buffers,
                     !hasStageHandler() && !program.isObserved() &&
                     call(deferred, Queue::Mode::Defer) &&
                     deferred.failedSite == -1;
-  ReplayCache::Proposal agreed =
-      agreeOnRun(/*isCapturing=*/false, isDeferred ? cache.propose(commands)
-                                                   : ReplayCache::Proposal());
+  Agreed agreed = agreeOnRun(buffers, /*isCapturing=*/false,
+                             isDeferred ? cache.propose(commands)
+                                        : ReplayCache::Proposal());
+  bool compares = !agreed.suspects.empty();
   watch(stream, publishes, [&] {
+    // The other ranks count on this one's fingerprints.
+    if (compares && statusOf([&] {
+          device->getReplicas().begin(replicas, std::move(agreed.suspects),
+                                      stream);
+        }))
+      world->getPeers().abort(std::string(lastError));
     std::span<const Segment> segments =
-        cache.choose(agreed, *world,
+        cache.choose(agreed.proposal, *world,
                      {device->getStreams().recording.get(),
                       device->getStreams().recordingCollective.get()});
     isDeferred ? replay(segments, frame) : launch(frame);
   });
+  device->getReplicas().finish(/*waits=*/false, /*isOwn=*/compares);
 }
 
 bool GpuInstance::call(DTensorFrame &frame, Queue::Mode mode) {
@@ -274,6 +288,7 @@ void GpuInstance::synchronize(cudaStream_t stream) {
     world->getPeers().abort(std::string(lastError));
   device->checkNotAborted();
   agree(*world, "waits for its GPU");
+  device->confirmReplicas();
   if (std::string failed = world->shareProblem(device->takeFailedCheck());
       !failed.empty())
     fail(failed);

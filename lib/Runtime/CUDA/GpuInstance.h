@@ -45,11 +45,15 @@ private:
   bool call(DTensorFrame &frame, Queue::Mode mode);
   DTensorFrame makeFrame(std::span<void *const> buffers,
                          const DTensorLaunch &launch);
-  /// Does the handshake, and returns all ranks' proposals for replay, combined.
-  /// Fails on all ranks if an earlier run has failed a check on any, or if only
-  /// some are capturing.
-  ReplayCache::Proposal agreeOnRun(bool isCapturing,
-                                   ReplayCache::Proposal ours);
+  struct Agreed {
+    /// All ranks' proposals for replay, combined.
+    ReplayCache::Proposal proposal;
+    std::vector<Suspect> suspects;
+  };
+  /// Does the handshake. Fails on all ranks if an earlier run has failed a
+  /// check on any, or if only some are capturing.
+  Agreed agreeOnRun(std::span<void *const> buffers, bool isCapturing,
+                    ReplayCache::Proposal ours);
   /// Calls `body`, which enqueues or records the run, under the watchdog.
   void watch(cudaStream_t stream, bool publishes,
              const std::function<void()> &body);

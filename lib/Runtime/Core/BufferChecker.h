@@ -29,6 +29,8 @@ public:
   /// the run.
   void check(std::span<void *const> buffers, bool inStages);
 
+  size_t getBytes(size_t buffer) const { return bytes[buffer]; }
+
 private:
   struct Extent {
     uintptr_t begin, end;

@@ -56,7 +56,7 @@ void Instance::describeIntent() {
         .append(std::to_string(sizes[i]));
 }
 
-std::span<const std::string> Instance::handshake(std::string_view note) {
+std::span<const std::string> Instance::handshake() {
   if (!world || world->getSize() == 1)
     return {};
   try {
@@ -71,6 +71,36 @@ std::span<const std::string> Instance::handshake(std::string_view note) {
     const Site &first = getManifest().collectives.front().site;
     fail(first.locate(concat(first.what, " cannot start: ", error.what())));
   }
+}
+
+void Instance::compareReplicas(std::span<const DTensorReplica> newReplicas,
+                               std::span<const uint64_t> newStamps) {
+  std::lock_guard lock(getMutex());
+  replicas = std::make_shared<const std::vector<Replica>>(
+      readReplicas(getManifest(), newReplicas));
+  stamps = getManifest().numRanks > 1 ? newStamps : newStamps.first(0);
+}
+
+std::vector<Suspect>
+Instance::findSuspects(const Stated<uint64_t> &words,
+                       std::span<void *const> buffers) const {
+  std::vector<Suspect> suspects;
+  for (size_t i = 0; i < stamps.size(); ++i) {
+    const Replica &replica = (*replicas)[i];
+    bool isEqual = true;
+    for (int rank = 0; rank < world->getSize(); ++rank) {
+      uint64_t word = words.get(rank, i);
+      isEqual &= word != 0 && word == words.get(replica.firstHolders[rank], i);
+    }
+    if (isEqual)
+      continue;
+    auto count = static_cast<int64_t>(
+        getBytes(replica) /
+        getManifest().tensors[replica.argument].elementBytes);
+    suspects.push_back(
+        {&replica, {buffers[replica.argument], count, replica.type}});
+  }
+  return suspects;
 }
 
 void Instance::refuse(const std::string &reason) {

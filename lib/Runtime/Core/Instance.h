@@ -11,6 +11,7 @@
 
 #include "Core/BufferChecker.h"
 #include "Core/Program.h"
+#include "Core/Replicas.h"
 #include "Core/World.h"
 #include "Support/Error.h"
 #include "dtensor/Runtime/Runtime.h"
@@ -37,6 +38,10 @@ public:
   /// Returns a copy of `*call` that has every field. A program of format 1
   /// passes a shorter struct, and the fields that it lacks become 0.
   DTensorAttention upgrade(const DTensorAttention *call) const;
+
+  /// See dtensorInstanceCompareReplicas.
+  void compareReplicas(std::span<const DTensorReplica> newReplicas,
+                       std::span<const uint64_t> newStamps);
 
   virtual void setSizes(std::span<const int64_t> newSizes);
   virtual void run(std::span<void *const> buffers) = 0;
@@ -72,11 +77,26 @@ protected:
   DTensorFrame makeUncheckedFrame(std::span<void *const> buffers);
 
   /// Each rank begins each run with one of these two; see Agreement.h.
-  /// `handshake` returns all ranks' messages, or none if this rank is alone.
+  /// `handshake` sends `note`, and returns all ranks' messages, or none if this
+  /// rank is alone.
   /// `refuse` fails with `reason`, and tells the other ranks that this one will
   /// not run.
-  std::span<const std::string> handshake(std::string_view note = {});
+  std::span<const std::string> handshake();
   [[noreturn]] void refuse(const std::string &reason);
+
+  /// Returns the replicas that `words` do not show to be equal.
+  std::vector<Suspect> findSuspects(const Stated<uint64_t> &words,
+                                    std::span<void *const> buffers) const;
+  size_t getBytes(const Replica &replica) const {
+    return bufferChecker.getBytes(replica.argument);
+  }
+
+  /// Shared, since a comparison on a GPU may outlive the instance.
+  std::shared_ptr<const std::vector<Replica>> replicas;
+  /// The caller's array, with an element for each of `replicas`.
+  std::span<const uint64_t> stamps;
+  /// A field, so that a handshake allocates nothing.
+  std::string note;
 
   const Program &program;
   World *world;

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 
 using namespace dtensor::runtime;
 using nlohmann::json;
@@ -55,10 +56,14 @@ static int64_t toExtent(const json &value, const char *name, size_t least = 0) {
   return static_cast<int64_t>(extent);
 }
 
-static size_t getElementBytes(const std::string &type) {
-  static const std::map<std::string, size_t> known = {
-      {"bool", 1}, {"i8", 1},   {"i16", 2}, {"i32", 4}, {"i64", 8},
-      {"f16", 2},  {"bf16", 2}, {"f32", 4}, {"f64", 8}};
+/// Returns the type of this name, and its size in bytes.
+static std::pair<DTensorElementType, size_t> readType(const std::string &type) {
+  static const std::map<std::string, std::pair<DTensorElementType, size_t>>
+      known = {{"bool", {DTENSOR_BOOL, 1}}, {"i8", {DTENSOR_I8, 1}},
+               {"i16", {DTENSOR_I16, 2}},   {"i32", {DTENSOR_I32, 4}},
+               {"i64", {DTENSOR_I64, 8}},   {"f16", {DTENSOR_F16, 2}},
+               {"bf16", {DTENSOR_BF16, 2}}, {"f32", {DTENSOR_F32, 4}},
+               {"f64", {DTENSOR_F64, 8}}};
   auto found = known.find(type);
   if (found == known.end())
     fail("its manifest has the unknown type '", type, "'");
@@ -70,12 +75,17 @@ static TensorRecord readTensor(const json &record, size_t numAxes) {
   tensor.name = record.value("name", "");
   if (!record.contains("shape"))
     return tensor;
-  tensor.elementBytes = getElementBytes(record.at("dtype"));
+  std::tie(tensor.elementType, tensor.elementBytes) =
+      readType(record.at("dtype"));
   for (const json &extent : record.at("shape"))
     tensor.shape.push_back(extent.is_null()
                                ? std::nullopt
                                : std::optional(toExtent(extent, "an extent")));
   json placements = record.value("placements", json::array());
+  for (size_t axis = 0; axis < numAxes; ++axis)
+    if (axis >= placements.size() ||
+        placements.at(axis).at("kind") == "replicate")
+      tensor.replicatedAxes.push_back(axis);
   for (size_t axis = 0; axis < placements.size(); ++axis) {
     const json &place = placements.at(axis);
     if (place.at("kind") != "shard")

@@ -9,6 +9,8 @@
 #ifndef DTENSOR_LIB_RUNTIME_CORE_MANIFEST_H
 #define DTENSOR_LIB_RUNTIME_CORE_MANIFEST_H
 
+#include "dtensor/Runtime/ProgramABI.h"
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -47,11 +49,14 @@ struct TensorRecord {
   };
 
   std::string name;
+  DTensorElementType elementType = DTENSOR_BOOL;
   size_t elementBytes = 0;
   /// The global shape. An extent that depends on the symbolic sizes is nullopt.
   std::vector<std::optional<int64_t>> shape;
   /// Sorted into the order in which they are applied.
   std::vector<Split> splits;
+  /// The mesh axes along which it is neither sharded nor partial.
+  std::vector<size_t> replicatedAxes;
   /// For a result that may be computed in place, the argument whose buffer it
   /// may share.
   std::optional<size_t> inPlaceOf;

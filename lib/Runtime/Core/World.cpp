@@ -19,10 +19,9 @@ dtensor::runtime::coordinatesIn(std::span<const int64_t> mesh, int64_t rank) {
   return coordinates;
 }
 
-/// Returns all groups of ranks that differ only along `axes`, in row-major
-/// order of the other axes. On a 2 x 2 mesh, axis 1 gives {0, 1} and {2, 3}.
-static std::vector<std::vector<int>> groupsAlong(std::span<const int64_t> mesh,
-                                                 std::span<const size_t> axes) {
+std::vector<std::vector<int>>
+dtensor::runtime::groupsAlong(std::span<const int64_t> mesh,
+                              std::span<const size_t> axes) {
   std::vector<std::vector<int>> groups;
   int64_t size =
       std::reduce(mesh.begin(), mesh.end(), int64_t{1}, std::multiplies());

@@ -19,6 +19,11 @@ namespace dtensor::runtime {
 /// The position along each axis of the `rank`th rank, in row-major order.
 std::vector<int64_t> coordinatesIn(std::span<const int64_t> mesh, int64_t rank);
 
+/// Returns all groups of ranks that differ only along `axes`, in row-major
+/// order of the other axes. On a 2 x 2 mesh, axis 1 gives {0, 1} and {2, 3}.
+std::vector<std::vector<int>> groupsAlong(std::span<const int64_t> mesh,
+                                          std::span<const size_t> axes);
+
 /// The ranks that differ from `rank` only along `axes` of `mesh`, ascending.
 std::vector<int> groupOf(std::span<const int64_t> mesh,
                          std::span<const size_t> axes, int rank);

@@ -147,7 +147,7 @@ void Peers::openNetwork(const DTensorNetwork &callbacks) {
 }
 
 std::string Peers::nameOf(int peer) const {
-  std::string name = concat("rank ", numbers.empty() ? peer : numbers[peer]);
+  std::string name = concat("rank ", numberOf(peer));
   return isRemote[peer] && !hosts.empty() ? name + " on " + hosts[peer] : name;
 }
 

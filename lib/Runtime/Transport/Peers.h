@@ -49,6 +49,10 @@ public:
   /// Returns a name for messages, such as "rank 5", or "rank 5 on node-b" for a
   /// rank on another host.
   std::string nameOf(int peer) const;
+  /// The number in that name.
+  int64_t numberOf(int peer) const {
+    return numbers.empty() ? peer : numbers[peer];
+  }
 
   /// Reserves `bytes` of the shared file, and returns their offset. Ranks that
   /// make the same calls get the same offsets, without communicating.

@@ -23,6 +23,7 @@ from .._tracing.results import Code
 from ..errors import Error
 from ..options import DISABLE, disabled_by_environment
 from . import profiling
+from .replicas import GradientReplicas
 
 
 # A change that makes code be traced again often gives the same graph, so remember a few programs.
@@ -103,20 +104,25 @@ class Program(Instance):
             # A Report runs the compiler on the graph again, for what the manifest does not say.
             self.manifest["graph"] = graph
             world.gather(None, "the end of loading")
-            self._number = world.num_exchanges
+            self.number = world.num_exchanges
             try:
                 self.start(world.handle, fall_back)
             except native.Disagreement as found:
                 world.settle("starts a program", str(found))
             world.instances.add(self)
+        is_compared = entry == "backward" and world.size > 1
+        self._gradients = GradientReplicas(self, world) if is_compared else None
         if (call := this_thread.call) and entry == "forward" and self.manifest["collectives"]:
             call.callee.first_collective = self.manifest["collectives"][0]
 
     def run(self, buffers: Buffers) -> None:
         """Runs the program. The caller must hold the world's lock.
 
-        The runtime first checks that all ranks are running the same program with the same sizes.
+        The runtime first checks that all ranks are running the same program with the same sizes,
+        and that their replicas are equal.
         """
+        if self._gradients:
+            self._gradients.stamp()
         try:
             if profiler._is_profiler_enabled:
                 with profiling.profiled(self._program, self.manifest["collectives"]):
@@ -126,7 +132,7 @@ class Program(Instance):
         except native.Disagreement as found:
             names = (size["name"] for size in self.manifest["sizes"])
             sizes = dict(zip(names, self.sizes, strict=False))
-            self.world.settle(f"runs its program {self._number}", str(found), sizes)
+            self.world.settle(f"runs its program {self.number}", str(found), sizes)
         if call := this_thread.call:
             call.has_run = True
 

@@ -242,7 +242,7 @@ def judge(
         if len(set(values)) > 1:
             listed = dict(zip(names, values, strict=True))
             return Disagreement(f"the size {size!r} differs between the ranks: {listed}")
-    return Disagreement(found)
+    return Disagreement(f"{states[rank].source}: {found}")
 
 
 def _describe(

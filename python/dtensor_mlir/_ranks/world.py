@@ -18,7 +18,7 @@ from .._runtime.instance import Instance
 from .._runtime.native import Disagreement
 from ..errors import Error, PlanWarning, user_source
 from . import exits
-from .agreement import FailedElsewhere, RankState, judge, this_thread
+from .agreement import Callee, FailedElsewhere, RankState, judge, this_thread
 from .connection import connect
 from .differences import require_same
 
@@ -46,6 +46,9 @@ class World:
     Attributes:
         rank: this process's position in the mesh, in row-major order.
         num_exchanges: how many exchanges have succeeded, which is the same on all ranks.
+        num_disagreements: how many times the ranks have disagreed.
+        is_inferring_shapes: whether the latest forward was a pipeline stage's call on
+            uninitialized memory, whose replicas cannot be compared.
         is_in_block: whether the thread that holds `lock` is inside `together`.
         instances: the programs that have started in this world.
     """
@@ -67,6 +70,7 @@ class World:
         self.lock: Any = threading.RLock()
         self.instances: weakref.WeakSet[Instance] = weakref.WeakSet()
         self.num_exchanges, self.is_in_block = 0, False
+        self.num_disagreements, self.is_inferring_shapes = 0, False
         self._numbers_taken = 0
         if device_mesh and any(
             (device_mesh.mesh.diff(dim=a) < 0).any() for a in range(device_mesh.ndim)
@@ -148,6 +152,7 @@ class World:
         `lock`. `step` is what this rank was about to do, and `found` is the runtime's message, if
         the runtime noticed the difference.
         """
+        self.num_disagreements += 1
         ours = pickle.dumps(RankState.here(self, self.is_in_block, step, sizes, failure))
         found = found or "the ranks run different code"
         if (states := self._exchange("says where it stands", ours)) is None:
@@ -187,6 +192,24 @@ class World:
         with contextlib.suppress(Error):
             return any(self.gather(condition, topic))
         return False
+
+    def confirm_replicas(self) -> None:
+        """Raises if replicas differed in an earlier GPU call. All ranks call this together.
+
+        It waits until the last call has begun on the device, not until it has ended.
+        """
+        if self.device.target == "gpu" and self.handle and not self.device.is_capturing():
+            # As a call of its own, it can give way to the calls of other threads.
+            callee = Callee("the comparison of replicas")
+            callee.world = self
+            callee.call(self._confirm_replicas)
+
+    def _confirm_replicas(self, _must_compile: bool) -> None:
+        assert self.handle is not None
+        try:
+            self.handle.confirm_replicas()
+        except Disagreement as found:
+            self.settle("waits for it", str(found))
 
     def check(self) -> None:
         """Raises if a rank has died or given up. Does not wait."""

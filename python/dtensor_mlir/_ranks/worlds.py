@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 import threading
 from collections.abc import Iterable
 
@@ -56,12 +57,39 @@ def _make(key: _Key) -> World:
         exits.on_destroy_process_group(functools.partial(_close, key))
         if device.target == "gpu":
             launch_order.warn_if_too_late()
+            exits.on_exit(_fail_if_results_were_wrong)
     return world
 
 
 def _close(key: _Key) -> None:
     _making.pop(key, None)
-    _worlds.pop(key).close()
+    _confirm_last_calls(world := _worlds.pop(key))
+    world.close()
+
+
+# Differences between replicas that a GPU found when no call was left to raise them.
+_late_errors: list[str] = []
+
+
+def _confirm_last_calls(world: World) -> None:
+    try:
+        world.confirm_replicas()
+    except Error as error:
+        # Other errors say that a rank has gone, which is expected here.
+        if "hold different values" in str(error):
+            _late_errors.append(str(error))
+            print(f"dtensor-mlir: a result was wrong: {error}", file=sys.stderr, flush=True)
+
+
+def _fail_if_results_were_wrong() -> None:
+    for world in list(_worlds.values()):
+        # A daemon thread may still be in a call.
+        if world.lock.acquire(blocking=False):
+            _confirm_last_calls(world)
+            world.lock.release()
+    if _late_errors:
+        sys.stdout.flush()
+        os._exit(1)  # An exit handler has no other way to set the status.
 
 
 def _follow_timeouts() -> None:

@@ -38,6 +38,10 @@ class Device:
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cpu
 
+    def is_capturing(self) -> bool:
+        """Whether the caller is capturing the current stream into a CUDA graph."""
+        return False
+
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         # `size` is a keyword, since PyTorch first tries a positional argument as an int, which is
         # slow.
@@ -97,6 +101,9 @@ class Gpu(Device):
 
     def _is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
+
+    def is_capturing(self) -> bool:
+        return self._is_capturing()
 
     @contextlib.contextmanager
     def _made_current(self) -> Iterator[None]:

@@ -4,8 +4,9 @@ import array
 import contextlib
 import functools
 import operator
-import traceback
+import sys
 from collections.abc import Callable, Iterable, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -146,8 +147,34 @@ def is_transforming() -> bool:
 
 def is_inferring_pipeline_shapes() -> bool:
     """Whether a pipeline stage is calling its module on uninitialized memory."""
-    running = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
-    return PIPELINE_SHAPE_INFERENCE in running
+    if "torch.distributed.pipelining" not in sys.modules:
+        return False
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code.co_qualname != PIPELINE_SHAPE_INFERENCE:
+        frame = frame.f_back
+    return frame is not None
+
+
+_VERSION = operator.attrgetter("_version")
+
+
+def write_counts(tensors: Sequence[torch.Tensor], are_steady: Sequence[bool]) -> list[object]:
+    """Each tensor's version, which in-place ops increment.
+
+    An inference tensor has none. It gets a value that equals no other, unless it is steady.
+    """
+    try:
+        return list(map(_VERSION, tensors))
+    except RuntimeError:
+        return [
+            (is_steady or object()) if tensor.is_inference() else tensor._version
+            for tensor, is_steady in zip(tensors, are_steady, strict=True)
+        ]
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    """Has the running `backward()` call `callback` before it returns."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def leaf_of(node: Any) -> torch.Tensor | None:

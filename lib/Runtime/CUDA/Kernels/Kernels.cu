@@ -2,6 +2,7 @@
 
 #include "Attention.cuh"
 #include "CudnnOperands.cuh"
+#include "Fingerprints.cuh"
 #include "Matmul.cuh"
 
 using namespace dtensor::runtime::kernels;

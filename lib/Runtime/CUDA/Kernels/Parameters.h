@@ -8,13 +8,15 @@
 #ifndef DTENSOR_LIB_RUNTIME_CUDA_KERNELS_PARAMETERS_H
 #define DTENSOR_LIB_RUNTIME_CUDA_KERNELS_PARAMETERS_H
 
+#include "../../Support/Fingerprint.h"
 #include "dtensor/Runtime/AttentionABI.h"
 #include "dtensor/Runtime/GpuABI.h"
 
 namespace dtensor::runtime::kernels {
 
-/// The threads in a block, for every kernel. Each kernel loops until all of its
-/// work is done, so it may be launched with any number of blocks.
+/// The threads in a block, for every kernel. Each kernel but that of
+/// `Fingerprints` loops until all of its work is done, so it may be launched
+/// with any number of blocks.
 constexpr int blockThreads = 256;
 /// A block multiplies tiles of `tileSize` rows and columns. Attention with few
 /// queries, as in decoding, uses tiles of only `shortTileRows` rows.
@@ -98,6 +100,16 @@ struct CopyHeads {
   DTensorHeads source, target;
   int64_t sourceType, targetType;
   int64_t sizes[4], sourceLength;
+};
+
+/// The blocks from `endBlocks[i - 1]` up to `endBlocks[i]` divide `tensors[i]`
+/// among them. Each writes the fingerprint of its share to `parts`.
+struct Fingerprints {
+  /// A kernel's parameters may take 4 KiB.
+  static constexpr int maxTensors = 96;
+  Fingerprint *parts;
+  Elements tensors[maxTensors];
+  int64_t endBlocks[maxTensors];
 };
 
 } // namespace dtensor::runtime::kernels

@@ -95,10 +95,14 @@ def _generate(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **k
     assistants = [each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module)]
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, _thread, "is_generating", False)
-        for mesh, data_axes in _meshes([model, *assistants]).items():
+        meshes = _meshes([model, *assistants])
+        for mesh, data_axes in meshes.items():
             stack.enter_context(_sampling_together(mesh, data_axes))
             _thread.is_generating = True
-        return generate(*args, **kwargs)
+        generated = generate(*args, **kwargs)
+    for mesh in meshes:
+        world_of(mesh).confirm_replicas()
+    return generated
 
 
 @functools.cache
