@@ -8,9 +8,9 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Graph.h"
 #include "Optimize/PostponeReductions.h"
 #include "Optimize/WidenSums.h"
+#include "PlacedGraph.h"
 #include "Rules/Resharding.h"
 #include "Rules/Rules.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
@@ -146,23 +146,20 @@ struct SimplifyPass : dtensor::impl::SimplifyPassBase<SimplifyPass> {
   using Base::Base;
 
   void runOnOperation() override {
-    func::FuncOp function = getOperation();
-    if (!isGlobalGraph(function))
-      return;
-    Shapes shapes(function);
-    if (failed(verifyPlaced(function, shapes)))
-      return signalPassFailure();
-    FailureOr<ReshardPlanner> planner =
-        ReshardPlanner::create(function, shapes);
-    if (failed(planner))
-      return signalPassFailure();
+    auto rewrite = [&](Shapes &shapes, ReshardPlanner &planner) {
+      simplify(getOperation().front(), shapes, planner);
+      return success();
+    };
+    if (failed(rewritePlacedGraph(getOperation(), rewrite)))
+      signalPassFailure();
+  }
 
-    Block &body = function.front();
+  void simplify(Block &body, Shapes &shapes, ReshardPlanner &planner) {
     foldRedistributes(body, shapes);
     if (postpone) {
       if (widen)
         widenSums(body, shapes);
-      postponeReductions(body, *planner, shapes);
+      postponeReductions(body, planner, shapes);
       foldRedistributes(body, shapes);
     }
     for (Operation *op :

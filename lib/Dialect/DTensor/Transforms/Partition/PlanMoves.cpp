@@ -1,6 +1,7 @@
 //===- PlanMoves.cpp - Splits each redistribute into single steps ---------===//
 
 #include "Graph.h"
+#include "PlacedGraph.h"
 #include "Propagation/RunnersUp.h"
 #include "Rules/Resharding.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
@@ -52,20 +53,15 @@ expandRedistribute(RedistributeOp op, ReshardPlanner &planner,
 namespace {
 struct PlanMovesPass : dtensor::impl::PlanMovesPassBase<PlanMovesPass> {
   void runOnOperation() override {
-    func::FuncOp function = getOperation();
-    if (!isGlobalGraph(function))
-      return;
-    Shapes shapes(function);
-    if (failed(verifyPlaced(function, shapes)))
-      return signalPassFailure();
-    FailureOr<ReshardPlanner> planner =
-        ReshardPlanner::create(function, shapes);
-    if (failed(planner))
-      return signalPassFailure();
-    DenseSet<const ReshardPlan *> checked;
-    for (RedistributeOp op : function.getOps<RedistributeOp>())
-      if (failed(expandRedistribute(op, *planner, checked)))
-        return signalPassFailure();
+    auto rewrite = [&](Shapes &, ReshardPlanner &planner) {
+      DenseSet<const ReshardPlan *> checked;
+      for (RedistributeOp op : getOperation().getOps<RedistributeOp>())
+        if (failed(expandRedistribute(op, planner, checked)))
+          return failure();
+      return success();
+    };
+    if (failed(rewritePlacedGraph(getOperation(), rewrite)))
+      signalPassFailure();
   }
 };
 } // namespace
