@@ -14,6 +14,7 @@ from .._core.layouts import Layout, Mesh, Placements
 from ..errors import Error
 from ..styles import Boundary, Leaf, Leaves, Style, placing, to_boundary
 from . import style_names
+from .paths import PathIndex
 
 Plan = Style | Mapping[str, Style] | None
 ToLayout = Callable[[Placements, Mesh], Layout]
@@ -97,14 +98,15 @@ def _unmatched(key: str, paths: Sequence[str]) -> Error:
     Its suggestions keep the longest prefix of the key that does match. For "layers.*.upp" it
     suggests "layers.*.up", and not "layers.0.up".
     """
-    tokens = key.split(".")
+    tokens, index = key.split("."), PathIndex(paths)
     for kept in reversed(range(len(tokens))):
         prefix = ".".join(tokens[:kept])
+        starts = set(index.matching(prefix))
         splits = (path.split(".") for path in paths if path)
         candidates = [
             join(prefix, ".".join(names[kept:]))
             for names in splits
-            if len(names) > kept and matches(prefix, ".".join(names[:kept]))
+            if len(names) > kept and ".".join(names[:kept]) in starts
         ]
         if candidates:
             break
@@ -156,23 +158,29 @@ class Target(NamedTuple):
     parameter: str | None = None
 
 
-def targets(modules: Mapping[str, nn.Module], key: str) -> list[Target]:
-    """Returns the modules that `key` matches, or failing that, the parameters.
+class Targets:
+    """The modules below a root by their paths, and what a key matches among them."""
 
-    `modules` maps paths to modules. A module that has several paths is returned once.
-    """
-    found: dict[tuple[int, str | None], Target] = {}
-    owner, _, last = key.rpartition(".")
-    for path, module in modules.items():
-        if matches(key, path):
+    def __init__(self, root: nn.Module) -> None:
+        self.modules = dict(root.named_modules(remove_duplicate=False))
+        self._index = PathIndex(self.modules)
+
+    def of(self, key: str) -> list[Target]:
+        """Returns the modules that `key` matches, or failing that, the parameters.
+
+        A module that has several paths is returned once.
+        """
+        found: dict[tuple[int, str | None], Target] = {}
+        for path in self._index.matching(key):
+            module = self.modules[path]
             found.setdefault((id(module), None), Target(path, module))
-    if not found:
-        for path, module in modules.items():
-            own = module.named_parameters(recurse=False, remove_duplicate=False)
-            for name, _ in own if matches(owner, path) else ():
+        owner, _, last = key.rpartition(".")
+        for path in () if found else self._index.matching(owner):
+            module = self.modules[path]
+            for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
                 if fnmatchcase(name, last):
                     found.setdefault((id(module), name), Target(path, module, name))
-    return list(found.values())
+        return list(found.values())
 
 
 def _boundary(style: Style, target: Target) -> Boundary:
@@ -199,13 +207,13 @@ def resolve(
     """
     if not isinstance(root, nn.Module):
         raise Error(f"a plan applies to a torch.nn.Module, not to {type(root).__name__}")
-    modules = dict(root.named_modules(remove_duplicate=False))
+    targets = Targets(root)
     entries = plan if isinstance(plan, Mapping) else {} if plan is None else {"": plan}
     for key, style in entries.items():
         if not isinstance(key, str):
             raise Error(f"a plan's keys are paths of modules, not {key!r}")
-        if not (found := targets(modules, key)):
-            raise _unmatched(key, list(modules))
+        if not (found := targets.of(key)):
+            raise _unmatched(key, list(targets.modules))
         convert = to_layout if isinstance(style, str | Boundary) else layouts.from_placements
         for target in found:
             path, module, parameter = target

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from ..._compat.huggingface import expert_parallel_plan, tensor_parallel_plan
 from ..._compat.versions import require_transformers
-from ..._plans.matching import escape, join, targets
+from ..._plans.matching import Targets, escape, join
 from ...errors import Error
 from ...styles import Boundary, Leaf, NoParallel, Split, Style
 
@@ -99,15 +99,15 @@ def transformers_plan(model: nn.Module, *, expert_parallel: bool = True) -> dict
                 f"this {kind} is already sharded, since {name!r} is a DTensor; load it without "
                 "tp_plan or distributed_config, and plan it once, before fully_shard"
             )
-    modules = dict(model.named_modules(remove_duplicate=False))
-    plan: dict[str, Style] = dict(_our_plan(model, modules))
+    targets = Targets(model)
+    plan: dict[str, Style] = dict(_our_plan(model, targets.modules))
     plan |= tensor_parallel_plan(model)
     if expert_parallel and (experts := expert_parallel_plan(model)):
         below = tuple(f"{key}." for key in experts)
         plan = {key: style for key, style in plan.items() if not key.startswith(below)} | experts
     plan |= dict(_unsplit(plan))
     # A plan is written for every config of its family, and this one may lack some modules.
-    plan = {key: style for key, style in plan.items() if targets(modules, key)}
+    plan = {key: style for key, style in plan.items() if targets.of(key)}
     if not plan:
         raise Error(
             f"a {kind} has no tensor-parallel plan; give parallelize_module one of your own, "
