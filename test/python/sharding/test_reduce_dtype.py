@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from torch import nn
-from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.testing import assert_close
 
 import dtensor_mlir as dtm
@@ -93,17 +93,60 @@ def test_an_f16_matmul_that_overflows_is_infinite_in_a_wider_sum():
     assert_matches(dtm.compile(step)(*shards), step(*wholes))
 
 
+F16_USES = {
+    "sum": lambda y, z: y + z,
+    "scaled": lambda y, z: y * 0.25 + z,
+    "row sum": lambda y, z: torch.cat([y, z]).sum(0),
+    "converted": lambda y, z: y.float() + z.float(),
+    "slice": lambda y, z: y[:, :3],
+}
+
+
+@pytest.mark.parametrize("name", F16_USES)
+@on("two_ranks")
+def test_an_f16_matmul_that_overflows_stays_infinite(name):
+    def step(x, weight):
+        return F16_USES[name](x @ weight, x @ (weight * -0.5))
+
+    wholes, shards = rowwise([40000.0, 40000.0], F16)
+    assert step(*wholes).isposinf().all()
+    assert_matches(dtm.compile(step)(*shards), step(*wholes))
+
+
+@on("two_ranks")
+def test_a_partial_f16_argument_overflows_before_it_is_converted():
+    term = torch.full((8,), 40000.0, dtype=F16)
+    x = DTensor.from_local(term, mesh_of(tp=2), [Partial()])
+    assert_matches(dtm.compile(lambda x: x.float().sum())(x), (term + term).float().sum())
+
+
+@on("two_ranks")
+def test_an_infinite_weight_meets_the_completed_sum():
+    def step(x, weight, experts, ends):
+        y = (x @ weight).expand(4, 64)
+        return (x @ weight) @ experts[0], torch._grouped_mm(y.contiguous(), experts, ends)
+
+    _, shards = rowwise([2.0, -1.0], F32)
+    others = torch.full((2, 64, 4), torch.inf), torch.tensor([1, 4], dtype=torch.int32)
+    for actual, rows in zip(dtm.compile(step)(*shards, *others), (1, 4), strict=True):
+        assert_matches(actual, torch.full((rows, 4), torch.inf))
+
+
 # Each scales `y`, given a tensor `s` with zeros and large numbers, and says whether the compiler
-# can tell that the factor is finite.
+# can tell that the factor is small.
 SCALINGS = {
     "infinity": (lambda y, s: y * torch.inf, False),
     "masked": (lambda y, s: y * s.sigmoid().masked_fill(s == 0, -torch.inf), False),
     "exp": (lambda y, s: y * s.exp(), False),
     "divisor": (lambda y, s: y / s, False),
     "overflow": (lambda y, s: y * (s.sigmoid() * 1e6).half(), False),
+    "huge": (lambda y, s: y * 4 * 3e38, False),
+    "tiny divisor": (lambda y, s: y / 2e-39, False),
+    "matmul": (lambda y, s: y @ s.exp()[:, None].expand(64, 64), False),
     "softmax": (lambda y, s: y * s.softmax(0), True),
     "normalized": (lambda y, s: y * ((w := s.sigmoid()) / (w.sum() + 1e-20) * 2.5), True),
     "mask": (lambda y, s: y * (s > 0) / 8, True),
+    "integer mask": (lambda y, s: y * (s > 0).long(), True),
 }
 
 

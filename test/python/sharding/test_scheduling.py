@@ -27,8 +27,9 @@ class Gated(nn.Module):
     ("dtype", "switches", "reductions"),
     [
         (torch.bfloat16, "bucket", 1),
-        (torch.float16, "bucket", 1),
-        (torch.float16, "bucket,widen-sums", 2),
+        # Each f16 gradient may overflow, so they are summed apart, but sent together.
+        (torch.float16, "", 1),
+        (torch.float16, "bucket", 2),
     ],
     ids=str,
 )

@@ -341,10 +341,8 @@ ShardingRule GroupedMatmulOp::getShardingRule() {
   for (char letter : StringRef("gmkn"))
     factors[letter] = {rule.addFactor(extents[letter], letter != grouped)};
   addTensors(rule, *this, signature, factors);
-  rule.isLinear = [](Reduction kind, const llvm::SmallBitVector &terms) {
-    return (kind == Reduction::Sum || kind == Reduction::Avg) &&
-           terms[0] != terms[1] && !terms[2];
-  };
+  // The rule takes no pending sum, since the other operand may hold an
+  // infinity.
   return rule;
 }
 

@@ -43,6 +43,9 @@ def NormalizePass : Pass<"dtensor-normalize", "::mlir::func::FuncOp"> {
     `tensor.pad` become structured ops and slices. Each `tensor.dim` becomes an
     expression of the function's symbolic sizes. If an op is valid only for some
     values of those sizes or of a computed offset, a runtime check is added.
+
+    A matmul, a reduction or a scatter that sums bf16 or f16 values is changed
+    to accumulate in f32, and to round its result once.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect",
       "::mlir::cf::ControlFlowDialect", "::mlir::linalg::LinalgDialect",
@@ -57,6 +60,8 @@ def PropagatePass : Pass<"dtensor-propagate", "::mlir::func::FuncOp"> {
     that reshards no sharded operand. An operand in another layout gets a
     `redistribute`, which the value's other users share. A reduction over a
     sharded loop gives a partial result, which stays partial through linear ops.
+    It is reduced before a multiplication whose other operand may be huge or
+    infinite, as a matmul's may, and before arithmetic on f16 terms.
 
     An op with no sharding rule is wrapped in a `local_map` and runs replicated,
     with a remark. If a `from_local` declares a layout that its operand does not
@@ -123,8 +128,9 @@ def SimplifyPass : Pass<"dtensor-simplify", "::mlir::func::FuncOp"> {
 
     - A reduction is postponed through linear ops to where it merges with
       another, gets smaller, or is not needed. If several f32 reductions are
-      each rounded by an `arith.truncf` marked `fastmath<contract>` and then
-      added, they merge too, and only their sum is rounded.
+      each rounded to bf16 by an `arith.truncf` marked `fastmath<contract>` and
+      then added, they merge too, and only their sum is rounded. A rounding to
+      f16 stays, because it may overflow.
     - A slice is hoisted through the ops that produce its operand. Layouts thus
       propagate backward, and an all-reduce before a slice becomes a
       reduce-scatter.

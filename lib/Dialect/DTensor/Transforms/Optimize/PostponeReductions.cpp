@@ -83,7 +83,7 @@ findPostponable(Operation *op, const DenseMap<Value, Postponable> &known,
   std::optional<Postponable> best;
   auto consider = [&](const OpSharding &sharding, Type hint) {
     if (sharding.results.front() != hint ||
-        mayScaleTermsByInfinity(op, *rule, sharding))
+        mayChangeInfinities(op, *rule, sharding))
       return;
     Postponable option = {sharding.results.front(), 0, false, sharding};
     for (auto [operand, type] :

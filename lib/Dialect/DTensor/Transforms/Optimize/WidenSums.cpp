@@ -52,8 +52,16 @@ static OpOperand &getYielded(LinalgOp op) {
   return op.getBlock()->getTerminator()->getOpOperand(0);
 }
 
+/// Whether two float types overflow at the same power of two.
+static bool haveSameRange(Type a, Type b) {
+  return APFloat::semanticsMaxExponent(
+             cast<FloatType>(a).getFloatSemantics()) ==
+         APFloat::semanticsMaxExponent(cast<FloatType>(b).getFloatSemantics());
+}
+
 /// Whether `op` can take the terms of `sum` and return its result unrounded. It
-/// must already compute on them in the wide type, or only copy them.
+/// must only copy them, or already compute on them in the wide type. In that
+/// case the rounding that is skipped must be one that cannot overflow.
 static bool canWiden(linalg::GenericOp op, const Sum &sum) {
   OpOperand &yielded = getYielded(op);
   bool isCopy = false;
@@ -67,15 +75,11 @@ static bool canWiden(linalg::GenericOp op, const Sum &sum) {
     // one of each.
     if (op.getNumReductionLoops() > 0 && op.getNumDpsInputs() > 1)
       return false;
-    // The model converts an f16 value to a wider type here, so an overflow must
-    // be an infinity by then.
-    if (element.getType().isF16() && op.getNumReductionLoops() == 0 &&
-        yielded.get().getType() == sum.wide)
-      return false;
     for (OpOperand &use : element.getUses()) {
       auto extend = dyn_cast<arith::ExtFOp>(use.getOwner());
       isCopy |= &use == &yielded;
-      if (&use != &yielded && !(extend && extend.getType() == sum.wide))
+      if (&use != &yielded && !(extend && extend.getType() == sum.wide &&
+                                haveSameRange(element.getType(), sum.wide)))
         return false;
     }
   }

@@ -9,6 +9,9 @@
 //      round(all_reduce(a)) + round(all_reduce(b))
 //   -> round(all_reduce(a) + all_reduce(b))
 //
+// That holds for bf16. Rounding to f16 may give an infinity, which the model
+// must see, so it moves only past ops that copy elements, such as a slice.
+//
 //===----------------------------------------------------------------------===//
 
 #ifndef DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_OPTIMIZE_WIDENSUMS_H

@@ -36,6 +36,7 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "llvm/Support/FormatVariadic.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_PROPAGATEPASS
@@ -253,6 +254,24 @@ Propagator::findIntermediateLayouts(const ShardingRule &rule,
   return intermediates;
 }
 
+/// If the reshape `op` takes a sharded dimension apart into a number of blocks
+/// that the ranks cannot share evenly, says so. Such blocks are usually heads.
+static std::string explainUnevenBlocks(tensor::ExpandShapeOp op) {
+  RankedTensorType source = op.getSrcType();
+  MeshAttr mesh = getLayoutAttr(source).getMesh();
+  Layout layout = getLayout(source);
+  for (auto [split, size, group] : llvm::zip_equal(
+           layout.dims, source.getShape(), op.getReassociationIndices())) {
+    int64_t count = op.getResultType().getDimSize(group.front());
+    int64_t ranks = groupSize(mesh.getShape(), split.axes);
+    if (split.outer == 1 && count > 1 && size > count && count % ranks != 0)
+      return llvm::formatv(
+          ": {0} heads (or blocks) of {1} do not divide among {2} ranks", count,
+          size / count, ranks);
+  }
+  return "";
+}
+
 /// The reason to report for redistributing `operand` of `op` to `to`.
 static std::string explainRedistribute(Operation *op, Value operand, Type to,
                                        Location loc) {
@@ -269,7 +288,9 @@ static std::string explainRedistribute(Operation *op, Value operand, Type to,
   if (std::optional<StringRef> module = getModulePath(op->getLoc());
       module && !module->empty() && module != getModulePath(loc))
     user += " of '" + module->str() + "'";
-  return user + " cannot take " + describeLayout(operand.getType());
+  auto expand = dyn_cast<tensor::ExpandShapeOp>(op);
+  return user + " cannot take " + describeLayout(operand.getType()) +
+         (expand ? explainUnevenBlocks(expand) : "");
 }
 
 /// Chooses the cheapest sharding of `op`, redistributes its operands to match,
@@ -298,7 +319,7 @@ void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
   OpSharding best;
   std::optional<std::pair<bool, Price>> lowest;
   auto consider = [&](const OpSharding &sharding) {
-    if (mayScaleTermsByInfinity(op, rule, sharding))
+    if (mayChangeInfinities(op, rule, sharding))
       return;
     bool differs = !llvm::equal(asked, sharding.results,
                                 [](Type a, Type b) { return !a || a == b; });

@@ -5,6 +5,7 @@
 #include "Rules/Resharding.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 #include "dtensor/Dialect/DTensor/IR/Limits.h"
+#include "dtensor/Dialect/DTensor/IR/ReduceType.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -22,6 +23,9 @@ using linalg::LinalgOp;
 static constexpr double infinity = std::numeric_limits<double>::infinity();
 /// How far back the analysis looks from a factor, in values.
 static constexpr unsigned maxDepth = 128;
+/// The most by which an op may scale a term up. It leaves room for dropout's
+/// rescaling and for a router's scaling factor, which is 16 in DeepSeek-V2.
+static constexpr double maxGain = 64;
 
 namespace {
 /// Bounds on a float, or on the elements of a tensor, other than NaN.
@@ -32,7 +36,10 @@ struct Bounds {
     low = std::fmin(low, other.low);
     high = std::fmax(high, other.high);
   }
-  bool isFinite() const { return low > -infinity && high < infinity; }
+  bool isSmallFactor() const { return low >= -maxGain && high <= maxGain; }
+  bool isLargeDivisor() const {
+    return low >= 1 / maxGain || high <= -1 / maxGain;
+  }
   bool hasZero() const { return low <= 0 && high >= 0; }
 
   double low = -infinity, high = infinity;
@@ -205,6 +212,10 @@ Bounds BoundsAnalysis::computeArithmetic(Operation *op) {
     return {-1, 1};
   if (isa<arith::SIToFPOp, arith::UIToFPOp>(op)) {
     Value integer = op->getOperand(0);
+    // A one-hot mask is a boolean that was converted to a wider integer.
+    if (auto extend = findOrigin(integer).getDefiningOp<arith::ExtUIOp>();
+        extend && getElementTypeOrSelf(extend.getIn()).isInteger(1))
+      return {0, 1};
     double most = std::ldexp(
         1, static_cast<int>(
                getElementTypeOrSelf(integer).getIntOrFloatBitWidth()));
@@ -230,11 +241,11 @@ Bounds BoundsAnalysis::computeArithmetic(Operation *op) {
   return b.hasZero() ? Bounds() : combine(a, b, std::divides());
 }
 
-bool dtensor::mayScaleTermsByInfinity(Operation *operation,
-                                      const ShardingRule &rule,
-                                      const OpSharding &sharding) {
+bool dtensor::mayChangeInfinities(Operation *operation,
+                                  const ShardingRule &rule,
+                                  const OpSharding &sharding) {
   auto op = dyn_cast<LinalgOp>(operation);
-  if (!op || (op.getNumReductionLoops() > 0 && op.getNumDpsInputs() > 1))
+  if (!op)
     return false;
   DenseSet<Value> terms;
   for (auto [operand, type] :
@@ -250,16 +261,22 @@ bool dtensor::mayScaleTermsByInfinity(Operation *operation,
 
   BoundsAnalysis ranges;
   auto isTerm = [&](Value value) { return terms.contains(value); };
-  auto check = [&](Operation *inner) {
+  auto isUnsafe = [&](Operation *inner) {
     ValueRange operands = inner->getOperands();
-    if (llvm::none_of(operands, isTerm))
+    Type type = operands.front().getType();
+    if (type.isF16() && !isa<arith::NegFOp, linalg::YieldOp>(inner) &&
+        !mayRoundTerms(op, type))
+      return true;
+    if (isa<arith::MulFOp>(inner))
+      return !ranges.get(operands[isTerm(operands[0]) ? 1 : 0]).isSmallFactor();
+    return isa<arith::DivFOp>(inner) &&
+           !ranges.get(operands[1]).isLargeDivisor();
+  };
+  auto check = [&](Operation *inner) {
+    if (llvm::none_of(inner->getOperands(), isTerm))
       return WalkResult::advance();
     terms.insert_range(inner->getResults());
-    bool isWrong =
-        isa<arith::DivFOp>(inner) && ranges.get(operands[1]).hasZero();
-    if (isa<arith::MulFOp>(inner))
-      isWrong = !ranges.get(operands[isTerm(operands[0]) ? 1 : 0]).isFinite();
-    return isWrong ? WalkResult::interrupt() : WalkResult::advance();
+    return isUnsafe(inner) ? WalkResult::interrupt() : WalkResult::advance();
   };
   return op.getBlock()->walk(check).wasInterrupted();
 }

@@ -5,10 +5,15 @@
 //
 //   (2 - 1) * inf = inf      but      2 * inf - 1 * inf = NaN
 //
-// So the passes that choose shardings do it only where interval arithmetic
-// shows that the factor is never infinite. That covers constants, masks, and
-// the weights that a router gets from a softmax or a sigmoid. A factor that is
-// NaN gives NaN either way.
+// A huge factor does the same, by making the terms overflow. So the passes that
+// choose shardings do it only where interval arithmetic shows that the factor
+// is small. That covers masks, most constants, and the weights that a router
+// gets from a softmax or a sigmoid, but not a matmul's weights. A factor that
+// is NaN gives NaN either way.
+//
+// In f16, ordinary values overflow: the terms 40,000 and 40,000 are finite, but
+// their sum is not. So f16 terms are only copied, unless the graph allows
+// rounding terms to f16 (see ReduceType.h).
 //
 //===----------------------------------------------------------------------===//
 
@@ -19,11 +24,10 @@
 
 namespace mlir::dtensor {
 
-/// Whether `op`, run with `sharding`, may multiply the terms of a pending sum
-/// by an infinity or divide them by zero. This is false for a matmul, whose
-/// other operand is a weight about which nothing could be shown.
-bool mayScaleTermsByInfinity(Operation *op, const ShardingRule &rule,
-                             const OpSharding &sharding);
+/// Whether running `op` on the terms of a pending sum, as `sharding` would, may
+/// lose an infinity or make one that the completed sum would not give.
+bool mayChangeInfinities(Operation *op, const ShardingRule &rule,
+                         const OpSharding &sharding);
 
 } // namespace mlir::dtensor
 
