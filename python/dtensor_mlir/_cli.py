@@ -49,7 +49,7 @@ def _mesh(text: str) -> dict[str, int]:
 def _parser() -> argparse.ArgumentParser:
     shared = argparse.ArgumentParser(add_help=False, argument_default=argparse.SUPPRESS)
     add = shared.add_argument
-    add("model", help="a .pt2 file, a Hugging Face name or config folder, or a .mlir(bc) graph")
+    add("model", help="a .pt2 file, a Hugging Face name or config folder, or an MLIR graph")
     add("--mesh", type=_mesh, default=None, help="such as tp=2, or dp=2,tp=4; styles split over tp")
     add("--plan", default=None, help="a JSON file (default: the model's own plan)")
     add("--strict", action="store_true", default=False, help="a wrong declared layout is an error")
@@ -82,15 +82,25 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _kind_of_file(path: Path) -> str:
+    """Tells a file's kind by its first bytes, since its name may be anything."""
+    if not path.is_file():
+        return _GRAPH  # A pipe can be read only once, and only a graph's reader takes one.
+    with path.open("rb") as file:
+        start = file.read(4096)
+    # A zip archive, or the pickle of an old `torch.save`, which the reader of programs refuses.
+    if start.startswith((b"PK\x03\x04", b"\x80")):
+        return _PROGRAM
+    return _CONFIG if re.match(rb'\s*{\s*["}]', start) else _GRAPH
+
+
 def _kind_of(model: str) -> str:
     path = Path(model)
-    if path.is_dir() or (path.is_file() and path.suffix == ".json"):
-        return _CONFIG
     if path.exists():
-        return _GRAPH if path.suffix in (".mlir", ".mlirbc") else _PROGRAM
+        return _CONFIG if path.is_dir() else _kind_of_file(path)
     # A mistyped path must not be looked up on the Hugging Face Hub as a model's name.
     is_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", model)
-    if not is_name or path.suffix in (".pt2", ".pt", ".json", ".mlir", ".mlirbc"):
+    if not is_name or path.suffix.lower() in (".pt2", ".pt", ".json", ".mlir", ".mlirbc"):
         raise Error(f"there is no file or folder {model!r}")
     return _CONFIG
 
@@ -106,7 +116,10 @@ def _replanned(options: argparse.Namespace) -> Exported:
     passes = (
         ["--dtensor-import-calls", f"--dtensor-apply-plan={' '.join(quoted)}"] if settings else []
     )
-    return Exported(run_opt([*passes, "--mlir-print-debuginfo", "--", options.model]).decode())
+    text = run_opt([*passes, "--mlir-print-debuginfo", "--", options.model]).decode()
+    if not re.search(r"^\s*func\.func (?!private )", text, re.MULTILINE):
+        raise Error(f"{options.model!r} holds no graph: it has no public func.func")
+    return Exported(text)
 
 
 def _graph(options: argparse.Namespace) -> Exported:

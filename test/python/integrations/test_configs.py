@@ -109,3 +109,31 @@ def test_explain_reports_on_a_config_and_on_its_graph_under_another_mesh(capsys)
     assert capsys.readouterr().out.count("dtensor.boundary") == 1
     assert command("explain graph.mlir --mesh tp=2") == 0
     assert capsys.readouterr().out.count("all_reduce") == report.count("all_reduce")
+
+
+def test_explain_says_that_heads_do_not_divide(capsys):
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 9, "head_dim": 4, "hidden_size": 36}
+    save_config("llama", num_hidden_layers=1, **heads)
+    assert command("explain config --mesh tp=2 --length 4") == 0
+    report = " ".join(capsys.readouterr().out.split())
+    assert "9 heads (or blocks) of 4 do not divide among 2 ranks" in report
+
+
+def test_a_file_is_told_by_its_content_and_not_by_its_name(capsys):
+    save_config("gpt2", n_layer=1)
+    Path("config/config.json").rename("settings.txt")
+    text = export("settings.txt --mesh tp=2 --length 2")
+    assert command("export graph.mlir --bytecode -o graph.pt2") == 0
+    for name in "graph.MLIR", "graph.json":
+        Path(name).write_text(text)
+    for name in "graph.MLIR", "graph.json", "graph.pt2":
+        assert "#dtensor.mesh<tp = 4>" in export(f"{name} --mesh tp=4")
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (torch.ones(2),)), "relu.pt2")
+    Path("relu.pt2").rename("relu.mlir")
+    assert "a saved program has no plan" in refusal(capsys, "relu.mlir --mesh tp=2")
+
+
+@pytest.mark.parametrize("text", ["", "// a comment", "module { func.func private @f() }"])
+def test_a_file_with_no_graph_is_an_error(capsys, text):
+    Path("empty.mlir").write_text(text)
+    assert "'empty.mlir' holds no graph" in refusal(capsys, "empty.mlir")
