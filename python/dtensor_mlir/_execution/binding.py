@@ -14,7 +14,6 @@ from .._guards.guards import StateGuard
 from .._guards.operands import Operands
 from .._ranks.agreement import this_thread
 from .._ranks.world import World
-from .._runtime import internals
 from .._tracing.arguments import Seed, Slot
 from .._tracing.objects import Parts
 from .._tracing.results import Capture
@@ -26,6 +25,7 @@ from .feed import Feed
 from .growth import Extension, Growth
 from .outputs import Extents, ResultSpec
 from .program import Program
+from .replicas import ArgumentReplicas
 from .updates import Updates, Write
 
 # Tensors by their indices among a program's arguments, or among its results.
@@ -95,7 +95,7 @@ class Binding:
             for index, result in results
             if result.writes is not None
         ]
-        self._is_strict, self._is_unchecked = strict, False
+        self._replicas: ArgumentReplicas | None = None
         # A copy to the CPU waits for the GPU anyway, and must not deliver a failed run's results.
         self._waits = strict or any(spec.moves_to_cpu for spec in specs)
         self._buffers = (ctypes.c_void_p * (len(arguments) + len(records)))()
@@ -118,22 +118,20 @@ class Binding:
         self.guards = StateGuard(capture.snapshots, capture.names_read, resizable), self._feed
 
     def check_arguments(self, inputs: Inputs, sizes: Sizes) -> None:
-        """Each rank must hold the shard that its layout gives it, and replicas must be equal."""
+        """Checks that this rank holds the right shards, and has each run compare the replicas."""
         self._extents.resize(sizes)
-        # A pipeline stage infers shapes on uninitialized memory, whose replicas cannot be compared.
-        # The first real call is checked instead.
-        self._is_unchecked = internals.is_inferring_pipeline_shapes()
-        self._feed.check_all(inputs, self._extents.shapes)
+        self._feed.require_all_shards(inputs, self._extents.shapes)
+        if (world := self._world).size > 1:
+            program, num_results = self._program, self._saved.start
+            self._replicas = ArgumentReplicas(
+                program, program.number, world, self._arguments, inputs, num_results
+            )
 
     def _check(self, inputs: Inputs, sizes: Sizes) -> None:
         if self._extents.resize(sizes) or sizes:
             self._feed.require_passed_shards(inputs, self._extents.shapes)
-        if self._is_unchecked:
-            with self._world.together("checks its arguments"):
-                self.check_arguments(inputs, sizes)
-        elif self._is_strict:
-            with self._world.together("compares replicas"):
-                self._feed.require_equal_data(inputs)
+        if self._replicas:
+            self._replicas.stamp(inputs)
 
     def _bind(self, inputs: Inputs) -> tuple[_ByIndex, _ByIndex, Sequence[Write]]:
         """Stores the addresses of all arguments and results, except for those that grow.
@@ -176,6 +174,8 @@ class Binding:
             )
         if self._differentiable:
             self._record(results, inputs, given, sizes)
+        if self._replicas:
+            self._replicas.remember(inputs, results)
         if copied:
             _write_back(copied, results, inputs)
         returned = self._deliver(results, operands, sizes)

@@ -165,17 +165,13 @@ class Feed:
         """Raises unless each passed tensor is this rank's shard of its global shape."""
         self._passed_shards.require(inputs, shapes)
 
-    def _require_equal_replicas(self, chosen: Chosen, inputs: Inputs) -> None:
-        found = [(a.name, find(a, inputs), a.distribution.layout or ()) for _, a in chosen]
-        tensors.require_equal_replicas(found, self._world)
-
-    def check_all(self, inputs: Inputs, shapes: Sequence[Shape]) -> None:
+    def require_all_shards(self, inputs: Inputs, shapes: Sequence[Shape]) -> None:
+        """As `require_passed_shards`, for all arguments, which must also be on the right device."""
         _Shards(self._all, self._world).require(inputs, shapes)
-        self._require_equal_replicas(self._all, inputs)
-
-    def require_equal_data(self, inputs: Inputs) -> None:
-        """Raises if the replicas of any argument but a parameter differ between the ranks."""
-        self._require_equal_replicas([each for each in self._all if not each[1].paths], inputs)
+        with ignoring_subclasses():
+            for _, argument in self._all:
+                local = internals.local_of(find(argument, inputs))
+                tensors.require_device(local, argument.name, self._world.device)
 
     def refuse_overlaps(self, written: set[Argument], inputs: Inputs) -> None:
         """Raises if an argument in `written` shares memory with any other argument.

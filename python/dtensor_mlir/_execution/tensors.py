@@ -4,14 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from .._core import layouts, torch_internals
+from .._core import torch_internals
 from .._core.growing import GrowingTensor
 from .._core.growing_internals import ignoring_subclasses
-from .._core.layouts import Layout, Shape
-from .._core.local_shards import checksum, forget_shard, known_shards, was_written
-from .._ranks.world import World
+from .._core.local_shards import forget_shard, known_shards, was_written
 from .._ranks.worlds import world_of
-from .._runtime import internals
 from .._runtime.devices import Device
 from ..errors import Error
 
@@ -28,14 +25,18 @@ def forget_completed_partials(inputs: Sequence[torch.Tensor]) -> None:
                 forget_shard(tensor)
 
 
+def require_device(local: torch.Tensor, name: str, device: Device) -> None:
+    # A CPU tensor is allowed: the traced code may call `.to(device)` on it, and PyTorch lets a
+    # scalar on the CPU be an operand of any op.
+    if not (local.is_cpu or device.holds(local)):
+        raise Error(f"{name!r} is on {local.device}, but compiled code runs on {device.where}")
+
+
 def dense(tensor: torch.Tensor, name: str, device: Device) -> torch.Tensor:
     """This rank's data, contiguous and on `device`. It is copied only if it is not like that."""
     local = torch_internals.local_of(tensor)
     if not device.holds(local):
-        # A CPU tensor is allowed: the traced code may call `.to(device)` on it, and PyTorch lets
-        # a scalar on the CPU be an operand of any op.
-        if not local.is_cpu:
-            raise Error(f"{name!r} is on {local.device}, but compiled code runs on {device.where}")
+        require_device(local, name, device)
         moved = device.empty(local.shape, local.dtype)
         local = moved.copy_(local.detach()) if local.ndim else moved.fill_(local.item())
     if local.is_conj() or local.is_neg() or not local.is_contiguous():
@@ -47,34 +48,6 @@ def dense(tensor: torch.Tensor, name: str, device: Device) -> torch.Tensor:
 def require_data(local: torch.Tensor, name: str) -> None:
     if not local.data_ptr() and local.numel():
         raise Error(f"{name!r}, a {type(local).__name__}, has no data of its own")
-
-
-def require_equal_replicas(
-    tensors: Sequence[tuple[str, torch.Tensor, Layout]], world: World
-) -> None:
-    """Ranks that differ only along a tensor's replicated axes must hold the same data."""
-    if world.size == 1 or internals.is_inferring_pipeline_shapes():
-        return
-    copied = [
-        (name, tensor, layout)
-        for name, tensor, layout in tensors
-        if any(
-            p.kind == "replicate" and n > 1 for p, n in zip(layout, world.mesh.shape, strict=True)
-        )
-    ]
-    ours = [checksum(dense(tensor, name, world.device)) for name, tensor, _ in copied]
-    sums = world.gather(ours, "comparing replicas")
-    for index, (name, _, layout) in enumerate(copied):
-        holders: dict[Shape, int] = {}
-        for rank, at in enumerate(world.mesh.coordinates()):
-            which = tuple(c for c, p in zip(at, layout, strict=True) if p.kind != "replicate")
-            first = holders.setdefault(which, rank)
-            if sums[rank][index] != sums[first][index]:
-                raise Error(
-                    f"{name!r} is taken to be {layouts.spell(layout)}, but ranks "
-                    f"{world.names[first]} and {world.names[rank]} hold different values; if these "
-                    "are shards, pass a DTensor or declare the layout where the tensor enters"
-                )
 
 
 def span(tensor: torch.Tensor) -> tuple[int, int]:
