@@ -15,6 +15,12 @@ target_compile_definitions(ProgramTests PRIVATE
   BLANK_PROGRAM="$<TARGET_FILE:BlankProgram>")
 add_dependencies(ProgramTests BlankProgram)
 
+dtensor_unit_test(ReplicasTests Core/ReplicasTest.cpp
+  LINK DTensorRuntime DTensorRuntimeInternals nlohmann_json::nlohmann_json)
+target_compile_definitions(ReplicasTests PRIVATE
+  BLANK_PROGRAM="$<TARGET_FILE:BlankProgram>")
+add_dependencies(ReplicasTests BlankProgram)
+
 dtensor_unit_test(GpuProgramTests CUDA/GpuFailureTest.cpp CUDA/GpuProgramTest.cpp CUDA/ReplayTest.cpp
   LINK DTensorRuntime CudaDouble dtensor-cuda-headers nlohmann_json::nlohmann_json)
 target_compile_definitions(GpuProgramTests PRIVATE
