@@ -11,8 +11,9 @@ import torch
 
 from ..errors import Error
 from . import torch_internals
+from .floats import VaryingFloat
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, VaryingFloat)
 
 
 class NotSymbolic(Error):
@@ -25,6 +26,8 @@ def is_symbolic(number: Any) -> bool:
 
 def key(size: int) -> Hashable:
     """A hashable value that is equal for two sizes if they are the same number or expression."""
+    if type(size) is VaryingFloat:
+        return float, size.step
     return torch_internals.expression_of(size) if is_symbolic(size) else size
 
 

@@ -127,5 +127,17 @@ def has_hooks(node: Any) -> bool:
     return False
 
 
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(local_of(tensor), torch._subclasses.FakeTensor)
+
+
+def function_modes() -> list[Any]:
+    """The active `TorchFunctionMode`s, which include the one that sets a default device."""
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return, no-untyped-call]
+
+
+has_function_modes = torch._C._is_torch_function_mode_enabled
+
+
 def schema(op: OpOverload) -> torch.FunctionSchema:
     return op._schema

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from .._core import trees
+from .._core import torch_internals, trees
+from .._core.floats import is_float_type
 from .._runtime import extension
 
 
@@ -25,6 +26,16 @@ def _open(value: Any) -> tuple[Hashable, Sequence[Any] | None, bool]:
     return (kind, tuple(node.keys), node.context), node.children, False
 
 
+def _function_modes() -> Hashable:
+    """A key for the active modes, which are traced along with the code that they intercept."""
+    modes = torch_internals.function_modes()
+    return tuple((type(mode), trees.fingerprint(_settings_of(mode))) for mode in modes)
+
+
+def _settings_of(mode: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(mode).items() if name != "prev_mode"}
+
+
 class Operands:
     """Everything in a call's arguments, in the order of `_tracing.objects.Substitution`.
 
@@ -35,7 +46,7 @@ class Operands:
         objects: every list, dict or object that the code may store into.
         opaque: every other object that is not a container, such as a function.
         structure: a key for all the rest: types, lengths, names and constants, and which tensors
-            or objects occur twice.
+            or objects occur twice. It includes the active `TorchFunctionMode`s.
     """
 
     __slots__ = "distinct", "numbers", "objects", "opaque", "structure", "tensors"
@@ -45,6 +56,12 @@ class Operands:
         found = extension.flatten((*args, *kwargs.values()), trees.role_of, _open)
         structure, self.tensors, self.distinct, self.numbers, self.objects, self.opaque = found
         self.structure: Hashable = tuple(kwargs), structure
+        if torch_internals.has_function_modes():
+            self.structure = self.structure, _function_modes()
+
+    @property
+    def floats(self) -> list[float]:
+        return [each for each in self.opaque if is_float_type(type(each))]
 
     def release(self) -> None:
         """Drops the references to the arguments, so that state which the call replaced is freed."""

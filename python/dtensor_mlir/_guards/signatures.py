@@ -1,7 +1,7 @@
 """What a program is specialized on in a tensor, and a quick way to ask that of many tensors.
 
 A tensor's signature has two parts. Its sizes may become symbolic. Its kind is all the rest: the
-number of dimensions, dtype, device, layout on the mesh, order in memory and `requires_grad`.
+class, number of dimensions, dtype, device, layout on the mesh, order in memory and `requires_grad`.
 """
 
 import functools
@@ -17,9 +17,9 @@ from .._core import torch_internals
 from .._core.growing import GrowingTensor
 from .._core.layouts import Shape
 from .._core.local_shards import known_shard, known_shards
+from .._core.subclasses import has_behaviour, single_device_type
 from .._runtime import internals
 from .._tracing.tensors import arrangement_of
-from ..errors import Error
 
 Tensors = Sequence[torch.Tensor]
 
@@ -30,14 +30,20 @@ _MANY = 4
 
 def kind(tensor: torch.Tensor) -> Hashable:
     if isinstance(tensor, DTensor):
-        dtype = torch_internals.local_of(tensor).dtype
-        return internals.dtensor_kind(tensor), tensor.ndim, dtype, tensor.is_cpu
-    if tensor.layout != torch.strided or tensor.is_nested:
-        raise Error("compiled code takes dense tensors, not sparse or nested ones")
+        local = torch_internals.local_of(tensor)
+        classes = single_device_type(type(tensor)), single_device_type(type(local))
+        return internals.dtensor_kind(tensor), tensor.ndim, local.dtype, tensor.is_cpu, classes
+    cls = type(tensor)
+    if (cls is not torch.Tensor and has_behaviour(cls)) or tensor.is_nested:
+        return cls  # No program takes it.
+    if tensor.layout != torch.strided:
+        return tensor.layout
     shard = known_shard(tensor)
     spread = shard and (shard.mesh, shard.layout)
-    order = None if type(tensor) is GrowingTensor else arrangement_of(tensor)
-    return tensor.ndim, spread, order, tensor.dtype, tensor.requires_grad, tensor.is_cpu
+    order = None if cls is GrowingTensor else arrangement_of(tensor)
+    if cls is not torch.Tensor:
+        cls = single_device_type(cls)
+    return tensor.ndim, spread, order, tensor.dtype, tensor.requires_grad, tensor.is_cpu, cls
 
 
 def _sizes(tensor: torch.Tensor) -> Hashable:

@@ -128,12 +128,14 @@ class Builder:
         operands = [*inputs, (init, loops)]
         if any(value.is_empty for value, _ in operands):
             return init
-        body = Body()
+        body = Body(self.graph)
         arguments = [Scalar(body, f"%in{i}", value.dtype) for i, (value, _) in enumerate(inputs)]
         out = Scalar(body, "%out", dtype)
         result = element(body, *arguments).rounded(dtype)
         if reduction:
             result = _COMBINERS[reduction](out, result)
+        inputs = [*inputs, *((scalar, ()) for scalar in body.scalars)]
+        operands, arguments = [*inputs, (init, loops)], [*arguments, *body.scalars.values()]
 
         count = 1 + max((n for _, dims in operands for n in dims if n is not None), default=-1)
         domain = commas(f"d{loop}" for loop in range(count))

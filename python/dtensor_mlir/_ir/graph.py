@@ -171,6 +171,8 @@ class Graph:
         # The concatenations by their results. Those that extend a cache are rewritten after
         # tracing.
         self.concatenations: dict[Value, Concatenation] = {}
+        # Whether the user's checks so far have passed. If not, no write may reach the caller.
+        self.passed: Value | None = None
         self._aliases: dict[str, dict[str, str]] = {}
         # Values in local_maps are numbered apart: a body may differ between ranks, and the text
         # after it must not.

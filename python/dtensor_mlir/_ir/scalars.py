@@ -7,16 +7,19 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .._core import sizes
+from .._core.floats import VaryingFloat
 from . import symbolic
-from .graph import Value
+from .graph import Graph, Value
 from .types import Number, commas, compute_type, element_type, literal, quote
 
 
 class Body:
-    """The ops of one `linalg.generic`."""
+    """The ops of one `linalg.generic`. `scalars` are the 0-d tensors that it also takes."""
 
-    def __init__(self) -> None:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
         self.lines: list[str] = []
+        self.scalars: dict[Value, Scalar] = {}
 
     def define(self, text: str) -> str:
         name = f"%s{len(self.lines)}"
@@ -27,9 +30,21 @@ class Body:
         return Scalar(self, self.define(text), dtype)
 
     def constant(self, value: Number, dtype: torch.dtype) -> "Scalar":
+        if type(value) is VaryingFloat:
+            return self._varying(value, dtype)
         if isinstance(value, torch.SymInt | torch.SymFloat):
             return self._symbolic(sizes.key(value)).to(dtype)
         return self.emit(f"arith.constant {literal(value, dtype)}", dtype)
+
+    def _varying(self, number: VaryingFloat, dtype: torch.dtype) -> "Scalar":
+        consumer = number.tape.consumer
+        if consumer is None or (argument := consumer.scalar_argument(number)) is None:
+            return self.constant(float(number), dtype)
+        return self._scalar(argument).to(dtype)
+
+    def _scalar(self, tensor: Value) -> "Scalar":
+        element = Scalar(self, f"%scalar{len(self.scalars)}", tensor.dtype)
+        return self.scalars.setdefault(self._graph.visible(tensor), element)
 
     def _symbolic(self, number: symbolic.Expression) -> "Scalar":
         """A size as an i64, or a float that is computed from sizes as an f64."""
@@ -53,7 +68,12 @@ class Body:
         return self.emit(f"arith.index_cast {index} : index to i64", torch.int64)
 
     def check(self, condition: "Scalar", message: str) -> None:
-        """Emits an assertion. If it fails, the program goes on and reports that when it ends."""
+        """Emits an assertion. If it fails, the program goes on and reports that when it ends.
+
+        It does not count if one of the user's checks has failed, whichever the program runs first.
+        """
+        if self._graph.passed is not None:
+            condition = condition | ~self._scalar(self._graph.passed)
         self.lines.append(f"cf.assert {condition}, {quote(message)}")
 
     def extract(self, source: Value, indices: Sequence["Scalar | int | None"]) -> "Scalar":

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from ..errors import error_here
+from ..errors import Error, user_source
 from . import symbolic
 
 Number = bool | int | float
@@ -28,9 +28,17 @@ _ELEMENTS = {
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.uint8: torch.int32}
 
 
+class Inexpressible(Error):
+    """PyTorch can run the op that is being traced, but a graph cannot express it."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"{user_source()}: {reason}")
+        self.reason = reason
+
+
 def element_type(dtype: torch.dtype) -> str:
     if dtype not in _ELEMENTS:
-        raise error_here(f"tensors of {dtype} are not supported")
+        raise Inexpressible(f"tensors of {dtype} are not supported")
     return _ELEMENTS[dtype]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._core.floats import VaryingFloat
 from .._ir.builder import broadcast
 from .._ir.graph import Value
 from .._ir.scalars import Body, Scalar
@@ -48,7 +49,7 @@ def _pointwise(element: Element, *ops: Op) -> None:
 def _stand_in(operand: Operand) -> Any:
     if isinstance(operand, Value):
         return torch.empty((1,) * operand.rank, dtype=operand.dtype, device="meta")
-    return {torch.SymInt: 1, torch.SymFloat: 1.0}.get(type(operand), operand)
+    return {torch.SymInt: 1, torch.SymFloat: 1.0, VaryingFloat: 1.0}.get(type(operand), operand)
 
 
 def _predicate(element: Element, *ops: Op) -> None:
@@ -111,7 +112,7 @@ _predicate(lambda x: (x.like(1).math("copysign", x) if x.is_float else x) < 0, a
 
 
 def _scaled(x: Scalar, factor: Number) -> Scalar:
-    return x if factor == 1 else x * factor
+    return x if type(factor) is not VaryingFloat and factor == 1 else x * factor
 
 
 @lowers(aten.add)

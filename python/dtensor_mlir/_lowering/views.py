@@ -10,8 +10,7 @@ from .._core.torch_internals import OpOverload
 from .._ir.builder import Builder, Rows, broadcast
 from .._ir.graph import Value
 from .._ir.scalars import Body, Scalar
-from .._ir.types import Number, element_type
-from ..errors import error_here
+from .._ir.types import Inexpressible, Number, element_type
 from .registry import Context, Op, Unsupported, aten, lowers, prims, wrap_dim
 
 _RESHAPES = (
@@ -163,7 +162,7 @@ def as_strided(
     """Treats `x` as the whole dense storage, so `start` counts from its first element."""
     steps = [(dim, step) for dim, step in enumerate(strides) if shape[dim] > 1]
     if start + sum((shape[dim] - 1) * step for dim, step in steps) >= x.numel and 0 not in shape:
-        raise error_here("as_strided reaches outside the tensor that it is given")
+        raise Inexpressible("as_strided reaches outside the tensor that it is given")
     if math.prod(shape) == x.numel and all(step == math.prod(shape[d + 1 :]) for d, step in steps):
         return b.reshape(x, shape)
     flat = b.reshape(x, [x.numel])

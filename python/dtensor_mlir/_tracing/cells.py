@@ -5,13 +5,16 @@ becomes a new value of the tensor that it views, and so on up to the root. Other
 are computed again when they are next read.
 """
 
+import weakref
 from collections.abc import Callable
 
 import torch
 
+from .._ir.builder import Builder, broadcast
 from .._ir.graph import Block, Graph, LocalMap, Value
 from .._lowering.registry import Complex, Lowered
 from ..errors import error_here
+from .assumptions.tensors import Real
 
 
 def parts(value: Lowered) -> list[Value]:
@@ -36,15 +39,25 @@ def _is_gone(value: Lowered) -> bool:
     return block is not None
 
 
+def _select(graph: Graph, condition: Value, true: Lowered, false: Lowered) -> Lowered:
+    def select(x: Value, y: Value) -> Value:
+        inputs = [broadcast(each, x.shape) for each in (graph.visible(condition), x, y)]
+        return Builder(graph).generic(x.shape, x.dtype, inputs, lambda _, c, a, b: c.where(a, b))
+
+    return from_parts(list(map(select, parts(true), parts(false))))
+
+
 class Root:
     """The cell of a tensor that is not a view.
 
     `constant` is the real tensor if that has one element whose value is known while tracing.
+    `real` refers to the tensor that the cell stands for, if it is an argument of the graph.
     """
 
     def __init__(self, graph: Graph, value: Lowered, constant: torch.Tensor | None = None) -> None:
         self.graph, self.value, self.root = graph, value, self
         self.constant = constant
+        self.real: weakref.ref[Real] | None = None
         self.writes = 0
         self.was_read = False
         self._local_map = graph.local_map
@@ -56,6 +69,8 @@ class Root:
     def write(self, value: Lowered) -> None:
         if self.graph.local_map is not self._local_map:
             raise error_here("a local_map writes to a tensor from outside it; return the new value")
+        if self.real is not None and self.graph.passed is not None:
+            value = _select(self.graph, self.graph.passed, value, self.read())
         self.value, self.constant = value, None
         self.writes += 1
 

@@ -1,4 +1,4 @@
-"""The tensors and integers that the caller passes, and the layouts that boundaries declare."""
+"""The tensors and numbers that the caller passes, and the layouts that boundaries declare."""
 
 from collections.abc import Mapping
 
@@ -30,9 +30,11 @@ class Inputs:
         self._declared: dict[int, tuple[Layout, str]] = {}
 
     def stand_in(
-        self, shards: Mapping[int, Distribution], name: str, value: torch.Tensor | int
-    ) -> Traced | int:
-        """What the code sees in place of the argument `value`. An integer may become symbolic."""
+        self, shards: Mapping[int, Distribution], name: str, value: torch.Tensor | float
+    ) -> Traced | float:
+        """What the code sees in place of the argument `value`. A number may become symbolic."""
+        if isinstance(value, float):
+            return self._symbols.float_argument(name, value)
         if isinstance(value, int):
             self._numbers.append(self._symbols.size(name, value))
             return self._numbers[-1]
@@ -43,6 +45,7 @@ class Inputs:
         if argument.origin == origin and not has_layout:
             traced.straight_from, self._plain[position] = position, argument
         self.tensors.append(traced)
+        self._lifter.num_inputs += 1
         self._sizes += argument.distribution.geometry.shape
         return traced
 

@@ -1,19 +1,28 @@
 """Makes each real tensor that traced code reaches an argument of the graph."""
 
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from .._core import layouts, torch_internals
+from .._core import layouts, subclasses, torch_internals
+from .._core.floats import VaryingFloat
 from .._core.layouts import Shape
 from .._core.local_shards import known_shard
 from .._ir.graph import TensorType, Value
 from ..errors import error_here, user_source
-from . import op_internals
 from .arguments import Argument, Captured, Distribution, Input, Origin, Slot
+from .assumptions.calls import Tensors
+from .assumptions.tensors import Real
 from .autograd import non_leaf
 from .cells import Root
 from .context import TraceContext
+from .refusals import not_compilable
+from .restarts import FoundGrowth
 from .symbols import Symbols
 from .tensors import CPU, Geometry, Traced, arrangement_of
 
@@ -34,6 +43,16 @@ def in_memory(shape: Shape, dtype: torch.dtype) -> TensorType:
     )
 
 
+def _finder(origin: Origin) -> Callable[[Tensors], torch.Tensor]:
+    """A function from the tensors that a caller passes to the one at `origin`."""
+    if isinstance(origin, Input):
+        return lambda inputs: inputs[origin.position]
+    if isinstance(origin, Slot):
+        return lambda _: origin.table.get(origin.key)  # type: ignore[return-value]
+    assert isinstance(origin, Captured)
+    return lambda _: origin.tensor
+
+
 class Lifter:
     """Declares the graph's arguments, and gives the traced tensor for any tensor.
 
@@ -41,6 +60,8 @@ class Lifter:
         arguments: all that have been declared, in order, whether or not the code reads them.
         stand_ins: the traced tensor that the code sees for each argument.
         leaves: the leaf tensor that autograd sees for each argument that requires grad.
+        assumptions: what the code has learned of the real tensors and floats.
+        num_inputs: how many tensors the caller passes.
     """
 
     def __init__(self, context: TraceContext, symbols: Symbols) -> None:
@@ -49,6 +70,9 @@ class Lifter:
         self.stand_ins: dict[Argument, Traced] = {}
         self.leaves: dict[Argument, Traced] = {}
         self._known: dict[tuple[int, bool], tuple[torch.Tensor, Argument]] = {}
+        self.assumptions, self.num_inputs = symbols.assumptions, 0
+        self._reals: list[Real] = []
+        self._scalars: dict[int, Argument] = {}
 
     def declare(self, name: str, origin: Origin, distribution: Distribution) -> Argument:
         """Adds an argument to the graph."""
@@ -85,6 +109,17 @@ class Lifter:
         order = None if is_dense else arrangement_of(tensor)
         return given._replace(geometry=Geometry.arranged(shape, order, dtype))
 
+    def obstacle(self, tensor: torch.Tensor) -> str:
+        """What `tensor` is, if it cannot be an argument of the graph."""
+        if self.context.exported and torch_internals.is_fake(tensor):
+            return ""
+        with self.context.paused():
+            return subclasses.obstacle(tensor)
+
+    def require_plain(self, tensor: torch.Tensor, name: str) -> None:
+        if obstacle := self.obstacle(tensor):
+            raise not_compilable(f"{name!r} is {obstacle}; compiled code takes plain tensors")
+
     def lift(
         self, tensor: torch.Tensor, name: str, origin: Origin, given: Distribution | None = None
     ) -> tuple[Traced, Argument]:
@@ -93,8 +128,7 @@ class Lifter:
         # another tensor.
         key = id(tensor), isinstance(origin, Input)
         if key not in self._known:
-            if tensor.layout != torch.strided or tensor.is_nested:
-                raise error_here(f"{name!r} is not a dense tensor")
+            self.require_plain(tensor, name)
             with self.context.paused():
                 given = given or self._distribution(tensor, name)
                 if isinstance(origin, Input):
@@ -109,8 +143,12 @@ class Lifter:
                     self.leaves[argument], traced.requires_grad = traced, True
                     traced = traced if tensor.is_leaf else non_leaf(traced)
                 traced.known_layout = argument.distribution.layout
-                if isinstance(tensor, nn.Parameter):
-                    op_internals.mark_as_parameter(traced)
+                real = Real(tensor, name, _finder(origin), self.context, self.assumptions)
+                self._reals.append(real)
+                traced.stands_for, argument.cell.real = real, weakref.ref(real)
+                traced.real_type = subclasses.single_device_type(type(tensor))
+                if traced.real_type is torch.Tensor and isinstance(tensor, nn.Parameter):
+                    traced.real_type = nn.Parameter
                 if self.context.exported and tensor.dtype in _INDEX_TYPES:
                     argument.valid = _values_in(torch_internals.local_of(tensor))
             self._known[key], self.stand_ins[argument] = (tensor, argument), traced
@@ -141,7 +179,51 @@ class Lifter:
 
     def packed(self, tensor: torch.Tensor) -> Value:
         """The current value of `tensor`, in the form in which a program would return it."""
-        return self.context.pack(self.traced(tensor).cell.read())
+        traced = self.traced(tensor)
+        original = traced if traced.same_as is None else traced.same_as
+        for name, (_, culprit) in original.attributes.items():
+            raise not_compilable(
+                f"the code sets .{name} on a tensor that it returns or keeps, which a compiled "
+                "call would not do; return the value beside the tensor",
+                culprit,
+            )
+        return self.context.pack(traced.cell.read())
+
+    def float_attribute(self, name: str, slot: Slot, value: float) -> VaryingFloat | None:
+        """The stand-in for the float in a module's `slot`, if that has changed between calls."""
+        if not self._symbols.has_varied(f"self.{name}", value):
+            return None
+        self.assumptions.attributes.append(slot)
+        return self._symbols.varying(f"self.{name}", value)  # type: ignore[no-any-return]
+
+    def scalar_argument(self, number: VaryingFloat) -> Value | None:
+        """The 0-d tensor that holds `number`. In a local_map it is None, as ranks may differ."""
+        if self.context.graph.local_map is not None:
+            return None
+        if number.step not in self._scalars:
+            origin = Input(self.num_inputs + len(self._scalars))
+            scalar = Distribution(Geometry.dense((), torch.float64), self.context.mesh.replicated())
+            name = self._symbols.floats.get(number.step, f"float at {user_source()}")
+            self._scalars[number.step] = self.declare(name, origin, scalar)
+            self.assumptions.scalars.append(number.step)
+        self._scalars[number.step].cell.was_read = True
+        return self._scalars[number.step].value
+
+    def fix_floats(self) -> NoReturn:
+        raise FoundGrowth(self._symbols.floats_as_they_are())
+
+    @contextlib.contextmanager
+    def passing_floats(self) -> Iterator[None]:
+        """Encloses a trace. If that fails while floats vary, it starts again with them fixed."""
+        self.assumptions.tape.consumer = self
+        try:
+            yield
+        except Exception:
+            if self._symbols.floats:
+                self.fix_floats()
+            raise
+        finally:
+            self.assumptions.tape.consumer = None
 
     def state_tensor(
         self, tensor: torch.Tensor, name: str, slot: Slot, is_parameter: bool

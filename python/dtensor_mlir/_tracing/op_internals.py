@@ -19,9 +19,27 @@ def restride(wrapper: torch.Tensor, like: torch.Tensor) -> None:
     geometry = like.storage_offset(), like.shape, like.stride()
     with no_dispatch(), no_python_dispatcher(), torch._C._PreserveDispatchKeyGuard():
         torch._C._set_meta_in_tls_dispatch_include(True)
-        torch.ops.aten.set_.source_Storage_storage_offset(
-            wrapper, like.untyped_storage(), *geometry
-        )
+        storage = torch.Tensor.untyped_storage(like)
+        torch.ops.aten.set_.source_Storage_storage_offset(wrapper, storage, *geometry)
+
+
+def forbid_data_access(wrapper: torch.Tensor) -> None:
+    """Makes C++ code throw if it asks for the address of `wrapper`'s data, which would be null."""
+    with torch._C.DisableTorchFunction():
+        storage = torch.Tensor.untyped_storage(wrapper)
+    torch._C._set_storage_data_ptr_access_error_msg(
+        storage._cdata, "a tensor has no memory while it is traced for compiling"
+    )
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def check_functions() -> list[Any]:
+    """PyTorch's functions that raise unless their argument is true."""
+    kinds = "", "_with", "_index", "_value", "_type", "_not_implemented"
+    return [torch._assert, *(getattr(torch, f"_check{kind}") for kind in kinds)]
 
 
 def is_composite(op: OpOverload) -> bool:
@@ -47,11 +65,6 @@ def is_logging() -> bool:
     """Whether the caller was reached from one of PyTorch's loggers, which ask for the rank."""
     modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
     return any(name.startswith("torch._logging") for name in modules)
-
-
-def mark_as_parameter(tensor: torch.Tensor) -> None:
-    """Makes `isinstance(tensor, nn.Parameter)` hold for a subclass."""
-    tensor._is_param = True
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._core import module_internals, trees
+from .._core import floats, module_internals, trees
 from .._core.placed_parameters import was_placed
 from .._plans import matching
 from ..errors import is_library
@@ -35,6 +35,10 @@ class State:
         # The attributes that were assigned. One that got its old value counts too, since in a later
         # call the same assignment may change it.
         self._written: set[tuple[int, str]] = set()
+        # By the `id` of a module's `__dict__`: its floats that may vary, which have other guards.
+        self._varying: dict[int, set[str]] = collections.defaultdict(set)
+        # By that `id` and a name, the path and the value of each tensor that can have no stand-in.
+        self._unfit: dict[tuple[int, str], tuple[str, torch.Tensor]] = {}
 
     def noting_reads(self, get: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps `nn.Module.__getattribute__`, to record which attributes the code looks up."""
@@ -43,7 +47,11 @@ class State:
             # A read of `__dict__` could see any attribute, but PyTorch does it only to find
             # parameters.
             if name != "__dict__" or not is_library(sys._getframe(1).f_code.co_filename):
-                self._read[id(object.__getattribute__(module, "__dict__"))].add(name)
+                owner = id(object.__getattribute__(module, "__dict__"))
+                self._read[owner].add(name)
+                if (owner, name) in self._unfit and self._lifter.context.is_current():
+                    path, tensor = self._unfit[owner, name]
+                    self._lifter.require_plain(tensor, path)
             return get(module, name)
 
         return read
@@ -63,7 +71,7 @@ class State:
         A module is left out if the code may have read attributes in a way that we cannot see.
         """
         return {
-            id(vars(module)): names
+            id(vars(module)): names - self._varying[id(vars(module))]
             for module in self.paths
             if "__dict__" not in (names := self._read[id(vars(module))])
             and type(module).__getattribute__ is nn.Module.__getattribute__
@@ -83,7 +91,11 @@ class State:
             tables = module_internals.module_tables(module)
             for table in (tables.parameters, tables.buffers, tables.attributes):
                 for key, value in table.items():
-                    if isinstance(value, torch.Tensor):
+                    if not isinstance(value, torch.Tensor):
+                        continue
+                    if self._lifter.obstacle(value):
+                        self._unfit[id(vars(module)), key] = matching.join(below, key), value
+                    else:
                         is_parameter = table is tables.parameters or was_placed(module, key)
                         tensors.append(
                             (matching.join(below, key), Slot(table, key), value, is_parameter)
@@ -93,8 +105,17 @@ class State:
                 copies = [(table, dict(table)) for table in tables]
                 self.snapshots += copies
                 self._tables += [(below, *copy) for copy in copies[:3]]
+                self._adopt_floats(tables.attributes, below)
         for name, slot, tensor, is_parameter in tensors:
             self.stand_in(*slot, self._lifter.state_tensor(tensor, name, slot, is_parameter))
+
+    def _adopt_floats(self, table: Table, path: str) -> None:
+        for key, value in list(table.items()):
+            if floats.is_float_type(type(value)):
+                name, slot = matching.join(path, key), Slot(table, key)
+                if (number := self._lifter.float_attribute(name, slot, value)) is not None:
+                    self._varying[id(table)].add(key)
+                    self.stand_in(table, key, number)
 
     def stand_in(self, table: Table, key: str, value: Any) -> None:
         table[key] = self._stand_ins[id(table), key] = value
@@ -107,6 +128,10 @@ class State:
 
     def _is_stand_in(self, slot: Slot) -> bool:
         return self._stand_ins.get((id(slot.table), slot.key), self) is slot.table[slot.key]
+
+    def was_assigned(self) -> bool:
+        """Whether the code has set an attribute of a module so far."""
+        return bool(self._written) and bool(self.assigned() or self.assigned_plainly())
 
     def assigned(self) -> list[tuple[str, Slot, Any]]:
         """The attributes that the code set to a value that contains a traced tensor."""

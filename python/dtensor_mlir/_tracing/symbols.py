@@ -1,17 +1,21 @@
-"""Decides which sizes of a call are symbolic, and for which other values its trace is valid."""
+"""Decides which sizes and floats of a call are symbolic, and which calls its trace serves."""
 
 import functools
+import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._core import sizes, torch_internals
+from .._core.floats import VaryingFloat
 from .._ir.symbolic import Prologue, Symbol
 from .._ir.types import commas, quote
 from ..errors import Error, Source, error_here, user_source
 from .arguments import Slot
+from .assumptions.calls import Assumptions
 from .symbol_internals import SizeEnvironment
 
-# For each size of a call, by names such as "x.1", the last few values that it has had.
+# For each size of a call, by names such as "x.1", the last few values that it has had. A float is
+# there by its bits.
 History = Mapping[str, tuple[int, ...]]
 # The values of a program's `index` arguments.
 Sizes = tuple[int, ...]
@@ -67,9 +71,10 @@ class Fit(NamedTuple):
 
 
 class Symbols:
-    """The symbolic sizes of one trace. Its truth value says whether there are any.
+    """The symbolic sizes and the varying floats of one trace. It is true if there are any.
 
     A size is symbolic if it is `declared`, or if it differs from an earlier value in its `history`.
+    `floats` has the names of the floats that differ from theirs, by their steps on the tape.
     """
 
     def __init__(self, history: History | None, declared: Mapping[str, Size] = {}) -> None:
@@ -79,19 +84,50 @@ class Symbols:
         self._symbols: dict[tuple[int, ...] | str, tuple[int, str]] = {}
         self._must_fit: set[Any] = set()
         self._sources: list[Source] = []
+        self.assumptions = Assumptions()
+        self.floats: dict[int, str] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._symbols)
+        return bool(self._symbols or self.floats)
 
     @functools.cached_property
     def environment(self) -> SizeEnvironment:
         return SizeEnvironment(lambda: self._sources.append(user_source()))
 
-    def size(self, name: str, value: int) -> int:
-        """The size called `name`: `value` itself, or a symbol whose example is `value`."""
+    def _see(self, name: str, value: int) -> tuple[int, ...]:
         before = (self._history or {}).get(name, ())
         values = before if before[-1:] == (value,) else (*before, value)[-_VALUES_KEPT:]
         self.seen[name] = values
+        return values
+
+    def has_varied(self, name: str, value: float) -> bool:
+        """Notes the value of the float `name`, and tells whether it has had another."""
+        (bits,) = struct.unpack("q", struct.pack("d", value))
+        return self._history is not None and len(self._see(f"float {name}", bits)) > _VALUES_KEPT
+
+    def _float(self, value: float) -> VaryingFloat:
+        self.assumptions.has_floats = True
+        return self.assumptions.tape.add_input(value)
+
+    def varying(self, name: str, value: float) -> Any:
+        """The stand-in for the tape's next input."""
+        number = self._float(value)
+        self.floats[number.step] = name
+        return number
+
+    def float_argument(self, name: str, value: float) -> float:
+        """What the code sees in place of a float that the caller passes."""
+        if self.has_varied(name, value):
+            return self.varying(name, value)  # type: ignore[no-any-return]
+        return self._float(value).fixed()
+
+    def floats_as_they_are(self) -> dict[str, int]:
+        """A history in which each float that varies has only ever had its present value."""
+        return {f"float {name}": self.seen[f"float {name}"][-1] for name in self.floats.values()}
+
+    def size(self, name: str, value: int) -> int:
+        """The size called `name`: `value` itself, or a symbol whose example is `value`."""
+        values = self._see(name, value)
         if name in self._declared:
             return self._declare(name, value, self._declared[name])
         if len(values) == 1 or value not in _VALID:
@@ -124,7 +160,7 @@ class Symbols:
         return len(values) == 1 and values[0] in _VALID and values[0] != sizes.example(new)
 
     def require_own(self, number: Any) -> None:
-        if not (self and self.environment.owns(number)):
+        if not (self._symbols and self.environment.owns(number)):
             raise error_here(f"the size {number} is left from an earlier compilation")
 
     def _arguments(self) -> list[Symbol]:
@@ -138,12 +174,15 @@ class Symbols:
         return list(found.values())
 
     def prologue(self) -> Prologue | None:
-        if not self:
+        if not self._symbols:
             return None
         return Prologue(self._arguments(), self.environment.simplify, self._must_fit)
 
     def evaluator(self, number: Any) -> Callable[[Sizes], Any]:
         """A function from a call's sizes to the value of `number`. Call it only after tracing."""
+        if type(number) is VaryingFloat:
+            result_of, step = self.assumptions.result_of, number.step
+            return lambda _: result_of(step)
         expression = sizes.key(number)
 
         @functools.cache
@@ -171,7 +210,8 @@ class Symbols:
                 )
 
     def _guards(self) -> list[tuple[Any, Source]]:
-        return list(zip(self.environment.guards(), self._sources, strict=True)) if self else []
+        guards = self.environment.guards() if self._symbols else []
+        return list(zip(guards, self._sources, strict=True))
 
     def _describe(self, guard: Any, source: Source) -> str:
         names = {torch_internals.original_expression_of(n): s for n, s in self._symbols.values()}
@@ -179,7 +219,7 @@ class Symbols:
 
     def fit(self, extents: Sequence[int], slots: Sequence[Slot]) -> Fit | None:
         """The `Fit` of a trace whose call had `extents`, or None if it needs none."""
-        if not self or self._declared:
+        if not self._symbols or self._declared:
             return None
         environment = self.environment
         spelled = [

@@ -12,11 +12,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from ...errors import error_here, is_library
+from ...errors import Error, error_here, is_library
 from .. import op_internals
 from ..context import TraceContext
 from ..lifting import Lifter
-from ..tensors import NeedsValues
 from .local_shapes import WAYS_OUT
 
 Function = Callable[..., Any]
@@ -31,7 +30,7 @@ def _in_global_view(context: TraceContext, original: Function, traced: Function)
         is_global = (
             context.in_global_view()
             and not op_internals.is_logging()
-            and not isinstance(sys.exception(), NeedsValues)
+            and not isinstance(sys.exception(), Error)
         )
         return (traced if is_global else original)(*args, **kwargs)
 

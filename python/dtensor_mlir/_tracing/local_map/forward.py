@@ -19,7 +19,7 @@ from ..cells import Root, from_parts, parts
 from ..mode_internals import without_saved_tensor_hooks
 from ..ops.fallbacks import own_generator
 from ..refusals import NotCompilable, own_refusals
-from ..tensors import CPU, Geometry, NeedsValues, Traced
+from ..tensors import CPU, Geometry, Traced
 from ..trace import Trace
 from .backward import Body, ThroughBody
 
@@ -105,7 +105,7 @@ def _run_body(
         with own_refusals(trace.context), without_saved_tensor_hooks():
             given = [non_leaf(shard) if shard.requires_grad else shard for shard in shards]
             return _traced_body(trace, body, given), True
-    except (NeedsValues, NotCompilable):
+    except NotCompilable:
         if trace.context.exported:
             raise
     if trace.symbols:

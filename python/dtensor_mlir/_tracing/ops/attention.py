@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._ir.types import compute_type
 from ..._lowering.attention import fused, fused_backward, new_seed, scale_of
-from ...errors import error_here
+from ..refusals import not_compilable
 
 
 class _Fused(torch.autograd.Function):
@@ -25,7 +25,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         if torch.is_grad_enabled():
-            raise error_here("attention has no second derivative in compiled code")
+            raise not_compilable("attention has no second derivative in compiled code")
         *saved, mask, seed = ctx.saved_tensors
         return *fused_backward(*saved, gradient, mask, *ctx.options, seed), *[None] * 4
 

@@ -117,5 +117,7 @@ def table() -> dict[Any, Callable[..., Any]]:
         aten.roll.default: _roll,
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,
+        aten._is_all_true.default: torch.all,
+        aten._is_any_true.default: torch.any,
         aten.take.default: lambda x, index: x.reshape(-1)[index],
     }

@@ -19,8 +19,8 @@ from ..._lowering import grouped
 from ..._lowering.attention import scale_of
 from ..._lowering.matmuls import Labels, batch_labels, einsum_labels, matmul_labels
 from ..._lowering.registry import aten
-from ...errors import error_here
 from .. import op_internals
+from ..refusals import not_compilable
 from . import attention
 from .draws import Draws
 
@@ -110,7 +110,9 @@ def _attention(
     group = "g" if enable_gqa and q.shape[-3] != k.shape[-3] else ""
     if group:
         if k.shape[-3] != v.shape[-3]:
-            raise error_here("attention has no derivative if keys and values differ in their heads")
+            raise not_compilable(
+                "attention has no derivative if keys and values differ in their heads"
+            )
         q = q.unflatten(-3, (k.shape[-3], -1))
         if mask is not None and mask.ndim > 2:
             mask = mask.unflatten(-3, (1, 1) if mask.shape[-3] == 1 else q.shape[-4:-2])
@@ -150,7 +152,7 @@ class _Whole(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         if torch.is_grad_enabled():
-            raise error_here(f"{ctx.op} has no second derivative in compiled code")
+            raise not_compilable(f"{ctx.op} has no second derivative in compiled code")
         args, kwargs = ctx.call(iter(ctx.saved_tensors))
         with ctx.draws.rewound(ctx.drawn):
             return None, None, None, *_DERIVATIVES[ctx.op](gradient, *args, **kwargs)

@@ -6,20 +6,22 @@ from typing import Any
 
 import torch
 
-from ..._core import sizes, torch_internals, trees
+from ..._core import floats, sizes, torch_internals, trees
 from ..._core.torch_internals import OpOverload
 from ..._ir.graph import TensorType, Value
-from ..._ir.types import quote
+from ..._ir.types import Inexpressible, quote
 from ..._lowering import complex_numbers, factories, indexing, registry, views
 from ..._lowering.registry import Context, Lowered, Unsupported, aten
-from ...errors import error_here, user_source
+from ...errors import error_here
 from .. import op_internals
 from ..arguments import Argument, Distribution, Seed
 from ..cells import Root, View, from_parts, parts
 from ..lifting import Lifter, in_memory
+from ..refusals import NotCompilable, not_compilable, own_refusals
 from ..symbols import Symbols
-from ..tensors import CPU, Geometry, NeedsValues, Traced, needs_values
+from ..tensors import CPU, Geometry, Traced, needs_values, placement_in_memory
 from . import decompositions, fallbacks, schemas
+from .checks import CONDITIONS, Checks
 from .draws import Draws
 from .inference import Inference, Inferred
 from .origins import Origins
@@ -27,7 +29,11 @@ from .origins import Origins
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
-_TYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+_TYPES = {
+    torch.SymInt: torch.int64,
+    torch.SymBool: torch.bool,
+    **dict.fromkeys((torch.SymFloat, floats.VaryingFloat), torch.float64),
+}
 
 
 class Dispatcher(torch_internals.TorchDispatchMode):
@@ -37,6 +43,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
 
     Attributes:
         draws: numbers the random ops.
+        checks: the code's checks of tensors' values.
         fallbacks: the ops that the program will run through PyTorch, indexed by their ids.
         effects: the name of each op that runs only for its side effect, and a placeholder result.
     """
@@ -46,7 +53,8 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         self.draws = Draws()
         self.fallbacks: list[fallbacks.Fallback] = []
         self.effects: list[tuple[str, Traced]] = []
-        self._lifter, self._check = lifter, check
+        self.checks = Checks(lifter, self.effects)
+        self._lifter, self._symbols, self._check = lifter, symbols, check
         self._context, self.graph = lifter.context, lifter.context.graph
         self._infer = Inference(symbols, self._context.device)
         self._origins = Origins(self.graph)
@@ -63,6 +71,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         try:
             with torch.enable_grad():
                 result: Traced = aten.alias(tensor)
+            result.same_as = tensor if tensor.same_as is None else tensor.same_as
             return result
         finally:
             self._alias = None
@@ -70,16 +79,23 @@ class Dispatcher(torch_internals.TorchDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._dispatch(op, args, kwargs or {})
+        except Inexpressible as error:
+            raise not_compilable(error.reason) from None
+
+    def _dispatch(self, op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if self._alias is not None:
             return Traced(self._context, Geometry.of(args[0]), self._alias, args[0].device)
         if op.namespace == "profiler":
             return op(*args, **kwargs)
         if schemas.is_collective(op):
-            raise NeedsValues(
-                f"{user_source()}: a hand-written collective ({op}) has no meaning in code that "
-                "is traced for one device; use dtm.redistribute, or put it in a dtm.local_map"
+            raise (not_compilable if self.graph.local_map else error_here)(
+                f"a hand-written collective ({op}) has no meaning in code that is traced for one "
+                "device; use dtm.redistribute, or put it in a dtm.local_map"
             )
+        if self._symbols.floats:
+            args, kwargs = fallbacks.with_numbers((args, kwargs), floats.unwrapped)
         if op_internals.is_composite(op) and op not in registry.WHOLE:
             with self:
                 return op.decompose(*args, **kwargs)
@@ -169,7 +185,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
             return NotImplemented
 
         def run() -> Any:
-            with self, contextlib.suppress(NeedsValues):
+            with self, contextlib.suppress(NotCompilable), own_refusals(self._context):
                 return define(*args, **kwargs)
             return NotImplemented
 
@@ -212,6 +228,10 @@ class Dispatcher(torch_internals.TorchDispatchMode):
             result = op(*args, **(kwargs | {"device": CPU} if "device" in kwargs else kwargs))
             literals = (self._lifter.literal(each, device) for each in trees.tensors(result))
             return trees.replace(result, literals)
+        if op in CONDITIONS and not self._decomposing:
+            with self:
+                if (passes_if := self.checks.branch(op, args, kwargs)) is not None:
+                    return passes_if
         rebuild, geometry, _ = inferred = self._infer(op, args, kwargs)
         types = [each.type for each in geometry]
         call, operands = trees.template((args, kwargs)), [t.cell.read() for t in tensors]
@@ -224,7 +244,9 @@ class Dispatcher(torch_internals.TorchDispatchMode):
             if result is not NotImplemented:
                 return result
             if kwargs.get("generator") is not None:
-                raise error_here(f"{op} runs through PyTorch, and cannot have its own generator")
+                raise not_compilable(
+                    f"{op} runs through PyTorch, and cannot have its own generator"
+                )
             values = self._fall_back(op, fallbacks.operator_call(op, args, kwargs), operands, types)
         if schemas.is_view(op) and len(values) == len(tensors) == 1:
             view = self._view(op, args, kwargs, values[0], types[0])
@@ -259,8 +281,9 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         self, x: Traced, size: Args, stride: Args, storage_offset: int | None = None
     ) -> Args:
         """Checks and normalizes the arguments of `as_strided`, since the graph has no strides."""
-        if not x.is_contiguous() or (storage_offset is not None and x.storage_offset()):
-            raise error_here("as_strided needs a contiguous tensor that starts its storage")
+        is_offset = storage_offset is not None and placement_in_memory(x, "storage_offset")
+        if not x.is_contiguous() or is_offset:
+            raise not_compilable("as_strided needs a contiguous tensor that starts its storage")
         return x, size, stride, storage_offset or 0
 
     def _view(
@@ -291,7 +314,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
             if op is aten.view_as_complex.default:
                 return complex_numbers.pack(b, new)
             if not keeps_elements:
-                raise error_here(f"cannot write through the view that {op} gives")
+                raise not_compilable(f"cannot write through the view that {op} gives")
             undo, pairs = views.inverse_of(op) or scatter, zip(parts(base), parts(new), strict=True)
             return from_parts([undo(b, old, part, *options, **kwargs) for old, part in pairs])
 
@@ -303,7 +326,9 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         functional = schemas.functional_form(op)
         if torch.Tag.inplace_view in op.tags:
             if functional is None or not schemas.is_view(functional):
-                raise error_here(f"{op} changes a tensor's storage, which compiled code cannot do")
+                raise not_compilable(
+                    f"{op} changes a tensor's storage, which compiled code cannot do"
+                )
             self._rebind(targets[0], self._run(functional, args, kwargs))
             return targets[0]
 
@@ -338,6 +363,6 @@ class Dispatcher(torch_internals.TorchDispatchMode):
     def _rebind(self, target: Traced, other: Traced) -> None:
         """Gives `target` the geometry and the cell of `other`, as an op like `t_()` needs."""
         if any(target.cell is argument.cell for argument in self._lifter.arguments):
-            raise error_here("compiled code cannot reshape its caller's tensor in place")
+            raise not_compilable("compiled code cannot reshape its caller's tensor in place")
         op_internals.restride(target, other)
         target.cell, target.straight_from, target.known_layout = other.cell, None, None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from ...errors import error_here
+from ..refusals import not_compilable
 
 
 class Draws:
@@ -22,7 +22,7 @@ class Draws:
     def next(self) -> int:
         self.count += 1
         if self.count > self._highest and not self._may_be_new:
-            raise error_here("a backward draws random numbers that its forward did not")
+            raise not_compilable("a backward draws random numbers that its forward did not")
         self._highest = max(self._highest, self.count)
         return self.count
 

@@ -30,11 +30,12 @@ class OperatorCall(NamedTuple):
     numbers: list[Any]
 
 
-def _with_numbers(value: Any, convert: Callable[[Any], Any]) -> Any:
+def with_numbers(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """An op's arguments with `convert` applied to each symbolic number."""
     if isinstance(value, tuple | list):
-        return [_with_numbers(child, convert) for child in value]
+        return [with_numbers(child, convert) for child in value]
     if isinstance(value, dict):
-        return {key: _with_numbers(child, convert) for key, child in value.items()}
+        return {key: with_numbers(child, convert) for key, child in value.items()}
     return convert(value) if sizes.is_symbolic(value) else value
 
 
@@ -49,7 +50,7 @@ def operator_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -
     # The program has all its tensors on one device, but the op may have been called on the CPU.
     devices = [tensor.device for tensor in trees.tensors((args, kwargs))]
     numbers: list[Any] = []
-    _with_numbers((args, kwargs), numbers.append)
+    with_numbers((args, kwargs), numbers.append)
 
     def run(*operands: torch.Tensor) -> list[torch.Tensor]:
         tensors, values = (
@@ -57,7 +58,7 @@ def operator_call(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -
             iter(operands[len(copied) :]),
         )
         call = rebuild(tensor.to(device, copy=copy) for tensor, device, copy in tensors)
-        args, kwargs = _with_numbers(call, lambda _: next(values).item())
+        args, kwargs = with_numbers(call, lambda _: next(values).item())
         return trees.tensors(op(*args, **kwargs)) + schemas.written(op, args, kwargs)
 
     return OperatorCall(run, numbers)

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 import torch
 
 from ..._compat.pytorch import WRONG_ON_META, refuse_crashing_call
-from ..._core import sizes, trees
+from ..._core import floats, sizes, trees
 from ..._core.torch_internals import OpOverload
 from ..._lowering.registry import aten
-from ...errors import Error, error_here, user_source
+from ...errors import Error, user_source
+from ..refusals import not_compilable
 from ..symbols import Symbols
 from ..tensors import CPU, Geometry, needs_values
 from . import schemas
-from .fallbacks import own_generator
+from .fallbacks import own_generator, with_numbers
 
 
 class Inferred(NamedTuple):
@@ -75,6 +76,21 @@ def _run(
         return run_on(where)
 
 
+def _with_plain_floats(op: OpOverload, args: Any, kwargs: Any) -> Any:
+    """Replaces varying floats by their values, and fixes them if the shapes may depend on them."""
+    is_free = op.namespace in ("aten", "prims") and op.overloadpacket not in (
+        aten.arange,
+        aten.range,
+    )
+
+    def plain(number: Any) -> Any:
+        if type(number) is not floats.VaryingFloat:
+            return number
+        return float(number.example if is_free else number)
+
+    return with_numbers((args, kwargs), plain)
+
+
 class Inference:
     """Infers results, and caches them, since a model's layers repeat the same calls."""
 
@@ -98,9 +114,11 @@ class Inference:
             return CPU
         if wanted.type == "meta" or wanted in (ours, torch.device(ours.type)):
             return ours
-        raise error_here(f"compiled code runs on {ours}, and cannot make a tensor on {wanted}")
+        raise not_compilable(f"compiled code runs on {ours}, and cannot make a tensor on {wanted}")
 
     def __call__(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Inferred:
+        if self._symbols.floats:
+            args, kwargs = _with_plain_floats(op, args, kwargs)
         tensors: list[torch.Tensor] = []
         symbolic: list[Any] = []
         structure = trees.structure((args, kwargs), tensors, symbolic)
