@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._core import sizes, trees
+from .._core import floats, sizes, trees
 from .._core.sizes import NotSymbolic
 from ..errors import Error
 from .symbols import Sizes, Symbols
@@ -38,7 +38,7 @@ class _Opened(NamedTuple):
 
 
 class Substitution:
-    """Replaces each tensor and integer by `stand_in(name, value)`, in the order of `Operands`.
+    """Replaces each tensor and number by `stand_in(name, value)`, in the order of `Operands`.
 
     Mutable containers are changed in place, and listed in `opened`. Others are rebuilt.
     """
@@ -49,7 +49,11 @@ class Substitution:
         self._closed: list[tuple[str, Any, list[tuple[Any, int]]]] = []
 
     def __call__(self, name: str, value: Any, is_state: bool = False) -> Any:
-        if type(value) is int or isinstance(value, torch.Tensor):
+        if (
+            type(value) is int
+            or floats.is_float_type(type(value))
+            or isinstance(value, torch.Tensor)
+        ):
             return self._stand_in(name, value)
         if (table := _table(value)) is not None:
             if id(value) not in self.opened:
@@ -72,6 +76,13 @@ class Substitution:
     def children(self) -> list[Any]:
         """The current items of all the caller's mutable containers."""
         return [c for each in self.opened.values() for c in _items(_table(each.value)).values()]
+
+    def was_changed(self) -> bool:
+        """Whether the code has stored into one of the caller's containers so far."""
+        return any(
+            trees.contents(_items(_table(each.value))) != trees.contents(each.during)
+            for each in self.opened.values()
+        )
 
     def refuse_other_changes(self, source: object) -> None:
         """Raises if the code changed a container whose changes we cannot replay."""

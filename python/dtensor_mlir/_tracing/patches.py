@@ -12,6 +12,7 @@ from .context import TraceContext
 from .flex import internals as flex
 from .global_view import ranks
 from .lifting import Lifter
+from .ops.checks import Checks
 from .ops.draws import Draws
 from .state import State
 
@@ -23,6 +24,7 @@ class Listeners(NamedTuple):
     lifter: Lifter
     state: State
     draws: Draws
+    checks: Checks
 
 
 TRACING: Patches[Listeners] = Patches("while tracing")
@@ -73,6 +75,11 @@ TRACING.add(
     "torch:set_rng_state",
     replace=lambda restore, trace: trace.draws.restoring_count(restore),
     reason="After the generator is restored, traced random ops must repeat their values.",
+)
+TRACING.add(
+    "torch:_check_with",
+    replace=lambda check, trace: trace.checks.accepting_tensors(check),
+    reason="`torch._check` needs a bool, but a tensor's value is known only to the program.",
 )
 if HAS_COMPILING_FLAG:
     TRACING.add(

@@ -151,6 +151,12 @@ class Trace:
         try:
             with contextlib.ExitStack() as stack:
                 self._enter(stack)
+                stack.enter_context(self.lifter.passing_floats())
+                stack.enter_context(
+                    self.dispatcher.checks.allowed(
+                        lambda: self._state.was_assigned() or substitution.was_changed()
+                    )
+                )
                 stack.enter_context(own_refusals(self.context))
                 parameters = Parameters(module.forward if module is not None else function)
                 args = [substitution(parameters.at(i), value) for i, value in enumerate(args)]
@@ -198,7 +204,9 @@ class Trace:
         whole = {op: functools.partial(derivatives.call_whole, draws, op) for op in registry.WHOLE}
         kernels = huggingface.autograd_kernels() | recurrent.KERNELS | whole
         stack.enter_context(tracing(self.dispatcher, kernels))
-        listeners = patches.Listeners(context, self.lifter, self._state, draws)
+        listeners = patches.Listeners(
+            context, self.lifter, self._state, draws, self.dispatcher.checks
+        )
         stack.enter_context(patches.TRACING.applied(listeners))
         stack.enter_context(nn.modules.module.register_module_forward_pre_hook(self._adopt))
 

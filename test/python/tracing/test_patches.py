@@ -86,6 +86,11 @@ def a_changed_attribute_is_noticed():
     assert compiled(torch.ones(1)) == 3
 
 
+@checks("torch:_check_with")
+def a_check_of_values_is_traced():
+    assert "cf.assert" in graph_of(lambda x: [torch._check(x.all().item()), x], torch.ones(2))
+
+
 @checks("torch.nn:Module.__setattr__")
 def an_assignment_that_changed_nothing_is_repeated():
     compiled = dtm.compile(model := Scaled())
