@@ -133,6 +133,7 @@ class Finisher:
             self._dispatcher.fallbacks,
             self._state.snapshots,
             self._state.names_read(),
+            self._lifter.assumptions,
         )
 
     def _assignments(self, recipes: Recipes) -> list[tuple[Slot, Step]]:

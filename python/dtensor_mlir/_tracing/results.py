@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .._ir.graph import TensorType
 from .arguments import Argument, Input, Slot
+from .assumptions.calls import Assumptions
 from .objects import Step
 from .ops.fallbacks import Fallback
 from .state import Table
@@ -57,6 +58,7 @@ class Capture:
     # For the guards: `State.snapshots` and `State.names_read`.
     snapshots: list[tuple[Table, Table]]
     names_read: dict[int, set[str]]
+    assumptions: Assumptions
     # The capture of the forward and backward together, which has a `derivative`; or else the reason
     # why there is no backward.
     joint: "Capture | str" = "grad mode was off, or no result requires grad"
