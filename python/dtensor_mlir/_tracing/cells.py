@@ -54,6 +54,9 @@ class Root:
     `real` refers to the tensor that the cell stands for, if it is an argument of the graph.
     """
 
+    # Whether the code called `retain_grad` or `register_hook` on the tensor. Set on `original`.
+    retains_grad = has_hooks = False
+
     def __init__(self, graph: Graph, value: Lowered, constant: torch.Tensor | None = None) -> None:
         self.graph, self.value, self.root = graph, value, self
         self.constant = constant
@@ -61,6 +64,10 @@ class Root:
         self.writes = 0
         self.was_read = False
         self._local_map = graph.local_map
+
+    @property
+    def original(self) -> "Cell":
+        return self
 
     def read(self) -> Lowered:
         self.was_read = True
@@ -83,6 +90,7 @@ class View:
     """
 
     constant = None
+    retains_grad = has_hooks = False
 
     def __init__(
         self,
@@ -95,6 +103,11 @@ class View:
         self.root: Root = parent.root
         self._forward, self._inverse = forward, inverse
         self._writes_seen = self.root.writes
+
+    @property
+    def original(self) -> "Cell":
+        """The cell of the tensor that this is on one device, where no boundary makes an alias."""
+        return self if self._inverse else self.parent.original
 
     def read(self) -> Lowered:
         if self._writes_seen != self.root.writes or _is_gone(self.value):

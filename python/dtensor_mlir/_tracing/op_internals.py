@@ -57,6 +57,10 @@ def below_autograd() -> contextlib.AbstractContextManager[None]:
     return torch._C._AutoDispatchBelowAutograd()
 
 
+def is_under_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
 def has_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks)
 

@@ -172,6 +172,10 @@ class State:
                     del table[key]
         for _, table, before in self._tables:
             table.update({key: value for key, value in before.items() if key not in table})
+        for table, before in self.snapshots if everything else ():
+            if trees.contents(dict(table)) != trees.contents(before):
+                table.clear()
+                table.update(before)
         self._stand_ins.clear()
 
     def holders(self) -> Iterator[tuple[str, torch.Tensor]]:

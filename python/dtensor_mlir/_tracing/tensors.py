@@ -412,7 +412,16 @@ class Traced(torch.Tensor):
     grad_fn = _for_users("grad_fn", _grad_fn)
     grad = _for_users("grad", _grad)
     requires_grad_ = _for_users("requires_grad_", _require_grad)
-    retain_grad = _for_users("retain_grad", _refusing(_needs_real_tensor, "a retained .grad"))
+
+    def retain_grad(self) -> None:
+        if (real := _original(self).stands_for) is not None and not _is_leaf(_original(self)):
+            raise _changes(real, "retains_grad")
+        super().retain_grad()
+        self.cell.original.retains_grad = True
+
+    def register_hook(self, hook: Any) -> Any:
+        self.cell.original.has_hooks = True
+        return super().register_hook(hook)  # type: ignore[no-untyped-call]
 
     # The methods of DTensor, for code that was written to use them.
 

@@ -160,6 +160,8 @@ class _Whole(torch.autograd.Function):
 
 def call_whole(draws: Draws, op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """The autograd kernel that passes a composite op to the dispatch mode undecomposed."""
+    if op_internals.is_under_transform():
+        raise not_compilable(f"{op} is called under a transform of torch.func")
     if op is aten.scaled_dot_product_attention.default:
         if (output := attention.fuse(*args, **kwargs)) is not None:
             return output

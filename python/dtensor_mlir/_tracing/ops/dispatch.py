@@ -44,6 +44,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
     Attributes:
         draws: numbers the random ops.
         checks: the code's checks of tensors' values.
+        origins: knows the line of each autograd node.
         fallbacks: the ops that the program will run through PyTorch, indexed by their ids.
         effects: the name of each op that runs only for its side effect, and a placeholder result.
     """
@@ -57,7 +58,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         self._lifter, self._symbols, self._check = lifter, symbols, check
         self._context, self.graph = lifter.context, lifter.context.graph
         self._infer = Inference(symbols, self._context.device)
-        self._origins = Origins(self.graph)
+        self.origins = Origins(self.graph)
         self._seeds: dict[torch.Generator | None, Argument] = {}
         self._decomposing = False
         self._alias: View | None = None
@@ -104,7 +105,7 @@ class Dispatcher(torch_internals.TorchDispatchMode):
             with self:
                 return decompositions.bincount(*args)
         self._check()
-        self._origins.locate(self._context.in_backward)
+        self.origins.locate(self._context.in_backward)
         if op is aten.lift_fresh.default and not isinstance(args[0], Traced):
             return self._lifter.literal(args[0])
 

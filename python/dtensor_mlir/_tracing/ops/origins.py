@@ -27,9 +27,16 @@ class Origins:
             self._nodes_made.append(op_internals.autograd_nodes_made())
             self._origins.append((graph.source, _module_of(graph.block)))
         elif (node := op_internals.running_autograd_node()) is not None:
-            index = bisect.bisect_right(self._nodes_made, node)
-            if index < len(self._origins):
-                graph.source, graph.module = self._origins[index]
+            graph.source, graph.module = self._origin_of(node) or (graph.source, None)
+
+    def _origin_of(self, node: int) -> tuple[Source, str | None] | None:
+        index = bisect.bisect_right(self._nodes_made, node)
+        return self._origins[index] if index < len(self._origins) else None
+
+    def source_of(self, node: int) -> Source | None:
+        """The line that made the autograd node whose sequence number is `node`."""
+        origin = self._origin_of(node)
+        return origin and origin[0]
 
 
 def _module_of(block: Block | None) -> str | None:
