@@ -8,23 +8,35 @@ In eager mode `torch.cat` gives a contiguous tensor, and code relies on that: it
 writes through `reshape`. So only compiled code may see this arrangement; see `GrowingTensor`.
 """
 
+import functools
+import gc
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from types import MethodType
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from .._compat.pytorch import SubclassableDTensor
+from ..errors import Error, user_source
 from . import torch_internals, trees
-from .growing_internals import ignoring_subclasses, is_dynamo_tracing, is_shared, unobserved
+from .growing_internals import (
+    address_of,
+    ignoring_subclasses,
+    is_dynamo_tracing,
+    is_held_natively,
+    is_shared,
+    unobserved,
+)
 from .layouts import Layout, Shape
 
 _T = TypeVar("_T")
 
 # The attribute of a storage that holds its `Room`. A copy of the storage does not get it.
 ROOM = "_dtensor_mlir_room"
+_FORMER = "_dtensor_mlir_former"
 
 
 class Rows(NamedTuple):
@@ -82,30 +94,40 @@ def rows_of(shape: Shape, dim: int) -> Rows:
 
 
 # These read no data, and give the same result for any strides.
-_METADATA = frozenset(
-    [
-        *(
-            getattr(torch.Tensor, name).__get__
-            for name in ("shape", "ndim", "dtype", "device", "layout", "requires_grad", "nbytes")
-        ),
-        *(
-            getattr(torch.Tensor, f"is_{name}").__get__
-            for name in ("cpu", "cuda", "meta", "nested", "sparse", "leaf")
-        ),
-        *(
-            getattr(torch.Tensor, name)
-            for name in ("size", "dim", "numel", "__len__", "element_size", "is_floating_point")
-        ),
-    ]
+_ATTRIBUTES = (
+    *("shape", "ndim", "dtype", "device", "layout", "requires_grad", "nbytes"),
+    *("is_cpu", "is_cuda", "is_meta", "is_nested", "is_sparse", "is_leaf"),
 )
-# Beam search calls these on a cache in every step. They give a contiguous copy for any strides.
-_SELECTIONS = frozenset(
-    [torch.Tensor.index_select, torch.index_select, torch.ops.aten.index_select.default]
+_METHODS = "size", "dim", "numel", "__len__", "element_size", "is_floating_point"
+METADATA = frozenset(
+    [
+        *(getattr(torch.Tensor, name).__get__ for name in _ATTRIBUTES),
+        *(getattr(torch.Tensor, name) for name in _METHODS),
+    ]
 )
 
 # Making a tensor ordinary frees its memory. So that takes this lock, and so does any other thread
 # that is copying from the memory or handing it to a program.
 memory_lock = threading.RLock()
+
+
+class _OrdinaryOnLookup:
+    """A `__torch_function__` that makes its tensor ordinary as soon as PyTorch looks for it.
+
+    Some functions, such as `set_` and `torch.Tensor(other)`, look for it but never call it.
+    """
+
+    def __get__(self, tensor: torch.Tensor | None, owner: type) -> Any:
+        if tensor is not None:
+            try:
+                _make_ordinary(tensor)
+            except Exception as error:  # PyTorch would ignore it, and go on with this tensor.
+                return MethodType(functools.partial(_raise, error), owner)
+        return torch_internals.no_torch_function
+
+
+def _raise(error: Exception, *_: Any, **__: Any) -> NoReturn:
+    raise error
 
 
 class GrowingTensor(torch.Tensor):
@@ -115,25 +137,36 @@ class GrowingTensor(torch.Tensor):
     object into an ordinary contiguous `torch.Tensor`, which the next compiled call copies again.
     """
 
-    @classmethod
-    def __torch_function__(
-        cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        # Dynamo traces this method, after its look at the strides has made the tensor ordinary.
-        if not torch.compiler.is_dynamo_compiling() and function not in _METADATA:
-            if function in _SELECTIONS and len(types) == 1 and "out" not in kwargs:
-                with memory_lock, ignoring_subclasses():
-                    return function(*args, **kwargs)
-            if make_all_ordinary((args, kwargs)):
-                return function(*args, **kwargs)
-        with ignoring_subclasses():
-            return function(*args, **kwargs)
+    __torch_function__ = _OrdinaryOnLookup()  # type: ignore[assignment]
+
+    def index_select(self, dim: Any, index: torch.Tensor) -> torch.Tensor:
+        """Beam search calls this in every step. It gives a contiguous copy for any strides."""
+        if type(index) is not torch.Tensor:
+            return super().index_select(dim, index)
+        with memory_lock, ignoring_subclasses():
+            return torch.index_select(self, dim, index)
 
     def as_subclass(self, cls: Any) -> Any:
         """PyTorch's own method would make an alias without calling `__torch_function__`."""
         make_all_ordinary(self)
         return torch.Tensor.as_subclass(self, cls)
+
+
+def _in_place(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, without making its tensor ordinary."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with ignoring_subclasses():
+            return function(*args, **kwargs)
+
+    return call
+
+
+for _name in _ATTRIBUTES:
+    _attribute = getattr(torch.Tensor, _name)
+    setattr(GrowingTensor, _name, property(_in_place(_attribute.__get__), _attribute.__set__))
+for _name in _METHODS:
+    setattr(GrowingTensor, _name, _in_place(getattr(torch.Tensor, _name)))
 
 
 class GrowingDTensor(SubclassableDTensor):
@@ -161,7 +194,7 @@ def ordinary_type(tensor: torch.Tensor) -> type[torch.Tensor]:
 
 def prepare_operands(op: Any, args: Any, kwargs: Any) -> None:
     """Must be called by any other `__torch_dispatch__` whose tensors wrap `GrowingTensor`s."""
-    if op not in _SELECTIONS:
+    if op is not torch.ops.aten.index_select.default:
         make_all_ordinary((args, kwargs))
 
 
@@ -186,11 +219,39 @@ def _make_ordinary(tensor: torch.Tensor) -> None:
         room: Room | None = getattr(storage, ROOM, None)
         if room and is_for_dynamo:
             room.readers.include_dynamo = True
-        # A few calls, such as `other.data = tensor`, make an alias without `__torch_function__`.
-        # Moving the data would cut the tensor off from that alias. A running call's result is no
-        # such alias, and keeps the memory alive for its program.
-        if not is_shared(storage) or (room and room.is_extending):
-            if tensor.is_cuda:  # The copy may run on another stream than the compiled call did.
-                tensor.record_stream(torch.cuda.current_stream(tensor.device))
-            tensor.data = tensor.clone(memory_format=torch.contiguous_format)
+        # A running call's result shares the storage too, and keeps it alive for its program.
+        is_extending = room is not None and room.is_extending
+        has_aliases = not is_extending and (is_shared(storage) or is_held_natively(tensor))
+        if tensor.is_cuda:  # The copy may run on another stream than the compiled call did.
+            tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        moved = tensor.clone(memory_format=torch.contiguous_format)
+        if has_aliases:
+            _move_aliases(tensor, moved)
+        tensor.data = moved
         tensor.__class__ = torch.Tensor  # type: ignore[assignment]
+
+
+def _move_aliases(tensor: torch.Tensor, moved: torch.Tensor) -> None:
+    """Gives the memory of `moved` to the aliases that `x.data = tensor` or DLPack made unseen."""
+
+    def place(each: torch.Tensor) -> object:
+        return each.dtype, each.shape, each.stride(), each.data_ptr()
+
+    gc.collect()
+    storage = tensor.untyped_storage()
+    memory = range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
+    aliases = [each for each in gc.get_objects() if address_of(each) in memory]
+    if can_move := all(place(alias) == place(tensor) for alias in aliases):
+        for alias in aliases:
+            alias.data = moved
+    if not can_move or is_shared(storage):
+        while can_move and aliases:
+            aliases.pop().data = tensor
+        aliases.clear()  # The error's traceback must not keep them alive.
+        raise Error(
+            f"{user_source()}: this cache must become contiguous, but something that was made from "
+            "it by DLPack, an extension or an assignment to .data still uses its memory; "
+            "call cache.contiguous() before making that"
+        )
+    if is_held_natively(tensor):  # A DLPack capsule may still point to the old memory.
+        setattr(moved.untyped_storage(), _FORMER, storage)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -18,6 +19,19 @@ def unobserved() -> Iterator[None]:
         torch._C._DisableFuncTorch(),
     ):
         yield
+
+
+def address_of(value: Any) -> int:
+    """Where the data of `value` starts, if it is an ordinary tensor. Otherwise -1."""
+    if type(value) is torch.Tensor or type(value) is torch.nn.Parameter:
+        with contextlib.suppress(RuntimeError):  # It may have no storage.
+            return int(value.data_ptr())
+    return -1
+
+
+def is_held_natively(tensor: torch.Tensor) -> bool:
+    """Whether C++ code, such as a DLPack capsule's, has a reference to `tensor`."""
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
 def is_shared(storage: torch.UntypedStorage) -> bool:

@@ -1,53 +1,67 @@
-"""A compiled call as a node of autograd's graph, and the programs that run its backward."""
+"""The programs that run the backward of a compiled call; result_nodes.py calls them."""
 
+import functools
 import math
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 
 from .._core import layouts, torch_internals
-from .._core.layouts import Shape
+from .._core.layouts import Layout, Shape
 from .._ranks.world import World
+from .._tracing.lineage import indices_in
 from .._tracing.results import Capture
 from .._tracing.symbols import Sizes
-from ..errors import Error
+from ..errors import Error, user_source
 from . import tensors
 from .accumulation import add_early
-from .outputs import Extents, ResultSpec, layout_in, outputs_of
+from .outputs import Extents, Output, ResultSpec, layout_in, outputs_of
 from .program import Program
 from .stages import Handlers, Stages
 
 Tensors = Sequence[torch.Tensor]
-Tangents = Sequence[torch.Tensor | None]
+# The gradients that have arrived, by the indices of their results.
+Gradients = dict[int, torch.Tensor]
 # Gives a DTensor other placements. It is passed in because it is a compiled call itself, and
 # compiled.py depends on this file.
 Redistribute = Callable[[torch.Tensor, DeviceMesh, tuple[Placement, ...]], torch.Tensor]
 
 
 class _Variant:
-    """The backward program for one set of results that have gradients."""
+    """A program of the backward, such as the one for some set of results that have gradients."""
 
     def __init__(self, program: Program, specs: Sequence[ResultSpec], world: World) -> None:
         self.program, self._world = program, world
         self.extents, self.stages = Extents(program, specs, world), Stages(program)
-        self.gradients_of: list[int] = [each["gradient_of"] for each in program.manifest["results"]]
+        self.gradients_of: list[int] = [r.get("gradient_of") for r in program.manifest["results"]]
+        self.layouts = [layout_in(record, world) for record in program.manifest["arguments"]]
+        self.arguments: Sequence[Output] = ()
         self._argument_bytes: Sequence[int] = ()
-        self.moves_to_cpu = any(spec.moves_to_cpu for spec in specs)
+        self._moves_to_cpu = any(spec.moves_to_cpu for spec in specs)
 
     def resize(self, sizes: Sizes) -> None:
         if self.extents.resize(sizes):
             read = [
                 ResultSpec.saved(each, self._world) for each in self.program.manifest["arguments"]
             ]
-            shards = outputs_of(read, self.extents.shapes[: len(read)], self._world)
-            self._argument_bytes = [math.prod(each.shape) * each.dtype.itemsize for each in shards]
+            self.arguments = outputs_of(read, self.extents.shapes[: len(read)], self._world)
+            self._argument_bytes = [math.prod(a.shape) * a.dtype.itemsize for a in self.arguments]
             self.stages.choose(self.program, self._argument_bytes)
 
-    def require_sizes(self, data: Tensors) -> None:
+    def run(self, data: list[torch.Tensor], handlers: Handlers) -> dict[int, torch.Tensor]:
+        """Empties `data`. Returns by position the results that `handlers` did not take."""
+        self._require_sizes(data)
+        results = self.stages.run(self.program, data, self.extents.outputs, handlers)
+        if self._moves_to_cpu:
+            self.program.synchronize()
+        return results
+
+    def _require_sizes(self, data: Tensors) -> None:
         """Raises if a saved tensor has changed its size in bytes since the forward.
 
         Autograd does not notice an assignment to `.data`, such as `module.to(dtype)` makes.
@@ -61,12 +75,44 @@ class _Variant:
                 )
 
 
+@dataclass
+class Cut:
+    """The joint graph with its backward cut at some results, or at none.
+
+    A graph that is cut saves other values than the one that the call ran. So its forward runs
+    once, when the backward needs it, and then each of its variants reads those values.
+    """
+
+    # The layout of the gradient of each result that it is cut at.
+    layouts: dict[int, Layout]
+    # For each of the graph's results, its index among the call's.
+    results: Sequence[int]
+    forward: _Variant | None = None
+    # By the results that have gradients.
+    variants: dict[frozenset[int], _Variant] = field(default_factory=dict)
+    # For each result that it is cut at, those whose gradients reach it with no cut in between.
+    feeders: dict[int, list[int]] = field(default_factory=dict)
+
+
 class Backward:
-    """Runs the backward of a call. It compiles a program for each set of results with gradients."""
+    """Runs the backward of a call. It compiles a program for each set of results with gradients.
+
+    `recorded` are the results that get a node in autograd's graph.
+
+    Attributes:
+        primals: the arguments that the backward may read.
+        overwritten: those of them whose old values the call must keep a copy of.
+        lineage: that of the recorded results, ancestors first.
+        children: the inverse of its `parents`.
+        twins: the results that are another one in a different layout or type.
+        written: the results that are new values of arguments.
+    """
 
     def __init__(
         self,
         capture: Capture,
+        specs: Sequence[ResultSpec],
+        recorded: Collection[int],
         world: World,
         compiled: Callable[[dict[str, Any], float], None],
         disabled: str,
@@ -74,43 +120,142 @@ class Backward:
     ) -> None:
         assert capture.derivative is not None
         # Keeping `capture` itself would keep the traced weights alive after they are replaced.
-        self._arguments, self._all_results = capture.arguments, capture.results
+        self._arguments, self._results, self._specs = capture.arguments, capture.results, specs
         self._fallbacks, self._world, self._compiled = capture.fallbacks, world, compiled
         self._disabled, self._redistribute = disabled, redistribute
-        self._render, self.differentiated = capture.derivative
-        self._results = [i for i, result in enumerate(capture.results) if result.requires_grad]
-        # The primals are the forward's arguments that the backward may read. An argument that the
-        # forward overwrites is not one: the forward saves what is needed of its old value.
-        written = {result.writes for result in capture.results}
-        self.primals = [i for i in range(len(capture.arguments)) if i not in written]
-        self._programs: dict[frozenset[int], _Variant] = {}
+        self._render, self.differentiated, lineage = capture.derivative
+        self._differentiable = sorted(lineage)
+        self.lineage = {
+            index: each._replace(parents=tuple(p for p in each.parents if p in recorded))
+            for index, each in lineage.items()
+            if index in recorded
+        }
+        self.only = min(recorded)
+        self.children: dict[int, list[int]] = {}
+        for index, each in self.lineage.items():
+            for parent in each.parents:
+                self.children.setdefault(parent, []).append(index)
+        self.twins = {index for index, each in self.lineage.items() if each.is_twin}
+        writes = {i: r.writes for i, r in enumerate(capture.results) if r.writes is not None}
+        self.written = set(writes)
+        self._dtensors = {index for index in lineage if specs[index].wrapper} | {
+            index for index, at in writes.items() if self._arguments[at].distribution.is_dtensor
+        }
+        # The forward saves what the whole backward needs of an argument that it overwrites. Only a
+        # backward that is cut reads the argument itself.
+        overwritten = set(writes.values())
+        self.overwritten = sorted(overwritten) if self.children else []
+        every = range(len(capture.arguments))
+        self.primals = [i for i in every if self.children or i not in overwritten]
+        self._positions = {index: position for position, index in enumerate(self.primals)}
+        self._whole = Cut({}, range(len(capture.results)))
+        self._cuts: dict[frozenset[int], Cut] = {}
 
-    def _spec(self, record: dict[str, Any]) -> ResultSpec:
-        argument = self._arguments[record["gradient_of"]]
-        geometry, _, is_dtensor = argument.distribution
-        layout, wrapper = layout_in(record, self._world), DTensor if is_dtensor else None
-        spec = ResultSpec(len(geometry.shape), geometry.dtype, layout, wrapper)
-        return spec.placed(argument.is_cpu, self._world)
+    def names(self, results: Iterable[int]) -> list[str]:
+        return [self._results[index].name for index in sorted(results)]
 
-    def _variant(self, arrived: dict[int, torch.Tensor]) -> _Variant:
-        absent = frozenset(self._results) - frozenset(arrived)
-        if absent not in self._programs:
+    def require_observable(self, index: int) -> None:
+        if why := self.lineage[index].obstacle:
+            raise Error(
+                f"{user_source()}: a hook, retain_grad or autograd.grad cannot see the whole "
+                f"gradient of the result {self._results[index].name!r}, since {why}; observe it in "
+                "one place only"
+            )
+
+    def _spec(self, record: dict[str, Any], cut: Cut) -> ResultSpec:
+        layout, at = layout_in(record, self._world), record["gradient_of"]
+        if at < len(self._arguments):
+            argument = self._arguments[at]
+            (shape, _, _, dtype), _, is_dtensor = argument.distribution
+            is_cpu = argument.is_cpu
+        else:
+            index = list(cut.layouts)[at - len(self._arguments)]
+            (shape, dtype), is_cpu = self._results[index].type, self._results[index].is_cpu
+            is_dtensor = index in self._dtensors
+        spec = ResultSpec(len(shape), dtype, layout, DTensor if is_dtensor else None)
+        return spec.placed(is_cpu, self._world)
+
+    def _compile(self, cut: Cut, present: Collection[int], entry: str) -> Program:
+        with self._world.together():
+            code = self._render(set(self._differentiable).difference(present), cut.layouts)
+            return Program(code, self._fallbacks, self._world, entry, self._disabled)
+
+    def _variant(self, cut: Cut, present: frozenset[int]) -> _Variant:
+        if present not in cut.variants:
             start = time.perf_counter()
-            with self._world.together():
-                code, fallbacks = self._render(absent), self._fallbacks
-                program = Program(code, fallbacks, self._world, "backward", self._disabled)
-            specs = list(map(self._spec, program.manifest["results"]))
-            self._programs[absent] = _Variant(program, specs, self._world)
-            self._compiled(program.manifest, time.perf_counter() - start)
-        return self._programs[absent]
+            program = self._compile(cut, present, "backward")
+            specs = [self._spec(record, cut) for record in program.manifest["results"]]
+            variant = _Variant(program, specs, self._world)
+            if cut.layouts:
+                self._require_same_tangents(self._tangent_layouts(variant, cut))
+            cut.variants[present] = variant
+            if not cut.layouts:
+                self._compiled(program.manifest, time.perf_counter() - start)
+        return cut.variants[present]
 
-    def _place(self, tangent: torch.Tensor, record: dict[str, Any], whole: Shape) -> torch.Tensor:
+    def _tangent_layouts(self, variant: _Variant, cut: Cut) -> dict[int, Layout]:
+        pairs = zip(variant.program.manifest["arguments"], variant.layouts, strict=True)
+        return {cut.results[r["tangent_of"]]: layout for r, layout in pairs if "tangent_of" in r}
+
+    @functools.cached_property
+    def _expected_layouts(self) -> dict[int, Layout]:
+        """The layout in which the gradient of each result arrives, which the plan may declare."""
+        found = {index: _reduced(self._specs[index].layout) for index in self._differentiable}
+        variant = self._variant(self._whole, frozenset(self.lineage))
+        return found | self._tangent_layouts(variant, self._whole)
+
+    def _require_same_tangents(self, found: dict[int, Layout]) -> None:
+        """A plain gradient does not say its layout, so every program must assume the same one."""
+        for index, layout in found.items():
+            if index not in self._dtensors and layout != self._expected_layouts[index]:
+                raise Error(
+                    f"the result {self._results[index].name!r} has no fixed layout, so gradients "
+                    "cannot be observed; ask for one with dtm.redistribute, or in the plan"
+                )
+
+    def _feeders(self, cuts: Collection[int]) -> dict[int, list[int]]:
+        feeders: dict[int, list[int]] = {index: [] for index in cuts}
+        reached: dict[int, int] = {}  # The cuts that each result's gradient reaches, as bits.
+        for index, each in self.lineage.items():
+            reached[index] = 0
+            for source in indices_in(each.sources):
+                reached[index] |= 1 << source if source in cuts else reached.get(source, 0)
+            for target in indices_in(reached[index]):
+                feeders[target].append(index)
+        return feeders
+
+    def cut(
+        self, observed: frozenset[int], sizes: Sizes, kept: Tensors
+    ) -> tuple[Cut, list[torch.Tensor]]:
+        """The backward that is cut at `observed`, and what it needs in place of `kept`."""
+        world = self._world
+        with world.lock:
+            if observed not in self._cuts:
+                world.rendezvous("cuts its backward")
+                gradients = {i: _reduced(self._expected_layouts[i]) for i in sorted(observed)}
+                cut = Cut(gradients, self._differentiable, feeders=self._feeders(observed))
+                program = self._compile(cut, self._differentiable, "forward")
+                specs = [ResultSpec.saved(record, world) for record in program.manifest["results"]]
+                cut.forward, self._cuts[observed] = _Variant(program, specs, world), cut
+            cut = self._cuts[observed]
+            assert cut.forward is not None
+            cut.forward.resize(sizes)
+            pairs = zip(kept, self._arguments, strict=False)
+            primals = [tensors.dense(each, argument.name, world.device) for each, argument in pairs]
+            unread = [each.allocate() for each in cut.forward.arguments[len(primals) :]]
+            found = cut.forward.run([*primals, *unread], Handlers(lambda: None, lambda *_: False))
+        return cut, [*primals, *(found[at] for at in range(len(cut.results), len(found)))]
+
+    def _place(
+        self, tangent: torch.Tensor, index: int, layout: Layout, whole: Shape
+    ) -> torch.Tensor:
         """Returns the gradient of a result in the layout that the backward program reads.
 
         A DTensor may arrive in any layout. A plain tensor is taken to be the expected shard.
         """
-        whole = whole[: len(self._all_results[record["tangent_of"]].type.shape)]
-        layout = layout_in(record, self._world)
+        whole = whole[: self._specs[index].rank]
+        if index in self._dtensors and not isinstance(tangent, DTensor):
+            raise Error("the gradient for a DTensor from compiled code must be a DTensor")
         if isinstance(tangent, DTensor) and layouts.of_dtensor(tangent) != layout:
             # All threads share the program that redistributes, so the ranks must first agree
             # on whose backward this is.
@@ -126,110 +271,76 @@ class Backward:
             )
         return tangent
 
+    def _prepare(
+        self, cut: Cut, sizes: Sizes, kept: Tensors, arrived: Gradients
+    ) -> tuple[_Variant, list[torch.Tensor]]:
+        """The program for the gradients that have arrived, and its arguments."""
+        variant, device = self._variant(cut, frozenset(arrived)), self._world.device
+        variant.resize(sizes)
+        first_saved, data = len(self.primals) - len(cut.results), []
+        records = variant.program.manifest["arguments"]
+        for at, record in enumerate(records):
+            if "primal" in record:
+                found = kept[self._positions[record["primal"]]]
+            elif "saved" in record:
+                found = kept[first_saved + record["saved"]]
+            else:
+                index = cut.results[record["tangent_of"]]
+                layout, shape = variant.layouts[at], variant.extents.shapes[at]
+                found = self._place(arrived[index], index, layout, shape)
+            data.append(tensors.dense(found, record["name"], device))
+        return variant, data
+
+    def into(
+        self, index: int, cut: Cut, sizes: Sizes, kept: Tensors, arrived: Gradients
+    ) -> torch.Tensor | None:
+        """The gradient that flows from the other results into one that the backward is cut at."""
+        if not (feeding := {each: arrived[each] for each in cut.feeders[index] if each in arrived}):
+            return None
+        wanted = len(self._arguments) + list(cut.layouts).index(index)
+        with self._world.lock:
+            variant, data = self._prepare(cut, sizes, kept, feeding)
+            of, outputs = variant.gradients_of, variant.extents.outputs
+            shards = variant.run(data, Handlers(lambda: None, lambda at, _: of[at] != wanted))
+        if wanted not in of:
+            return None
+        shard = shards[at := of.index(wanted)]
+        if index not in self._dtensors:
+            # If the gradient is declared partial, the first rank gets all of it.
+            pairs = zip(self._expected_layouts[index], self._world.coordinates, strict=True)
+            if any(p.kind == "partial" and p.reduction == "sum" and rank for p, rank in pairs):
+                shard.zero_()
+        return outputs[at].wrap(shard)
+
     def __call__(
         self,
         sizes: Sizes,
         kept: Tensors,
-        tangents: Tangents,
-        wrapped: Sequence[bool],
+        arrived: Gradients,
         release: Callable[[], None],
         next_nodes: Sequence[Any],
-    ) -> Tangents:
+        cut: Cut | None,
+    ) -> Sequence[torch.Tensor | None]:
         """Returns the gradient of each differentiated argument, or None if it needs none.
 
         `kept` has the primals and then the saved values. `release` drops autograd's references to
-        them. `wrapped` says which results were DTensors. `next_nodes` has the autograd node that
-        each gradient goes to.
+        them. `next_nodes` has the autograd node that each gradient goes to.
         """
-        arrived = {i: t for i, t in zip(self._results, tangents, strict=True) if t is not None}
         if not arrived:
             return [None] * len(self.differentiated)
-        is_dtensor = dict(zip(self._results, wrapped, strict=True))
-        primals = dict(zip(self.primals, kept, strict=False))
-        first_saved = len(self.primals) - len(self._all_results)
-
-        def find(record: dict[str, Any], shape: Shape) -> torch.Tensor:
-            if "primal" in record:
-                return primals[record["primal"]]
-            if "saved" in record:
-                return kept[first_saved + int(record["saved"])]
-            index: int = record["tangent_of"]
-            if is_dtensor[index] and not isinstance(arrived[index], DTensor):
-                raise Error("the gradient for a DTensor from compiled code must be a DTensor")
-            return self._place(arrived[index], record, shape)
-
         with self._world.lock:
-            variant, device = self._variant(arrived), self._world.device
-            variant.resize(sizes)
-            manifest, outputs = variant.program.manifest, variant.extents.outputs
-            given = zip(manifest["arguments"], variant.extents.shapes, strict=False)
-            data = [tensors.dense(find(r, shape), r["name"], device) for r, shape in given]
-            variant.require_sizes(data)
-            arguments = variant.gradients_of
+            variant, data = self._prepare(cut or self._whole, sizes, kept, arrived)
+            arguments, outputs = variant.gradients_of, variant.extents.outputs
             nodes = dict(zip(self.differentiated, next_nodes, strict=True))
 
             def take(index: int, shard: torch.Tensor) -> bool:
-                return add_early(nodes[arguments[index]], shard, outputs[index])
+                of = arguments[index]  # What flows into a cut has been used already.
+                return of not in nodes or add_early(nodes[of], shard, outputs[index])
 
-            shards = variant.stages.run(variant.program, data, outputs, Handlers(release, take))
-            if variant.moves_to_cpu:
-                variant.program.synchronize()
+            shards = variant.run(data, Handlers(release, take))
         gradients = {arguments[at]: outputs[at].wrap(shard) for at, shard in shards.items()}
         return [gradients.get(index) for index in self.differentiated]
 
 
-class CompiledCall(torch.autograd.Function):
-    """Makes `results`, which the forward program has computed, depend on `arguments`."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        backward: Callable[..., Tangents],
-        results: Tensors,
-        kept: Tensors,
-        *arguments: torch.Tensor,
-    ) -> Any:
-        ctx.run, ctx.wrapped = backward, [isinstance(result, DTensor) for result in results]
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*(each.clone() if each.is_inference() else each for each in kept))
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *tangents: torch.Tensor | None) -> Any:
-        if torch.is_grad_enabled():
-            raise Error("compiled code has no double backward, so create_graph=True is refused")
-        kept = list(ctx.saved_tensors)
-
-        def release() -> None:
-            kept.clear()
-            ctx.maybe_clear_saved_tensors()  # Unless the graph is retained.
-
-        next_nodes = [node for node, _ in ctx.next_functions]
-        return None, None, None, *ctx.run(kept, tangents, ctx.wrapped, release, next_nodes)
-
-
-class NoBackward(torch.autograd.Function):
-    """The node of a call whose backward cannot be compiled. It raises, so no gradient is lost."""
-
-    @staticmethod
-    def forward(ctx: Any, why: str, results: Tensors, *arguments: torch.Tensor) -> Any:
-        ctx.why = why
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> NoReturn:
-        raise Error(f"this compiled call has no backward: {ctx.why}")
-
-
-class Overwrite(torch.autograd.Function):
-    """`target.copy_(new)` for two DTensors of one layout, which may be partial."""
-
-    @staticmethod
-    def forward(ctx: Any, target: DTensor, new: DTensor) -> DTensor:
-        torch_internals.local_of(target).detach().copy_(torch_internals.local_of(new))
-        ctx.mark_dirty(target)
-        return target
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return None, gradient
+def _reduced(layout: Layout) -> Layout:
+    return tuple(layouts.Place() if place.kind == "partial" else place for place in layout)

@@ -1,31 +1,33 @@
 """Runs a forward program for a call: binds its arguments, and delivers its results."""
 
 import ctypes
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from .._core import torch_internals
+from .._core import torch_internals, view_copies
 from .._core.growing import make_all_ordinary
+from .._core.growing_internals import ignoring_subclasses
 from .._guards.guards import StateGuard
 from .._guards.operands import Operands
 from .._ranks.agreement import this_thread
 from .._ranks.world import World
-from .._tracing.arguments import Seed, Slot
+from .._tracing.arguments import Argument, Input, Seed, Slot
 from .._tracing.objects import Parts
 from .._tracing.results import Capture
 from .._tracing.state import DELETED
 from .._tracing.symbols import Sizes
-from .backward import Backward, CompiledCall, NoBackward, Overwrite, Redistribute
+from .aliases import Aliases, Views
+from .backward import Backward, Redistribute
 from .bound_arguments import Inputs, find
 from .feed import Feed
 from .growth import Extension, Growth
-from .outputs import Extents, ResultSpec
+from .outputs import Extents, ResultSpec, allocator
 from .program import Program
 from .replicas import ArgumentReplicas
+from .result_nodes import NoBackward, Overwrite, Recording, record_call, record_result
 from .updates import Updates, Write
 
 # Tensors by their indices among a program's arguments, or among its results.
@@ -35,17 +37,17 @@ _ByIndex = dict[int, torch.Tensor]
 _ANCHOR = torch.zeros((), requires_grad=True)
 
 
-def _write_back(writes: Sequence[Write], results: _ByIndex, inputs: Inputs) -> None:
-    """Copies new values into the tensors that the program did not update where they are."""
-    for index, _, argument, _ in writes:
-        target, result = find(argument, inputs), results[index]
-        if not result.requires_grad:
-            torch_internals.local_of(target).detach().copy_(torch_internals.local_of(result))
-            torch.autograd.graph.increment_version(target)
-        elif isinstance(target, DTensor):
-            Overwrite.apply(target, result)
-        else:
-            target.copy_(result)
+def _write_back(write: Write, result: torch.Tensor, inputs: Inputs) -> torch.Tensor:
+    """Copies a new value into a tensor that the program did not update in place, and returns it."""
+    target = find(write.argument, inputs)
+    if not result.requires_grad:
+        torch_internals.local_of(target).detach().copy_(torch_internals.local_of(result))
+        torch.autograd.graph.increment_version(target)
+    elif isinstance(target, DTensor):
+        Overwrite.apply(target, result)
+    else:
+        target.copy_(result)
+    return target
 
 
 class Binding:
@@ -68,7 +70,7 @@ class Binding:
         self._program, self._world = program, world
         self._arguments = arguments = capture.arguments
         self._build, *self._stores = capture.steps
-        self._leaves, self._assigned = capture.leaves, capture.assigned
+        self._assigned = capture.assigned
         records, count = program.manifest["results"], len(capture.results)
         pairs = zip(capture.results, records[:count], strict=True)
         specs = [ResultSpec.of(result, record, world) for result, record in pairs]
@@ -77,13 +79,27 @@ class Binding:
         moved = {index: dim for index, dim in enumerate(grown_dims) if dim}
         self._extents = Extents(program, specs, world, moved)
         self._saved = range(count, len(records))
+        self._allocate_anchor = allocator(world.device, (0,), torch.float32)
+        aliases = Aliases(capture, specs, world.mesh)
+        self._aliases = aliases if aliases.has_views else None
+        self._leaves: list[int | Input | Argument] = [
+            aliases.same.get(at, at) if isinstance(at, int) else at for at in capture.leaves
+        ]
+        results = list(enumerate(capture.results))
+        # The results that get a node in autograd's graph, in that order: each after its parents.
+        recorded = {i: r for i, r in results if r.requires_grad and i not in aliases.same}
+        self._recorded = sorted(recorded, key=lambda index: recorded[index].writes is None)
+        self._retained = [index for index, result in recorded.items() if result.retains_grad]
         # If the call has no backward, this is the reason.
         self._backward: Backward | str = str(capture.joint)
-        if capture.derivative:
+        self._overwritten: Sequence[int] = ()
+        if capture.derivative and recorded:
             assert redistribute is not None
-            self._backward = Backward(capture, world, compiled, program.disabled, redistribute)
-        results = list(enumerate(capture.results))
-        self._differentiable = [index for index, result in results if result.requires_grad]
+            self._backward = Backward(
+                capture, specs, recorded, world, compiled, program.disabled, redistribute
+            )
+            self._recorded = list(self._backward.lineage)
+            self._overwritten = self._backward.overwritten
         self._writes: Sequence[Write] = [
             Write(
                 index,
@@ -95,6 +111,7 @@ class Binding:
             for index, result in results
             if result.writes is not None
         ]
+        self._recorded_writes = {w.result: w for w in self._writes if w.result in recorded}
         self._replicas: ArgumentReplicas | None = None
         # A copy to the CPU waits for the GPU anyway, and must not deliver a failed run's results.
         self._waits = strict or any(spec.moves_to_cpu for spec in specs)
@@ -128,6 +145,10 @@ class Binding:
             )
 
     def _check(self, inputs: Inputs, sizes: Sizes) -> None:
+        if view_copies.origins:
+            for argument in self._arguments:
+                if not isinstance(argument.origin, Seed):
+                    view_copies.check_argument(find(argument, inputs), argument.cell.writes > 0)
         if self._extents.resize(sizes) or sizes:
             self._feed.require_passed_shards(inputs, self._extents.shapes)
         if self._replicas:
@@ -159,7 +180,10 @@ class Binding:
         with self._world.lock:
             self._check(inputs, sizes)
             given, results, copied = self._bind(inputs)
-            outputs = self._extents.outputs
+            outputs, old = self._extents.outputs, {}
+            for index in self._overwritten:
+                local = torch_internals.local_of(find(self._arguments[index], inputs))
+                old[index] = local.detach().clone()
             if growth:
                 grown = growth.bind(inputs, self._extents.shapes, outputs, given)
             self._program.run(self._buffers)
@@ -169,15 +193,22 @@ class Binding:
             results[index] = outputs[index].wrap(each)
         if growth:
             pairs = zip(growth.indices, grown, strict=True)
-            results.update(
-                {i: outputs[i].wrap(t) for i, t in pairs} if self._are_wrapped else pairs
-            )
-        if self._differentiable:
-            self._record(results, inputs, given, sizes)
+            if self._are_wrapped:
+                with ignoring_subclasses():
+                    results.update({index: outputs[index].wrap(each) for index, each in pairs})
+            else:
+                results.update(pairs)
         if self._replicas:
             self._replicas.remember(inputs, results)
-        if copied:
-            _write_back(copied, results, inputs)
+        is_recorded = self._recorded and torch.is_grad_enabled()
+        for write in copied:
+            if not (is_recorded and write.result in self._recorded_writes):
+                _write_back(write, results[write.result], inputs)
+        views = self._aliases and self._aliases.views(sizes, outputs, results, inputs)
+        if is_recorded:
+            self._record(results, inputs, given, old, sizes, views)
+        if views:
+            views.finish()
         returned = self._deliver(results, operands, sizes)
         if growth:
             # The old values must die now, unless the caller still holds them.
@@ -188,38 +219,75 @@ class Binding:
                 make_all_ordinary([results[index] for index in growth.indices])
         return returned
 
-    def _record(self, results: _ByIndex, inputs: Inputs, given: _ByIndex, sizes: Sizes) -> None:
-        """Gives the differentiable results their node in autograd's graph."""
-        for index, _, argument, _ in self._writes:
-            if index in self._differentiable and isinstance(old := find(argument, inputs), DTensor):
-                spec = torch_internals.spec_of(old)
-                results[index] = torch_internals.make_dtensor(results[index], spec)
-        if not torch.is_grad_enabled():
-            return
+    def _record(
+        self,
+        results: _ByIndex,
+        inputs: Inputs,
+        given: _ByIndex,
+        old: _ByIndex,
+        sizes: Sizes,
+        views: Views | None,
+    ) -> None:
+        """Puts the call into autograd's graph. `old` has copies of arguments that it overwrote."""
         found = [
             given[index] if isinstance(argument.origin, Seed) else find(argument, inputs)
             for index, argument in enumerate(self._arguments)
         ]
-        backward, outputs = self._backward, [results[index] for index in self._differentiable]
+        # Several results hang on one empty tensor, as do those that need more than a node.
+        is_alone = len(self._recorded) == 1 and not (views or self._recorded_writes)
+        anchor = results[self._recorded[0]] if is_alone else self._allocate_anchor()
+        backward, recording = self._backward, None
         if isinstance(backward, str):
-            marked = NoBackward.apply(backward, outputs, _ANCHOR, *found)
+            anchor = NoBackward.apply(backward, (anchor,), _ANCHOR, *found)
         else:
+            arguments = list(map(found.__getitem__, backward.differentiated))
+            for index, copy in old.items():
+                found[index] = copy
             kept = [
                 *map(found.__getitem__, backward.primals),
                 *map(results.__getitem__, self._saved),
             ]
-            arguments = map(found.__getitem__, backward.differentiated)
             assert this_thread.call is not None
-            call, sized = this_thread.call.callee.call_backward, functools.partial(backward, sizes)
-            run = functools.partial(call, sized, self._differentiable)
-            marked = CompiledCall.apply(run, outputs, kept, *arguments)
-        for index, result in zip(self._differentiable, marked, strict=True):
-            results[index] = result
+            recording = Recording(backward, this_thread.call.callee, sizes)
+            anchor = record_call(recording, (anchor,), kept, *arguments)
+        if is_alone:
+            results[self._recorded[0]] = anchor
+        else:
+            self._record_results(results, inputs, anchor, recording, views)
+        for index in self._retained:
+            results[index].retain_grad()
+
+    def _record_results(
+        self,
+        results: _ByIndex,
+        inputs: Inputs,
+        anchor: torch.Tensor,
+        recording: Recording | None,
+        views: Views | None,
+    ) -> None:
+        for index in self._recorded:
+            if views:
+                views.share(index)
+            result, write = results[index], self._recorded_writes.get(index)
+            if write and isinstance(target := find(write.argument, inputs), DTensor):
+                result = torch_internals.make_dtensor(result, torch_internals.spec_of(target))
+            parents = recording.backward.lineage[index].parents if recording else ()
+            result = record_result(
+                recording, index, (result,), anchor, *map(results.__getitem__, parents)
+            )
+            results[index] = result = _write_back(write, result, inputs) if write else result
+            if recording:
+                recording.watch(index, result)
 
     def _deliver(self, results: _ByIndex, operands: Operands, sizes: Sizes) -> Any:
         inputs = operands.tensors
         leaves = [
-            results[at] if isinstance(at, int) else inputs[at.position] for at in self._leaves
+            results[at]
+            if isinstance(at, int)
+            else inputs[at.position]
+            if isinstance(at, Input)
+            else find(at, inputs)
+            for at in self._leaves
         ]
         parts = Parts(leaves, operands.objects, sizes)
         returned = self._build(parts)

@@ -1,7 +1,8 @@
 """Ends a trace: declares the graph's results, appends its backward, and makes its `Capture`."""
 
+import functools
 import gc
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,23 +10,27 @@ import torch
 
 from .. import styles
 from .._core import sizes
+from .._core.layouts import Layout
 from .._core.sizes import NotSymbolic
+from .._core.strides import Strided
 from .._ir.graph import Graph, TensorType, Value
 from .._ir.types import quote
-from ..errors import Error
 from ..options import Options
 from . import gradients, growth
-from .arguments import Argument, Input, Slot, moved_name
+from .arguments import Argument, Distribution, Input, Slot, moved_name
 from .calls import Calls
+from .cells import Cell, Root
 from .context import TraceContext
 from .lifting import Lifter
+from .lineage import Cuts
 from .objects import Leaf, Recipes, Step, Substitution, constant, holds_symbol
 from .ops.dispatch import Dispatcher
+from .refusals import Culprit, not_compilable
 from .restarts import FoundGrowth
-from .results import Capture, Code, Derivative, Result
+from .results import Alias, Capture, Code, Derivative, Result
 from .state import State
-from .symbols import Symbols
-from .tensors import Traced
+from .symbols import Sizes, Symbols
+from .tensors import Geometry, Traced
 
 # Arguments or results of the function, each with its MLIR attributes.
 Entries = Sequence[tuple[Value, list[str]]]
@@ -41,15 +46,54 @@ class _Printer:
     plan: list[str] = field(default_factory=list)
     attributes: list[str] = field(default_factory=list)
     results: list[tuple[Value, list[str]]] = field(default_factory=list)
+    cuts: Cuts = field(default_factory=Cuts)
 
     def render(
-        self, arguments: Sequence[Argument], tangents: Entries = (), grads: Entries = ()
+        self,
+        arguments: Sequence[Argument],
+        tangents: Entries,
+        results: Entries,
+        cuts: Collection[int] = (),
     ) -> Code:
         graph, prologue = self.graph, self.symbols.prologue()
         signature = [*((a.value, a.attributes(graph, prologue)) for a in arguments), *tangents]
-        parts = self.plan, self.attributes, signature, [*self.results, *grads]
+        parts = self.plan, self.attributes, signature, results
         text = graph.text(*parts, True, prologue)
-        return Code(text, graph.text(*parts, False, self.symbols.prologue()))
+        outline = graph.text(*parts, False, self.symbols.prologue())
+        return Code(self.cuts.join(text, cuts), self.cuts.join(outline, cuts))
+
+    def joint(
+        self,
+        arguments: Sequence[Argument],
+        tangents: Mapping[int, Value],
+        gradients: Entries,
+        absent: Collection[int],
+        cuts: Mapping[int, Layout],
+    ) -> Code:
+        """Prints the forward and the backward. `tangents` has a value for each result's gradient.
+
+        A graph with `cuts` has only the results that require grad. For each cut it has one more
+        argument, which nothing reads. That argument's gradient is what flows into the result from
+        the others, and the backward goes on from the result with its tangent alone.
+        """
+        kept = list(tangents) if cuts else range(len(self.results))
+        positions = {index: position for position, index in enumerate(kept)}
+
+        def tangent(index: int, value: Value, is_absent: bool) -> tuple[Value, list[str]]:
+            marks = ["dtensor.absent"] if is_absent else []
+            return value, [f"dtensor.tangent_of = {positions[index]}", *marks]
+
+        entries = [tangent(i, value, i in absent or i in cuts) for i, value in tangents.items()]
+        arguments, results = list(arguments), [*(self.results[i] for i in kept), *gradients]
+        for index, layout in cuts.items():
+            total, onward = self.cuts.gradients[index]
+            entries.append(tangent(index, onward, index in absent))
+            results.append((total, [f"dtensor.gradient_of = {len(arguments)}"]))
+            unread = replace(onward, name=f"%observed{index}")
+            like = Distribution(Geometry.dense(total.shape, total.dtype), layout)
+            cell = Root(self.graph, unread)
+            arguments.append(Argument(f"result {index}", Input(-1), like, unread, cell))
+        return self.render(arguments, entries, results, cuts)
 
 
 class Finisher:
@@ -71,6 +115,8 @@ class Finisher:
         self._results: list[Result] = []
         # The results that require grad, by position.
         self._differentiable: dict[int, torch.Tensor] = {}
+        # The results that the code returned or stored, by position, with their cells.
+        self._given: dict[int, tuple[Cell, Geometry]] = {}
 
     def finish(
         self, returned: Any, inputs: Sequence[Traced], substitution: Substitution, backward: bool
@@ -124,7 +170,7 @@ class Finisher:
         if exported:
             self._printer.attributes += styles.module_attributes(self._state.paths)
         return Capture(
-            self._printer.render(arguments),
+            self._printer.render(arguments, (), self._printer.results),
             arguments,
             self._results,
             steps,
@@ -134,7 +180,37 @@ class Finisher:
             self._state.snapshots,
             self._state.names_read(),
             self._lifter.assumptions,
+            aliases=[] if exported else self._aliases(arguments),
         )
+
+    def _aliases(self, arguments: Sequence[Argument]) -> list[list[Alias]]:
+        """Groups the results, and the arguments that they are views of, by their storage."""
+        roots = {cell.root for cell, _ in self._given.values()}
+        groups: dict[Root, list[tuple[int | Argument, object, Geometry]]] = {}
+        is_declared = any("gradient [" in entry for entry in self._printer.plan)
+        for argument in arguments:
+            if (cell := argument.cell) in roots:
+                # If a hook or the plan changes its gradient, no result is the argument itself.
+                is_changed = argument in self._lifter.leaves and (cell.has_hooks or is_declared)
+                tensor = argument if is_changed else cell
+                groups[cell] = [(argument, tensor, argument.distribution.geometry)]
+        for index, (given, geometry) in self._given.items():
+            groups.setdefault(given.root, []).append((index, given.original, geometry))
+        return [
+            [Alias(at, id(tensor), each.dtype, self._elements(each)) for at, tensor, each in group]
+            for group in groups.values()
+            if len(group) > 1
+        ]
+
+    def _elements(self, geometry: Geometry) -> Callable[[Sizes], Strided]:
+        rank, evaluator = len(geometry.shape), self._symbols.evaluator
+        numbers: list[Any] = [evaluator(n) if sizes.is_symbolic(n) else n for n in geometry.numbers]
+
+        def elements(values: Sizes) -> Strided:
+            found = [n if isinstance(n, int) else int(n(values)) for n in numbers]
+            return Strided(tuple(found[:rank]), tuple(found[rank:-1]), found[-1])
+
+        return elements
 
     def _assignments(self, recipes: Recipes) -> list[tuple[Slot, Step]]:
         """Each attribute of a module that the code has set, and the step that builds its value."""
@@ -151,7 +227,7 @@ class Finisher:
     def _refuse_kept_views(self, stored: Sequence[Leaf], substitution: Substitution) -> None:
         """Refuses to store a view of an argument that the code writes to.
 
-        A compiled call stores a copy, so later writes would not pass between it and its base.
+        The next call would get the view and its base as two arguments, which must not overlap.
         """
         held = [*substitution.children(), *(tensor for _, tensor in self._state.holders())]
         bases = {
@@ -162,9 +238,10 @@ class Finisher:
         for name, tensor, _ in stored if bases else ():
             base, stand_in = bases.get(self._lifter.traced(tensor).cell.root, ("", tensor))
             if tensor is not stand_in:
-                raise Error(
-                    f"{tensor.source}: {name!r} is kept as a view of {base!r}, which the code "
-                    "writes to; take the view in each call, or keep a clone"
+                raise not_compilable(
+                    f"{name!r} is kept as a view of {base!r}, which the code writes to; take the "
+                    "view in each call, or keep a clone",
+                    Culprit(tensor.source, None),
                 )
 
     def _require_settled_sizes(self, stored: Sequence[Leaf]) -> None:
@@ -202,7 +279,8 @@ class Finisher:
         places: dict[tuple[int, bool], int] = {}
         for name, tensor, is_state in leaves:
             if id(tensor) not in given and (key := (id(tensor), is_state)) not in places:
-                places[key] = len(self._results)
+                places[key], traced = len(self._results), self._lifter.traced(tensor)
+                self._given[places[key]] = traced.cell, Geometry.of(traced)
                 self._add_result(name, tensor, is_state=is_state, grows=grown.get(key))
         return [given.get(id(tensor)) or places[id(tensor), state] for _, tensor, state in leaves]
 
@@ -216,8 +294,8 @@ class Finisher:
     ) -> None:
         tensor = self._lifter.traced(given)
         extends, value = grows or (None, self._lifter.packed(tensor))
-        name = moved_name(name, extends.grown_dim) if extends else name
-        attributes = [f"dtensor.name = {quote(name)}"]
+        label = moved_name(name, extends.grown_dim) if extends else name
+        attributes = [f"dtensor.name = {quote(label)}"]
         if writes is not None:
             attributes.append(f"dtensor.writes = {writes}")
         if is_state:
@@ -229,7 +307,8 @@ class Finisher:
         if requires_grad:
             self._differentiable[len(self._results)] = given
         kind = TensorType(tuple(map(sizes.example, tensor.shape)), tensor.dtype)
-        self._results.append(Result(kind, requires_grad, writes, is_state, tensor.is_cpu, extends))
+        result = Result(kind, requires_grad, writes, is_state, tensor.is_cpu, extends, name)
+        self._results.append(result._replace(retains_grad=tensor.cell.original.retains_grad))
 
     def _plan_op(self, arguments: Sequence[Argument]) -> list[str]:
         """The lines of the `dtensor.plan` op."""
@@ -239,26 +318,28 @@ class Finisher:
         return [header, *(f"  {entry} {graph.loc}" for entry in entries), "}"]
 
     def _with_backward(self, forward: Capture) -> Capture:
-        outputs = list(self._differentiable.values())
-        values, found = gradients.differentiate(
-            self._lifter, self._state, self._dispatcher, outputs
-        )
-        tangents = list(zip(self._differentiable, values, strict=True))
+        outputs, printer = self._differentiable, self._printer
+        # An argument's new value comes first, since the caller observes that in the argument.
+        order = sorted(outputs, key=lambda index: self._results[index].writes is None)
+        with printer.cuts.marking(self._lifter, {index: outputs[index] for index in order}):
+            values, found = gradients.differentiate(
+                self._lifter, self._state, self._dispatcher, list(outputs.values())
+            )
+        tangents = dict(zip(outputs, values, strict=True))
         read = [argument for argument in self._lifter.arguments if argument.cell.was_read]
         arguments = list(dict.fromkeys([*forward.arguments, *read, *found]))
-        indices = list(map(arguments.index, found))
+        positions = {argument: index for index, argument in enumerate(arguments)}
+        indices = [positions[argument] for argument in found]
         returned = [(found[arguments[i]], [f"dtensor.gradient_of = {i}"]) for i in indices]
-
-        printer = self._printer
-
-        def joint(absent: Collection[int]) -> Code:
-            marks = {index: ["dtensor.absent"] for index in absent}
-            entries = [(v, [f"dtensor.tangent_of = {i}", *marks.get(i, ())]) for i, v in tangents]
-            return printer.render(arguments, entries, returned)
-
-        derivative, read_too = Derivative(joint, indices), self._state.names_read()
+        joint = functools.partial(printer.joint, arguments, tangents, returned)
+        derivative = Derivative(joint, indices, printer.cuts.lineage)
+        read_too = self._state.names_read()
         return replace(
-            forward, code=joint(()), arguments=arguments, derivative=derivative, names_read=read_too
+            forward,
+            code=joint((), {}),
+            arguments=arguments,
+            derivative=derivative,
+            names_read=read_too,
         )
 
 
@@ -269,15 +350,18 @@ def refuse_escapes(context: TraceContext, state: State, capture: Capture) -> Non
     """
     if context.alive:
         gc.collect()
-    if any(tensor.in_backward for tensor in context.alive.values()):
+    if kept := [tensor for tensor in context.alive.values() if tensor.in_backward]:
         capture.joint = "a hook or a Function keeps a gradient, which would happen only once"
+        if context.has_eager_fallback:
+            raise not_compilable(capture.joint, Culprit(kept[0].source, None))
     if not (escaped := [tensor for tensor in context.alive.values() if not tensor.in_backward]):
         return
     names = {id(tensor): repr(name) for name, tensor in state.holders()}
     tensor = next((each for each in escaped if id(each) in names), escaped[-1])
-    raise Error(
-        f"{tensor.source}: this tensor is kept in "
+    raise not_compilable(
+        "this tensor is kept in "
         f"{names.get(id(tensor), 'a list, a cache or another object')}, which compiled calls "
         "would not update; return it, assign it to an attribute of the module, or pass its holder "
-        "as an argument whose class is given to dtm.register_stateful"
+        "as an argument whose class is given to dtm.register_stateful",
+        Culprit(tensor.source, None),
     )

@@ -4,6 +4,7 @@ The program takes and gives such a tensor with the dimension that grows moved to
 old value is then the start of the new one, and need not be copied; see _execution/growth.py.
 """
 
+import collections
 import contextlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -97,14 +98,17 @@ def extend_in_place(
         for argument in lifter.arguments
         if isinstance(argument.origin, Input | Slot)
     }
-    # A tensor that is also returned is left alone: the caller may hold it during the next call.
-    held = {(id(leaf.value), leaf.is_state) for leaf in returned}
+    # A tensor is left alone if it or a view of it is also returned, or stored elsewhere: the caller
+    # may hold that during the next call.
+    holders = collections.Counter(
+        lifter.traced(leaf.value).cell.root for leaf in (*returned, *stored)
+    )
     found = {}
     for name, given, is_state in stored:
         key, argument = (id(given), is_state), replaced.get(name)
-        if argument is None or key in held:
-            continue
         tensor = lifter.traced(given)
+        if argument is None or holders[tensor.cell.root] > 1:
+            continue
         tensor.cell.read()  # A view catches up with writes to its base.
         value = parts(tensor.cell.value)[0]
         made = lifter.context.graph.concatenations.get(value)

@@ -1,16 +1,21 @@
 """What a finished trace gives: the graph's text, and how a call's tensors relate to it."""
 
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
+from .._core.layouts import Layout
+from .._core.strides import Strided
 from .._ir.graph import TensorType
 from .arguments import Argument, Input, Slot
 from .assumptions.calls import Assumptions
+from .lineage import Lineage
 from .objects import Step
 from .ops.fallbacks import Fallback
 from .state import Table
-from .symbols import Fit
+from .symbols import Fit, Sizes
 
 
 class Result(NamedTuple):
@@ -26,6 +31,20 @@ class Result(NamedTuple):
     is_cpu: bool = False
     # The argument that this result appends to, if any. Both have the growing dimension first.
     extends: Argument | None = None
+    name: str = ""
+    # Whether the code called `retain_grad()` on it.
+    retains_grad: bool = False
+
+
+class Alias(NamedTuple):
+    """One of several tensors that share a storage on one device."""
+
+    # The argument that it is, or its index among the results.
+    place: int | Argument
+    # Equal for those that are the very same tensor.
+    tensor: int
+    dtype: torch.dtype
+    elements: Callable[[Sizes], Strided]
 
 
 class Code(NamedTuple):
@@ -35,10 +54,12 @@ class Code(NamedTuple):
 
 
 class Derivative(NamedTuple):
-    # Prints the joint graph, given the indices of the results that receive no gradient.
-    render: Callable[[Collection[int]], Code]
+    # Prints the joint graph, given the indices of the results that receive no gradient, and of
+    # those at which the backward is cut, each with the layout of its gradient.
+    render: Callable[[Collection[int], Mapping[int, Layout]], Code]
     # The indices of the arguments that get gradients, in the order of those results.
     arguments: list[int]
+    lineage: dict[int, Lineage]
 
 
 @dataclass
@@ -65,3 +86,5 @@ class Capture:
     derivative: Derivative | None = None
     # If the graph has symbolic sizes, which other calls it is valid for.
     fit: Fit | None = None
+    # The groups of tensors that share a storage. If one is an argument, that comes first.
+    aliases: list[list[Alias]] = field(default_factory=list)

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing import assert_close
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 import dtensor_mlir as dtm
 from allocations import allocations
@@ -230,11 +231,41 @@ def test_a_cache_that_compiled_code_reaches_by_name():
     twins.advance()
 
 
-def test_an_alias_that_was_made_unseen_stays_one():
+@pytest.mark.parametrize("make", [torch.Tensor, lambda keys: torch.empty(0).set_(keys)])
+def test_an_alias_that_calls_no_torch_function_is_contiguous(make):
     twins = Twins.started()
-    alias = alias_of(twins.ours.keys)
-    twins.ours.keys.add_(1)
+    for keys in twins.ours.keys, twins.theirs.keys:
+        make(keys).reshape(-1).add_(1)
+    twins.advance()
+
+
+@pytest.mark.parametrize("make", [alias_of, lambda keys: from_dlpack(to_dlpack(keys))])
+def test_an_alias_that_was_made_unseen_stays_one(make):
+    twins = Twins.started()
+    alias = make(twins.ours.keys)
+    twins.ours.keys.reshape(-1).add_(1)
     assert_close(alias, twins.theirs.keys + 1)
+
+
+def test_an_unseen_alias_that_cannot_follow_its_cache_is_an_error():
+    twins = Twins.started()
+    part = alias_of(twins.ours.keys)[0]
+    with pytest.raises(dtm.Error, match="still uses its memory"):
+        twins.ours.keys.reshape(-1)
+    del part
+    assert_close(twins.ours.keys, twins.theirs.keys)
+
+
+def test_a_returned_view_of_a_cache_stays_one():
+    def step(x, cache):
+        attend(x, cache)
+        return cache.keys[:, :, -1]
+
+    twins, compiled = Twins.started(), dtm.compile(step)
+    for _ in range(2):
+        x = tokens()
+        compiled(x, twins.ours).zero_(), step(x, twins.theirs).zero_()
+        twins.check()
 
 
 CHANGES = {
