@@ -13,23 +13,30 @@ from torch.utils._mode_utils import no_dispatch
 
 _Key = torch._C.DispatchKey
 
+NO_MEMORY = "a tensor has no memory while it is traced for compiling"
+
 
 def restride(wrapper: torch.Tensor, like: torch.Tensor) -> None:
     """Gives `wrapper`, a tensor from `make_wrapper`, the shape and strides of `like`."""
     geometry = like.storage_offset(), like.shape, like.stride()
+    storage = _storage_of(like)
+    for each in storage, _storage_of(wrapper):
+        torch._C._clear_storage_data_ptr_access_error_msg(each._cdata)  # type: ignore[attr-defined]
     with no_dispatch(), no_python_dispatcher(), torch._C._PreserveDispatchKeyGuard():
         torch._C._set_meta_in_tls_dispatch_include(True)
-        storage = torch.Tensor.untyped_storage(like)
         torch.ops.aten.set_.source_Storage_storage_offset(wrapper, storage, *geometry)
+    forbid_data_access(wrapper)
+
+
+def _storage_of(wrapper: torch.Tensor) -> torch.UntypedStorage:
+    with torch._C.DisableTorchFunction():
+        return torch.Tensor.untyped_storage(wrapper)
 
 
 def forbid_data_access(wrapper: torch.Tensor) -> None:
     """Makes C++ code throw if it asks for the address of `wrapper`'s data, which would be null."""
-    with torch._C.DisableTorchFunction():
-        storage = torch.Tensor.untyped_storage(wrapper)
-    torch._C._set_storage_data_ptr_access_error_msg(
-        storage._cdata, "a tensor has no memory while it is traced for compiling"
-    )
+    storage = _storage_of(wrapper)
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, NO_MEMORY)  # type: ignore[attr-defined]
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

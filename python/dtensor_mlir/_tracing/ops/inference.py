@@ -132,6 +132,8 @@ class Inference:
             with self._symbols.environment.fake_tensors() if symbolic else contextlib.nullcontext():
                 result = _run(op, args, kwargs, given, None if symbolic else device)
             results = trees.tensors(result)
+            if any(each.layout != torch.strided or each.is_nested for each in results):
+                raise not_compilable(f"{op} gives a sparse or nested tensor, not a dense one")
             # An op may say by itself that a result is on the CPU, as a custom op's fake kernel can.
             devices = [CPU if each.is_cpu else device for each in results]
             geometry = list(map(Geometry.of, results))
