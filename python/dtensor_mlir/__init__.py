@@ -26,7 +26,7 @@ from .integrations.transformers.loading import from_pretrained, load_pretrained
 from .integrations.transformers.plans import transformers_plan
 from .options import CostModel
 from .parallelize import parallelize_module
-from .report import Collective, Launch, Report
+from .report import Collective, EagerModule, Launch, Report
 from .stateful import register_stateful
 from .styles import Boundary, Leaf, NoParallel
 
@@ -35,6 +35,7 @@ __all__ = [
     "Collective",
     "ColwiseParallel",
     "CostModel",
+    "EagerModule",
     "Error",
     "Exported",
     "Launch",

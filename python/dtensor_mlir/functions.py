@@ -15,6 +15,10 @@ from ._core import layouts, torch_internals
 from ._core.layouts import Mesh, Placements
 from ._core.local_shards import known_shard
 from ._execution.compiled import Compiled, run_redistribute
+from ._execution.eager import origins
+from ._execution.eager.global_view import call_region
+from ._execution.eager.internals import this_thread
+from ._execution.eager.view import paused
 from ._tracing.local_map.forward import trace_local_map
 from ._tracing.trace import current
 from .errors import Error, error_here
@@ -74,7 +78,7 @@ def compile(
 
     @functools.wraps(fn, updated=())
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        result: _R = fn(*args, **kwargs) if current() else run(args, kwargs)
+        result: _R = fn(*args, **kwargs) if current() or this_thread.view else run(args, kwargs)
         return result
 
     setattr(call, _COMPILED, compiled)
@@ -110,6 +114,8 @@ def redistribute(
         raise error_here(f"dtm.redistribute takes a tensor, not {type(x).__name__}")
     if trace := current():
         return trace.redistribute(x, placements, mesh)
+    if view := this_thread.view:
+        return view.redistribute(x, placements)  # type: ignore[no-any-return]
     shard = known_shard(x)
     own = x.device_mesh if isinstance(x, DTensor) else shard.mesh if shard else None
     mesh = mesh or own or torch_internals.current_mesh()
@@ -154,11 +160,21 @@ def local_map(
     if func is None:
         return lambda func: local_map(func, *options, redistribute_inputs=redistribute_inputs)
     eager = experimental.local_map(func, *options, redistribute_inputs=redistribute_inputs)
+    # An eager module has whole tensors, so it calls this as a compiled function.
+    compiled: dict[DeviceMesh, Compiled] = {}
 
     @functools.wraps(func, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
+        if view := this_thread.view:
+            mesh = device_mesh or view.session.mesh
+            if mesh not in compiled:
+                compiled[mesh] = Compiled(call, None, mesh, Options())
+            with paused():
+                return call_region(view, torch.compiler.disable(compiled[mesh].call), args, kwargs)
         if (trace := current()) is None:
             return eager(*args, **kwargs)
+        if (mark := kwargs.pop(origins.FROM_EAGER_CODE, None)) is not None:
+            args, kwargs = origins.assume(trace, mark, args, kwargs)
         if device_mesh is not None:
             trace.context.use_mesh(device_mesh, "the local_map")
         return trace_local_map(trace, func, out_placements, in_placements, args, kwargs)

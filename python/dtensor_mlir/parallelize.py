@@ -1,5 +1,6 @@
 """`parallelize_module`, and the `forward` that it leaves on a model's modules."""
 
+import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -11,15 +12,22 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule
 
 from ._compat.pytorch import repair_strided_shards
-from ._core import torch_internals
+from ._core import torch_internals, trees
 from ._core.layouts import Mesh
 from ._execution.compiled import Compiled
-from ._execution.eager_calls import EagerCalls
+from ._execution.eager import origins
+from ._execution.eager.global_view import GlobalView, call_region, whole_results
+from ._execution.eager.internals import this_thread
+from ._execution.eager.local_view import LocalView
+from ._execution.eager.view import View, paused
+from ._execution.verdicts import Verdict
 from ._plans import matching
 from ._ranks import parameters
 from ._ranks.planning import planning_together
 from ._ranks.worlds import device_of
+from ._runtime.internals import is_transforming
 from ._tracing.lifting import Lifter
+from ._tracing.refusals import not_compilable
 from ._tracing.trace import current
 from .errors import Error
 from .options import CostModel, Options
@@ -71,10 +79,16 @@ class Region:
         own = vars(module).get("forward")
         self._own: Callable[..., Any] | None = own._own if isinstance(own, Region) else own
         self.compiled: Compiled | None = None
-        self._eager: EagerCalls | None = None
+        self._local: LocalView | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "compiled": None, "_eager": None, "_specializers": ()}
+        state = {**vars(self), "compiled": None, "_local": None, "_specializers": ()}
+        state.pop("_global", None)
+        return state
+
+    @functools.cached_property
+    def _global(self) -> GlobalView:
+        return GlobalView(self.module, self.mesh, self.options, region_of)
 
     @property
     def uncompiled(self) -> Callable[..., Any]:
@@ -87,14 +101,18 @@ class Region:
     @property
     def report(self) -> Report | None:
         """What was compiled. For an eager module, the joined reports of all regions below it."""
-        if self._eager is None:
+        culprits = []
+        if self._local is not None:
+            crossings = self._local.crossings
+        elif self.compiled and self.compiled.is_eager:
+            crossings, culprits = self._global.crossings, list(filter(None, [self._global.culprit]))
+        else:
             return self.compiled.report if self.compiled else None
-        parts = [("", crossing.report) for crossing in self._eager.crossings.values()]
-        parts += [(path, region.report) for path, region in _regions_below(self.module)]
-        reports = [report.below(path) for path, report in parts if report]
-        return Report.joined(reports, max((each.compilations for each in reports), default=0))
+        reports = [*crossings.reports(), *_reports_below(self.module)]
+        compilations = max((each.compilations for each in reports), default=0)
+        return Report.joined(reports, compilations, culprits)
 
-    def _runs_eagerly(self) -> bool:
+    def _has_local_view(self) -> bool:
         """A module that contains an FSDP unit, or a module on another mesh, is not compiled."""
         return any(
             isinstance(below, FSDPModule) or ((r := region_of(below)) and r.mesh != self.mesh)
@@ -111,12 +129,40 @@ class Region:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if trace := current():
             trace.context.use_mesh(self.mesh, f"a {type(self.module).__name__}")
+            if is_transforming():
+                raise not_compilable("a planned module is called under a transform of torch.func")
             for specializer in self._specializers:
                 specializer.assume(trace.lifter, args, kwargs)
+            if (mark := kwargs.pop(origins.FROM_EAGER_CODE, None)) is not None:
+                args, kwargs = origins.assume(trace, mark, args, kwargs)
             return trace.call_module(self.module, self.uncompiled, *args, **kwargs)
-        if self._eager is None:
-            if self.compiled is None and not self._runs_eagerly():
-                self.compiled = Compiled(self, self.module, self.mesh, self.options)
+        if (view := this_thread.view) is not None:
+            with paused():
+                return self._call_in_view(view, args, kwargs)
+        result = self._call(args, kwargs)
+        if type(result) is Verdict:
+            return self._global.call_outermost(result, self.uncompiled, args, kwargs)
+        return result
+
+    def _call_in_view(self, view: View, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A call from an eager module."""
+        if self.mesh != view.session.mesh or self._local:
+            return whole_results(view, self(*args, **kwargs), trees.tensors((args, kwargs)))
+        # Programs cannot run under `torch.func`, which the caller has been blamed for.
+        if is_transforming():
+            return self._global.call(view, None, self.uncompiled, args, kwargs)
+        result = call_region(view, self._call, args, kwargs)
+        if type(result) is Verdict:
+            return self._global.call(view, result.refusal, self.uncompiled, args, kwargs)
+        self._global.note_gradient_claims(view, result)
+        return result
+
+    def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Returns the call's result, or the `Verdict` that it must run in the global view."""
+        if self._local is None:
+            if self.compiled is None and not self._has_local_view():
+                options = self.options._replace(has_eager_fallback=not self.options.strict)
+                self.compiled = Compiled(self, self.module, self.mesh, options)
                 made = (each.specializer(self.module, self.uncompiled) for each in _integrations)
                 self._specializers = [each for each in made if each is not None]
             if self.compiled is not None:
@@ -128,10 +174,35 @@ class Region:
                 except Error:
                     # A submodule may have been put on another mesh since the first call. Tracing
                     # then fails, and the module runs eagerly from here on.
-                    if not self._runs_eagerly():
+                    if not self._has_local_view():
                         raise
-            self.compiled, self._eager = None, EagerCalls(self.module, self.mesh, self.options)
-        return self._eager(self.uncompiled, args, kwargs)
+            self.compiled, self._local = None, LocalView(self.module, self.mesh, self.options)
+        kwargs.pop(origins.FROM_EAGER_CODE, None)
+        return self._local(self.uncompiled, args, kwargs)
+
+
+def _make_region(module: nn.Module, mesh: DeviceMesh, options: Options) -> None:
+    vars(module)["forward"] = Region(module, mesh, options)
+    vars(module)["__reduce_ex__"] = functools.partial(_reduce, module)
+
+
+def _reduce(module: nn.Module, protocol: int) -> Any:
+    """Gives a copy of `module` its own region. That of `copy.copy` would run the original."""
+    reduced = type(module).__reduce_ex__(module, protocol)
+    region = region_of(module)
+    if len(reduced) < 3 or not isinstance(state := reduced[2], dict):
+        return reduced
+    state = {key: value for key, value in state.items() if key != "__reduce_ex__"}
+    # A `forward` that was set on the instance stays bound to the original, as it does in PyTorch.
+    if region is None or region._own is not None:
+        return *reduced[:2], state, *reduced[3:]
+    state.pop("forward", None)
+    return _rebuild, (*reduced[:2], region.mesh, region.options), state, *reduced[3:]
+
+
+def _rebuild(make: Any, args: Sequence[Any], mesh: DeviceMesh, options: Options) -> Any:
+    _make_region(module := make(*args), mesh, options)
+    return module
 
 
 def region_of(module: nn.Module) -> Region | None:
@@ -139,14 +210,14 @@ def region_of(module: nn.Module) -> Region | None:
     return forward if isinstance(forward, Region) else None
 
 
-def _regions_below(module: nn.Module, path: str = "") -> Iterator[tuple[str, Region]]:
-    """The outermost regions below `module` that have been compiled, with their paths."""
+def _reports_below(module: nn.Module, path: str = "") -> Iterator[Report]:
+    """The reports of the outermost regions below `module` that have been called."""
     for name, child in module.named_children():
         region = region_of(child)
-        if region and region.report:
-            yield matching.join(path, name), region
+        if region and (report := region.report):
+            yield report.below(matching.join(path, name))
         else:
-            yield from _regions_below(child, matching.join(path, name))
+            yield from _reports_below(child, matching.join(path, name))
 
 
 def _modules_on(
@@ -175,6 +246,9 @@ def parallelize_module(
     computes what it computed on one device, whatever the plan. Every rank of the mesh must call
     this function with the same model and plan.
 
+    A module whose own code cannot be compiled, as when it branches on a tensor's values, runs
+    eagerly on whole tensors, with a warning. The rest of the model is still compiled.
+
     Each DTensor takes the place of its parameter in all modules and optimizers, and has the
     parameter's hooks, attributes and gradient. If this function raises, nothing has changed.
 
@@ -185,7 +259,8 @@ def parallelize_module(
             path may have wildcards, as in "layers.*.up".
         src_data_rank: the position, along each mesh axis, of the rank whose parameters and
             buffers all ranks start from. With None, each rank shards its own.
-        strict: makes a wrongly declared layout an error, and compares replicas in every call.
+        strict: makes a wrongly declared layout or code that cannot be compiled an error, and
+            compares replicas in every call.
         cost_model: the cost of communication on this mesh, which guides the compiler.
         reduce_dtype: the narrowest type in which ranks send the terms of a sum. By default that
             is the tensor's own type, except that terms which could overflow float16 go in float32.
@@ -229,7 +304,7 @@ def parallelize_module(
         # A module outside `module`, such as a tied head, now has a DTensor too. As a region it
         # still takes and gives plain tensors.
         if region_of(tied) is None:
-            vars(tied)["forward"] = Region(tied, mesh, options)
+            _make_region(tied, mesh, options)
     for each, rule in rules:
         matching.attach(each, rule)
     for submodule in modules:
@@ -237,7 +312,7 @@ def parallelize_module(
         holds_plan = any(matching.rules_of(below) for below in submodule.modules())
         if submodule is module or holds_plan or next(submodule.parameters(), None) is not None:
             earlier = region.options if region and region.mesh == mesh else Options()
-            vars(submodule)["forward"] = Region(submodule, mesh, options.over(earlier))
+            _make_region(submodule, mesh, options.over(earlier))
     for integration in _integrations:
         integration.after_planning(module)
     return module

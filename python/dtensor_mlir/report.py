@@ -11,11 +11,11 @@ from typing import Any
 
 from ._explain import table
 from ._explain.facts import Facts, Graph
-from ._explain.records import Alternative, Collective, Launch, Memory, PlacedTensor
+from ._explain.records import Alternative, Collective, EagerModule, Launch, Memory, PlacedTensor
 from ._plans.matching import join
 from .errors import Error
 
-__all__ = ["Collective", "Launch", "Report"]
+__all__ = ["Collective", "EagerModule", "Launch", "Report"]
 
 
 def _located(source: str, message: str) -> str:
@@ -38,6 +38,7 @@ class Report:
         tracing_seconds: the time that all compilations spent tracing Python code.
         compiling_seconds: the time that they spent compiling and loading programs, including
             backward programs.
+        eager_modules: an `EagerModule` for each module whose own code could not be compiled.
 
     Example::
 
@@ -54,11 +55,12 @@ class Report:
     compilations: int
     tracing_seconds: float
     compiling_seconds: float
+    eager_modules: list[EagerModule] = field(default_factory=list)
     _graphs: Sequence[Graph] = field(default=(), repr=False, compare=False)
 
     @functools.cached_property
     def _facts(self) -> Facts:
-        return Facts.of(self._graphs)
+        return dataclasses.replace(Facts.of(self._graphs), eager_modules=self.eager_modules)
 
     @property
     def next_best(self) -> list[Alternative | None]:
@@ -140,6 +142,7 @@ class Report:
             compilations,
             tracing,
             compiling,
+            [],
             [manifest["graph"]],
         )
 
@@ -157,13 +160,15 @@ class Report:
         fallbacks = list(dict.fromkeys(op for op, _, _ in facts.fallbacks))
         warnings = [_located(*each) for each in facts.warnings]
         seconds = time.perf_counter() - start
-        report = Report(facts.collectives, fallbacks, warnings, 0, 0.0, seconds, [graph])
+        report = Report(facts.collectives, fallbacks, warnings, 0, 0.0, seconds, [], [graph])
         vars(report)["_facts"] = facts
         return report
 
     @staticmethod
-    def joined(reports: Sequence["Report"], compilations: int) -> "Report":
-        """Combines the reports on programs that run one after another."""
+    def joined(
+        reports: Sequence["Report"], compilations: int, eager: Sequence[EagerModule] = ()
+    ) -> "Report":
+        """Combines the reports on programs that run one after another, amid `eager` code."""
         return Report(
             [collective for report in reports for collective in report.collectives],
             list(dict.fromkeys(name for report in reports for name in report.fallbacks)),
@@ -171,6 +176,7 @@ class Report:
             compilations,
             sum(report.tracing_seconds for report in reports),
             sum(report.compiling_seconds for report in reports),
+            [*eager, *(each for report in reports for each in report.eager_modules)],
             [graph for report in reports for graph in report._graphs],
         )
 
@@ -179,8 +185,13 @@ class Report:
         collectives = [
             dataclasses.replace(each, module=join(path, each.module)) for each in self.collectives
         ]
+        eager = [
+            dataclasses.replace(each, module=join(path, each.module)) for each in self.eager_modules
+        ]
         graphs = [each._replace(module=join(path, each.module)) for each in self._graphs]
-        return dataclasses.replace(self, collectives=collectives, _graphs=graphs)
+        return dataclasses.replace(
+            self, collectives=collectives, eager_modules=eager, _graphs=graphs
+        )
 
     def in_phase(self, phase: str) -> "Report":
         """Returns this report with everything in `phase`, which is "forward" or "backward"."""

@@ -12,10 +12,13 @@ from ..report import Report
 Manifest = dict[str, Any]
 
 
-def warn(message: str, source: str = "") -> None:
-    """Warns at `source`, which is "file:line:column", or by default at the user's call."""
+def warn(message: str, source: str = "", shown: dict[Any, Any] | None = None) -> None:
+    """Warns at `source`, which is "file:line:column", or by default at the user's call.
+
+    In `shown`, Python's filters remember which warnings they need not show again.
+    """
     file, line, _ = source.rsplit(":", 2) if source else user_source()
-    warnings.warn_explicit(message, PlanWarning, file, int(line))
+    warnings.warn_explicit(message, PlanWarning, file, int(line), registry=shown)
 
 
 class Stopwatch:

@@ -49,12 +49,13 @@ def checksum(dense: torch.Tensor) -> int:
     return zlib.crc32((ctypes.c_byte * dense.nbytes).from_address(dense.data_ptr()))
 
 
-def _bytes(dense: torch.Tensor) -> torch.Tensor:
-    return dense.detach().view(-1).view(torch.uint8)
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 def remember_shard(tensor: torch.Tensor, info: ShardInfo) -> None:
-    contents = _bytes(tensor).clone() if info.is_partial else None
+    contents = as_bytes(tensor).clone() if info.is_partial else None
     reference = weakref.ref(tensor, functools.partial(_shards.pop, id(tensor)))
     _shards[id(tensor)] = _Known(info, tensor.shape, contents, reference)
 
@@ -82,4 +83,4 @@ def was_written(partial: torch.Tensor) -> bool:
     """
     contents = _shards[id(partial)].contents
     assert contents is not None
-    return not partial.is_contiguous() or not torch.equal(_bytes(partial), contents)
+    return not partial.is_contiguous() or not torch.equal(as_bytes(partial), contents)

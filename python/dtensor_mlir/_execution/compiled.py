@@ -21,6 +21,7 @@ from .._guards import signatures
 from .._guards.operands import Operands
 from .._ranks.planning import callee_for
 from .._runtime import internals
+from .._tracing.refusals import Culprit, NotCompilable
 from .._tracing.symbols import Fit, Sizes
 from .._tracing.trace import current
 from ..errors import Error, user_source
@@ -28,6 +29,7 @@ from ..options import Options
 from ..report import Report
 from . import tensors
 from .compiler import Compiler, Entry
+from .verdicts import Verdict, Verdicts
 
 # How many programs are kept for calls with the same arguments. Each state of the modules, such as
 # train or eval, needs one.
@@ -36,6 +38,9 @@ _STATES_KEPT = 8
 _SYMBOLIC_KEPT = 64
 # A family that is compiled for this many different sizes gets a warning.
 _TOO_MANY_SHAPES = 8
+
+_AGAIN = "this call is compiled again and again"
+_CHANGING = f"{_AGAIN}, as an attribute or a variable changes"
 
 # For each of a call's tensors, its local shape on every rank.
 _ShardShapes = Sequence[Sequence[Shape]]
@@ -61,23 +66,32 @@ class _Family:
     obstacle: str = ""
     # How many compilations were caused by new sizes.
     shapes_compiled: int = 0
+    calls: int = 0
+    verdicts: Verdicts = field(default_factory=Verdicts)
+
+    def forget(self, entry: Entry) -> None:
+        for entries in self.symbolic, *self.static.values():
+            entries[:] = [each for each in entries if each is not entry]
 
     def note_compilation(self, entry: Entry, stale: int) -> None:
         """Warns of repeated compilations.
 
         `stale` counts the programs that had the right sizes, but whose guards failed.
         """
-        again = "this call is compiled again and again"
         if stale >= _STATES_KEPT:
-            warn(f"{again}, as an attribute or a variable changes")
+            warn(_CHANGING)
         self.shapes_compiled += not stale
         if not stale and self.shapes_compiled == _TOO_MANY_SHAPES:
             reasons = entry.fit.conditions if entry.fit else [self.obstacle]
-            warn("\n".join([f"{again}, as its sizes change", *filter(None, reasons)]))
+            warn("\n".join([f"{_AGAIN}, as its sizes change", *filter(None, reasons)]))
 
 
 class Compiled:
-    """The programs of `function`. The plan's paths start at `module`, if there is one."""
+    """The programs of `function`. The plan's paths start at `module`, if there is one.
+
+    Attributes:
+        is_eager: whether the last call could not be compiled.
+    """
 
     def __init__(
         self,
@@ -87,6 +101,8 @@ class Compiled:
         options: Options,
     ) -> None:
         self._compiler = Compiler(function, module, mesh, options, run_redistribute)
+        self._eager_module = module if options.has_eager_fallback else None
+        self.is_eager = False
         self._keys = signatures.Keys()
         self._callee = callee_for(function, module)
         self._families: dict[Hashable, _Family] = {}
@@ -134,7 +150,10 @@ class Compiled:
         return fit.sizes_for(list(extents))
 
     def call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Runs the function. The caller must have disabled torch.compile around this."""
+        """Runs the function. The caller must have disabled torch.compile around this.
+
+        With an eager fallback, this may return a `Verdict` instead, on all ranks.
+        """
         return self._callee.call(self._attempt, args, kwargs)
 
     def _attempt(self, args: Sequence[Any], kwargs: dict[str, Any], must_compile: bool) -> Any:
@@ -153,9 +172,19 @@ class Compiled:
             took_shards = self._compiler.takes_shards
             key = self._static_key(operands, *keys) if family.static or took_shards else None
             entry, sizes, stale = self._find(family, key, operands, must_compile)
+        family.calls += 1
         if entry is None:
-            entry, sizes, family.obstacle = self._compiler(args, kwargs, operands, family.obstacle)
+            if not must_compile and (verdict := family.verdicts.find(operands)):
+                verdict.world.rendezvous("runs it eagerly")
+                self.is_eager = True
+                return verdict
+            refusal = self._refusal_to_compile_again(family) if stale and not must_compile else None
+            outcome = self._compiler(args, kwargs, operands, family.obstacle, refusal)
             self._families[kind] = family
+            if isinstance(outcome, Verdict):
+                self._keep(outcome, family, key, operands)
+                return outcome
+            entry, sizes, family.obstacle = outcome
             if entry.fit:
                 family.symbolic = [entry, *family.symbolic][:_SYMBOLIC_KEPT]
             else:
@@ -163,7 +192,24 @@ class Compiled:
                     key = self._static_key(operands, *keys)
                 family.static[key] = [entry, *family.static.get(key, ())][:_STATES_KEPT]
             family.note_compilation(entry, stale)
+        self.is_eager = False
         return entry.binding.run(operands, sizes)
+
+    def _refusal_to_compile_again(self, family: _Family) -> NotCompilable | None:
+        """Gives up on a module whose guards fail so often that running it eagerly is faster."""
+        if self._eager_module is None or not family.verdicts.note_failed_guards(family.calls):
+            return None
+        return NotCompilable(_CHANGING, Culprit(user_source(), None))
+
+    def _keep(self, verdict: Verdict, family: _Family, key: Hashable, operands: Operands) -> None:
+        assert self._eager_module is not None
+        self.is_eager = True
+        family.verdicts.add(verdict, self._eager_module, operands)
+        # Only another rank may have refused. If we kept our program, we would disagree again.
+        for entry in [*family.static.get(key, ()), *family.symbolic]:
+            fits = not entry.fit or entry.shards or self._sizes(entry.fit, {}, operands, ())
+            if fits and entry.is_valid(operands):
+                family.forget(entry)
 
     def _find(
         self, family: _Family, key: Hashable, operands: Operands, must_compile: bool

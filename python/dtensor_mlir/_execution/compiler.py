@@ -1,5 +1,6 @@
 """Traces and compiles a call that no program serves yet, with symbolic sizes if possible."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,10 +19,12 @@ from .._core.sizes import NotSymbolic
 from .._guards.operands import Operands
 from .._guards.snapshots import Guards
 from .._guards.variables import VariableGuard
+from .._ranks.agreement import FailedElsewhere
 from .._ranks.differences import require_same
 from .._ranks.world import World
 from .._ranks.worlds import world_of
 from .._runtime.native import Disagreement
+from .._tracing.refusals import NotCompilable
 from .._tracing.restarts import FoundMesh
 from .._tracing.results import Capture
 from .._tracing.symbols import Fit, Sizes
@@ -31,6 +34,7 @@ from .backward import Redistribute
 from .binding import Binding
 from .feed import describe_arguments
 from .program import Program
+from .verdicts import Refusal, Verdict
 
 
 class Entry(NamedTuple):
@@ -58,6 +62,19 @@ class Outcome(NamedTuple):
     sizes: Sizes
     # Why such calls cannot have symbolic sizes, if they cannot.
     obstacle: str
+
+
+class _Failure(NamedTuple):
+    """How an attempt to compile ended on one rank. It may have failed only on others."""
+
+    was_symbolic: bool
+    # The rank's own reason to run eagerly, or its own error.
+    refusal: Refusal | None
+    error: str
+
+
+def _layouts_of(tracer: Tracer) -> dict[int, Layout]:
+    return {at: shard.layout or () for at, shard in tracer.shards.items()}
 
 
 def _load(capture: Capture, world: World) -> tuple[Capture, Program]:
@@ -109,9 +126,17 @@ class Compiler:
         self.reporter = Reporter()
 
     def __call__(
-        self, args: Sequence[Any], kwargs: dict[str, Any], operands: Operands, obstacle: str
-    ) -> Outcome:
-        """An `obstacle` says why symbolic sizes failed before. Then they are not tried again."""
+        self,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        operands: Operands,
+        obstacle: str,
+        refusal: NotCompilable | None = None,
+    ) -> Outcome | Verdict:
+        """An `obstacle` says why symbolic sizes failed before. Then they are not tried again.
+
+        A `refusal` is this rank's reason to run the call eagerly, if it has one already.
+        """
         root = self._function if self._module is None else self._module
         with self.reporter.tracing.running():
             variables = VariableGuard(root, root is self._function, operands.opaque)
@@ -122,27 +147,56 @@ class Compiler:
         while True:
             world = world_of(mesh, call.inputs)
             tracer = Tracer(call, world, self._options, None if obstacle else self._history)
+            own: BaseException | None = None
             try:
                 with progress.step(name), world.together():
-                    capture = self._trace(tracer, world)
-                    program, binding, sizes = self._bind(capture, world, call.inputs)
+                    try:
+                        if refusal:
+                            raise refusal
+                        capture = self._trace(tracer, world)
+                        program, binding, sizes = self._bind(capture, world, call.inputs)
+                    except BaseException as error:
+                        own = None if isinstance(error, FailedElsewhere) else error
+                        raise
                 break
             except FoundMesh as found:
                 mesh = found.mesh
             except Disagreement:
                 raise
             except Exception as error:
+                failures = self._failures(own, tracer, world)
+                refusals = [each.refusal for each in failures if each.refusal]
+                if refusals and not any(each.error for each in failures):
+                    return Verdict(refusals[0], _layouts_of(tracer), world)
                 # If any rank used symbolic sizes, all try again without them.
-                if not world.holds_anywhere(tracer.was_symbolic, "choosing to try again"):
+                if not any(each.was_symbolic for each in failures):
+                    # The others' message may be about a refusal, which is no error.
+                    if refusals and not failures[world.rank].error:
+                        raise Error(next(each.error for each in failures if each.error)) from None
                     raise
                 obstacle = str(error) or repr(error)
+            finally:
+                own = None  # Its traceback holds this frame.
 
         variables.settle()
         self._history |= tracer.seen
         self.reporter.add_forward(program.manifest)
-        shards = {at: shard.layout or () for at, shard in tracer.shards.items()}
+        shards = _layouts_of(tracer)
         guards = Guards([variables, *binding.guards])
         return Outcome(Entry(guards, binding, capture.fit, shards, shared), sizes, obstacle)
+
+    def _failures(self, own: BaseException | None, tracer: Tracer, world: World) -> list[_Failure]:
+        """How the attempt failed on each rank. Empty if the ranks can no longer communicate."""
+        refusal, message = None, ""
+        if isinstance(own, NotCompilable) and self._options.has_eager_fallback:
+            assert self._module is not None
+            refusal = Refusal.of(own, self._module)
+        elif own is not None:
+            message = f"rank {world.names[world.rank]} failed: {type(own).__name__}: {own}"
+        with contextlib.suppress(Error):
+            ours = _Failure(tracer.was_symbolic, refusal, message)
+            return world.gather(ours, "choosing to try again")
+        return []
 
     def _trace(self, tracer: Tracer, world: World) -> Capture:
         try:

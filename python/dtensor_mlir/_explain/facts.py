@@ -13,7 +13,7 @@ from .._core.layouts import Layout, Mesh, Place
 from .._plans.matching import join
 from .._runtime import native
 from .estimates import launch_seconds
-from .records import Alternative, Collective, Launch, Memory, PlacedTensor
+from .records import Alternative, Collective, EagerModule, Launch, Memory, PlacedTensor
 
 _Args = list[tuple[str, str]]
 _MEMORY_PARTS = "Parameters", "Inputs", "Results", "Saved", "Gradients", "Workspace"
@@ -70,6 +70,7 @@ class Facts:
     memory: list[Memory] = field(default_factory=list)
     # Each is an op's name, its module's path and its source position.
     fallbacks: list[tuple[str, str, str]] = field(default_factory=list)
+    eager_modules: list[EagerModule] = field(default_factory=list)
     # Each is a source position and a message.
     warnings: list[tuple[str, str]] = field(default_factory=list)
     notes: list[tuple[str, str]] = field(default_factory=list)

@@ -113,6 +113,13 @@ def messages(found: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
     return [(group[0][0], _merge(text for _, text in group)) for group in groups]
 
 
+def eager_modules(facts: Facts) -> list[tuple[str, str]]:
+    return messages(
+        (each.source, f"'{each.module or '(root)'}' runs eagerly\nnote: {each.reason}")
+        for each in facts.eager_modules
+    )
+
+
 def fallbacks(facts: Facts) -> list[tuple[str, str]]:
     return messages(
         (source, f"{op} runs through PyTorch" + (f" in '{module}'" if module else ""))

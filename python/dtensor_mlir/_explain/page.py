@@ -60,6 +60,7 @@ def render(facts: Facts) -> str:
         launches=folding.launches(facts),
         memory=folding.memory(facts),
         messages={
+            "eager": folding.eager_modules(facts),
             "warning": folding.messages(facts.warnings),
             "fallback": folding.fallbacks(facts),
             "note": folding.messages(facts.notes),

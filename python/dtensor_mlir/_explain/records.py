@@ -36,6 +36,28 @@ class Collective:
 
 
 @dataclass(frozen=True)
+class EagerModule:
+    """A module whose own code cannot be compiled. `Report.eager_modules` lists them.
+
+    It runs as ordinary Python in every call, and so do the modules above it.
+
+    Attributes:
+        module: its path.
+        source: the position of the code that cannot be compiled, as "file:line:column".
+        reason: why it cannot, in words.
+
+    Example::
+
+        >>> for each in dtm.explain(model).eager_modules:
+        ...     print(each.module, each.source, each.reason)
+    """
+
+    module: str
+    source: str
+    reason: str
+
+
+@dataclass(frozen=True)
 class Launch:
     """A kernel launch or a library call that a GPU program makes. `Report.launches` lists them.
 

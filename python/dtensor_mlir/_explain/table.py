@@ -101,6 +101,7 @@ def _memory(facts: Facts) -> list[str]:
 
 def _messages(facts: Facts) -> Iterator[str]:
     for kind, found in [
+        ("eager", folding.eager_modules(facts)),
         ("warning", folding.messages(facts.warnings)),
         ("fallback", folding.fallbacks(facts)),
         ("note", folding.messages(facts.notes)),
@@ -113,12 +114,15 @@ def _messages(facts: Facts) -> Iterator[str]:
 
 def _summary(facts: Facts) -> list[str]:
     total = wording.size(sum(each.bytes for each in facts.collectives))
-    return [
+    lines = [
         printable(wording.setting(facts)),
         f"{wording.plural(len(facts.collectives), 'collective')} "
         f"({facts.unoptimized:,} before optimization), {total} in total",
         f"{wording.size(facts.peak_bytes)} {wording.peak(facts)}",
     ]
+    if count := len(facts.eager_modules):
+        lines.append(f"{wording.plural(count, 'eager module')}, whose own ops are not counted")
+    return lines
 
 
 _SECTIONS: dict[str, Callable[[Facts], Iterable[str]]] = {
@@ -136,6 +140,6 @@ def render(facts: Facts, sections: Sequence[str]) -> str:
         if name not in _SECTIONS:
             raise Error(f"a report has the sections {', '.join(_SECTIONS)}, and no {name!r}")
     if not facts.programs:
-        return "nothing has been compiled"
+        return "\n".join(["nothing has been compiled", *_messages(facts)])
     texts = ("\n".join(_SECTIONS[name](facts)) for name in sections or _SECTIONS)
     return "\n\n".join(filter(None, texts))

@@ -21,6 +21,7 @@ from .inputs import Inputs
 from .lifting import Lifter
 from .locality import Locality
 from .ops.dispatch import Dispatcher
+from .restarts import FoundShard
 from .tensors import Traced
 
 _Kind = inspect.Parameter
@@ -56,6 +57,14 @@ def named_outputs(result: Any) -> list[tuple[str, Any]]:
     return [(name or "0", tensor) for name, tensor in trees.named_tensors(result)]
 
 
+def too_late_for_a_shard(layout: Layout) -> str:
+    return (
+        f"the plan declares an argument of the model to be {layouts.spell(layout)} here, but an "
+        "eager module has already taken it for the whole tensor; pass a DTensor, or declare the "
+        "layout on the inputs of the outermost module"
+    )
+
+
 def _covers(name: str, leaf: str) -> bool:
     """Whether `name` is the name of the tensor `leaf`, or of a container around it."""
     return leaf == name or leaf.startswith(f"{name}.")
@@ -81,6 +90,15 @@ class Side:
         """The setting for `leaf`. The longest matching name wins."""
         covering = [name for name in self.named if _covers(name, leaf)]
         return self.named[max(covering, key=len)] if covering else self.every
+
+    def for_whole_tensors(self) -> "Side":
+        """Drops what the plan declares, since eager code has whole tensors and gradients."""
+
+        def undeclared(setting: Setting) -> Setting:
+            return Setting(None, setting.wanted or setting.declared, setting.local)
+
+        named = {name: undeclared(setting) for name, setting in self.named.items()}
+        return Side(self.every and undeclared(self.every), named)
 
     def text(self, keyword: str) -> str:
         """These settings in the syntax of `dtensor.boundary`."""
@@ -126,6 +144,33 @@ def output_names(settings: Settings, result: Any, what: str) -> dict[str, Settin
     return named
 
 
+def _with_settings(
+    side: Side, leaves: Iterable[tuple[str, torch.Tensor]]
+) -> list[tuple[torch.Tensor, Setting | None]]:
+    return [(t, setting if (setting := side.of(n)) and any(setting) else None) for n, t in leaves]
+
+
+def input_settings(
+    module: nn.Module,
+    rule: Rule,
+    forward: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+) -> list[tuple[torch.Tensor, Setting | None]]:
+    """Each tensor in the arguments of an eager call, with the setting that `rule` gives it."""
+    parameters = Parameters(forward)
+    named = input_names(rule.inputs, parameters, f"a {type(module).__name__}")
+    return _with_settings(Side(rule.inputs.every, named), parameters.tensors(args, kwargs))
+
+
+def output_settings(
+    module: nn.Module, rule: Rule, result: Any
+) -> list[tuple[torch.Tensor, Setting | None]]:
+    """As `input_settings`, for the call's result."""
+    named = output_names(rule.outputs, result, f"a {type(module).__name__}")
+    return _with_settings(Side(rule.outputs.every, named), named_outputs(result))
+
+
 class Calls:
     """Traces module calls as regions, and collects the plan's entries for those that ran."""
 
@@ -162,6 +207,14 @@ class Calls:
             )
         ]
 
+    def _declare(self, tensor: Traced, layout: Layout, what: str) -> None:
+        try:
+            self._inputs.declare_layout(tensor, layout, what)
+        except FoundShard:
+            if not self._context.is_below_eager_code:
+                raise
+            raise error_here(too_late_for_a_shard(layout)) from None
+
     def _cross(
         self, path: str, leaves: list[tuple[str, Traced]], values: list[Value], sides: list[Side]
     ) -> list[Traced]:
@@ -184,8 +237,7 @@ class Calls:
                     alias.locality = tensor.locality
                 else:
                     if settings[0].declared is not None:
-                        what = f"{name!r} of {path!r}"
-                        self._inputs.declare_layout(tensor, settings[0].declared, what)
+                        self._declare(tensor, settings[0].declared, f"{name!r} of {path!r}")
                     wanted = settings[-1].wanted
                     if wanted and not layouts.misfit(wanted, tensor.shape, tensor.dtype):
                         alias.known_layout = layouts.normalized(wanted, tensor.ndim)
@@ -250,12 +302,15 @@ class Calls:
     def unwrap(
         self, tensor: torch.Tensor, method: str, wanted: Layout, gradient: Placements | None
     ) -> torch.Tensor:
-        """Traces `to_local()` or `full_tensor()` as an identity module with a local output."""
+        """Traces `to_local()` or `full_tensor()` as an identity module with a local output.
+
+        For the method "redistribute", the output is a view that counts as a DTensor.
+        """
         if self._graph.local_map is not None:
             raise error_here(f"inside a local_map tensors are plain, and have no {method}()")
         declared = self._context.layout_for(tensor, gradient, "the gradient") if gradient else None
         path = f"{method}({commas(map(layouts.spell, filter(None, (wanted, declared))))})"
-        setting = Setting(wanted=wanted, local=True, gradient=declared)
+        setting = Setting(wanted=wanted, local=method != "redistribute", gradient=declared)
         rule = Rule(path, {}, Settings(), Settings(setting))
         rule = next((known for at, known in self._sides if at == path), rule)
         result: torch.Tensor = self.call(path, [rule], lambda x: x, [tensor], {})
@@ -280,6 +335,8 @@ class Calls:
             )
             inputs, outputs = self._sides.get((path, rule), (Side(None), Side(None)))
             text = f" parameters {{{placed}}}" if placed and parameters else ""
+            if self._context.is_below_eager_code:
+                inputs, outputs = inputs.for_whole_tensors(), outputs.for_whole_tensors()
             text += inputs.text("inputs") + outputs.text("outputs")
             if text and path in known:
                 counts[path] = counts.get(path, 0) + 1

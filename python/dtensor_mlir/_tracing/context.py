@@ -113,6 +113,7 @@ class TraceContext:
     Attributes:
         exported: whether the graph is for `dtm.export`, and so has no process group or caller.
         has_eager_fallback: whether a `NotCompilable` makes an eager module, and not an error.
+        is_below_eager_code: whether an eager module makes the call, on whole tensors.
         modules: the module calls that are in progress.
         refusals: each `NotCompilable` that has been made, even if the model has caught it.
         alive: by `id`, the traced tensors that have not been garbage-collected.
@@ -131,6 +132,7 @@ class TraceContext:
         self.ranks, self.mesh, self.device_mesh = ranks, ranks.mesh, ranks.device_mesh
         self.device, self.exported, self.resharding = device, exported, resharding
         self.has_eager_fallback = has_eager_fallback
+        self.is_below_eager_code = False
         self.modules = ModuleStack()
         self.refusals: list[Error] = []
         self.graph = Graph(ranks.mesh, ranks.coordinates)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .._ir.graph import Value
-from ..errors import Error
+from ..errors import Error, user_source
 from . import op_internals
 from .arguments import Argument
 from .autograd import nodes
@@ -14,6 +14,7 @@ from .cells import Root
 from .context import TraceContext
 from .lifting import Lifter, in_memory
 from .ops.dispatch import Dispatcher
+from .refusals import Culprit, NotCompilable, not_compilable
 from .state import State
 from .tensors import Geometry, Traced
 
@@ -36,16 +37,24 @@ def _leaves(lifter: Lifter, outputs: Sequence[torch.Tensor]) -> list[tuple[Argum
     real = [(a, tensor) for a, tensor in lifter.reachable() if tensor.requires_grad]
     computed = {tensor.grad_fn: argument for argument, tensor in real if not tensor.is_leaf}
     reached = {id(output) for output in outputs}
+
+    def captured(argument: Argument, what: str) -> NotCompilable:
+        culprit = Culprit(lifter.stand_ins[argument].source, None)
+        return not_compilable(f"the {argument.name} has {what}; pass it as an argument", culprit)
+
     for node in nodes(outputs):
         if node in computed:
-            raise Error(f"the {computed[node].name} has a history; pass it as an argument")
+            raise captured(computed[node], "a history")
         if node.name() == "CheckpointFunctionBackward":
-            raise Error("a checkpoint inside compiled code needs use_reentrant=False")
+            raise not_compilable(
+                "a checkpoint inside compiled code needs use_reentrant=False",
+                Culprit(user_source(), None),
+            )
         reached.add(id(getattr(node, "variable", None)))
     for argument, tensor in real:
         if id(tensor) in reached:
             if not tensor.is_leaf or op_internals.has_hooks(tensor):
-                raise Error(f"the {argument.name} has a history or hooks; pass it as an argument")
+                raise captured(argument, "a history or hooks")
             leaves.append((argument, tensor))
     return leaves
 
@@ -62,8 +71,8 @@ def differentiate(
 
     if context.no_backward:
         raise Error(context.no_backward)
-    leaves, before = _leaves(lifter, outputs), effects()
     context.in_backward = True
+    leaves, before = _leaves(lifter, outputs), effects()
     dispatcher.draws.end_forward()
     values, tangents = zip(*(_tangent(context, output) for output in outputs), strict=True)
     totals: dict[Argument, torch.Tensor] = {}
@@ -76,7 +85,8 @@ def differentiate(
                 totals[argument] = totals[argument] + gradient if argument in totals else gradient
     context.graph.module = None
     if effects() != before:
-        raise Error("the backward changes a module or an argument, or runs an op for its effect")
+        reason = "the backward changes a module or an argument, or runs an op for its effect"
+        raise not_compilable(reason, Culprit(user_source(), None))
     if not totals:
         raise Error("the results require grad, but through no argument or parameter")
     return list(values), {a: lifter.packed(t) for a, t in totals.items()}

@@ -5,8 +5,10 @@ the body a fallback. Anywhere else it is the user's error.
 """
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -31,6 +33,22 @@ def culprit_here() -> Culprit:
     return Culprit(user_source(), None if context is None else context.modules.running())
 
 
+def _innermost(culprit: Culprit) -> Culprit:
+    """Looks in Python's stack for a module below the culprit's, since only regions are tracked."""
+    below = set() if culprit.module is None else set(culprit.module.modules())
+    for frame, _ in traceback.walk_stack(sys._getframe()) if below else ():
+        code = frame.f_code
+        owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+        if isinstance(owner, nn.Module) and owner in below:
+            # A hook takes the module too, but is its caller's code. A decorator is its own.
+            forward: Any = type(owner).forward
+            while forward is not None and getattr(forward, "__code__", None) is not code:
+                forward = getattr(forward, "__wrapped__", None)
+            if forward is not None:
+                return culprit._replace(module=owner)
+    return culprit
+
+
 class NotCompilable(Error):
     """Code that a compiled program cannot stand for. Make one with `not_compilable`."""
 
@@ -47,7 +65,7 @@ def not_compilable(reason: str, culprit: Culprit | None = None) -> NotCompilable
 
     `reason` says what the code does, and after a semicolon what to write instead.
     """
-    culprit = culprit or culprit_here()
+    culprit = culprit or _innermost(culprit_here())
     if (context := current_context()) is not None:
         # The trace keeps a copy, since a traceback would keep traced tensors alive.
         context.refusals.append(NotCompilable(reason, culprit))
