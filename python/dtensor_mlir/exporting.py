@@ -159,11 +159,12 @@ def export(
     )
     with torch.set_grad_enabled(backward or torch.is_grad_enabled()):
         capture = trace.run(model, tuple(args), dict(kwargs or {}), root)
-    if isinstance(trace.lifter, ConstantLifter):
-        trace.lifter.refuse_writes()
     trace.symbols.require_symbolic()
-    if not backward:
-        return Exported(capture.code.text)
-    if isinstance(capture.joint, str):
-        raise Error(f"this call has no backward: {capture.joint}")
-    return Exported(capture.joint.code.text)
+    text = capture.code.text
+    if backward:
+        if isinstance(capture.joint, str):
+            raise Error(f"this call has no backward: {capture.joint}")
+        text = capture.joint.code.text
+    if isinstance(trace.lifter, ConstantLifter):
+        trace.lifter.refuse_writes(text)
+    return Exported(text)

@@ -81,11 +81,6 @@ def escape(path: str) -> str:
     return re.sub(r"[*?[{\\]", lambda special: f"[{special[0]}]", path)
 
 
-def matches(pattern: str, path: str) -> bool:
-    tokens, names = (text.split(".") if text else [] for text in (pattern, path))
-    return len(tokens) == len(names) and all(map(fnmatchcase, names, tokens))
-
-
 def nearest(name: str, candidates: Sequence[str]) -> str:
     """Returns the end of an error message, which suggests `candidates` that resemble `name`."""
     close = difflib.get_close_matches(name, list(dict.fromkeys(candidates)), n=4, cutoff=0)

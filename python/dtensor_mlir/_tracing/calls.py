@@ -15,6 +15,7 @@ from .._ir.graph import Value
 from .._ir.types import commas, quote
 from .._plans import matching
 from .._plans.matching import Rule, Setting, Settings
+from .._plans.paths import PathIndex
 from ..errors import error_here, user_source
 from .cells import from_parts, parts
 from .inputs import Inputs
@@ -341,9 +342,9 @@ class Calls:
             if text and path in known:
                 counts[path] = counts.get(path, 0) + 1
                 groups.setdefault((counts[path], _pattern(rule.key, path), text), []).append(path)
-        entries = []
+        entries, index = [], PathIndex(known)
         for (_, pattern, text), paths in sorted(groups.items(), key=lambda group: group[0][0]):
-            shared = {path for path in known if matching.matches(pattern, path)} == set(paths)
+            shared = set(index.matching(pattern)) == set(paths)
             for each in [pattern] if shared else map(matching.escape, paths):
                 entries.append(f"dtensor.boundary {quote(each)}{text}")
         return entries

@@ -1,9 +1,11 @@
 """Embeds in an exported graph the tensors that a checkpoint of its model would lack."""
 
+import re
+
 import torch
 from torch import nn
 
-from .._ir.graph import Value
+from .._ir.types import tensor_type
 from ..errors import Error
 from .arguments import Argument, Captured, Distribution, Origin, Slot
 from .cells import Root
@@ -31,8 +33,6 @@ class ConstantLifter(Lifter):
         stored = {} if root is None else root.state_dict(keep_vars=True)
         self._stored = set(map(id, stored.values()))
         self._constants: list[Argument] = []
-        # Constants by type and contents, since each layer may have its own copy of the same table.
-        self._values: dict[tuple[object, str], Value] = {}
 
     def _constant_at(self, origin: Origin) -> torch.Tensor | None:
         if not isinstance(origin, Slot | Captured):
@@ -47,14 +47,20 @@ class ConstantLifter(Lifter):
             return super().declare(name, origin, distribution)
         graph, kind = self.context.graph, in_memory(tuple(tensor.shape), tensor.dtype)
         outer, graph.block, graph.local_map = (graph.block, graph.local_map), graph.body, None
-        if (key := (kind, elements := _dense(tensor))) not in self._values:
-            self._values[key] = graph.emit(f"arith.constant dense<{elements}> :", *kind)
-        cell = Root(graph, self.context.unpack(self._values[key], tensor.dtype))
+        # An alias writes the elements once, even if each layer has its own copy of a table.
+        elements = graph.alias("dense", f"dense<{_dense(tensor)}> : {tensor_type(*kind)}")
+        value = graph.emit(f'"arith.constant"() <{{value = {elements}}}> : () ->', *kind)
+        cell = Root(graph, self.context.unpack(value, tensor.dtype))
         graph.block, graph.local_map = outer
-        self._constants.append(Argument(name, origin, distribution, self._values[key], cell))
+        self._constants.append(Argument(name, origin, distribution, value, cell))
         return self._constants[-1]
 
-    def refuse_writes(self) -> None:
+    def refuse_writes(self, text: str) -> None:
+        """Raises if the graph `text` reads a constant that the model then changes.
+
+        A buffer that each call overwrites before reading it, as LongRoPE does `inv_freq`, carries
+        nothing from one call to the next.
+        """
         for constant in self._constants:
-            if constant.cell.writes:
+            if constant.cell.writes and re.search(rf"{constant.value}\b(?! = )", text):
                 raise Error(f"the model writes to {constant.name!r}, so it cannot be a constant")

@@ -137,3 +137,18 @@ def test_a_file_is_told_by_its_content_and_not_by_its_name(capsys):
 def test_a_file_with_no_graph_is_an_error(capsys, text):
     Path("empty.mlir").write_text(text)
     assert "'empty.mlir' holds no graph" in refusal(capsys, "empty.mlir")
+
+
+def test_longrope_chooses_its_frequencies_by_the_length(capsys):
+    half = small("llama").config.head_dim // 2
+    rope = {"rope_type": "longrope", "rope_theta": 50.0, "original_max_position_embeddings": 4}
+    rope |= {"factor": 2.0, "short_factor": [1.0] * half, "long_factor": [5.0] * half}
+    model = small("llama", num_hidden_layers=1, initializer_range=0.2, rope_parameters=rope)
+    model.save_pretrained("llama")
+    assert command("explain llama --mesh tp=2 --length 7") == 0
+    assert "all_reduce" in capsys.readouterr().out
+    export("llama --mesh tp=2 --length 7 --symbolic length")
+    for length in 7, 3:
+        tokens = torch.randint(VOCABULARY, (1, length))
+        results = run_graph("--input=llama/model.safetensors", input_ids=tokens)
+        assert_results(results, {"logits": model(tokens).logits})

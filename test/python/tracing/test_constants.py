@@ -53,8 +53,18 @@ def test_a_buffer_with_a_symbolic_size_stays_an_argument():
     assert_results(run_graph(x=X, rows=rows), {"y": X * rows.mean(0)})
 
 
-def test_a_write_to_a_constant_is_an_error():
+def test_a_buffer_that_each_call_overwrites_first_is_a_temporary():
     model = Tables()
-    model.forward = lambda x: x + model.shift.add_(1)
+    model.forward = lambda x: {"y": x * model.mask.copy_(x > 0) + model.twin}
+    dtm.export(model, (X,), mesh={"tp": 2}, constants=True).save("graph.mlir")
+    assert_results(run_graph(x=X, **model.state_dict()), model(X))
+
+
+@pytest.mark.parametrize(
+    "forward", [lambda shift: shift.add_(1), lambda shift: (shift.clone(), shift.fill_(1))[0]]
+)
+def test_a_write_to_a_constant_that_was_read_is_an_error(forward):
+    model = Tables()
+    model.forward = lambda x: forward(model.shift)
     with pytest.raises(dtm.Error, match="writes to 'shift', so it cannot be a constant"):
         dtm.export(model, (X,), mesh={"tp": 2}, constants=True)
