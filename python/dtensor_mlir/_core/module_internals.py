@@ -34,7 +34,16 @@ def module_tables(m: torch.nn.Module) -> ModuleTables:
     )
 
 
-_GLOBAL_HOOKS = (
+def hook_options(m: torch.nn.Module) -> tuple[dict[int, bool], ...]:
+    """The dicts that say how each hook is called, which change only when the hooks do."""
+    return (
+        m._forward_pre_hooks_with_kwargs,
+        m._forward_hooks_with_kwargs,
+        m._forward_hooks_always_called,
+    )
+
+
+GLOBAL_HOOKS = (
     torch.nn.modules.module._global_forward_pre_hooks,
     torch.nn.modules.module._global_forward_hooks,
     torch.nn.modules.module._global_backward_pre_hooks,
@@ -49,13 +58,13 @@ def _is_observer(hook: Callable[..., Any]) -> bool:
 
 def _users_hooks() -> dict[int, Callable[..., Any]]:
     # Copied at once, since another thread may change them.
-    every = [item for hooks in _GLOBAL_HOOKS for item in list(hooks.items())]
+    every = [item for hooks in GLOBAL_HOOKS for item in list(hooks.items())]
     return {number: hook for number, hook in every if not _is_observer(hook)}
 
 
 def global_hooks() -> tuple[int, ...]:
     """The handle ids of the user's hooks that are registered for all modules."""
-    if not any(_GLOBAL_HOOKS):
+    if not any(GLOBAL_HOOKS):
         return ()
     return tuple(_users_hooks())
 
@@ -68,7 +77,7 @@ def users_global_hooks() -> list[Callable[..., Any]]:
 def without_observers() -> Iterator[None]:
     """Disables the global hooks that are not the user's, for the length of the context."""
     with contextlib.ExitStack() as stack:
-        for hooks in _GLOBAL_HOOKS:
+        for hooks in GLOBAL_HOOKS:
             for number, hook in list(hooks.items()):
                 if _is_observer(hook):
                     stack.callback(hooks.__setitem__, number, hook)

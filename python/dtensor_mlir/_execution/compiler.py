@@ -18,7 +18,6 @@ from .._core.local_shards import known_shard
 from .._core.sizes import NotSymbolic
 from .._guards.operands import Operands
 from .._guards.snapshots import Guards
-from .._guards.variables import VariableGuard
 from .._ranks.agreement import FailedElsewhere
 from .._ranks.differences import require_same
 from .._ranks.world import World
@@ -138,10 +137,7 @@ class Compiler:
         A `refusal` is this rank's reason to run the call eagerly, if it has one already.
         """
         root = self._function if self._module is None else self._module
-        with self.reporter.tracing.running():
-            variables = VariableGuard(root, root is self._function, operands.opaque)
-        shared = [(at, each) for at, each in enumerate(operands.objects) if variables.reaches(each)]
-        call = Call(self._function, self._module, args, kwargs, operands.tensors, variables)
+        call = Call(self._function, self._module, args, kwargs, operands.tensors)
         mesh = self._mesh or _mesh_among(call.inputs)
         name = getattr(root, "__name__", type(root).__name__)
         while True:
@@ -178,11 +174,12 @@ class Compiler:
             finally:
                 own = None  # Its traceback holds this frame.
 
-        variables.settle()
+        tracer.make_changes()
         self._history |= tracer.seen
         self.reporter.add_forward(program.manifest)
         shards = _layouts_of(tracer)
-        guards = Guards([variables, *binding.guards])
+        guards, found = Guards([tracer.guard, *binding.guards]), tracer.recording.shared
+        shared = [(at, each) for at, each in enumerate(operands.objects) if id(each) in found]
         return Outcome(Entry(guards, binding, capture.fit, shards, shared), sizes, obstacle)
 
     def _failures(self, own: BaseException | None, tracer: Tracer, world: World) -> list[_Failure]:

@@ -42,6 +42,10 @@ class Snapshot:
         if tables:
             self.checks.append(functools.partial(extension.are_empty, tuple(tables)))
 
+    def add_classes(self, instances: tuple[object, ...], classes: tuple[type, ...]) -> None:
+        if instances:
+            self.checks.append(lambda: tuple(map(type, instances)) == classes)
+
     def add_tensors(self, tensors: Sequence[torch.Tensor]) -> None:
         """Watches the metadata and the addresses of these very tensors, and keeps them alive."""
         dtensors = [each for each in tensors if isinstance(each, DTensor)]

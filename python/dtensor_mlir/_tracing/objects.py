@@ -4,16 +4,24 @@ Stand-ins are put into the caller's own lists, dicts and stateful objects, and t
 afterwards. Whatever the traced code stored in them is stored again by each compiled call.
 """
 
+import copy
+import enum
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from types import FunctionType
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from .._core import floats, sizes, trees
 from .._core.sizes import NotSymbolic
-from ..errors import Error
+from ..errors import Source
+from .recording.holding import holds_symbol, holds_traced
+from .recording.places import SEQUENCES, is_array
+from .recording.purity import Code, kind_of_file, native_base
+from .refusals import Culprit, not_compilable
 from .symbols import Sizes, Symbols
 
 _MISSING = object()
@@ -37,15 +45,22 @@ class _Opened(NamedTuple):
     during: dict[Any, Any]
 
 
+class Externals(Protocol):
+    def is_external(self, value: Any) -> bool:
+        """Whether the code has found `value`, and not made it."""
+
+
 class Substitution:
     """Replaces each tensor and number by `stand_in(name, value)`, in the order of `Operands`.
 
-    Mutable containers are changed in place, and listed in `opened`. Others are rebuilt.
+    Mutable containers are changed in place, and listed in `opened`. Others are rebuilt. The
+    remaining values are listed in `opaque`.
     """
 
-    def __init__(self, stand_in: Callable[[str, Any], Any]) -> None:
-        self._stand_in = stand_in
+    def __init__(self, stand_in: Callable[[str, Any], Any], externals: Externals) -> None:
+        self._stand_in, self.externals = stand_in, externals
         self.opened: dict[int, _Opened] = {}
+        self.opaque: list[Any] = []
         self._closed: list[tuple[str, Any, list[tuple[Any, int]]]] = []
 
     def __call__(self, name: str, value: Any, is_state: bool = False) -> Any:
@@ -65,6 +80,7 @@ class Substitution:
                         table[key] = opened.during[key]
             return value
         if (node := trees.split(value)) is None:
+            self.opaque.append(value)
             return value
         pairs = zip(node.keys, node.children, strict=True)
         children = [self(f"{name}.{key}", child, is_state) for key, child in pairs]
@@ -84,13 +100,14 @@ class Substitution:
             for each in self.opened.values()
         )
 
-    def refuse_other_changes(self, source: object) -> None:
+    def refuse_other_changes(self, source: Source) -> None:
         """Raises if the code changed a container whose changes we cannot replay."""
         for name, value, contents in self._closed:
             if trees.contents(value) != contents:
-                raise Error(
-                    f"{source}: the compiled code changes the {type(value).__name__} {name!r}, "
-                    "which would happen only once; use a list or a dict, or return the new values"
+                raise not_compilable(
+                    f"the compiled code changes the {type(value).__name__} {name!r}, which would "
+                    "happen only once; use a list or a dict, or return the new values",
+                    Culprit(source, None),
                 )
 
     def restore(self) -> None:
@@ -104,6 +121,7 @@ class Substitution:
                 for key, child in before.items():
                     table[key] = child
         self.opened.clear()
+        self.opaque.clear()
         self._closed.clear()
 
 
@@ -131,18 +149,25 @@ class Leaf(NamedTuple):
     is_state: bool
 
 
-def holds_symbol(value: Any, depth: int = 4) -> bool:
-    """Whether `value` is a symbolic number, or contains one within `depth` levels."""
-    if sizes.is_symbolic(value):
-        return True
-    if not depth or isinstance(value, torch.Tensor | torch.nn.Module | type):
-        return False
-    children: Any = value if isinstance(value, tuple | list) else ()
-    if isinstance(value, slice):
-        children = value.start, value.stop, value.step
-    elif isinstance(value, dict) or hasattr(value, "__dict__"):
-        children = (value if isinstance(value, dict) else vars(value)).values()
-    return any(holds_symbol(child, depth - 1) for child in children)
+def _is_plain(value: Any) -> bool:
+    """Whether all the state of `value` is in its attributes, and its class is not trusted."""
+    kind = type(value)
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    return (
+        native_base(kind) is object
+        and kind is not object
+        and kind_of_file(file) is not Code.TRUSTED
+        and not isinstance(value, torch.nn.Module | enum.Enum)
+    )
+
+
+def _split_new(value: Any) -> trees.Node | None:
+    """Takes apart an object that the code has made, so that each call can make another."""
+    if not _is_plain(value):
+        return None
+    state = object.__getstate__(value) or {}
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    return trees.split_object(value, [*(attributes or ()), *slots])
 
 
 class Recipes:
@@ -155,6 +180,9 @@ class Recipes:
     def __init__(self, substitution: Substitution, symbols: Symbols) -> None:
         self._opened, self._symbols = list(substitution.opened.values()), symbols
         self._positions = {identity: index for index, identity in enumerate(substitution.opened)}
+        self._is_external = substitution.externals.is_external
+        # The objects whose steps are being made, to notice one that contains itself.
+        self._unfinished: set[int] = set()
         self.tensors: list[Leaf] = []
         self.numbers: list[Leaf] = []
 
@@ -171,23 +199,39 @@ class Recipes:
             return lambda parts: evaluate(parts.sizes)
         if id(value) in self._positions:
             return functools.partial(_object, self._positions[id(value)])
+        if self._is_external(value) and not (holds_traced(value) or holds_symbol(value)):
+            return constant(value)
         node = trees.split(value)
         if trees.is_stateful(value):
             node, is_state = trees.split_object(value, list(vars(value))), True
         elif type(value) is torch.Size:
             node = trees.Node(range(len(value)), value, torch.Size)
-        if node is None:
-            if self._symbols and holds_symbol(value):
-                raise NotSymbolic(f"{name!r}, a {type(value).__name__}, holds a size")
-            return constant(value)
+        if (node := node or _split_new(value)) is None:
+            return self._build_whole(name, value)
+        if id(value) in self._unfinished:
+            raise not_compilable(f"the result {name!r} contains itself")
+        self._unfinished.add(id(value))
         steps = [
             self.build(f"{name}.{key}" if name else str(key), child, is_state)
             for key, child in zip(node.keys, node.children, strict=True)
         ]
-        is_object = _table(value) is not None
+        self._unfinished.remove(id(value))
+        is_object = _table(value) is not None or _is_plain(value)
         if is_object:
             self._positions[id(value)] = len(self._positions)
         return functools.partial(_container, node.rebuild, steps, is_object)
+
+    def _build_whole(self, name: str, value: Any) -> Step:
+        """A step for a value that the code has made, and that cannot be taken apart."""
+        kind = type(value)
+        if self._symbols and holds_symbol(value):
+            raise NotSymbolic(f"{name!r}, a {kind.__name__}, holds a size")
+        if native_base(kind) in SEQUENCES or is_array(kind):
+            return lambda _: copy.copy(value)
+        if hasattr(kind, "__next__") or (kind is FunctionType and value.__closure__):
+            what = repr(name) if name else "the result"
+            raise not_compilable(f"{what} is a {kind.__name__}, which each call would have to make")
+        return constant(value)
 
     def stores(self) -> Iterator[Step]:
         """The steps that repeat the code's changes to the caller's objects."""

@@ -40,6 +40,14 @@ def _by(value: Any) -> Callable[[Any, Any], Any]:
     return lambda *_: value
 
 
+def _untraced(context: TraceContext, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        with context.paused() if context.is_current() else contextlib.nullcontext():
+            return function(*args)
+
+    return call
+
+
 def _refusing_rank(query: Any, trace: Listeners) -> Any:
     return ranks.refusing(trace.context, query, f"asking for the rank ({query.__name__})")
 
@@ -65,6 +73,17 @@ TRACING.add(
     "torch.nn:Module.__setattr__",
     replace=lambda put, trace: trace.state.noting_writes(put),
     reason="Later calls must repeat an assignment, even if it changed nothing in the traced call.",
+)
+TRACING.add(
+    "importlib._bootstrap:_find_and_load",
+    replace=lambda load, trace: _untraced(trace.context, load),
+    reason="A module is imported once, so its effects and its tensors are no part of the call.",
+)
+TRACING.add(
+    "logging:Logger.handle",
+    "warnings:_showwarnmsg",
+    replace=lambda show, trace: _untraced(trace.context, show),
+    reason="The handlers that write warnings and PyTorch's log are not the model's code.",
 )
 TRACING.add(
     "torch:get_rng_state",

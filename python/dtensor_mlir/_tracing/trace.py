@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,12 +12,14 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._compat import huggingface, pipelines
 from .._compat.pytorch import repair_strided_shards
-from .._core import layouts
+from .._core import layouts, module_internals
 from .._core.layouts import Layout, Placements
+from .._core.sizes import NotSymbolic
+from .._core.torch_internals import OpOverload
 from .._lowering import registry
 from .._lowering.registry import aten
 from .._plans.matching import Rule
-from ..errors import Error, error_here
+from ..errors import error_here
 from ..options import Options
 from . import patches
 from .arguments import Distribution
@@ -31,7 +34,10 @@ from .mode_internals import tracing
 from .objects import Substitution
 from .ops import derivatives, recurrent
 from .ops.dispatch import Dispatcher
-from .refusals import own_refusals
+from .recording.holding import holds_symbol, holds_traced
+from .recording.log import redo
+from .recording.recorder import Recorder
+from .refusals import Culprit, not_compilable, own_refusals
 from .results import Capture
 from .state import State
 from .symbols import History, Size, Symbols
@@ -49,6 +55,16 @@ def current() -> "Trace | None":
     """The trace that this thread is running code for, if any."""
     context = current_context()
     return None if context is None else _running[context]
+
+
+class _UnrecordedDispatcher(Dispatcher):
+    """Keeps the recorder out of our lowerings. Only a custom op may run the user's code."""
+
+    recorder: Recorder
+
+    def __torch_dispatch__(self, op: OpOverload, *call: Any, **options: Any) -> Any:
+        with self.recorder.deaf() if op.namespace == "aten" else contextlib.nullcontext():
+            return super().__torch_dispatch__(op, *call, **options)
 
 
 class Trace:
@@ -85,7 +101,10 @@ class Trace:
         self.context = TraceContext(ranks, device, exported, options.has_eager_fallback, self)
         self.symbols = symbols = Symbols(history, declared)
         self.lifter = lifter = make_lifter(self.context, symbols)
-        self.dispatcher = dispatcher = Dispatcher(lifter, symbols, check)
+        self._recorder = Recorder(self.context)
+        self.recording = self._recorder.accesses.recording
+        self.dispatcher = dispatcher = _UnrecordedDispatcher(lifter, symbols, check)
+        dispatcher.recorder = self._recorder
         self._inputs, self._state = Inputs(lifter, symbols), State(lifter)
         self._calls = Calls(lifter, dispatcher, self._inputs, rules)
         self._local_shapes = LocalShapes(self.context.graph)
@@ -120,7 +139,9 @@ class Trace:
         self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """Traces `forward` as a call of `module`, with the boundaries that the plan gives it."""
-        self._state.adopt(module)
+        self._adopt(module)
+        self._recorder.accesses.lookup(type(module), "forward")
+        self._recorder.calling(forward)
         graph, rules = self.context.graph, self._calls.rules_of(module)
         if graph.local_map is not None:
             return forward(*args, **kwargs)
@@ -147,7 +168,8 @@ class Trace:
         shard of a larger tensor.
         """
         graph, finished = self.context.graph, False
-        substitution = Substitution(functools.partial(self._inputs.stand_in, shards))
+        accesses = self._recorder.accesses
+        substitution = Substitution(functools.partial(self._inputs.stand_in, shards), accesses)
         try:
             with contextlib.ExitStack() as stack:
                 self._enter(stack)
@@ -163,6 +185,11 @@ class Trace:
                 kwargs = {name: substitution(name, value) for name, value in kwargs.items()}
                 if self.symbols:
                     stack.enter_context(patches.SYMBOLIC_SIZES.applied(None))
+                accesses.arguments = substitution.opened
+                accesses.reach(*substitution.opaque)
+                # Programs are looked up by the global hooks, so those need no guard.
+                accesses.leave_to_state(module_internals.GLOBAL_HOOKS, restored=())
+                stack.enter_context(self._recorder.recording())
                 source = graph.source
                 with own_refusals(self.context), self._local_shapes.checked():
                     returned = self._run(function, args, kwargs, module)
@@ -178,13 +205,38 @@ class Trace:
             # Drop all our references to traced tensors, so that any survivor is held by the user.
             args, kwargs, returned = (), {}, None
             self._inputs.tensors.clear()
-            substitution.restore()
-            self._state.restore(everything=not finished)
+            with accesses.ending():
+                substitution.restore()
+                self._state.restore(everything=not finished)
+            accesses.forget()
             self.lifter.stand_ins.clear()
             self.lifter.leaves.clear()
             self.dispatcher.effects.clear()
+        self._judge_changes(capture)
         refuse_escapes(self.context, self._state, capture)
+        if self.context.exported:
+            redo(self.recording.changes)
         return capture
+
+    def _judge_changes(self, capture: Capture) -> None:
+        """Refuses the effects that cannot be made just before the program runs."""
+        for place, _, new, culprit in self.recording.changes:
+            if holds_traced(new):
+                raise not_compilable(
+                    f"this keeps a tensor in {place.name}, which compiled calls would not update; "
+                    "return it, assign it to an attribute of the module, or pass its holder as an "
+                    "argument whose class is given to dtm.register_stateful",
+                    culprit,
+                )
+            if holds_symbol(new):
+                raise NotSymbolic(f"{culprit.source}: this keeps a size in {place.name}")
+        if changes := self.recording.backward_changes:
+            place, _, _, culprit = changes[0]
+            changes.clear()
+            refusal = not_compilable(f"the backward changes {place.name}", culprit)
+            if self.context.has_eager_fallback:
+                raise refusal
+            capture.joint = str(refusal)
 
     def _put_off_refusals(self, capture: Capture) -> None:
         """With no eager fallback, a refusal in the backward is an error only if that is run."""
@@ -208,11 +260,23 @@ class Trace:
             context, self.lifter, self._state, draws, self.dispatcher.checks
         )
         stack.enter_context(patches.TRACING.applied(listeners))
-        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(self._adopt))
+        stack.enter_context(nn.modules.module.register_module_forward_pre_hook(self._on_call))
 
-    def _adopt(self, module: nn.Module, _: Any) -> None:
+    def _on_call(self, module: nn.Module, _: Any) -> None:
         if self.context.is_current():
-            self._state.adopt(module)
+            self._adopt(module)
+
+    def _adopt(self, root: nn.Module, path: str | None = None) -> None:
+        if root not in self._state.paths:
+            # The recorder must not see the stand-ins being put in.
+            with self._recorder.deaf():
+                known = len(self._state.paths)
+                self._state.adopt(root, path)
+                for module in itertools.islice(self._state.paths, known, None):
+                    tables = module_internals.module_tables(module)
+                    guarded = *tables, *module_internals.hook_options(module)
+                    self._recorder.accesses.reach(module)
+                    self._recorder.accesses.leave_to_state(guarded, restored=tables[:3])
 
     def _run(
         self,
@@ -222,16 +286,21 @@ class Trace:
         module: nn.Module | None,
     ) -> Any:
         if module is not None:
-            self._state.adopt(module, "")
+            self._adopt(module, "")
         elif isinstance(owner := getattr(function, "__self__", None), nn.Module):
-            self._state.adopt(owner)
+            self._adopt(owner)
         if self.context.exported:
             for each in self._state.paths:
                 forward = getattr(each.forward, "uncompiled", each.forward)
                 marked = functools.partial(self.call_module, each, forward)
                 self._state.stand_in(vars(each), "forward", functools.wraps(forward)(marked))
 
-        source, returned = self.context.graph.source, function(*args, **kwargs)
+        self._recorder.calling(function)
+        source, had_grad = self.context.graph.source, torch.is_grad_enabled()
+        returned = function(*args, **kwargs)
+        if torch.is_grad_enabled() != had_grad:
+            raise not_compilable("the code leaves grad mode changed; use `with torch.no_grad():`")
         if any(leaf.grad is not None for leaf in self.lifter.leaves.values()):
-            raise Error(f"{source}: compiled code cannot set a .grad; call backward() outside it")
+            reason = "compiled code cannot set a .grad; call backward() outside it"
+            raise not_compilable(reason, Culprit(source, None))
         return returned

@@ -395,7 +395,7 @@ def test_what_has_no_backward_still_runs_forward():
         "encloses": lambda x: sharded(lambda shard: shard.sin() + 0 * x[0])(x),
         "use_reentrant=False": lambda x: checkpoint(torch.sin, x, use_reentrant=True),
         "has a history": lambda _: computed.sin(),
-        "keeps a gradient": hooked,
+        "keeps a gradient|backward changes a list": hooked,
     }
     for message, function in functions.items():
         y = dtm.compile(function, mesh=mesh_of(tp=2))(x)

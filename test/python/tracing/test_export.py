@@ -126,16 +126,21 @@ def test_what_cannot_be_traced_is_an_error_at_the_users_line(function, message):
         export(function)
 
 
-def test_a_tensor_that_escapes_is_an_error_that_names_it():
-    model, kept = Block(), []
+def test_a_tensor_that_escapes_is_an_error_with_its_line():
+    model = Block()
     model.history = []
     model.up.register_forward_hook(lambda _, args, out: model.history.append(out))
-    with pytest.raises(dtm.Error, match=r"test_export\.py:\d+.*kept in 'history\.0'"):
+    with pytest.raises(dtm.Error, match=r"test_export\.py:\d+.*keeps a tensor in a list"):
         export(model)
-    with pytest.raises(dtm.Error, match="kept in a list"):
-        export(lambda x: kept.append(x + 1))
+    assert model.history == []
+
+    def raising(x):
+        raise ValueError(x + 1)
+
+    with pytest.raises(ValueError) as error:
+        export(raising)
     with pytest.raises(dtm.Error, match="exists only while its model is compiled"):
-        kept[0] + 1
+        error.value.args[0] + 1
     with pytest.raises(dtm.Error, match="changes the deque 'xs'"):
         export(lambda xs: xs.append(xs[0] + 1), args=(collections.deque([X]),))
 

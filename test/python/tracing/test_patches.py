@@ -4,11 +4,15 @@ import collections
 import contextlib
 import functools
 import inspect
+import logging
 import operator
 import re
 import sys
 import tempfile
+import time
 import types
+import warnings
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -50,18 +54,16 @@ class Stop(Exception):
 
 def traced(function, symbolic=False):
     """What `function` returns while tracing, given a vector of 6. Nothing is compiled."""
-    seen = []
 
     def stopping(x):
-        seen.append(function(x))
-        raise Stop
+        raise Stop(function(x))
 
-    with contextlib.suppress(Stop):
+    with pytest.raises(Stop) as stop:
         if symbolic:
             dtm.export(stopping, (torch.ones(6),), mesh={"tp": 2}, symbolic=["x.0"])
         else:
             dtm.compile(stopping, mesh=mesh_of(tp=2))(torch.ones(6))
-    return seen[0]
+    return stop.value.args[0]
 
 
 def graph_of(function, *args):
@@ -98,6 +100,41 @@ def an_assignment_that_changed_nothing_is_repeated():
     model.has_run = False
     compiled(torch.ones(1))
     assert model.has_run
+
+
+@checks("importlib._bootstrap:_find_and_load")
+def a_module_that_is_first_imported_keeps_real_tensors():
+    def function(x):
+        import imported_late
+
+        return x * imported_late.scale
+
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(sys.modules):
+        Path(folder, "imported_late.py").write_text("import torch\nscale = torch.arange(3)")
+        with mock.patch.object(sys, "path", [*sys.path, folder]):
+            assert dtm.compile(function)(torch.ones(3)).tolist() == [0, 1, 2]
+
+
+class Shown(logging.Handler):
+    def emit(self, *_):
+        self.at = time.time()
+
+
+@checks("logging:Logger.handle")
+def pytorch_may_log():
+    (logger := logging.Logger("")).addHandler(Shown())
+    # `no_grad` is trusted, and here it calls the logger.
+    warn = torch.no_grad()(logger.warning)
+    assert dtm.compile(lambda x: (warn("message"), x + 1)[1])(torch.ones(1)) == 2
+
+
+@checks("warnings:_showwarnmsg")
+def the_code_may_warn():
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = Shown().emit
+        assert (
+            dtm.compile(lambda x: (warnings.warn("", stacklevel=1), x + 1)[1])(torch.ones(1)) == 2
+        )
 
 
 @checks("torch:get_rng_state", "torch:set_rng_state")
@@ -266,12 +303,14 @@ def test_everything_is_restored_after_a_trace(failure):
         }
 
     def function(x):
-        during.update(attributes())
+        look()
         if failure:
             raise failure
         return x + 1
 
     before, during = attributes(), {}
+    # A cached function is not recorded, so what it does is not taken back.
+    look = functools.cache(lambda: during.update(attributes()))
     with pytest.raises(failure) if failure else contextlib.nullcontext():
         dtm.export(function, (torch.ones(6),), mesh={"tp": 2}, symbolic=["x.0"])
     changed = {target for target in PATCHES if during[target] != before[target]}

@@ -6,17 +6,25 @@ tensors become inputs, so one program serves all masks that have the same code.
 
 import dis
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch.nn.attention.flex_attention import BlockMask
 
-__all__ = ["BlockMask", "split"]
+__all__ = ["BlockMask", "is_rebuilt", "split"]
 
 # A value's parts by name, and a function that builds a value like it from other parts.
 _Parts = tuple[dict[Any, Any], Callable[[dict[Any, Any]], Any]]
 _Build = Callable[[Iterator[Any]], Any]
+
+_rebuilt: "weakref.WeakSet[FunctionType]" = weakref.WeakSet()
+
+
+def is_rebuilt(function: FunctionType) -> bool:
+    """Whether `function` is our copy of a `mask_mod`, whose variables may hold stand-ins."""
+    return function in _rebuilt
 
 
 @functools.lru_cache(maxsize=256)
@@ -46,6 +54,7 @@ def _function_parts(function: FunctionType) -> _Parts:
         overlaid = {**scope, **{name: new[name] for name in named}} if named else scope
         result = FunctionType(code, overlaid, None, new["<defaults>"], closure)
         result.__kwdefaults__ = new["<keywords>"]
+        _rebuilt.add(result)
         return result
 
     return parts, make
