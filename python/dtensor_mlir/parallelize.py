@@ -260,7 +260,7 @@ def parallelize_module(
         src_data_rank: the position, along each mesh axis, of the rank whose parameters and
             buffers all ranks start from. With None, each rank shards its own.
         strict: makes a wrongly declared layout or code that cannot be compiled an error, and
-            compares replicas in every call.
+            makes a GPU call wait for its checks.
         cost_model: the cost of communication on this mesh, which guides the compiler.
         reduce_dtype: the narrowest type in which ranks send the terms of a sum. By default that
             is the tensor's own type, except that terms which could overflow float16 go in float32.

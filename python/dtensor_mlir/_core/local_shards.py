@@ -4,10 +4,8 @@ For example, a column-parallel layer returns a plain tensor, as in PyTorch. A la
 that gets this very tensor must treat it as a shard, and not as a replicated tensor.
 """
 
-import ctypes
 import functools
 import weakref
-import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -42,11 +40,6 @@ class _Known(NamedTuple):
 # The records are kept by `id` and not on the tensors, so that those pickle as any other tensor.
 # Each call looks up all of its tensors, for which a WeakIdKeyDictionary would be too slow.
 _shards: dict[int, _Known] = {}
-
-
-def checksum(dense: torch.Tensor) -> int:
-    dense = dense.cpu()
-    return zlib.crc32((ctypes.c_byte * dense.nbytes).from_address(dense.data_ptr()))
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +36,8 @@ from .verdicts import Verdict, Verdicts
 _STATES_KEPT = 8
 # How many programs with symbolic sizes are kept for a family. Each state may need several.
 _SYMBOLIC_KEPT = 64
+# How many programs are kept in all. Each holds memory and a file descriptor.
+_PROGRAMS_KEPT = 128
 # A family that is compiled for this many different sizes gets a warning.
 _TOO_MANY_SHAPES = 8
 
@@ -69,9 +71,15 @@ class _Family:
     calls: int = 0
     verdicts: Verdicts = field(default_factory=Verdicts)
 
-    def forget(self, entry: Entry) -> None:
-        for entries in self.symbolic, *self.static.values():
-            entries[:] = [each for each in entries if each is not entry]
+    def entries(self) -> Iterator[Entry]:
+        return itertools.chain(self.symbolic, *self.static.values())
+
+    def drop(self, entry: Entry) -> None:
+        self.symbolic = [each for each in self.symbolic if each is not entry]
+        for key, entries in list(self.static.items()):
+            self.static[key] = [each for each in entries if each is not entry]
+            if not self.static[key]:
+                del self.static[key]
 
     def note_compilation(self, entry: Entry, stale: int) -> None:
         """Warns of repeated compilations.
@@ -106,6 +114,8 @@ class Compiled:
         self._keys = signatures.Keys()
         self._callee = callee_for(function, module)
         self._families: dict[Hashable, _Family] = {}
+        # Each program with the key of its family, oldest first.
+        self._kept: list[tuple[Hashable, Entry]] = []
 
     @property
     def report(self) -> Report | None:
@@ -182,7 +192,7 @@ class Compiled:
             outcome = self._compiler(args, kwargs, operands, family.obstacle, refusal)
             self._families[kind] = family
             if isinstance(outcome, Verdict):
-                self._keep(outcome, family, key, operands)
+                self._keep_verdict(outcome, family, key, operands)
                 return outcome
             entry, sizes, family.obstacle = outcome
             if entry.fit:
@@ -191,17 +201,35 @@ class Compiled:
                 if key is None or self._compiler.takes_shards is not took_shards:
                     key = self._static_key(operands, *keys)
                 family.static[key] = [entry, *family.static.get(key, ())][:_STATES_KEPT]
+            self._keep(kind, entry)
             family.note_compilation(entry, stale)
         self.is_eager = False
-        return entry.binding.run(operands, sizes)
+        return entry.run(operands, sizes)
+
+    def _keep(self, kind: Hashable, entry: Entry) -> None:
+        """Notes a new program, and drops the oldest if there are too many."""
+        alive = {id(each) for family in self._families.values() for each in family.entries()}
+        self._kept = [*(pair for pair in self._kept if id(pair[1]) in alive), (kind, entry)]
+        if len(self._kept) > _PROGRAMS_KEPT:
+            kind, oldest = self._kept.pop(0)
+            self._families[kind].drop(oldest)
+            if not any(self._families[kind].entries()):
+                del self._families[kind]
 
     def _refusal_to_compile_again(self, family: _Family) -> NotCompilable | None:
         """Gives up on a module whose guards fail so often that running it eagerly is faster."""
         if self._eager_module is None or not family.verdicts.note_failed_guards(family.calls):
             return None
+        newest_first = (entry for _, entry in reversed(self._kept))
+        ours = set(map(id, family.entries()))
+        newest = next(entry for entry in newest_first if id(entry) in ours)
+        if read := newest.variables.changed():
+            return NotCompilable(f"{_AGAIN}, as {read.place.name} changes", read.culprit)
         return NotCompilable(_CHANGING, Culprit(user_source(), None))
 
-    def _keep(self, verdict: Verdict, family: _Family, key: Hashable, operands: Operands) -> None:
+    def _keep_verdict(
+        self, verdict: Verdict, family: _Family, key: Hashable, operands: Operands
+    ) -> None:
         assert self._eager_module is not None
         self.is_eager = True
         family.verdicts.add(verdict, self._eager_module, operands)
@@ -209,7 +237,7 @@ class Compiled:
         for entry in [*family.static.get(key, ()), *family.symbolic]:
             fits = not entry.fit or entry.shards or self._sizes(entry.fit, {}, operands, ())
             if fits and entry.is_valid(operands):
-                family.forget(entry)
+                family.drop(entry)
 
     def _find(
         self, family: _Family, key: Hashable, operands: Operands, must_compile: bool

@@ -18,11 +18,13 @@ from .._core.local_shards import known_shard
 from .._core.sizes import NotSymbolic
 from .._guards.operands import Operands
 from .._guards.snapshots import Guards
+from .._guards.variables import VariableGuard
 from .._ranks.agreement import FailedElsewhere
 from .._ranks.differences import require_same
 from .._ranks.world import World
 from .._ranks.worlds import world_of
 from .._runtime.native import Disagreement
+from .._tracing.assumptions.calls import Assumptions
 from .._tracing.refusals import NotCompilable
 from .._tracing.restarts import FoundMesh
 from .._tracing.results import Capture
@@ -48,11 +50,23 @@ class Entry(NamedTuple):
     # The arguments that the code can also reach through a variable, each with its position in
     # `Operands.objects`. The trace holds only for calls that pass these very objects.
     shared: list[tuple[int, Any]]
+    assumptions: Assumptions
+    # The one of `guards` that can tell which variable has changed.
+    variables: VariableGuard
 
     def is_valid(self, operands: Operands) -> bool:
         if self.shared and any(operands.objects[at] is not each for at, each in self.shared):
             return False
-        return self.guards.hold()
+        return self.guards.hold() and self.assumptions.hold(operands)
+
+    def run(self, operands: Operands, sizes: Sizes) -> Any:
+        if self.assumptions.has_floats:
+            operands.tensors += self.assumptions.scalars_for(operands)
+        try:
+            return self.binding.run(operands, sizes)
+        except Error as error:
+            self.assumptions.raise_if_check(error)
+            raise
 
 
 class Outcome(NamedTuple):
@@ -150,7 +164,8 @@ class Compiler:
                         if refusal:
                             raise refusal
                         capture = self._trace(tracer, world)
-                        program, binding, sizes = self._bind(capture, world, call.inputs)
+                        inputs = [*call.inputs, *capture.assumptions.scalars_for(operands)]
+                        program, binding, sizes = self._bind(capture, world, inputs)
                     except BaseException as error:
                         own = None if isinstance(error, FailedElsewhere) else error
                         raise
@@ -180,7 +195,10 @@ class Compiler:
         shards = _layouts_of(tracer)
         guards, found = Guards([tracer.guard, *binding.guards]), tracer.recording.shared
         shared = [(at, each) for at, each in enumerate(operands.objects) if id(each) in found]
-        return Outcome(Entry(guards, binding, capture.fit, shards, shared), sizes, obstacle)
+        entry = Entry(
+            guards, binding, capture.fit, shards, shared, capture.assumptions, tracer.guard
+        )
+        return Outcome(entry, sizes, obstacle)
 
     def _failures(self, own: BaseException | None, tracer: Tracer, world: World) -> list[_Failure]:
         """How the attempt failed on each rank. Empty if the ranks can no longer communicate."""

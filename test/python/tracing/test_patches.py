@@ -33,7 +33,9 @@ from ranks import mesh_of, on
 
 pytestmark = pytest.mark.no_gpu
 
-PATCHES = {patch.target: (each, patch) for each in patching.TABLE for patch in each.entries}
+# test_eager_modules.py checks the patches for eager modules.
+SECTIONS = [each for each in patching.TABLE if "eager module" not in each.when]
+PATCHES = {patch.target: (each, patch) for each in SECTIONS for patch in each.entries}
 MESH = "torch.distributed.device_mesh:DeviceMesh"
 DTENSOR = "torch.distributed.tensor:DTensor"
 FLEX = "torch.nn.attention.flex_attention"
