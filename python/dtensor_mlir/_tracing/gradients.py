@@ -27,7 +27,9 @@ def _tangent(context: TraceContext, result: torch.Tensor) -> tuple[Value, Traced
     return value, Traced(context, geometry, cell, result.device)
 
 
-def _leaves(lifter: Lifter, outputs: Sequence[torch.Tensor]) -> list[tuple[Argument, torch.Tensor]]:
+def _leaves(
+    lifter: Lifter, dispatcher: Dispatcher, outputs: Sequence[torch.Tensor]
+) -> list[tuple[Argument, torch.Tensor]]:
     """The tensors to differentiate by, each with its argument.
 
     Usually they are stand-ins. If the code reached a real tensor, as through a closure, autograd
@@ -46,10 +48,11 @@ def _leaves(lifter: Lifter, outputs: Sequence[torch.Tensor]) -> list[tuple[Argum
         if node in computed:
             raise captured(computed[node], "a history")
         if node.name() == "CheckpointFunctionBackward":
-            raise not_compilable(
-                "a checkpoint inside compiled code needs use_reentrant=False",
-                Culprit(user_source(), None),
-            )
+            number = node._sequence_nr()
+            source = dispatcher.origins.source_of(number) or user_source()
+            culprit = Culprit(source, lifter.context.modules.maker_of(number))
+            reason = "a checkpoint inside compiled code needs use_reentrant=False"
+            raise not_compilable(reason, culprit)
         reached.add(id(getattr(node, "variable", None)))
     for argument, tensor in real:
         if id(tensor) in reached:
@@ -72,7 +75,7 @@ def differentiate(
     if context.no_backward:
         raise Error(context.no_backward)
     context.in_backward = True
-    leaves, before = _leaves(lifter, outputs), effects()
+    leaves, before = _leaves(lifter, dispatcher, outputs), effects()
     dispatcher.draws.end_forward()
     values, tangents = zip(*(_tangent(context, output) for output in outputs), strict=True)
     totals: dict[Argument, torch.Tensor] = {}

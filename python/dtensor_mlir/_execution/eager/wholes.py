@@ -12,7 +12,7 @@ from ..._core.layouts import Layout, Mesh, Place
 from ..._core.local_shards import known_shard
 from ..._plans.matching import Setting
 from ..._tracing.op_internals import version
-from ..backward import Overwrite
+from ..result_nodes import Overwrite
 from . import internals
 from .crossings import Crossings
 
