@@ -130,6 +130,8 @@ def test_a_table_or_a_weight_confirms_the_width(use):
     [
         lambda m, q: q * torch.arange(q.shape[-1]).cos(),
         lambda m, q: q * m.table[: q.shape[-1]],
+        lambda m, q: q * m.table.view(4, 16)[0, : q.shape[-1]],
+        lambda m, q: q * m.q.weight.new_ones(q.shape[-1]),
         lambda m, q: q + q.sum(0),
     ],
 )
@@ -137,6 +139,28 @@ def test_a_size_that_follows_the_split_does_not_confirm_it(use):
     model = Attention(lambda m, q: use(m, q.view(2, 3, 2, -1)), table=torch.ones(64))
     with pytest.raises(dtm.Error, match=UNCONFIRMED):
         export(model)
+
+
+def computed_beside_a_window(m, q):
+    q = q * m.window
+    batch, length, width = q.shape
+    width //= m.config.heads
+    return q.view(batch, length, m.config.heads, width).clamp(max=16)
+
+
+def stated_in_a_variable(m, q):
+    shape = (*q.shape[:2], m.config.heads, m.width)
+    return q.view(shape)
+
+
+@pytest.mark.parametrize("split", [DOUBTFUL["computed width"], computed_beside_a_window])
+def test_a_number_that_the_reshape_does_not_use_does_not_confirm_a_computed_width(split):
+    with pytest.raises(dtm.Error, match=UNCONFIRMED):
+        export(Attention(split, heads=2, window=16))
+
+
+def test_a_width_may_reach_the_reshape_through_a_variable():
+    export(Attention(stated_in_a_variable, width=8))
 
 
 def test_a_reshape_to_one_ranks_share_is_explained():

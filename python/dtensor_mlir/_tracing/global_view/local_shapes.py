@@ -136,7 +136,7 @@ class LocalShapes(TorchFunctionMode):
             del operands[1:]
         if not any(each.locality is not None for each in operands):
             if self._splits and self._unconfirmed():
-                _distrust_new_sizes(operands, results)
+                _distrust_new_sizes(operands, results, _sets_last_size(name, args, operands))
             return
         if name.strip("_") in _ALIGNING:
             _confirm(operands)
@@ -175,7 +175,7 @@ class LocalShapes(TorchFunctionMode):
             is_literal = count and reshape.unpacks(local) and stated_sizes.is_literal_count(count)
             return None if is_literal else reshape.inferred
         # `q.shape[-1] // n_heads` infers a width too, and so does einops. We see only that the code
-        # has read the size, and that the width is none of the numbers that it states.
+        # has read the size, and that the width is none of the numbers that it gives.
         is_computed = (
             local.was_read
             and local.factor is None
@@ -213,9 +213,27 @@ def _note_read(tensor: Any, dim: int | None = None) -> None:
         tensor.locality = tensor.locality._replace(local=tuple(local))
 
 
-def _distrust_new_sizes(operands: Sequence[Traced], results: Sequence[Traced]) -> None:
-    """A size that is made after a split may come from it, as in `torch.arange(q.shape[-1])`."""
-    known = {1, *(size for operand in operands for size in shape_of(operand))}
+def _sets_last_size(name: str, args: Sequence[Any], operands: Sequence[Traced]) -> bool:
+    """Whether the call chooses its result's last size freely, as `table[..., :n]` does."""
+    if name.startswith("new_") or name == "narrow":
+        return True
+    if name != "__getitem__":
+        return False
+    index = args[1] if isinstance(args[1], tuple) else (args[1],)
+    given = [each for each in index if each is not None]
+    reaches_last = len(given) == operands[0].ndim or any(each is ... for each in given)
+    last = given[-1] if given and reaches_last else None
+    return isinstance(last, slice) and last.stop is not None
+
+
+def _distrust_new_sizes(
+    operands: Sequence[Traced], results: Sequence[Traced], is_chosen: bool
+) -> None:
+    """A size that is made after a split may come from it, as in `torch.arange(q.shape[-1])`.
+
+    One that `is_chosen` is new even if an operand happens to have it too.
+    """
+    known = {1, *(size for operand in operands if not is_chosen for size in shape_of(operand))}
     for result in results:
         if result.ndim and sizes.example(result.shape[-1]) not in known:
             result.locality = Locality()

@@ -1,5 +1,6 @@
 """Finds the integers that the running code states, as opposed to those that it computes."""
 
+import collections
 import dis
 import inspect
 import itertools
@@ -7,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import nn
 
 from ...errors import is_library
@@ -38,13 +40,62 @@ def is_literal_count(count: int) -> bool:
     return (count, -1) in itertools.pairwise(written)
 
 
+def _is_within(inner: dis.Instruction, outer: dis.Instruction) -> bool:
+    """Whether the source text of `inner` is part of that of `outer`. Unknown positions count."""
+    if not (inner.positions and outer.positions) or None in (*inner.positions, *outer.positions):
+        return True
+    a: Any = inner.positions
+    b: Any = outer.positions
+    starts_inside = (a.lineno, a.col_offset) >= (b.lineno, b.col_offset)
+    return bool(
+        starts_inside and (a.end_lineno, a.end_col_offset) <= (b.end_lineno, b.end_col_offset)
+    )
+
+
+def _operands_of_call(frame: FrameType) -> list[dis.Instruction]:
+    """The instructions of the call that `frame` is in, and those that set the variables it uses.
+
+    For `shape = (b, -1, self.width)` and then `q.view(shape)`, they are those of both lines.
+    """
+    code = list(dis.get_instructions(frame.f_code))
+    call = [each for each in code if each.offset <= frame.f_lasti][-1]
+    # For each variable, the expressions that are stored in it: each is the one before the store.
+    assigned = collections.defaultdict(list)
+    value = code[0]
+    for each in code:
+        if each.opname in ("STORE_FAST", "STORE_DEREF"):
+            assigned[each.argval].append(value)
+        elif each.opname != "UNPACK_SEQUENCE":
+            value = each
+    found: dict[int, dis.Instruction] = {}
+    pending, variables = [call], frame.f_locals
+    while pending:
+        expression = pending.pop()
+        for each in code:
+            if _is_within(each, expression):
+                found[each.offset] = each
+                if each.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
+                    # What made a tensor says nothing about a size that is read from it.
+                    is_tensor = isinstance(variables.get(each.argval), torch.Tensor)
+                    pending += () if is_tensor else assigned.pop(each.argval, ())
+    return list(found.values())
+
+
 def stated(module: nn.Module | None) -> Iterator[int]:
-    """The attributes of `module` and of its configs, and the running code's constants."""
-    attributes = list(vars(module).values()) if module is not None else []
-    yield from _integers(attributes)
-    for each in attributes:
-        yield from _integers(getattr(each, "__dict__", {}).values())
+    """The integers that go into the running calls without being computed.
+
+    They are literals, globals, and attributes of `module` or of its configs. A number that the
+    calls do not use is left out, since it could equal a computed size by chance.
+    """
+    own = vars(module) if module is not None else {}
+    tables = [own, *(getattr(each, "__dict__", {}) for each in own.values())]
+    names = set()
     for frame in _user_frames():
-        code = frame.f_code
-        yield from _integers(code.co_consts)
-        yield from _integers(map(frame.f_globals.get, code.co_names))
+        for each in _operands_of_call(frame):
+            if each.opname == "LOAD_CONST":
+                yield from _integers([each.argval])
+            elif each.opname == "LOAD_GLOBAL":
+                yield from _integers([frame.f_globals.get(each.argval)])
+            elif each.opname == "LOAD_ATTR":
+                names.add(each.argval)
+    yield from _integers(table.get(name) for table in tables for name in names)
