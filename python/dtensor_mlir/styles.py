@@ -15,6 +15,7 @@ from torch.distributed.tensor.parallel import (
     RowwiseParallel,
     SequenceParallel,
 )
+from torch.nn.utils import parametrize
 
 from ._core.layouts import Placements
 from ._core.torch_internals import StridedShard
@@ -147,6 +148,10 @@ def module_attributes(paths: Mapping[nn.Module, str]) -> list[str]:
     return [f"dtensor.{name} = [{commas(map(quote, ps))}]" for name, ps in found.items() if ps]
 
 
+# A weight, and what pruning, `spectral_norm` and `weight_norm` compute one from.
+_WEIGHT_NAMES = "weight", "weight_orig", "weight_v", "weight_g"
+
+
 class Split(NamedTuple):
     """Shards a layer's weights by their output features or by their input features.
 
@@ -170,13 +175,29 @@ class Split(NamedTuple):
         from_end = 1 if self.by_outputs == is_transposed(module) else 2
         return self.shard(max(rank - from_end, 0))
 
+    def _weight(self, module: nn.Module) -> dict[str, Placement]:
+        """The placements of `module`'s weight matrix, or of the matrices that it is computed from.
+
+        Of those, one that is broadcast along the sharded dimension, such as a norm, is replicated.
+        """
+        own = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+        if parametrize.is_parametrized(module, "weight"):
+            steps = module.get_submodule(prefix := "parametrizations.weight")
+            own = dict(steps.named_parameters(prefix, recurse=False))
+        else:
+            own = {name: own[name] for name in _WEIGHT_NAMES if name in own}
+        dim = int(self.by_outputs == is_transposed(module))
+        sizes = {name: each.shape[dim] for name, each in own.items() if each.ndim == 2}
+        return {name: self.shard(dim) for name, n in sizes.items() if n == max(sizes.values())}
+
     def weights(self, module: nn.Module, style: object) -> dict[str, Placements]:
         """Returns the placements of each weight matrix at or below `module`, and of its bias."""
         result: dict[str, Placements] = {}
         for path, child in module.named_modules():
             own, prefix = dict(child.named_parameters(recurse=False)), path and f"{path}."
-            if "weight" in own and own["weight"].ndim == 2:
-                result |= {prefix + n: self.of(child, n) for n in ("weight", "bias") if n in own}
+            if placed := self._weight(child):
+                placed |= {"bias": self.of(child, "bias")} if "bias" in own else {}
+                result |= {prefix + name: placement for name, placement in placed.items()}
         if not result and (others := [name for name, _ in module.named_parameters()]):
             title = repr(style) if isinstance(style, str) else type(style).__name__
             raise Error(

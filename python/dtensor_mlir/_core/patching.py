@@ -1,10 +1,12 @@
-"""The table of all attributes of other libraries that we replace for a while.
+"""The table of all attributes of other libraries that we replace.
 
 Each entry names its target and says why it is needed. The entries that apply while tracing are in
-`_tracing/patches.py`, and an integration adds its own when it is imported.
+`_tracing/patches.py`, and an integration adds its own when it is imported. Those that stay for
+the rest of the process are `LastingPatches`, most of them in `_ranks/dtensors`.
 """
 
 import contextlib
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterator
@@ -53,7 +55,7 @@ class Patches(Generic[_S]):
     def __init__(self, when: str) -> None:
         self.when = when
         self.entries: list[Patch[_S]] = []
-        TABLE.append(self)
+        (LASTING if isinstance(self, LastingPatches) else TABLE).append(self)
 
     def add(
         self, *targets: str, replace: Callable[[Any, _S], Any], reason: str, optional: bool = False
@@ -79,4 +81,35 @@ class Patches(Generic[_S]):
             yield
 
 
+class LastingPatches(Patches[None]):
+    """A section whose patches are never undone."""
+
+    _is_installed = False
+
+    def install(self) -> None:
+        """Applies the patches, unless that has been done."""
+        if self._is_installed:
+            return
+        # A target that is missing raises before anything has changed.
+        places = [(patch, place) for patch in self.entries if (place := patch.locate())]
+        for patch, (owner, name) in places:
+            setattr(owner, name, patch.replace(getattr(owner, name), None))
+        self._is_installed = True
+
+
+def wrapping(wrapper: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    """A `Patch.replace` that makes a function or a method call `wrapper(original, ...)`."""
+
+    def replace(original: Callable[..., Any], _: object) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        return wrapped
+
+    return replace
+
+
+# The sections that apply for a while, and those that last.
 TABLE: list[Patches[Any]] = []
+LASTING: list[Patches[Any]] = []

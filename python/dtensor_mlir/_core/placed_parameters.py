@@ -1,6 +1,7 @@
 """Remembers what `parallelize_module` has done with parameters, for later calls and for tracing."""
 
 import weakref
+from typing import Protocol
 
 import torch
 from torch import nn
@@ -10,6 +11,22 @@ from torch import nn
 _UNPLANNED = "_dtensor_mlir_unplanned"
 
 _names: "weakref.WeakKeyDictionary[nn.Module, set[str]]" = weakref.WeakKeyDictionary()
+
+
+class Watcher(Protocol):
+    """Keeps parameters alive between calls, to see quickly that they have not changed."""
+
+    def release(self, parameter: torch.Tensor) -> None:
+        """Lets go of `parameter` and its data, if it has them."""
+
+
+watchers: "weakref.WeakSet[Watcher]" = weakref.WeakSet()
+
+
+def note_replaced(parameter: torch.Tensor) -> None:
+    """Call this when `parameter` or its data is replaced, so that no idle program keeps the old."""
+    for watcher in list(watchers):
+        watcher.release(parameter)
 
 
 def set_unplanned(parameter: torch.Tensor, value: bool) -> None:
@@ -26,6 +43,11 @@ def is_unplanned(parameter: torch.Tensor) -> bool:
 
 def note_placed(module: nn.Module, name: str) -> None:
     _names.setdefault(module, set()).add(name)
+
+
+def modules() -> list[nn.Module]:
+    """The live modules that had parameters when they were planned."""
+    return list(_names)
 
 
 def was_placed(module: nn.Module, name: str) -> bool:

@@ -4,12 +4,11 @@ PyTorch takes each rank's shard to be one contiguous block of the whole tensor. 
 several blocks, so PyTorch would refuse to save it, and would silently load the wrong rows into it.
 """
 
-import functools
-
 import torch
 from torch.distributed.tensor import DTensor
 
 from .._core import boxes
+from .._core.patching import LastingPatches
 from . import checkpoint_internals
 from .dtensors import strided
 
@@ -18,17 +17,16 @@ def _by_offsets(tensor: DTensor) -> dict[torch.Size, torch.Tensor]:
     return {torch.Size(rows.start for rows in box): view for box, view in boxes.own_views(tensor)}
 
 
-@functools.cache
-def _patch_pytorch() -> None:
-    checkpoint_internals.override_chunks(boxes.is_strided, _by_offsets)
-    checkpoint_internals.override_full_state_dicts(
-        boxes.is_strided, boxes.spread_like, boxes.whole_of
-    )
+PATCHES = LastingPatches("from the first plan with a strided parameter")
+checkpoint_internals.override_chunks(PATCHES, boxes.is_strided, _by_offsets)
+checkpoint_internals.override_full_state_dicts(
+    PATCHES, boxes.is_strided, boxes.spread_like, boxes.whole_of
+)
 
 
 def prepare_for(parameter: DTensor) -> None:
     """Patches PyTorch at the first strided parameter. The patches affect no other tensors."""
     if boxes.is_strided(parameter):
         boxes.remember(parameter)
-        _patch_pytorch()
-        strided.patch_pytorch()
+        PATCHES.install()
+        strided.PATCHES.install()

@@ -1,20 +1,16 @@
 """Finds the modules and optimizers that hold a parameter, and gives them its DTensor.
 
-`torch.utils.swap_tensors` cannot turn a parameter into a DTensor, because a DTensor has slots and
-so is a larger object. Any other holder keeps the old parameter, which raises when it is used; see
-`replacement.retire`.
+Any other holder keeps the old parameter, which then stands for the DTensor; see `replacement`.
 """
 
 import gc
 import sys
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from .._core import module_internals
-
-_T = TypeVar("_T")
 
 
 def reference_counts(objects: list[Any]) -> list[int]:
@@ -24,16 +20,29 @@ def reference_counts(objects: list[Any]) -> list[int]:
     return [count - unshared - 1 for count in counts]
 
 
-def instances_of(kind: type[_T]) -> list[_T]:
-    """All live instances of `kind`. A parameter does not know its optimizers, so we must search."""
+class Holders(NamedTuple):
+    modules: list[nn.Module]
+    optimizers: list[torch.optim.Optimizer]
+
+
+def search() -> Holders:
+    """All live modules and optimizers. A parameter does not know which of them hold it."""
     # `isinstance` would ask proxies and lazy modules for their `__class__`, which runs their code.
-    objects = gc.get_objects()
-    kinds = {each for each in set(map(type, objects)) if type.__subclasscheck__(kind, each)}
-    return [each for each in objects if type(each) in kinds]
+    objects, found = gc.get_objects(), Holders([], [])
+    lists: dict[type, list[Any]] = {
+        kind: instances
+        for kind in set(map(type, objects))
+        for base, instances in zip((nn.Module, torch.optim.Optimizer), found, strict=True)
+        if type.__subclasscheck__(base, kind)
+    }
+    for each in objects:
+        if type(each) in lists:
+            lists[type(each)].append(each)
+    return found
 
 
-def rebind(successors: dict[int, torch.Tensor]) -> list[nn.Module]:
-    """Replaces parameters in the attributes of all modules and optimizers.
+def rebind(holders: Holders, successors: dict[int, torch.Tensor]) -> list[nn.Module]:
+    """Replaces parameters in the attributes of `holders`.
 
     `successors` is keyed by the `id` of each old parameter, which the caller keeps alive. The
     search goes through lists, tuples, sets and dicts, so it covers an optimizer's groups and
@@ -64,12 +73,11 @@ def rebind(successors: dict[int, torch.Tensor]) -> list[nn.Module]:
 
     if not successors:
         return []
-    modules = instances_of(nn.Module)
     tied = [
         module
-        for module in modules
+        for module in holders.modules
         if not successors.keys().isdisjoint(map(id, module_internals.own_parameters(module)))
     ]
-    for holder in (*modules, *instances_of(torch.optim.Optimizer)):
+    for holder in (*holders.modules, *holders.optimizers):
         updated(vars(holder))
     return tied

@@ -2,45 +2,30 @@
 
 import collections
 import itertools
+import weakref
 import zlib
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from .._compat import strided_shards
 from .._core import layouts, module_internals, placed_parameters, torch_internals
 from .._core.layouts import Layout, Mesh
 from .._plans import matching
 from .._plans.matching import Rule
 from ..errors import Error
 from . import checkpoints, holders, replacement
-from .dtensors import conversions, internals, state_dicts, views
-from .worlds import device_of, world_of
+from .broadcasts import from_source
+from .dtensors import conversions, internals, reparametrizations, state_dicts, views
+from .worlds import device_of
 
 # The entries of `torch.optim`'s state that are one number, whatever the parameter's shape.
 _COUNTERS = "step", "mu_product", "eta", "mu"
-
-
-def _from_source(tensor: torch.Tensor, mesh: DeviceMesh, source: int | None) -> torch.Tensor:
-    """Broadcasts `tensor` from the rank whose coordinate on every mesh axis is `source`."""
-    position = mesh.get_coordinate()
-    if source is None or position is None or tensor.is_meta or tensor.numel() == 0:
-        return tensor
-    tensor = tensor.to(device_of(mesh).where, copy=True, memory_format=torch.contiguous_format)
-    for axis in range(mesh.ndim):
-        if mesh.size(axis) > 1:
-            sender = int(mesh.mesh[(*position[:axis], source, *position[axis + 1 :])])
-            try:
-                dist.broadcast(tensor.view(-1).view(torch.uint8), sender, mesh.get_group(axis))
-            except RuntimeError:
-                world_of(mesh).check()  # If a rank has died, this names it. PyTorch does not.
-                raise
-    return tensor
 
 
 def _distribute(whole: torch.Tensor, layout: Layout, mesh: DeviceMesh) -> DTensor:
@@ -80,12 +65,12 @@ def _wanted(rules: Sequence[tuple[nn.Module, Rule]]) -> dict[int, Layout]:
 def _whole(tensor: torch.Tensor, mesh: DeviceMesh, source: int | None) -> torch.Tensor:
     if isinstance(tensor, DTensor):
         return tensor.full_tensor()
-    return _from_source(tensor.detach(), mesh, source)
+    return from_source(tensor.detach(), mesh, source)
 
 
 def _memory_of(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors that are the same view of the same memory."""
-    if type(tensor) is not nn.Parameter or tensor.is_sparse or not tensor.data_ptr():
+    if type(tensor) is not nn.Parameter or tensor.layout != torch.strided or not tensor.data_ptr():
         return id(tensor)
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
@@ -110,6 +95,9 @@ class _Entry:
     counters: list[str] = field(default_factory=list)
     # Whether anything else holds it.
     is_held: bool = False
+    # Whether it belongs to a module outside the plan, and only shares memory with one inside. Such
+    # a module may be garbage that only some ranks still have, so it must cause no communication.
+    is_outside: bool = False
 
     @property
     def parameter(self) -> torch.Tensor:
@@ -162,6 +150,41 @@ def _entries(
     return list(entries.values())
 
 
+def _span(tensor: torch.Tensor) -> range:
+    """The addresses of a plain dense parameter. It is empty for any other tensor."""
+    if not isinstance(_memory_of(tensor), tuple) or not _is_dense(tensor):
+        return range(0)
+    return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+
+
+def _sharing(entries: Sequence[_Entry]) -> dict[Hashable, list[torch.Tensor]]:
+    """The parameters whose storage a tensor that is not among `entries` uses too, by storage."""
+    groups = collections.defaultdict(list)
+    for entry in entries:
+        if _span(entry.parameter):
+            groups[entry.parameter.untyped_storage()].append(entry.parameter)
+    return {key: ps for key, ps in groups.items() if internals.storage_users(ps[0]) > len(ps)}
+
+
+def _tied_outside(
+    modules: Sequence[nn.Module], entries: Sequence[_Entry], sharing: dict[Hashable, list[Any]]
+) -> list[_Entry]:
+    """The other parameters of `modules` that overlap one in `sharing`, as `.data` can tie them."""
+    inside = {id(entry.parameter) for entry in entries}
+    found: dict[int, _Entry] = {}
+    for module in modules if sharing else ():
+        for key, parameter in internals.parameter_table(module).items():
+            if type(parameter) is not nn.Parameter or id(parameter) in inside:
+                continue
+            ours = _span(parameter)
+            others = map(_span, sharing.get(parameter.untyped_storage(), ()) if ours else ())
+            if any(each.start < ours.stop and ours.start < each.stop for each in others):
+                slot = internals.parameter_table(module), key
+                name = f"{type(module).__name__}.{key}"
+                found[id(parameter)] = _Entry(name, None, [slot], is_held=True, is_outside=True)
+    return list(found.values())
+
+
 def _check(entry: _Entry) -> None:
     parameter = entry.parameter
     if isinstance(parameter, nn.UninitializedParameter):
@@ -195,6 +218,17 @@ def _check_overlaps(entries: Sequence[_Entry]) -> None:
             )
 
 
+def _overwrite(buffer: torch.Tensor, values: torch.Tensor) -> None:
+    """Changes `buffer` in place, so that whatever else holds it follows."""
+    if buffer.layout not in (torch.strided, torch.sparse_coo):
+        torch.utils.swap_tensors(buffer, values)  # type: ignore[no-untyped-call]
+    # An expanded buffer has a stride of 0, and cannot be written to.
+    elif buffer.is_sparse or buffer.device != values.device or 0 in buffer.stride():
+        buffer.data = values
+    else:
+        buffer.detach().copy_(values)
+
+
 class Placer:
     """Places the parameters of `modules`, and gives their buffers the source rank's values.
 
@@ -217,12 +251,16 @@ class Placer:
         # Searching the heap takes a while, and most parameters are held by their modules alone.
         counts = holders.reference_counts([entry.parameter for entry in self._entries])
         for entry, count in zip(self._entries, counts, strict=True):
-            entry.is_held = count > len(entry.slots)
-        if held := [entry for entry in self._entries if entry.is_held]:
-            optimizers = holders.instances_of(torch.optim.Optimizer)
-            for optimizer, entry in itertools.product(optimizers, held):
-                if "state" in vars(optimizer):  # A wrapper may only pass on that of another.
-                    entry.add_state(optimizer)
+            is_weakly_held = weakref.getweakrefcount(entry.parameter) > 0
+            entry.is_held = count > len(entry.slots) or is_weakly_held
+        sharing, self._holders = _sharing(self._entries), holders.Holders([], [])
+        if sharing or any(entry.is_held for entry in self._entries):
+            self._holders = holders.search()
+        self._entries += _tied_outside(self._holders.modules, self._entries, sharing)
+        for optimizer, entry in itertools.product(self._holders.optimizers, self._entries):
+            # A wrapper may only pass on the state of another optimizer.
+            if entry.is_held and "state" in vars(optimizer):
+                entry.add_state(optimizer)
         for entry in self._entries:
             _check(entry)
         _check_overlaps(self._entries)
@@ -235,6 +273,7 @@ class Placer:
         facts = [
             ([key for _, key in entry.state], entry.counters, [t.dtype for t in entry.companions()])
             for entry in self._entries
+            if not entry.is_outside
         ]
         own = zlib.crc32(repr(facts).encode())
         high, low = state_dicts.largest([own, -own], [self._mesh])
@@ -247,12 +286,12 @@ class Placer:
 
     def _shards(self) -> Iterator[list[DTensor]]:
         """For each entry, its parameter and then its companions, as DTensors."""
-        mesh, source = self._mesh, self._source
+        mesh = self._mesh
         # Parameters that are the same view of one memory get one layout, and share their shards.
         chosen = {_memory_of(e.parameter): e.layout for e in reversed(self._entries) if e.layout}
         made: dict[Hashable, DTensor] = {}
         for entry in self._entries:
-            memory = _memory_of(entry.parameter)
+            memory, source = _memory_of(entry.parameter), None if entry.is_outside else self._source
             layout = chosen.get(memory) or Mesh.of(mesh).replicated()
             if memory not in made:
                 made[memory] = _distribute(_whole(entry.parameter, mesh, source), layout, mesh)
@@ -271,18 +310,14 @@ class Placer:
         shards = list(self._shards())
         where = device_of(self._mesh).where
         buffers = [
-            (each, _from_source(each.detach(), self._mesh, self._source).to(where))
+            (each, from_source(each.detach(), self._mesh, self._source).to(where))
             for each in self._buffers()
         ]
-        for patched in conversions, state_dicts, views:
-            patched.patch_pytorch()
+        strided_shards.repair_indexing()
+        for patched in conversions, reparametrizations, replacement, state_dicts, views:
+            patched.PATCHES.install()
         for buffer, values in buffers:
-            # In place, so that whatever else holds the buffer follows. An expanded buffer has
-            # a stride of 0, and cannot be written to.
-            if buffer.device == values.device and 0 not in buffer.stride():
-                buffer.detach().copy_(values)
-            else:
-                buffer.data = values
+            _overwrite(buffer, values)
         replaced = []
         sharers = collections.Counter(id(data) for data, *_ in shards)
         for entry, (data, *companions) in zip(self._entries, shards, strict=True):
@@ -293,12 +328,13 @@ class Placer:
             # A later plan must not move one of several parameters out of the memory they share.
             placed_parameters.set_unplanned(new, entry.layout is None and sharers[id(data)] == 1)
             checkpoints.prepare_for(new)
-            for table, key in entry.slots:
+            # `rebind` fills the slots outside, and reports their modules.
+            for table, key in () if entry.is_outside else entry.slots:
                 table[key] = new
             if entry.is_held and new is not old:
-                replacement.retire(old, entry.name)
+                replacement.redirect(old, new, entry.name)
                 replaced.append((old, new))
         for module in self._modules:
             for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
                 placed_parameters.note_placed(module, name)
-        return holders.rebind({id(old): new for old, new in replaced})
+        return holders.rebind(self._holders, {id(old): new for old, new in replaced})

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing import assert_close
 
 import dtensor_mlir as dtm
@@ -59,25 +60,72 @@ def test_modules_get_the_dtensor_in_their_attributes_and_containers():
 def test_parameters_that_only_modules_hold_are_freed_without_a_search():
     model = normed()
     model[3].bias = model[3].weight
-    old = [weakref.ref(each) for each in model.parameters()]
+    old = [StorageWeakRef(each.untyped_storage()) for each in model[0].parameters()]
     with mock.patch.object(gc, "get_objects") as search:
         plan(model)
     search.assert_not_called()
-    assert all(each() is None for each in old)
+    assert all(each.expired() for each in old)
 
 
 @on("two_ranks")
-def test_a_holder_that_cannot_be_reached_raises():
-    model = normed()
-    scale, loss = model[0].weight.mul, (model[2].bias + 1).sum()
-    listed = list(model[3].parameters())
-    plan(model)
-    with pytest.raises(dtm.Error, match=r"'3.weight' as it was before"):
-        torch.optim.SGD(listed, 0.1)
-    with pytest.raises(dtm.Error, match=r"identity.py.*'0.weight' as it was before"):
-        scale(2)
-    with pytest.raises(dtm.Error, match=r"'2.bias' as it was before"):
+def test_any_other_holder_acts_on_the_dtensor():
+    model, reference = twins()
+    listed, scale, loss = [*model.parameters()], model[0].weight.mul, (model[2].bias + 1).sum()
+    with mock.patch.object(gc, "get_objects", wraps=gc.get_objects) as search:
+        plan(model)
+    search.assert_called_once()
+    for each, held in (model, listed), (reference, reference.parameters()):
+        backward(each)
+        torch.optim.Adam(held, 0.1).step()
+    assert_same_values(model, reference)
+    assert_close(scale(2).full_tensor(), reference[0].weight * 2)
+    listed[0].requires_grad, listed[0].note = False, "frozen"
+    assert (model[0].weight.requires_grad, model[0].weight.note) == (False, "frozen")
+    assert listed[0].placements == copy.deepcopy(listed)[0].placements == (Shard(0),)
+    assert nn.ParameterList(listed)[0] is model[0].weight
+    with pytest.raises(dtm.Error, match=r"identity.py.*'2.bias' as it was before"):
         loss.backward()
+
+
+@pytest.mark.parametrize("table", [dict, weakref.WeakKeyDictionary])
+@on("two_ranks")
+def test_dicts_and_sets_that_are_keyed_by_the_old_parameters_find_the_new(table):
+    model = normed()
+    names = table({each: name for name, each in model.named_parameters()})
+    no_decay = {model[0].bias}
+    plan(model).double()
+    assert all(names[each] == name for name, each in model.named_parameters())
+    assert [each in no_decay for each in model[0].parameters()] == [False, True]
+    assert no_decay <= set(model.parameters())
+    torch.save(model[0].bias, file := io.BytesIO())
+    copies = (
+        copy.deepcopy(model)[0].bias,
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False),
+    )
+    assert not no_decay.intersection(copies)
+
+
+@on("two_ranks")
+def test_a_parameter_that_the_forward_holds_in_a_closure():
+    def make():
+        gain = nn.Parameter(torch.linspace(1, 2, 4))
+        return Net(lambda m, x: m.inner(x) * gain, inner=mlp(), gain=gain)
+
+    model, reference = make(), make()
+    model.load_state_dict(reference.state_dict())
+    plan(model, {f"inner.{key}": style for key, style in PLAN.items()})
+    backward(model), backward(reference)
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+@on("two_ranks")
+def test_a_sparse_buffer_gets_the_source_ranks_entries(layout):
+    model, dense = normed(), torch.eye(3) + dist.get_rank()
+    model.register_buffer("graph", held := dense.to_sparse(layout=layout))
+    plan(model)
+    assert model.graph is held and held.layout == layout
+    assert_close(held.to_dense(), torch.eye(3))
 
 
 @pytest.mark.parametrize("style", [dtm.NoParallel, dtm.ColwiseParallel])
@@ -194,16 +242,25 @@ def test_a_model_on_meta_keeps_its_optimizer_hooks_and_lists():
     assert_same_values(model, reference)
 
 
+@pytest.mark.parametrize("when", ["one plan", "two plans", "only one planned", "tied afterwards"])
 @on("two_ranks")
-def test_parameters_with_the_same_memory_go_on_sharing_it():
+def test_parameters_with_the_same_memory_go_on_sharing_it(when):
     model, reference = twins(lambda: nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)))
+    if when == "tied afterwards":
+        plan(model)
     for each in model, reference:
         each[2].weight.data = each[0].weight.data
-    plan(model)
+    if when == "one plan":
+        plan(model)
+    elif when != "tied afterwards":
+        plan(model[0], dtm.ColwiseParallel(output_layouts=Replicate()))
+    if when == "two plans":
+        plan(model[2], dtm.RowwiseParallel(input_layouts=Replicate()))
     for each in model, reference:
         backward(each)
         torch.optim.SGD(each.parameters(), 0.1).step()
-    assert_same_values(model, reference)
+    for layer in 0, 2:
+        assert_close(model[layer].weight.full_tensor(), reference[layer].weight)
 
 
 def with_factored_state(model):

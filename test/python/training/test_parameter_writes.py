@@ -2,6 +2,7 @@
 
 import copy
 import io
+from unittest import mock
 
 import pytest
 import torch
@@ -39,6 +40,9 @@ torch.select(w.data, 0, 1).neg_()
 torch.add(w.data[0], 1, out=w.data[1])
 torch._foreach_mul_(w.data.chunk(2), 2.0)
 row = w.data[0]; w.data.add_(1); row.mul_(2); assert_close(whole(row), whole(w)[0])
+row = w.data[0]; w.data.add_(1); assert_close(whole(row), whole(w)[0])
+row = w.data[0]; w.data[0, 1] = 5; w.data[1] = row[1:2].expand(w.shape[1]) + row
+rows = w.data[0].expand(2, -1); w.data.neg_(); assert_close(whole(rows * 1)[1], whole(w)[0])
 with torch.no_grad(): w[3] = 1
 copy.deepcopy(w.data[0]).zero_()
 w.data[0].clone().zero_()
@@ -69,6 +73,27 @@ def test_assignments_and_writes_through_an_index_reach_the_shards():
         assert model[layer].weight.placements == placements
     assert_close(model(x), reference(x))
     assert dtm.explain(model).compilations == 1
+
+
+@on("two_ranks")
+def test_a_view_is_gathered_again_only_after_a_write():
+    model, reference = planned(mlp(), PLAN)
+    rows = [each[0].weight.detach()[3] for each in (model, reference)]
+    with mock.patch.object(dist, "all_reduce") as gather:
+        assert_close(whole(rows[0] * 2), rows[1] * 2)
+    gather.assert_not_called()
+    for each in model, reference:
+        each(torch.ones(3, 4)).sum().backward()
+        torch.optim.SGD(each.parameters(), 0.1).step()
+    assert_close(whole(dtm.compile(torch.neg)(rows[0])), -rows[1])
+    assert_close(rows[0].to_local(), rows[1])
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            row = (tensor := model[0].weight * 1)[3]
+            assert_close(whole(row), rows[1])
+            tensor.to_local().add_(1)
+            with pytest.raises(dtm.Error, match=r"writes.py.*take the view again"):
+                row.sum()
 
 
 @on("two_ranks")

@@ -12,14 +12,26 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
-from ..._core import layouts, module_internals, torch_internals
+from ..._core import hook_internals, layouts, module_internals, placed_parameters, torch_internals
+from ..._core.patching import LastingPatches, wrapping
 from ...errors import error_here
-from . import internals
-from .views import GatheredView
+from . import internals, views
+
+
+def _is_a_parameters_data(value: DTensor) -> bool:
+    local = internals.stored_local(value)
+    return any(
+        isinstance(each, DTensor) and internals.share_memory(internals.stored_local(each), local)
+        for module in placed_parameters.modules()
+        for each in module.parameters(recurse=False)
+    )
 
 
 def _sharded_like(tensor: DTensor, value: torch.Tensor) -> DTensor:
-    """`value` with the placements of `tensor`. A plain tensor is taken to be whole."""
+    """`value` with the placements of `tensor`. A plain tensor is taken to be whole.
+
+    Another parameter's data keeps its own placements, since a copy would not be tied to it.
+    """
     mesh = tensor.device_mesh
     if not isinstance(value, DTensor):
         value = DTensor.from_local(value, mesh, [Replicate()] * mesh.ndim)
@@ -28,7 +40,7 @@ def _sharded_like(tensor: DTensor, value: torch.Tensor) -> DTensor:
             f"this assigns a DTensor on the mesh ({layouts.Mesh.of(value.device_mesh)}) to the "
             f".data of one on ({layouts.Mesh.of(mesh)}); assign its full_tensor()"
         )
-    if value.placements == tensor.placements:
+    if value.placements == tensor.placements or _is_a_parameters_data(value):
         return value
     layout = layouts.of_dtensor(tensor)
     if reason := layouts.misfit(layout, value.shape, value.dtype):
@@ -41,7 +53,7 @@ def _sharded_like(tensor: DTensor, value: torch.Tensor) -> DTensor:
 def _assign_data(original: Callable[..., None], tensor: DTensor, value: Any) -> None:
     if not isinstance(value, torch.Tensor) or torch.compiler.is_compiling():
         return original(tensor, value)
-    local = torch_internals.local_of(tensor)
+    local = internals.stored_local(tensor)
     if internals.is_managed_by_fsdp(tensor):
         # `parameter.data *= 2` ends by assigning the data that the parameter already has.
         if isinstance(value, DTensor) and torch_internals.local_of(value).is_set_to(local):
@@ -57,8 +69,11 @@ def _assign_data(original: Callable[..., None], tensor: DTensor, value: Any) -> 
             f", and not that of the whole, {tuple(tensor.shape)}; assign a whole tensor, or a "
             "DTensor from DTensor.from_local"
         )
+    placements = tensor.placements
     internals.set_data(tensor, _sharded_like(tensor, value.detach()))
-    if isinstance(tensor, GatheredView):
+    if tensor.placements != placements and tensor.is_leaf and isinstance(tensor.grad, DTensor):
+        tensor.grad = tensor.grad.redistribute(placements=tensor.placements)
+    if isinstance(tensor, views.GatheredView):
         # It is no longer a view of another tensor.
         tensor.__class__ = DTensor  # type: ignore[assignment]
     return None
@@ -75,10 +90,26 @@ def _convert(
         for parameter, attributes in before:
             vars(parameter).update({**attributes, **vars(parameter)})
             # The Python object still has its tables of hooks, but autograd no longer calls them.
-            internals.set_hooks(parameter, internals.hooks_of(parameter))
+            hook_internals.set_hooks(parameter, hook_internals.hooks_of(parameter))
+            placed_parameters.note_replaced(parameter)
 
 
-@functools.cache
-def patch_pytorch() -> None:
-    internals.patch_data(_assign_data)
-    internals.patch_conversion(_convert)
+def _data_property(original: Any, _: None) -> property:
+    def get(tensor: DTensor) -> Any:
+        views.note_uncounted_alias(tensor)
+        return original.__get__(tensor)
+
+    return property(get, functools.partial(_assign_data, original.__set__))
+
+
+PATCHES = LastingPatches("from the first plan")
+PATCHES.add(
+    f"{internals.DTENSOR}.data",
+    replace=_data_property,
+    reason="An assignment would change the metadata, but not the local tensor.",
+)
+PATCHES.add(
+    "torch.nn:Module._apply",
+    replace=wrapping(_convert),
+    reason="`to`, `to_empty` and the like would drop a DTensor's hooks and attributes.",
+)

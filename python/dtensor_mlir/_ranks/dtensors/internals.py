@@ -1,9 +1,5 @@
-"""The private parts of DTensor, autograd and FSDP that the corrections need.
+"""The private parts of DTensor, autograd and FSDP that the corrections need."""
 
-A patch lasts for the rest of the process.
-"""
-
-import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,36 +8,54 @@ import torch
 from torch import nn
 from torch.distributed import _composable_state
 from torch.distributed.tensor import DTensor, _redistribute
-from torch.distributed.tensor._dispatch import OpDispatcher
 
-from ..._core import torch_internals
+from ..._core import placed_parameters, torch_internals
+from ..._core.patching import LastingPatches, wrapping
 
-_HOOK_TABLES = "_backward_hooks", "_post_accumulate_grad_hooks"
-
-Hooks = dict[int, Callable[..., Any]]
-
-
-def patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Makes the method `owner.name` call `replacement(original, ...)`."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def method(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs)
-
-    setattr(owner, name, method)
+DTENSOR = "torch.distributed.tensor:DTensor"
+_DISPATCHER = "torch.distributed.tensor._dispatch:OpDispatcher"
+_LOCAL = vars(DTensor)["_local_tensor"]
+_DATA = vars(torch._C.TensorBase)["data"]
 
 
-def hooks_of(tensor: torch.Tensor) -> list[Hooks | None]:
-    """The tensor's gradient hooks, and its post-accumulate hooks."""
-    return [getattr(tensor, name) for name in _HOOK_TABLES]
+def stored_local(tensor: DTensor) -> torch.Tensor:
+    """The local tensor as it is, even if a subclass would bring it up to date."""
+    return torch_internals.local_of(_LOCAL.__get__(tensor))
 
 
-def set_hooks(tensor: torch.Tensor, tables: Sequence[Hooks | None]) -> None:
-    """Has autograd call these very tables, so that the handles of the hooks still remove them."""
-    for name, table in zip(_HOOK_TABLES, tables, strict=True):
-        if table is not None:
-            setattr(tensor, name, table)
+def set_local(tensor: DTensor, local: torch.Tensor) -> None:
+    _LOCAL.__set__(tensor, local)
+
+
+def call_before_reads(kind: type[DTensor], update: Callable[[Any], None]) -> None:
+    """Has `update(tensor)` run whenever code takes the local tensor of an instance of `kind`."""
+
+    def read(tensor: DTensor) -> Any:
+        update(tensor)
+        return _LOCAL.__get__(tensor)
+
+    kind._local_tensor = property(read, _LOCAL.__set__)  # type: ignore[assignment]
+
+
+def version_of(tensor: torch.Tensor) -> int | None:
+    """Counts the writes to `tensor` and its views. An inference tensor has no such count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """How many tensors use the memory of `tensor`, itself included."""
+    storage = tensor.untyped_storage()
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """The parameters registered on `module` itself. It may be still under construction."""
+    return vars(module).get("_parameters", {})  # type: ignore[no-any-return]
+
+
+def name_computed_by(hook: Any) -> str:
+    """The name of the tensor that a hook for pruning or for a norm sets on its module."""
+    return str(getattr(hook, "_tensor_name", None) or hook.name)
 
 
 def has_node_hooks(leaf: torch.Tensor) -> bool:
@@ -66,20 +80,9 @@ def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
 def set_data(tensor: DTensor, value: DTensor) -> None:
     """Gives `tensor` the data, type and placements of `value`, and keeps its place in autograd."""
     local, spec = torch_internals.local_of(value).detach(), torch_internals.spec_of(value)
-    vars(torch._C.TensorBase)["data"].__set__(tensor, torch_internals.make_dtensor(local, spec))
+    _DATA.__set__(tensor, torch_internals.make_dtensor(local, spec))
     tensor._local_tensor, tensor._spec = local, spec
-
-
-def patch_data(assign: Callable[[Callable[..., None], DTensor, Any], None]) -> None:
-    """Makes `tensor.data = value` call `assign(original, tensor, value)`."""
-    original = vars(torch._C.TensorBase)["data"]
-    setter = functools.partial(assign, original.__set__)
-    DTensor.data = property(original.__get__, setter)  # type: ignore[assignment]
-
-
-def patch_conversion(convert: Callable[..., nn.Module]) -> None:
-    """Wraps the method through which `to`, `to_empty` and the like convert a module's tensors."""
-    patch(nn.Module, "_apply", convert)
+    placed_parameters.note_replaced(tensor)
 
 
 def _fsdp_parameters() -> Iterator[Any]:
@@ -97,30 +100,33 @@ def is_managed_by_fsdp(tensor: torch.Tensor) -> bool:
     )
 
 
-def patch_redistribution(redistribute: Callable[..., torch.Tensor]) -> None:
-    """Wraps the function that redistributes a local tensor, for ops and for `full_tensor` alike.
+def redistribution_targets() -> list[str]:
+    """Each name of the function that redistributes a local tensor, for ops and for `full_tensor`.
 
-    `redistribute` is given the original function, the local tensor, its spec and the wanted spec.
+    That function is given the local tensor, its spec and the wanted spec.
     """
     name = "redistribute_local_tensor"
-    original = getattr(_redistribute, name)
-    for path, module in list(sys.modules.items()):
-        if path.startswith("torch.distributed.tensor.") and vars(module).get(name) is original:
-            patch(module, name, redistribute)
+    return [
+        f"{path}:{name}"
+        for path, module in list(sys.modules.items())
+        if path.startswith("torch.distributed.tensor.")
+        and vars(module).get(name) is getattr(_redistribute, name)
+    ]
 
 
 _ADOPT = "_dtensor_mlir_adopt"
 
 
-def patch_gathering_views(
-    applies: Callable[[DTensor], bool], adopt: Callable[[DTensor, Any, Sequence[Any], int], None]
+def catch_gathering_views(
+    patches: LastingPatches,
+    applies: Callable[[DTensor], bool],
+    adopt: Callable[[DTensor, Any, Sequence[Any], int], None],
 ) -> None:
     """Calls `adopt(result, op, args, index)` for each result of a view op that had to copy.
 
     An op that redistributes its operands takes the dispatcher's slow path. That gives local
     tensors, which the dispatcher then passes to `wrap`.
     """
-    wrap = OpDispatcher.wrap
 
     def run(original: Any, dispatcher: Any, op: Any, args: Sequence[Any], info: Any) -> Any:
         results = original(dispatcher, op, args, info)
@@ -131,11 +137,19 @@ def patch_gathering_views(
                     vars(local)[_ADOPT] = op, args, index
         return results
 
-    def wrap_and_adopt(local: Any, spec: Any) -> Any:
+    def wrap_and_adopt(wrap: Any, local: Any, spec: Any) -> Any:
         result = wrap(local, spec)
         if type(local) is torch.Tensor and hasattr(local, _ADOPT):
             adopt(result, *vars(local).pop(_ADOPT))  # type: ignore[arg-type]
         return result
 
-    patch(OpDispatcher, "_dispatch_get_local_results_slow_path", run)
-    OpDispatcher.wrap = staticmethod(wrap_and_adopt)  # type: ignore[assignment, method-assign]
+    patches.add(
+        f"{_DISPATCHER}._dispatch_get_local_results_slow_path",
+        replace=wrapping(run),
+        reason="A view along a sharded dimension is a view of a gathered copy, with no sign of it.",
+    )
+    patches.add(
+        f"{_DISPATCHER}.wrap",
+        replace=lambda wrap, _: staticmethod(wrapping(wrap_and_adopt)(wrap, None)),
+        reason="Such a view must know its source, to pass writes on and to see the source's.",
+    )

@@ -5,7 +5,6 @@ that shard as if it were its own.
 """
 
 import copy
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from ..._core import boxes, torch_internals
+from ..._core.patching import LastingPatches, wrapping
 from ...errors import error_here
 from . import internals
 
@@ -116,8 +116,19 @@ def _load_optimizer(original: Callable[..., Any], optimizer: Any, state_dict: An
     return result
 
 
-@functools.cache
-def patch_pytorch() -> None:
-    internals.patch(DTensor, "__getstate__", _marked_state)
-    internals.patch(nn.Module, "load_state_dict", _load_module)
-    internals.patch(torch.optim.Optimizer, "load_state_dict", _load_optimizer)
+PATCHES = LastingPatches("from the first plan")
+PATCHES.add(
+    f"{internals.DTENSOR}.__getstate__",
+    replace=wrapping(_marked_state),
+    reason="Only a DTensor that was unpickled can hold another rank's shard.",
+)
+PATCHES.add(
+    "torch.nn:Module.load_state_dict",
+    replace=wrapping(_load_module),
+    reason="It takes another rank's shard for this rank's, and refuses whole tensors.",
+)
+PATCHES.add(
+    "torch.optim:Optimizer.load_state_dict",
+    replace=wrapping(_load_optimizer),
+    reason="It takes another rank's shard for this rank's, and leaves whole tensors unsharded.",
+)

@@ -4,7 +4,6 @@ No placements can describe such a parameter's shards; see `boxes.remember`. So i
 by way of the whole tensor, which we assemble and split ourselves.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from torch.distributed.tensor import Replicate
 
 from ..._core import boxes, torch_internals
+from ..._core.patching import LastingPatches, wrapping
 from ..._core.torch_internals import DTensorSpec, StridedShard
 from . import internals
 
@@ -45,6 +45,9 @@ def _redistribute(
     return torch_internals.local_of(boxes.spread_like(after, whole, whole.device))
 
 
-@functools.cache
-def patch_pytorch() -> None:
-    internals.patch_redistribution(_redistribute)
+PATCHES = LastingPatches("from the first plan with a strided parameter")
+PATCHES.add(
+    *internals.redistribution_targets(),
+    replace=wrapping(_redistribute),
+    reason="It trusts the placements, and so would put such a parameter's rows in another order.",
+)

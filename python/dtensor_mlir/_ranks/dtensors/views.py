@@ -1,22 +1,21 @@
-"""Makes a write through an index or a view reach the shards of a DTensor.
+"""Makes a view along a sharded dimension of a DTensor share its values with the shards.
 
 Along a sharded dimension, DTensor computes `weight[3]` as a view of a gathered copy, so
-`weight[3].zero_()` would change only that copy.
+`weight[3].zero_()` would change only that copy, and the copy would miss later writes to `weight`.
 """
 
 import contextlib
 import copy
-import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from ..._compat import strided_shards
 from ..._compat.pytorch import SubclassableDTensor
 from ..._core import boxes, torch_internals, trees
+from ..._core.patching import LastingPatches, wrapping
 from ..._tracing.ops import schemas
 from ...errors import error_here
 from . import internals
@@ -24,12 +23,40 @@ from . import internals
 # Takes a view of a whole tensor.
 Take = Callable[[torch.Tensor], torch.Tensor]
 
+# The attribute of a storage that may be written to without a change in any version that we see.
+_UNCOUNTED = "_dtensor_mlir_uncounted"
+
+
+class _Stamp(NamedTuple):
+    """The state of a view's source when it was gathered."""
+
+    # The DTensor's version, which its views share, and which is the same on all ranks.
+    version: int | None
+    # The version of this rank's shard, or a copy of the shard if it has none.
+    shard: int | torch.Tensor
+
+    @staticmethod
+    def of(tensor: DTensor, source: DTensor) -> "_Stamp":
+        local = internals.stored_local(source)
+        version = internals.version_of(local)
+        return _Stamp(internals.version_of(tensor), local.clone() if version is None else version)
+
+    def has_shard_of(self, source: DTensor) -> bool:
+        local = internals.stored_local(source)
+        if isinstance(self.shard, int):
+            return self.shard == internals.version_of(local)
+        return torch.allclose(self.shard, local, 0, 0, equal_nan=True)
+
 
 class GatheredView(SubclassableDTensor):
-    """A view of `source` whose data is a gathered copy. A write to it is repeated on `source`."""
+    """A view of `source` whose data is a gathered copy.
+
+    A write to it is repeated on `source`. A read gathers again if `source` may have changed.
+    """
 
     source: DTensor
     from_whole: Take
+    stamp: _Stamp
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -44,13 +71,18 @@ class GatheredView(SubclassableDTensor):
             _write_whole(written, op, *args, **kwargs)
             returned = len(torch_internals.schema(op).returns)
             return None if not returned else written[0] if returned == 1 else tuple(written)
-        operands = map(_ordinary, trees.tensors((args, kwargs)))
+        # Taking a view reads no values.
+        operands = map(_alias if op.is_view else _ordinary, trees.tensors((args, kwargs)))
         plain, options = trees.replace((args, kwargs), operands)
         results = op(*plain, **options)
         if op.is_view:
             for index, result in enumerate(trees.tensors(results)):
                 adopt(result, op, args, index, kwargs)
         return results
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        # One rank may print alone, so this must not gather.
+        return f"a view, as last gathered: {_alias(self)!r}"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(_ordinary(self), memo)
@@ -59,14 +91,51 @@ class GatheredView(SubclassableDTensor):
         return _ordinary(self).__reduce_ex__(protocol)
 
 
-def _alias(tensor: DTensor) -> DTensor:
-    """An ordinary DTensor with the same data, outside autograd."""
-    local, spec = torch_internals.local_of(tensor), torch_internals.spec_of(tensor)
+def _alias(tensor: Any) -> DTensor:
+    """An ordinary DTensor with the same stored data, outside autograd."""
+    local, spec = internals.stored_local(tensor), torch_internals.spec_of(tensor)
     return torch_internals.make_dtensor(local, spec)
 
 
 def _ordinary(tensor: torch.Tensor) -> torch.Tensor:
-    return _alias(tensor) if isinstance(tensor, GatheredView) else tensor
+    if not isinstance(tensor, GatheredView):
+        return tensor
+    _refresh(tensor)
+    return _alias(tensor)
+
+
+def note_uncounted_alias(tensor: DTensor) -> None:
+    """Called when code takes `tensor.data`, whose writes do not change the version of `tensor`."""
+    local = internals.stored_local(tensor.source if isinstance(tensor, GatheredView) else tensor)
+    if type(local) in (torch.Tensor, nn.Parameter):
+        setattr(local.untyped_storage(), _UNCOUNTED, True)
+
+
+def _refresh(view: GatheredView) -> None:
+    """Gathers `view` again if its source may have changed. All ranks decide that alike."""
+    if torch.compiler.is_compiling():
+        return
+    source = view.source
+    is_counted = not hasattr(internals.stored_local(source).untyped_storage(), _UNCOUNTED)
+    if is_counted and view.stamp.version == internals.version_of(view):
+        if view.stamp.has_shard_of(source):
+            return
+        raise error_here(
+            "this reads a view along a sharded dimension, whose tensor has since been written to "
+            "through to_local() or in inference mode; take the view again"
+        )
+    _store_copy(view, view.from_whole(_whole_with_strides(source)))
+
+
+def _store_copy(view: GatheredView, values: torch.Tensor) -> None:
+    local = internals.stored_local(view)
+    with torch.inference_mode(local.is_inference()):
+        if 0 in local.stride():  # An expanded tensor cannot be written to.
+            spread = boxes.spread_like(_alias(view), values, local.device)
+            internals.set_local(view, internals.stored_local(spread))
+        else:
+            boxes.store(_alias(view), values)
+    view.stamp = _Stamp.of(view, view.source)
 
 
 def _origin(tensor: DTensor) -> tuple[DTensor, Take]:
@@ -81,6 +150,9 @@ def adopt(
 ) -> None:
     """Makes `result`, which is result `index` of the view op `op(*args)`, a `GatheredView`."""
     (source, take), options = _origin(args[0]), args[1:]
+    result.stamp = (
+        args[0].stamp if isinstance(args[0], GatheredView) else _Stamp.of(args[0], source)
+    )
     result.__class__, result.source = GatheredView, source
     result.from_whole = lambda whole: trees.tensors(op(take(whole), *options, **(kwargs or {})))[
         index
@@ -122,7 +194,7 @@ def _write_whole(
     def whole_operand(tensor: torch.Tensor) -> torch.Tensor:
         if id(tensor) in parts or not isinstance(tensor, DTensor):
             return parts.get(id(tensor), tensor)
-        return _alias(tensor).full_tensor()
+        return _alias(_ordinary(tensor)).full_tensor()
 
     given, options = trees.replace(
         (args, kwargs), map(whole_operand, trees.tensors((args, kwargs)))
@@ -132,7 +204,7 @@ def _write_whole(
         boxes.store(source, whole)
     for key, target in targets.items():
         if isinstance(target, GatheredView):
-            boxes.store(_alias(target), parts[key])
+            _store_copy(target, parts[key])
 
 
 def assign(tensor: DTensor, whole: torch.Tensor) -> None:
@@ -147,7 +219,7 @@ def _is_stored_here(tensor: Any) -> bool:
     """Whether `tensor` is a DTensor with real data that no op in autograd's graph has computed."""
     return (
         type(tensor) in (DTensor, GatheredView)
-        and type(local := torch_internals.local_of(tensor)) in (torch.Tensor, nn.Parameter)
+        and type(local := internals.stored_local(tensor)) in (torch.Tensor, nn.Parameter)
         and not (local.is_meta or torch.compiler.is_compiling())
         and internals.viewed(tensor).grad_fn is None
         and tensor.device_mesh.get_coordinate() is not None
@@ -173,8 +245,12 @@ def _set_item(original: Callable[..., None], tensor: DTensor, index: Any, value:
     return torch.autograd.graph.increment_version(tensor)
 
 
-@functools.cache
-def patch_pytorch() -> None:
-    strided_shards.repair_indexing()
-    internals.patch_gathering_views(_is_stored_here, adopt)
-    internals.patch(DTensor, "__setitem__", _set_item)
+internals.call_before_reads(GatheredView, _refresh)
+
+PATCHES = LastingPatches("from the first plan")
+internals.catch_gathering_views(PATCHES, _is_stored_here, adopt)
+PATCHES.add(
+    f"{internals.DTENSOR}.__setitem__",
+    replace=wrapping(_set_item),
+    reason="DTensor refuses most indices, and would apply a whole mask to each shard.",
+)
