@@ -144,6 +144,18 @@ def test_common_libraries_are_pure():
     assert dtm.explain(compiled).compilations == 3
 
 
+def test_a_scripted_function_is_pure():
+    scripted = torch.jit.CompilationUnit("def twice(x):\n  return x * 2\n").twice
+    assert_close(dtm.compile(lambda x: scripted(x) + 1)(X), X * 2 + 1)
+
+
+@pytest.mark.parametrize("read", [torch.Tensor.tolist, torch.Tensor.numpy, np.asarray, np.exp])
+def test_the_values_of_a_tensor_from_outside_are_not_read_in_passing(read):
+    table = torch.ones(1)
+    with pytest.raises(dtm.Error):
+        dtm.compile(lambda x: x * float(np.sum(read(table))))(X)
+
+
 def test_a_warning_is_given_once():
     with warnings.catch_warnings(record=True, action="always") as given:
         dtm.compile(lambda x: (warnings.warn("mine", stacklevel=1), x + 1)[1])(X)

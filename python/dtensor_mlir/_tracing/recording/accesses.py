@@ -99,7 +99,9 @@ class Accesses(Log):
                 continue
             self._external[id(value)] = value
             base = purity.native_base(kind)
-            if base in SEQUENCES:
+            if base is object:
+                self.recording.instances[id(value)] = value
+            elif base in SEQUENCES:
                 self._log(id(value), place := Contents(value))
                 pending += place.get()
             elif base is functools.partial:
@@ -204,10 +206,9 @@ class Accesses(Log):
     def function(self, function: types.FunctionType) -> None:
         """Logs a run of an external function. A notebook reloads one by replacing its code."""
         self.reach(function)
-        file = function.__code__.co_filename
-        if purity.kind_of(function.__code__) is purity.Code.RECORDED and not purity.is_installed(
-            file
-        ):
+        code = function.__code__
+        is_recorded = purity.kind_of(code) is purity.Code.RECORDED
+        if is_recorded and not purity.is_installed(code.co_filename):
             for name in ("__code__", *(["__defaults__"] if function.__defaults__ else ())):
                 ask = functools.partial(getattr, function, name)
                 self.query((id(function), ".", name), Query(ask, function.__qualname__))
@@ -263,8 +264,6 @@ class Accesses(Log):
             return
         if issubclass(kind, torch.Tensor):
             self._tensor(owner, name)
-        elif purity.is_mutable_class(kind):
-            self.recording.instances[id(owner)] = owner
         if type(found) is property and not isinstance(found.fget, types.FunctionType):
             self._require_inert(base)
         if name == "__dict__":

@@ -19,7 +19,6 @@ from torch import nn
 
 from ..._core import sizes, trees
 from ..._core.floats import VaryingFloat
-from ...errors import Error
 from ..context import TraceContext
 from ..refusals import not_compilable
 from ..tensors import Traced, real_type
@@ -59,11 +58,9 @@ def _type_of(value: Any) -> type:
 
 
 def _set(variable: contextvars.ContextVar[Any], value: Any) -> None:
-    if value is MISSING:
-        raise Error(
-            f"compiled code sets the context variable {variable.name!r}, and never resets it"
-        )
-    variable.set(value)
+    # Only a token can unset a variable. Its guard holds the new value instead, which is as right.
+    if value is not MISSING:
+        variable.set(value)
 
 
 def _calling(function: Function) -> Function:
@@ -78,6 +75,8 @@ def _qualified_name(function: Any, receiver: Any) -> str:
         owner = purity.native_base(receiver if is_class else type(receiver))
     if owner is not None:
         return f"{owner.__module__}.{owner.__qualname__}.{function.__name__}"
+    if isinstance(function, torch.ScriptFunction):  # It has the name of the user's function.
+        return "torch.ScriptFunction"
     module = getattr(function, "__module__", None) or type(function).__module__
     return f"{module}.{getattr(function, '__name__', type(function).__name__)}"
 
@@ -231,10 +230,10 @@ class OpaqueCalls:
             self.expose(args)
         else:
             self.expose(args, writes=True, attributes=method in _READS_ANY_ATTRIBUTE)
-        if name.startswith("torch"):
-            return self._setting(given, name, args)
         is_higher_order = method in _CALLS_KEY or (method in _CALLS_ARGUMENT and given is function)
-        return self._watching_calls(given, method) if is_higher_order else None
+        if is_higher_order and not name.startswith(("torch", "numpy")):
+            return self._watching_calls(given, method)
+        return self._setting(given, name, args)
 
     def _container_method(self, method: str, container: Any, *args: Any) -> None:
         if args and method in (*_READS_KEY, "setdefault", "__setitem__"):
@@ -278,10 +277,16 @@ class OpaqueCalls:
             return None
 
         def call(*given_args: Any, **kwargs: Any) -> Any:
-            if any(isinstance(each, Traced) for each in trees.tensors(tuple(args))):
-                raise not_compilable(f"{function.__qualname__} keeps this tensor in its cache")
-            if any(sizes.is_symbolic(leaf) for _, leaf in trees.named_leaves(tuple(args))):
-                raise sizes.NotSymbolic(f"{function.__qualname__} keeps this size in its cache")
+            for _, leaf in trees.named_leaves(tuple(args)):
+                if sizes.is_symbolic(leaf):
+                    raise sizes.NotSymbolic(f"{function.__qualname__} keeps a size in its cache")
+                is_value = type(leaf) in STATELESS and type(leaf) is not Traced
+                if not (is_value or isinstance(leaf, type) or self._accesses.is_external(leaf)):
+                    raise not_compilable(
+                        f"{function.__qualname__} caches its result for a {_type_of(leaf).__name__} "
+                        "that is new in each call",
+                        culprit(),
+                    )
             question = functools.partial(given, *given_args, **kwargs)
             # The tensors that it makes must be real, since they stay in the cache.
             with self._context.paused():

@@ -57,7 +57,7 @@ _IMPURE_FUNCTIONS = re.compile(
     |numpy\.(random\b.*|.*(fromfile|tofile|dump))
     |torch\.(set_|use_)\w+
     |torch\._C\.(Generator(\.(?!device).*)?|_set_(?!grad_enabled)\w+|_(cuda|accelerator)_(?!is|has)\w+
-        |_distributed_c10d\.\w*Store\b.*|PyTorchFile.*|Script.*)""",
+        |_distributed_c10d\.\w*Store\b.*|PyTorchFile.*|Script(?!Function).*)""",
     re.VERBOSE,
 )
 _PURE_FUNCTIONS = re.compile(
@@ -67,7 +67,7 @@ _PURE_FUNCTIONS = re.compile(
 )
 
 # Functions that report a setting. Later calls must give the same answer.
-_SETTING = re.compile(r"torch\b.*\._?(is|are|get)_\w+")
+_SETTING = re.compile(r"torch\b.*\._?(is|are|get)_\w+|_thread\.get_\w+")
 # These need no guard. Either they never change, or programs are looked up by them anyway, or the
 # tracer sets them.
 _FIXED_SETTINGS = re.compile(
