@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch.distributed.tensor import DTensor
 
+from .._core import placed_parameters
 from .._runtime import extension, internals
 
 # Taking a snapshot costs about as much as this many uses of it save.
@@ -30,6 +31,8 @@ class Snapshot:
     def __init__(self, guards: Iterable[Guard]) -> None:
         self.checks: list[Callable[[], object]] = []
         self._dicts: set[int] = set()
+        # The ids of the tensors that the checks keep alive.
+        self.tensors: set[int] = set()
         for guard in guards:
             guard.add_to(self)
 
@@ -48,6 +51,7 @@ class Snapshot:
 
     def add_tensors(self, tensors: Sequence[torch.Tensor]) -> None:
         """Watches the metadata and the addresses of these very tensors, and keeps them alive."""
+        self.tensors.update(map(id, tensors))
         dtensors = [each for each in tensors if isinstance(each, DTensor)]
         if dtensors:
             self.checks.append(internals.locals_guard(dtensors))
@@ -71,6 +75,12 @@ class Guards:
         self._checks: Sequence[Callable[[], object]] | None = None
         # The calls since a snapshot was last taken or dropped, and after how many to take the next.
         self._calls, self._patience = 0, 1
+        self._tensors: set[int] = set()
+        placed_parameters.watchers.add(self)
+
+    def release(self, parameter: torch.Tensor) -> None:
+        if self._checks is not None and id(parameter) in self._tensors:
+            self._checks = [lambda: False]
 
     def hold(self) -> bool:
         self._calls += 1
@@ -87,5 +97,6 @@ class Guards:
         if not all(guard.holds() for guard in self._guards):
             return False
         if self._calls >= self._patience:
-            self._checks, self._calls = Snapshot(self._guards).checks, 0
+            snapshot = Snapshot(self._guards)
+            self._checks, self._tensors, self._calls = snapshot.checks, snapshot.tensors, 0
         return True

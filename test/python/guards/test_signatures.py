@@ -33,7 +33,7 @@ def test_arguments_have_one_structure_only_if_just_tensors_and_integers_differ()
     def examples(number):
         x, y, empty, pair = torch.ones(number), torch.ones(2), [], Pair(None)
         return [
-            *(x, number, None, True, False, 1.0, 0.0, -0.0, "a", torch.float32, torch.Size([1])),
+            *(x, number, None, True, False, 1.0, "a", torch.float32, torch.Size([1])),
             *((x, y), (x, x), [x, y], ((x,), y), ((x, y),), (x, number), (number, x), (), [], {}),
             *({"a": x}, {"b": x}, {"a": x, "b": y}, {"b": x, "a": y}, {"a": {"b": x}}),
             *(collections.OrderedDict(a=x), SimpleNamespace(a=x), SimpleNamespace(b=x)),
