@@ -71,6 +71,8 @@ class Tracer:
 
     def run(self) -> Capture:
         capture = self._run_with_restarts()
+        if isinstance(capture.joint, Capture):
+            capture.joint.backward_reads = list(self.recording.backward_reads.values())
         # Made between the two traces, so that the second notices what another thread has changed.
         self.guard = VariableGuard(self.recording)
         is_region = self._call.module not in (None, self._call.function)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from .._tracing.recording.log import Read, Recording
 from .._tracing.recording.places import Contents, Item, same
+from ..errors import Error
 from .snapshots import Snapshot
 from .watch import DictWatch
 
@@ -22,6 +23,14 @@ class Values:
     def changed(self) -> Read | None:
         pairs = zip(self.reads, self._values, strict=True)
         return next((read for read, old in pairs if not same(old, read.place.get())), None)
+
+    def require_unchanged(self) -> None:
+        """For the places that a backward reads, if this was made in its forward."""
+        if read := self.changed():
+            raise Error(
+                f"{read.culprit.source}: the backward reads {read.place.name}, which has changed "
+                "since the forward; change it after backward(), or read it in the forward"
+            )
 
     def holds(self) -> bool:
         try:
