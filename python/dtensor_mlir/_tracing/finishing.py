@@ -23,7 +23,7 @@ from .cells import Cell, Root
 from .context import TraceContext
 from .lifting import Lifter
 from .lineage import Cuts
-from .objects import Leaf, Recipes, Step, Substitution, constant, holds_symbol
+from .objects import Leaf, Recipes, Step, Substitution
 from .ops.dispatch import Dispatcher
 from .refusals import Culprit, not_compilable
 from .restarts import FoundGrowth
@@ -214,21 +214,16 @@ class Finisher:
 
     def _assignments(self, recipes: Recipes) -> list[tuple[Slot, Step]]:
         """Each attribute of a module that the code has set, and the step that builds its value."""
-        state = self._state
-        found = [(slot, recipes.build(f"self.{name}", v)) for name, slot, v in state.assigned()]
-        old = {id(value) for _, before in state.snapshots for value in before.values()}
-        for name, slot, value in state.assigned_plainly():
-            # A list that the code created must be new in each call, unlike one that existed before.
-            is_built = holds_symbol(value) or (type(value) in (list, dict) and id(value) not in old)
-            step = recipes.build(f"self.{name}", value) if is_built else constant(value)
-            found.append((slot, step))
-        return found
+        found = *self._state.assigned(), *self._state.assigned_plainly()
+        return [(slot, recipes.build(f"self.{name}", value)) for name, slot, value in found]
 
     def _refuse_kept_views(self, stored: Sequence[Leaf], substitution: Substitution) -> None:
         """Refuses to store a view of an argument that the code writes to.
 
         The next call would get the view and its base as two arguments, which must not overlap.
         """
+        if not any(argument.cell.writes for argument in self._lifter.arguments):
+            return
         held = [*substitution.children(), *(tensor for _, tensor in self._state.holders())]
         bases = {
             argument.cell: (argument.name, stand_in)
