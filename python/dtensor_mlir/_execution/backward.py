@@ -124,7 +124,7 @@ class Backward:
         self._fallbacks, self._world, self._compiled = capture.fallbacks, world, compiled
         self._disabled, self._redistribute = disabled, redistribute
         self._render, self.differentiated, lineage = capture.derivative
-        self._differentiable = sorted(lineage)
+        self._differentiable, self.reads = sorted(lineage), capture.backward_reads
         self.lineage = {
             index: each._replace(parents=tuple(p for p in each.parents if p in recorded))
             for index, each in lineage.items()

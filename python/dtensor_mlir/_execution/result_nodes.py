@@ -24,6 +24,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from .._core import torch_internals
+from .._guards.variables import Values
 from .._ranks.agreement import Callee
 from .._runtime import internals
 from .._runtime.native import Disagreement
@@ -48,6 +49,8 @@ class _Pass:
 
 
 def _saved(node: Any) -> list[torch.Tensor]:
+    if state := node.recording.state:
+        state.require_unchanged()
     if torch.is_grad_enabled():
         raise Error("compiled code has no double backward, so create_graph=True is refused")
     return list(node.saved_tensors)
@@ -61,10 +64,21 @@ def _hooked(tables: Sequence[tuple[int, Mapping[int, Any]]]) -> set[int]:
 class Recording:
     """What the nodes of one call share. They own it, so it refers to them weakly."""
 
-    __slots__ = "backward", "callee", "hooks", "nodes", "passes", "root", "sizes", "tensors"
+    __slots__ = (
+        "backward",
+        "callee",
+        "hooks",
+        "nodes",
+        "passes",
+        "root",
+        "sizes",
+        "state",
+        "tensors",
+    )
 
     def __init__(self, backward: Backward, callee: Callee, sizes: Sizes) -> None:
         self.backward, self.callee, self.sizes = backward, callee, sizes
+        self.state = Values(backward.reads) if backward.reads else None
         self.root: weakref.ref[Any] | None = None
         self.nodes: dict[int, weakref.ref[Any]] = {}
         # The results that have children, as the caller got them, and their tables of hooks.

@@ -1,6 +1,6 @@
 """What a finished trace gives: the graph's text, and how a call's tensors relate to it."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from .assumptions.calls import Assumptions
 from .lineage import Lineage
 from .objects import Step
 from .ops.fallbacks import Fallback
+from .recording.log import Read
 from .state import Table
 from .symbols import Fit, Sizes
 
@@ -84,6 +85,8 @@ class Capture:
     # why there is no backward.
     joint: "Capture | str" = "grad mode was off, or no result requires grad"
     derivative: Derivative | None = None
+    # The Python state that the backward reads, which must stay as the forward leaves it.
+    backward_reads: Sequence[Read] = ()
     # If the graph has symbolic sizes, which other calls it is valid for.
     fit: Fit | None = None
     # The groups of tensors that share a storage. If one is an argument, that comes first.
