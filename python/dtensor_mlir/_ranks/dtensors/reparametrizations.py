@@ -151,6 +151,15 @@ def _start_power_iteration(
         _agree_on(norm.buffers(), weight.device_mesh)
 
 
+def _replicated_norm(original: Callable[..., Any], weight: torch.Tensor, *args: Any) -> Any:
+    norm = original(_whole(weight), *args)
+    return DTensor.from_local(norm, weight.device_mesh) if isinstance(weight, DTensor) else norm
+
+
+def _norm_and_direction(original: Callable[..., Any], norm: Any, weight: torch.Tensor) -> Any:
+    return _replicated_norm(lambda whole: original(norm, whole)[0], weight), weight
+
+
 def _set_original(original: Callable[..., None], target: torch.Tensor, value: Any) -> None:
     if isinstance(target, DTensor):
         target.data = value
@@ -190,6 +199,16 @@ PATCHES.add(
     "torch.nn.utils.parametrizations:_SpectralNorm.__init__",
     replace=wrapping(_start_power_iteration),
     reason="It draws the power iteration's vectors, and normalizes them in place.",
+)
+PATCHES.add(
+    "torch.nn.utils.weight_norm:norm_except_dim",
+    replace=wrapping(_replicated_norm),
+    reason="The norms of a sharded weight may be partial, which a parameter cannot be.",
+)
+PATCHES.add(
+    "torch.nn.utils.parametrizations:_WeightNorm.right_inverse",
+    replace=wrapping(_norm_and_direction),
+    reason="The norms of a sharded weight may be partial, which a parameter cannot be.",
 )
 PATCHES.add(
     "torch.nn.utils.parametrize:_maybe_set",
