@@ -202,7 +202,8 @@ static bool land(Flight &flight) {
 
 static Work::Poll takeOff(const std::vector<Call> &calls,
                           Footprint &footprint) {
-  if (std::ranges::any_of(calls, isAborted))
+  static const bool isIdle = getSetting("CUDA_DOUBLE_IDLE", 0);
+  if (isIdle || std::ranges::any_of(calls, isAborted))
     return nullptr;
   auto flight = std::make_shared<Flight>();
   flight->calls = calls;
