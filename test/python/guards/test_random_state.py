@@ -67,6 +67,7 @@ USES = {
 
 def behaviour(name, read, put, log):
     """A function that gives the number, and may change something too."""
+    generator = random.Random(0)
 
     def counting():
         put(read() % 3 + 1)
@@ -91,7 +92,7 @@ def behaviour(name, read, put, log):
         "sets once": once,
         "sets for a while": for_a_while,
         "logs": lambda: (log.append(read()), read())[1],
-        "draws": lambda: read() + random.randrange(3),
+        "draws": lambda: read() + generator.randrange(3),
     }[name]
 
 
@@ -131,7 +132,7 @@ def observe(seed, mesh):
         get = behaviour("reads" if names[1] == "checkpoint" else names[2], *states[-1], log)
         choices.append((USES[names[1]], get, choose.random() < 0.3))
         described.append(names)
-    torch.manual_seed(seed), random.seed(seed)
+    torch.manual_seed(seed)
     model, x, seen = Model(choices), torch.randn(2, 3), []
     if mesh:
         dtm.parallelize_module(model, mesh, PLAN)
