@@ -7,7 +7,6 @@ afterwards. Whatever the traced code stored in them is stored again by each comp
 import copy
 import enum
 import functools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FunctionType
@@ -20,7 +19,7 @@ from .._core.sizes import NotSymbolic
 from ..errors import Source
 from .recording.holding import holds_symbol, holds_traced
 from .recording.places import SEQUENCES, is_array
-from .recording.purity import Code, kind_of_file, native_base
+from .recording.purity import is_trusted_class, native_base
 from .refusals import Culprit, not_compilable
 from .symbols import Sizes, Symbols
 
@@ -152,11 +151,10 @@ class Leaf(NamedTuple):
 def _is_plain(value: Any) -> bool:
     """Whether all the state of `value` is in its attributes, and its class is not trusted."""
     kind = type(value)
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
     return (
         native_base(kind) is object
         and kind is not object
-        and kind_of_file(file) is not Code.TRUSTED
+        and not is_trusted_class(kind)
         and not isinstance(value, torch.nn.Module | enum.Enum)
     )
 

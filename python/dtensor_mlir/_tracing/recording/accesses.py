@@ -100,7 +100,9 @@ class Accesses(Log):
             self._external[id(value)] = value
             base = purity.native_base(kind)
             if base is object:
-                self.recording.instances[id(value)] = value
+                # The wrappers around PyTorch's functions lead to the tracer's own objects.
+                if not purity.is_trusted_class(kind):
+                    self.recording.instances[id(value)] = value
             elif base in SEQUENCES:
                 self._log(id(value), place := Contents(value))
                 pending += place.get()

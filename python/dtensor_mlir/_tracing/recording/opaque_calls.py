@@ -321,8 +321,7 @@ class OpaqueCalls:
                 self.before(value, ())
             accesses.contents(value, id(value) in direct)
             if base is types.SimpleNamespace or (attributes and base is object):
-                module = kind.__module__.partition(".")[0]
-                accesses.attributes(value, is_guarded=module not in ("torch", "dtensor_mlir"))
+                accesses.attributes(value, is_guarded=not purity.is_trusted_class(kind))
             elif base.__module__ in ("builtins", "collections", "itertools") and base not in (
                 *(object, types.GeneratorType, types.FrameType, types.TracebackType),
             ):

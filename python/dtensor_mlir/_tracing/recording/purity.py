@@ -11,6 +11,7 @@ import importlib.util
 import os
 import re
 import site
+import sys
 import sysconfig
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType
@@ -118,6 +119,11 @@ def kind_of(code: CodeType) -> Code:
     if name in _WEAK_CALLBACKS:
         return Code.TRUSTED
     return kind_of_file(file)
+
+
+def is_trusted_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return file is not None and kind_of_file(file) is Code.TRUSTED
 
 
 def is_installed(file: str) -> bool:
