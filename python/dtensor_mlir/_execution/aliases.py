@@ -204,5 +204,5 @@ class Views:
             data = source.as_strided(output.shape, steps, int(local.storage_offset()) + offset)
             if not is_plain:
                 data = data.detach() if output.spec else view_internals.as_view(data.detach(), base)
-            view = output._replace(moves_to_cpu=False).wrap(data)
-            return view_internals.as_view(view, base) if output.spec else view
+            result = output._replace(moves_to_cpu=False).wrap(data)
+            return view_internals.as_view(result, base) if output.spec else result

@@ -204,7 +204,7 @@ class Binding:
         for write in copied:
             if not (is_recorded and write.result in self._recorded_writes):
                 _write_back(write, results[write.result], inputs)
-        views = self._aliases and self._aliases.views(sizes, outputs, results, inputs)
+        views = self._aliases.views(sizes, outputs, results, inputs) if self._aliases else None
         if is_recorded:
             self._record(results, inputs, given, old, sizes, views)
         if views:

@@ -123,13 +123,16 @@ class Recording:
                 state.waiting[index] = children
         return state
 
+    def _end(self, number: int) -> None:
+        self.passes.pop(number, None)
+
     def arrive(self, index: int, gradient: torch.Tensor | None) -> list[torch.Tensor | None]:
         """Notes the gradient of a result. Returns the gradients to send to its parents."""
         number = autograd_internals.running_backward()
         if (state := self.passes.get(number)) is None:
             state = self.passes[number] = self._begin(index)
             if state.waiting:  # The pass may end before it reaches `CompiledCall`.
-                internals.at_end_of_backward(functools.partial(self.passes.pop, number, None))
+                internals.at_end_of_backward(functools.partial(self._end, number))
         if len(self.hooks) > state.num_tables and index not in state.waiting:
             self._refuse_late_hooks(index, state)
         if gradient is not None:

@@ -1,5 +1,9 @@
 """Hooks, `retain_grad` and `autograd.grad` on results that other results are computed from."""
 
+import itertools
+import re
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import dtensor_mlir as dtm
 from dtensor_mlir._execution.backward import Backward
@@ -102,6 +107,7 @@ def test_each_way_of_observing_sees_the_whole_gradient():
         assert_same_gradients(model, reference)
 
 
+@pytest.mark.long
 @pytest.mark.also_on_double
 @on("two_ranks")
 def test_a_hook_outlives_its_tensor_and_follows_changing_sizes():
@@ -154,6 +160,7 @@ def test_the_backward_is_not_cut_unless_a_gradient_flows_into_an_observer(monkey
     assert_close((logits.grad, x.grad), (torch.ones(4), x.cos()))
 
 
+@pytest.mark.long
 @on("two_ranks")
 def test_the_hooks_of_fsdp_do_not_cut_the_backward():
     mesh = mesh_of(dp=2, tp=1)
@@ -195,6 +202,39 @@ def test_dropout_and_overwritten_state_are_as_in_the_forward():
     (gradient,) = torch.autograd.grad(y, h, torch.ones_like(y))
     assert_matches(gradient, y.full_tensor().detach())
     assert scale == 4
+
+
+def test_a_checkpoint_around_an_observed_call():
+    def pair_of(x):
+        return (h := x.sin()).exp(), h
+
+    seen = []
+    for function in (dtm.compile(pair_of), pair_of):
+        x = torch.arange(3.0, requires_grad=True)
+        seen.append((hooked(*checkpoint(function, x, use_reentrant=False), None), x.grad))
+    assert_close(*seen)
+
+
+@pytest.mark.long
+def test_the_first_backward_is_linear_in_the_number_of_results():
+    def lines_run(count):
+        chain = dtm.compile(lambda x: [x := x.sin() for _ in range(count)])
+        loss, lines = sum(chain(torch.ones((), requires_grad=True))), itertools.count()
+
+        def count_line(frame, *_):
+            # How often the compiler is polled depends on the clock.
+            is_counted = re.search("dtensor_mlir/_(execution|tracing|ir)", frame.f_code.co_filename)
+            return count_line if is_counted and next(lines) >= 0 else None
+
+        outer = sys.gettrace()
+        sys.settrace(count_line)
+        try:
+            loss.backward()
+        finally:
+            sys.settrace(outer)
+        return next(lines)
+
+    assert lines_run(300) < 11 * lines_run(30)
 
 
 def test_an_argument_that_the_call_wrote_to():
