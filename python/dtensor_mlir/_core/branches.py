@@ -129,7 +129,7 @@ class _Stack:
         elif name in _VARIABLES:
             self._push(self._variables.get(argument, _UNKNOWN), step, pops=0)
         elif name in ("LOAD_ATTR", "LOAD_METHOD"):
-            self._push(_attribute(*self.pop(1), argument), step, pops=1)
+            self._push(_attribute(self.pop(1)[0], argument), step, pops=1)
         elif name == "CALL":
             function, *args = (each for each in self.pop(argument + 2) if each is not _NULL)
             self.values.append(_Call(function, args))

@@ -5,19 +5,17 @@ which each call replays on the host, so it rounds exactly as Python's does. A st
 anything but a float, such as `t > 0` or `int(t)`, is a guard: it must give the same in each call.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeGuard
 
 import torch
 
 _COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
 
 
-@functools.lru_cache(maxsize=1024)
-def is_float_type(kind: Any) -> bool:
+def is_float_type(kind: type) -> bool:
     """Whether floats of this type may vary. NumPy's `float64` is a subclass of `float`."""
     return kind is float or (issubclass(kind, float) and kind.__module__ == "numpy")
 
@@ -142,8 +140,8 @@ class VaryingFloat(torch.SymFloat):
     def node(self) -> _Node:  # type: ignore[override]
         return _Node(self.tape, self)
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
         return type(self.example)
 
     def fixed(self) -> float:
@@ -173,8 +171,12 @@ class VaryingFloat(torch.SymFloat):
 
 def unwrapped(value: Any) -> Any:
     """`value`, or the `VaryingFloat` that it was before it went through PyTorch's C++."""
-    is_ours = type(value) is torch.SymFloat and type(value.node) is _Node
-    return value.node.number if is_ours else value
+    node: Any = value.node if type(value) is torch.SymFloat else None
+    return node.number if type(node) is _Node else value
+
+
+def is_varying(value: object) -> TypeGuard[VaryingFloat]:
+    return type(value) is VaryingFloat
 
 
 def _binary(function: Callable[[Any, Any], Any], is_reflected: bool) -> Callable[..., Any]:

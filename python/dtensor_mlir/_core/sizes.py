@@ -11,7 +11,7 @@ import torch
 
 from ..errors import Error
 from . import torch_internals
-from .floats import VaryingFloat
+from .floats import VaryingFloat, is_varying
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool, VaryingFloat)
 
@@ -26,7 +26,7 @@ def is_symbolic(number: Any) -> bool:
 
 def key(size: int) -> Hashable:
     """A hashable value that is equal for two sizes if they are the same number or expression."""
-    if type(size) is VaryingFloat:
+    if is_varying(size):
         return float, size.step
     return torch_internals.expression_of(size) if is_symbolic(size) else size
 

@@ -25,7 +25,7 @@ def _is_plain(kind: type) -> bool:
 @functools.lru_cache(maxsize=256)
 def single_device_type(kind: Any) -> type[torch.Tensor]:
     """The type that a tensor of type `kind` stands for. A DTensor stands for a plain tensor."""
-    return torch.Tensor if _is_plain(kind) and kind is not nn.Parameter else kind  # type: ignore[no-any-return]
+    return torch.Tensor if _is_plain(kind) and kind is not nn.Parameter else kind
 
 
 @functools.lru_cache(maxsize=256)

@@ -133,7 +133,7 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 def function_modes() -> list[Any]:
     """The active `TorchFunctionMode`s, which include the one that sets a default device."""
-    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return, no-untyped-call]
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
 
 
 has_function_modes = torch._C._is_torch_function_mode_enabled

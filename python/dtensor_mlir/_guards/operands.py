@@ -17,6 +17,8 @@ def _open(value: Any) -> tuple[Hashable, Sequence[Any] | None, bool]:
     code may store into it.
     """
     kind: Any = type(value)
+    if is_float_type(kind):
+        return kind, None, False
     if isinstance(table := trees.table_of(value), list):
         return (kind, len(table)), table, True
     if table is not None:
@@ -29,7 +31,7 @@ def _open(value: Any) -> tuple[Hashable, Sequence[Any] | None, bool]:
 def _function_modes() -> Hashable:
     """A key for the active modes, which are traced along with the code that they intercept."""
     modes = torch_internals.function_modes()
-    return tuple((type(mode), trees.fingerprint(_settings_of(mode))) for mode in modes)
+    return trees.fingerprint([(type(mode), _settings_of(mode)) for mode in modes], depth=6)
 
 
 def _settings_of(mode: Any) -> dict[str, Any]:
@@ -44,7 +46,8 @@ class Operands:
         distinct: `tensors` without repeats.
         numbers: every integer. Integers may become symbolic sizes, so they are not in `structure`.
         objects: every list, dict or object that the code may store into.
-        opaque: every other object that is not a container, such as a function.
+        opaque: every other object that is not a container, such as a function or a float. A
+            float may vary, so `structure` has only its type.
         structure: a key for all the rest: types, lengths, names and constants, and which tensors
             or objects occur twice. It includes the active `TorchFunctionMode`s.
     """

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .._core import sizes
-from .._core.floats import VaryingFloat
+from .._core.floats import VaryingFloat, is_varying
 from . import symbolic
 from .graph import Graph, Value
 from .types import Number, commas, compute_type, element_type, literal, quote
@@ -30,7 +30,7 @@ class Body:
         return Scalar(self, self.define(text), dtype)
 
     def constant(self, value: Number, dtype: torch.dtype) -> "Scalar":
-        if type(value) is VaryingFloat:
+        if is_varying(value):
             return self._varying(value, dtype)
         if isinstance(value, torch.SymInt | torch.SymFloat):
             return self._symbolic(sizes.key(value)).to(dtype)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .._core.floats import VaryingFloat
+from .._core.floats import VaryingFloat, is_varying
 from .._ir.builder import broadcast
 from .._ir.graph import Value
 from .._ir.scalars import Body, Scalar
@@ -112,7 +112,7 @@ _predicate(lambda x: (x.like(1).math("copysign", x) if x.is_float else x) < 0, a
 
 
 def _scaled(x: Scalar, factor: Number) -> Scalar:
-    return x if type(factor) is not VaryingFloat and factor == 1 else x * factor
+    return x if not is_varying(factor) and factor == 1 else x * factor
 
 
 @lowers(aten.add)

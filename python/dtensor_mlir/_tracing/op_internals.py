@@ -21,7 +21,7 @@ def restride(wrapper: torch.Tensor, like: torch.Tensor) -> None:
     geometry = like.storage_offset(), like.shape, like.stride()
     storage = _storage_of(like)
     for each in storage, _storage_of(wrapper):
-        torch._C._clear_storage_data_ptr_access_error_msg(each._cdata)  # type: ignore[attr-defined]
+        torch._C._clear_storage_data_ptr_access_error_msg(each._cdata)
     with no_dispatch(), no_python_dispatcher(), torch._C._PreserveDispatchKeyGuard():
         torch._C._set_meta_in_tls_dispatch_include(True)
         torch.ops.aten.set_.source_Storage_storage_offset(wrapper, storage, *geometry)
@@ -36,7 +36,7 @@ def _storage_of(wrapper: torch.Tensor) -> torch.UntypedStorage:
 def forbid_data_access(wrapper: torch.Tensor) -> None:
     """Makes C++ code throw if it asks for the address of `wrapper`'s data, which would be null."""
     storage = _storage_of(wrapper)
-    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, NO_MEMORY)  # type: ignore[attr-defined]
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, NO_MEMORY)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -103,7 +103,7 @@ class Symbols:
     def has_varied(self, name: str, value: float) -> bool:
         """Notes the value of the float `name`, and tells whether it has had another."""
         (bits,) = struct.unpack("q", struct.pack("d", value))
-        return self._history is not None and len(self._see(f"float {name}", bits)) > _VALUES_KEPT
+        return self._history is not None and len(self._see(f"float {name}", bits)) > 1
 
     def _float(self, value: float) -> VaryingFloat:
         self.assumptions.has_floats = True

@@ -129,13 +129,13 @@ def real_type(value: Any) -> type:
     """The type that a traced tensor or a varying float would have on one device."""
     if type(value) is floats.VaryingFloat:
         return type(value.example)
-    return _original(value).real_type  # type: ignore[no-any-return]
+    return _original(value).real_type
 
 
 def _real_behind(tensor: "Traced") -> Real | None:
     """The real tensor whose memory `tensor` would share, as its stand-in or as a view of that."""
     reference = tensor.cell.root.real
-    return reference and reference()
+    return None if reference is None else reference()
 
 
 def _attribute(tensor: torch.Tensor, name: str) -> Any:
@@ -192,7 +192,7 @@ def _refusing(make: Callable[[str], NotCompilable], what: str) -> Callable[..., 
 
 def _is_leaf(tensor: "Traced") -> bool:
     if tensor.stands_for is None or not tensor.requires_grad or tensor.cell.root.writes:
-        return tensor.is_leaf
+        return bool(tensor.is_leaf)
     return tensor.stands_for.ask(_is_none, "grad_fn")
 
 
@@ -230,7 +230,8 @@ def _is_inference(tensor: "Traced") -> bool:
 def _require_grad(tensor: "Traced", wanted: bool = True) -> "Traced":
     if tensor.stands_for is not None and wanted != tensor.requires_grad:
         raise _changes(tensor.stands_for, "requires_grad")
-    return tensor.requires_grad_(wanted)  # type: ignore[return-value]
+    tensor.requires_grad_(wanted)
+    return tensor
 
 
 def _changes(real: Real, name: str) -> NotCompilable:
@@ -283,7 +284,7 @@ class Traced(torch.Tensor):
     ) -> "Traced":
         self: Traced = torch_internals.make_wrapper(cls, *geometry, device or context.device)
         op_internals.forbid_data_access(self)
-        own = {
+        own: dict[str, Any] = {
             **dict.fromkeys(("straight_from", "known_layout", "locality", "same_as")),
             **{"context": context, "cell": cell, "source": context.graph.source},
             **{"is_requested": False, "in_backward": context.in_backward},
@@ -350,8 +351,8 @@ class Traced(torch.Tensor):
         if _original(self).attributes.pop(name, None) is None:
             raise AttributeError(name)
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
         return real_type(self)
 
     @property
@@ -360,7 +361,7 @@ class Traced(torch.Tensor):
             return {name: value for name, (value, _) in _original(self).attributes.items()}
         raise _needs_real_tensor("a tensor's __dict__")
 
-    def __repr__(self, *_: Any, **__: Any) -> str:
+    def __repr__(self, *_: Any, **__: Any) -> str:  # type: ignore[override]
         if is_library(sys._getframe(1).f_code.co_filename) or not self.context.is_current():
             return f"Traced(shape={tuple(self.shape)}, dtype={self.dtype})"
         raise needs_values("a tensor's text")

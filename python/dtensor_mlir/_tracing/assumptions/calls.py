@@ -48,6 +48,7 @@ class Assumptions:
         facts: the answers that traced code got from real tensors.
         tape: what the code did with floats. Its inputs are the call's floats, then `attributes`.
         attributes: the dict and the key of each float attribute of a module that may vary.
+        has_floats: whether `tape` has any input.
         scalars: the steps of `tape` whose results the program takes, after the call's tensors.
     """
 
@@ -69,7 +70,8 @@ class Assumptions:
     def _replay(self, operands: Operands) -> _Replay | None:
         inputs = operands.floats
         for table, key in self.attributes:
-            if not floats.is_float_type(type(value := table.get(key))):
+            value: Any = table.get(key)
+            if not floats.is_float_type(type(value)):
                 return None
             inputs.append(value)
         packed = struct.pack(f"{len(inputs)}d", *inputs)
@@ -86,7 +88,8 @@ class Assumptions:
 
     def scalars_for(self, operands: Operands) -> Tensors:
         """The program's scalars in a call for which the assumptions hold."""
-        if not self.has_floats:
+        is_replayed = self._latest.inputs is not None
+        if not self.has_floats or (is_replayed and not self.scalars):
             return ()
         if (replay := self._replay(operands)) is None:
             raise Error("another thread has changed a float attribute of the model during a call")
