@@ -64,12 +64,17 @@ class _Traced:
             return False
         # Remember the new tensors, so that the ones they replaced are not kept alive.
         self.traced.update({key: new[key] for key in self.tensor_keys})
-        self.release_resizable()
+        self.release_tensors()
         return True
 
-    def release_resizable(self) -> None:
-        """Forgets the resizable tensors, since a cache grows in place only if nothing holds it."""
-        self.traced.update(dict.fromkeys(self._resizable.intersection(self._signatures), _RELEASED))
+    def release_tensors(self) -> None:
+        """Forgets parameters, which may be replaced while the program is idle, and caches.
+
+        A cache grows in place only if nothing holds it.
+        """
+        for key in self.tensor_keys:
+            if key in self._resizable or isinstance(self.traced[key], torch.nn.Parameter):
+                self.traced[key] = _RELEASED
 
     def has_substitutes(self) -> bool:
         """Whether an object has been replaced by an equal one.
@@ -112,7 +117,7 @@ class StateGuard:
         self._slots = [(each.table, key) for each in self._filled for key in each.tensor_keys]
         self._ties = _ties(each.traced[key] for each in self._filled for key in each.tensor_keys)
         for each in self._filled:
-            each.release_resizable()
+            each.release_tensors()
 
     def _accepts(self, written: Iterable[int]) -> bool:
         tables = [self._filled[position] for position in written]
