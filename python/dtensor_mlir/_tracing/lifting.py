@@ -198,6 +198,11 @@ class Lifter:
         self.assumptions.attributes.append(slot)
         return self._symbols.varying(f"self.{name}", value)  # type: ignore[no-any-return]
 
+    def expect_float(self, name: str, value: float) -> None:
+        """Restarts the trace, so that the attribute `name` varies, if the code has changed it."""
+        if history := self._symbols.history_for_varying(f"self.{name}", value):
+            raise FoundGrowth(history)
+
     def scalar_argument(self, number: VaryingFloat) -> Value | None:
         """The 0-d tensor that holds `number`. In a local_map it is None, as ranks may differ."""
         if self.context.graph.local_map is not None:

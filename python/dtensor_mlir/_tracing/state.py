@@ -60,7 +60,11 @@ class State:
         """Wraps `nn.Module.__setattr__`, to record which attributes the code assigns."""
 
         def write(module: nn.Module, name: str, value: Any) -> None:
-            self._written.add((id(vars(module)), name))
+            table = vars(module)
+            self._written.add((id(table), name))
+            is_float = all(floats.is_float_type(type(each)) for each in (table.get(name), value))
+            if is_float and name in self._read[id(table)] and module in self.paths:
+                self._lifter.expect_float(matching.join(self.paths[module], name), value)
             put(module, name, value)
 
         return write

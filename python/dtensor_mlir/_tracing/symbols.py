@@ -23,6 +23,12 @@ Sizes = tuple[int, ...]
 # PyTorch's shape functions treat 0 and 1 specially, so those values are never symbolic.
 _VALID = range(2, 2**31)
 _VALUES_KEPT = 4
+# The name under which a history says that a trace of this call has failed with varying floats.
+_FLOATS_FIXED = "fixed floats"
+
+
+def _bits(value: float) -> int:
+    return int.from_bytes(struct.pack("d", value))
 
 
 class Size(NamedTuple):
@@ -102,8 +108,14 @@ class Symbols:
 
     def has_varied(self, name: str, value: float) -> bool:
         """Notes the value of the float `name`, and tells whether it has had another."""
-        (bits,) = struct.unpack("q", struct.pack("d", value))
-        return self._history is not None and len(self._see(f"float {name}", bits)) > 1
+        return self._history is not None and len(self._see(f"float {name}", _bits(value))) > 1
+
+    def history_for_varying(self, name: str, new: float) -> dict[str, int]:
+        """A history in which the float `name` varies, if it is fixed so far and `new` differs."""
+        values = self.seen.get(f"float {name}", ())
+        is_new = len(values) == 1 and values[0] != _bits(new)
+        is_allowed = _FLOATS_FIXED not in (self._history or ())
+        return {f"float {name}": _bits(new)} if is_new and is_allowed else {}
 
     def _float(self, value: float) -> VaryingFloat:
         self.assumptions.has_floats = True
@@ -123,7 +135,8 @@ class Symbols:
 
     def floats_as_they_are(self) -> dict[str, int]:
         """A history in which each float that varies has only ever had its present value."""
-        return {f"float {name}": self.seen[f"float {name}"][-1] for name in self.floats.values()}
+        names = (f"float {name}" for name in self.floats.values())
+        return {_FLOATS_FIXED: 1, **{name: self.seen[name][-1] for name in names}}
 
     def size(self, name: str, value: int) -> int:
         """The size called `name`: `value` itself, or a symbol whose example is `value`."""

@@ -158,7 +158,7 @@ class Doubling(torch.Tensor):
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
         result = super().__torch_function__(function, types, args, kwargs)
-        return result * 2 if function is F.linear else result
+        return result * 2 if function is F.linear and result is not NotImplemented else result
 
 
 class Overriding(nn.Parameter):
