@@ -4,6 +4,7 @@ import copy
 import pickle
 import random
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import dtensor_mlir as dtm
+from dtensor_mlir._compiling.tracer import Tracer
+from dtensor_mlir._execution.eager.internals import EAGER
 from hugging_face import small
 from ranks import mesh_of, on
 from spreading import assert_matches, shard_of, spread
@@ -185,7 +188,7 @@ def hooks_a_gradient(m, x):
 
 
 def draws_in_python(m, x):
-    scale = read(x).new_tensor(np.random.rand())
+    scale = np.random.rand()
     return x * scale if random.random() < 0.8 else feed_forward(m, x) * scale
 
 
@@ -223,6 +226,133 @@ def transforms(m, x):
 def test_eager_code_trains_as_on_one_device(code):
     with warns_once():
         assert_trains_alike(*twins(Block(code)))
+
+
+def collects(m, x):
+    m.kept.append(h := m.up(x))
+    return m.down(sum(each.detach() for each in m.kept) + h)
+
+
+def seeds(m, x):
+    torch.manual_seed(3)
+    return feed_forward(m, x) * torch.rand(4)
+
+
+def counts_in_a_checkpoint(m, x):
+    return checkpoint(lambda x: (m.count.add_(1), feed_forward(m, x))[1], x, use_reentrant=False)
+
+
+def keeps_a_gradient(m, x):
+    (h := m.up(x)).register_hook(m.kept.append)
+    return m.down(h) + sum(each.sum() for each in m.kept)
+
+
+def normalizes(m, x):
+    return m.down(m.norm(m.up(x)))
+
+
+def embeds_sparsely(m, x):
+    return feed_forward(m, x + m.table(torch.tensor([1, 4, 1])))
+
+
+class Row(nn.Linear):
+    def forward(self):
+        return self.weight[0]
+
+
+def writes_through_a_childs_view(m, x):
+    with torch.no_grad():
+        read(m.row()).mul_(2)
+    return feed_forward(m, x)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "code",
+    [
+        collects,
+        seeds,
+        counts_in_a_checkpoint,
+        keeps_a_gradient,
+        normalizes,
+        embeds_sparsely,
+        writes_through_a_childs_view,
+    ],
+)
+@on("two_ranks")
+def test_code_with_state_trains_as_on_one_device(code):
+    norm, table = nn.BatchNorm1d(7, momentum=None), nn.Embedding(5, 4, sparse=True)
+    model = Block(code, kept=[], norm=norm, table=table, row=Row(4, 4))
+    model.register_buffer("count", torch.zeros(()))
+    plan = {
+        "table": dtm.RowwiseParallel(input_layouts=Replicate()),
+        "row": dtm.Boundary({"weight": Shard(1)}),
+    }
+    with warns_once():
+        assert_trains_alike(*twins(model, PAIR | plan))
+
+
+@on("two_ranks")
+def test_hooks_that_log_run_in_every_call():
+    (ours, _), log = twins(Block()), []
+    ours.up.register_forward_hook(lambda *_: log.append("forward"))
+    ours.down.register_full_backward_hook(lambda _, __, grads: log.append(grads[0].shape))
+    with warns_once():
+        for _ in range(3):
+            ours(torch.ones(3, 4)).sum().backward()
+    assert log == ["forward", (3, 4)] * 3
+
+
+@pytest.mark.long
+@on("two_ranks")
+def test_layers_that_all_refuse_are_traced_a_fixed_number_of_times():
+    def code(m, x):
+        return x + feed_forward(m, read(x))
+
+    model = nn.Sequential(*(Block(code) for _ in range(6)))
+    ours, _ = twins(model, {f"*.{name}": style for name, style in PAIR.items()})
+    run = mock.patch.object(Tracer, "run", autospec=True, side_effect=Tracer.run)
+    with warns_once(), run as traces, torch.no_grad():
+        ours(torch.ones(3, 4)), ours(torch.ones(3, 4))
+    # A layer is traced once, and so are its two children and the gather between them.
+    assert traces.call_count <= 6 * 4 + 3 and eager_paths(ours) == list("012345")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("target", [patch.target for patch in EAGER.entries])
+@on("two_ranks")
+def test_each_patch_is_needed(target):
+    def unwraps(m, x):
+        with torch.no_grad():
+            bias = getattr(list(m.up.parameters())[1], target.rpartition(".")[2])
+            bias = bias(placements=[Shard(0)]) if target.endswith("redistribute") else bias()
+        assert type(bias) is torch.Tensor and bias.shape == (7,)
+        return feed_forward(m, x)
+
+    def wraps(m, x):
+        with pytest.raises(dtm.Error, match="from_local"):
+            DTensor.from_local(x, mesh_of(tp=2), [Shard(0)])
+        return feed_forward(m, x)
+
+    def check():
+        ours, _ = twins(Block(lambda m, x: code(m, read(x))))
+        with warns_once():
+            ours(torch.ones(3, 4, requires_grad=True)).sum().backward()
+
+    code = {
+        "Module.__getattr__": branches,
+        "Function.apply": passes_a_weight_to_a_function,
+        "BackwardCFunction.__init__": checkpoints_reentrantly,
+        "_CheckpointFrame.__init__": checkpoints,
+        "DTensor.from_local": wraps,
+    }.get(target.partition(":")[2], unwraps)
+    check()
+    others = [patch for patch in EAGER.entries if patch.target != target]
+    with (
+        mock.patch.object(EAGER, "entries", others),
+        pytest.raises((Exception, pytest.fail.Exception)),
+    ):
+        check()
 
 
 @on("two_ranks")

@@ -9,7 +9,8 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..._compiling.reporter import warn
-from ..._core import trees
+from ..._core import torch_internals, trees
+from ..._core.view_copies import ViewCopy
 from ..._explain.records import EagerModule
 from ..._guards.operands import Operands
 from ..._plans import matching
@@ -17,8 +18,9 @@ from ..._ranks import generators
 from ..._ranks.worlds import world_of
 from ..._tracing import calls
 from ...options import Options
+from ...stateful import StateTensor
 from ..verdicts import Refusal, Verdict
-from . import origins
+from . import internals, origins
 from .crossings import Crossings
 from .origins import FROM_EAGER_CODE, GIVEN, Origin
 from .view import Session, View
@@ -49,12 +51,19 @@ def call_region(view: View, call: Callable[[Args, Kwargs], Any], args: Args, kwa
     return whole_results(view, result, given)
 
 
+def _is_shared(result: torch.Tensor) -> bool:
+    """Whether a write to `result` must reach a tensor that something else holds."""
+    if isinstance(result, nn.Parameter | StateTensor | ViewCopy):
+        return True
+    return any(internals.base_of(t) is not t for t in (result, torch_internals.local_of(result)))
+
+
 def whole_results(view: View, result: Any, given: Iterable[torch.Tensor]) -> Any:
     """Replaces the DTensors and shards in `result`, which a call on `given` has returned."""
     arguments = set(map(id, given))
     distinct = {id(each): each for each in trees.tensors(result)}
     wholes = {
-        key: view.whole(each) if key in arguments else view.gathered(each)
+        key: view.whole(each) if key in arguments or _is_shared(each) else view.gathered(each)
         for key, each in distinct.items()
     }
     return trees.replace(result, (wholes[id(each)] for each in trees.tensors(result)))

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._core import layouts, torch_internals, trees
+from ..._core.growing import METADATA
 from ..._core.layouts import Placements
 from ..._core.local_shards import known_shard
 from ..._ranks import generators
@@ -27,11 +28,6 @@ from .origins import Mark, Origin
 from .wholes import Spread, Wholes, gather, reduced
 
 _T: Any = torch.Tensor
-# A DTensor answers these as its whole would, with no communication.
-_METADATA = {
-    *(getattr(_T, name).__get__ for name in ("shape", "ndim", "dtype", "device", "is_cuda")),
-    *(_T.size, _T.dim, _T.numel, _T.__len__, _T.element_size, _T.is_floating_point),
-}
 # These are about a parameter itself, and not about the whole tensor that stands for it.
 _OF_THE_SOURCE = {
     *(getattr(_T, name).__get__ for name in ("grad", "is_leaf", "grad_fn", "requires_grad")),
@@ -204,7 +200,8 @@ class View:
     def call_function(
         self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        if function in _METADATA and isinstance(args[0], DTensor):
+        # A DTensor answers these as its whole would, with no communication.
+        if function in METADATA and function not in _OF_THE_SOURCE and isinstance(args[0], DTensor):
             return function(*args, **kwargs)
         if _is_collective(function):
             raise error_here(internals.about_ranks(f"a collective ({function.__name__})"))
