@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from .._core import hook_internals
 from .._ir.graph import Value
 from ..errors import Error, user_source
 from . import op_internals
@@ -56,7 +57,7 @@ def _leaves(
         reached.add(id(getattr(node, "variable", None)))
     for argument, tensor in real:
         if id(tensor) in reached:
-            if not tensor.is_leaf or op_internals.has_hooks(tensor):
+            if not tensor.is_leaf or (op_internals.has_hooks(tensor) and not argument.paths):
                 raise captured(argument, "a history or hooks")
             leaves.append((argument, tensor))
     return leaves
@@ -82,7 +83,9 @@ def differentiate(
     if leaves:
         with torch.autocast(context.device.type, enabled=False):
             inputs = [leaf for _, leaf in leaves]
-            found = torch.autograd.grad(outputs, inputs, tangents, allow_unused=True)
+            # A real parameter's hooks run in each call, when autograd gets its gradient.
+            with hook_internals.without_hooks(t for t in inputs if not isinstance(t, Traced)):
+                found = torch.autograd.grad(outputs, inputs, tangents, allow_unused=True)
         for (argument, _), gradient in zip(leaves, found, strict=True):
             if gradient is not None:
                 totals[argument] = totals[argument] + gradient if argument in totals else gradient
