@@ -207,19 +207,19 @@ def transforms(m, x):
     "code",
     [
         branches,
-        selects,
+        pytest.param(selects, marks=pytest.mark.long),
         catches_the_refusal,
         uses_weights,
-        passes_a_weight_to_a_function,
+        pytest.param(passes_a_weight_to_a_function, marks=pytest.mark.long),
         writes_weights,
-        assigns_data,
+        pytest.param(assigns_data, marks=pytest.mark.long),
         checkpoints,
         checkpoints_reentrantly,
-        nests_checkpoints,
-        only_checkpoints_reentrantly,
-        hooks_a_gradient,
+        pytest.param(nests_checkpoints, marks=pytest.mark.long),
+        pytest.param(only_checkpoints_reentrantly, marks=pytest.mark.long),
+        pytest.param(hooks_a_gradient, marks=pytest.mark.long),
         draws_in_python,
-        transforms,
+        pytest.param(transforms, marks=pytest.mark.long),
     ],
 )
 @on("two_ranks")
@@ -355,6 +355,7 @@ def test_each_patch_is_needed(target):
         check()
 
 
+@pytest.mark.long
 @on("two_ranks")
 def test_eager_code_may_ask_for_layouts():
     ours, theirs = twins(Block(asks_for_layouts))
@@ -460,6 +461,7 @@ def test_an_eager_leaf_keeps_its_boundaries():
     assert_same_state(rowwise, theirs)
 
 
+@pytest.mark.long
 @on("two_ranks")
 def test_a_shard_that_eager_code_took_for_the_whole_is_an_error():
     ours, _ = twins(Block(lambda m, x: m.down(read(x))))
@@ -467,6 +469,7 @@ def test_a_shard_that_eager_code_took_for_the_whole_is_an_error():
         ours(torch.ones(3, 4))
 
 
+@pytest.mark.long
 @on("two_ranks")
 def test_a_declared_gradient_layout_holds_only_for_the_outermost_caller():
     leaf = dtm.Leaf(wanted=Replicate(), local=True, gradient=Partial())
@@ -526,6 +529,7 @@ def test_a_hook_on_one_rank_makes_all_eager_while_it_is_there():
         assert eager_paths(ours) == []
 
 
+@pytest.mark.long
 @on("two_ranks")
 def test_a_verdict_holds_for_its_own_state_and_is_not_traced_again():
     def code(m, x):
@@ -541,6 +545,7 @@ def test_a_verdict_holds_for_its_own_state_and_is_not_traced_again():
             assert bool(eager_paths(ours)) == (training and rows > 1)
 
 
+@pytest.mark.long
 @on("two_ranks")
 def test_a_module_whose_guards_keep_failing_turns_eager():
     ours, theirs = twins(Block(lambda m, x: feed_forward(m, x) * len(m.name), name=""))
@@ -587,6 +592,7 @@ def test_unseeded_ranks_draw_the_same_numbers():
     assert len(set(on_all_ranks(random.random()))) == 2
 
 
+@pytest.mark.long
 @on("two_ranks")
 def test_eager_blocks_under_fsdp_and_an_outer_checkpoint():
     mesh, theirs = mesh_of(dp=1, tp=2), nn.Sequential(Block(uses_weights), Block(uses_weights))
@@ -618,6 +624,7 @@ def _unpickled(model):
     return pickle.loads(pickle.dumps(model))
 
 
+@pytest.mark.long
 @on("two_ranks")
 def test_llama_with_dynamic_rope_generates_with_compiled_layers():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}

@@ -26,7 +26,8 @@ class Redistribution(nn.Module):
     def forward(self, *tensors: torch.Tensor) -> Any:
         trace = current()
         assert trace is not None
-        return trace.call_module(self, lambda *same: same, *tensors)
+        # A view in another layout would be a result that must not be written to.
+        return [each.clone() for each in trace.call_module(self, lambda *same: same, *tensors)]
 
 
 def compare_replicas(**_: torch.Tensor) -> None:

@@ -78,6 +78,11 @@ def gather(source: torch.Tensor, spread: Spread, crossings: Crossings) -> torch.
         return whole
 
 
+def _history(source: torch.Tensor) -> Any:
+    """A view from `no_grad` mode that has been written to would refuse to give its own node."""
+    return internals.base_of(source).grad_fn
+
+
 @dataclass
 class Whole:
     """A whole tensor that stands for `source`, with what both were when they last agreed."""
@@ -94,7 +99,7 @@ class Whole:
 
     def _settle(self) -> None:
         self._version, self._node = version(self.tensor), self.tensor.grad_fn
-        self._source_version, self._source_node = version(self.source), self.source.grad_fn
+        self._source_version, self._source_node = version(self.source), _history(self.source)
 
     @property
     def _is_copy(self) -> bool:
@@ -127,7 +132,7 @@ class Whole:
         source = self.source
         if version(source) == self._source_version and not source.is_inference():
             return
-        if source.grad_fn is not self._source_node:
+        if _history(source) is not self._source_node:
             self.tensor.copy_(gather(source, self.spread, self.crossings))
         elif self._is_copy:
             with torch.no_grad():

@@ -37,7 +37,7 @@ def _with_all_heads(module: nn.Module, result: Any) -> Any:
 
 
 def _stays_whole(module: nn.Module, name: str, origin: Origin) -> bool:
-    return is_model(module) and origin.is_local and _is_per_head(name, origin.is_reshaped)
+    return is_model(module) and _is_per_head(name, origin.is_local and origin.is_reshaped)
 
 
 RESULT_HOOKS.append(_with_all_heads)
