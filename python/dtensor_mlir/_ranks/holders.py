@@ -29,10 +29,14 @@ def search() -> Holders:
     """All live modules and optimizers. A parameter does not know which of them hold it."""
     # `isinstance` would ask proxies and lazy modules for their `__class__`, which runs their code.
     objects, found = gc.get_objects(), Holders([], [])
-    lists: dict[type, list[Any]] = {
+    by_base: dict[type, list[Any]] = {
+        nn.Module: found.modules,
+        torch.optim.Optimizer: found.optimizers,
+    }
+    lists = {
         kind: instances
         for kind in set(map(type, objects))
-        for base, instances in zip((nn.Module, torch.optim.Optimizer), found, strict=True)
+        for base, instances in by_base.items()
         if type.__subclasscheck__(base, kind)
     }
     for each in objects:

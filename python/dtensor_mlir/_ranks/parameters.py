@@ -221,7 +221,7 @@ def _check_overlaps(entries: Sequence[_Entry]) -> None:
 def _overwrite(buffer: torch.Tensor, values: torch.Tensor) -> None:
     """Changes `buffer` in place, so that whatever else holds it follows."""
     if buffer.layout not in (torch.strided, torch.sparse_coo):
-        torch.utils.swap_tensors(buffer, values)  # type: ignore[no-untyped-call]
+        torch.utils.swap_tensors(buffer, values)
     # An expanded buffer has a stride of 0, and cannot be written to.
     elif buffer.is_sparse or buffer.device != values.device or 0 in buffer.stride():
         buffer.data = values

@@ -66,10 +66,10 @@ def _refuse(name: str, *_: object) -> NoReturn:
 
 def _current(tensor: Any) -> Any:
     """The DTensor that has replaced `tensor`, or else `tensor` itself."""
-    return vars(tensor)["successor"] if type(tensor) is _Replaced else tensor
+    return vars(tensor)["successor"] if type(tensor) is ParameterFromBeforePlanning else tensor
 
 
-class _Replaced(nn.Parameter):
+class ParameterFromBeforePlanning(nn.Parameter):
     """What a parameter becomes for the holders that cannot be given its successor.
 
     Every use goes to the successor. The two are also the same key in a dict or a set.
@@ -154,7 +154,7 @@ def redirect(old: torch.Tensor, new: DTensor, name: str) -> None:
         filler = torch.nan if old.is_floating_point() else 0
         old.data = old.new_full((), filler).expand(old.shape)
         with contextlib.suppress(TypeError):  # A subclass with slots cannot change its class.
-            old.__class__ = _Replaced
+            old.__class__ = ParameterFromBeforePlanning
             vars(old).clear()
             vars(old)["successor"] = new
             vars(new)[_PREDECESSOR] = _Predecessor(old, new)

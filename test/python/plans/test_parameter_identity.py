@@ -79,6 +79,8 @@ def test_any_other_holder_acts_on_the_dtensor():
         torch.optim.Adam(held, 0.1).step()
     assert_same_values(model, reference)
     assert_close(scale(2).full_tensor(), reference[0].weight * 2)
+    with pytest.raises(dtm.Error, match="ParameterFromBeforePlanning"):
+        dtm.compile(torch.neg)(listed[0])
     listed[0].requires_grad, listed[0].note = False, "frozen"
     assert (model[0].weight.requires_grad, model[0].weight.note) == (False, "frozen")
     assert listed[0].placements == copy.deepcopy(listed)[0].placements == (Shard(0),)
@@ -261,6 +263,39 @@ def test_parameters_with_the_same_memory_go_on_sharing_it(when):
         torch.optim.SGD(each.parameters(), 0.1).step()
     for layer in 0, 2:
         assert_close(model[layer].weight.full_tensor(), reference[layer].weight)
+
+
+@on("two_ranks")
+def test_a_hooked_parameter_that_the_forward_takes_from_a_list():
+    def make():
+        gain = nn.Parameter(torch.linspace(1, 2, 4))
+        return Net(
+            lambda m, x: m.inner(x) * m.listed[0] + m.gain, inner=mlp(), gain=gain, listed=[gain]
+        )
+
+    model, reference = twins(make)
+    for each in model, reference:
+        each.gain.register_hook(torch.square)
+    plan(model, {f"inner.{key}": style for key, style in PLAN.items()}, strict=True)
+    for each in model, reference, model, reference:
+        backward(each)
+    assert_same_gradients(model, reference)
+
+
+@on("two_ranks")
+def test_an_idle_program_lets_go_of_a_parameter_that_is_replaced():
+    model = plan(mlp())
+    for replace in (
+        lambda: setattr(model[0], "weight", nn.Parameter(model[0].weight * 2)),
+        lambda: setattr(model[0].weight, "data", model[0].weight.data * 2),
+        model.double,
+    ):
+        for _ in range(8):  # Enough for the guards to take a snapshot.
+            backward(model)
+        old = StorageWeakRef(model[0].weight.to_local().untyped_storage())
+        replace()
+        gc.collect()
+        assert old.expired()
 
 
 def with_factored_state(model):

@@ -140,7 +140,7 @@ def catch_gathering_views(
     def wrap_and_adopt(wrap: Any, local: Any, spec: Any) -> Any:
         result = wrap(local, spec)
         if type(local) is torch.Tensor and hasattr(local, _ADOPT):
-            adopt(result, *vars(local).pop(_ADOPT))  # type: ignore[arg-type]
+            adopt(result, *vars(local).pop(_ADOPT))
         return result
 
     patches.add(
