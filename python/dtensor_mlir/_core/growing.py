@@ -137,7 +137,7 @@ class GrowingTensor(torch.Tensor):
     object into an ordinary contiguous `torch.Tensor`, which the next compiled call copies again.
     """
 
-    __torch_function__ = _OrdinaryOnLookup()  # type: ignore[assignment]
+    __torch_function__ = _OrdinaryOnLookup()
 
     def index_select(self, dim: Any, index: torch.Tensor) -> torch.Tensor:
         """Beam search calls this in every step. It gives a contiguous copy for any strides."""

@@ -69,7 +69,9 @@ class ViewCopy:
     def __torch_function__(
         cls, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        copies = {id(t): t for t in trees.tensors((args, kwargs)) if isinstance(t, ViewCopy)}
+        copies: dict[int, Any] = {
+            id(each): each for each in trees.tensors((args, kwargs)) if isinstance(each, ViewCopy)
+        }
         for tensor in copies.values():
             tensor.__class__ = type(tensor).__bases__[1]
         try:
@@ -77,7 +79,7 @@ class ViewCopy:
                 return _run(function, args, kwargs or {}, copies)
         finally:
             for tensor in copies.values():
-                tensor.__class__ = _class_for(type(tensor))
+                tensor.__class__ = _class_for(tensor.__class__)
 
 
 def _run(

@@ -26,7 +26,7 @@ def report_hooks(
 
     A hook outlives its tensor, and PyTorch has no way to read a tensor's hooks from its node.
     """
-    nodes: Any = function._backward_cls  # type: ignore[attr-defined]
+    nodes: Any = function._backward_cls
     original = nodes._register_hook_dict
 
     def register_table(node: Any, tensor: torch.Tensor) -> None:
