@@ -260,7 +260,7 @@ def test_a_counter_in_forward_stays_right_and_gets_a_warning():
 
     model, reference = planned(Counting(4, 4), None)
     x = torch.randn(4)
-    with pytest.warns(dtm.PlanWarning, match="again and again"):
+    with pytest.warns(dtm.PlanWarning, match="changes .calls. in every call"):
         assert_close([model(x) for _ in range(9)], [reference(x) for _ in range(9)])
 
 
