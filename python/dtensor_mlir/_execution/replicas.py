@@ -9,7 +9,7 @@ import array
 import math
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -73,6 +73,17 @@ def _skip_all(stamps: "array.array[int]", skips: bool) -> None:
         stamps[:] = _stamps([_UNINITIALIZED if skips else _UNKNOWN] * len(stamps))
 
 
+class _States(NamedTuple):
+    """Columns with an entry for each of some tensors. One of them changes when the tensor does."""
+
+    ids: Sequence[int]
+    addresses: Sequence[object]
+    # A write to a DTensor increments only its own version, and one through `to_local()` only that
+    # of its local tensor.
+    versions: Sequence[object]
+    local_versions: Sequence[object]
+
+
 class _Kept:
     """Arguments that are usually the same tensors in each call, such as parameters and caches.
 
@@ -88,27 +99,37 @@ class _Kept:
             _stamps([_UNKNOWN if each <= level else _UNCHANGED for each in levels])
             for level in range(_LAST_LEVEL + 1)
         ]
-        self._last: list[list[Any]] | None = None
+        self._dtensors = [at for at, each in enumerate(arguments) if each.distribution.is_dtensor]
+        self._are_locals_steady = [self._are_steady[at] for at in self._dtensors]
+        # The states after the last run, and before the current one.
+        self._last: _States | None = None
+        self._current = _States((), (), (), ())
         self._storages: list[weakref.ref[torch.UntypedStorage]] = []
         self.has_changed = True
 
-    def _states(self, found: Inputs) -> list[list[Any]]:
-        """Columns with an entry for each tensor, one of which changes when the tensor does."""
-        data = internals.locals_of(found)
-        addresses = array.array("Q", internals.addresses_of(data) or b"").tolist()
-        return [
-            list(map(id, found)),
-            addresses or [object() for _ in data],
-            # A write to a DTensor increments only its own version, and one through `to_local()`
-            # only that of its local tensor.
-            *(internals.write_counts(each, self._are_steady) for each in (found, data)),
-        ]
+    def _locals(self, found: Inputs) -> Inputs:
+        data = list(found)
+        for at in self._dtensors:
+            data[at] = internals.local_of(found[at])
+        return data
+
+    def _versions(self, found: Inputs, data: Inputs) -> tuple[list[object], list[object]]:
+        own = internals.write_counts(found, self._are_steady)
+        shards, local = [data[at] for at in self._dtensors], list(own)
+        counts = internals.write_counts(shards, self._are_locals_steady)
+        for at, count in zip(self._dtensors, counts, strict=True):
+            local[at] = count
+        return own, local
 
     def forget(self, _: object = None) -> None:
         self._last = None
 
     def stamps(self, inputs: Inputs, level: int) -> "array.array[int]":
-        last, states = self._last, self._states(self._find(inputs))
+        data = self._locals(found := self._find(inputs))
+        packed = internals.addresses_of(data)
+        addresses = array.array("Q", packed) if packed else [object() for _ in data]
+        states = _States(list(map(id, found)), addresses, *self._versions(found, data))
+        last, self._current = self._last, states
         self.has_changed = states != last
         steady = self._steady_stamps[level]
         if not self.has_changed:
@@ -119,13 +140,12 @@ class _Kept:
         return _stamps([stamp if new == old else _UNKNOWN for stamp, new, old in rows])
 
     def remember(self, inputs: Inputs) -> None:
-        found = self._find(inputs)
-        last, states = self._last, self._states(found)
-        if last is None or last[:2] != states[:2]:
+        data = self._locals(found := self._find(inputs))
+        last, (ids, addresses, *_) = self._last, self._current
+        if last is None or (self.has_changed and last[:2] != (ids, addresses)):
             # A new tensor may get the id and the address of one that has died.
-            storages = (each.untyped_storage() for each in internals.locals_of(found))
-            self._storages = [weakref.ref(each, self.forget) for each in storages]
-        self._last = states
+            self._storages = [weakref.ref(each.untyped_storage(), self.forget) for each in data]
+        self._last = _States(ids, addresses, *self._versions(found, data))
 
 
 class ArgumentReplicas:

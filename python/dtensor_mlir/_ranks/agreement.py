@@ -153,18 +153,6 @@ class Callee:
         finally:
             this_thread.call = outer
 
-    def call_backward(
-        self,
-        backward: Callable[..., _R],
-        results: Sequence[int],
-        kept: object,
-        tangents: Sequence[object],
-        *more: object,
-    ) -> _R:
-        """As `call`, for a backward. `tangents` has a gradient or None for each of `results`."""
-        arrived = [at for at, each in zip(results, tangents, strict=True) if each is not None]
-        return self.call(lambda _: backward(kept, tangents, *more), gradients=arrived)
-
 
 class RankState(NamedTuple):
     """What one rank was doing when the ranks' intents differed.

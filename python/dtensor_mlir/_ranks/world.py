@@ -184,15 +184,6 @@ class World:
         """Each rank's `value`, in row-major order. Raises if a rank failed in `together`."""
         return list(map(pickle.loads, self.rendezvous(f"is at {topic}", pickle.dumps(value))))
 
-    def holds_anywhere(self, condition: bool, topic: str) -> bool:
-        """Returns whether `condition` is true on any rank.
-
-        This is for use after a failure, so it returns False if the ranks can no longer communicate.
-        """
-        with contextlib.suppress(Error):
-            return any(self.gather(condition, topic))
-        return False
-
     def confirm_replicas(self) -> None:
         """Raises if replicas differed in an earlier GPU call. All ranks call this together.
 

@@ -10,7 +10,7 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..._plans.matching import rules_of
+from ..._ranks.generators import Stream, borrowed
 from ..._ranks.worlds import world_of
 from ..._tracing.ops.fallbacks import generator_of
 from ..._tracing.trace import current
@@ -56,36 +57,16 @@ def _meshes(models: Iterable[nn.Module]) -> dict[DeviceMesh, set[int]]:
     return found
 
 
-@contextlib.contextmanager
-def _borrowed_states(
-    generators: Sequence[torch.Generator], of_first_rank: Callable[[list[bytes]], list[bytes]]
-) -> Iterator[None]:
-    """Gives `generators` the first rank's states, and their own back at the end.
-
-    A generator that already has the first rank's state is left alone, so it advances as it would
-    on one device. `of_first_rank` exchanges this rank's states for that rank's.
-    """
-    own = [generator.get_state() for generator in generators]
-    encoded = [bytes(state.tolist()) for state in own]
-    with contextlib.ExitStack() as stack:
-        for generator, state, ours, first in zip(
-            generators, own, encoded, of_first_rank(encoded), strict=True
-        ):
-            if ours != first:
-                stack.callback(generator.set_state, state)
-                generator.set_state(torch.frombuffer(bytearray(first), dtype=torch.uint8))
-        yield
-
-
 def _sampling_together(
     mesh: DeviceMesh, data_axes: set[int]
-) -> contextlib.AbstractContextManager[None]:
+) -> contextlib.AbstractContextManager[object]:
     world = world_of(mesh)
     first = tuple(at if axis in data_axes else 0 for axis, at in enumerate(world.coordinates))
     rank = list(world.mesh.coordinates()).index(first)
     # A model on a GPU samples on the CPU if its prompt or its assistant is there.
-    generators = list(dict.fromkeys([torch.default_generator, generator_of(world.device.where)]))
-    return _borrowed_states(generators, lambda ours: world.gather(ours, "generate()")[rank])
+    devices = {torch.device("cpu"), world.device.where}
+    streams = {device.type: Stream.of(generator_of(device)) for device in devices}
+    return borrowed(streams, world, "generate()", rank)
 
 
 def _generate(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
