@@ -193,8 +193,8 @@ class Compiler:
         self._history |= tracer.seen
         self.reporter.add_forward(program.manifest)
         shards = _layouts_of(tracer)
-        guards, found = Guards([tracer.guard, *binding.guards]), tracer.recording.shared
-        shared = [(at, each) for at, each in enumerate(operands.objects) if id(each) in found]
+        guards, reached = Guards([tracer.guard, *binding.guards]), tracer.recording.shared
+        shared = [(at, each) for at, each in enumerate(operands.objects) if id(each) in reached]
         entry = Entry(
             guards, binding, capture.fit, shards, shared, capture.assumptions, tracer.guard
         )

@@ -26,7 +26,8 @@ from .origins import FROM_EAGER_CODE, GIVEN, Origin
 from .view import Session, View
 from .wholes import Spread
 
-Args, Kwargs = Sequence[Any], dict[str, Any]
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
 
 # Integrations add to this. Each hook gets an eager module, and the name and the origin of one of
 # its results. It says whether that result is to be whole.

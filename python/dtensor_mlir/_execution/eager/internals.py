@@ -196,7 +196,7 @@ installed = _Installation()
 
 
 def _replace_modes(modes: list[Any]) -> None:
-    while overrides._len_torch_function_stack():
+    for _ in overrides._get_current_function_mode_stack():
         overrides._pop_mode()
     for mode in modes:
         overrides._push_mode(mode)
@@ -215,11 +215,11 @@ def without_mode(kind: type) -> Iterator[None]:
 
 def outside_transforms() -> contextlib.AbstractContextManager[Any]:
     """Suspends the transforms of `torch.func`."""
-    return temporarily_clear_interpreter_stack()  # type: ignore[no-any-return]
+    return temporarily_clear_interpreter_stack()
 
 
 def is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(first, second)
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ from ..._core import layouts, torch_internals
 from ..._core.layouts import Layout, Mesh, Place
 from ..._core.local_shards import known_shard
 from ..._plans.matching import Setting
+from ..._ranks.worlds import world_of
 from ..._tracing.op_internals import version
 from ..result_nodes import Overwrite
 from . import internals
@@ -125,7 +126,8 @@ class Whole:
 
     def _shard(self) -> torch.Tensor:
         mesh, layout, _ = self.spread
-        return layouts.shard_of(self.tensor, layout, Mesh.of(mesh), tuple(mesh.get_coordinate()))
+        world = world_of(mesh)
+        return layouts.shard_of(self.tensor, layout, world.mesh, world.coordinates)
 
     def refresh(self) -> None:
         """Repeats on the whole tensor what a compiled call has written to `source`."""
