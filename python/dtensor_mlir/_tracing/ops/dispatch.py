@@ -251,7 +251,10 @@ class Dispatcher(torch_internals.TorchDispatchMode):
             values = self._fall_back(op, fallbacks.operator_call(op, args, kwargs), operands, types)
         if schemas.is_view(op) and len(values) == len(tensors) == 1:
             view = self._view(op, args, kwargs, values[0], types[0])
-            return Traced(self._context, geometry[0], view, args[0].device)
+            lies = geometry[0]
+            if op is aten.as_strided.default:  # `_within_input` has made its offset relative.
+                lies = lies._replace(offset=args[0].storage_offset() + args[3])
+            return Traced(self._context, lies, view, args[0].device)
         return self._new_tensors(inferred, values)
 
     def _new_tensors(self, inferred: Inferred, values: Sequence[Lowered]) -> Any:
