@@ -4,6 +4,7 @@ Such a result has been gathered, for example. It is right for as long as neither
 written to. So it gets a subclass that raises at a write to it, and at a use after one to its base.
 """
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable
@@ -75,7 +76,9 @@ class ViewCopy:
         for tensor in copies.values():
             tensor.__class__ = type(tensor).__bases__[1]
         try:
-            with ignoring_subclasses():
+            # An argument of another subclass must still get its `__torch_function__` called.
+            is_mixed = not all(issubclass(kind, ViewCopy) for kind in types)
+            with contextlib.nullcontext() if is_mixed else ignoring_subclasses():
                 return _run(function, args, kwargs or {}, copies)
         finally:
             for tensor in copies.values():
