@@ -130,7 +130,6 @@ class Backward:
             for index, each in lineage.items()
             if index in recorded
         }
-        self.only = min(recorded)
         self.children: dict[int, list[int]] = {}
         for index, each in self.lineage.items():
             for parent in each.parents:

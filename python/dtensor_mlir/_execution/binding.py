@@ -24,7 +24,7 @@ from .backward import Backward, Redistribute
 from .bound_arguments import Inputs, find
 from .feed import Feed
 from .growth import Extension, Growth
-from .outputs import Extents, ResultSpec, allocator
+from .outputs import Extents, ResultSpec
 from .program import Program
 from .replicas import ArgumentReplicas
 from .result_nodes import NoBackward, Overwrite, Recording, record_call, record_result
@@ -48,6 +48,13 @@ def _write_back(write: Write, result: torch.Tensor, inputs: Inputs) -> torch.Ten
     else:
         target.copy_(result)
     return target
+
+
+def _alias(result: torch.Tensor) -> torch.Tensor:
+    if isinstance(result, DTensor):  # Its own `detach` is slow.
+        local, spec = torch_internals.local_of(result), torch_internals.spec_of(result)
+        return torch_internals.make_dtensor(local, spec)
+    return result.detach()
 
 
 class Binding:
@@ -79,7 +86,6 @@ class Binding:
         moved = {index: dim for index, dim in enumerate(grown_dims) if dim}
         self._extents = Extents(program, specs, world, moved)
         self._saved = range(count, len(records))
-        self._allocate_anchor = allocator(world.device, (0,), torch.float32)
         aliases = Aliases(capture, specs, world.mesh)
         self._aliases = aliases if aliases.has_views else None
         self._leaves: list[int | Input | Argument] = [
@@ -233,12 +239,16 @@ class Binding:
             given[index] if isinstance(argument.origin, Seed) else find(argument, inputs)
             for index, argument in enumerate(self._arguments)
         ]
-        # Several results hang on one empty tensor, as do those that need more than a node.
+        for index, write in self._recorded_writes.items():
+            if isinstance(target := find(write.argument, inputs), DTensor):
+                spec = torch_internals.spec_of(target)
+                results[index] = torch_internals.make_dtensor(results[index], spec)
+        # A lone result needs no node of its own.
         is_alone = len(self._recorded) == 1 and not (views or self._recorded_writes)
-        anchor = results[self._recorded[0]] if is_alone else self._allocate_anchor()
+        outputs = [results[i] if is_alone else _alias(results[i]) for i in self._recorded]
         backward, recording = self._backward, None
         if isinstance(backward, str):
-            anchor = NoBackward.apply(backward, (anchor,), _ANCHOR, *found)
+            outputs = NoBackward.apply(backward, outputs, _ANCHOR, *found)
         else:
             arguments = list(map(found.__getitem__, backward.differentiated))
             for index, copy in old.items():
@@ -249,11 +259,13 @@ class Binding:
             ]
             assert this_thread.call is not None
             recording = Recording(backward, this_thread.call.callee, sizes)
-            anchor = record_call(recording, (anchor,), kept, *arguments)
+            outputs = record_call(recording, outputs, kept, *arguments)
         if is_alone:
-            results[self._recorded[0]] = anchor
+            results[self._recorded[0]] = outputs[0]
         else:
-            self._record_results(results, inputs, anchor, recording, views)
+            # If no result depends on another, there is nothing to watch.
+            watching = recording if recording and recording.backward.children else None
+            self._record_results(results, inputs, outputs, watching, views)
         for index in self._retained:
             results[index].retain_grad()
 
@@ -261,19 +273,17 @@ class Binding:
         self,
         results: _ByIndex,
         inputs: Inputs,
-        anchor: torch.Tensor,
+        aliases: Sequence[torch.Tensor],
         recording: Recording | None,
         views: Views | None,
     ) -> None:
-        for index in self._recorded:
+        for index, alias in zip(self._recorded, aliases, strict=True):
             if views:
                 views.share(index)
             result, write = results[index], self._recorded_writes.get(index)
-            if write and isinstance(target := find(write.argument, inputs), DTensor):
-                result = torch_internals.make_dtensor(result, torch_internals.spec_of(target))
             parents = recording.backward.lineage[index].parents if recording else ()
             result = record_result(
-                recording, index, (result,), anchor, *map(results.__getitem__, parents)
+                recording, index, (result,), alias, *map(results.__getitem__, parents)
             )
             results[index] = result = _write_back(write, result, inputs) if write else result
             if recording:

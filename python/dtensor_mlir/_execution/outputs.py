@@ -35,7 +35,7 @@ def layout_in(record: dict[str, Any], world: World) -> Layout:
     return tuple(Place(**place) for place in record["placements"]) or world.mesh.replicated()
 
 
-def allocator(device: Device, shape: Shape, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+def _allocator(device: Device, shape: Shape, dtype: torch.dtype) -> Callable[[], torch.Tensor]:
     if device.target == "cpu":
         return internals.cpu_allocator(shape, dtype)
     return lambda: device.empty(shape, dtype)
@@ -114,7 +114,7 @@ class ResultSpec(NamedTuple):
         # In a program, a complex tensor has one more dimension, for its two parts.
         whole, mesh = shape[: self.rank], world.device_mesh
         held = layouts.shard_shape(whole, self.layout, world.mesh, world.coordinates)
-        allocate = allocator(world.device, held, self.dtype)
+        allocate = _allocator(world.device, held, self.dtype)
         bare = Output(held, self.dtype, allocate, moves_to_cpu=self.moves_to_cpu)
         if self.grown_dim is not None:
             bare = bare._replace(rows=growing.rows_of(held, self.grown_dim))

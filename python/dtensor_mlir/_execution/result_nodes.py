@@ -6,11 +6,11 @@ that, with edges to the results that it was computed from:
     loss ──▶ logits ──▶ hidden
       └────────┴──────────┴────▶ CompiledCall ──▶ arguments and parameters
 
-Usually the edges carry nothing. A result's node only notes its gradient, and `CompiledCall` runs
-one program on all of them. But a result may be *observed*: it has a hook, retains its gradient, or
-is among the `inputs` of the backward. The backward is then cut there. The last of its children to
-run computes the gradient that flows into it and sends that along the edge, where autograd adds it
-to the rest and shows the sum to the observer.
+Usually the edges between results carry nothing. Each gradient goes straight to `CompiledCall`,
+which runs one program on them. But a result may be *observed*: it has a hook, retains its gradient,
+or is among the `inputs` of the backward. The backward is then cut there. The last of its children
+to run computes the gradient that flows into it and sends that along the edge, where autograd adds
+it to the rest and shows the sum to the observer.
 """
 
 import copy
@@ -68,6 +68,7 @@ class Recording:
         "backward",
         "callee",
         "hooks",
+        "latest",
         "nodes",
         "passes",
         "root",
@@ -85,6 +86,8 @@ class Recording:
         self.tensors: dict[int, weakref.ref[torch.Tensor]] = {}
         self.hooks: list[tuple[int, Mapping[int, Any]]] = []
         self.passes: dict[int, _Pass] = {}
+        # The results that the latest pass observed.
+        self.latest: frozenset[int] = frozenset()
 
     def watch(self, index: int, result: torch.Tensor) -> None:
         if index in self.backward.children or index in self.backward.twins:
@@ -116,7 +119,7 @@ class Recording:
             node = self.nodes[index]() if index in self.nodes else None
             return index == first or (node is not None and autograd_internals.will_reach(node))
 
-        for index in self._observed() if self.tensors else ():
+        for index in self._observed():
             children = set(filter(is_reached, backward.children.get(index, ())))
             if is_reached(index) and (children or index in backward.twins):
                 backward.require_observable(index)
@@ -131,15 +134,16 @@ class Recording:
         number = autograd_internals.running_backward()
         if (state := self.passes.get(number)) is None:
             state = self.passes[number] = self._begin(index)
+            self.latest = frozenset(state.waiting)
             if state.waiting:  # The pass may end before it reaches `CompiledCall`.
                 internals.at_end_of_backward(functools.partial(self._end, number))
         if len(self.hooks) > state.num_tables and index not in state.waiting:
             self._refuse_late_hooks(index, state)
-        if gradient is not None:
-            state.arrived[index] = gradient
         parents = self.backward.lineage[index].parents
         if not state.waiting:
             return [None] * len(parents)
+        if gradient is not None:
+            state.arrived[index] = gradient
         for parent in parents:
             state.waiting.get(parent, set()).discard(index)
         return [self._into(p, state) if state.waiting.get(p) == set() else None for p in parents]
@@ -175,31 +179,35 @@ class Recording:
 
 
 class CompiledCall(torch.autograd.Function):
-    """Makes `result` depend on `arguments`. It is the call's only result, or else its anchor."""
+    """Makes `results`, which the forward program has computed, depend on `arguments`."""
 
     @staticmethod
     def forward(
         ctx: Any,
         recording: Recording,
-        result: Sequence[torch.Tensor],
+        results: Sequence[torch.Tensor],
         kept: Sequence[torch.Tensor],
         *arguments: torch.Tensor,
     ) -> Any:
         ctx.recording, recording.root = recording, weakref.ref(ctx)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*(each.clone() if each.is_inference() else each for each in kept))
-        return result[0]
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, tangent: torch.Tensor | None) -> Any:
+    def backward(ctx: Any, *tangents: torch.Tensor | None) -> Any:
         recording = ctx.recording
         backward, cut = recording.backward, None
-        if recording.nodes:
-            state = recording.passes.pop(autograd_internals.running_backward())
-            arrived, cut = state.arrived, state.cut
+        pairs = zip(backward.lineage, tangents, strict=True)
+        arrived = {index: each for index, each in pairs if each is not None}
+        state = recording.passes.pop(autograd_internals.running_backward(), None)
+        if state and state.cut:
+            cut, kept = state.cut, state.kept
+        elif state is None and recording.latest:
+            # A zero-bubble schedule starts here, with the gradients that an earlier pass brought.
+            cut, kept = backward.cut(recording.latest, recording.sizes, _saved(ctx))
         else:
-            arrived = {} if tangent is None else {backward.only: tangent}
-        kept = state.kept if cut else _saved(ctx)
+            kept = _saved(ctx)
 
         def release() -> None:
             kept.clear()
@@ -214,7 +222,7 @@ class CompiledCall(torch.autograd.Function):
 
 
 class _ResultNode(torch.autograd.Function):
-    """Makes `result` depend on its call's anchor, and on the results that it was computed from."""
+    """Makes `result` depend on its alias from `CompiledCall`, and on its parents."""
 
     @staticmethod
     def forward(
@@ -229,7 +237,7 @@ class _ResultNode(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
         sent = ctx.recording.arrive(ctx.index, gradient) if ctx.recording else ()
-        return None, None, None, None, *sent
+        return None, None, None, gradient, *sent
 
 
 def _note_hooks(node: Any, table: Mapping[int, Any]) -> None:
@@ -246,9 +254,9 @@ class NoBackward(torch.autograd.Function):
     """The node of a call whose backward cannot be compiled. It raises, so no gradient is lost."""
 
     @staticmethod
-    def forward(ctx: Any, why: str, result: Sequence[torch.Tensor], *_: torch.Tensor) -> Any:
+    def forward(ctx: Any, why: str, results: Sequence[torch.Tensor], *_: torch.Tensor) -> Any:
         ctx.why = why
-        return result[0]
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> NoReturn:

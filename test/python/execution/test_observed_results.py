@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed import pipelining
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.testing import assert_close
@@ -235,6 +236,22 @@ def test_the_first_backward_is_linear_in_the_number_of_results():
         return next(lines)
 
     assert lines_run(300) < 11 * lines_run(30)
+
+
+@pytest.mark.parametrize("is_observed", [False, True])
+def test_a_backward_that_is_split_as_zero_bubble_schedules_do(is_observed):
+    def both(x, weight):
+        return (h := x * weight).sin(), h
+
+    x, weight = (torch.randn(3, requires_grad=True) for _ in range(2))
+    tangents = list(torch.randn(2, 3))
+    expected = torch.autograd.grad(both(x, weight), (x, weight), tangents)
+    outputs = list(dtm.compile(both)(x, weight))
+    if is_observed:
+        outputs[1].register_hook(lambda _: None)
+    _, groups = pipelining.stage.stage_backward_input(outputs, tangents, [x], iter([weight]))
+    pipelining.stage.stage_backward_weight(iter([weight]), groups)
+    assert_close((x.grad, weight.grad), expected)
 
 
 def test_an_argument_that_the_call_wrote_to():
