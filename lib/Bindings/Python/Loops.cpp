@@ -16,21 +16,39 @@ static PyObject *areEmpty(PyObject *dicts) {
   return Py_NewRef(Py_True);
 }
 
-static PyObject *resultsEqual(PyObject *function, PyObject *items,
-                              const BufferView &expected) {
-  // `function` takes its argument in a tuple. All calls reuse the same one.
-  Ref arguments(PyTuple_New(1));
-  if (!arguments)
+namespace {
+/// How a dict starts in Python 3.11 and 3.12. The stable ABI has no function
+/// for the version, and PyTorch's misses an `update` of an empty dict in 3.12.
+struct DictHeader {
+  PyObject header;
+  Py_ssize_t size;
+  uint64_t version;
+};
+} // namespace
+
+static PyObject *versionsOf(PyObject *dicts) {
+  Py_ssize_t count = PyTuple_Size(dicts);
+  if (count < 0)
     return nullptr;
-  Py_ssize_t index = 0;
-  for (uint64_t value : expected.as<uint64_t>()) {
-    PyObject *item = PyTuple_GetItem(items, index++);
-    if (!item || PyTuple_SetItem(arguments.get(), 0, Py_NewRef(item)) < 0)
-      return nullptr;
-    Ref result(PyObject_Call(function, arguments.get(), nullptr));
-    if (!result)
-      return nullptr;
-    if (PyLong_AsUnsignedLongLongMask(result.get()) != value)
+  std::vector<uint64_t> versions(count);
+  for (Py_ssize_t index = 0; index < count; ++index) {
+    PyObject *dict = PyTuple_GetItem(dicts, index);
+    if (!Py_IS_TYPE(dict, &PyDict_Type) && !PyDict_Check(dict))
+      return PyErr_Format(PyExc_TypeError, "expected a dict, not %R", dict);
+    versions[index] = reinterpret_cast<const DictHeader *>(dict)->version;
+  }
+  return PyBytes_FromStringAndSize(
+      reinterpret_cast<const char *>(versions.data()),
+      std::span(versions).size_bytes());
+}
+
+static PyObject *typesAre(PyObject *objects, PyObject *types) {
+  Py_ssize_t count = PyTuple_Size(objects);
+  if (count < 0)
+    return nullptr;
+  for (Py_ssize_t index = 0; index < count; ++index) {
+    PyTypeObject *type = Py_TYPE(PyTuple_GetItem(objects, index));
+    if (reinterpret_cast<PyObject *>(type) != PyTuple_GetItem(types, index))
       return PyErr_Occurred() ? nullptr : Py_NewRef(Py_False);
   }
   return Py_NewRef(Py_True);
@@ -110,7 +128,8 @@ static PyObject *fillShapes(PyObject *shapes,
 
 bool dtensor::python::addLoops(PyObject *module) {
   static PyMethodDef functions[] = {function<areEmpty>("are_empty"),
-                                    function<resultsEqual>("results_equal"),
+                                    function<versionsOf>("versions_of"),
+                                    function<typesAre>("types_are"),
                                     function<attributesAre>("attributes_are"),
                                     function<readAddresses>("read_addresses"),
                                     function<fillShapes>("fill_shapes"),

@@ -39,7 +39,8 @@ class Snapshot:
     def add_dicts(self, tables: Sequence[dict[Any, Any]]) -> None:
         if new := {id(table): table for table in tables if id(table) not in self._dicts}:
             self._dicts.update(new)
-            self.checks.append(internals.versions_guard(list(new.values())))
+            versions = extension.versions_of(watched := tuple(new.values()))
+            self.checks.append(lambda: extension.versions_of(watched) == versions)
 
     def add_empty_dicts(self, tables: Sequence[dict[Any, Any]]) -> None:
         if tables:
@@ -47,7 +48,7 @@ class Snapshot:
 
     def add_classes(self, instances: tuple[object, ...], classes: tuple[type, ...]) -> None:
         if instances:
-            self.checks.append(lambda: tuple(map(type, instances)) == classes)
+            self.checks.append(functools.partial(extension.types_are, instances, classes))
 
     def add_tensors(self, tensors: Sequence[torch.Tensor]) -> None:
         """Watches the metadata and the addresses of these very tensors, and keeps them alive."""

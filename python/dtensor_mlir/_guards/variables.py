@@ -4,6 +4,7 @@ import collections
 import operator
 from collections.abc import Iterable, Sequence
 
+from .._runtime import extension
 from .._tracing.recording.log import Read, Recording
 from .._tracing.recording.places import Contents, Item, same
 from ..errors import Error
@@ -81,7 +82,7 @@ class VariableGuard:
             not self._change
             and self._watch.holds(self._accepts)
             and all(map(Values.holds, self._polled))
-            and tuple(map(type, self._instances)) == self._classes
+            and extension.types_are(self._instances, self._classes)
         )
 
     def add_to(self, snapshot: Snapshot) -> None:

@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from .._runtime import internals
+from .._runtime import extension
 from .snapshots import Snapshot
 
 Check = Callable[[], bool]
@@ -18,8 +18,8 @@ class DictWatch:
     """Compares the versions of `tables`. At the first check, all count as written to."""
 
     def __init__(self, tables: Iterable[dict[Any, Any]]) -> None:
-        self._tables = list(tables)
-        self._accepted = [-1] * len(self._tables)
+        self._tables = tuple(tables)
+        self._accepted = b"\xff" * len(extension.versions_of(self._tables))
         # For each position, how many checks have found its dict written to.
         self._writes = collections.Counter[int]()
 
@@ -28,9 +28,11 @@ class DictWatch:
 
         `accepts` is given the positions of the dicts that have changed since it last returned True.
         """
-        versions = internals.versions_of(self._tables)
+        versions = extension.versions_of(self._tables)
         if versions != self._accepted:
-            differ = map(operator.ne, versions, self._accepted)
+            differ = map(
+                operator.ne, *(memoryview(v).cast("Q") for v in (versions, self._accepted))
+            )
             if not accepts(written := list(itertools.compress(itertools.count(), differ))):
                 return False
             self._writes.update(written)
@@ -52,5 +54,5 @@ class DictWatch:
             else:
                 quiet.append(table)
         snapshot.add_dicts(quiet)
-        if internals.versions_of(self._tables) != self._accepted:
+        if extension.versions_of(self._tables) != self._accepted:
             snapshot.poll(judge)

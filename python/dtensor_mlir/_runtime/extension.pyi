@@ -98,11 +98,10 @@ def flatten(
     """
 
 def are_empty(dicts: tuple[dict[Any, Any], ...], /) -> bool: ...
-def results_equal(
-    function: Callable[[Any], int], items: tuple[Any, ...], expected: ReadableBuffer, /
-) -> bool:
-    """Whether `function(item)` gives, for each item, the next 64-bit number in `expected`."""
+def versions_of(dicts: tuple[dict[Any, Any], ...], /) -> bytes:
+    """A 64-bit number for each dict, which changes whenever it gains, loses or replaces an item."""
 
+def types_are(objects: tuple[object, ...], types: tuple[type, ...], /) -> bool: ...
 def attributes_are(name: str, owners: tuple[Any, ...], expected: tuple[Any, ...], /) -> bool:
     """Whether `getattr(owner, name)` is, for each owner, the next object in `expected`."""
 

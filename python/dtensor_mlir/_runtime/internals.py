@@ -1,11 +1,10 @@
 """The private APIs of PyTorch that calling a program needs."""
 
-import array
 import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -93,17 +92,6 @@ def cpu_allocator(shape: Sequence[int], dtype: torch.dtype) -> Callable[[], torc
 # Does what `as_strided(source, shape, strides, offset)` does, but quicker, and the result is no
 # view of `source`. The shape and the strides must be plain tuples, which a `torch.Size` is not.
 reinterpret: Callable[..., torch.Tensor] = _guards._reinterpret_tensor  # type: ignore[attr-defined]
-
-
-def versions_of(tables: Iterable[dict[Any, Any]]) -> list[int]:
-    """A number for each dict, which changes whenever the dict gains, loses or replaces an item."""
-    return list(map(_guards.dict_version, tables))
-
-
-def versions_guard(tables: Sequence[dict[Any, Any]]) -> Callable[[], bool]:
-    """Returns a native function that says whether no dict has been written to since now."""
-    packed = array.array("Q", versions_of(tables))
-    return functools.partial(extension.results_equal, _guards.dict_version, tuple(tables), packed)
 
 
 def locals_guard(dtensors: Sequence[torch.Tensor]) -> Callable[[], bool]:

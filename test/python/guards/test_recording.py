@@ -32,6 +32,7 @@ from torch.testing import assert_close
 
 import dtensor_mlir as dtm
 from dtensor_mlir._compat.python import CALL_INSTRUCTION
+from dtensor_mlir._runtime import extension
 from dtensor_mlir._tracing.recording import events, frame_internals
 from dtensor_mlir._tracing.recording.opaque_calls import OpaqueCalls
 from networks import Net, mlp, planned
@@ -331,4 +332,22 @@ def test_the_stack_is_as_deep_as_python_says_in_all_of_a_large_module():
         code = pending.pop()
         pending += filter(inspect.iscode, code.co_consts)
         depths = frame_internals._depths(code, list(dis.get_instructions(code))).values()
-        assert 0 <= min(depths) and max(depths) <= code.co_stacksize
+        assert min(depths) >= 0 and max(depths) <= code.co_stacksize
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda table: table.update({"key": 1}),
+        lambda table: table.__ior__({"key": 1}),
+        lambda table: table.setdefault("key", 1),
+        lambda table: table.__init__(key=1),
+    ],
+)
+def test_each_way_to_change_a_dict_changes_its_version(kind, change):
+    table, versions = kind(), set()
+    for step in change, kind.popitem, change, kind.clear, change, lambda t: t.update(key=2), len:
+        versions.add(extension.versions_of((table,)))
+        step(table)
+    assert len(versions) == 7 and extension.versions_of((table,)) in versions

@@ -181,8 +181,7 @@ for target, message, call in [
 
 def gives_a_whole_traced_tensor(method, *args):
     enclosed = distribute_tensor(torch.ones(6), mesh_of(tp=2), [Shard(0)])
-    text = traced(lambda _: repr(getattr(enclosed, method)(*args)))
-    assert text.startswith("Traced(shape=(6,)")
+    assert repr(traced(lambda _: getattr(enclosed, method)(*args))).startswith("Traced(shape=(6,)")
 
 
 for method, *args in [("redistribute", None, [Replicate()]), ("full_tensor",), ("to_local",)]:
