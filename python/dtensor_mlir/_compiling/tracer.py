@@ -20,6 +20,7 @@ from .._tracing.ops.fallbacks import generators_for
 from .._tracing.ops.inference import BadCall
 from .._tracing.recording.holding import holds_symbol, holds_traced
 from .._tracing.recording.log import Change, Recording, redo, undo
+from .._tracing.recording.places import Item
 from .._tracing.refusals import Culprit, not_compilable
 from .._tracing.restarts import FoundGrowth, FoundShard, Restart
 from .._tracing.results import Capture
@@ -45,7 +46,8 @@ def _changes_to_what_is_read(capture: Capture, recording: Recording) -> list[Cha
         each
         for each in recording.assignments
         if isinstance(each.new, int | float | str)
-        and each.place[1] in capture.names_read.get(id(each.place[0]), ())
+        and isinstance(each.place, Item)
+        and each.place.key in capture.names_read.get(id(each.place.table), ())
     ]
 
 

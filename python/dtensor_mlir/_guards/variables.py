@@ -59,12 +59,16 @@ class VariableGuard:
     def __init__(self, recording: Recording) -> None:
         self._change = recording.changes[0] if recording.changes else None
         by_dict: dict[int, list[Read]] = collections.defaultdict(list)
+        tables, others = {}, []
         for read in recording.reads.values():
-            by_dict[id(_dict_with_version(read))].append(read)
-        others = by_dict.pop(id(None), [])
+            if (table := _dict_with_version(read)) is None:
+                others.append(read)
+            else:
+                tables[id(table)] = table
+                by_dict[id(table)].append(read)
         self._polled = [Values(others)] if others else []
         self._in_dicts = list(map(Values, by_dict.values()))
-        self._watch = DictWatch(each.reads[0].place[0] for each in self._in_dicts)
+        self._watch = DictWatch(tables.values())
         self._instances = tuple(recording.instances.values())
         self._classes = tuple(map(type, self._instances))
 

@@ -62,9 +62,11 @@ class _UnrecordedDispatcher(Dispatcher):
 
     recorder: Recorder
 
-    def __torch_dispatch__(self, op: OpOverload, *call: Any, **options: Any) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         with self.recorder.deaf() if op.namespace == "aten" else contextlib.nullcontext():
-            return super().__torch_dispatch__(op, *call, **options)
+            return super().__torch_dispatch__(op, types, args, kwargs)
 
 
 class Trace:

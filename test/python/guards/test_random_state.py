@@ -188,7 +188,7 @@ REMOVALS = {
 @pytest.mark.parametrize("removal", REMOVALS)
 @on("two_ranks")
 def test_the_random_models_notice_a_guard_that_is_removed(removal):
-    with REMOVALS[removal](), pytest.raises(AssertionError, match="not (close|equal)"):
+    with REMOVALS[removal](), pytest.raises(AssertionError, match=r"not (close|equal)"):
         for seed in range(200):
             with contextlib.suppress(dtm.Error):
                 check(seed, 2)

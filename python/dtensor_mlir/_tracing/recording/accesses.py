@@ -31,7 +31,7 @@ STATELESS = frozenset(
     {*trees.ATOMS, float, complex, Traced, VaryingFloat, torch.SymInt, torch.SymFloat}
 )
 # Native objects that hold others for good, so that the code can get at those with no visible read.
-_HOLDERS = (
+_HOLDERS: tuple[type, ...] = (
     *(tuple, frozenset, slice, property, staticmethod, classmethod, functools.partial),
     *(types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType),
     *(types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items())),

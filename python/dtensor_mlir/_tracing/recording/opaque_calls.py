@@ -283,8 +283,8 @@ class OpaqueCalls:
                 is_value = type(leaf) in STATELESS and type(leaf) is not Traced
                 if not (is_value or isinstance(leaf, type) or self._accesses.is_external(leaf)):
                     raise not_compilable(
-                        f"{function.__qualname__} caches its result for a {_type_of(leaf).__name__} "
-                        "that is new in each call",
+                        f"{function.__qualname__} caches its result for a "
+                        f"{_type_of(leaf).__name__} that is new in each call",
                         culprit(),
                     )
             question = functools.partial(given, *given_args, **kwargs)

@@ -19,7 +19,7 @@ from .purity import native_base
 MISSING: Any = object()
 
 # The containers whose items can be listed and put back, besides dicts and NumPy's arrays.
-SEQUENCES = list, set, collections.deque, bytearray, array.array
+SEQUENCES: tuple[Any, ...] = list, set, collections.deque, bytearray, array.array
 _BY_VALUE = int, str, bytes, torch.device, MethodType, range
 
 
@@ -40,7 +40,7 @@ def same(old: Any, new: Any) -> bool:
 
 def is_array(kind: type) -> bool:
     base = native_base(kind)
-    return base.__name__ == "ndarray" and base.__module__ == "numpy"
+    return (base.__module__, base.__name__) == ("numpy", "ndarray")
 
 
 class Item(NamedTuple):
@@ -100,9 +100,12 @@ class Contents(NamedTuple):
             base.clear(container)
             for key, value in zip(items, items[len(items) // 2 :], strict=False):
                 base.__setitem__(container, key, value)
-        elif base is set or base is collections.deque:
-            base.clear(container)
-            (base.update if base is set else base.extend)(container, items)
+        elif base is set:
+            set.clear(container)
+            set.update(container, items)
+        elif base is collections.deque:
+            collections.deque.clear(container)
+            collections.deque.extend(container, items)
         elif base in SEQUENCES:
             base.__delitem__(container, slice(None))
             base.extend(container, items)

@@ -13,8 +13,10 @@ import re
 import site
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 from types import BuiltinFunctionType, CodeType
+from typing import Any
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = _STANDARD_LIBRARY, site.getusersitepackages(), *site.getsitepackages()
@@ -151,8 +153,7 @@ def is_mutable_class(kind: type) -> bool:
     return not kind.__flags__ & _IMMUTABLE_TYPE
 
 
-@functools.lru_cache(maxsize=4096)
-def native_base(kind: type) -> type:
+def _native_base(kind: type) -> type:
     """The nearest base class that is written in C, which is `object` for a plain class."""
     return next(
         base
@@ -161,3 +162,6 @@ def native_base(kind: type) -> type:
         or isinstance(vars(base).get("__new__"), BuiltinFunctionType)
         or base.__bases__[0].__name__ == "pybind11_object"
     )
+
+
+native_base: Callable[[type], Any] = functools.lru_cache(maxsize=4096)(_native_base)
