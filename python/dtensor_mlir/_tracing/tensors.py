@@ -1,5 +1,6 @@
 """The tensor that traced code sees: a global shape and a dtype, with no data."""
 
+import copy
 import itertools
 import os
 import sys
@@ -371,6 +372,12 @@ class Traced(torch.Tensor):
     def __copy__(self) -> torch.Tensor:
         return self.detach()
 
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # `copy.copy` looks for `__copy__` on `type(self)`, which is `Tensor` in traced code.
+        if sys._getframe(1).f_code is not copy.copy.__code__:
+            raise needs_values("a pickled tensor")
+        return self.__copy__, ()
+
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.detach().clone()
 
@@ -387,7 +394,6 @@ class Traced(torch.Tensor):
 
     tolist = _refusing(needs_values, "tolist()")
     numpy = __array__ = _refusing(needs_values, "a tensor as a NumPy array")
-    __reduce_ex__ = _refusing(needs_values, "a pickled tensor")
 
     data_ptr = const_data_ptr = _refusing(_needs_memory, "data_ptr()")
     untyped_storage = storage = _refusing(_needs_memory, "a storage")

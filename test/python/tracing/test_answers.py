@@ -36,6 +36,15 @@ def facts(x):
     )
 
 
+def test_a_shallow_copy_shares_memory_and_a_deep_one_does_not():
+    def copies(x):
+        shallow, deep = copy.copy(h := x * 2), copy.deepcopy(h)
+        h += 1
+        return shallow * 1, deep
+
+    assert_close(dtm.compile(copies)(X), copies(X))
+
+
 def test_each_call_gets_the_answers_of_its_own_argument():
     compiled, trained = dtm.compile(facts), X.clone().requires_grad_()
     for x in [
