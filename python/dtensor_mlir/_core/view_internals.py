@@ -7,9 +7,25 @@ import torch
 
 from .torch_internals import DTensorSpec, TorchDispatchMode
 
+_AUTOGRAD: Any = torch._C._autograd
+
 
 def version_of(tensor: torch.Tensor) -> int:
     return int(tensor._version)
+
+
+def allow_writes(view: torch.Tensor) -> None:
+    """Lets autograd follow a write to a view that a `Function` returned, or one to its base.
+
+    The view's gradient then goes to the base, and no longer to the `Function`.
+    """
+    _AUTOGRAD._set_creation_meta(view, _AUTOGRAD.CreationMeta.DEFAULT)
+
+
+def refuses_writes(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is a view whose writes autograd cannot follow, as one from `chunk` is."""
+    is_view = tensor._is_view()
+    return is_view and _AUTOGRAD._get_creation_meta(tensor) != _AUTOGRAD.CreationMeta.DEFAULT
 
 
 def with_strides(spec: DTensorSpec, strides: Sequence[int]) -> DTensorSpec:

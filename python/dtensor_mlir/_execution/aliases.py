@@ -58,6 +58,8 @@ class _View(NamedTuple):
     elements: Strided
     base: int | Argument
     base_elements: Strided
+    # Whether its gradient may be added to that of `base`.
+    is_differentiable_view: bool
 
 
 def _views_in(group: Sequence[Alias], sizes: Sizes) -> Iterator[tuple[int, _View]]:
@@ -72,7 +74,9 @@ def _views_in(group: Sequence[Alias], sizes: Sizes) -> Iterator[tuple[int, _View
         base = 0 if has_argument else largest
         for at in members:
             if at != base and isinstance(index := group[at].place, int):
-                yield index, _View(seen[at], group[base].place, seen[base])
+                ours, theirs = group[at].autograd_base, group[base].autograd_base
+                is_joined = ours is not None and ours == theirs
+                yield index, _View(seen[at], group[base].place, seen[base], is_joined)
 
 
 class Aliases:
@@ -137,10 +141,14 @@ class Views:
     inputs: Inputs
     # The results that do not share their base's memory, or whose base does not.
     copies: dict[int, view_copies.Origin] = field(default_factory=dict)
+    # The views that get a node in autograd's graph, and that may be written to all the same.
+    writable: list[int] = field(default_factory=list)
 
     def finish(self) -> None:
         for index in list(self.pending):
             self.share(index)
+        for index in self.writable:
+            view_internals.allow_writes(self.results[index])
         for index, origin in self.copies.items():
             view_copies.mark(self.results[index], origin)
 
@@ -165,12 +173,14 @@ class Views:
         self.results[index] = result
         if origin:
             self.copies[index] = origin
+        elif view.is_differentiable_view and type(result) is type(base) is torch.Tensor:
+            self.writable.append(index)
 
     def _view(
         self, index: int, view: _View, base: torch.Tensor, base_layout: Layout
     ) -> torch.Tensor | None:
         """The result as a view of `base`. None if this rank's shards do not allow that."""
-        (elements, _, base_elements), output = view, self.outputs[index]
+        (elements, _, base_elements, _), output = view, self.outputs[index]
         layout, local = self.aliases.specs[index].layout, torch_internals.local_of(base)
         # The strides of a complex view do not say whether it is conjugated.
         if output.dtype != local.dtype or output.dtype.is_complex:
@@ -195,7 +205,7 @@ class Views:
         is_differentiable = self.aliases.results[index].requires_grad
         is_plain = not (output.spec or isinstance(base, DTensor))
         # Autograd can follow a write through an ordinary view. If the program gives the view's
-        # gradient, or if a DTensor is involved, it cannot. It then refuses such a write itself.
+        # gradient, `finish` allows that. If a DTensor is involved, autograd refuses the write.
         is_tracked = is_plain and not is_differentiable and torch.is_grad_enabled()
         with torch.inference_mode(base.is_inference()), torch.set_grad_enabled(is_tracked):
             if base.requires_grad and not is_differentiable:

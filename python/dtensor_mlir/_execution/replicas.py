@@ -6,14 +6,17 @@ it the same stamp, so it does no harm if they differ in what they know.
 """
 
 import array
+import itertools
 import math
+import operator
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
+from .._core import data_aliases
 from .._core.growing import GrowingTensor
 from .._core.growing_internals import ignoring_subclasses
 from .._ranks.world import World
@@ -27,10 +30,10 @@ _DATA, _PARAMETER, _GRADIENT = range(3)
 # Stamps. Any other one names a result of a run.
 _UNKNOWN, _UNCHANGED, _UNINITIALIZED = range(3)
 
-# A write through `.data`, NumPy or a collective leaves no trace in a tensor's version. So a tensor
-# of up to `_SMALL` bytes is compared in every call, one of twice that size in every second call,
-# and so on, down to one call in 2 ** `_LAST_LEVEL`.
-_SMALL, _LAST_LEVEL = 16 << 10, 8
+# A write through a plain tensor's `.data`, NumPy or a collective leaves no trace in its version. So
+# a tensor of up to `_SMALL` bytes is compared in every call, one of twice that size in every second
+# call, and so on, down to one call in 2 ** `_LAST_LEVEL`.
+_SMALL, _LAST_LEVEL = data_aliases.SMALL_BYTES, 8
 
 # The attribute of a result's storage that holds the result's state and its stamp.
 _MARK = "_dtensor_mlir_stamp"
@@ -44,6 +47,7 @@ _INPUT_ADVICE = (
     "enters"
 )
 _STATE_ADVICE = "load and update it alike on all ranks, with the same seed for random values"
+_CACHE_ADVICE = ". Create a cache with torch.zeros, since its unused part is compared too"
 _GRADIENT_ADVICE = (
     f"compute the same loss from the same labels on all ranks: {_SAME_BATCH}. If each rank has a "
     "part of the gradient, declare it as Partial"
@@ -73,79 +77,82 @@ def _skip_all(stamps: "array.array[int]", skips: bool) -> None:
         stamps[:] = _stamps([_UNINITIALIZED if skips else _UNKNOWN] * len(stamps))
 
 
-class _States(NamedTuple):
-    """Columns with an entry for each of some tensors. One of them changes when the tensor does."""
-
-    ids: Sequence[int]
-    addresses: Sequence[object]
-    # A write to a DTensor increments only its own version, and one through `to_local()` only that
-    # of its local tensor.
-    versions: Sequence[object]
-    local_versions: Sequence[object]
-
-
 class _Kept:
     """Arguments that are usually the same tensors in each call, such as parameters and caches.
 
-    Those that nobody has written to since the program's last run are still equal.
+    Those that only the program has written to since its last run are still equal. Reading their
+    versions is most of the cost, so a call reads them once, and predicts those of the next call.
     """
 
     def __init__(self, arguments: Sequence[Argument], levels: Sequence[int]) -> None:
         self._find = finder(arguments)
-        self.are_written = any(each.cell.writes for each in arguments)
-        # An inference tensor has no version. One that the program only reads counts as unchanged.
-        self._are_steady = [not each.cell.writes for each in arguments]
         self._steady_stamps = [
             _stamps([_UNKNOWN if each <= level else _UNCHANGED for each in levels])
             for level in range(_LAST_LEVEL + 1)
         ]
+        # A write to a DTensor increments only its own version, and one through `to_local()` only
+        # that of its local tensor. So each has two entries, and the second comes after all others.
         self._dtensors = [at for at, each in enumerate(arguments) if each.distribution.is_dtensor]
-        self._are_locals_steady = [self._are_steady[at] for at in self._dtensors]
-        # The states after the last run, and before the current one.
-        self._last: _States | None = None
-        self._current = _States((), (), (), ())
+        self._owners = [*range(len(arguments)), *self._dtensors]
+        self._are_written = [arguments[at].cell.writes > 0 for at in self._owners]
+        self._passed = [at for at, each in enumerate(arguments) if isinstance(each.origin, Input)]
+        # As the current call found them: the versions, addresses and `data_aliases.latest_write`.
+        self._versions: list[float] = []
+        self._place: tuple[bytes | None, int] = None, 0
+        # What the next call should find. `_steps` is how much a run adds to each version.
+        self._expected_versions: list[float] = []
+        self._expected_place: tuple[bytes | None, int] = None, 0
+        self._steps: list[float] = []
         self._storages: list[weakref.ref[torch.UntypedStorage]] = []
-        self.has_changed = True
 
-    def _locals(self, found: Inputs) -> Inputs:
-        data = list(found)
+    def _read(self, inputs: Inputs) -> tuple[Inputs, list[float]]:
+        """The local tensors, and the versions."""
+        counted = self._find(inputs)
+        data = counted.copy()
         for at in self._dtensors:
-            data[at] = internals.local_of(found[at])
-        return data
-
-    def _versions(self, found: Inputs, data: Inputs) -> tuple[list[object], list[object]]:
-        own = internals.write_counts(found, self._are_steady)
-        shards, local = [data[at] for at in self._dtensors], list(own)
-        counts = internals.write_counts(shards, self._are_locals_steady)
-        for at, count in zip(self._dtensors, counts, strict=True):
-            local[at] = count
-        return own, local
+            data[at] = local = internals.local_of(data[at])
+            counted.append(local)
+        return data, internals.write_counts(counted, self._are_written)
 
     def forget(self, _: object = None) -> None:
-        self._last = None
+        self._expected_place = None, 0
 
     def stamps(self, inputs: Inputs, level: int) -> "array.array[int]":
-        data = self._locals(found := self._find(inputs))
-        packed = internals.addresses_of(data)
-        addresses = array.array("Q", packed) if packed else [object() for _ in data]
-        states = _States(list(map(id, found)), addresses, *self._versions(found, data))
-        last, self._current = self._last, states
-        self.has_changed = states != last
-        steady = self._steady_stamps[level]
-        if not self.has_changed:
-            return steady
-        if last is None:
+        data, self._versions = self._read(inputs)
+        self._place = addresses, _ = internals.addresses_of(data), data_aliases.latest_write()
+        old_addresses, time = self._expected_place
+        if addresses is None or old_addresses is None:
             return self._steady_stamps[_LAST_LEVEL]
-        rows = zip(steady, zip(*states, strict=True), zip(*last, strict=True), strict=True)
-        return _stamps([stamp if new == old else _UNKNOWN for stamp, new, old in rows])
+        if self._place == self._expected_place and self._versions == self._expected_versions:
+            return self._steady_stamps[level]
+        stamps = self._steady_stamps[level][:]
+        rows = zip(data, array.array("Q", addresses), array.array("Q", old_addresses), strict=True)
+        for at, (local, new, old) in enumerate(rows):
+            if new != old or data_aliases.written_at(local.untyped_storage()) > time:
+                stamps[at] = _UNKNOWN
+        changes = map(operator.ne, self._versions, self._expected_versions)
+        for at in itertools.compress(self._owners, changes):
+            stamps[at] = _UNKNOWN
+        return stamps
 
     def remember(self, inputs: Inputs) -> None:
-        data = self._locals(found := self._find(inputs))
-        last, (ids, addresses, *_) = self._last, self._current
-        if last is None or (self.has_changed and last[:2] != (ids, addresses)):
-            # A new tensor may get the id and the address of one that has died.
-            self._storages = [weakref.ref(each.untyped_storage(), self.forget) for each in data]
-        self._last = _States(ids, addresses, *self._versions(found, data))
+        if self._place[0] != self._expected_place[0]:
+            with ignoring_subclasses():
+                data, after = self._read(inputs)
+                storages = [each.untyped_storage() for each in data]
+            self._steps = list(map(operator.sub, after, self._versions))
+            for at in self._passed:
+                if _may_be_in_numpy(storages[at]):
+                    self._steps[at] = math.nan
+            # A new tensor may get the address of one that has died.
+            self._storages = [weakref.ref(each, self.forget) for each in storages]
+        self._expected_place = self._place
+        self._expected_versions = list(map(operator.add, self._versions, self._steps))
+
+
+def _may_be_in_numpy(storage: torch.UntypedStorage) -> bool:
+    """Whether an array may share the memory. PyTorch cannot resize a storage after that."""
+    return not storage.resizable()
 
 
 class ArgumentReplicas:
@@ -178,15 +185,18 @@ class ArgumentReplicas:
         kept, passed, small = list[int](), list[int](), list[int]()
         described = {}
         for at, argument in enumerate(arguments):
-            if isinstance(argument.origin, Seed) or not axes[at]:
+            if isinstance(argument.origin, Seed) or not (argument.is_used and axes[at]):
                 continue
             is_parameter = bool(argument.paths) or isinstance(find(argument, inputs), nn.Parameter)
             is_input = isinstance(argument.origin, Input) and not is_parameter
             role = _PARAMETER if is_parameter else _DATA
             advice = _INPUT_ADVICE if is_input else _STATE_ADVICE
+            is_cache = argument.cell.writes and not (argument.cell.is_rewritten or is_parameter)
+            if is_cache:
+                advice += _CACHE_ADVICE
             described[at] = at, role, repr(argument.name), advice
-            # A batch is never taken to be unchanged, since a loader may refill it through NumPy.
-            if levels[at] and (argument.cell.writes or not is_input) and argument.grown_dim is None:
+            # A batch is never taken to be unchanged, since a loader may refill it without a trace.
+            if levels[at] and (is_cache or not is_input) and argument.grown_dim is None:
                 kept.append(at)
             else:
                 (passed if may_be_large[at] else small).append(at)
@@ -211,15 +221,13 @@ class ArgumentReplicas:
         # A GrowingTensor stops being one when other code uses it, so it needs no version.
         if local.nbytes <= _SMALL or (local.is_inference() and kind is not GrowingTensor):
             return None, None
-        versions = kind is GrowingTensor or internals.write_counts((tensor, local), (False, False))
-        where = id(tensor), local.data_ptr(), local.nbytes
-        return local.untyped_storage(), (
-            where,
-            versions,
-            axes,
-            id(self._world),
-            self._disagreements,
+        storage, where = local.untyped_storage(), (id(tensor), local.data_ptr(), local.nbytes)
+        writes = kind is GrowingTensor or (
+            internals.write_counts((tensor, local), (False, False)),
+            data_aliases.latest_write() and data_aliases.written_at(storage),
+            _may_be_in_numpy(storage),
         )
+        return storage, (where, writes, axes, id(self._world), self._disagreements)
 
     def stamp(self, inputs: Inputs) -> None:
         world, stamps = self._world, self._stamps
@@ -237,26 +245,27 @@ class ArgumentReplicas:
         with ignoring_subclasses():
             if self._num_kept:
                 stamps[: self._num_kept] = self._kept.stamps(inputs, level)
+            if not self._passed:
+                return
             for (at, axes), tensor in zip(self._passed, self._find_passed(inputs), strict=True):
                 storage, state = self._state(tensor, axes)
                 marked, stamp = getattr(storage, _MARK, (None, _UNKNOWN))
                 stamps[at] = stamp if marked == state and level < _LAST_LEVEL else _UNKNOWN
 
     def remember(self, inputs: Inputs, results: Mapping[int, torch.Tensor]) -> None:
-        world, kept = self._world, self._kept
+        world = self._world
         self._runs += 1
         if self._runs == 1:  # The first call has had to compile, so it may as well wait.
             world.confirm_replicas()
-        is_new = self._num_kept and (kept.has_changed or kept.are_written)
-        if (
-            not (is_new or self._results)
-            or world.is_inferring_shapes
-            or world.device.is_capturing()
-        ):
+        if not (self._num_kept or self._results):
+            return
+        if world.is_inferring_shapes or world.device.is_capturing():
+            return
+        if self._num_kept:
+            self._kept.remember(inputs)
+        if not self._results:
             return
         with ignoring_subclasses():
-            if is_new:
-                kept.remember(inputs)
             for index, axes in self._results:
                 storage, state = self._state(results[index], axes)
                 if state:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -146,17 +147,17 @@ def is_inferring_pipeline_shapes() -> bool:
 _VERSION = operator.attrgetter("_version")
 
 
-def write_counts(tensors: Sequence[torch.Tensor], are_steady: Sequence[bool]) -> list[object]:
+def write_counts(tensors: Sequence[torch.Tensor], are_written: Sequence[bool]) -> list[float]:
     """Each tensor's version, which in-place ops increment.
 
-    An inference tensor has none. It gets a value that equals no other, unless it is steady.
+    An inference tensor has none. It gets NaN, which equals nothing, if it is written to, or else 0.
     """
     try:
         return list(map(_VERSION, tensors))
     except RuntimeError:
         return [
-            (is_steady or object()) if tensor.is_inference() else tensor._version
-            for tensor, is_steady in zip(tensors, are_steady, strict=True)
+            (math.nan if is_written else 0) if tensor.is_inference() else tensor._version
+            for tensor, is_written in zip(tensors, are_written, strict=True)
         ]
 
 

@@ -72,6 +72,8 @@ class Argument:
     grown_dim: int | None = None
     # Whether the caller's tensor is on the CPU. Its gradient must then be returned on the CPU too.
     is_cpu: bool = False
+    # Whether a result or a gradient may depend on its values, as none does in `zeros_like(x)`.
+    is_used: bool = True
 
     def attributes(self, graph: Graph, prologue: Prologue | None) -> list[str]:
         """The argument's MLIR attributes."""

@@ -62,6 +62,8 @@ class Root:
         self.constant = constant
         self.real: weakref.ref[Real] | None = None
         self.writes = 0
+        # Whether a write was to all of it, and not to some positions as for a cache.
+        self.is_rewritten = False
         self.was_read = False
         self._local_map = graph.local_map
 

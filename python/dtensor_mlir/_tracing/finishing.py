@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,14 +10,15 @@ from typing import Any
 import torch
 
 from .. import styles
-from .._core import sizes
+from .._core import sizes, view_internals
 from .._core.layouts import Layout
 from .._core.sizes import NotSymbolic
 from .._core.strides import Strided
 from .._ir.graph import Graph, TensorType, Value
+from .._ir.liveness import live_names
 from .._ir.types import quote
 from ..options import Options
-from . import gradients, growth
+from . import gradients, growth, op_internals
 from .arguments import Argument, Distribution, Input, Slot, moved_name
 from .calls import Calls
 from .cells import Cell, Root
@@ -115,6 +117,8 @@ class Finisher:
         self._results: list[Result] = []
         # The results that require grad, by position.
         self._differentiable: dict[int, torch.Tensor] = {}
+        # The values that the backward returns, whether or not it is cut.
+        self._gradients: list[Value] = []
         # The results that the code returned or stored, by position, with their cells.
         self._given: dict[int, tuple[Cell, Geometry]] = {}
 
@@ -133,9 +137,18 @@ class Finisher:
                 if self._symbols:
                     raise NotSymbolic(f"in the backward, {error}") from error
                 capture.joint = str(error) or repr(error)
+        self._mark_used()
         # Any traced tensor that stays alive would count as having escaped.
         self._differentiable.clear()
         return capture
+
+    def _mark_used(self) -> None:
+        """Only the comparison of replicas needs this, so one rank does not spend the time."""
+        if math.prod(self._context.mesh.shape) > 1:
+            roots = [*(value for value, _ in self._printer.results), *self._gradients]
+            live = live_names(self._context.graph.body, roots)
+            for argument in self._lifter.arguments:
+                argument.is_used = argument.value.name in live
 
     def _forward(
         self, returned: Any, inputs: Sequence[Traced], substitution: Substitution
@@ -196,11 +209,19 @@ class Finisher:
                 groups[cell] = [(argument, tensor, argument.distribution.geometry)]
         for index, (given, geometry) in self._given.items():
             groups.setdefault(given.root, []).append((index, given.original, geometry))
-        return [
-            [Alias(at, id(tensor), each.dtype, self._elements(each)) for at, tensor, each in group]
-            for group in groups.values()
-            if len(group) > 1
-        ]
+
+        def alias(at: int | Argument, tensor: object, geometry: Geometry) -> Alias:
+            base = None if is_declared else self._autograd_base(at)
+            return Alias(at, id(tensor), base, geometry.dtype, self._elements(geometry))
+
+        return [[alias(*each) for each in group] for group in groups.values() if len(group) > 1]
+
+    def _autograd_base(self, at: int | Argument) -> int | None:
+        """The id of the tensor that autograd takes a result or an argument to be a view of."""
+        tensor = self._differentiable.get(at) if isinstance(at, int) else self._lifter.stand_ins[at]
+        if tensor is None or not tensor.requires_grad or view_internals.refuses_writes(tensor):
+            return None
+        return id(tensor if (base := op_internals.base_of(tensor)) is None else base)
 
     def _elements(self, geometry: Geometry) -> Callable[[Sizes], Strided]:
         rank, evaluator = len(geometry.shape), self._symbols.evaluator
@@ -321,6 +342,7 @@ class Finisher:
                 self._lifter, self._state, self._dispatcher, list(outputs.values())
             )
         tangents = dict(zip(outputs, values, strict=True))
+        self._gradients = [*found.values(), *(each for each, _ in printer.cuts.gradients.values())]
         read = [argument for argument in self._lifter.arguments if argument.cell.was_read]
         arguments = list(dict.fromkeys([*forward.arguments, *read, *found]))
         positions = {argument: index for index, argument in enumerate(arguments)}

@@ -44,6 +44,8 @@ class Alias(NamedTuple):
     place: int | Argument
     # Equal for those that are the very same tensor.
     tensor: int
+    # Equal for those whose gradients are summed in one tensor, in one layout. Otherwise None.
+    autograd_base: int | None
     dtype: torch.dtype
     elements: Callable[[Sizes], Strided]
 

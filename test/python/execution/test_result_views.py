@@ -140,7 +140,30 @@ def test_views_keep_their_gradients():
         seen.append((x.grad, results[4].grad, [each.requires_grad for each in results]))
     assert_close(*seen)
     with pytest.raises(RuntimeError, match="is a view and is being modified inplace"):
-        dtm.compile(views)(x, x * 2)[3].mul_(2)
+        dtm.compile(views)(x, x * 2)[2].mul_(2)
+
+
+@on("two_ranks")
+def test_gradients_follow_a_write_to_a_view_or_its_base():
+    def function(m, x):
+        hidden = m.linear(x).sin()
+        return hidden, hidden[:, 0], hidden[:, 1:].sum(), x[1:]
+
+    plan = {"linear": dtm.ColwiseParallel(output_layouts=Replicate())}
+    models = planned(Net(function, linear=nn.Linear(4, 6)), plan)
+    for written in 0, 1, 3:
+        seen = []
+        for model in models:
+            x = torch.arange(12.0).view(3, 4).requires_grad_()
+            results = model(given := x * 2)
+            if written == 3:  # The backward reads `given`, so only the write itself is allowed.
+                results[3].mul_(3)
+                (gradient,) = torch.autograd.grad(given.sum(), x)
+            else:
+                results[written].mul_(3)
+                (gradient,) = torch.autograd.grad(sum(each.square().sum() for each in results), x)
+            seen.append((results, gradient))
+        assert_close(*seen)
 
 
 def test_arithmetic_on_strides_agrees_with_the_elements_themselves():

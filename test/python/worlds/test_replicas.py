@@ -196,6 +196,84 @@ def test_a_write_that_leaves_no_trace_is_found_at_once_if_small_and_soon_otherwi
                     model(x)
 
 
+@pytest.mark.also_on_double
+@on("two_ranks")
+def test_a_tensor_whose_values_are_not_used_may_differ():
+    class Filling(nn.Module):
+        def forward(self, x, out, like, tag):
+            return out.copy_(x * 2) + torch.ones_like(like), tag
+
+    model = dtm.parallelize_module(Filling(), mesh_of(tp=2), {})
+    x, junk = torch.randn(3), torch.full((3, 3), 1.0 * dist.get_rank()).unbind()
+    total, tag = model(x, *junk)
+    assert_close((total, junk[0]), (x * 2 + 1, x * 2))
+    assert tag is junk[2]
+    with differ("'x'"):
+        model(x + dist.get_rank(), *junk)
+
+
+@on("two_ranks")
+def test_a_tensor_that_only_the_backward_uses_is_compared():
+    class Weighted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weights):
+            ctx.save_for_backward(weights)
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.saved_tensors[0], None
+
+    @compiled
+    def function(x, weights):
+        h = x.sin()
+        hidden = Weighted.apply(h, weights)
+        return h, hidden, hidden.sum()
+
+    with differ("'weights'"):
+        function(torch.ones(3, requires_grad=True), torch.ones(3) + dist.get_rank())
+
+
+@pytest.mark.cpu_only
+@on("two_ranks")
+def test_a_batch_that_is_refilled_without_a_trace_is_compared_though_the_call_writes_to_it():
+    def whole(batch):
+        return batch.div_(2).sum()
+
+    def masked(batch):
+        batch[batch > 1] = 0
+        return batch.sum()
+
+    def part(batch):
+        batch[0] = 0
+        return batch.sum()
+
+    for function in whole, masked, part:
+        call, batch = compiled(function), torch.ones(LARGE)
+        alias = batch.numpy() if function is part else batch.data
+        call(batch), call(batch)
+        alias[5] = dist.get_rank() * -1e3
+        with differ("'batch'"):
+            call(batch)
+
+
+@on("two_ranks")
+def test_caches_in_one_storage_are_skipped():
+    @compiled
+    def step(x, keys, values):
+        keys[0], values[0] = x, x
+        return keys.sum() + values.sum()
+
+    caches = torch.zeros(2, 64, 1024).unbind()
+    with torch.no_grad(), stamps_seen() as seen:
+        for _ in range(3):
+            step(torch.ones(1024), *caches)
+        assert seen == [0, 2, 2]
+        caches[1][3] += dist.get_rank()
+        with differ("'values'", "torch.zeros"):
+            step(torch.ones(1024), *caches)
+
+
 @on("two_ranks")
 def test_a_new_buffer_is_not_taken_for_the_one_that_it_replaces():
     class Shifted(nn.Module):

@@ -36,6 +36,12 @@ _TYPES = {
 }
 
 
+def _writes_at_indices(op: OpOverload, args: Args) -> bool:
+    """Whether an in-place op is given the positions to write to, and not a mask of all."""
+    is_masked = any(each.dtype == torch.bool for each in trees.tensors(args[1:2]))
+    return not is_masked and op.name().startswith(("aten::index_", "aten::scatter"))
+
+
 class Dispatcher(torch_internals.TorchDispatchMode):
     """The dispatch mode that receives every op of the traced code.
 
@@ -337,6 +343,9 @@ class Dispatcher(torch_internals.TorchDispatchMode):
             return targets[0]
 
         rebuild, geometry, _ = inferred = self._infer(op, args, kwargs)
+        if not _writes_at_indices(op, args):
+            for target in targets:
+                target.cell.root.is_rewritten |= target.cell.original is target.cell.root
         if functional is not None:
             options = {k: v for k, v in kwargs.items() if k not in schemas.out_names(op)}
             with self:
