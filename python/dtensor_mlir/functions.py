@@ -173,8 +173,8 @@ def local_map(
                 return call_region(view, torch.compiler.disable(compiled[mesh].call), args, kwargs)
         if (trace := current()) is None:
             return eager(*args, **kwargs)
-        if (mark := kwargs.pop(origins.FROM_EAGER_CODE, None)) is not None:
-            args, kwargs = origins.assume(trace, mark, args, kwargs)
+        if origins.FROM_EAGER_CODE in kwargs:
+            return origins.trace_from_eager_code(trace, call, args, kwargs)
         if device_mesh is not None:
             trace.context.use_mesh(device_mesh, "the local_map")
         return trace_local_map(trace, func, out_placements, in_placements, args, kwargs)

@@ -133,8 +133,9 @@ class Region:
                 raise not_compilable("a planned module is called under a transform of torch.func")
             for specializer in self._specializers:
                 specializer.assume(trace.lifter, args, kwargs)
-            if (mark := kwargs.pop(origins.FROM_EAGER_CODE, None)) is not None:
-                args, kwargs = origins.assume(trace, mark, args, kwargs)
+            if origins.FROM_EAGER_CODE in kwargs:
+                call = functools.partial(trace.call_module, self.module, self.uncompiled)
+                return origins.trace_from_eager_code(trace, call, args, kwargs)
             return trace.call_module(self.module, self.uncompiled, *args, **kwargs)
         if (view := this_thread.view) is not None:
             with paused():
@@ -151,7 +152,7 @@ class Region:
         # Programs cannot run under `torch.func`, which the caller has been blamed for.
         if is_transforming():
             return self._global.call(view, None, self.uncompiled, args, kwargs)
-        result = call_region(view, self._call, args, kwargs)
+        result = call_region(view, self._call, args, kwargs, self.module)
         if type(result) is Verdict:
             return self._global.call(view, result.refusal, self.uncompiled, args, kwargs)
         self._global.note_gradient_claims(view, result)

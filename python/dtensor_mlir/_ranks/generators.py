@@ -32,10 +32,15 @@ class Stream(NamedTuple):
         )
 
 
+def torch_streams(world: World) -> dict[str, Stream]:
+    """PyTorch's default generators for the CPU and for the mesh's device."""
+    devices = dict.fromkeys([torch.device("cpu"), world.device.where])
+    return {device.type: Stream.of(generator_of(device)) for device in devices}
+
+
 def default_streams(world: World) -> dict[str, Stream]:
     """The global generators of PyTorch, Python and NumPy."""
-    devices = {torch.device("cpu"), world.device.where}
-    streams = {device.type: Stream.of(generator_of(device)) for device in devices}
+    streams = torch_streams(world)
     streams["python"] = Stream(random.getstate, random.setstate, random.seed)
     if sys.modules.get("numpy"):
         numpy = importlib.import_module("numpy.random")

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .._core import layouts, trees
-from .._core.layouts import Layout, Placements
+from .._core.layouts import Layout, Mesh, Placements
 from .._ir.graph import Value
 from .._ir.types import commas, quote
 from .._plans import matching
@@ -66,6 +66,12 @@ def too_late_for_a_shard(layout: Layout) -> str:
     )
 
 
+def locality_after(setting: Setting, mesh: Mesh, ndim: int, path: str) -> Locality | None:
+    """The locality of a tensor that has crossed a boundary of the module at `path`."""
+    layout = setting.wanted or setting.declared
+    return Locality.of_shard(layout, mesh, ndim, path) if setting.local and layout else None
+
+
 def _covers(name: str, leaf: str) -> bool:
     """Whether `name` is the name of the tensor `leaf`, or of a container around it."""
     return leaf == name or leaf.startswith(f"{name}.")
@@ -77,10 +83,12 @@ class Side:
 
     `every` is the default. `named` has those named settings that applied to a leaf in some call. A
     leaf is one tensor in the nested arguments or results, with a name such as "rope.0".
+    `has_wholes` says whether a leaf came straight from eager code, which knew no sharding for it.
     """
 
     every: Setting | None
     named: dict[str, Setting] = field(default_factory=dict)
+    has_wholes: bool = False
 
     def learn(self, named: dict[str, Setting], leaves: Iterable[str]) -> None:
         """Keeps those of the settings `named` that apply to one of `leaves`."""
@@ -92,14 +100,16 @@ class Side:
         covering = [name for name in self.named if _covers(name, leaf)]
         return self.named[max(covering, key=len)] if covering else self.every
 
-    def for_whole_tensors(self) -> "Side":
-        """Drops what the plan declares, since eager code has whole tensors and gradients."""
+    def below_eager_code(self) -> "Side":
+        """Drops what the plan declares of gradients and of tensors that eager code has whole."""
 
-        def undeclared(setting: Setting) -> Setting:
-            return Setting(None, setting.wanted or setting.declared, setting.local)
+        def checkable(setting: Setting) -> Setting:
+            if self.has_wholes:
+                return Setting(None, setting.wanted or setting.declared, setting.local)
+            return Setting(setting.declared, setting.wanted, setting.local)
 
-        named = {name: undeclared(setting) for name, setting in self.named.items()}
-        return Side(self.every and undeclared(self.every), named)
+        named = {name: checkable(setting) for name, setting in self.named.items()}
+        return Side(self.every and checkable(self.every), named)
 
     def text(self, keyword: str) -> str:
         """These settings in the syntax of `dtensor.boundary`."""
@@ -228,6 +238,9 @@ class Calls:
         result = []
         for name, tensor in leaves:
             value = from_parts([next(remaining) for _ in range(2 if tensor.is_complex() else 1)])
+            if any(tensor.cell.root is each for each in self._context.whole_arguments):
+                for side in sides:
+                    side.has_wholes = True
             settings = tuple(s for side in sides if (s := side.of(name)) and any(s))
             if (id(tensor), settings) not in crossed:
                 crossed[id(tensor), settings] = alias = self._dispatcher.alias(tensor, value)
@@ -242,10 +255,8 @@ class Calls:
                     wanted = settings[-1].wanted
                     if wanted and not layouts.misfit(wanted, tensor.shape, tensor.dtype):
                         alias.known_layout = layouts.normalized(wanted, tensor.ndim)
-                    alias.locality = None
-                    if settings[-1].local and (layout := wanted or settings[-1].declared):
-                        mesh = self._context.mesh
-                        alias.locality = Locality.of_shard(layout, mesh, tensor.ndim, path)
+                    mesh = self._context.mesh
+                    alias.locality = locality_after(settings[-1], mesh, tensor.ndim, path)
             result.append(crossed[id(tensor), settings])
         return result
 
@@ -337,7 +348,7 @@ class Calls:
             inputs, outputs = self._sides.get((path, rule), (Side(None), Side(None)))
             text = f" parameters {{{placed}}}" if placed and parameters else ""
             if self._context.is_below_eager_code:
-                inputs, outputs = inputs.for_whole_tensors(), outputs.for_whole_tensors()
+                inputs, outputs = inputs.below_eager_code(), outputs.below_eager_code()
             text += inputs.text("inputs") + outputs.text("outputs")
             if text and path in known:
                 counts[path] = counts.get(path, 0) + 1

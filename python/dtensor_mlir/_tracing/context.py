@@ -19,6 +19,7 @@ from .._lowering import complex_numbers
 from .._lowering.registry import Complex, Lowered
 from ..errors import Error, error_here, user_source
 from . import op_internals
+from .global_view.splits import Splits
 from .mode_internals import not_tracing
 from .restarts import FoundMesh
 
@@ -114,6 +115,8 @@ class TraceContext:
         exported: whether the graph is for `dtm.export`, and so has no process group or caller.
         has_eager_fallback: whether a `NotCompilable` makes an eager module, and not an error.
         is_below_eager_code: whether an eager module makes the call, on whole tensors.
+        whole_arguments: the cells of those arguments that such a module knows no sharding for.
+        splits: the reshapes that have inferred a size from what would be a local shard.
         modules: the module calls that are in progress.
         refusals: each `NotCompilable` that has been made, even if the model has caught it.
         alive: by `id`, the traced tensors that have not been garbage-collected.
@@ -133,6 +136,8 @@ class TraceContext:
         self.device, self.exported, self.resharding = device, exported, resharding
         self.has_eager_fallback = has_eager_fallback
         self.is_below_eager_code = False
+        self.whole_arguments: list[object] = []
+        self.splits = Splits()
         self.modules = ModuleStack()
         self.refusals: list[Error] = []
         self.graph = Graph(ranks.mesh, ranks.coordinates)

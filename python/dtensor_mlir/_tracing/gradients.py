@@ -49,7 +49,7 @@ def _leaves(
         if node in computed:
             raise captured(computed[node], "a history")
         if node.name() == "CheckpointFunctionBackward":
-            number = node._sequence_nr()
+            number = op_internals.sequence_number(node)
             source = dispatcher.origins.source_of(number) or user_source()
             culprit = Culprit(source, lifter.context.modules.maker_of(number))
             reason = "a checkpoint inside compiled code needs use_reentrant=False"

@@ -17,7 +17,7 @@ from .._core.torch_internals import OpOverload, TorchDispatchMode
 _Key = torch._C.DispatchKey
 
 # Tracing changes the state of the whole process, so one thread traces at a time.
-_tracing_lock = threading.RLock()
+tracing_lock = threading.RLock()
 
 # A nested module call takes up to this many times as many frames in tracing as in eager PyTorch.
 _FRAMES_FACTOR = 4
@@ -55,7 +55,7 @@ def tracing(
     Composite ops arrive decomposed, except those for which `whole` has an autograd kernel.
     """
     grad = torch.is_grad_enabled()
-    with _tracing_lock, contextlib.ExitStack() as stack:
+    with tracing_lock, contextlib.ExitStack() as stack:
         stack.callback(sys.setrecursionlimit, limit := sys.getrecursionlimit())
         sys.setrecursionlimit(min(limit * _FRAMES_FACTOR, 2**31 - 1))
         for op, kernel in whole.items():

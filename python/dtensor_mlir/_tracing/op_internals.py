@@ -43,6 +43,10 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
+
+
 def check_functions() -> list[Any]:
     """PyTorch's functions that raise unless their argument is true."""
     kinds = "", "_with", "_index", "_value", "_type", "_not_implemented"
@@ -88,7 +92,12 @@ def autograd_nodes_made() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
+def sequence_number(node: Any) -> int:
+    """How many autograd nodes its thread had made before `node`."""
+    return int(node._sequence_nr())
+
+
 def running_autograd_node() -> int | None:
     """The sequence number of the autograd node whose backward is running, if any."""
     node = torch._C._current_autograd_node()
-    return None if node is None else int(node._sequence_nr())
+    return None if node is None else sequence_number(node)

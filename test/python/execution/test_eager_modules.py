@@ -334,6 +334,14 @@ def test_each_patch_is_needed(target):
             DTensor.from_local(x, mesh_of(tp=2), [Shard(0)])
         return feed_forward(m, x)
 
+    def asks_for_the_size(m, x):
+        with pytest.raises(dtm.Error, match="number of ranks"):
+            size = getattr(mesh if "DeviceMesh" in target else group, target.rpartition(".")[2])
+            callable(size) and size()
+        return feed_forward(m, x)
+
+    mesh, group = mesh_of(tp=2), dist.group.WORLD
+
     def check():
         ours, _ = twins(Block(lambda m, x: code(m, read(x))))
         with warns_once():
@@ -345,6 +353,9 @@ def test_each_patch_is_needed(target):
         "BackwardCFunction.__init__": checkpoints_reentrantly,
         "_CheckpointFrame.__init__": checkpoints,
         "DTensor.from_local": wraps,
+        "ProcessGroup.size": asks_for_the_size,
+        "DeviceMesh.size": asks_for_the_size,
+        "DeviceMesh.shape": asks_for_the_size,
     }.get(target.partition(":")[2], unwraps)
     check()
     others = [patch for patch in EAGER.entries if patch.target != target]
@@ -527,6 +538,33 @@ def test_a_hook_on_one_rank_makes_all_eager_while_it_is_there():
             hook.remove()
         assert_trains_alike(ours, theirs)
         assert eager_paths(ours) == []
+
+
+@on("two_ranks")
+def test_a_hook_that_reads_a_sharded_weight_must_be_on_all_ranks():
+    (ours, theirs), log, x = twins(Block()), [], torch.ones(3, 4)
+
+    def hook(layer, *_):
+        log.append(layer.weight.norm().item())
+
+    if dist.get_rank() == 0:
+        ours.up.register_forward_hook(hook)
+    with warns_once(), pytest.raises(dtm.Error, match="different calls") as raised:
+        ours(x)
+    assert dist.get_rank() or "on every rank" in raised.value.__notes__[0]
+    if dist.get_rank() == 1:
+        ours.up.register_forward_hook(hook)
+    assert_close(ours(x), theirs(x))
+    assert log == [pytest.approx(theirs.up.weight.norm().item())]
+
+
+@on("two_ranks")
+def test_a_region_below_eager_code_warns_of_a_wrongly_declared_layout():
+    model = Block(lambda m, x: m.inner(read(x)), inner=Block())
+    plan = {"inner.up": PAIR["up"], "inner.down": dtm.ColwiseParallel(output_layouts=Replicate())}
+    with pytest.warns(dtm.PlanWarning) as seen:
+        assert_trains_alike(*twins(model, plan), 1)
+    assert ["is declared" in str(each.message) for each in seen] == [False, True]
 
 
 @pytest.mark.long

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..._core.local_shards import as_bytes
 from ..._plans import matching
 from ..._plans.matching import Rule, Setting, Settings
+from ..._runtime.native import Disagreement
 from ..._tracing.trace import current
 from ...options import Options
 from ...report import Report
@@ -71,5 +72,13 @@ class Crossings:
         if (key := (mesh, entry, every, each, kinds)) not in self._compiled:
             module = Redistribution(Rule(entry, {}, Settings(), Settings(every, dict(each))))
             self._compiled[key] = Compiled(module.forward, module, mesh, self._options)
-        crossed: Sequence[torch.Tensor] = self._compiled[key].call(tensors, {})
+        try:
+            crossed: Sequence[torch.Tensor] = self._compiled[key].call(tensors, {})
+        except Disagreement as error:
+            error.add_note(
+                "note: this rank redistributes a sharded tensor for code that runs eagerly, which "
+                "takes all ranks. So a hook that reads a sharded weight must be on every rank, and "
+                "read it before it tests the rank"
+            )
+            raise
         return crossed

@@ -23,6 +23,7 @@ from ..verdicts import Refusal, Verdict
 from . import internals, origins
 from .crossings import Crossings
 from .origins import FROM_EAGER_CODE, GIVEN, Origin
+from .shapes import Reply
 from .view import Session, View
 from .wholes import Spread
 
@@ -37,7 +38,13 @@ WHOLE_RESULTS: list[Callable[[nn.Module, str, Origin], bool]] = []
 _shown: dict[Any, Any] = {}
 
 
-def call_region(view: View, call: Callable[[Args, Kwargs], Any], args: Args, kwargs: Kwargs) -> Any:
+def call_region(
+    view: View,
+    call: Callable[[Args, Kwargs], Any],
+    args: Args,
+    kwargs: Kwargs,
+    module: nn.Module | None = None,
+) -> Any:
     """Makes a compiled call for eager code, and gives its results whole. The view is paused."""
     view.wholes.write_back()
     given = trees.tensors((args, kwargs))
@@ -45,11 +52,15 @@ def call_region(view: View, call: Callable[[Args, Kwargs], Any], args: Args, kwa
     known = (view.wholes.of_source(each) for each in given)
     wholes = [w.tensor if w and w.spread.is_local else t for t, w in zip(given, known, strict=True)]
     args, kwargs = trees.replace((args, kwargs), iter(wholes))
-    result = call(args, {**kwargs, FROM_EAGER_CODE: view.mark(wholes)})
+    replies: list[Reply] = []
+    result = call(args, {**kwargs, FROM_EAGER_CODE: (view.mark(wholes), replies)})
     if type(result) is Verdict:
         return result
     view.wholes.refresh()
-    return whole_results(view, result, given)
+    result = whole_results(view, result, given)
+    for reply in replies:
+        view.shapes.accept(reply, module, wholes, trees.tensors(result))
+    return result
 
 
 def _is_shared(result: torch.Tensor) -> bool:
@@ -94,7 +105,7 @@ class GlobalView:
     ) -> Any:
         """Makes a call from outside the view, which takes and gives tensors as a compiled one."""
         world = world_of(self._mesh)
-        session = Session(self._mesh, world, self._warned)
+        session = Session(self._mesh, world, self._module, self._warned)
         with contextlib.ExitStack() as stack:
             if world.size > 1:
                 streams = generators.default_streams(world)
@@ -110,7 +121,8 @@ class GlobalView:
             # These are gathered here, so that they outlive the call and `_deliver` knows them.
             origins.in_tuples((*args, *kwargs.values()), view.whole)
             try:
-                result = self.call(view, verdict.refusal, forward, args, kwargs)
+                with view.shapes.checked():
+                    result = self.call(view, verdict.refusal, forward, args, kwargs)
                 self._require_equal("result {}", calls.named_outputs(result), view)
                 return self._deliver(view, result, trees.tensors((args, kwargs)))
             finally:
@@ -167,7 +179,7 @@ class GlobalView:
             kwargs = {name: origins.in_tuples(value, view.whole) for name, value in kwargs.items()}
             with contextlib.ExitStack() as inputs:
                 self._cross_inputs(view, forward, args, kwargs, inputs)
-                with view.running(self.crossings):
+                with view.shapes.inside(self._module), view.running(self.crossings):
                     result = forward(*args, **kwargs)
                 result = self._cross_outputs(
                     view, result, set(map(id, trees.tensors((args, kwargs))))
@@ -217,19 +229,23 @@ class GlobalView:
                     before = view.origins.get(tensor)
                     undo.callback(view.origins.__setitem__, tensor, before)
                     view.origins[tensor] = origins.after_boundary(setting, tensor, before)
+                    undo.callback(view.shapes.set_locality, tensor, view.shapes.locality(tensor))
+                    view.shapes.cross(tensor, setting, self._module)
 
     def _cross_outputs(self, view: View, result: Any, inputs: set[int]) -> Any:
         """Gives the results the origins that the module's rules and the integrations ask for."""
         named = calls.named_outputs(result)
         found = [view.origins.get(tensor) for _, tensor in named]
+        last_settings = {}
         for rule in (each for each in matching.rules_of(self._module) if any(each.outputs)):
             for at, (tensor, setting) in enumerate(
                 calls.output_settings(self._module, rule, result)
             ):
                 if setting:
                     found[at] = origins.after_boundary(setting, tensor, found[at])
+                    last_settings[at] = setting
         crossed, seen = [], set(inputs)
-        for (name, tensor), origin in zip(named, found, strict=True):
+        for at, ((name, tensor), origin) in enumerate(zip(named, found, strict=True)):
             if origin and any(hook(self._module, name, origin) for hook in WHOLE_RESULTS):
                 origin = None
             # A tensor has one origin, so one that is known elsewhere too needs an alias.
@@ -238,6 +254,8 @@ class GlobalView:
                 tensor = tensor.view_as(tensor)
             seen.add(id(tensor))
             view.origins[tensor] = origin
+            if at in last_settings:
+                view.shapes.cross(tensor, last_settings[at], self._module)
             crossed.append(tensor)
         return trees.replace(result, iter(crossed))
 

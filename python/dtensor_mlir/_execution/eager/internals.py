@@ -15,9 +15,11 @@ from typing import Any, Protocol
 import torch
 from torch import overrides
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..._core.patching import Patches
 from ..._tracing import mode_internals
+from ..._tracing.global_view import ranks
 from ...errors import error_here
 
 Function = Callable[..., Any]
@@ -112,6 +114,25 @@ def _refusing_shards(from_local: Function, _: None) -> Any:
     return staticmethod(refuse)
 
 
+@functools.cache
+def _refusing_our_size(query: Any, _: None) -> Any:
+    def mesh() -> DeviceMesh | None:
+        return this_thread.view.session.mesh if this_thread.view else None
+
+    if isinstance(query, property):
+        return property(_refusing_our_size(query.fget, None))
+    return ranks.refusing_size_of(mesh, without_view, query)
+
+
+@contextlib.contextmanager
+def without_view() -> Iterator[None]:
+    view, this_thread.view = this_thread.view, None
+    try:
+        yield
+    finally:
+        this_thread.view = view
+
+
 def about_ranks(what: str) -> str:
     return (
         f"{what} has no meaning in an eager module, which sees whole tensors as on one device; use "
@@ -149,6 +170,13 @@ EAGER.add(
     replace=_refusing_shards,
     reason="It would take a whole tensor for one rank's shard.",
 )
+EAGER.add(
+    "torch.distributed:ProcessGroup.size",
+    "torch.distributed.device_mesh:DeviceMesh.size",
+    "torch.distributed.device_mesh:DeviceMesh.shape",
+    replace=_refusing_our_size,
+    reason="Code that divides by the number of ranks expects shards, but sees whole tensors.",
+)
 
 
 class _InViewOnly:
@@ -173,7 +201,7 @@ class _Installation:
 
     def __enter__(self) -> None:
         # A trace in another thread replaces some of the same attributes.
-        with mode_internals._tracing_lock:
+        with mode_internals.tracing_lock:
             if not self._users:
                 with contextlib.ExitStack() as stack:
                     # As in compiled code, a submodule under torch.compile runs as plain Python.
@@ -186,7 +214,7 @@ class _Installation:
             self._users += 1
 
     def __exit__(self, *_: object) -> None:
-        with mode_internals._tracing_lock:
+        with mode_internals.tracing_lock:
             self._users -= 1
             if not self._users:
                 self._stack.close()
@@ -216,10 +244,6 @@ def without_mode(kind: type) -> Iterator[None]:
 def outside_transforms() -> contextlib.AbstractContextManager[Any]:
     """Suspends the transforms of `torch.func`."""
     return temporarily_clear_interpreter_stack()
-
-
-def is_alias(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,10 +12,13 @@ import torch
 from ..._core import layouts, trees
 from ..._core.layouts import Layout, Place
 from ..._plans.matching import Setting
+from ..._tracing import op_internals
+from ..._tracing.locality import Locality
 from ..._tracing.trace import Trace
-from . import internals
+from .shapes import Reply
 
-# The keyword argument by which a region learns that eager code calls it. Its value is a `Mark`.
+# The keyword argument by which a region learns that eager code calls it. Its value is a `Mark`,
+# and a list to which the call appends a `Reply`.
 FROM_EAGER_CODE = "<from eager code>"
 
 # These sum over the last dimension of an operand, even if the result has one of the same size.
@@ -51,8 +54,8 @@ class Origin(NamedTuple):
 # The origin of a plain tensor that the outermost call was given, until a boundary takes it.
 GIVEN = Origin((), is_local=True)
 
-# The origins of those tensors in a call's arguments that have one, by position.
-Mark = frozenset[tuple[int, Origin]]
+# The position, origin and locality of each tensor in a call's arguments that has either.
+Mark = frozenset[tuple[int, Origin | None, Locality | None]]
 
 
 def after_boundary(setting: Setting, tensor: torch.Tensor, before: Origin | None) -> Origin | None:
@@ -70,7 +73,7 @@ def _dim_after(name: str, operand: torch.Tensor, dim: int, result: torch.Tensor)
     size, shape = operand.shape[dim], result.shape
     if name in _RESHAPES and not operand.is_contiguous():
         operand = torch.empty(operand.shape, device="meta")
-    if name in _RESHAPES or internals.is_alias(operand, result):
+    if name in _RESHAPES or op_internals.is_alias(operand, result):
         # In a view, it is the dimension that spans the same memory.
         spans = (n * step * (n > 1) for n, step in zip(shape, result.stride(), strict=True))
         span = size * operand.stride(dim)
@@ -118,24 +121,40 @@ def in_tuples(value: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> An
     return value if node is None else node.rebuild([in_tuples(c, convert) for c in node.children])
 
 
-def assume(trace: Trace, mark: Mark, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Gives the traced arguments of a call from eager code the layouts of their origins."""
-    trace.context.is_below_eager_code = True
-    origins, placed = dict(mark), {}
+def trace_from_eager_code(
+    trace: Trace, call: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Traces `call`, whose `kwargs` have `FROM_EAGER_CODE`."""
+    mark, replies = kwargs.pop(FROM_EAGER_CODE)
+    args, kwargs = _assume(trace, mark, args, kwargs)
+    result = call(*args, **kwargs)
+    replies.append(Reply.of(trees.tensors(result), trace.context.splits))
+    return result
+
+
+def _assume(trace: Trace, mark: Mark, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Gives the traced arguments the layouts of their origins, and their localities."""
+    context = trace.context
+    context.is_below_eager_code = True
+    marked, placed = {at: (origin, locality) for at, origin, locality in mark}, {}
     tensors = trees.tensors((args, kwargs))
-    given = {id(each) for at, each in enumerate(tensors) if origins.get(at) == GIVEN}
+    given = {id(tensors[at]) for at, origin, _ in mark if origin == GIVEN}
     for at, tensor in enumerate(tensors):
         if id(tensor) in given or id(tensor) in placed:
             continue
-        trace.lifter.traced(tensor).straight_from = None
-        origin = origins.get(at)
-        if (
-            origin
-            and not origin.is_whole
-            and not layouts.misfit(origin.layout, tensor.ndim, tensor.dtype)
-        ):
+        traced = trace.lifter.traced(tensor)
+        traced.straight_from = None
+        origin, locality = marked.get(at, (None, None))
+        if origin and layouts.misfit(origin.layout, tensor.ndim, tensor.dtype):
+            origin = None
+        if origin is None or layouts.is_replicated(origin.layout):
+            context.whole_arguments.append(traced.cell.root)
+        traced.locality = locality
+        if origin and not origin.is_whole:
             method = "to_local" if origin.is_local else "redistribute"
             placed[id(tensor)] = trace.unwrap(tensor, method, origin.layout, None)
+            trace.lifter.traced(placed[id(tensor)]).locality = locality
+        context.splits.inherited.update(split for _, split in (locality or Locality()).inferred)
 
     def place(tensor: torch.Tensor) -> torch.Tensor:
         return placed.get(id(tensor), tensor)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,6 +18,7 @@ from ..._core import layouts, torch_internals, trees
 from ..._core.growing import METADATA
 from ..._core.layouts import Placements
 from ..._core.local_shards import known_shard
+from ..._plans.matching import Setting
 from ..._ranks import generators
 from ..._ranks.world import World
 from ..._tracing.ops import schemas
@@ -25,6 +27,7 @@ from . import internals, origins
 from .crossings import Crossings
 from .internals import Function, this_thread
 from .origins import Mark, Origin
+from .shapes import EagerShapes
 from .wholes import Spread, Wholes, gather, reduced
 
 _T: Any = torch.Tensor
@@ -52,6 +55,7 @@ class Session:
     """What one outermost call of an eager module shares with its backward.
 
     Attributes:
+        root: the outermost module.
         warned: what the outermost module has warned of, in this call or an earlier one.
         later_draws: the random numbers for code that autograd runs. None on a single rank.
         marks: the mark of each call of a region. A checkpoint's recomputation repeats them, and so
@@ -60,6 +64,7 @@ class Session:
 
     mesh: DeviceMesh
     world: World
+    root: nn.Module
     warned: set[object]
     later_draws: generators.SeededStreams | None = None
     marks: list[Mark] = field(default_factory=list)
@@ -82,12 +87,8 @@ class _Mode(TorchFunctionMode):
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
     """Leaves the view, so that the enclosed code sees DTensors and shards as they are."""
-    view, this_thread.view = this_thread.view, None
-    try:
-        with internals.without_mode(_Mode):
-            yield
-    finally:
-        this_thread.view = view
+    with internals.without_view(), internals.without_mode(_Mode):
+        yield
 
 
 class View:
@@ -102,6 +103,7 @@ class View:
         self.session, self.crossings, self._next_mark = session, crossings, next_mark
         self.wholes = Wholes()
         self.origins: WeakIdKeyDictionary = WeakIdKeyDictionary()
+        self.shapes = EagerShapes(session.world.mesh, session.root)
         self.eager_calls = 0
         self._exits = contextlib.ExitStack()
         self._generators: set[torch.Generator] = set()
@@ -186,14 +188,20 @@ class View:
             self._next_mark = at + 1
             if at < len(marks):
                 return marks[at]
-        mark = frozenset(
-            (position, Origin(reduced(origin.layout), origin.is_local))
-            for position, origin in enumerate(map(self.origins.get, tensors))
-            if origin == origins.GIVEN or (origin and not origin.is_whole)
+        described = (
+            (i, self._origin_for_region(t), self.shapes.for_region(t))
+            for i, t in enumerate(tensors)
         )
+        mark = frozenset(each for each in described if each[1:] != (None, None))
         if at is not None:
             marks.append(mark)
         return mark
+
+    def _origin_for_region(self, tensor: torch.Tensor) -> Origin | None:
+        origin = self.origins.get(tensor)
+        if origin == origins.GIVEN or (origin and not origin.is_whole):
+            return Origin(reduced(origin.layout), origin.is_local)
+        return None
 
     # What eager code calls.
 
@@ -217,6 +225,9 @@ class View:
         results = function(*args, **kwargs)
         if self.origins:
             self._follow(getattr(function, "__name__", ""), wholes, results)
+        if not self.shapes.is_idle:
+            # The frame above ours is the mode's.
+            self.shapes.observe(function, args, kwargs, results, sys._getframe(2))
         return results
 
     def _is_spread(self, tensor: torch.Tensor) -> bool:
@@ -288,6 +299,7 @@ class View:
         if why := layouts.misfit(layout, result.shape, result.dtype):
             raise error_here(f"the tensor cannot be {layouts.spell(layout)}: {why}")
         self.origins[result] = Origin(layout, is_local=False)
+        self.shapes.set_locality(result, None)
         return result
 
     def call_method(self, name: str, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -308,4 +320,5 @@ class View:
         result = whole.view_as(whole)
         layout = layout if name == "to_local" else mesh.replicated()
         self.origins[result] = Origin(layout, True, gradient)
+        self.shapes.cross(result, Setting(wanted=layout, local=True), None)
         return result

@@ -10,6 +10,7 @@ split is an error, unless something confirms the size that it infers:
   a norm's weight. On one rank's columns, that op would fail.
 """
 
+import abc
 import contextlib
 import itertools
 import math
@@ -17,21 +18,25 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from typing import Any
+from types import FrameType
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ..._core import sizes
+from ..._core.layouts import Mesh
 from ..._ir.graph import Graph
 from ...errors import Error, is_library, user_source
-from ..locality import LocalDim, Locality, Split
+from ..context import current_context
+from ..locality import LocalDim, Locality
 from ..ops.inference import BadCall
 from ..tensors import Traced
 from . import local_dims, stated_sizes
 from .local_dims import shape_of
 from .reshapes import Reshape
+from .splits import Split, Splits
 
 WAYS_OUT = (
     "shapes in compiled code are global, so leave head counts and sizes as they are on one device, "
@@ -58,10 +63,6 @@ def _spread(values: Sequence[Any]) -> Iterator[Any]:
         yield from value if isinstance(value, tuple | list) else [value]
 
 
-def _traced(values: Sequence[Any]) -> list[Traced]:
-    return [value for value in _spread(values) if type(value) is Traced]
-
-
 def _inferred_dim(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> int | None:
     """The dimension of the result whose size the call gives as -1."""
     if name not in _SIZED_RESHAPES:
@@ -74,13 +75,29 @@ def _inferred_dim(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> int
     return next(found, None)
 
 
-class LocalShapes(TorchFunctionMode):
-    """Watches the functions that traced code calls on what would be local shards."""
+class ShapeCheck(abc.ABC):
+    """Watches the functions that one call applies to what would be local shards.
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    Traced code and eager code have a subclass each, which keeps the tensors' localities.
+    """
+
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
         self._module: nn.Module | None = None
-        self._splits: list[tuple[nn.Module | None, Split]] = []
+
+    @property
+    @abc.abstractmethod
+    def splits(self) -> Splits: ...
+
+    @abc.abstractmethod
+    def locality(self, tensor: torch.Tensor) -> Locality | None: ...
+
+    @abc.abstractmethod
+    def set_locality(self, tensor: torch.Tensor, locality: Locality | None) -> None: ...
+
+    @abc.abstractmethod
+    def _is_watched(self, value: Any) -> bool:
+        """Whether `value` is a tensor that can have a locality."""
 
     @contextlib.contextmanager
     def inside(self, module: nn.Module) -> Iterator[None]:
@@ -93,73 +110,107 @@ class LocalShapes(TorchFunctionMode):
 
     @contextlib.contextmanager
     def checked(self) -> Iterator[None]:
-        """Watches the enclosed code. Raises at its end, since a later op may confirm a split."""
-        shape = self._graph.mesh.shape
+        """Raises at the end of the enclosed call, since a later op may confirm a split."""
+        shape, doubtful = self.mesh.shape, self.splits.doubtful
         try:
-            with self if math.prod(shape) > 1 else contextlib.nullcontext():
-                yield
+            yield
         except RuntimeError as error:
             # The other subclasses are not about shapes, and some are caught by their type.
             if type(error) not in (RuntimeError, Error, BadCall):
                 raise
-            if split := self._unconfirmed():
-                raise Error(f"{split.message}\nA later op failed: {error}") from error
+            if message := next(iter(doubtful.values()), None):
+                raise Error(f"{message}\nA later op failed: {error}") from error
             _explain_one_ranks_shape(error, {*shape, math.prod(shape)} - {1})
             raise
-        if split := self._unconfirmed():
-            raise Error(split.message)
+        if message := next(iter(doubtful.values()), None):
+            raise Error(message)
 
-    def _unconfirmed(self) -> Split | None:
-        # A rotary table meets only the queries and keys, but it confirms the values' width too.
-        confirmed = {(module, split.size) for module, split in self._splits if split.is_confirmed}
-        return next((s for module, s in self._splits if (module, s.size) not in confirmed), None)
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        result = func(*args, **kwargs)
-        if self._graph.local_map is not None:
-            return result
+    def observe(
+        self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any, caller: FrameType
+    ) -> None:
+        """Notes that the code in the frame `caller` has called `func`."""
         if func == _READ_SHAPE or func is torch.Tensor.size:
-            if not is_library(sys._getframe(1).f_code.co_filename):
-                _note_read(*args, **kwargs)
-        elif isinstance(result, Traced | tuple | list) or func is torch.Tensor.__setitem__:
-            self._follow(getattr(func, "__name__", ""), args, kwargs, _traced([result]))
-        return result
+            if not is_library(caller.f_code.co_filename):
+                self._note_read(*args, **kwargs)
+        elif isinstance(result, torch.Tensor | tuple | list) or func is torch.Tensor.__setitem__:
+            self._follow(getattr(func, "__name__", ""), args, kwargs, self._tensors([result]))
+
+    def _tensors(self, values: Sequence[Any]) -> list[torch.Tensor]:
+        return list(filter(self._is_watched, _spread(values)))
+
+    def _note_read(self, tensor: Any, dim: int | None = None) -> None:
+        """Records that the code has read the size of `dim`, or all sizes."""
+        if self._is_watched(tensor) and (locality := self.locality(tensor)) is not None:
+            local = (
+                each._replace(was_read=True)
+                if dim in (None, each.dim, each.dim - tensor.ndim)
+                else each
+                for each in locality.local
+            )
+            self.set_locality(tensor, locality._replace(local=tuple(local)))
 
     def _follow(
-        self, name: str, args: Sequence[Any], kwargs: dict[str, Any], results: Sequence[Traced]
+        self,
+        name: str,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        results: Sequence[torch.Tensor],
     ) -> None:
-        operands = _traced([*args, *kwargs.values()])
+        tensors = self._tensors([*args, *kwargs.values()])
         if name in _CONVERSIONS:
-            del operands[1:]
-        if not any(each.locality is not None for each in operands):
-            if self._splits and self._unconfirmed():
-                _distrust_new_sizes(operands, results, _sets_last_size(name, args, operands))
+            del tensors[1:]
+        operands = [(each, self.locality(each)) for each in tensors]
+        if all(locality is None for _, locality in operands):
+            if self.splits.doubtful or self.splits.inherited:
+                self._distrust_new_sizes(tensors, results, _sets_last_size(name, args, tensors))
             return
         if name.strip("_") in _ALIGNING:
-            _confirm(operands)
+            self._confirm(operands)
         for result in results:
-            if name in _RESHAPES_AS and operands[-1].locality is not None:
-                result.locality = operands[-1].locality
+            if name in _RESHAPES_AS and operands[-1][1] is not None:
+                self.set_locality(result, operands[-1][1])
             elif name in _RESHAPES:
-                inferred = _inferred_dim(name, args or operands, kwargs)
-                result.locality = self._reshaped(operands[0], result, inferred)
+                inferred = _inferred_dim(name, args or tensors, kwargs)
+                self.set_locality(result, self._reshaped(tensors[0], result, inferred))
             else:
-                result.locality = local_dims.after_function(name, operands, result)
+                self.set_locality(result, local_dims.after_function(name, operands, result))
 
-    def _reshaped(self, operand: Traced, result: Traced, inferred: int | None) -> Locality:
-        before, old, new = operand.locality or Locality(), shape_of(operand), shape_of(result)
+    def _distrust_new_sizes(
+        self, operands: Sequence[torch.Tensor], results: Sequence[torch.Tensor], is_chosen: bool
+    ) -> None:
+        """A size that is made after a split may come from it, as in `torch.arange(q.shape[-1])`.
+
+        One that `is_chosen` is new even if an operand happens to have it too.
+        """
+        known = {1, *(size for operand in operands if not is_chosen for size in shape_of(operand))}
+        for result in results:
+            if result.ndim and sizes.example(result.shape[-1]) not in known:
+                self.set_locality(result, Locality())
+
+    def _confirm(self, operands: local_dims.Operands) -> None:
+        """Confirms each inferred size that an operand with no locality has in the same place."""
+        witnesses = [shape_of(each) for each, locality in operands if locality is None]
+        for operand, locality in operands:
+            for dim, split in locality.inferred if locality else ():
+                size, at = sizes.example(operand.shape[dim]), dim - operand.ndim
+                if size > 1 and any(len(shape) >= -at and shape[at] == size for shape in witnesses):
+                    self.splits.confirm(split)
+
+    def _reshaped(
+        self, operand: torch.Tensor, result: torch.Tensor, inferred: int | None
+    ) -> Locality:
+        before, old, new = self.locality(operand) or Locality(), shape_of(operand), shape_of(result)
         if 0 in old or math.prod(old) != math.prod(new):
             return Locality()
         reshape = Reshape(old, new, inferred)
         after = local_dims.after_reshape(before, reshape)
         for local in before.local:
             if (dim := self._doubtful_dim(reshape, local)) is not None:
-                split = Split(new[dim], self._message(reshape, local, dim))
-                split.is_confirmed = dim == reshape.last_part(local) and self._has_width(new[dim])
-                self._splits.append((self._module, split))
+                split = Split(id(self._module), new[dim])
+                if dim == reshape.last_part(local) and self._has_width(new[dim]):
+                    self.splits.confirm(split)
+                else:
+                    self.splits.doubt(split, self._message(reshape, local, dim))
                 after = after._replace(inferred=(*after.inferred, (dim, split)))
         return after
 
@@ -201,19 +252,47 @@ class LocalShapes(TorchFunctionMode):
         )
 
 
-def _note_read(tensor: Any, dim: int | None = None) -> None:
-    """Records that the code has read the size of `dim`, or all sizes."""
-    if type(tensor) is Traced and tensor.locality is not None:
-        local = (
-            each._replace(was_read=True)
-            if dim in (None, each.dim, each.dim - tensor.ndim)
-            else each
-            for each in tensor.locality.local
-        )
-        tensor.locality = tensor.locality._replace(local=tuple(local))
+class LocalShapes(ShapeCheck, TorchFunctionMode):
+    """The check on traced code."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph.mesh)
+        self._graph = graph
+
+    @property
+    def splits(self) -> Splits:
+        context = current_context()
+        assert context is not None
+        return context.splits
+
+    def locality(self, tensor: Any) -> Locality | None:
+        return cast(Traced, tensor).locality
+
+    def set_locality(self, tensor: Any, locality: Locality | None) -> None:
+        tensor.locality = locality
+
+    def _is_watched(self, value: Any) -> bool:
+        return type(value) is Traced
+
+    @contextlib.contextmanager
+    def checked(self) -> Iterator[None]:
+        with (
+            super().checked(),
+            self if math.prod(self.mesh.shape) > 1 else contextlib.nullcontext(),
+        ):
+            yield
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if self._graph.local_map is None and current_context() is not None:
+            self.observe(func, args, kwargs, result, sys._getframe(1))
+        return result
 
 
-def _sets_last_size(name: str, args: Sequence[Any], operands: Sequence[Traced]) -> bool:
+def _sets_last_size(name: str, args: Sequence[Any], operands: Sequence[torch.Tensor]) -> bool:
     """Whether the call chooses its result's last size freely, as `table[..., :n]` does."""
     if name.startswith("new_") or name == "narrow":
         return True
@@ -224,29 +303,6 @@ def _sets_last_size(name: str, args: Sequence[Any], operands: Sequence[Traced]) 
     reaches_last = len(given) == operands[0].ndim or any(each is ... for each in given)
     last = given[-1] if given and reaches_last else None
     return isinstance(last, slice) and last.stop is not None
-
-
-def _distrust_new_sizes(
-    operands: Sequence[Traced], results: Sequence[Traced], is_chosen: bool
-) -> None:
-    """A size that is made after a split may come from it, as in `torch.arange(q.shape[-1])`.
-
-    One that `is_chosen` is new even if an operand happens to have it too.
-    """
-    known = {1, *(size for operand in operands if not is_chosen for size in shape_of(operand))}
-    for result in results:
-        if result.ndim and sizes.example(result.shape[-1]) not in known:
-            result.locality = Locality()
-
-
-def _confirm(operands: Sequence[Traced]) -> None:
-    """Confirms each inferred size that an operand with no locality has in the same place."""
-    witnesses = [shape_of(each) for each in operands if each.locality is None]
-    for operand in operands:
-        for dim, split in operand.locality.inferred if operand.locality else ():
-            size, at = sizes.example(operand.shape[dim]), dim - operand.ndim
-            if size > 1 and any(len(shape) >= -at and shape[at] == size for shape in witnesses):
-                split.is_confirmed = True
 
 
 def _explain_one_ranks_shape(error: RuntimeError, ranks: set[int]) -> None:

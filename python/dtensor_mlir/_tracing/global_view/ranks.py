@@ -6,6 +6,7 @@ Each calls the original inside a local_map, and in threads that are not tracing.
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import torch.distributed as dist
@@ -74,18 +75,22 @@ def _ranks_of(owner: DeviceMesh | dist.ProcessGroup, mesh_dim: int | None = None
     return dist.get_process_group_ranks(owner.get_group(mesh_dim))
 
 
-def refusing_our_size(context: TraceContext, query: Function) -> Function:
-    """Wraps a method that gives the size of a group or a mesh, to refuse that of the traced mesh.
+def refusing_size_of(
+    mesh: Callable[[], DeviceMesh | None],
+    paused: Callable[[], AbstractContextManager[None]],
+    query: Function,
+) -> Function:
+    """Wraps a method that gives the size of a group or a mesh, to refuse that of `mesh()`.
 
-    Other groups, such as the data-parallel one, may still be asked for their sizes.
+    `mesh` gives None outside the global view, and `paused` leaves that view. Other groups, such as
+    the data-parallel one, may still be asked for their sizes.
     """
 
     @functools.wraps(query)
     def ask(*args: Any, **kwargs: Any) -> Any:
-        if context.in_global_view() and _is_asked_by_the_model():
-            with context.paused():
-                ours = _ranks_of(context.device_mesh) if context.device_mesh else []
-                shared = set(ours).intersection(_ranks_of(*args, **kwargs))
+        if (ours := mesh()) is not None and _is_asked_by_the_model():
+            with paused():
+                shared = set(_ranks_of(ours)).intersection(_ranks_of(*args, **kwargs))
             if len(shared) > 1:
                 raise error_here(
                     "this asks for the number of ranks, on which a model for one device does "
@@ -94,3 +99,10 @@ def refusing_our_size(context: TraceContext, query: Function) -> Function:
         return query(*args, **kwargs)
 
     return ask
+
+
+def refusing_our_size(context: TraceContext, query: Function) -> Function:
+    """`refusing_size_of` for the traced mesh."""
+    return refusing_size_of(
+        lambda: context.device_mesh if context.in_global_view() else None, context.paused, query
+    )

@@ -2,10 +2,11 @@
 
 import collections
 import dis
+import functools
 import inspect
 import itertools
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -31,12 +32,17 @@ def _user_frames() -> Iterator[FrameType]:
 
 def is_literal_count(count: int) -> bool:
     """Whether the running function has `count` as a literal right before a -1."""
+    frame = next(_user_frames(), None)
+    return frame is not None and _has_literal_count(frame.f_code, count)
+
+
+@functools.lru_cache(maxsize=256)
+def _has_literal_count(code: CodeType, count: int) -> bool:
     written: list[Any] = []
-    for frame in itertools.islice(_user_frames(), 1):
-        for instruction in dis.get_instructions(frame.f_code):
-            if instruction.opname != "LIST_APPEND":
-                value = instruction.argval if instruction.opname == "LOAD_CONST" else None
-                written += value if type(value) is tuple else [value]
+    for instruction in dis.get_instructions(code):
+        if instruction.opname != "LIST_APPEND":
+            value = instruction.argval if instruction.opname == "LOAD_CONST" else None
+            written += value if type(value) is tuple else [value]
     return (count, -1) in itertools.pairwise(written)
 
 
@@ -52,13 +58,17 @@ def _is_within(inner: dis.Instruction, outer: dis.Instruction) -> bool:
     )
 
 
-def _operands_of_call(frame: FrameType) -> list[dis.Instruction]:
-    """The instructions of the call that `frame` is in, and those that set the variables it uses.
+@functools.lru_cache(maxsize=256)
+def _operands_of_call(
+    function: CodeType, offset: int, tensors: frozenset[str]
+) -> list[dis.Instruction]:
+    """The instructions of the call at `offset`, and those that set the variables it uses.
 
     For `shape = (b, -1, self.width)` and then `q.view(shape)`, they are those of both lines.
+    `tensors` names the variables that hold tensors.
     """
-    code = list(dis.get_instructions(frame.f_code))
-    call = [each for each in code if each.offset <= frame.f_lasti][-1]
+    code = list(dis.get_instructions(function))
+    call = [each for each in code if each.offset <= offset][-1]
     # For each variable, the expressions that are stored in it: each is the one before the store.
     assigned = collections.defaultdict(list)
     value = code[0]
@@ -68,7 +78,7 @@ def _operands_of_call(frame: FrameType) -> list[dis.Instruction]:
         elif each.opname != "UNPACK_SEQUENCE":
             value = each
     found: dict[int, dis.Instruction] = {}
-    pending, variables = [call], frame.f_locals
+    pending = [call]
     while pending:
         expression = pending.pop()
         for each in code:
@@ -76,8 +86,7 @@ def _operands_of_call(frame: FrameType) -> list[dis.Instruction]:
                 found[each.offset] = each
                 if each.opname.startswith(("LOAD_FAST", "LOAD_DEREF")):
                     # What made a tensor says nothing about a size that is read from it.
-                    is_tensor = isinstance(variables.get(each.argval), torch.Tensor)
-                    pending += () if is_tensor else assigned.pop(each.argval, ())
+                    pending += () if each.argval in tensors else assigned.pop(each.argval, ())
     return list(found.values())
 
 
@@ -91,7 +100,8 @@ def stated(module: nn.Module | None) -> Iterator[int]:
     tables = [own, *(getattr(each, "__dict__", {}) for each in own.values())]
     names = set()
     for frame in _user_frames():
-        for each in _operands_of_call(frame):
+        tensors = (name for name, each in frame.f_locals.items() if isinstance(each, torch.Tensor))
+        for each in _operands_of_call(frame.f_code, frame.f_lasti, frozenset(tensors)):
             if each.opname == "LOAD_CONST":
                 yield from _integers([each.argval])
             elif each.opname == "LOAD_GLOBAL":

@@ -13,14 +13,12 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..._plans.matching import rules_of
-from ..._ranks.generators import Stream, borrowed
+from ..._ranks.generators import borrowed, torch_streams
 from ..._ranks.worlds import world_of
-from ..._tracing.ops.fallbacks import generator_of
 from ..._tracing.trace import current
 from ...parallelize import region_of
 from .masks import is_model
@@ -64,9 +62,7 @@ def _sampling_together(
     first = tuple(at if axis in data_axes else 0 for axis, at in enumerate(world.coordinates))
     rank = list(world.mesh.coordinates()).index(first)
     # A model on a GPU samples on the CPU if its prompt or its assistant is there.
-    devices = {torch.device("cpu"), world.device.where}
-    streams = {device.type: Stream.of(generator_of(device)) for device in devices}
-    return borrowed(streams, world, "generate()", rank)
+    return borrowed(torch_streams(world), world, "generate()", rank)
 
 
 def _generate(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
