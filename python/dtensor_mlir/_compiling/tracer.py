@@ -26,7 +26,7 @@ from .._tracing.restarts import FoundGrowth, FoundShard, Restart
 from .._tracing.results import Capture
 from .._tracing.symbols import History
 from .._tracing.tensors import Geometry
-from .._tracing.trace import Trace
+from .._tracing.trace import FoundModule, Trace
 from ..errors import Error, user_source
 from ..options import Options
 
@@ -70,6 +70,7 @@ class Tracer:
         self.recording = Recording()
         self.guard = VariableGuard(self.recording)
         self._notes: list[str] = []
+        self._modules: list[nn.Module] = []
 
     def run(self) -> Capture:
         capture = self._run_with_restarts()
@@ -130,6 +131,8 @@ class Tracer:
             except FoundGrowth as found:
                 grown = {name: (size,) for name, size in found.values.items()}
                 self._history = {**(self._history or {}), **grown}
+            except FoundModule as found:
+                self._modules.append(found.module)
             except FoundShard as found:
                 self._take_as_shard(found)
             except BadCall as error:
@@ -147,6 +150,7 @@ class Tracer:
             history=self._history,
             device=where,
             check=world.check,
+            modules=self._modules,
         )
         generators = generators_for(where)
         states = [generator.get_state() for generator in generators]

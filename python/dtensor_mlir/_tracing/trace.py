@@ -38,6 +38,7 @@ from .recording.holding import holds_symbol, holds_traced
 from .recording.log import redo
 from .recording.recorder import Recorder
 from .refusals import Culprit, not_compilable, own_refusals
+from .restarts import Restart
 from .results import Capture
 from .state import State
 from .symbols import History, Size, Symbols
@@ -55,6 +56,13 @@ def current() -> "Trace | None":
     """The trace that this thread is running code for, if any."""
     context = current_context()
     return None if context is None else _running[context]
+
+
+class FoundModule(Restart):
+    """The code changes `module` before it calls it, so the tracer must watch it from the start."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
 
 
 class _UnrecordedDispatcher(Dispatcher):
@@ -83,6 +91,8 @@ class Trace:
         device: where the program will run.
         check: called before each op. It raises if tracing should stop.
         declared: the sizes that are symbolic whatever their history, by name.
+        modules: those that an earlier attempt has raised `FoundModule` for. None if the caller
+            does not try again.
         make_lifter: makes the `Lifter`, which decides how real tensors enter the graph.
     """
 
@@ -97,9 +107,10 @@ class Trace:
         device: torch.device = CPU,
         check: Callable[[], None] = lambda: None,
         declared: Mapping[str, Size] = {},
+        modules: Sequence[nn.Module] | None = None,
         make_lifter: Callable[[TraceContext, Symbols], Lifter] = Lifter,
     ) -> None:
-        self._differentiates = differentiates
+        self._differentiates, self._modules = differentiates, modules
         self.context = TraceContext(ranks, device, exported, options.has_eager_fallback, self)
         self.symbols = symbols = Symbols(history, declared)
         self.lifter = lifter = make_lifter(self.context, symbols)
@@ -272,6 +283,7 @@ class Trace:
         if root not in self._state.paths:
             # The recorder must not see the stand-ins being put in.
             with self._recorder.deaf():
+                self._restart_if_changed(root)
                 known = len(self._state.paths)
                 self._state.adopt(root, path)
                 for module in itertools.islice(self._state.paths, known, None):
@@ -279,6 +291,16 @@ class Trace:
                     guarded = *tables, *module_internals.hook_options(module)
                     self._recorder.accesses.reach(module)
                     self._recorder.accesses.leave_to_state(guarded, restored=tables[:3])
+
+    def _restart_if_changed(self, root: nn.Module) -> None:
+        """`State` must see a module as it was before the call, as in `net.eval(); net(x)`."""
+        accesses = self._recorder.accesses
+        if self._modules is not None and accesses.is_external(root):
+            new = (each for each in root.modules() if each not in self._state.paths)
+            if accesses.was_written(
+                t for each in new for t in module_internals.module_tables(each)
+            ):
+                raise FoundModule(root)
 
     def _run(
         self,
@@ -291,6 +313,8 @@ class Trace:
             self._adopt(module, "")
         elif isinstance(owner := getattr(function, "__self__", None), nn.Module):
             self._adopt(owner)
+        for each in self._modules or ():
+            self._adopt(each)
         if self.context.exported:
             for each in self._state.paths:
                 forward = getattr(each.forward, "uncompiled", each.forward)

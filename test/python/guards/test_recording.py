@@ -3,6 +3,8 @@
 import argparse
 import collections
 import copy
+import cProfile
+import dataclasses
 import dis
 import enum
 import functools
@@ -14,6 +16,7 @@ import json
 import logging
 import os
 import pprint
+import pstats
 import random
 import signal
 import sys
@@ -28,6 +31,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 
 import dtensor_mlir as dtm
@@ -98,10 +102,13 @@ IMPURE = {
     "random.Random.randint": lambda: random.randint(0, 3),
     "numpy.random": lambda: np.random.rand(),
     "_generator.random": lambda: generator.random(),
+    "default_rng": lambda: np.random.default_rng(),
+    "Random.seed": lambda: random.Random(0).seed(),
+    "cache_clear": lambda: functools.cache(len).cache_clear(),
     "time.time": lambda: time.time(),
     "uuid.uuid4": lambda: uuid.uuid4(),
     "print": lambda: print("once"),
-    "write": lambda: stream.write("once"),
+    "StringIO": lambda: stream.write("once"),
     "open": lambda: open(__file__).close(),
     "logging.Logger.info": lambda: logger.info("once"),
     "itertools.count": lambda: next(counter),
@@ -143,6 +150,96 @@ def test_common_libraries_are_pure():
     for length in (3, 3, 40, 500):
         assert_close(compiled(torch.ones(length)), function(torch.ones(length)))
     assert dtm.explain(compiled).compilations == 3
+
+
+def made_dataclass():
+    @dataclasses.dataclass
+    class Made:
+        value: int
+
+    return Made(2).value
+
+
+PURE = {
+    "namedtuple": lambda: collections.namedtuple("Made", "value")(2).value,
+    "dataclass": made_dataclass,
+    "seeded": lambda: random.Random(1).randint(2, 99) * int(np.random.default_rng(1).integers(99)),
+    "seeded_state": lambda: int(np.random.RandomState(1).permutation(9)[0]),
+    "text": lambda: io.StringIO().write("ab"),
+    "collection": lambda: gc.collect(generation=0) * 0 + 2,
+}
+
+
+@pytest.mark.parametrize("name", PURE)
+def test_what_only_looks_impure_compiles_once(name):
+    compiled = dtm.compile(lambda x: x * PURE[name]())
+    assert_close([compiled(X), compiled(X)], [X * PURE[name]()] * 2)
+    assert dtm.explain(compiled).compilations == 1
+
+
+def test_a_patched_method_of_an_autograd_function_is_seen():
+    class Scale(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x * 2)
+
+    compiled = dtm.compile(lambda x: Scale.apply(x))
+    assert_close(compiled(X), X * 2)
+    Scale.forward = staticmethod(lambda _, x: x * 3)
+    assert_close(compiled(X), X * 3)
+
+
+def test_a_switch_of_pytorch_is_seen():
+    compiled = dtm.compile(lambda x: x + torch.backends.cuda.flash_sdp_enabled())
+    assert_close(compiled(X), X + 1)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert_close(compiled(X), X)
+
+
+def test_a_write_through_a_view_of_an_array_is_made_once():
+    counts = np.zeros((2, 2))
+
+    def function(x):
+        counts[0][1] += 1
+        for column in counts.T:
+            column += 10
+        return x + 1
+
+    compiled = dtm.compile(function)
+    compiled(X), compiled(X)
+    assert counts.tolist() == [[20, 22], [20, 20]]
+
+
+def evaluating(net, x):
+    net.eval()
+    y = net(x)
+    net.train()
+    return y
+
+
+def hooking(net, x):
+    seen = []
+    with net[0].register_forward_hook(lambda _, __, y: seen.append(y)):
+        return net(x) + seen[0]
+
+
+def substituting(net, x):
+    return torch.func.functional_call(net, {"0.bias": x}, x)
+
+
+@pytest.mark.parametrize("step", [evaluating, hooking, substituting])
+def test_a_function_may_change_a_module_before_it_calls_it(step):
+    net = nn.Sequential(nn.Linear(3, 3), nn.Dropout(1.0) if step is evaluating else nn.Tanh())
+    compiled = dtm.compile(lambda x: step(net, x))
+    for x in X, X * 2, X * 3:
+        assert_close(compiled(x), step(net, x))
+    assert net.training and dtm.explain(compiled).compilations == 1
+
+
+def test_a_profiler_outlasts_a_refusal():
+    with cProfile.Profile() as profiler:
+        with pytest.raises(dtm.Error):
+            dtm.compile(lambda x: x * time.time())(X)
+        made_dataclass()
+    assert "made_dataclass" in pstats.Stats(profiler).get_stats_profile().func_profiles
 
 
 def test_a_scripted_function_is_pure():

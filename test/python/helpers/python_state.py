@@ -7,7 +7,9 @@ reads it and one that sets it. The number starts as 1.
 import argparse
 import array
 import collections
+import contextlib
 import contextvars
+import copy
 import dataclasses
 import fractions
 import functools
@@ -21,6 +23,7 @@ import types
 import weakref
 
 import numpy as np
+import torch
 from torch import nn
 
 KINDS = {}
@@ -105,6 +108,43 @@ def slot():
 
 
 @kind
+def copied_slot():
+    config = dataclasses.make_dataclass("Config", ["value"], slots=True)(1)
+    return lambda: copy.copy(config).value, setting(config)
+
+
+@kind
+def matched_class_attribute():
+    base = type("Config", (), {"value": 1, "__match_args__": ("value",)})
+    config = base()
+
+    def read():
+        match config:
+            case base(value):
+                return value
+
+    return read, setting(base)
+
+
+@kind
+def item_read_as_an_attribute():
+    config = type("Config", (dict,), {"__getattr__": dict.get})(value=1)
+    return lambda: config.value, lambda new: config.update(value=new)
+
+
+@kind
+def attribute_read_as_an_item():
+    config = type("Config", (Plain,), {"__getitem__": object.__getattribute__})()
+    return lambda: config["value"], setting(config)
+
+
+@kind
+def native_property():
+    config = type("Config", (Plain,), {"size": property(operator.attrgetter("value"))})()
+    return lambda: config.size, setting(config)
+
+
+@kind
 def method_of_a_base_class():
     class Base:
         def get(self):
@@ -138,6 +178,12 @@ def module_that_is_not_called():
 def object_of_a_library():
     holder = collections.ChainMap({}, {"ratio": fractions.Fraction(1)})
     return lambda: int(holder["ratio"]), lambda new: holder.update(ratio=fractions.Fraction(new))
+
+
+@kind
+def library_iterator_in_native_code():
+    table = collections.UserDict(value=1)
+    return lambda: max(table.values()), lambda new: table.update(value=new)
 
 
 @kind
@@ -229,6 +275,31 @@ def whole_array():
 
 
 @kind
+def array_copied_into_another():
+    table = np.ones(2, dtype=int)
+
+    def read():
+        copied = np.zeros((2, 2), dtype=int)
+        copied[0], copied[1:] = table[:1], table[1:]
+        return int(copied.min())
+
+    return read, table.fill
+
+
+@kind
+def argument_of_a_decorator():
+    config, stack = Plain(), []
+
+    @contextlib.contextmanager
+    def using(given):
+        stack.append(given.value)
+        yield
+        stack.pop()
+
+    return torch.no_grad()(using(config)(lambda: stack[-1])), setting(config)
+
+
+@kind
 def environment():
     name = f"TEST_VALUE_{next(_numbers)}"
     return lambda: int(os.getenv(name, "1")), lambda new: os.environ.update({name: str(new)})
@@ -274,6 +345,14 @@ def default_argument():
 
 
 @kind
+def default_keyword():
+    def read(*, value=1):
+        return value
+
+    return read, lambda new: read.__kwdefaults__.update(value=new)
+
+
+@kind
 def reloaded_function():
     read = eval("lambda: 1", {})
     return read, lambda new: setattr(read, "__code__", eval(f"lambda: {new}").__code__)
@@ -290,6 +369,19 @@ def cached_function():
     config = Plain()
     cached = functools.cache(lambda: config.value)
     return lambda: cached(), lambda new: (setattr(config, "value", new), cached.cache_clear())
+
+
+@kind
+def cached_function_with_keywords():
+    config = Plain()
+    cached = functools.cache(lambda fixed=None, varying=None: config.value if varying else 1)
+    key = frozenset({1})
+
+    def put(new):
+        config.value = new
+        cached.cache_clear()
+
+    return lambda: cached(fixed=key | key) * cached(varying=key | key), put
 
 
 @kind

@@ -38,6 +38,7 @@ _HOLDERS: tuple[type, ...] = (
 )
 # These find attributes in their own way, so a read is guarded by repeating it.
 _PROXIES = threading.local, weakref.ProxyType, weakref.CallableProxyType
+_SETTINGS_CLASSES = "torch.backends", "torch.utils._config_module"
 _TENSOR_METADATA = "shape", "dtype", "requires_grad"
 _TENSOR_STATE = "grad", "grad_fn", "is_leaf", "device", "is_cuda", "is_cpu", "_version"
 
@@ -84,7 +85,10 @@ class Accesses(Log):
         self.arguments = ()
 
     def is_external(self, value: Any) -> bool:
-        return id(value) in self._external
+        if id(value) in self._external:
+            return True
+        # The code makes a view of an array, as in `counts[layer]`, but not the elements.
+        return is_array(type(value)) and id(value.base) in self._external
 
     def reach(self, *values: Any) -> None:
         """Marks `values` as external. A list or a set is taken to be read as soon as it is seen."""
@@ -115,6 +119,12 @@ class Accesses(Log):
             elif kind is types.FunctionType:
                 pending += *(value.__closure__ or ()), value.__defaults__
                 pending += (value.__kwdefaults__ or {}).values()
+            elif base is type and issubclass(value, torch.autograd.Function):
+                # Native code finds these.
+                for name in "forward", "setup_context", "backward":
+                    self.lookup(value, name)
+            elif is_array(base) and is_array(type(value.base)):
+                pending.append(value.base)
 
     # Each of the following takes any object, and does nothing if that is not external.
 
@@ -137,7 +147,7 @@ class Accesses(Log):
 
     def contents(self, container: Any, writes: bool = False) -> None:
         """Logs a use of all that `container` holds. Refuses an object whose state is hidden."""
-        if id(container) not in self._external:
+        if not self.is_external(container):
             return
         base, place = purity.native_base(type(container)), Contents(container)
         if issubclass(base, dict):
@@ -162,14 +172,14 @@ class Accesses(Log):
 
     @staticmethod
     def _require_inert(base: type) -> None:
-        name = f"{base.__module__}.{base.__qualname__}"
+        name = purity.name_of(base)
         # An iterator moves on when it is used. Each call draws a seed from a `torch.Generator`.
         is_known = purity.is_pure(name, True) and not hasattr(base, "__next__")
         if is_array(base) or not (is_known or base is torch.Generator):
             raise not_compilable(f"this uses a {name}, whose state cannot be watched", culprit())
 
     def subscript(self, container: Any, key: Any, writes: bool = False) -> None:
-        if id(container) not in self._external:
+        if not self.is_external(container):
             return
         kind = type(container)
         if issubclass(kind, dict):
@@ -179,8 +189,11 @@ class Accesses(Log):
         elif is_array(kind) and (part := _view_of(container, key)) is not None:
             # Only the part that is read of a large array is compared in each call.
             self._attribute_query(container, "shape")
-            self.reach(part)
             self.contents(part, writes)
+        elif type(key) is str and purity.native_base(kind) is object:
+            # The class may say `__getitem__ = object.__getattribute__`.
+            if type(self.lookup(kind, "__getitem__")) is not types.FunctionType:
+                self.attribute(container, key, writes)
         else:
             self.contents(container, writes)
 
@@ -214,6 +227,9 @@ class Accesses(Log):
             for name in ("__code__", *(["__defaults__"] if function.__defaults__ else ())):
                 ask = functools.partial(getattr, function, name)
                 self.query((id(function), ".", name), Query(ask, function.__qualname__))
+            if defaults := function.__kwdefaults__:
+                self.reach(defaults)
+                self.contents(defaults)
 
     def _tensor(self, tensor: torch.Tensor, name: str) -> None:
         for each in (name,) if name in _TENSOR_STATE else _TENSOR_METADATA:
@@ -246,7 +262,7 @@ class Accesses(Log):
             self._class_attribute(owner, name, writes)
         elif kind is types.MethodType and found is MISSING:
             self.attribute(owner.__func__, name)
-        elif id(owner) in self._external or kind is types.ModuleType:
+        elif id(owner) in self._external or issubclass(kind, types.ModuleType):
             self._instance_attribute(owner, name, found, writes)
 
     def _class_attribute(self, owner: type, name: str, writes: bool) -> None:
@@ -261,13 +277,19 @@ class Accesses(Log):
     def _instance_attribute(self, owner: Any, name: str, found: Any, writes: bool) -> None:
         kind = type(owner)
         base = purity.native_base(kind)
-        if issubclass(base, _PROXIES) or kind.__module__.startswith("torch.backends"):
+        if issubclass(base, _PROXIES) or kind.__module__.startswith(_SETTINGS_CLASSES):
             self._attribute_query(owner, name, writes)
             return
+        if issubclass(base, dict) and kind is not base and (writes or found is MISSING):
+            # The class may say `__getattr__ = dict.get`, which runs no Python code.
+            self.item(owner, name, writes)
         if issubclass(kind, torch.Tensor):
             self._tensor(owner, name)
         if type(found) is property and not isinstance(found.fget, types.FunctionType):
+            # Native code computes the value, as with `property(attrgetter("_size"))`.
             self._require_inert(base)
+            if base is object:
+                self._attribute_query(owner, name, writes)
         if name == "__dict__":
             self.reach(_dict_of(owner))
         elif type(found) is types.MemberDescriptorType and not issubclass(base, _HOLDERS):
@@ -294,12 +316,18 @@ class Accesses(Log):
 
     def attributes(self, owner: Any, is_guarded: bool = True) -> None:
         """Logs that any attribute of `owner` may be read, or only marks them as external."""
-        if id(owner) in self._external and (table := _dict_of(owner)) is not None:
-            if is_guarded:
-                self.reach(table)
-                self.contents(table)
-            else:
-                self.reach(*table.values())
+        if id(owner) not in self._external:
+            return
+        table = _dict_of(owner)
+        if not is_guarded:
+            self.reach(*(table or {}).values())
+            return
+        self.reach(table)
+        self.contents(table)
+        for base in type(owner).__mro__:
+            for name, found in vars(base).items() if "__slots__" in vars(base) else ():
+                if type(found) is types.MemberDescriptorType:
+                    self._attribute_query(owner, name)
 
 
 def _view_of(array: Any, key: Any) -> Any:

@@ -5,6 +5,7 @@ does not stop in code that is being traced.
 """
 
 import contextlib
+import cProfile
 import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -51,6 +52,8 @@ def _by_settrace(listener: Listener) -> Iterator[None]:
 
     def resume(profiler: Any, frame: FrameType, on_instruction: Any, *_: Any) -> None:
         sys.setprofile(profiler if callable(profiler) else None)
+        if isinstance(profiler, cProfile.Profile):
+            profiler.enable()
         sys.settrace(on_call)
         frame.f_trace = on_instruction
 

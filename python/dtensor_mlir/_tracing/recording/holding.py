@@ -17,7 +17,7 @@ def _holds(value: Any, is_sought: Callable[[Any], bool], depth: int = 4) -> bool
         return True
     if not depth or isinstance(value, torch.Tensor | torch.nn.Module | type | ModuleType):
         return False
-    children: Any = value if isinstance(value, tuple | list | set | deque) else ()
+    children: Any = value if isinstance(value, tuple | list | set | frozenset | deque) else ()
     if isinstance(value, slice):
         children = value.start, value.stop, value.step
     elif isinstance(value, dict) or hasattr(value, "__dict__"):

@@ -120,6 +120,11 @@ class Log:
         self._guarded_by_state.update(map(id, guarded))
         self._restored_by_state.update(map(id, restored))
 
+    def was_written(self, tables: Iterable[object]) -> bool:
+        """Whether the forward has written to one of `tables`."""
+        written = {id(each.place[0]) for each in self._forward_writes.values()}
+        return not written.isdisjoint(map(id, tables))
+
     def _log(self, key: Hashable, place: Place, is_attribute: bool = False) -> None:
         reads = self.recording.reads
         if key not in reads and id(place[0]) not in self._guarded_by_state:

@@ -4,6 +4,7 @@ Such a function is refused unless it is pure. A pure one may read all that its a
 may change the containers among them. Common functions are known more exactly.
 """
 
+import contextlib
 import contextvars
 import functools
 import gc
@@ -24,6 +25,7 @@ from ..refusals import not_compilable
 from ..tensors import Traced, real_type
 from . import purity
 from .accesses import STATELESS, Accesses
+from .holding import holds_traced
 from .log import called_by_user, culprit
 from .places import MISSING, SEQUENCES, Query
 
@@ -57,6 +59,15 @@ def _type_of(value: Any) -> type:
     return int if kind is torch.SymInt else float if kind is torch.SymFloat else kind
 
 
+def _is_value(key: Any) -> bool:
+    """Whether a later call can make a key that a cache takes for the same one."""
+    if key is None or isinstance(key, type | torch.dtype):
+        return True
+    return type(key).__eq__ is not object.__eq__ and not (
+        callable(key) or isinstance(key, torch.Tensor) or holds_traced(key)
+    )
+
+
 def _set(variable: contextvars.ContextVar[Any], value: Any) -> None:
     # Only a token can unset a variable. Its guard holds the new value instead, which is as right.
     if value is not MISSING:
@@ -67,6 +78,11 @@ def _calling(function: Function) -> Function:
     return lambda *args, **kwargs: function(*args, **kwargs)
 
 
+def call_for_user(function: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The recorder takes this frame for the user's, and so records the libraries below it."""
+    return function(*args, **kwargs)
+
+
 def _qualified_name(function: Any, receiver: Any) -> str:
     """The name of a native function, such as "math.sin" or "builtins.list.append"."""
     owner = getattr(function, "__objclass__", None)
@@ -74,7 +90,7 @@ def _qualified_name(function: Any, receiver: Any) -> str:
         is_class = issubclass(type(receiver), type)
         owner = purity.native_base(receiver if is_class else type(receiver))
     if owner is not None:
-        return f"{owner.__module__}.{owner.__qualname__}.{function.__name__}"
+        return f"{purity.name_of(owner)}.{function.__name__}"
     if isinstance(function, torch.ScriptFunction):  # It has the name of the user's function.
         return "torch.ScriptFunction"
     module = getattr(function, "__module__", None) or type(function).__module__
@@ -137,7 +153,7 @@ class OpaqueCalls:
                 args = *args[:at], self.watched(args[at]), *args[at + 1 :]
             if kwargs.get("key") is not None:
                 kwargs["key"] = self.watched(kwargs["key"])
-            return given(*args, **kwargs)
+            return call_for_user(given, args, kwargs)
 
         return call
 
@@ -150,6 +166,14 @@ class OpaqueCalls:
                 "call it outside the compiled code",
                 culprit(),
             )
+
+    def _is_seeded(self, name: str, args: Sequence[Any]) -> bool:
+        """Whether this call gives a seed to a new random number generator, or uses that one."""
+        if args and purity.is_generator(type(args[0])):
+            if self._accesses.is_external(args[0]):
+                return False
+            return not name.endswith(".seed") or list(map(type, args[1:])) == [int]
+        return name in purity.MAKES_GENERATOR and list(map(type, args)) == [int]
 
     def _python(
         self, given: Any, function: types.FunctionType, args: Sequence[Any]
@@ -172,6 +196,9 @@ class OpaqueCalls:
                 self._accesses.reach(held)
                 if is_new and type(held) is types.FunctionType:
                     self._reach_closure(held)
+                elif isinstance(held, contextlib.ContextDecorator):
+                    # `@settings(config)` passes `config` on to a generator of the user's.
+                    self._accesses.attributes(held, is_guarded=False)
 
     def _construct(self, given: Any, kind: Any, args: Sequence[Any]) -> Function | None:
         if kind is type and len(args) == 1:
@@ -184,13 +211,19 @@ class OpaqueCalls:
                 self._python(step, step, args)
         if (base := purity.native_base(kind)) is object:
             return None
-        self._require_pure(f"{base.__module__}.{base.__qualname__}", is_native=True)
+        if self._is_seeded(name := purity.name_of(base), args):
+            # NumPy draws entropy before it uses the seed. Called by us, that is not recorded.
+            return _calling(given)
+        self._require_pure(name, is_native=True)
         self.expose(args)
         is_higher_order = given is base and base.__name__ in _CALLS_ARGUMENT
         return self._watching_calls(given, base.__name__) if is_higher_order else None
 
     def _native(self, given: Any, function: Any, args: Sequence[Any]) -> Function | None:
         kind, accesses, receiver = type(function), self._accesses, MISSING
+        if function is gc.collect:
+            # The finalizers that it runs are not the model's code.
+            return self._context.paused()(given)
         if kind is operator.attrgetter:
             return functools.partial(self._get_attributes, function) if given is function else None
         if kind in _BOUND and getattr(function, "__module__", None) is None:
@@ -210,7 +243,8 @@ class OpaqueCalls:
                 return None
         name = _qualified_name(function, receiver)
         method = name.rpartition(".")[2]
-        self._require_pure(name, is_native=True)
+        if not self._is_seeded(name, args):
+            self._require_pure(name, is_native=True)
         if (
             method in _READS_ATTRIBUTE | _WRITES_ATTRIBUTE
             and len(args) > 1
@@ -280,8 +314,7 @@ class OpaqueCalls:
             for _, leaf in trees.named_leaves(tuple(args)):
                 if sizes.is_symbolic(leaf):
                     raise sizes.NotSymbolic(f"{function.__qualname__} keeps a size in its cache")
-                is_value = type(leaf) in STATELESS and type(leaf) is not Traced
-                if not (is_value or isinstance(leaf, type) or self._accesses.is_external(leaf)):
+                if not (_is_value(leaf) or self._accesses.is_external(leaf)):
                     raise not_compilable(
                         f"{function.__qualname__} caches its result for a "
                         f"{_type_of(leaf).__name__} that is new in each call",
@@ -292,9 +325,8 @@ class OpaqueCalls:
             with self._context.paused():
                 result = question()
                 self._accesses.reach(result)
-            self._accesses.query(
-                (id(function), "()", *args), Query(question, function.__qualname__)
-            )
+            key = id(function), "()", *args, *map(type, args), *kwargs
+            self._accesses.query(key, Query(question, function.__qualname__))
             return result
 
         return call

@@ -45,17 +45,21 @@ _WEAK_CALLBACKS = {
     "WeakValueDictionary.__init__.<locals>.remove",
     "WeakSet.__init__.<locals>._remove",
 }
+# These functions of the standard library make a class with `exec`, or cache a fact about one.
+_TRUSTED_FUNCTIONS = {"namedtuple", "_process_class", "_slotnames"}
 
 _PURE_NATIVE_MODULES = {
     *("builtins", "types", "typing", "_typing", "_abc", "_weakref", "weakref", "_contextvars"),
     *("math", "cmath", "decimal", "_statistics", "numpy", "array", "_bisect", "_heapq"),
     *("operator", "_operator", "itertools", "functools", "_functools", "collections"),
     *("_collections", "re", "_sre", "_string", "unicodedata", "_codecs", "_json", "_struct"),
-    *("binascii", "zlib", "_hashlib", "_warnings", "_thread", "optree"),
+    *("binascii", "zlib", "_warnings", "_thread", "optree"),
+    *("_hashlib", "_blake2", "_md5", "_sha1", "_sha2", "_sha3", "_sha256", "_sha512"),
 }
 _IMPURE_FUNCTIONS = re.compile(
     r"""builtins\.(print|input|breakpoint|exec|memoryview)
-    |_thread\.(start_new\w*|interrupt_main|exit\w*)
+    |_thread\.(start_new\w*|interrupt_main|exit\w*|\w+\.locked)
+    |functools\..*\.cache_(clear|info)
     |inspect\.(stack|currentframe|trace)|importlib\.reload
     |numpy\.(random\b.*|.*(fromfile|tofile|dump))
     |torch\.(set_|use_)\w+
@@ -64,13 +68,23 @@ _IMPURE_FUNCTIONS = re.compile(
     re.VERBOSE,
 )
 _PURE_FUNCTIONS = re.compile(
-    r"""torch\b.*|sys\.(exc_info|exception|intern|getrecursionlimit|getsizeof|audit)
-    |posix\.(fspath|_path_normpath)""",
+    r"""torch\b.*|sys\.(exc_info|exception|intern|getrecursionlimit|getsizeof|audit|gettrace)
+    |posix\.(fspath|_path_normpath|cpu_count)|(datetime\.timedelta|_io\.StringIO)\b.*""",
     re.VERBOSE,
 )
 
+# Random numbers are the same in each call if the code itself makes the generator, with a seed.
+_GENERATORS = {
+    *("_random.Random", "numpy.random.mtrand.RandomState", "numpy.random._generator.Generator")
+}
+MAKES_GENERATOR = {*_GENERATORS, "numpy.random.default_rng"}
+
 # Functions that report a setting. Later calls must give the same answer.
-_SETTING = re.compile(r"torch\b.*\._?(is|are|get)_\w+|_thread\.get_\w+")
+_SETTING = re.compile(
+    r"""torch\b.*\.(_?(is|are|get)_\w+|(?!_?set_)\w+_(enabled|allowed)|initial_seed)
+    |_thread\.get_\w+""",
+    re.VERBOSE,
+)
 # These need no guard. Either they never change, or programs are looked up by them anyway, or the
 # tracer sets them.
 _FIXED_SETTINGS = re.compile(
@@ -120,12 +134,21 @@ def kind_of(code: CodeType) -> Code:
     # These run whenever an object dies, such as one of the tracer's own.
     if name in _WEAK_CALLBACKS:
         return Code.TRUSTED
-    return kind_of_file(file)
+    kind = kind_of_file(file)
+    return Code.TRUSTED if kind is Code.AS_ITS_CALLER and name in _TRUSTED_FUNCTIONS else kind
 
 
 def is_trusted_class(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     return file is not None and kind_of_file(file) is Code.TRUSTED
+
+
+def name_of(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def is_generator(kind: type) -> bool:
+    return name_of(native_base(kind)) in _GENERATORS
 
 
 def is_installed(file: str) -> bool:

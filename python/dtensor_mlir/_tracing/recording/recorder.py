@@ -20,8 +20,8 @@ from ..context import TraceContext
 from . import events, purity
 from .accesses import Accesses
 from .frame_internals import Instruction, Slots, instructions_of
-from .opaque_calls import OpaqueCalls
-from .places import MISSING
+from .opaque_calls import OpaqueCalls, call_for_user
+from .places import MISSING, is_array
 from .purity import Code
 
 Handler = Callable[["Recorder", Instruction, FrameType], None]
@@ -114,7 +114,7 @@ class Recorder:
         kind = purity.kind_of(frame.f_code)
         while kind is Code.AS_ITS_CALLER and (caller := frame.f_back) is not None:
             frame, kind = caller, purity.kind_of(caller.f_code)
-        return kind is Code.RECORDED
+        return kind is Code.RECORDED or frame.f_code is call_for_user.__code__
 
     def calling(self, function: Callable[..., Any]) -> None:
         """Logs that the tracer itself is about to call `function`, which is external."""
@@ -187,12 +187,16 @@ class Recorder:
         container, key = slots[instruction.top - 1], slots[instruction.top]
         self.accesses.subscript(container, key, _writes(instruction))
         self._calls.expose([key] if purity.native_base(type(container)) is not dict else ())
+        if _writes(instruction) and (type(key) is slice or is_array(type(container))):
+            self._calls.expose([slots[instruction.top - 2]])
 
     @_handles("BINARY_SLICE", "STORE_SLICE")
     def _slice(self, instruction: Instruction, frame: FrameType) -> None:
         slots, top = Slots(frame), instruction.top
         key = slice(slots[top - 1], slots[top])
         self.accesses.subscript(slots[top - 2], key, _writes(instruction))
+        if _writes(instruction):
+            self._calls.expose([slots[top - 3]])
 
     @_handles("DELETE_SUBSCR")
     def _delete_item(self, instruction: Instruction, frame: FrameType) -> None:
@@ -250,7 +254,11 @@ class Recorder:
 
     @_handles("MATCH_CLASS")
     def _match(self, instruction: Instruction, frame: FrameType) -> None:
-        self._calls.expose([Slots(frame)[instruction.top - 2]], attributes=True)
+        slots, top = Slots(frame), instruction.top
+        subject, kind, keywords = slots[top - 2], slots[top - 1], slots[top]
+        self.accesses.attribute(kind, "__match_args__")
+        for name in *getattr(kind, "__match_args__", ())[: instruction.number], *keywords:
+            self.accesses.attribute(subject, name)
 
     # Calls.
 
