@@ -17,7 +17,7 @@ from torch.utils import _pytree, backend_registration
 
 import cuda_double
 import dtensor_mlir as dtm
-from dtensor_mlir._core import torch_internals
+from dtensor_mlir._core import subclasses, torch_internals
 from dtensor_mlir._runtime import devices
 from ranks import Pool
 
@@ -44,6 +44,10 @@ class OnGpu(torch.Tensor):
             return args[0]
         is_cpu = wanted and wanted.type == "cpu"
         return result if is_cpu else _pytree.tree_map_only(torch.Tensor, cls, result)
+
+
+# It stands for a plain tensor on a GPU.
+subclasses._PLAIN.add(OnGpu)
 
 
 class Gpu(cuda_double.DoubleGpu):
