@@ -5,10 +5,10 @@ Traced code gets the whole tensor. These records say in which dimensions the two
 `global_view` can refuse a reshape whose meaning depends on that.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._core.layouts import Layout, Mesh
+from .global_view.splits import Split
 
 
 class LocalDim(NamedTuple):
@@ -30,15 +30,6 @@ class LocalDim(NamedTuple):
     path: str
     factor: int | None = None
     was_read: bool = False
-
-
-@dataclass(eq=False)
-class Split:
-    """A reshape that splits a local dimension by a count, and infers the `size` of each part."""
-
-    size: int
-    message: str
-    is_confirmed: bool = False
 
 
 class Locality(NamedTuple):
