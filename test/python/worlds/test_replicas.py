@@ -16,6 +16,7 @@ from torch.testing import assert_close
 
 import cuda_double
 import dtensor_mlir as dtm
+from dtensor_mlir._core import data_aliases
 from dtensor_mlir._execution.replicas import ArgumentReplicas
 from dtensor_mlir._ranks.worlds import world_of
 from dtensor_mlir._runtime import devices
@@ -272,6 +273,32 @@ def test_caches_in_one_storage_are_skipped():
         caches[1][3] += dist.get_rank()
         with differ("'values'", "torch.zeros"):
             step(torch.ones(1024), *caches)
+
+
+@pytest.mark.also_on_double
+@on("two_ranks")
+def test_a_write_through_a_parameters_data_is_found_in_the_next_call():
+    (model, reference), x = planned(1 << 21), torch.randn(5, 6)
+
+    def write_and_undo(get):
+        model(x)
+        if dist.get_rank():
+            get().neg_()
+        with differ("'gain'"):
+            model(x)
+        local(model.gain).copy_(reference.gain)
+
+    with torch.no_grad():
+        write_and_undo(lambda: model.gain.data)
+        kept = model.gain.data
+        write_and_undo(lambda: kept)
+        kept = kept.to_local()
+        write_and_undo(lambda: kept)
+        with stamps_seen() as seen:
+            model(x), model(x)
+        assert seen == [0, 1]
+        kept = None
+    assert not data_aliases._alive
 
 
 @on("two_ranks")

@@ -12,7 +12,14 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate
 
-from ..._core import hook_internals, layouts, module_internals, placed_parameters, torch_internals
+from ..._core import (
+    data_aliases,
+    hook_internals,
+    layouts,
+    module_internals,
+    placed_parameters,
+    torch_internals,
+)
 from ..._core.patching import LastingPatches, wrapping
 from ...errors import error_here
 from . import internals, views
@@ -97,7 +104,8 @@ def _convert(
 def _data_property(original: Any, _: None) -> property:
     def get(tensor: DTensor) -> Any:
         views.note_uncounted_alias(tensor)
-        return original.__get__(tensor)
+        data_aliases.note(alias := original.__get__(tensor))
+        return alias
 
     return property(get, functools.partial(_assign_data, original.__set__))
 
