@@ -14,9 +14,7 @@ from .._core.floats import VaryingFloat
 from .._core.layouts import Shape
 from .._core.local_shards import known_shard
 from .._ir.graph import TensorType, Value
-from .._ir.types import Inexpressible
 from ..errors import error_here, user_source
-from . import op_internals
 from .arguments import Argument, Captured, Distribution, Input, Origin, Slot
 from .assumptions.calls import Tensors
 from .assumptions.tensors import Real
@@ -221,20 +219,13 @@ class Lifter:
 
     @contextlib.contextmanager
     def passing_floats(self) -> Iterator[None]:
-        """Encloses a trace. If that fails while floats vary, it starts again with them fixed.
-
-        It also makes refusals of the errors that come from below the tracer.
-        """
+        """Encloses a trace. If that fails while floats vary, it starts again with them fixed."""
         self.assumptions.tape.consumer = self
         try:
             yield
-        except Exception as error:
+        except Exception:
             if self._symbols.floats:
                 self.fix_floats()
-            if isinstance(error, Inexpressible):
-                raise not_compilable(error.reason) from error
-            if type(error) is RuntimeError and op_internals.NO_MEMORY in str(error):
-                raise not_compilable(f"native code wants an address, but {error}") from error
             raise
         finally:
             self.assumptions.tape.consumer = None

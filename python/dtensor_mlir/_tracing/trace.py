@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,12 +16,13 @@ from .._core import layouts, module_internals
 from .._core.layouts import Layout, Placements
 from .._core.sizes import NotSymbolic
 from .._core.torch_internals import OpOverload
+from .._ir.types import Inexpressible
 from .._lowering import registry
 from .._lowering.registry import aten
 from .._plans.matching import Rule
 from ..errors import error_here
 from ..options import Options
-from . import patches
+from . import op_internals, patches
 from .arguments import Distribution
 from .calls import Calls, Parameters
 from .cells import Root, from_parts, parts
@@ -63,6 +64,19 @@ class FoundModule(Restart):
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
+
+
+@contextlib.contextmanager
+def _refusing_low_level_errors() -> Iterator[None]:
+    """Makes refusals of the errors that come from the IR's builders and from PyTorch's C++."""
+    try:
+        yield
+    except Inexpressible as error:
+        raise not_compilable(error.reason) from error
+    except RuntimeError as error:
+        if type(error) is RuntimeError and op_internals.NO_MEMORY in str(error):
+            raise not_compilable(f"native code wants an address, but {error}") from error
+        raise
 
 
 class _UnrecordedDispatcher(Dispatcher):
@@ -186,6 +200,7 @@ class Trace:
         try:
             with contextlib.ExitStack() as stack:
                 self._enter(stack)
+                stack.enter_context(_refusing_low_level_errors())
                 stack.enter_context(self.lifter.passing_floats())
                 stack.enter_context(
                     self.dispatcher.checks.allowed(
