@@ -63,9 +63,9 @@ def _is_value(key: Any) -> bool:
     """Whether a later call can make a key that a cache takes for the same one."""
     if key is None or isinstance(key, type | torch.dtype):
         return True
-    return type(key).__eq__ is not object.__eq__ and not (
-        callable(key) or isinstance(key, torch.Tensor) or holds_traced(key)
-    )
+    if callable(key) or isinstance(key, torch.Tensor) or holds_traced(key):
+        return False
+    return any("__eq__" in vars(base) for base in type(key).__mro__[:-1])
 
 
 def _set(variable: contextvars.ContextVar[Any], value: Any) -> None:
@@ -183,7 +183,7 @@ class OpaqueCalls:
         name = f"{function.__module__}.{function.__qualname__}"
         self._reach_closure(function)
         self._require_pure(name, is_native=False)
-        if function is torch.Tensor.register_hook and args:
+        if function in (torch.Tensor.register_hook, Traced.register_hook) and args:
             return self._watching_calls(given, "register_hook")
         self.expose(args, writes=True, attributes=True)
         return self._setting(given, name, args)
@@ -223,7 +223,7 @@ class OpaqueCalls:
         kind, accesses, receiver = type(function), self._accesses, MISSING
         if function is gc.collect:
             # The finalizers that it runs are not the model's code.
-            return self._context.paused()(given)
+            return self._context.paused()(gc.collect) if given is function else None
         if kind is operator.attrgetter:
             return functools.partial(self._get_attributes, function) if given is function else None
         if kind in _BOUND and getattr(function, "__module__", None) is None:
