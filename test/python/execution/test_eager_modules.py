@@ -3,6 +3,7 @@
 import copy
 import pickle
 import random
+import types
 import warnings
 from unittest import mock
 
@@ -290,6 +291,28 @@ def test_code_with_state_trains_as_on_one_device(code):
     }
     with warns_once():
         assert_trains_alike(*twins(model, PAIR | plan))
+
+
+def keeps_weights(m, x):
+    if not m.kept:
+        m.kept.append(m.up.weight)
+        m.alias, m.box.weight = m.up.bias, m.down.weight
+    if not m.training:
+        return F.linear(x, m.kept[0], m.alias).sum(1)
+    return F.linear(F.linear(read(x), m.kept[0], m.alias), m.box.weight)
+
+
+@on("two_ranks")
+def test_a_weight_that_eager_code_keeps_follows_the_optimizer():
+    ours, theirs = twins(Block(keeps_weights, kept=[], box=types.SimpleNamespace()))
+    with warns_once():
+        for _ in range(2):
+            assert_trains_alike(ours, theirs, 1)
+            for model in ours, theirs:
+                torch.optim.SGD(model.parameters(), lr=0.01).step()
+    with torch.no_grad():
+        assert_matches(ours.eval()(x := torch.randn(3, 4)), theirs.eval()(x))
+    assert ours.alias is ours.up.bias and eager_paths(ours) == []
 
 
 @on("two_ranks")

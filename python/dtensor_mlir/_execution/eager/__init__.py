@@ -7,6 +7,7 @@
 The global view is made of these parts:
 
 - `wholes`: the whole tensors that stand for DTensors and shards, and the writes to them.
+- `kept`: the whole parameters that the code keeps for later calls.
 - `origins`: the layout that each whole tensor would have in compiled code.
 - `shapes`: the check on head counts, as in compiled code.
 - `view`: the state of one outermost call, and the mode that sees the eager code's functions.

@@ -20,7 +20,7 @@ from ..._tracing import calls
 from ...options import Options
 from ...stateful import StateTensor
 from ..verdicts import Refusal, Verdict
-from . import internals, origins
+from . import internals, kept, origins
 from .crossings import Crossings
 from .origins import FROM_EAGER_CODE, GIVEN, Origin
 from .shapes import Reply
@@ -47,7 +47,7 @@ def call_region(
 ) -> Any:
     """Makes a compiled call for eager code, and gives its results whole. The view is paused."""
     view.wholes.write_back()
-    given = trees.tensors((args, kwargs))
+    given = list(map(view.renewed, trees.tensors((args, kwargs))))
     # A list may hold a local shard that only the view knows to be one.
     known = (view.wholes.of_source(each) for each in given)
     wholes = [w.tensor if w and w.spread.is_local else t for t, w in zip(given, known, strict=True)]
@@ -175,6 +175,7 @@ class GlobalView:
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, view, "crossings", outer)
             stack.callback(view.wholes.keep_oldest, wholes_before)
+            stack.callback(lambda: kept.restore(self._module, view.wholes.parameters()))
             args = origins.in_tuples(tuple(args), view.whole)
             kwargs = {name: origins.in_tuples(value, view.whole) for name, value in kwargs.items()}
             with contextlib.ExitStack() as inputs:

@@ -23,7 +23,7 @@ from ..._ranks import generators
 from ..._ranks.world import World
 from ..._tracing.ops import schemas
 from ...errors import error_here
-from . import internals, origins
+from . import internals, kept, origins
 from .crossings import Crossings
 from .internals import Function, this_thread
 from .origins import Mark, Origin
@@ -60,6 +60,7 @@ class Session:
         later_draws: the random numbers for code that autograd runs. None on a single rank.
         marks: the mark of each call of a region. A checkpoint's recomputation repeats them, and so
             runs the programs that the forward ran.
+        identity: stands for the call where nothing may keep the session alive.
     """
 
     mesh: DeviceMesh
@@ -68,6 +69,7 @@ class Session:
     warned: set[object]
     later_draws: generators.SeededStreams | None = None
     marks: list[Mark] = field(default_factory=list)
+    identity: object = field(default_factory=object)
 
 
 class _Mode(TorchFunctionMode):
@@ -156,6 +158,7 @@ class View:
 
     def whole(self, tensor: torch.Tensor, spread: Spread | None = None) -> torch.Tensor:
         """The plain tensor with all the values of `tensor`. Writes to it reach `tensor`."""
+        tensor = self.renewed(tensor)
         if known := self.wholes.of_source(tensor):
             return known.tensor
         if not (spread or isinstance(tensor, DTensor) or known_shard(tensor)):
@@ -164,10 +167,16 @@ class View:
             spread = spread or Spread.of(tensor)
             assert spread is not None
             whole = self.wholes.add(tensor, spread, self.crossings).tensor
+            if isinstance(tensor, nn.Parameter):
+                kept.remember(whole, tensor, self.session.identity)
             # Compiled code takes a replicated parameter for a plain tensor.
             if not (isinstance(tensor, nn.Parameter) and layouts.is_replicated(spread.layout)):
                 self._note(whole, spread)
         return whole
+
+    def renewed(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor`, or its parameter if it is a whole that the code kept from an earlier call."""
+        return kept.renewed(tensor, self.session.identity)
 
     def gathered(self, result: torch.Tensor) -> torch.Tensor:
         """As `whole`, for a region's result, which nothing else holds."""
@@ -213,7 +222,7 @@ class View:
             return function(*args, **kwargs)
         if _is_collective(function):
             raise error_here(internals.about_ranks(f"a collective ({function.__name__})"))
-        tensors = trees.tensors((args, kwargs))
+        tensors = list(map(self.renewed, trees.tensors((args, kwargs))))
         if function in _OF_THE_SOURCE:
             return self._call_on_sources(function, tensors, args, kwargs)
         if isinstance(generator := kwargs.get("generator"), torch.Generator):
@@ -253,12 +262,12 @@ class View:
             return known.source if known and known.source.is_leaf else tensor
 
         if function == _T.register_hook:
-            tensor, hook = args
+            tensor, hook = tensors[0], args[1]
             if isinstance(source(tensor), DTensor):
                 return function(source(tensor), self._hook_on_whole(hook))
             return function(tensor, self.resuming(hook))
         if function == _T.data.__set__:
-            value, target = self.whole(args[1]), source(args[0])
+            value, target = self.whole(args[1]), source(tensors[0])
             if known := self.wholes.of_source(target):
                 known.tensor.data = value
                 self.wholes.forget_source(target)

@@ -166,6 +166,11 @@ class Wholes:
         self._by_source[id(source)] = self._by_tensor[id(whole.tensor)] = whole
         return whole
 
+    def parameters(self) -> dict[int, torch.Tensor]:
+        """The parameters among the sources, by the `id` of their whole tensors."""
+        wholes = self._by_tensor.items()
+        return {key: w.source for key, w in wholes if isinstance(w.source, torch.nn.Parameter)}
+
     def forget_source(self, source: torch.Tensor) -> None:
         """Makes the next use of `source` gather it again."""
         self._by_source.pop(id(source), None)

@@ -38,11 +38,16 @@ def _in_global_view(context: TraceContext, original: Function, traced: Function)
     return either
 
 
-def refusing(context: TraceContext, original: Function, what: str) -> Function:
+def refusing(
+    context: TraceContext,
+    original: Function,
+    what: str,
+    make_error: Callable[[str], Error] = error_here,
+) -> Function:
     """Wraps `original`, so that calling it in the global view is an error about `what`."""
 
     def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise error_here(
+        raise make_error(
             f"{what} has no meaning in code that is traced for one device; put the code that "
             "differs between ranks in a dtm.local_map"
         )
