@@ -13,13 +13,13 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._core import layouts
 from .._core.layouts import Layout, Mesh, Placements, Shape
+from .._core.splits import Splits
 from .._ir.builder import Builder
 from .._ir.graph import Graph, Value
 from .._lowering import complex_numbers
 from .._lowering.registry import Complex, Lowered
 from ..errors import Error, error_here, user_source
 from . import op_internals
-from .global_view.splits import Splits
 from .mode_internals import not_tracing
 from .restarts import FoundMesh
 

@@ -8,7 +8,7 @@ Traced code gets the whole tensor. These records say in which dimensions the two
 from typing import NamedTuple
 
 from .._core.layouts import Layout, Mesh
-from .global_view.splits import Split
+from .._core.splits import Split
 
 
 class LocalDim(NamedTuple):

@@ -13,11 +13,11 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._core.layouts import Mesh
+from ..._core.splits import Split, Splits
 from ..._plans import matching
 from ..._plans.matching import Setting
 from ..._tracing import calls
 from ..._tracing.global_view.local_shapes import ShapeCheck
-from ..._tracing.global_view.splits import Split, Splits
 from ..._tracing.locality import Locality
 
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..._core import sizes
 from ..._core.layouts import Shape
+from ..._core.splits import Split
 from .. import op_internals
 from ..locality import LocalDim, Locality
 from ..tensors import Traced
 from .reshapes import Reshape
-from .splits import Split
 
 Operands = Sequence[tuple[Tensor, Locality | None]]
 

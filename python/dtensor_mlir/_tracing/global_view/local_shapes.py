@@ -27,6 +27,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..._core import sizes
 from ..._core.layouts import Mesh
+from ..._core.splits import Split, Splits
 from ..._ir.graph import Graph
 from ...errors import Error, is_library, user_source
 from ..context import current_context
@@ -36,7 +37,6 @@ from ..tensors import Traced
 from . import local_dims, stated_sizes
 from .local_dims import shape_of
 from .reshapes import Reshape
-from .splits import Split, Splits
 
 WAYS_OUT = (
     "shapes in compiled code are global, so leave head counts and sizes as they are on one device, "
