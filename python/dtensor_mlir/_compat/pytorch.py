@@ -37,6 +37,14 @@ def refuse_crashing_call(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
         raise error_here("with PyTorch 2.11, grouped attention needs a key head and a value head")
 
 
+# In newer versions, `torch.distributions` tests an argument in one function and raises in another.
+_ALL_TRUE = "_all_true_or_runtime_assert"
+VALIDATION_HELPERS = (
+    [f"torch.distributions.distribution:{_ALL_TRUE}"]
+    if hasattr(torch.distributions.distribution, _ALL_TRUE)
+    else []
+)
+
 # Before 2.16, `torch.compiler.is_compiling()` reads a global flag, which tracing patches.
 HAS_COMPILING_FLAG = TORCH < (2, 16)
 

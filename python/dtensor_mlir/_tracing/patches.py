@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from .._compat.pytorch import HAS_COMPILING_FLAG
+from .._compat.pytorch import HAS_COMPILING_FLAG, VALIDATION_HELPERS
 from .._core.patching import Patches
 from . import symbol_internals
 from .context import TraceContext
@@ -99,6 +99,11 @@ TRACING.add(
     "torch:_check_with",
     replace=lambda check, trace: trace.checks.accepting_tensors(check),
     reason="`torch._check` needs a bool, but a tensor's value is known only to the program.",
+)
+TRACING.add(
+    *VALIDATION_HELPERS,
+    replace=_by(lambda valid, _: valid.all()),
+    reason="A validation becomes a check only if the function that raises tests the tensor itself.",
 )
 if HAS_COMPILING_FLAG:
     TRACING.add(

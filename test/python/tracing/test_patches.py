@@ -27,6 +27,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import attention_calls
 import dtensor_mlir as dtm
+from dtensor_mlir._compat.pytorch import VALIDATION_HELPERS
 from dtensor_mlir._core import patching
 from hugging_face import small
 from ranks import mesh_of, on
@@ -93,6 +94,14 @@ def a_changed_attribute_is_noticed():
 @checks("torch:_check_with")
 def a_check_of_values_is_traced():
     assert "cf.assert" in graph_of(lambda x: [torch._check(x.all().item()), x], torch.ones(2))
+
+
+@checks(*VALIDATION_HELPERS)
+def a_distribution_validates_in_the_program():
+    def function(x):
+        return torch.distributions.Normal(0.0, x, validate_args=True).log_prob(x)
+
+    assert "cf.assert" in graph_of(function, torch.ones(2))
 
 
 @checks("torch.nn:Module.__setattr__")
