@@ -12,11 +12,11 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from ._compiling.constants import ConstantLifter
 from ._core import trees
 from ._core.layouts import Mesh
 from ._plans import axes, matching
 from ._runtime import native
-from ._tracing.constants import ConstantLifter
 from ._tracing.lifting import Lifter
 from ._tracing.symbols import Size
 from ._tracing.tensors import CPU

@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 from .._ir.types import tensor_type
+from .._tracing.arguments import Argument, Captured, Distribution, Origin, Slot
+from .._tracing.cells import Root
+from .._tracing.context import TraceContext
+from .._tracing.lifting import Lifter, in_memory
+from .._tracing.symbols import Symbols
 from ..errors import Error
-from .arguments import Argument, Captured, Distribution, Origin, Slot
-from .cells import Root
-from .context import TraceContext
-from .lifting import Lifter, in_memory
-from .symbols import Symbols
 
 
 def _dense(tensor: torch.Tensor) -> str:
