@@ -22,11 +22,11 @@ from .._tracing.recording.holding import holds_symbol, holds_traced
 from .._tracing.recording.log import Change, Recording, redo, undo
 from .._tracing.recording.places import Item
 from .._tracing.refusals import Culprit, not_compilable
-from .._tracing.restarts import FoundGrowth, FoundShard, Restart
+from .._tracing.restarts import FoundGrowth, FoundModule, FoundShard, Restart
 from .._tracing.results import Capture
 from .._tracing.symbols import History
 from .._tracing.tensors import Geometry
-from .._tracing.trace import FoundModule, Trace
+from .._tracing.trace import Trace
 from ..errors import Error, user_source
 from ..options import Options
 

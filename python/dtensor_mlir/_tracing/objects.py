@@ -224,7 +224,7 @@ class Recipes:
         kind = type(value)
         if self._symbols and holds_symbol(value):
             raise NotSymbolic(f"{name!r}, a {kind.__name__}, holds a size")
-        if native_base(kind) in SEQUENCES or is_array(kind):
+        if native_base(kind) in SEQUENCES or is_array(kind) or isinstance(value, BaseException):
             return lambda _: copy.copy(value)
         if hasattr(kind, "__next__") or (kind is FunctionType and value.__closure__):
             what = repr(name) if name else "the result"

@@ -1,5 +1,6 @@
 """Exceptions that make the caller start the trace again, with what the last attempt learned."""
 
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from .._core.layouts import Layout
@@ -28,3 +29,10 @@ class FoundMesh(Restart):
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self.mesh = mesh
+
+
+class FoundModule(Restart):
+    """The code changes `module` before it calls it, so the tracer must watch it from the start."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module

@@ -39,7 +39,7 @@ from .recording.holding import holds_symbol, holds_traced
 from .recording.log import redo
 from .recording.recorder import Recorder
 from .refusals import Culprit, not_compilable, own_refusals
-from .restarts import Restart
+from .restarts import FoundModule
 from .results import Capture
 from .state import State
 from .symbols import History, Size, Symbols
@@ -57,13 +57,6 @@ def current() -> "Trace | None":
     """The trace that this thread is running code for, if any."""
     context = current_context()
     return None if context is None else _running[context]
-
-
-class FoundModule(Restart):
-    """The code changes `module` before it calls it, so the tracer must watch it from the start."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
 
 
 @contextlib.contextmanager

@@ -292,11 +292,13 @@ def test_what_the_code_makes_is_new_in_each_call_and_what_it_finds_is_not():
     def function(x):
         slotted = Slotted()
         slotted.items = []
-        return Plain([x + 1]), slotted, {1}, np.zeros(2), found
+        return Plain([x + 1]), slotted, {1}, np.zeros(2), found, ValueError("message")
 
     compiled = dtm.compile(function)
     for x in (X, X * 2):
-        plain, slotted, members, zeros, same = compiled(x)
+        plain, slotted, members, zeros, same, error = compiled(x)
+        assert (error.args, vars(error)) == (("message",), {})
+        error.add_note("the caller's")
         assert_close(plain.value, [x + 1])
         assert (slotted.items, members, zeros.sum()) == ([], {1}, 0) and same is found
         plain.value.append(1), slotted.items.append(1), members.add(2), zeros.fill(1)
