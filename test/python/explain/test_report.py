@@ -5,16 +5,13 @@ import time
 import torch
 
 import dtensor_mlir as dtm
+from dtensor_mlir._compiling.tracer import Tracer
 
 
-def test_tracing_and_compiling_are_summed_apart():
-    pause = 0.05
-
-    def slow_to_trace(x):
-        time.sleep(pause)
-        return x.sin()
-
-    compiled, x = dtm.compile(slow_to_trace), torch.ones(3, requires_grad=True)
+def test_tracing_and_compiling_are_summed_apart(monkeypatch):
+    pause, run = 0.05, Tracer.run
+    monkeypatch.setattr(Tracer, "run", lambda tracer: (time.sleep(pause), run(tracer))[1])
+    compiled, x = dtm.compile(lambda x: x.sin()), torch.ones(3, requires_grad=True)
     start, y = time.perf_counter(), compiled(x)
     elapsed, first = time.perf_counter() - start, dtm.explain(compiled)
     assert (

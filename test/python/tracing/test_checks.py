@@ -40,7 +40,7 @@ def every_form(x, name="x"):
     torch._check((x[3] != 6).item(), lambda: f"six in {name}")
     torch._check_tensor_all(x != 7, lambda: "seven")
     assert torch.allclose(x, x.round()), "fraction"
-    torch.distributions.Normal(0.0, x[3])
+    torch.distributions.Normal(0.0, x[3], validate_args=True)
     return x * 2
 
 

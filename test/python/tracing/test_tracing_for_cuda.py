@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dtensor_mlir as dtm
-from dtensor_mlir._core import torch_internals
+from dtensor_mlir._core import subclasses, torch_internals
 from dtensor_mlir._execution.feed import draw_seed
 from dtensor_mlir._tracing.ops import recurrent
 from hugging_face import small
@@ -24,6 +24,10 @@ class Dataless(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, *_):
         raise AssertionError("tracing must not compute")
+
+
+# It stands for a plain tensor on a GPU.
+subclasses._PLAIN.add(Dataless)
 
 
 def trace_on_both():
