@@ -14,6 +14,7 @@ from .global_view import ranks
 from .lifting import Lifter
 from .ops.checks import Checks
 from .ops.draws import Draws
+from .refusals import not_compilable
 from .state import State
 
 
@@ -49,7 +50,9 @@ def _untraced(context: TraceContext, function: Callable[..., Any]) -> Callable[.
 
 
 def _refusing_rank(query: Any, trace: Listeners) -> Any:
-    return ranks.refusing(trace.context, query, f"asking for the rank ({query.__name__})")
+    """An eager module may ask, as a hook does that logs on one rank."""
+    what = f"asking for the rank ({query.__name__})"
+    return ranks.refusing(trace.context, query, what, not_compilable)
 
 
 def _refusing_local_map(pytree: Any, trace: Listeners) -> Any:

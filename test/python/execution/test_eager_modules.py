@@ -316,6 +316,15 @@ def test_a_weight_that_eager_code_keeps_follows_the_optimizer():
 
 
 @on("two_ranks")
+def test_a_hook_may_ask_for_the_rank_in_order_to_log():
+    (ours, theirs), log = twins(Block()), []
+    ours.up.register_forward_hook(lambda *call: None if dist.get_rank() else log.append(call[2]))
+    with warns_once("asking for the rank"):
+        assert_trains_alike(ours, theirs)
+    assert on_all_ranks([each.shape for each in log]) == [[(3, 7)] * 2, []]
+
+
+@on("two_ranks")
 def test_hooks_that_log_run_in_every_call():
     (ours, _), log = twins(Block()), []
     ours.up.register_forward_hook(lambda *_: log.append("forward"))
@@ -440,11 +449,21 @@ def test_eager_code_cannot_depend_on_the_rank(name):
     fault, message = {
         "collective": (dist.all_reduce, "a collective"),
         "from_local": (lambda x: DTensor.from_local(x, mesh_of(tp=2), [Shard(0)]), "from_local"),
-        "rank": (lambda x: x.add_(dist.get_rank()), "different values"),
+        "rank": (lambda x: x[-1].add_(dist.get_rank()), "different values"),
     }[name]
     ours, _ = twins(Block(lambda m, x: (fault(y := read(feed_forward(m, x))), y)[1]))
     with warns_once(), pytest.raises(dtm.Error, match=message):
         ours(torch.ones(3, 4))
+
+
+@on("two_ranks")
+def test_results_of_eager_code_may_differ_by_rounding():
+    def code(m, x):
+        return feed_forward(m, read(x)) * (1 + 2**-23 * dist.get_rank()), x[:0], x.sum()
+
+    ours, theirs = twins(Block(code))
+    with warns_once():
+        assert_close(ours(x := torch.randn(3, 4)), theirs(x))
 
 
 def describe(tensor):

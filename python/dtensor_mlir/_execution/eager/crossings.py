@@ -16,6 +16,8 @@ from ...options import Options
 from ...report import Report
 from ..compiled import Compiled
 
+_FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
+
 
 class Redistribution(nn.Module):
     """An identity module with a rule, so that compiling it applies only the rule's layouts."""
@@ -31,8 +33,15 @@ class Redistribution(nn.Module):
         return [each.clone() for each in trace.call_module(self, lambda *same: same, *tensors)]
 
 
-def compare_replicas(**_: torch.Tensor) -> None:
-    """Computes nothing. Like any compiled call, it checks that the ranks pass equal tensors."""
+def compare_replicas(**tensors: torch.Tensor) -> list[torch.Tensor]:
+    """Uses each tensor, since a compiled call checks that the ranks agree on those that it uses."""
+    return [each[:1].clone() for each in tensors.values()]
+
+
+def _flat(tensor: torch.Tensor) -> torch.Tensor:
+    """Lets tensors of any shape share a program. Floats stay floats, which may round apart."""
+    flat = as_bytes(tensor)
+    return flat.view(tensor.dtype) if tensor.dtype in _FLOATS else flat
 
 
 class Crossings:
@@ -50,9 +59,8 @@ class Crossings:
         """Raises if one of these plain tensors differs between the ranks."""
         if self._comparison is None:
             self._comparison = Compiled(compare_replicas, None, mesh, self._options)
-        # As bytes, tensors of any type and shape share a program.
         with torch.no_grad():
-            self._comparison.call((), {name: as_bytes(each) for name, each in tensors.items()})
+            self._comparison.call((), {name: _flat(each) for name, each in tensors.items()})
 
     def cross(
         self,
