@@ -6,7 +6,6 @@ autograd needs a driver.
 """
 
 import copy
-import threading
 from unittest import mock
 
 import pytest
@@ -19,6 +18,7 @@ import cuda_double
 import dtensor_mlir as dtm
 from dtensor_mlir._core import subclasses, torch_internals
 from dtensor_mlir._runtime import devices
+from dtensor_mlir._tracing.trace import current
 from ranks import Pool
 
 pytestmark = pytest.mark.no_gpu
@@ -143,10 +143,10 @@ def check_results():
 
 def check_gradients():
     def function(x, host, scale):
-        x, thread = x.clone(), threading.current_thread()
+        x = x.clone()
         if torch.compiler.is_compiling():
             # Autograd has a thread for each GPU, which would not be tracing.
-            x.register_hook(lambda grad: grad * (threading.current_thread() is thread))
+            x.register_hook(lambda grad: grad * (current() is not None))
         return (x * host.to(x.device)).cpu().sin(), x * scale
 
     def gradients(function, *args):
