@@ -163,6 +163,19 @@ def test_a_width_may_reach_the_reshape_through_a_variable():
     export(Attention(stated_in_a_variable, width=8))
 
 
+def test_a_closure_states_a_width_unless_the_call_has_computed_it():
+    def split_into(width):
+        return lambda m, q: q.view(*q.shape[:2], m.config.heads, width)
+
+    def computes(m, q):
+        width = q.shape[-1] // m.config.heads
+        return next(q.view(2, 3, m.config.heads, width) for _ in range(1))
+
+    export(Attention(split_into(8)))
+    with pytest.raises(dtm.Error, match=UNCONFIRMED):
+        export(Attention(computes, heads=2))
+
+
 def test_a_reshape_to_one_ranks_share_is_explained():
     def split(m, q):
         return q.view(2, 3, m.config.heads, 8)

@@ -5,6 +5,7 @@ import dis
 import functools
 import inspect
 import itertools
+import traceback
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
@@ -17,7 +18,9 @@ from ...errors import is_library
 
 def _integers(values: Iterable[Any]) -> Iterator[int]:
     for value in values:
-        yield from (n for n in (value if type(value) is tuple else [value]) if type(n) is int)
+        yield from (
+            n for n in (value if type(value) in (tuple, list) else [value]) if type(n) is int
+        )
 
 
 def _user_frames() -> Iterator[FrameType]:
@@ -90,11 +93,21 @@ def _operands_of_call(
     return list(found.values())
 
 
+def _is_settled(frame: FrameType, name: str) -> bool:
+    """Whether `name` is a closure's variable, of a function that has returned."""
+    running = (each.f_code for each, _ in traceback.walk_stack(frame))
+    return name in frame.f_code.co_freevars and not any(
+        name in code.co_cellvars and frame.f_code.co_qualname.startswith(f"{code.co_qualname}.")
+        for code in running
+    )
+
+
 def stated(module: nn.Module | None) -> Iterator[int]:
     """The integers that go into the running calls without being computed.
 
-    They are literals, globals, and attributes of `module` or of its configs. A number that the
-    calls do not use is left out, since it could equal a computed size by chance.
+    They are literals, globals, settled variables of closures, and attributes of `module` or of its
+    configs. A number that the calls do not use is left out, since it could equal a computed size
+    by chance.
     """
     own = vars(module) if module is not None else {}
     tables = [own, *(getattr(each, "__dict__", {}) for each in own.values())]
@@ -106,6 +119,8 @@ def stated(module: nn.Module | None) -> Iterator[int]:
                 yield from _integers([each.argval])
             elif each.opname == "LOAD_GLOBAL":
                 yield from _integers([frame.f_globals.get(each.argval)])
+            elif each.opname == "LOAD_DEREF" and _is_settled(frame, each.argval):
+                yield from _integers([frame.f_locals.get(each.argval)])
             elif each.opname == "LOAD_ATTR":
                 names.add(each.argval)
     yield from _integers(table.get(name) for table in tables for name in names)
