@@ -16,6 +16,7 @@ import transformers
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -313,6 +314,31 @@ def test_a_weight_that_eager_code_keeps_follows_the_optimizer():
     with torch.no_grad():
         assert_matches(ours.eval()(x := torch.randn(3, 4)), theirs.eval()(x))
     assert ours.alias is ours.up.bias and eager_paths(ours) == []
+
+
+def prunes(layer):
+    prune.l1_unstructured(layer, "weight", 0.3)
+
+
+@pytest.mark.parametrize(
+    "apply",
+    [
+        prunes,
+        pytest.param(nn.utils.weight_norm, marks=pytest.mark.long),
+        pytest.param(nn.utils.spectral_norm, marks=pytest.mark.long),
+        pytest.param(parametrizations.weight_norm, marks=pytest.mark.long),
+    ],
+)
+@on("two_ranks")
+def test_eager_code_computes_a_reparametrized_weight(apply):
+    def make():
+        torch.manual_seed(0)
+        model = Block(lambda m, x: feed_forward(m, read(x)) + F.linear(x, m.up.weight).sum())
+        apply(model.up)
+        return model
+
+    with warns_once():
+        assert_trains_alike(dtm.parallelize_module(make(), mesh_of(tp=2), PAIR), make())
 
 
 @on("two_ranks")

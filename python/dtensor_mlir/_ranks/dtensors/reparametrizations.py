@@ -32,6 +32,8 @@ def _sharded(module: nn.Module, name: str = "") -> list[Slot]:
         for table in (tables.parameters, tables.buffers, tables.attributes)
         for key, value in table.items()
         if isinstance(value, DTensor) and (not name or name in (key, key.rpartition("_")[0]))
+        # An eager module reads its parameters whole already.
+        if isinstance(getattr(module, key), DTensor)
     ]
 
 
