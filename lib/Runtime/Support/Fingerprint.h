@@ -125,21 +125,21 @@ DTENSOR_ANYWHERE void withAdder(const Elements &tensor, Widen widen,
   };
   switch (tensor.type) {
   case DTENSOR_I16:
-    return run(uint16_t(), addInteger);
+    return run(uint16_t{0}, addInteger);
   case DTENSOR_I32:
-    return run(uint32_t(), addInteger);
+    return run(uint32_t{0}, addInteger);
   case DTENSOR_I64:
-    return run(uint64_t(), addInteger);
+    return run(uint64_t{0}, addInteger);
   case DTENSOR_F16:
     return run(Half(), addFloat);
   case DTENSOR_BF16:
     return run(BFloat(), addFloat);
   case DTENSOR_F32:
-    return run(float(), addFloat);
+    return run(0.0F, addFloat);
   case DTENSOR_F64:
-    return run(double(), addFloat);
+    return run(0.0, addFloat);
   default:
-    return run(uint8_t(), addInteger);
+    return run(uint8_t{0}, addInteger);
   }
 }
 

@@ -316,6 +316,25 @@ def test_a_weight_that_eager_code_keeps_follows_the_optimizer():
     assert ours.alias is ours.up.bias and eager_paths(ours) == []
 
 
+@pytest.mark.parametrize("view", [torch.t, torch.detach])
+@on("two_ranks")
+def test_a_view_that_eager_code_keeps_is_right_or_an_error(view):
+    def forward(m, x, writes=False):
+        if not m.kept:
+            m.kept.append(view(m.up.weight))
+        return read(x) * (m.kept[0].mul_(2) if writes else m.kept[0]).sum()
+
+    (ours, theirs), x = twins(Block(forward, kept=[])), torch.randn(3, 4)
+    with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        for _ in range(2):
+            assert_matches(ours(x), theirs(x))
+        with pytest.raises(dtm.Error, match="a write through it does not reach"):
+            ours(x, True)
+        ours.up.weight.mul_(2)
+        with pytest.raises(dtm.Error, match=r"test_eager_modules\.py.*has changed since"):
+            ours(x)
+
+
 def prunes(layer):
     prune.l1_unstructured(layer, "weight", 0.3)
 

@@ -48,6 +48,7 @@ def call_region(
     """Makes a compiled call for eager code, and gives its results whole. The view is paused."""
     view.wholes.write_back()
     given = list(map(view.renewed, trees.tensors((args, kwargs))))
+    kept.old_views(given, view.session.identity)
     # A list may hold a local shard that only the view knows to be one.
     known = (view.wholes.of_source(each) for each in given)
     wholes = [w.tensor if w and w.spread.is_local else t for t, w in zip(given, known, strict=True)]

@@ -246,6 +246,11 @@ def outside_transforms() -> contextlib.AbstractContextManager[Any]:
     return temporarily_clear_interpreter_stack()
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is plain and dense. The wrappers of `torch.func` are not."""
+    return type(tensor) is torch.Tensor and torch._C._has_storage(tensor)
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that `tensor` is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base

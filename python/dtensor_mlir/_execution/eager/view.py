@@ -168,7 +168,8 @@ class View:
             assert spread is not None
             whole = self.wholes.add(tensor, spread, self.crossings).tensor
             if isinstance(tensor, nn.Parameter):
-                kept.remember(whole, tensor, self.session.identity)
+                is_copy = not layouts.is_replicated(spread.layout)
+                kept.remember(whole, tensor, self.session.identity, is_copy)
             # Compiled code takes a replicated parameter for a plain tensor.
             if not (isinstance(tensor, nn.Parameter) and layouts.is_replicated(spread.layout)):
                 self._note(whole, spread)
@@ -231,7 +232,9 @@ class View:
         args, kwargs = trees.replace((args, kwargs), iter(wholes))
         if function in _EXPOSING and (known := self.wholes.of_tensor(internals.base_of(args[0]))):
             known.is_exposed = True
+        old_views = kept.old_views(wholes, self.session.identity)
         results = function(*args, **kwargs)
+        kept.refuse_writes(old_views)
         if self.origins:
             self._follow(getattr(function, "__name__", ""), wholes, results)
         if not self.shapes.is_idle:
