@@ -115,12 +115,12 @@ def _refusing_shards(from_local: Function, _: None) -> Any:
 
 
 @functools.cache
-def _refusing_our_size(query: Any, _: None) -> Any:
+def _refusing_our_size(query: Any) -> Any:
     def mesh() -> DeviceMesh | None:
         return this_thread.view.session.mesh if this_thread.view else None
 
     if isinstance(query, property):
-        return property(_refusing_our_size(query.fget, None))
+        return property(_refusing_our_size(query.fget))
     return ranks.refusing_size_of(mesh, without_view, query)
 
 
@@ -174,7 +174,8 @@ EAGER.add(
     "torch.distributed:ProcessGroup.size",
     "torch.distributed.device_mesh:DeviceMesh.size",
     "torch.distributed.device_mesh:DeviceMesh.shape",
-    replace=_refusing_our_size,
+    # In PyTorch 2.11 the first is an `instancemethod`, which a cache cannot hash.
+    replace=lambda query, _: _refusing_our_size(getattr(query, "__func__", query)),
     reason="Code that divides by the number of ranks expects shards, but sees whole tensors.",
 )
 
