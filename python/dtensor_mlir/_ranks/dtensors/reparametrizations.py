@@ -38,7 +38,7 @@ def _sharded(module: nn.Module, name: str = "") -> list[Slot]:
 
 
 def _whole(value: Any) -> Any:
-    return value.full_tensor() if isinstance(value, DTensor) else value
+    return value.full_tensor().contiguous() if isinstance(value, DTensor) else value
 
 
 def _computed_whole(slots: Sequence[Slot], compute: Callable[[], Any]) -> Any:
@@ -92,7 +92,7 @@ def _applying_to(targets: Sequence[tuple[nn.Module, str]]) -> Iterator[None]:
         for module, name in targets:
             for table, key in _sharded(module, name):
                 tensor, meshes[module] = table[key], table[key].device_mesh
-                whole = tensor.detach().full_tensor()
+                whole = tensor.detach().full_tensor().contiguous()
                 if isinstance(tensor, nn.Parameter):
                     whole = nn.Parameter(whole, tensor.requires_grad)
                 table[key], stand_ins[id(whole)] = whole, (whole, tensor)
