@@ -94,7 +94,7 @@ def test_a_width_may_be_confirmed_on_either_side_of_a_region(split):
         for _ in range(2):
             assert_close(quietly(ours, x := torch.randn(2, 3, 8)), theirs(x))
         ours.heads = 2
-        with pytest.raises(dtm.Error, match="(?s)nothing confirms.*A later op failed"):
+        with pytest.raises(dtm.Error, match=r"(?s)nothing confirms.*A later op failed"):
             quietly(ours, x)
 
 
