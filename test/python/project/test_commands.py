@@ -50,7 +50,7 @@ def test_demo():
 @pytest.mark.parametrize(
     "rivals",
     [
-        ("eager DTensor", "XLA", "matmuls alone"),
+        pytest.param(("eager DTensor", "XLA", "matmuls alone"), marks=pytest.mark.example),
         pytest.param(("torch.compile", "XLA"), marks=pytest.mark.long),
     ],
 )

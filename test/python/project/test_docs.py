@@ -118,6 +118,7 @@ def starting_files(tmp_path_factory):
     return folder
 
 
+@pytest.mark.example
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.stem)
 def test_examples_run(page, starting_files, tmp_path, pool_of):
     check_page(page, shutil.copytree(starting_files, tmp_path / "work", symlinks=True), pool_of)

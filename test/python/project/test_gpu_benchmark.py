@@ -22,6 +22,7 @@ def bench(folder, *options, **settings):
     return run, json.loads((folder / "bench-gpu.json").read_text())["workloads"]
 
 
+@pytest.mark.example
 def test_with_no_gpu_it_runs_on_the_double_and_says_so(tmp_path):
     run, results = bench(tmp_path, "--only", "decode/8", "train/8", "--systems", "dtensor-mlir")
     assert run.returncode == 0, run.stdout + run.stderr
