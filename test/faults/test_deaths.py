@@ -174,8 +174,11 @@ def test_a_rank_that_dies_while_parameters_are_broadcast_is_named():
 
 
 def trace_for_ever():
+    # Compiled code may have an effect only in a cached function, which is not recorded.
+    announce = functools.cache(tell)
+
     def endless(x):
-        tell("tracing")
+        announce("tracing")
         while True:
             x = x + 1
 

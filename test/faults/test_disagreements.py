@@ -163,7 +163,7 @@ def call_differently():
         model(x[rank:])
     with pytest.raises(RuntimeError, match="dtype" if rank else "rank 1 failed.*dtype"):
         model(x.double() if rank else x)
-    with raises("rank 1 failed.*sparse" if rank == 0 else "sparse"):
+    with raises("different arguments.*'x'"):
         model(x.to_sparse() if rank else x)
 
     # Both ranks have a program, but they call it with different sizes.

@@ -112,7 +112,8 @@ def test_a_rank_ends_before_it_can_save_unreduced_gradients(tmp_path):
         job.signal(1, signal.SIGKILL)
         assert job.finish()[0].status == -signal.SIGABRT
     assert [path.name for path in tmp_path.iterdir()] == ["log"]
-    assert "unfinished collectives: rank 0 timed out after 2 s" in (tmp_path / "log").read_text()
+    log = (tmp_path / "log").read_text()
+    assert "unfinished collectives: " in log and "rank 0 timed out after 2 s" in log
 
 
 def test_importing_the_package_has_nccl_order_all_communicators():

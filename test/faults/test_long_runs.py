@@ -1,6 +1,7 @@
 """Nothing grows, the bits repeat, and forks and threads do no harm."""
 
 import ctypes
+import functools
 import gc
 import os
 import random
@@ -250,8 +251,11 @@ def call_while_a_thread_traces():
     model(x)
     both = threading.Barrier(2, timeout=60)
 
+    # Compiled code may have an effect only in a cached function, which is not recorded.
+    wait_once = functools.cache(lambda: (both.wait(), both.wait()))
+
     def pause(x):
-        both.wait(), both.wait()
+        wait_once()
         return x + 1
 
     with ThreadPoolExecutor(1) as threads:
