@@ -4,3 +4,5 @@ import os
 
 os.environ["DTENSOR_MLIR_CACHE_MB"] = "0"
 os.environ["DTENSOR_MLIR_REPRODUCERS"] = "none"
+# malloc counts the free blocks in its per-thread cache as used, which would look like a leak.
+os.environ["GLIBC_TUNABLES"] = "glibc.malloc.tcache_count=0"
