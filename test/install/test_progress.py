@@ -13,13 +13,18 @@ STALL = "for _ in $(seq 600); do [ -e {} ] || sleep 0.1; done"
 # It compiles twice, for longer than the line takes to appear: first with the stderr that it was
 # given, and then with a file.
 SCRIPT = f"""
-import os, time, torch, torch.distributed as dist
+import functools, os, time, torch, torch.distributed as dist
 import dtensor_mlir as dtm
+
+# Compiled code may have an effect only in a cached function, which is not recorded.
+@functools.cache
+def stall(model):
+    time.sleep(3)
+    os.system({STALL.format("tracing")!r})
 
 class Slow(torch.nn.Linear):
     def forward(self, x):
-        time.sleep(3)
-        os.system({STALL.format("tracing")!r})
+        stall(self)
         return super().forward(x)
 
 dist.init_process_group("gloo", "file://" + os.path.abspath("store"),
