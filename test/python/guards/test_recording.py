@@ -59,6 +59,17 @@ def test_a_change_is_seen_and_nothing_else_compiles_again(kind):
     assert dtm.explain(compiled).compilations == 2
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_change_by_the_code_is_made_once_or_refused(kind):
+    read, put = KINDS[kind]()
+    try:
+        y = dtm.compile(lambda x: (put(read() % 3 + 1), x * read())[1])(X)
+    except dtm.Error:
+        assert read() == 1
+    else:
+        assert (y.tolist(), read()) == ((X * 2).tolist(), 2)
+
+
 def test_what_the_code_did_not_read_may_change():
     config, table, rows = Plain(), {"used": 2, "unused": 0}, np.ones((3, 2))
     compiled = dtm.compile(lambda x: x * config.value * table["used"] * float(rows[0, 0]))

@@ -301,7 +301,8 @@ def argument_of_a_decorator():
 
 @kind
 def environment():
-    name = f"TEST_VALUE_{next(_numbers)}"
+    # A rank inherits the variables that earlier tests have set.
+    os.environ.pop(name := f"TEST_VALUE_{next(_numbers)}", None)
     return lambda: int(os.getenv(name, "1")), lambda new: os.environ.update({name: str(new)})
 
 

@@ -111,9 +111,8 @@ class Accesses(Log):
                 self._log(id(value), place := Contents(value))
                 pending += place.get()
             elif base is functools.partial:
-                pending += value.func, value.args, *value.keywords.values()
-                if value.keywords:
-                    self._log(id(value.keywords), Contents(value.keywords))
+                pending += value.func, value.args, value.keywords, *value.keywords.values()
+                self._log(id(value.keywords), Contents(value.keywords))
             elif issubclass(base, _HOLDERS):
                 pending += gc.get_referents(value)
             elif kind is types.FunctionType:
@@ -290,7 +289,9 @@ class Accesses(Log):
             self._require_inert(base)
             if base is object:
                 self._attribute_query(owner, name, writes)
-        if name == "__dict__":
+        if writes and name in ("__class__", "__dict__"):
+            self._attribute_query(owner, name, writes)
+        elif name == "__dict__":
             self.reach(_dict_of(owner))
         elif type(found) is types.MemberDescriptorType and not issubclass(base, _HOLDERS):
             self._attribute_query(owner, name, writes)
