@@ -88,6 +88,11 @@ def normalized(layout: Layout, rank: int) -> Layout:
     return tuple(place._replace(dim=place.dim % max(rank, 1)) for place in layout)
 
 
+def reduced(layout: Layout) -> Layout:
+    """`layout` once its partial sums are complete."""
+    return tuple(Place() if place.kind == "partial" else place for place in layout)
+
+
 def is_replicated(layout: Layout) -> bool:
     return all(place.kind == "replicate" for place in layout)
 

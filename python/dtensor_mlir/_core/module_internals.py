@@ -69,10 +69,6 @@ def global_hooks() -> tuple[int, ...]:
     return tuple(_users_hooks())
 
 
-def users_global_hooks() -> list[Callable[..., Any]]:
-    return list(_users_hooks().values())
-
-
 @contextlib.contextmanager
 def without_observers() -> Iterator[None]:
     """Disables the global hooks that are not the user's, for the length of the context."""

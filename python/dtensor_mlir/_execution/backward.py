@@ -199,7 +199,9 @@ class Backward:
     @functools.cached_property
     def _expected_layouts(self) -> dict[int, Layout]:
         """The layout in which the gradient of each result arrives, which the plan may declare."""
-        found = {index: _reduced(self._specs[index].layout) for index in self._differentiable}
+        found = {
+            index: layouts.reduced(self._specs[index].layout) for index in self._differentiable
+        }
         variant = self._variant(self._whole, frozenset(self.lineage))
         return found | self._tangent_layouts(variant, self._whole)
 
@@ -231,7 +233,9 @@ class Backward:
         with world.lock:
             if observed not in self._cuts:
                 world.rendezvous("cuts its backward")
-                gradients = {i: _reduced(self._expected_layouts[i]) for i in sorted(observed)}
+                gradients = {
+                    i: layouts.reduced(self._expected_layouts[i]) for i in sorted(observed)
+                }
                 cut = Cut(gradients, self._differentiable, feeders=self._feeders(observed))
                 program = self._compile(cut, self._differentiable, "forward")
                 specs = [ResultSpec.saved(record, world) for record in program.manifest["results"]]
@@ -339,7 +343,3 @@ class Backward:
             shards = variant.run(data, Handlers(release, take))
         gradients = {arguments[at]: outputs[at].wrap(shard) for at, shard in shards.items()}
         return [gradients.get(index) for index in self.differentiated]
-
-
-def _reduced(layout: Layout) -> Layout:
-    return tuple(layouts.Place() if place.kind == "partial" else place for place in layout)

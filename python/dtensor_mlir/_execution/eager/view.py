@@ -28,7 +28,7 @@ from .crossings import Crossings
 from .internals import Function, this_thread
 from .origins import Mark, Origin
 from .shapes import EagerShapes
-from .wholes import Spread, Wholes, gather, reduced
+from .wholes import Spread, Wholes, gather
 
 _T: Any = torch.Tensor
 # These are about a parameter itself, and not about the whole tensor that stands for it.
@@ -210,7 +210,7 @@ class View:
     def _origin_for_region(self, tensor: torch.Tensor) -> Origin | None:
         origin = self.origins.get(tensor)
         if origin == origins.GIVEN or (origin and not origin.is_whole):
-            return Origin(reduced(origin.layout), origin.is_local)
+            return Origin(layouts.reduced(origin.layout), origin.is_local)
         return None
 
     # What eager code calls.

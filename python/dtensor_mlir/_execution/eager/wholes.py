@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from ..._core import layouts, torch_internals
-from ..._core.layouts import Layout, Mesh, Place
+from ..._core.layouts import Layout, Mesh
 from ..._core.local_shards import known_shard
 from ..._plans.matching import Setting
 from ..._ranks.worlds import world_of
@@ -33,11 +33,6 @@ class Spread(NamedTuple):
         return None if shard is None else Spread(shard.mesh, shard.layout, True)
 
 
-def reduced(layout: Layout) -> Layout:
-    """`layout` once its partial sums are complete."""
-    return tuple(Place() if place.kind == "partial" else place for place in layout)
-
-
 class _Gather(torch.autograd.Function):
     """All ranks get the same gradient for the whole, so each only takes its shard of that."""
 
@@ -52,7 +47,7 @@ class _Gather(torch.autograd.Function):
         if gradient is None:
             return None, None, None
         mesh, layout, is_local = ctx.spread
-        axes, layout = Mesh.of(mesh), reduced(layout)
+        axes, layout = Mesh.of(mesh), layouts.reduced(layout)
         shard = layouts.shard_of(gradient.to_dense(), layout, axes, tuple(mesh.get_coordinate()))
         if not is_local:
             placements = layouts.to_placements(layout, axes)
