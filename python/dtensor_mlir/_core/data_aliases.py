@@ -39,14 +39,10 @@ def _mark(storage: torch.UntypedStorage | None) -> None:
         _latest = time
 
 
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else version_of(tensor)
-
-
 def _follow(tensor: torch.Tensor, storage: torch.UntypedStorage) -> None:
     key = id(tensor)
     reference = weakref.ref(tensor, lambda _: _mark(_alive.pop(key).storage()))
-    _alive[key] = _Alias(reference, weakref.ref(storage), _version(tensor))
+    _alive[key] = _Alias(reference, weakref.ref(storage), version_of(tensor))
 
 
 def note(alias: torch.Tensor) -> None:
@@ -65,8 +61,8 @@ def note(alias: torch.Tensor) -> None:
 def latest_write() -> int:
     """The time of the last write to any storage. Call this before `written_at`."""
     for alias in list(_alive.values()) if _alive else ():
-        if (tensor := alias.tensor()) is not None and _version(tensor) != alias.version:
-            alias.version = _version(tensor)
+        if (tensor := alias.tensor()) is not None and version_of(tensor) != alias.version:
+            alias.version = version_of(tensor)
             _mark(alias.storage())
     return _latest
 

@@ -11,7 +11,8 @@ _AUTOGRAD: Any = torch._C._autograd
 
 
 def version_of(tensor: torch.Tensor) -> int:
-    return int(tensor._version)
+    """The tensor's count of in-place writes, or 0 if it was made in inference mode."""
+    return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def allow_writes(view: torch.Tensor) -> None:

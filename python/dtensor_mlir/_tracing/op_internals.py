@@ -82,11 +82,6 @@ def is_logging() -> bool:
     return any(name.startswith("torch._logging") for name in modules)
 
 
-def version(tensor: torch.Tensor) -> int:
-    """The tensor's count of in-place writes, or 0 if it was made in inference mode."""
-    return 0 if tensor.is_inference() else int(tensor._version)
-
-
 def autograd_nodes_made() -> int:
     """The sequence number that this thread's next autograd node will get."""
     return torch._C._autograd._get_sequence_nr()

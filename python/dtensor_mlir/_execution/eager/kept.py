@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._core import module_internals
-from ..._tracing.op_internals import version
+from ..._core.view_internals import version_of
 from ...errors import error_here
 from .internals import has_storage
 
@@ -32,7 +32,7 @@ _copies: WeakIdKeyDictionary = WeakIdKeyDictionary()
 def remember(whole: torch.Tensor, parameter: nn.Parameter, call: object, is_copy: bool) -> None:
     _gathered[whole] = parameter, call
     if is_copy:
-        _copies[whole.untyped_storage()] = parameter, version(parameter), call
+        _copies[whole.untyped_storage()] = parameter, version_of(parameter), call
 
 
 def old_views(tensors: Sequence[torch.Tensor], call: object) -> list[tuple[torch.Tensor, int]]:
@@ -41,15 +41,15 @@ def old_views(tensors: Sequence[torch.Tensor], call: object) -> list[tuple[torch
     for tensor in filter(has_storage, tensors) if _copies else ():
         parameter, then, gatherer = _copies.get(tensor.untyped_storage(), (tensor, 0, call))
         if gatherer is not call:
-            if version(parameter) != then:
+            if version_of(parameter) != then:
                 raise error_here(_OLD_VIEW.format("that has changed since"))
-            found.append((tensor, version(tensor)))
+            found.append((tensor, version_of(tensor)))
     return found
 
 
 def refuse_writes(views: Sequence[tuple[torch.Tensor, int]]) -> None:
     """Raises if one of `old_views` has been written to, which its parameter would not see."""
-    if any(version(tensor) != before for tensor, before in views):
+    if any(version_of(tensor) != before for tensor, before in views):
         raise error_here(_OLD_VIEW.format("which a write through it does not reach"))
 
 

@@ -10,9 +10,9 @@ from torch.distributed.tensor import DTensor
 from ..._core import layouts, torch_internals
 from ..._core.layouts import Layout, Mesh
 from ..._core.local_shards import known_shard
+from ..._core.view_internals import version_of
 from ..._plans.matching import Setting
 from ..._ranks.worlds import world_of
-from ..._tracing.op_internals import version
 from ..result_nodes import Overwrite
 from . import internals
 from .crossings import Crossings
@@ -94,8 +94,8 @@ class Whole:
         self._settle()
 
     def _settle(self) -> None:
-        self._version, self._node = version(self.tensor), self.tensor.grad_fn
-        self._source_version, self._source_node = version(self.source), _history(self.source)
+        self._version, self._node = version_of(self.tensor), self.tensor.grad_fn
+        self._source_version, self._source_node = version_of(self.source), _history(self.source)
 
     @property
     def _is_copy(self) -> bool:
@@ -103,7 +103,7 @@ class Whole:
 
     def write_back(self) -> None:
         """Repeats on `source` what the code has written to the whole tensor."""
-        is_written = version(self.tensor) != self._version
+        is_written = version_of(self.tensor) != self._version
         if not (is_written or self.is_exposed):
             return
         (mesh, layout, is_local), source = self.spread, self.source
@@ -127,7 +127,7 @@ class Whole:
     def refresh(self) -> None:
         """Repeats on the whole tensor what a compiled call has written to `source`."""
         source = self.source
-        if version(source) == self._source_version and not source.is_inference():
+        if version_of(source) == self._source_version and not source.is_inference():
             return
         if _history(source) is not self._source_node:
             self.tensor.copy_(gather(source, self.spread, self.crossings))

@@ -10,10 +10,10 @@ from torch.distributed.tensor import Placement
 from ..._core import layouts, sizes, torch_internals, trees
 from ..._core.layouts import Layout, Placements, Shape
 from ..._core.sizes import NotSymbolic
+from ..._core.view_internals import version_of
 from ..._ir.graph import LocalMap
 from ..._lowering.registry import Lowered
 from ...errors import Error, error_here, user_source
-from .. import op_internals
 from ..autograd import non_leaf, without_derivative
 from ..cells import Root, from_parts, parts
 from ..mode_internals import without_saved_tensor_hooks
@@ -79,7 +79,7 @@ def _eager_body(
     with trace.context.paused(), torch.no_grad(), own_generator(trace.context.device):
         samples = list(map(Geometry.on, types, devices))
         returned = body(*samples)
-        written = [i for i, sample in enumerate(samples) if op_internals.version(sample)]
+        written = [i for i, sample in enumerate(samples) if version_of(sample)]
         outputs = [torch_internals.local_of(t) for _, t in trees.named_tensors(returned)]
 
     def run(*operands: torch.Tensor) -> list[torch.Tensor]:
