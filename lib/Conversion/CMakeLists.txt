@@ -6,6 +6,14 @@ dtensor_library(DTensorConversion
   CPU/SweepKernel.cpp
   CPU/VectorKernel.cpp
   CPU/Vectors.cpp
+  Codegen/BodyTranslator.cpp
+  Codegen/CodeBuilder.cpp
+  Codegen/LongSums.cpp
+  Codegen/LoopNest.cpp
+  Codegen/NestBuilder.cpp
+  Codegen/RowKernels.cpp
+  Codegen/RowNest.cpp
+  Codegen/Views.cpp
   GPU/AssembleKernels.cpp
   GPU/DeviceBuilder.cpp
   GPU/EmitGpu.cpp
@@ -19,27 +27,19 @@ dtensor_library(DTensorConversion
   GPU/Streams.cpp
   GPU/TopKKernels.cpp
   GPU/Variants.cpp
-  Program/BodyTranslator.cpp
-  Program/CodeBuilder.cpp
-  Program/FusedMatmul.cpp
+  Outline/FusedMatmul.cpp
+  Outline/HostBuilder.cpp
+  Outline/KernelTable.cpp
+  Outline/LaunchLog.cpp
+  Outline/LaunchWork.cpp
+  Outline/Matmul.cpp
   Program/GroupedMatmul.cpp
-  Program/HostBuilder.cpp
-  Program/KernelTable.cpp
-  Program/LaunchLog.cpp
-  Program/LaunchWork.cpp
   Program/LibraryCalls.cpp
-  Program/LongSums.cpp
-  Program/LoopNest.cpp
   Program/Manifest.cpp
-  Program/Matmul.cpp
   Program/Measure.cpp
   Program/Nccl.cpp
-  Program/NestBuilder.cpp
   Program/ProgramEmitter.cpp
-  Program/RowKernels.cpp
-  Program/RowNest.cpp
   Program/Stages.cpp
-  Program/Views.cpp
   LINK DTensorKernelTransforms dtensor-cuda-headers)
 target_include_directories(DTensorConversion PRIVATE .)
 set_source_files_properties(GPU/AssembleKernels.cpp PROPERTIES

@@ -7,7 +7,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "CPU/HostCpu.h"
-#include "Program/CodeBuilder.h"
+#include "Codegen/CodeBuilder.h"
 #include "dtensor/Conversion/Passes.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"

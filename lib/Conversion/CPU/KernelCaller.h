@@ -9,9 +9,9 @@
 #ifndef DTENSOR_LIB_CONVERSION_CPU_KERNELCALLER_H
 #define DTENSOR_LIB_CONVERSION_CPU_KERNELCALLER_H
 
-#include "Program/HostBuilder.h"
-#include "Program/KernelTable.h"
-#include "Program/NestBuilder.h"
+#include "Codegen/NestBuilder.h"
+#include "Outline/HostBuilder.h"
+#include "Outline/KernelTable.h"
 
 #include <map>
 

@@ -11,7 +11,7 @@
 #define DTENSOR_LIB_CONVERSION_CPU_SWEEPKERNEL_H
 
 #include "CPU/KernelCaller.h"
-#include "Program/RowNest.h"
+#include "Codegen/RowNest.h"
 
 namespace mlir::dtensor {
 

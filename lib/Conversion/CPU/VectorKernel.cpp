@@ -3,7 +3,7 @@
 #include "CPU/VectorKernel.h"
 
 #include "CPU/Vectors.h"
-#include "Program/LongSums.h"
+#include "Codegen/LongSums.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;

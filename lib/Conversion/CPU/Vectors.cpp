@@ -2,7 +2,7 @@
 
 #include "CPU/Vectors.h"
 
-#include "Program/LongSums.h"
+#include "Codegen/LongSums.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 
 using namespace mlir;

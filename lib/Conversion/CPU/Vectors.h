@@ -3,7 +3,7 @@
 #ifndef DTENSOR_LIB_CONVERSION_CPU_VECTORS_H
 #define DTENSOR_LIB_CONVERSION_CPU_VECTORS_H
 
-#include "Program/NestBuilder.h"
+#include "Codegen/NestBuilder.h"
 
 namespace mlir::dtensor {
 

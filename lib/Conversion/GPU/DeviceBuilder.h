@@ -9,7 +9,7 @@
 #ifndef DTENSOR_LIB_CONVERSION_GPU_DEVICEBUILDER_H
 #define DTENSOR_LIB_CONVERSION_GPU_DEVICEBUILDER_H
 
-#include "Program/NestBuilder.h"
+#include "Codegen/NestBuilder.h"
 
 namespace mlir::dtensor {
 

@@ -8,8 +8,8 @@
 #ifndef DTENSOR_LIB_CONVERSION_GPU_KERNELS_H
 #define DTENSOR_LIB_CONVERSION_GPU_KERNELS_H
 
+#include "Codegen/RowNest.h"
 #include "GPU/Launcher.h"
-#include "Program/RowNest.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 
 namespace mlir::dtensor {

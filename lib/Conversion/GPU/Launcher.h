@@ -4,9 +4,9 @@
 #define DTENSOR_LIB_CONVERSION_GPU_LAUNCHER_H
 
 #include "GPU/Variants.h"
-#include "Program/HostBuilder.h"
-#include "Program/KernelTable.h"
-#include "Program/LaunchLog.h"
+#include "Outline/HostBuilder.h"
+#include "Outline/KernelTable.h"
+#include "Outline/LaunchLog.h"
 
 namespace mlir::dtensor {
 

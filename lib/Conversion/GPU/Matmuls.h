@@ -3,8 +3,8 @@
 #ifndef DTENSOR_LIB_CONVERSION_GPU_MATMULS_H
 #define DTENSOR_LIB_CONVERSION_GPU_MATMULS_H
 
+#include "Outline/HostBuilder.h"
 #include "Program/GroupedMatmul.h"
-#include "Program/HostBuilder.h"
 #include "dtensor/Dialect/Kernel/Transforms/Epilogue.h"
 
 namespace mlir::dtensor {

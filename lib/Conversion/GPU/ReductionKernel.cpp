@@ -10,8 +10,8 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Codegen/LongSums.h"
 #include "GPU/Kernels.h"
-#include "Program/LongSums.h"
 #include "dtensor/Support/ElementBytes.h"
 
 using namespace mlir;

@@ -10,9 +10,9 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Codegen/LongSums.h"
 #include "GPU/Kernels.h"
-#include "Program/LaunchWork.h"
-#include "Program/LongSums.h"
+#include "Outline/LaunchWork.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;

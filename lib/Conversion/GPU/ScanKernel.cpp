@@ -6,9 +6,9 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Codegen/LongSums.h"
+#include "Codegen/RowKernels.h"
 #include "GPU/Kernels.h"
-#include "Program/LongSums.h"
-#include "Program/RowKernels.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;

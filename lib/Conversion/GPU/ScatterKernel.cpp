@@ -6,8 +6,8 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Codegen/RowKernels.h"
 #include "GPU/Kernels.h"
-#include "Program/RowKernels.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;

@@ -18,7 +18,7 @@
 #ifndef DTENSOR_LIB_CONVERSION_GPU_STREAMS_H
 #define DTENSOR_LIB_CONVERSION_GPU_STREAMS_H
 
-#include "Program/HostBuilder.h"
+#include "Outline/HostBuilder.h"
 
 namespace mlir::dtensor {
 

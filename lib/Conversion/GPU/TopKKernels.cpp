@@ -11,8 +11,8 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Codegen/RowKernels.h"
 #include "GPU/Kernels.h"
-#include "Program/RowKernels.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;

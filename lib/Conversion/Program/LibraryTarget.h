@@ -3,9 +3,9 @@
 #ifndef DTENSOR_LIB_CONVERSION_PROGRAM_LIBRARYTARGET_H
 #define DTENSOR_LIB_CONVERSION_PROGRAM_LIBRARYTARGET_H
 
-#include "Program/BodyTranslator.h"
-#include "Program/HostBuilder.h"
-#include "Program/Matmul.h"
+#include "Codegen/BodyTranslator.h"
+#include "Outline/HostBuilder.h"
+#include "Outline/Matmul.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 
 namespace mlir::dtensor {

@@ -2,7 +2,7 @@
 
 #include "Program/Measure.h"
 
-#include "Program/CodeBuilder.h"
+#include "Codegen/CodeBuilder.h"
 #include "mlir/IR/IRMapping.h"
 
 using namespace mlir;

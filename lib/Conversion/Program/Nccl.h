@@ -8,7 +8,7 @@
 #ifndef DTENSOR_LIB_CONVERSION_PROGRAM_NCCL_H
 #define DTENSOR_LIB_CONVERSION_PROGRAM_NCCL_H
 
-#include "Program/HostBuilder.h"
+#include "Outline/HostBuilder.h"
 
 namespace mlir::dtensor {
 

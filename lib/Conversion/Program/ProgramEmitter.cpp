@@ -2,9 +2,9 @@
 
 #include "Program/ProgramEmitter.h"
 
-#include "Program/LaunchWork.h"
+#include "Codegen/RowKernels.h"
+#include "Outline/LaunchWork.h"
 #include "Program/Nccl.h"
-#include "Program/RowKernels.h"
 #include "dtensor/Dialect/DTensor/IR/Limits.h"
 #include "dtensor/Dialect/Utils/Generics.h"
 #include "dtensor/Dialect/Utils/LocalSizes.h"

@@ -10,11 +10,11 @@
 #ifndef DTENSOR_LIB_CONVERSION_PROGRAM_PROGRAMEMITTER_H
 #define DTENSOR_LIB_CONVERSION_PROGRAM_PROGRAMEMITTER_H
 
-#include "Program/BodyTranslator.h"
-#include "Program/HostBuilder.h"
-#include "Program/KernelTable.h"
-#include "Program/LaunchLog.h"
-#include "Program/Matmul.h"
+#include "Codegen/BodyTranslator.h"
+#include "Outline/HostBuilder.h"
+#include "Outline/KernelTable.h"
+#include "Outline/LaunchLog.h"
+#include "Outline/Matmul.h"
 #include "Program/Measure.h"
 #include "dtensor/Analysis/BufferBounds.h"
 #include "dtensor/Analysis/Buffers.h"

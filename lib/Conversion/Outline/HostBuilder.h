@@ -5,10 +5,10 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_HOSTBUILDER_H
-#define DTENSOR_LIB_CONVERSION_PROGRAM_HOSTBUILDER_H
+#ifndef DTENSOR_LIB_CONVERSION_OUTLINE_HOSTBUILDER_H
+#define DTENSOR_LIB_CONVERSION_OUTLINE_HOSTBUILDER_H
 
-#include "Program/LoopNest.h"
+#include "Codegen/LoopNest.h"
 #include "Program/Manifest.h"
 
 namespace mlir::dtensor {
@@ -72,4 +72,4 @@ private:
 
 } // namespace mlir::dtensor
 
-#endif // DTENSOR_LIB_CONVERSION_PROGRAM_HOSTBUILDER_H
+#endif // DTENSOR_LIB_CONVERSION_OUTLINE_HOSTBUILDER_H

@@ -6,10 +6,10 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_VIEWS_H
-#define DTENSOR_LIB_CONVERSION_PROGRAM_VIEWS_H
+#ifndef DTENSOR_LIB_CONVERSION_CODEGEN_VIEWS_H
+#define DTENSOR_LIB_CONVERSION_CODEGEN_VIEWS_H
 
-#include "Program/CodeBuilder.h"
+#include "Codegen/CodeBuilder.h"
 
 namespace mlir::dtensor {
 
@@ -52,4 +52,4 @@ private:
 
 } // namespace mlir::dtensor
 
-#endif // DTENSOR_LIB_CONVERSION_PROGRAM_VIEWS_H
+#endif // DTENSOR_LIB_CONVERSION_CODEGEN_VIEWS_H

@@ -1,6 +1,6 @@
 //===- FusedMatmul.cpp - A matmul and its epilogue as one call ------------===//
 
-#include "Program/FusedMatmul.h"
+#include "Outline/FusedMatmul.h"
 
 #include "dtensor/Dialect/Utils/Generics.h"
 #include "mlir/IR/Matchers.h"

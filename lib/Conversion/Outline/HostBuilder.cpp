@@ -1,6 +1,6 @@
 //===- HostBuilder.cpp - The code of dtensor_main -------------------------===//
 
-#include "Program/HostBuilder.h"
+#include "Outline/HostBuilder.h"
 
 #include "mlir/IR/Matchers.h"
 

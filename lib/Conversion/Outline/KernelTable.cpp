@@ -1,6 +1,6 @@
 //===- KernelTable.cpp - One function for each distinct kernel ------------===//
 
-#include "Program/KernelTable.h"
+#include "Outline/KernelTable.h"
 
 #include "mlir/IR/IRMapping.h"
 #include "mlir/IR/Iterators.h"

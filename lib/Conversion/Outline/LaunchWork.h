@@ -8,12 +8,12 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_LAUNCHWORK_H
-#define DTENSOR_LIB_CONVERSION_PROGRAM_LAUNCHWORK_H
+#ifndef DTENSOR_LIB_CONVERSION_OUTLINE_LAUNCHWORK_H
+#define DTENSOR_LIB_CONVERSION_OUTLINE_LAUNCHWORK_H
 
-#include "Program/LaunchLog.h"
-#include "Program/Matmul.h"
-#include "Program/RowNest.h"
+#include "Codegen/RowNest.h"
+#include "Outline/LaunchLog.h"
+#include "Outline/Matmul.h"
 
 namespace mlir::dtensor {
 
@@ -40,4 +40,4 @@ Launch describeByOperands(Operation *op, const HostValues &values);
 
 } // namespace mlir::dtensor
 
-#endif // DTENSOR_LIB_CONVERSION_PROGRAM_LAUNCHWORK_H
+#endif // DTENSOR_LIB_CONVERSION_OUTLINE_LAUNCHWORK_H

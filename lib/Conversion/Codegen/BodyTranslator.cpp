@@ -1,6 +1,6 @@
 //===- BodyTranslator.cpp - Scalar code, on one or many lanes -------------===//
 
-#include "Program/BodyTranslator.h"
+#include "Codegen/BodyTranslator.h"
 
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"

@@ -1,6 +1,6 @@
 //===- LaunchLog.cpp - What a run of a program launches -------------------===//
 
-#include "Program/LaunchLog.h"
+#include "Outline/LaunchLog.h"
 
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/Utils/Remarks.h"

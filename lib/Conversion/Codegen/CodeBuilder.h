@@ -6,8 +6,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_CODEBUILDER_H
-#define DTENSOR_LIB_CONVERSION_PROGRAM_CODEBUILDER_H
+#ifndef DTENSOR_LIB_CONVERSION_CODEGEN_CODEBUILDER_H
+#define DTENSOR_LIB_CONVERSION_CODEGEN_CODEBUILDER_H
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
@@ -128,4 +128,4 @@ public:
 
 } // namespace mlir::dtensor
 
-#endif // DTENSOR_LIB_CONVERSION_PROGRAM_CODEBUILDER_H
+#endif // DTENSOR_LIB_CONVERSION_CODEGEN_CODEBUILDER_H

@@ -1,8 +1,8 @@
 //===- RowKernels.cpp - Code for top_k, scan and scatter ------------------===//
 
-#include "Program/RowKernels.h"
+#include "Codegen/RowKernels.h"
 
-#include "Program/LongSums.h"
+#include "Codegen/LongSums.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 #include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"

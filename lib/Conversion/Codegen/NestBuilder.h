@@ -5,11 +5,11 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_NESTBUILDER_H
-#define DTENSOR_LIB_CONVERSION_PROGRAM_NESTBUILDER_H
+#ifndef DTENSOR_LIB_CONVERSION_CODEGEN_NESTBUILDER_H
+#define DTENSOR_LIB_CONVERSION_CODEGEN_NESTBUILDER_H
 
-#include "Program/BodyTranslator.h"
-#include "Program/LoopNest.h"
+#include "Codegen/BodyTranslator.h"
+#include "Codegen/LoopNest.h"
 
 namespace mlir::dtensor {
 
@@ -73,4 +73,4 @@ private:
 
 } // namespace mlir::dtensor
 
-#endif // DTENSOR_LIB_CONVERSION_PROGRAM_NESTBUILDER_H
+#endif // DTENSOR_LIB_CONVERSION_CODEGEN_NESTBUILDER_H

@@ -8,10 +8,10 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_LONGSUMS_H
-#define DTENSOR_LIB_CONVERSION_PROGRAM_LONGSUMS_H
+#ifndef DTENSOR_LIB_CONVERSION_CODEGEN_LONGSUMS_H
+#define DTENSOR_LIB_CONVERSION_CODEGEN_LONGSUMS_H
 
-#include "Program/LoopNest.h"
+#include "Codegen/LoopNest.h"
 
 namespace mlir::dtensor {
 
@@ -68,4 +68,4 @@ private:
 
 } // namespace mlir::dtensor
 
-#endif // DTENSOR_LIB_CONVERSION_PROGRAM_LONGSUMS_H
+#endif // DTENSOR_LIB_CONVERSION_CODEGEN_LONGSUMS_H

@@ -1,6 +1,6 @@
 //===- LaunchWork.cpp - The name and the work of a launch -----------------===//
 
-#include "Program/LaunchWork.h"
+#include "Outline/LaunchWork.h"
 
 #include "dtensor/Dialect/Compute/IR/LibraryOps.h"
 #include "dtensor/Support/ElementBytes.h"

@@ -1,8 +1,8 @@
 //===- NestBuilder.cpp - The steps of running a loop nest -----------------===//
 
-#include "Program/NestBuilder.h"
+#include "Codegen/NestBuilder.h"
 
-#include "Program/LongSums.h"
+#include "Codegen/LongSums.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;

@@ -1,9 +1,9 @@
 //===- FusedMatmul.h - A matmul and its epilogue as one call ----*- C++ -*-===//
 
-#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_FUSEDMATMUL_H
-#define DTENSOR_LIB_CONVERSION_PROGRAM_FUSEDMATMUL_H
+#ifndef DTENSOR_LIB_CONVERSION_OUTLINE_FUSEDMATMUL_H
+#define DTENSOR_LIB_CONVERSION_OUTLINE_FUSEDMATMUL_H
 
-#include "Program/Matmul.h"
+#include "Outline/Matmul.h"
 #include "dtensor/Dialect/Kernel/Transforms/Epilogue.h"
 
 namespace mlir::dtensor {
@@ -25,4 +25,4 @@ struct FusedMatmul {
 
 } // namespace mlir::dtensor
 
-#endif // DTENSOR_LIB_CONVERSION_PROGRAM_FUSEDMATMUL_H
+#endif // DTENSOR_LIB_CONVERSION_OUTLINE_FUSEDMATMUL_H

@@ -1,6 +1,6 @@
 //===- LongSums.cpp - Accurate sums of many f32 terms ---------------------===//
 
-#include "Program/LongSums.h"
+#include "Codegen/LongSums.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;

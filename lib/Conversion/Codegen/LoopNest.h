@@ -7,10 +7,10 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_LOOPNEST_H
-#define DTENSOR_LIB_CONVERSION_PROGRAM_LOOPNEST_H
+#ifndef DTENSOR_LIB_CONVERSION_CODEGEN_LOOPNEST_H
+#define DTENSOR_LIB_CONVERSION_CODEGEN_LOOPNEST_H
 
-#include "Program/Views.h"
+#include "Codegen/Views.h"
 
 namespace mlir::linalg {
 class GenericOp;
@@ -101,4 +101,4 @@ struct LoopNest {
 
 } // namespace mlir::dtensor
 
-#endif // DTENSOR_LIB_CONVERSION_PROGRAM_LOOPNEST_H
+#endif // DTENSOR_LIB_CONVERSION_CODEGEN_LOOPNEST_H

@@ -1,8 +1,8 @@
 //===- Matmul.cpp - Finding a GEMM in a loop nest -------------------------===//
 
-#include "Program/Matmul.h"
+#include "Outline/Matmul.h"
 
-#include "Program/HostBuilder.h"
+#include "Outline/HostBuilder.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;

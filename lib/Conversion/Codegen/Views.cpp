@@ -1,6 +1,6 @@
 //===- Views.cpp - Memrefs as pointers and strides ------------------------===//
 
-#include "Program/Views.h"
+#include "Codegen/Views.h"
 
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 

@@ -1,8 +1,8 @@
 //===- RowNest.cpp - A kernel.rows as loops and strides -------------------===//
 
-#include "Program/RowNest.h"
+#include "Codegen/RowNest.h"
 
-#include "Program/BodyTranslator.h"
+#include "Codegen/BodyTranslator.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 

@@ -6,11 +6,11 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_ROWKERNELS_H
-#define DTENSOR_LIB_CONVERSION_PROGRAM_ROWKERNELS_H
+#ifndef DTENSOR_LIB_CONVERSION_CODEGEN_ROWKERNELS_H
+#define DTENSOR_LIB_CONVERSION_CODEGEN_ROWKERNELS_H
 
-#include "Program/BodyTranslator.h"
-#include "Program/LoopNest.h"
+#include "Codegen/BodyTranslator.h"
+#include "Codegen/LoopNest.h"
 #include "dtensor/Sharding/Layout.h"
 
 namespace mlir::dtensor {
@@ -61,4 +61,4 @@ void emitRow(CodeBuilder &builder, KernelContext &context, Operation *op,
 
 } // namespace mlir::dtensor
 
-#endif // DTENSOR_LIB_CONVERSION_PROGRAM_ROWKERNELS_H
+#endif // DTENSOR_LIB_CONVERSION_CODEGEN_ROWKERNELS_H

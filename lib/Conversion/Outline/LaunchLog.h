@@ -7,10 +7,10 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_LAUNCHLOG_H
-#define DTENSOR_LIB_CONVERSION_PROGRAM_LAUNCHLOG_H
+#ifndef DTENSOR_LIB_CONVERSION_OUTLINE_LAUNCHLOG_H
+#define DTENSOR_LIB_CONVERSION_OUTLINE_LAUNCHLOG_H
 
-#include "Program/CodeBuilder.h"
+#include "Codegen/CodeBuilder.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 
 namespace mlir::dtensor {
@@ -76,4 +76,4 @@ private:
 
 } // namespace mlir::dtensor
 
-#endif // DTENSOR_LIB_CONVERSION_PROGRAM_LAUNCHLOG_H
+#endif // DTENSOR_LIB_CONVERSION_OUTLINE_LAUNCHLOG_H

@@ -1,6 +1,6 @@
 //===- LoopNest.cpp - A kernel as loops and strides -----------------------===//
 
-#include "Program/LoopNest.h"
+#include "Codegen/LoopNest.h"
 
 #include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"

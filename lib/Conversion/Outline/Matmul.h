@@ -5,10 +5,10 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_MATMUL_H
-#define DTENSOR_LIB_CONVERSION_PROGRAM_MATMUL_H
+#ifndef DTENSOR_LIB_CONVERSION_OUTLINE_MATMUL_H
+#define DTENSOR_LIB_CONVERSION_OUTLINE_MATMUL_H
 
-#include "Program/LoopNest.h"
+#include "Codegen/LoopNest.h"
 
 namespace mlir::dtensor {
 
@@ -50,4 +50,4 @@ struct Matmul {
 
 } // namespace mlir::dtensor
 
-#endif // DTENSOR_LIB_CONVERSION_PROGRAM_MATMUL_H
+#endif // DTENSOR_LIB_CONVERSION_OUTLINE_MATMUL_H

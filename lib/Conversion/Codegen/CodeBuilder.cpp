@@ -1,6 +1,6 @@
 //===- CodeBuilder.cpp - Addresses, loops and elements --------------------===//
 
-#include "Program/CodeBuilder.h"
+#include "Codegen/CodeBuilder.h"
 
 #include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Math/IR/Math.h"

@@ -6,10 +6,10 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_KERNELTABLE_H
-#define DTENSOR_LIB_CONVERSION_PROGRAM_KERNELTABLE_H
+#ifndef DTENSOR_LIB_CONVERSION_OUTLINE_KERNELTABLE_H
+#define DTENSOR_LIB_CONVERSION_OUTLINE_KERNELTABLE_H
 
-#include "Program/CodeBuilder.h"
+#include "Codegen/CodeBuilder.h"
 
 #include <unordered_map>
 
@@ -37,4 +37,4 @@ private:
 
 } // namespace mlir::dtensor
 
-#endif // DTENSOR_LIB_CONVERSION_PROGRAM_KERNELTABLE_H
+#endif // DTENSOR_LIB_CONVERSION_OUTLINE_KERNELTABLE_H

@@ -10,10 +10,10 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_BODYTRANSLATOR_H
-#define DTENSOR_LIB_CONVERSION_PROGRAM_BODYTRANSLATOR_H
+#ifndef DTENSOR_LIB_CONVERSION_CODEGEN_BODYTRANSLATOR_H
+#define DTENSOR_LIB_CONVERSION_CODEGEN_BODYTRANSLATOR_H
 
-#include "Program/Views.h"
+#include "Codegen/Views.h"
 
 namespace mlir::memref {
 class LoadOp;
@@ -80,4 +80,4 @@ private:
 
 } // namespace mlir::dtensor
 
-#endif // DTENSOR_LIB_CONVERSION_PROGRAM_BODYTRANSLATOR_H
+#endif // DTENSOR_LIB_CONVERSION_CODEGEN_BODYTRANSLATOR_H

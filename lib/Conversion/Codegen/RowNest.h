@@ -7,10 +7,10 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_ROWNEST_H
-#define DTENSOR_LIB_CONVERSION_PROGRAM_ROWNEST_H
+#ifndef DTENSOR_LIB_CONVERSION_CODEGEN_ROWNEST_H
+#define DTENSOR_LIB_CONVERSION_CODEGEN_ROWNEST_H
 
-#include "Program/LoopNest.h"
+#include "Codegen/LoopNest.h"
 #include "dtensor/Dialect/Kernel/IR/Kernel.h"
 
 namespace mlir::dtensor {
@@ -61,4 +61,4 @@ struct RowNest {
 
 } // namespace mlir::dtensor
 
-#endif // DTENSOR_LIB_CONVERSION_PROGRAM_ROWNEST_H
+#endif // DTENSOR_LIB_CONVERSION_CODEGEN_ROWNEST_H
