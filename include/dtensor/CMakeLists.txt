@@ -37,6 +37,10 @@ dtensor_tablegen(Dialect/Compute/Transforms/Passes.td
 dtensor_tablegen(Dialect/Kernel/IR/KernelOps.td
   Dialect/Kernel/IR/KernelDialect.h.inc "-gen-dialect-decls -dialect=kernel"
   Dialect/Kernel/IR/KernelDialect.cpp.inc "-gen-dialect-defs -dialect=kernel"
+  Dialect/Kernel/IR/KernelEnums.h.inc "-gen-enum-decls"
+  Dialect/Kernel/IR/KernelEnums.cpp.inc "-gen-enum-defs"
+  Dialect/Kernel/IR/KernelAttrs.h.inc "-gen-attrdef-decls -attrdefs-dialect=kernel"
+  Dialect/Kernel/IR/KernelAttrs.cpp.inc "-gen-attrdef-defs -attrdefs-dialect=kernel"
   Dialect/Kernel/IR/KernelOps.h.inc "-gen-op-decls"
   Dialect/Kernel/IR/KernelOps.cpp.inc "-gen-op-defs")
 

@@ -4,6 +4,7 @@
 
 #include "dtensor/Analysis/StrictVerifier.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
+#include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "mlir/Dialect/MemRef/Utils/MemRefUtils.h"
 
 using namespace mlir;
@@ -37,7 +38,7 @@ LogicalResult dtensor::verifyStraightLine(func::FuncOp function) {
     if (isa<func::CallOp>(op))
       return op->emitError("cannot compile a call; --dtensor-spmd inlines all "
                            "but recursive and external ones");
-    if (op == function || op->getParentOp() == function ||
+    if (op == function || isa<func::FuncOp, kernel::DispatchOp>(op->getParentOp()) ||
         llvm::none_of(op->getResultTypes(), llvm::IsaPred<ShapedType>))
       return WalkResult::advance();
     return op->emitError("cannot compile '")

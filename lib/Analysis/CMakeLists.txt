@@ -5,4 +5,4 @@ dtensor_library(DTensorAnalysis
   Shapes.cpp
   Sizes.cpp
   StrictVerifier.cpp
-  LINK DTensorCollectiveDialect DTensorComputeDialect)
+  LINK DTensorCollectiveDialect DTensorComputeDialect DTensorKernelDialect)

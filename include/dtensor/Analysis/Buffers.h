@@ -20,7 +20,7 @@ inline constexpr StringLiteral inPlaceAttrName = "compute.in_place";
 
 /// Emits an error unless `function` is partitioned and is one block of
 /// well-formed ops, with no call, and no tensor or buffer made inside a nested
-/// region.
+/// region other than a dispatch's.
 LogicalResult verifyStraightLine(func::FuncOp function);
 
 /// Erases the unused ops of `function`'s body that have no effect.

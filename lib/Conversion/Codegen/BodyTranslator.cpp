@@ -7,6 +7,7 @@
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/Support/SaveAndRestore.h"
@@ -30,7 +31,7 @@ LogicalResult BodyTranslator::verify(Operation *root) {
         if (!isa_and_nonnull<arith::ArithDialect, math::MathDialect>(
                 op->getDialect()) &&
             !isa<scf::IfOp, scf::YieldOp, cf::AssertOp, memref::LoadOp,
-                 linalg::IndexOp, linalg::YieldOp>(op))
+                 tensor::ExtractOp, linalg::IndexOp, linalg::YieldOp>(op))
           return op->emitError("cannot generate code for '")
                  << op->getName() << "'";
         for (Type type : op->getResultTypes())
@@ -89,8 +90,8 @@ void BodyTranslator::translate(Operation *op) {
     context.reportIf(builder, hasFailed, op, assertion.getMsg());
   } else if (auto branch = dyn_cast<scf::IfOp>(op)) {
     translateBranch(branch);
-  } else if (auto load = dyn_cast<memref::LoadOp>(op)) {
-    translateLoad(load);
+  } else if (isa<memref::LoadOp, tensor::ExtractOp>(op)) {
+    translateLoad(op);
   } else {
     translateArithmetic(op);
     trackConsecutive(op);
@@ -114,8 +115,8 @@ void BodyTranslator::translateBranch(scf::IfOp op) {
   }
 }
 
-void BodyTranslator::translateLoad(memref::LoadOp op) {
-  const View &view = context.getHostValues().getView(op.getMemref());
+void BodyTranslator::translateLoad(Operation *op) {
+  const View &view = context.getHostValues().getView(op->getOperand(0));
   Value offset = builder.i64(0),
         inBounds = builder.integer(builder.getI1Type(), 1);
   // Track whether the lanes read consecutive addresses, so that a row of an
@@ -123,7 +124,7 @@ void BodyTranslator::translateLoad(memref::LoadOp op) {
   Value firstOffset = offset;
   int64_t numConsecutive = 0;
   for (auto [original, size, stride] :
-       llvm::zip_equal(op.getIndices(), view.sizes, view.strides)) {
+       llvm::zip_equal(op->getOperands().drop_front(), view.sizes, view.strides)) {
     // Freeze the index, so that poison (such as from converting a huge float to
     // an integer) cannot make the bounds check undefined.
     Value index = LLVM::FreezeOp::create(builder, lookup(original));
@@ -143,7 +144,7 @@ void BodyTranslator::translateLoad(memref::LoadOp op) {
   }
   Value address = builder.address(view.pointer, view.element,
                                   firstOffset ? firstOffset : offset);
-  bind(op, builder.load(address, view.element, isVector(offset) ? lanes : 1,
+  bind(op->getResult(0), builder.load(address, view.element, isVector(offset) ? lanes : 1,
                         inBounds));
 }
 

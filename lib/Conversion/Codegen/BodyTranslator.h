@@ -15,9 +15,6 @@
 
 #include "Codegen/Views.h"
 
-namespace mlir::memref {
-class LoadOp;
-} // namespace mlir::memref
 namespace mlir::scf {
 class IfOp;
 } // namespace mlir::scf
@@ -61,7 +58,8 @@ public:
 private:
   void translateArithmetic(Operation *op);
   void translateBranch(scf::IfOp op);
-  void translateLoad(memref::LoadOp op);
+  /// `op` is a `memref.load` or a `tensor.extract`.
+  void translateLoad(Operation *op);
   void trackConsecutive(Operation *op);
   Value integerPower(Value base, Value exponent);
   /// Broadcasts the scalars among `operands` if any is a vector.

@@ -2,7 +2,10 @@
 
 #include "Codegen/Views.h"
 
+#include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
@@ -40,7 +43,7 @@ SmallVector<Size> HostValues::getSizes(ArrayRef<int64_t> shape,
 
 void HostValues::bindDense(Value memref, Value pointer,
                            ValueRange dynamicSizes) {
-  auto type = cast<MemRefType>(memref.getType());
+  auto type = cast<ShapedType>(memref.getType());
   views[memref] = View::dense(pointer, type.getElementType(),
                               getSizes(type.getShape(), dynamicSizes));
 }
@@ -61,70 +64,121 @@ static llvm::SmallBitVector findDroppedDims(memref::SubViewOp slice) {
   return dropped;
 }
 
-bool HostValues::bindView(Operation *op) {
-  if (!isa<memref::ViewOp, memref::SubViewOp, memref::ExpandShapeOp,
-           memref::CollapseShapeOp, memref::CastOp>(op) ||
-      !isa<MemRefType>(op->getResult(0).getType()))
-    return false;
-  const View source = getView(op->getOperand(0));
-  if (auto bytes = dyn_cast<memref::ViewOp>(op)) {
-    bindDense(bytes,
-              builder.address(source.pointer, source.element,
-                              getScalar(bytes.getByteShift())),
-              bytes.getSizes());
-    return true;
-  }
+/// The address `offset` elements after the start of `view`. A private tensor
+/// has none.
+static Value getAddress(CodeBuilder &builder, const View &view, Value offset) {
+  return view.pointer ? builder.address(view.pointer, view.element, offset)
+                      : nullptr;
+}
 
+View HostValues::slice(const View &source, OffsetSizeAndStrideOpInterface op,
+                       const llvm::SmallBitVector &dropped) const {
+  auto offsets = getSizes(op.getStaticOffsets(), op.getOffsets());
+  auto sizes = getSizes(op.getStaticSizes(), op.getSizes());
+  auto steps = getSizes(op.getStaticStrides(), op.getStrides());
+  View view{nullptr, source.element, {}, {}};
+  Value start = builder.i64(0);
+  for (auto [dim, stride] : llvm::enumerate(source.strides)) {
+    start = builder.add(start, builder.i64(offsets[dim] * stride));
+    if (!dropped[dim]) {
+      view.sizes.push_back(sizes[dim]);
+      view.strides.push_back(steps[dim] * stride);
+    }
+  }
+  view.pointer = getAddress(builder, source, start);
+  return view;
+}
+
+static View expand(const View &source, ArrayRef<ReassociationIndices> groups,
+                   ArrayRef<Size> sizes) {
+  View view = View::dense(source.pointer, source.element, sizes);
+  for (auto [group, innermost] : llvm::zip(groups, source.strides)) {
+    Size stride = innermost;
+    for (int64_t dim : llvm::reverse(group)) {
+      view.strides[dim] = stride;
+      stride = stride * sizes[dim];
+    }
+  }
+  return view;
+}
+
+static View collapse(const View &source,
+                     ArrayRef<ReassociationIndices> groups) {
   View view{source.pointer, source.element, {}, {}};
-  if (auto slice = dyn_cast<memref::SubViewOp>(op)) {
-    auto offsets = getSizes(slice.getStaticOffsets(), slice.getOffsets());
-    auto sizes = getSizes(slice.getStaticSizes(), slice.getSizes());
-    auto steps = getSizes(slice.getStaticStrides(), slice.getStrides());
-    llvm::SmallBitVector dropped = findDroppedDims(slice);
-    Value start = builder.i64(0);
-    for (auto [dim, stride] : llvm::enumerate(source.strides)) {
-      start = builder.add(start, builder.i64(offsets[dim] * stride));
-      if (!dropped[dim]) {
-        view.sizes.push_back(sizes[dim]);
-        view.strides.push_back(steps[dim] * stride);
-      }
+  for (const ReassociationIndices &group : groups) {
+    Size size = 1, stride = 1;
+    for (int64_t dim : group) {
+      size = size * source.sizes[dim];
+      // The stride of a dimension of size 1 is arbitrary, so ignore it.
+      if (source.sizes[dim] != 1)
+        stride = source.strides[dim];
     }
-    view.pointer = builder.address(source.pointer, source.element, start);
-  } else if (auto expand = dyn_cast<memref::ExpandShapeOp>(op)) {
-    view.sizes =
-        getSizes(expand.getStaticOutputShape(), expand.getOutputShape());
-    view.strides.assign(view.sizes.size(), 1);
-    for (auto [group, innermost] :
-         llvm::zip(expand.getReassociationIndices(), source.strides)) {
-      Size stride = innermost;
-      for (int64_t dim : llvm::reverse(group)) {
-        view.strides[dim] = stride;
-        stride = stride * view.sizes[dim];
-      }
-    }
-  } else if (auto collapse = dyn_cast<memref::CollapseShapeOp>(op)) {
-    for (const ReassociationIndices &group :
-         collapse.getReassociationIndices()) {
-      Size size = 1, stride = 1;
-      for (int64_t dim : group) {
-        size = size * source.sizes[dim];
-        // The stride of a dimension of size 1 is arbitrary, so ignore it.
-        if (source.sizes[dim] != 1)
-          stride = source.strides[dim];
-      }
-      view.sizes.push_back(size);
-      view.strides.push_back(stride);
-    }
-  } else {
-    view = source;
+    view.sizes.push_back(size);
+    view.strides.push_back(stride);
   }
+  return view;
+}
 
-  auto type = cast<MemRefType>(op->getResult(0).getType());
-  for (auto [size, known] : llvm::zip_equal(view.sizes, type.getShape()))
+bool HostValues::bindView(Operation *op) {
+  auto source = [&] { return getView(op->getOperand(0)); };
+  std::optional<View> view =
+      TypeSwitch<Operation *, std::optional<View>>(op)
+          .Case([&](memref::ViewOp bytes) {
+            MemRefType type = bytes.getType();
+            return View::dense(
+                getAddress(builder, source(), getScalar(bytes.getByteShift())),
+                type.getElementType(),
+                getSizes(type.getShape(), bytes.getSizes()));
+          })
+          .Case([&](memref::SubViewOp part) {
+            return slice(source(), part, findDroppedDims(part));
+          })
+          .Case([&](tensor::ExtractSliceOp part) {
+            return slice(source(), part, part.getDroppedDims());
+          })
+          .Case<memref::ExpandShapeOp, tensor::ExpandShapeOp>([&](auto split) {
+            return expand(
+                source(), split.getReassociationIndices(),
+                getSizes(split.getStaticOutputShape(), split.getOutputShape()));
+          })
+          .Case<memref::CollapseShapeOp, tensor::CollapseShapeOp>(
+              [&](auto merge) {
+                return collapse(source(), merge.getReassociationIndices());
+              })
+          .Case<memref::CastOp, tensor::CastOp>([&](auto) { return source(); })
+          .Default(std::nullopt);
+  auto type = view ? cast<ShapedType>(op->getResult(0).getType()) : nullptr;
+  if (!type || !type.hasRank())
+    return false;
+  for (auto [size, known] : llvm::zip_equal(view->sizes, type.getShape()))
     if (ShapedType::isStatic(known))
       size = known;
-  if (type.getLayout().isIdentity())
-    view = View::dense(view.pointer, view.element, view.sizes);
-  views[op->getResult(0)] = std::move(view);
+  if (auto buffer = dyn_cast<MemRefType>(type);
+      buffer && buffer.getLayout().isIdentity())
+    view = View::dense(view->pointer, view->element, view->sizes);
+  views[op->getResult(0)] = std::move(*view);
   return true;
+}
+
+LogicalResult HostValues::bindBody(kernel::DispatchOp dispatch) {
+  auto bindLike = [&](Value tensor, Value other) {
+    View view = getView(other);
+    views[tensor] = std::move(view);
+  };
+  for (OpOperand &operand : dispatch->getOpOperands())
+    bindLike(dispatch.getArgument(operand), operand.get());
+  for (Operation &op : dispatch.getBody()->without_terminator()) {
+    if (auto empty = dyn_cast<tensor::EmptyOp>(op)) {
+      bindDense(empty, /*pointer=*/nullptr, empty.getDynamicSizes());
+    } else if (auto styled = dyn_cast<DestinationStyleOpInterface>(op)) {
+      for (OpResult result : op.getResults())
+        bindLike(result, styled.getTiedOpOperand(result)->get());
+    } else if (!bindView(&op)) {
+      return op.emitOpError("cannot be in a dispatch");
+    }
+    if (auto inner = dyn_cast<kernel::DispatchOp>(op);
+        inner && failed(bindBody(inner)))
+      return failure();
+  }
+  return success();
 }

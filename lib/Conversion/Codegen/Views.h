@@ -10,6 +10,11 @@
 #define DTENSOR_LIB_CONVERSION_CODEGEN_VIEWS_H
 
 #include "Codegen/CodeBuilder.h"
+#include "mlir/Interfaces/ViewLikeInterface.h"
+
+namespace mlir::kernel {
+class DispatchOp;
+} // namespace mlir::kernel
 
 namespace mlir::dtensor {
 
@@ -18,7 +23,7 @@ struct View {
   static View dense(Value pointer, Type element, ArrayRef<Size> sizes);
   Size getNumElements() const;
 
-  /// The address of the first element.
+  /// The address of the first element. Null for a dispatch's private tensor.
   Value pointer;
   Type element;
   SmallVector<Size, 4> sizes;
@@ -39,8 +44,14 @@ public:
 
   /// If `op` makes a view of a bound memref, binds its result and returns true.
   bool bindView(Operation *op);
+  /// Binds every tensor in the body of `dispatch`, whose operands are bound, to
+  /// the memory in which it is computed. Fails with a message on an op that
+  /// cannot be there.
+  LogicalResult bindBody(kernel::DispatchOp dispatch);
 
 private:
+  View slice(const View &source, OffsetSizeAndStrideOpInterface op,
+             const llvm::SmallBitVector &dropped) const;
   Size getSize(Value index) const;
   SmallVector<Size> getSizes(ArrayRef<int64_t> shape,
                              ValueRange dynamicSizes) const;

@@ -4,6 +4,7 @@
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/Compute/IR/LibraryOps.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
+#include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "mlir/Dialect/Bufferization/IR/DstBufferizableOpInterfaceImpl.h"
 
 using namespace mlir;
@@ -133,6 +134,46 @@ struct ComputeModel
   }
 };
 
+/// Bufferizes the operands of a dispatch. Its body stays on tensors.
+struct DispatchModel
+    : DstBufferizableOpInterfaceExternalModel<DispatchModel,
+                                              kernel::DispatchOp> {
+  bool bufferizesToMemoryRead(Operation *op, OpOperand &operand,
+                              const bufferization::AnalysisState &) const {
+    return cast<kernel::DispatchOp>(op).reads(operand);
+  }
+  bool bufferizesToElementwiseAccess(Operation *op,
+                                     const bufferization::AnalysisState &,
+                                     ArrayRef<OpOperand *> operands) const {
+    return cast<kernel::DispatchOp>(op).accessesElementwise(operands);
+  }
+  bool hasTensorSemantics(Operation *op) const {
+    return llvm::any_of(op->getOperandTypes(), llvm::IsaPred<TensorType>);
+  }
+
+  LogicalResult bufferize(Operation *op, RewriterBase &rewriter,
+                          const BufferizationOptions &options,
+                          BufferizationState &state) const {
+    SmallVector<Value> buffers;
+    for (Value operand : op->getOperands()) {
+      FailureOr<Value> buffer = operand;
+      if (isa<TensorType>(operand.getType()))
+        buffer = getBuffer(rewriter, operand, options, state);
+      if (failed(buffer))
+        return failure();
+      buffers.push_back(*buffer);
+    }
+    auto dispatch = cast<kernel::DispatchOp>(op);
+    kernel::DispatchOp::create(rewriter, op->getLoc(), TypeRange(), buffers,
+                               dispatch.getProperties())
+        .getRegion()
+        .takeBody(dispatch.getRegion());
+    replaceOpWithBufferizedValues(
+        rewriter, op, ArrayRef(buffers).take_back(op->getNumResults()));
+    return success();
+  }
+};
+
 } // namespace
 
 template <template <typename> class Model, typename... OpTs>
@@ -152,5 +193,8 @@ void dtensor::registerBufferizationModels(DialectRegistry &registry) {
     using namespace compute;
     attach<ComputeModel, TopKOp, ScanOp, ScatterOp, GroupedMatmulOp,
            AttentionOp, AttentionBackwardOp, FallbackOp>(context);
+  });
+  registry.addExtension(+[](MLIRContext *context, kernel::KernelDialect *) {
+    kernel::DispatchOp::attachInterface<DispatchModel>(*context);
   });
 }

@@ -4,6 +4,7 @@
 #include "dtensor/Analysis/Buffers.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
+#include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "dtensor/Dialect/Utils/Generics.h"
 #include "dtensor/Dialect/Utils/LocalSizes.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -157,6 +158,9 @@ struct Bufferize : dtensor::impl::BufferizePassBase<Bufferize> {
     bufferization::OneShotBufferizationOptions options;
     options.bufferAlignment = 0;
     options.checkParallelRegions = false;
+    options.opFilter.denyOperation([](Operation *op) {
+      return op->getParentOfType<kernel::DispatchOp>() != nullptr;
+    });
     bufferization::BufferizationState state;
     if (failed(runOneShotBufferize(getOperation(), options, state)))
       return signalPassFailure();

@@ -1,1 +1,1 @@
-dtensor_library(DTensorKernelDialect KernelOps.cpp)
+dtensor_library(DTensorKernelDialect DispatchOp.cpp KernelOps.cpp)

@@ -4,21 +4,42 @@
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/IR/DialectImplementation.h"
 #include "mlir/IR/TypeUtilities.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace mlir::kernel;
 
 #include "dtensor/Dialect/Kernel/IR/KernelDialect.cpp.inc"
+#include "dtensor/Dialect/Kernel/IR/KernelEnums.cpp.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "dtensor/Dialect/Kernel/IR/KernelAttrs.cpp.inc"
 
 #define GET_OP_CLASSES
 #include "dtensor/Dialect/Kernel/IR/KernelOps.cpp.inc"
 
 void KernelDialect::initialize() {
+  addAttributes<StrategyAttr>();
   addOperations<
 #define GET_OP_LIST
 #include "dtensor/Dialect/Kernel/IR/KernelOps.cpp.inc"
       >();
+}
+
+LogicalResult StrategyAttr::verify(function_ref<InFlightDiagnostic()> emitError,
+                                   StrategyKind, int64_t threads,
+                                   int64_t lanes) {
+  auto isUnsetOrFits = [](int64_t count, int64_t low, int64_t high) {
+    return count == 0 ||
+           (count >= low && count <= high && llvm::isPowerOf2_64(count));
+  };
+  if (!isUnsetOrFits(threads, 32, 1024))
+    return emitError() << "threads must be a power of two from 32 to 1024";
+  if (!isUnsetOrFits(lanes, 1, 8))
+    return emitError() << "lanes must be 1, 2, 4 or 8";
+  return success();
 }
 
 Operation *kernel::findCombiner(BlockArgument accumulator, Value yielded) {

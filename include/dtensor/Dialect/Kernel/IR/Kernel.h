@@ -1,6 +1,6 @@
 //===- Kernel.h - The kernel dialect ----------------------------*- C++ -*-===//
 //
-// Ops that group the work on buffers that one kernel or library call does.
+// Ops that say what runs as one kernel or library call.
 //
 //===----------------------------------------------------------------------===//
 
@@ -10,9 +10,14 @@
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/IR/BuiltinTypes.h"
 #include "mlir/IR/OpImplementation.h"
+#include "mlir/Interfaces/DestinationStyleOpInterface.h"
 #include "mlir/Interfaces/SideEffectInterfaces.h"
 
 #include "dtensor/Dialect/Kernel/IR/KernelDialect.h.inc"
+#include "dtensor/Dialect/Kernel/IR/KernelEnums.h.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "dtensor/Dialect/Kernel/IR/KernelAttrs.h.inc"
 
 #define GET_OP_CLASSES
 #include "dtensor/Dialect/Kernel/IR/KernelOps.h.inc"
@@ -22,6 +27,18 @@ namespace mlir::kernel {
 /// If `yielded` is `accumulator`, an output argument of a linalg body, combined
 /// with another value by one associative op, returns that op. Otherwise null.
 Operation *findCombiner(BlockArgument accumulator, Value yielded);
+
+/// Moves `ops`, which are on tensors and in an order that can run, into a new
+/// dispatch at the insertion point. What they use must be defined before that
+/// point, and their other users must come after it.
+///
+/// A value that only `ops` use becomes private. Any other becomes a result, so
+/// none of `ops` may update it.
+DispatchOp wrapInDispatch(OpBuilder &builder, ArrayRef<Operation *> ops);
+
+/// If `value` is the result of a destination-style op or of a view, returns the
+/// operand in whose memory it lies. Otherwise returns null.
+OpOperand *getDestination(Value value);
 
 } // namespace mlir::kernel
 

@@ -3,17 +3,128 @@
 #ifndef DTENSOR_DIALECT_KERNEL_IR_KERNELOPS_TD
 #define DTENSOR_DIALECT_KERNEL_IR_KERNELOPS_TD
 
-include "mlir/IR/OpBase.td"
+include "mlir/IR/EnumAttr.td"
+include "mlir/Interfaces/DestinationStyleOpInterface.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 
 def Kernel_Dialect : Dialect {
   let name = "kernel";
   let cppNamespace = "::mlir::kernel";
-  let summary = "Work on buffers that one kernel or library call does";
+  let summary = "What runs as one launch";
   let description = [{
-    These ops are created between bufferization and memory planning. Memory
-    planning treats each as a single step, so none of its buffers share memory.
+    A dispatch is formed on tensors, and says what one kernel or library call
+    computes. Its strategy says how. Bufferization and memory planning treat it
+    as a single step.
   }];
+  let useDefaultAttributePrinterParser = 1;
+}
+
+def Kernel_StrategyKind : I32Enum<"StrategyKind", "a kind of kernel", [
+    I32EnumCase<"Elementwise", 0, "elementwise">,
+    I32EnumCase<"Reduction", 1, "reduction">,
+    I32EnumCase<"Rows", 2, "rows">,
+    I32EnumCase<"Library", 3, "library">,
+    I32EnumCase<"SkinnyMatmul", 4, "skinny_matmul">,
+    I32EnumCase<"SideBySide", 5, "side_by_side">]> {
+  let cppNamespace = "::mlir::kernel";
+}
+
+def Kernel_StrategyAttr : AttrDef<Kernel_Dialect, "Strategy"> {
+  let mnemonic = "strategy";
+  let summary = "How a dispatch runs";
+  let description = [{
+    | Kind | The body has | It runs as |
+    | --- | --- | --- |
+    | `elementwise` | One generic that reduces nothing | A thread or a vector lane for each element |
+    | `reduction` | One generic that reduces | Threads or lanes that share each result |
+    | `rows` | Generics that have their rows in common | Each row goes through all of them at once |
+    | `library` | A matmul and its epilogue | A library call, or a generated kernel if no library takes its strides |
+    | `skinny_matmul` | Matmuls of a few tokens, with a prologue and epilogues | One kernel on tensor cores |
+    | `side_by_side` | Independent dispatches | One kernel that gives each its own blocks, or one group of library calls |
+
+    `threads` is the size of a GPU's block. `lanes` is the most elements that a
+    thread accesses at once; a kernel takes fewer if its strides do not allow so
+    many. Where they are left out, the kernel's generator chooses.
+  }];
+  let parameters = (ins EnumParameter<Kernel_StrategyKind>:$kind,
+                        OptionalParameter<"int64_t">:$threads,
+                        OptionalParameter<"int64_t">:$lanes);
+  let assemblyFormat = [{
+    `<` $kind (`,` `threads` `=` $threads^ (`,` `lanes` `=` $lanes^)?)? `>`
+  }];
+  let genVerifyDecl = 1;
+}
+
+def Kernel_Data : AnyTypeOf<[AnyRankedTensor, AnyMemRef],
+                            "ranked tensor or memref", "::mlir::ShapedType">;
+
+def Kernel_DispatchOp : Op<Kernel_Dialect, "dispatch", [
+    AttrSizedOperandSegments, DestinationStyleOpInterface,
+    DeclareOpInterfaceMethods<MemoryEffectsOpInterface>, RecursiveMemoryEffects,
+    SingleBlockImplicitTerminator<"YieldOp">]> {
+  let summary = "Work that one launch does";
+  let description = [{
+    The body gets the operands as tensors, and yields the new values of the
+    outs. Bufferization turns the operands into buffers, and leaves the body as
+    it is.
+
+    ```mlir
+    %y = kernel.dispatch <rows> rank 1
+        ins(%x : tensor<4x8xf32>) outs(%y0 : tensor<4x8xf32>) {
+    ^bb0(%in: tensor<4x8xf32>, %out: tensor<4x8xf32>):
+      %empty = tensor.empty() : tensor<4xf32>
+      %zeros = linalg.generic outs(%empty) { 0.0 }
+      %sums = linalg.generic ins(%in) outs(%zeros) { arith.addf }
+      %shares = linalg.generic ins(%in, %sums) outs(%out) { arith.divf }
+      kernel.yield %shares : tensor<4x8xf32>
+    } -> tensor<4x8xf32>
+    ```
+
+    An op whose init comes from one of the outs writes there, in place. One
+    whose init comes from a `tensor.empty` in the body has a *private* result,
+    which takes no memory. The body may use scalars from outside, but no tensors.
+
+    With `rank`, the first so many loops of all the generics are the same, and
+    select a row. A generic's other loops select a column. No row depends on
+    another.
+  }];
+  let arguments = (ins Variadic<Kernel_Data>:$inputs,
+                       Variadic<Kernel_Data>:$outputs,
+                       OptionalAttr<Kernel_StrategyAttr>:$strategy,
+                       OptionalAttr<ConfinedAttr<I64Attr, [IntNonNegative]>>:$rank);
+  let results = (outs Variadic<AnyRankedTensor>:$results);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = [{
+    ($strategy^)? (`rank` $rank^)? attr-dict-with-keyword
+    (`ins` `(` $inputs^ `:` type($inputs) `)`)?
+    (`outs` `(` $outputs^ `:` type($outputs) `)`)? $region
+    (`->` type($results)^)?
+  }];
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    ::mlir::MutableOperandRange getDpsInitsMutable() {
+      return getOutputsMutable();
+    }
+    /// The argument that stands for `operand` in the body.
+    ::mlir::BlockArgument getArgument(::mlir::OpOperand &operand) {
+      return getBody()->getArgument(operand.getOperandNumber());
+    }
+    /// Whether the body may use the elements that `operand` comes with.
+    bool reads(::mlir::OpOperand &operand);
+    /// Whether the op accesses each of `operands` only at the element that it
+    /// is computing, so that one may be written over another.
+    bool accessesElementwise(::llvm::ArrayRef<::mlir::OpOperand *> operands);
+    /// Whether the op copies its only input to its only output.
+    bool isCopy();
+  }];
+}
+
+def Kernel_YieldOp : Op<Kernel_Dialect, "yield", [
+    HasParent<"DispatchOp">, Pure, Terminator]> {
+  let summary = "Gives the new values of a dispatch's outs";
+  let arguments = (ins Variadic<AnyRankedTensor>:$values);
+  let builders = [OpBuilder<(ins), [{}]>];
+  let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
 }
 
 def Kernel_RowsOp : Op<Kernel_Dialect, "rows", [
