@@ -16,6 +16,8 @@ using namespace mlir::dtensor;
 /// From the per-rank program to fused ops on planned buffers.
 static void buildBufferPipeline(OpPassManager &pm,
                                 const PipelineOptions &options) {
+  pm.addNestedPass<func::FuncOp>(
+      createLowerConvolutionsPass({/*cudnn=*/options.isForGpu()}));
   pm.addNestedPass<func::FuncOp>(createResolveSizesPass());
   // FoldConcatsOfFill is disabled because it infers a new result type, which
   // can differ from the original one.

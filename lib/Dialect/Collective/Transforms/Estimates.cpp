@@ -3,7 +3,7 @@
 #include "Estimates.h"
 
 #include "dtensor/Analysis/CostModels.h"
-#include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/Compute/IR/LibraryOps.h"
 #include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -130,6 +130,13 @@ double Estimates::countFlops(Operation *op) {
         flops *= getExtent(operand, dim);
     }
     return flops;
+  }
+  if (auto convolution = dyn_cast<compute::ConvolutionOp>(op)) {
+    // Each element of the output meets all the weights of its channel.
+    compute::ConvolutionOperands operands(convolution);
+    Value weight = operands.weight.get();
+    return 2 * getElements(operands.output.get()) * getElements(weight) /
+           std::max(getExtent(weight, 0) * getExtent(weight, 1), 1.0);
   }
   if (!isa<compute::GroupedMatmulOp, compute::AttentionOp,
            compute::AttentionBackwardOp>(op))

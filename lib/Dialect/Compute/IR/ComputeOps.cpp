@@ -162,6 +162,7 @@ void ScanOp::getEffects(Effects &out) { getBufferEffects(*this, out); }
 void ScatterOp::getEffects(Effects &out) { getBufferEffects(*this, out); }
 void FallbackOp::getEffects(Effects &out) { getBufferEffects(*this, out); }
 void GroupedMatmulOp::getEffects(Effects &out) { getBufferEffects(*this, out); }
+void ConvolutionOp::getEffects(Effects &out) { getBufferEffects(*this, out); }
 void AttentionOp::getEffects(Effects &out) { getBufferEffects(*this, out); }
 void AttentionBackwardOp::getEffects(Effects &out) {
   getBufferEffects(*this, out);

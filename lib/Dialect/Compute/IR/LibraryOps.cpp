@@ -1,4 +1,4 @@
-//===- LibraryOps.cpp - Attention and grouped matmuls ---------------------===//
+//===- LibraryOps.cpp - Attention, grouped matmuls and convolutions -------===//
 //
 // Each operand's dimensions are spelled as letters, as in an einsum. The
 // verifiers and the sharding rules both follow from that spelling.
@@ -40,7 +40,7 @@ void compute::setStorageMap(OpOperand &operand, AffineMap map) {
 }
 
 bool compute::canBeStoredAs(OpOperand &operand, AffineMap map) {
-  if (map.isIdentity())
+  if (map.isIdentity() || isa<ConvolutionOp>(operand.getOwner()))
     return true;
   // A matmul's operand may be transposed, but attention needs its last
   // dimension to stay innermost.
@@ -113,6 +113,11 @@ bool compute::groupsRows(GroupedMatmulOp op) {
   return typeOf(op->getOpOperand(1)).getRank() == 3;
 }
 
+ConvolutionOperands::ConvolutionOperands(ConvolutionOp op)
+    : image(op->getOpOperand(op.getForImage() ? 2 : 0)),
+      weight(op->getOpOperand(op.getForWeight() ? 2 : !op.getForImage())),
+      output(op->getOpOperand(op.getForImage() || op.getForWeight() ? 1 : 2)) {}
+
 Type compute::getWideType(Type element) {
   return element.isF16() || element.isBF16()
              ? Float32Type::get(element.getContext())
@@ -145,6 +150,24 @@ static Signature getSignature(GroupedMatmulOp op) {
           {"result",
            groupsRows(op) ? "mn" : "gmn",
            {element, getWideType(element)}}};
+}
+
+/// The letters are b (batch), g (groups), i and o (input and output channels),
+/// and for the spatial dimensions XYZ (size), uvw (window) and xyz (stops).
+static Signature getSignature(ConvolutionOp op) {
+  Type element = getElementTypeOrSelf(op->getOperand(0));
+  size_t rank = ConvolutionOperands::firstSpatialDim + op.getStrides().size();
+  Signature roles(3);
+  auto describe = [&](OpOperand &operand, StringRef name, StringRef letters) {
+    roles[operand.getOperandNumber()] = {
+        name, letters.take_front(rank), {element}};
+  };
+  ConvolutionOperands operands(op);
+  describe(operands.image, "image", "bgiXYZ");
+  describe(operands.weight, "weight", "goiuvw");
+  describe(operands.output, "output", "bgoxyz");
+  roles.back().elements.push_back(getWideType(element));
+  return roles;
 }
 
 /// The letters are b (batch), H (query heads), h (key heads), q (queries), k
@@ -264,6 +287,40 @@ LogicalResult GroupedMatmulOp::verify() {
   return verifySignature(*this, getSignature(*this));
 }
 
+LogicalResult ConvolutionOp::verify() {
+  if (getInputs().size() != 2 || getOutputs().size() != 1)
+    return emitOpError("takes 2 ins and 1 out");
+  if (getForImage() && getForWeight())
+    return emitOpError("cannot be both for_image and for_weight");
+  size_t rank = getStrides().size();
+  if (rank < 1 || rank > 3 || getPadding().size() != rank ||
+      getDilations().size() != rank)
+    return emitOpError("needs a stride, a padding and a dilation for each of "
+                       "one to three dimensions");
+  Signature signature = getSignature(*this);
+  if (failed(verifySignature(*this, signature)))
+    return failure();
+  Extents extents(*this, signature);
+  for (auto [dim, stride, padding, dilation] :
+       llvm::enumerate(getStrides(), getPadding(), getDilations())) {
+    int64_t size = extents["XYZ"[dim]], window = extents["uvw"[dim]],
+            stops = extents["xyz"[dim]];
+    if (std::min({stride, dilation, window}) < 1 || padding < 0 ||
+        std::max({stride, dilation, window, padding}) > INT32_MAX)
+      return emitOpError("needs a static window, a stride and a dilation from "
+                         "1, and a padding from 0, all below 2^31");
+    // How much of the image the first window needs.
+    int64_t span = (window - 1) * dilation + 1 - 2 * padding;
+    if (ShapedType::isStaticShape({size, stops}) &&
+        (size < span || (static_cast<uint64_t>(size) - span) / stride + 1 !=
+                            static_cast<uint64_t>(stops)))
+      return emitOpError("cannot have ")
+             << stops << " stops in spatial dimension " << dim
+             << ", whose size is " << size;
+  }
+  return success();
+}
+
 template <typename OpT>
 static LogicalResult verifyAttention(OpT op, size_t numOutputs) {
   size_t numInputs = countAnnouncedInputs(op);
@@ -343,6 +400,17 @@ ShardingRule GroupedMatmulOp::getShardingRule() {
   addTensors(rule, *this, signature, factors);
   // The rule takes no pending sum, since the other operand may hold an
   // infinity.
+  return rule;
+}
+
+ShardingRule ConvolutionOp::getShardingRule() {
+  Signature signature = getSignature(*this);
+  Extents extents(*this, signature);
+  ShardingRule rule;
+  Factors factors;
+  for (char letter : StringRef("bgio"))
+    factors[letter] = {rule.addFactor(extents[letter])};
+  addTensors(rule, *this, signature, factors);
   return rule;
 }
 

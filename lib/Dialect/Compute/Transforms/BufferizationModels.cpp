@@ -19,7 +19,8 @@ static bool isDenseBuffer(Value buffer) {
 static bool takesLayout(Operation *op, Value buffer) {
   if (compute::isLibraryOp(op))
     return cast<MemRefType>(buffer.getType()).isLastDimUnitStride();
-  return !isa<compute::FallbackOp>(op) || isDenseBuffer(buffer);
+  return !isa<compute::FallbackOp, compute::ConvolutionOp>(op) ||
+         isDenseBuffer(buffer);
 }
 
 namespace {
@@ -192,7 +193,8 @@ void dtensor::registerBufferizationModels(DialectRegistry &registry) {
   registry.addExtension(+[](MLIRContext *context, compute::ComputeDialect *) {
     using namespace compute;
     attach<ComputeModel, TopKOp, ScanOp, ScatterOp, GroupedMatmulOp,
-           AttentionOp, AttentionBackwardOp, FallbackOp>(context);
+           ConvolutionOp, AttentionOp, AttentionBackwardOp, FallbackOp>(
+        context);
   });
   registry.addExtension(+[](MLIRContext *context, kernel::KernelDialect *) {
     kernel::DispatchOp::attachInterface<DispatchModel>(*context);

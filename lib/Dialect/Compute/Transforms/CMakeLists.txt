@@ -8,6 +8,7 @@ dtensor_library(DTensorComputeTransforms
   FoldTransposes.cpp
   Fuse.cpp
   IndexAnalysis.cpp
+  LowerConvolutions.cpp
   NarrowResults.cpp
   Overwriting.cpp
   PlanMemory.cpp

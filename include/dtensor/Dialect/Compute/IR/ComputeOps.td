@@ -136,6 +136,42 @@ def Compute_GroupedMatmulOp : Compute_LibraryOp<"grouped_matmul", (ins), ""> {
   }];
 }
 
+def Compute_ConvolutionOp : Compute_LibraryOp<"convolution",
+    (ins UnitAttr:$for_image, UnitAttr:$for_weight, DenseI64ArrayAttr:$strides,
+         DenseI64ArrayAttr:$padding, DenseI64ArrayAttr:$dilations), [{
+    (`for_image` $for_image^)? (`for_weight` $for_weight^)?
+    `strides` $strides `padding` $padding `dilations` $dilations
+  }]> {
+  let summary = "A grouped convolution, or one of its two gradients";
+  let description = [{
+    A convolution relates three tensors, with one to three spatial dimensions:
+
+    | Tensor | Shape |
+    | --- | --- |
+    | image | `batch x groups x input channels x size...` |
+    | weight | `groups x output channels x input channels x window...` |
+    | output | `batch x groups x output channels x stops...` |
+
+    Along each spatial dimension, element `w` of the window at stop `s` meets
+    element `s * stride + w * dilation - padding` of the image, or zero if there
+    is none. There are as many stops as fit into the padded image.
+
+    The op computes the output, or with `for_image` or `for_weight` that tensor,
+    as the sum of the products of the other two. Those are its ins, in the order
+    of the table. So `for_image` is also a transposed convolution.
+
+    ```mlir
+    %y = compute.convolution strides [2] padding [1] dilations [1]
+        ins(%x, %w : tensor<2x1x4x9xbf16>, tensor<1x8x4x3xbf16>)
+        outs(%init : tensor<2x1x8x5xf32>) -> tensor<2x1x8x5xf32>
+    ```
+
+    Sums of `bf16` or `f16` are taken in `f32`, and the result has either type.
+    The spatial dimensions cannot be sharded. `storage_maps`, if present, permutes
+    the dimensions of each operand.
+  }];
+}
+
 def Compute_F64Prop : Property<"double", "64-bit float"> {
   let convertToAttribute =
       "return ::mlir::Builder($_ctxt).getF64FloatAttr($_storage);";

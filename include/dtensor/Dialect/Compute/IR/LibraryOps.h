@@ -63,6 +63,15 @@ unsigned countRequiredInputs(Operation *attention);
 /// reduction dimension (`k`).
 bool groupsRows(GroupedMatmulOp op);
 
+/// The three tensors that a convolution relates, whichever of them it computes.
+struct ConvolutionOperands {
+  explicit ConvolutionOperands(ConvolutionOp op);
+  /// In all three, the spatial dimensions start here.
+  static constexpr unsigned firstSpatialDim = 3;
+
+  OpOperand &image, &weight, &output;
+};
+
 /// The accumulation type of `element`: f32 for bf16 and f16, and otherwise
 /// `element` itself.
 Type getWideType(Type element);

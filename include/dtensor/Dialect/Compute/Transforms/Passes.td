@@ -80,6 +80,25 @@ def DecomposeAttentionPass
                            "::mlir::tensor::TensorDialect"];
 }
 
+def LowerConvolutionsPass
+    : Pass<"dtensor-lower-convolutions", "::mlir::func::FuncOp"> {
+  let summary = "Rewrites convolutions as matmuls, or prepares them for cuDNN";
+  let description = [{
+    A convolution becomes a matmul over a copy of the image's windows (im2col).
+
+    With `cudnn`, it stays, and its operands are transposed to have their channels
+    last, as tensor cores need. Those transposes are generics, so they fuse with
+    their neighbours, and cancel between two convolutions. It still becomes a
+    matmul if it is in `f64`, if a sum of `bf16` or `f16` is needed unrounded, or if
+    its windows are patches that do not overlap.
+  }];
+  let options = [Option<"cudnn", "cudnn", "bool", "false",
+                        "Keep the convolutions that suit cuDNN">];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::linalg::LinalgDialect",
+                           "::mlir::tensor::TensorDialect"];
+}
+
 def FoldTransposesPass
     : Pass<"dtensor-fold-transposes", "::mlir::func::FuncOp"> {
   let summary = "Folds transposes into attention and grouped matmuls";
