@@ -123,7 +123,7 @@ def Kernel_YieldOp : Op<Kernel_Dialect, "yield", [
     HasParent<"DispatchOp">, Pure, Terminator]> {
   let summary = "Gives the new values of a dispatch's outs";
   let arguments = (ins Variadic<AnyRankedTensor>:$values);
-  let builders = [OpBuilder<(ins), [{}]>];
+  let builders = [OpBuilder<(ins), [{ /* It yields nothing. */ }]>];
   let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
 }
 
