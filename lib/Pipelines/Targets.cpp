@@ -30,11 +30,15 @@ static void buildBufferPipeline(OpPassManager &pm,
     pm.addNestedPass<func::FuncOp>(createFoldTransposesPass());
   if (options.isForGpu())
     pm.addNestedPass<func::FuncOp>(createOrderFloatsPass());
+  if (options.isEnabled(Switch::Fuse))
+    pm.addNestedPass<func::FuncOp>(createFoldReshapesPass());
   // Without fusion, splitting ops into slices would only make more kernels.
   bool fusesSlices =
       options.isEnabled(Switch::Pieces) && options.isEnabled(Switch::Fuse);
-  if (fusesSlices)
-    pm.addNestedPass<func::FuncOp>(createSinkConcatsPass());
+  if (fusesSlices) {
+    pm.addNestedPass<func::FuncOp>(createSinkConcatsPass({options.isForGpu()}));
+    pm.addNestedPass<func::FuncOp>(createCSEPass());
+  }
   pm.addNestedPass<func::FuncOp>(createDecomposePass());
   if (options.isForGpu())
     pm.addNestedPass<func::FuncOp>(createSinkScalarsPass());

@@ -2,7 +2,9 @@
 
 #include "dtensor/Dialect/Utils/Generics.h"
 
+#include "dtensor/Dialect/Utils/Elementwise.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
+#include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
 
@@ -61,8 +63,7 @@ bool dtensor::isMatmul(linalg::GenericOp op) {
   return getUnusedDimsBitVector(maps[0]) != getUnusedDimsBitVector(maps[1]);
 }
 
-/// Whether `op` visits each element of `operand` once.
-static bool coversOnce(linalg::GenericOp op, OpOperand *operand) {
+bool dtensor::coversOnce(linalg::GenericOp op, OpOperand *operand) {
   AffineMap map = op.getMatchingIndexingMap(operand);
   for (auto [index, size] :
        llvm::zip_equal(map.getResults(), op.getShape(operand)))
@@ -78,4 +79,62 @@ Value dtensor::getFillValue(linalg::GenericOp op) {
     return nullptr;
   Value value = body->getTerminator()->getOperand(0);
   return value.getParentBlock() == body ? nullptr : value;
+}
+
+Value dtensor::buildFill(OpBuilder &builder, Value scalar, Value init) {
+  ImplicitLocOpBuilder located(init.getLoc(), builder);
+  return buildElementwise(
+             located, {}, init,
+             [&](ImplicitLocOpBuilder &, ValueRange) { return scalar; })
+      .getResult(0);
+}
+
+/// Whether an input of the elementwise `op` comes from a matmul, through at
+/// most `depth` more elementwise ops on f32 that have no other user.
+static bool followsMatmul(linalg::GenericOp op, int depth) {
+  return op.getNumReductionLoops() == 0 &&
+         llvm::any_of(op.getInputs(), [&](Value input) {
+           auto producer = input.getDefiningOp<linalg::GenericOp>();
+           return producer && input.hasOneUse() &&
+                  getElementTypeOrSelf(input).isF32() &&
+                  (dtensor::isMatmul(producer) ||
+                   (depth > 0 && followsMatmul(producer, depth - 1)));
+         });
+}
+
+bool dtensor::roundsMatmul(linalg::GenericOp op) {
+  Operation *yield = op.getBody()->getTerminator();
+  return yield->getNumOperands() == 1 &&
+         yield->getOperand(0).getDefiningOp<arith::TruncFOp>() &&
+         followsMatmul(op, /*depth=*/1);
+}
+
+dtensor::MatmulLoops::MatmulLoops(ArrayRef<AffineMap> maps,
+                                  ArrayRef<int64_t> extents) {
+  constexpr int absent = -2, innermost = -1;
+  // For each loop and operand, the loop that indexes the next dimension.
+  SmallVector<std::array<int, 3>> next(extents.size(),
+                                       {absent, absent, absent});
+  for (auto [operand, map] : llvm::enumerate(maps)) {
+    int inner = innermost;
+    for (AffineExpr index : llvm::reverse(map.getResults()))
+      if (auto loop = dyn_cast<AffineDimExpr>(index);
+          loop && extents[loop.getPosition()] != 1)
+        next[loop.getPosition()][operand] =
+            std::exchange(inner, static_cast<int>(loop.getPosition()));
+  }
+  for (auto [loop, inner] : llvm::enumerate(next)) {
+    int other = *llvm::max_element(inner);
+    bool merges = other >= 0 && llvm::all_of(llvm::seq(3), [&](int operand) {
+                    return inner[operand] ==
+                           (next[other][operand] == absent ? absent : other);
+                  });
+    if (extents[loop] == 1 || merges)
+      continue;
+    auto [a, b, c] = inner;
+    ++(c == absent   ? reduced
+       : b == absent ? left
+       : a == absent ? right
+                     : batch);
+  }
 }

@@ -30,6 +30,26 @@ bool isMatmul(linalg::GenericOp op);
 /// otherwise null.
 Value getFillValue(linalg::GenericOp op);
 
+/// Builds a generic that fills `init` with `scalar`, and returns its result.
+Value buildFill(OpBuilder &builder, Value scalar, Value init);
+
+/// Whether `op` visits each element of `operand` once.
+bool coversOnce(linalg::GenericOp op, OpOperand *operand);
+
+/// Whether `op` is elementwise, and rounds the result of a matmul to a narrower
+/// type, maybe after other elementwise ops such as adding a bias.
+bool roundsMatmul(linalg::GenericOp op);
+
+/// How many loops of each kind a matmul has, once those that run once are
+/// dropped and those that are adjacent in all its dense operands are merged. A
+/// GEMM takes one of each.
+struct MatmulLoops {
+  /// `maps` index the two inputs and the result.
+  MatmulLoops(ArrayRef<AffineMap> maps, ArrayRef<int64_t> extents);
+
+  int batch = 0, left = 0, right = 0, reduced = 0;
+};
+
 } // namespace mlir::dtensor
 
 #endif // DTENSOR_DIALECT_UTILS_GENERICS_H

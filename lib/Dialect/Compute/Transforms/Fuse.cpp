@@ -52,6 +52,17 @@ static bool suitsMatmul(GenericOp reindex, OpOperand *use) {
   if (!map.isProjectedPermutation(/*allowZeroInResults=*/true))
     return false;
 
+  // The new order of the dimensions must not take more GEMM calls.
+  SmallVector<AffineMap> maps = matmul.getIndexingMapsArray();
+  MatmulLoops before(maps, matmul.getStaticLoopRanges());
+  maps[use->getOperandNumber()] = map;
+  MatmulLoops after(maps, matmul.getStaticLoopRanges());
+  int extra = std::max(after.left, 1) - std::max(before.left, 1) +
+              std::max(after.right, 1) - std::max(before.right, 1);
+  if (after.reduced > before.reduced ||
+      (extra > 0 && extra + after.batch > std::max(before.batch, 1)))
+    return false;
+
   llvm::SmallBitVector repeating = getRepeatingLoops(matmul);
   llvm::SmallBitVector inResult =
       getLoopsOf(matmul, matmul.getDpsInitOperand(0));

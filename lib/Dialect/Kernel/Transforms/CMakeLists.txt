@@ -1,5 +1,6 @@
 dtensor_library(DTensorKernelTransforms
   Epilogue.cpp
+  FoldReshapes.cpp
   FuseEpilogues.cpp
   FusePieces.cpp
   FuseRows.cpp

@@ -1,6 +1,8 @@
 //===- SinkConcats.cpp - Elementwise ops on slices ------------------------===//
 
 #include "PassDetail.h"
+#include "Reordering.h"
+#include "dtensor/Analysis/Shapes.h"
 #include "mlir/IR/TypeUtilities.h"
 
 namespace mlir::dtensor {
@@ -52,6 +54,26 @@ static bool hasLongRuns(Value slice, unsigned dim) {
          ShapedType::getNumElements(run) >= minRun;
 }
 
+/// If `tensor` is a concatenation, and the given slice of it is one of its
+/// inputs, returns that input. Otherwise returns null.
+static Value findPiece(Value tensor, ArrayRef<OpFoldResult> offsets,
+                       ArrayRef<OpFoldResult> sizes) {
+  auto concat = tensor.getDefiningOp<tensor::ConcatOp>();
+  if (!concat)
+    return nullptr;
+  SmallVector<int64_t> shape = decomposeMixedValues(sizes).first,
+                       begin(shape.size(), 0);
+  for (Value piece : concat.getInputs()) {
+    ArrayRef<int64_t> own = cast<ShapedType>(piece.getType()).getShape();
+    if (ShapedType::isDynamic(own[concat.getDim()]))
+      break;
+    if (own == ArrayRef(shape) && decomposeMixedValues(offsets).first == begin)
+      return piece;
+    begin[concat.getDim()] += own[concat.getDim()];
+  }
+  return nullptr;
+}
+
 /// Clones `op` to compute only `slice` of its result, whose shape is `sizes`.
 /// If `ready` is not null, `readySlice` is the matching slice of that input.
 static Value computeSlice(ImplicitLocOpBuilder &builder, GenericOp op,
@@ -74,6 +96,8 @@ static Value computeSlice(ImplicitLocOpBuilder &builder, GenericOp op,
     }
     if (isWhole)
       return input->get();
+    if (Value piece = findPiece(input->get(), offsets, extents))
+      return piece;
     SmallVector<OpFoldResult> strides(offsets.size(), builder.getIndexAttr(1));
     return tensor::ExtractSliceOp::create(builder, input->get(), offsets,
                                           extents, strides);
@@ -127,58 +151,109 @@ static void sinkConcatBelow(GenericOp op) {
     }
     result.replaceAllUsesWith(
         tensor::ConcatOp::create(builder, result.getType(), dim, slices));
+    SetVector<Operation *> concats;
+    for (Value other : op.getInputs())
+      if (other.getDefiningOp<tensor::ConcatOp>())
+        concats.insert(other.getDefiningOp());
     op.erase();
-    concat.erase();
+    for (Operation *other : concats)
+      if (other->use_empty())
+        other->erase();
     return;
   }
 }
 
-/// If `op` is an `extract_slice` along one static dimension, returns the range
-/// that it takes. It may also truncate dynamic dimensions.
-static std::optional<Slice> matchSlice(Operation *op) {
-  auto taken = dyn_cast<tensor::ExtractSliceOp>(op);
-  if (!taken || !taken.hasUnitStride() ||
-      taken.getType().getRank() != taken.getSourceType().getRank())
+/// If `op` takes or puts a slice of `whole` along one static dimension, returns
+/// its range. It may also truncate dynamic dimensions.
+static std::optional<Slice> matchSlice(OffsetSizeAndStrideOpInterface op,
+                                       Value part, Value whole) {
+  ArrayRef<int64_t> shape = cast<ShapedType>(whole.getType()).getShape();
+  if (!op.hasUnitStride() ||
+      cast<ShapedType>(part.getType()).getRank() != std::ssize(shape))
     return std::nullopt;
-  ArrayRef<int64_t> whole = taken.getSourceType().getShape();
   std::optional<Slice> slice;
   for (auto [dim, begin, size] :
-       llvm::enumerate(taken.getStaticOffsets(), taken.getStaticSizes())) {
-    if (begin == 0 && size == whole[dim])
+       llvm::enumerate(op.getStaticOffsets(), op.getStaticSizes())) {
+    if (begin == 0 && size == shape[dim])
       continue;
-    if (slice || ShapedType::isDynamicShape({begin, size, whole[dim]}))
+    if (slice || ShapedType::isDynamicShape({begin, size, shape[dim]}))
       return std::nullopt;
     slice = Slice{static_cast<unsigned>(dim), begin, size};
   }
   return slice;
 }
 
-/// f(x)[:n] becomes f(x[:n]), where that repeats no arithmetic.
+/// An insertion into a fill becomes a concatenation with smaller fills.
+static void concatenateWithFills(tensor::InsertSliceOp op, Shapes &shapes) {
+  auto fill = op.getDest().getDefiningOp<GenericOp>();
+  Value scalar = fill ? getFillValue(fill) : nullptr;
+  std::optional<Slice> slice = matchSlice(op, op.getSource(), op.getDest());
+  if (!scalar || !slice || !hasLongRuns(op.getSource(), slice->dim))
+    return;
+  for (auto [dim, size] : llvm::enumerate(op.getMixedSizes()))
+    if (dim != slice->dim &&
+        shapes.lift(size) != shapes.getSize(op, static_cast<int64_t>(dim)))
+      return;
+
+  ImplicitLocOpBuilder builder(op.getLoc(), op);
+  SmallVector<Value> pieces;
+  auto addFill = [&](int64_t length) {
+    SmallVector<OpFoldResult> sizes = op.getMixedSizes();
+    sizes[slice->dim] = builder.getIndexAttr(length);
+    if (length > 0)
+      pieces.push_back(
+          buildFill(builder, scalar,
+                    tensor::EmptyOp::create(builder, sizes, scalar.getType())));
+  };
+  addFill(slice->begin);
+  pieces.push_back(op.getSource());
+  addFill(op.getType().getDimSize(slice->dim) - slice->begin - slice->size);
+  op.replaceAllUsesWith(
+      tensor::ConcatOp::create(builder, op.getType(), slice->dim, pieces)
+          .getResult());
+  shapes.erase(op);
+}
+
+/// f(x)[:n] becomes f(x[:n]), where that repeats no costly arithmetic.
 static void hoistSlicesAbove(GenericOp op) {
-  SmallVector<std::pair<Operation *, Slice>> slices;
+  // Equal slices are computed once.
+  SmallVector<std::pair<Slice, SmallVector<tensor::ExtractSliceOp>>> slices;
   bool isDisjoint = true;
   for (Operation *user : op->getUsers()) {
-    std::optional<Slice> slice = matchSlice(user);
-    if (!slice || slices.size() == 2 * maxSlices || !user->hasOneUse() ||
-        !hasLongRuns(user->getResult(0), slice->dim) ||
-        !isa<GenericOp, tensor::ConcatOp>(*user->user_begin())) {
+    auto taken = dyn_cast<tensor::ExtractSliceOp>(user);
+    std::optional<Slice> slice =
+        taken ? matchSlice(taken, taken, taken.getSource()) : std::nullopt;
+    if (!slice || slices.size() == 2 * maxSlices ||
+        !hasLongRuns(taken, slice->dim) ||
+        !llvm::all_of(taken->getUsers(),
+                      llvm::IsaPred<GenericOp, tensor::ConcatOp>)) {
       isDisjoint = false;
       continue;
     }
-    for (auto [other, known] : slices)
+    auto *equal = llvm::find_if(slices, [&](auto &known) {
+      return known.second.front().isSameAs(taken, isEqualConstantIntOrValue);
+    });
+    if (equal != slices.end()) {
+      equal->second.push_back(taken);
+      continue;
+    }
+    for (const Slice &known : llvm::make_first_range(slices))
       isDisjoint &= known.dim == slice->dim &&
                     (known.begin + known.size <= slice->begin ||
                      slice->begin + slice->size <= known.begin);
-    slices.emplace_back(user, *slice);
+    slices.push_back({*slice, {taken}});
   }
-  if (!isDisjoint && !llvm::hasSingleElement(*op.getBlock()))
+  if (!isDisjoint && !llvm::all_of(op.getBody()->without_terminator(),
+                                   llvm::IsaPred<arith::ExtFOp>))
     return;
-  for (auto [user, slice] : slices) {
-    ImplicitLocOpBuilder builder(op.getLoc(), user);
-    user->getResult(0).replaceAllUsesWith(
-        computeSlice(builder, op, slice,
-                     cast<tensor::ExtractSliceOp>(user).getMixedSizes()));
-    user->erase();
+  for (auto &[slice, equal] : slices) {
+    tensor::ExtractSliceOp first = *llvm::min_element(equal, comesBefore);
+    ImplicitLocOpBuilder builder(op.getLoc(), first);
+    Value computed = computeSlice(builder, op, slice, first.getMixedSizes());
+    for (tensor::ExtractSliceOp taken : equal) {
+      taken.replaceAllUsesWith(computed);
+      taken.erase();
+    }
   }
   if (op->use_empty())
     op.erase();
@@ -186,17 +261,23 @@ static void hoistSlicesAbove(GenericOp op) {
 
 namespace {
 struct SinkConcats : dtensor::impl::SinkConcatsPassBase<SinkConcats> {
+  using Base::Base;
+
   void runOnOperation() override {
     func::FuncOp function = getOperation();
     if (failed(verifyStraightLine(function)))
       return signalPassFailure();
     normalizeLinalgOps(function);
+    Shapes shapes(function);
+    for (auto op :
+         llvm::make_early_inc_range(function.getOps<tensor::InsertSliceOp>()))
+      concatenateWithFills(op, shapes);
     for (Operation &op : llvm::make_early_inc_range(function.front()))
       if (GenericOp elementwise = matchElementwise(&op))
         sinkConcatBelow(elementwise);
     for (GenericOp op :
          llvm::to_vector(llvm::reverse(function.front().getOps<GenericOp>())))
-      if (matchElementwise(op))
+      if (matchElementwise(op) && !(keepsEpilogues && roundsMatmul(op)))
         hoistSlicesAbove(op);
     eraseDeadOps(function);
   }

@@ -33,6 +33,19 @@ def SinkScalarsPass : KernelPass<"dtensor-sink-scalars"> {
   }];
 }
 
+def FoldReshapesPass : KernelPass<"dtensor-fold-reshapes"> {
+  let summary = "Splits loops, so that no reshape is left between two generics";
+  let description = [{
+    If a reshape splits or merges dimensions, the generics on both sides get a
+    loop for each part, and so do their neighbours in turn. Fusion then sees
+    through `view` and `flatten`. Code generation merges the loops again wherever
+    the strides allow.
+
+    A reshape stays if its two shapes have no common refinement, as 2x3 and 3x2,
+    or if a size differs between ranks.
+  }];
+}
+
 def SinkConcatsPass : KernelPass<"dtensor-sink-concats"> {
   let summary =
       "Moves concatenations after elementwise ops, and slices before them";
@@ -41,9 +54,14 @@ def SinkConcatsPass : KernelPass<"dtensor-sink-concats"> {
     slice is computed on its own, and goes straight from the inputs to its place
     in the result. RoPE is the main case.
 
-    No arithmetic is repeated, and slices too short to fill a vector are left
-    alone.
+    A slice that is inserted into a constant, as a slice's gradient is, counts
+    as a concatenation with constants. No costly arithmetic is repeated, and
+    slices too short to fill a vector are left alone.
   }];
+  let options = [
+    Option<"keepsEpilogues", "keep-epilogues", "bool", "false",
+           "Do not slice the rounding of a matmul, which a library call can do">
+  ];
 }
 
 def FusePiecesPass : KernelPass<"dtensor-fuse-pieces"> {
