@@ -11,6 +11,7 @@
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "dtensor/Dialect/Kernel/Transforms/Passes.h"
+#include "dtensor/Dialect/Program/IR/Program.h"
 #include "dtensor/Explain/Passes.h"
 #include "dtensor/Pipelines/Pipelines.h"
 #include "dtensor/Pipelines/Targets.h"
@@ -20,7 +21,8 @@ namespace mlir::dtensor {
 
 void registerDialects(DialectRegistry &registry) {
   registry.insert<DTensorDialect, collective::CollectiveDialect,
-                  compute::ComputeDialect, kernel::KernelDialect>();
+                  compute::ComputeDialect, kernel::KernelDialect,
+                  program::ProgramDialect>();
   // Bytecode does not load a dialect for the names of attributes, and those of
   // ours on a function would go unverified.
   registry.addExtension(+[](MLIRContext *context, func::FuncDialect *) {

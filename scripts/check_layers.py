@@ -26,13 +26,13 @@ LAYERS = {
         " Dialect/Compute/Transforms Dialect/Kernel/Transforms",
         "Dialect/Utils",
         "Analysis",
-        "Dialect/Collective/IR Dialect/Compute/IR Dialect/Kernel/IR",
+        "Dialect/Collective/IR Dialect/Compute/IR Dialect/Kernel/IR Dialect/Program/IR",
         "Dialect/DTensor/IR",
         "Sharding",
         "Support",
     ],
     TRANSFORMS: ["Partition", "Optimize Autodiff", "Propagation", "Plan Rules", "Graph"],
-    "Conversion": ["CPU GPU", "Program"],
+    "Conversion": ["CPU GPU", "Outline", "Program", "Codegen"],
     "Runtime": ["Runtime", "CPU CUDA", "Core", "Transport", "Support"],
 }
 # The compiler and the runtime share only the C headers and these header-only helpers.

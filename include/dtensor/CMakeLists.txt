@@ -47,6 +47,12 @@ dtensor_tablegen(Dialect/Kernel/IR/KernelOps.td
 dtensor_tablegen(Dialect/Kernel/Transforms/Passes.td
   Dialect/Kernel/Transforms/Passes.h.inc "-gen-pass-decls -name Kernel")
 
+dtensor_tablegen(Dialect/Program/IR/ProgramOps.td
+  Dialect/Program/IR/ProgramDialect.h.inc "-gen-dialect-decls -dialect=program"
+  Dialect/Program/IR/ProgramDialect.cpp.inc "-gen-dialect-defs -dialect=program"
+  Dialect/Program/IR/ProgramOps.h.inc "-gen-op-decls"
+  Dialect/Program/IR/ProgramOps.cpp.inc "-gen-op-defs")
+
 dtensor_tablegen(Explain/Passes.td
   Explain/Passes.h.inc "-gen-pass-decls -name Explain")
 

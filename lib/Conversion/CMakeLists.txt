@@ -1,13 +1,16 @@
 dtensor_library(DTensorConversion
   LowerToLLVM.cpp
   CPU/CpuMath.cpp
-  CPU/EmitCpu.cpp
+  CPU/Generics.cpp
+  CPU/GroupedMatmul.cpp
   CPU/KernelCaller.cpp
+  CPU/OutlineCpu.cpp
   CPU/SweepKernel.cpp
   CPU/VectorKernel.cpp
   CPU/Vectors.cpp
   Codegen/BodyTranslator.cpp
   Codegen/CodeBuilder.cpp
+  Codegen/LibraryOperands.cpp
   Codegen/LongSums.cpp
   Codegen/LoopNest.cpp
   Codegen/NestBuilder.cpp
@@ -16,31 +19,36 @@ dtensor_library(DTensorConversion
   Codegen/Views.cpp
   GPU/AssembleKernels.cpp
   GPU/DeviceBuilder.cpp
-  GPU/EmitGpu.cpp
+  GPU/Generics.cpp
   GPU/Launcher.cpp
-  GPU/Matmuls.cpp
   GPU/NestKernel.cpp
+  GPU/OutlineGpu.cpp
   GPU/ReductionKernel.cpp
   GPU/RowsKernel.cpp
   GPU/ScanKernel.cpp
   GPU/ScatterKernel.cpp
-  GPU/Streams.cpp
   GPU/TopKKernels.cpp
   GPU/Variants.cpp
   Outline/FusedMatmul.cpp
+  Outline/Generics.cpp
   Outline/HostBuilder.cpp
   Outline/KernelTable.cpp
   Outline/LaunchLog.cpp
   Outline/LaunchWork.cpp
   Outline/Matmul.cpp
-  Program/GroupedMatmul.cpp
-  Program/LibraryCalls.cpp
+  Outline/Measure.cpp
+  Outline/Outliner.cpp
+  Program/AbiBuilder.cpp
+  Program/AssignStreams.cpp
+  Program/Attention.cpp
+  Program/ConvertProgram.cpp
+  Program/Launches.cpp
   Program/Manifest.cpp
-  Program/Measure.cpp
+  Program/Matmuls.cpp
   Program/Nccl.cpp
-  Program/ProgramEmitter.cpp
   Program/Stages.cpp
-  LINK DTensorKernelTransforms dtensor-cuda-headers)
+  Program/Symbols.cpp
+  LINK DTensorKernelTransforms DTensorProgramDialect dtensor-cuda-headers)
 target_include_directories(DTensorConversion PRIVATE .)
 set_source_files_properties(GPU/AssembleKernels.cpp PROPERTIES
   COMPILE_DEFINITIONS DTENSOR_CUDA_ROOT="${DTENSOR_CUDA_ROOT}")

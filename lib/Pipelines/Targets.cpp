@@ -80,14 +80,25 @@ static void buildPlanningPipeline(OpPassManager &pm,
   buildBufferPipeline(pm, options);
 }
 
+static void buildCpuEmission(OpPassManager &pm, int64_t vectorBits) {
+  pm.addPass(createOutlineCpuPass({vectorBits}));
+  pm.addPass(createConvertProgramPass());
+}
+
+static void buildGpuEmission(OpPassManager &pm, const std::string &chip) {
+  pm.addPass(createOutlineGpuPass({chip}));
+  pm.addPass(createAssignStreamsPass());
+  pm.addPass(createConvertProgramPass());
+}
+
 static void buildCpuBackend(OpPassManager &pm, const PipelineOptions &options) {
-  pm.addPass(createEmitCpuPass({options.vectorBits}));
+  buildCpuEmission(pm, options.vectorBits);
   pm.addPass(createCpuMathPass({options.vectorBits}));
   pm.addPass(createLowerToLLVMPass());
 }
 
 static void buildGpuBackend(OpPassManager &pm, const PipelineOptions &options) {
-  pm.addPass(createEmitGpuPass({options.chip}));
+  buildGpuEmission(pm, options.chip);
   pm.addPass(createLowerToLLVMPass());
   pm.addPass(createAssembleKernelsPass({options.deviceCode}));
 }
@@ -141,9 +152,34 @@ struct GpuFlags : EntryFlags<GpuFlags> {
       llvm::cl::desc(
           "Spell attention as matmuls and a softmax, without cuDNN")};
 };
+
+struct EmitCpuFlags : PassPipelineOptions<EmitCpuFlags> {
+  Option<int64_t> vectorBits{
+      *this, "vector-bits",
+      llvm::cl::desc("The width of a vector register; by default, this CPU's"),
+      llvm::cl::init(0)};
+};
+
+struct EmitGpuFlags : PassPipelineOptions<EmitGpuFlags> {
+  Option<std::string> chip{*this, "chip",
+                           llvm::cl::desc("The GPU's architectures"),
+                           llvm::cl::init(PipelineOptions().chip)};
+};
 } // namespace
 
 void dtensor::registerTargetPipelines() {
+  PassPipelineRegistration<EmitCpuFlags>(
+      "dtensor-emit-cpu",
+      "Turns the planned function into a program for this CPU",
+      [](OpPassManager &pm, const EmitCpuFlags &flags) {
+        buildCpuEmission(pm, flags.vectorBits);
+      });
+  PassPipelineRegistration<EmitGpuFlags>(
+      "dtensor-emit-gpu",
+      "Turns the planned function into a program for an NVIDIA GPU",
+      [](OpPassManager &pm, const EmitGpuFlags &flags) {
+        buildGpuEmission(pm, flags.chip);
+      });
   PassPipelineRegistration<EitherTargetFlags>(
       "dtensor-to-buffers", "Fuses the per-rank program and plans its buffers",
       [](OpPassManager &pm, const EitherTargetFlags &flags) {

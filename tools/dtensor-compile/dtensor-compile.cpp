@@ -50,7 +50,7 @@ struct Options {
   cl::opt<std::string> chip{
       "chip",
       cl::desc("The GPU's architectures; sm_80,sm_90,sm_100 by default"),
-      cl::init(EmitGpuPassOptions().chip), cl::cat(category)};
+      cl::init(OutlineGpuPassOptions().chip), cl::cat(category)};
   cl::opt<std::string> deviceCode{
       "device-code",
       cl::desc("The format of the kernels: fatbin (the default), ptx or llvm"),

@@ -31,7 +31,7 @@ struct PipelineOptions {
   int64_t vectorBits = 0;
 
   /// Options for the GPU.
-  std::string chip = EmitGpuPassOptions().chip;
+  std::string chip = OutlineGpuPassOptions().chip;
   std::string deviceCode = AssembleKernelsPassOptions().deviceCode;
   bool decomposeAttention = false;
 };

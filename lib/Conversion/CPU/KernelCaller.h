@@ -13,8 +13,6 @@
 #include "Outline/HostBuilder.h"
 #include "Outline/KernelTable.h"
 
-#include <map>
-
 namespace mlir::dtensor {
 
 class KernelCaller {
@@ -23,31 +21,20 @@ public:
   using Body = function_ref<void(CodeBuilder &, MutableArrayRef<Loop> loops,
                                  const Position &origin)>;
 
-  KernelCaller(ModuleOp module, HostBuilder &host, KernelTable &kernels)
-      : module(module), host(host), kernels(kernels) {}
+  KernelCaller(ModuleOp module, HostBuilder &host)
+      : module(module), host(host) {}
 
   /// Emits `body` as a kernel, and a call that runs it over the parallel
   /// `loops`, split among threads. `work` is the estimate that
-  /// dtensorParallelFor takes. If `lanes` vectorize one of the loops, it is
-  /// split only between vectors.
+  /// `program.parallel_call` takes. If `lanes` vectorize one of the loops, it
+  /// is split only between vectors.
   void call(ArrayRef<Loop> loops, size_t numAccesses, const Size &work,
             const Lanes &lanes, Body body);
 
 private:
-  KernelCall getKernel(function_ref<void(CodeBuilder &)> build);
-  /// Returns a wrapper with the signature DTensorKernel that unpacks the
-  /// arguments of `kernel` and calls it. `range` has the two that are its begin
-  /// and end.
-  LLVM::LLVMFuncOp getEntry(KernelCall kernel, ArrayRef<Value> range);
-
   ModuleOp module;
   HostBuilder &host;
-  KernelTable &kernels;
-  /// The wrappers, by the kernel's number and the positions of the range's
-  /// begin and end among its arguments.
-  std::map<std::array<int64_t, 3>, LLVM::LLVMFuncOp> entries;
-  /// Stack memory for a kernel's arguments, by the number of arguments.
-  DenseMap<size_t, Value> slots;
+  KernelTable kernels;
 };
 
 /// Estimates the cost of running `body` once, in units of reading one element.

@@ -5,9 +5,9 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Program/Symbols.h"
 #include "dtensor/Conversion/Passes.h"
 #include "dtensor/Dialect/DTensor/IR/Limits.h"
-#include "dtensor/Runtime/ProgramABI.h"
 #include "dtensor/Support/MemoryFile.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
@@ -19,6 +19,7 @@
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_ASSEMBLEKERNELSPASS
+#include "Program/Symbols.h"
 #include "dtensor/Conversion/Passes.h.inc"
 } // namespace mlir::dtensor
 
@@ -171,12 +172,7 @@ struct AssembleKernels
       FailureOr<std::string> bytes = assemble(device);
       if (failed(bytes))
         return signalPassFailure();
-      OpBuilder builder(device);
-      LLVM::GlobalOp::create(
-          builder, device.getLoc(),
-          LLVM::LLVMArrayType::get(builder.getI8Type(), bytes->size()),
-          /*isConstant=*/true, LLVM::Linkage::External, device.getName(),
-          builder.getStringAttr(*bytes), DTENSOR_WORKSPACE_ALIGNMENT);
+      dtensor::exportBytes(device, device.getName(), *bytes);
       device.erase();
     }
   }

@@ -157,6 +157,12 @@ Values DeviceBuilder::stride(Value first, Value end, Value step,
               });
 }
 
+Value dtensor::getBlockIndex(CodeBuilder &builder, Value first) {
+  Value index = NVVM::BlockIdXOp::create(builder, builder.getI32Type());
+  return builder.sub(
+      arith::ExtUIOp::create(builder, builder.getI64Type(), index), first);
+}
+
 Value DeviceBuilder::getThread() {
   return widen(NVVM::ThreadIdXOp::create(*this, getI32Type()));
 }
@@ -173,16 +179,20 @@ void DeviceBuilder::forEachThreadGroup(
     const ThreadGroups &division, const Size &items, const Size &parts,
     function_ref<void(const GroupLane &)> body) {
   groups = division;
-  Value count = host.i64(items), perBlock = host.i64(groups.perBlock);
+  int64_t numGroups = getThreads() / groups.size;
+  Value count = host.i64(items), perBlock = host.i64(numGroups);
   Value tiles = host.ceilDiv(count, perBlock);
   blocks = host.mul(tiles, host.i64(parts));
   bool isEven = isZeroInteger(host.rem(count, perBlock));
 
   Value group = i64(0), indexInGroup = getThread();
-  if (groups.areInterleaved)
-    std::tie(indexInGroup, group) = divide(indexInGroup, perBlock);
-  else if (groups.perBlock > 1)
-    std::tie(group, indexInGroup) = divide(indexInGroup, i64(groups.size));
+  if (getThreads() > groups.getSpan())
+    std::tie(group, indexInGroup) = divide(indexInGroup, i64(groups.getSpan()));
+  if (groups.areInterleaved) {
+    Value first = mul(group, i64(groups.perBlock));
+    std::tie(indexInGroup, group) = divide(indexInGroup, i64(groups.perBlock));
+    group = add(group, first);
+  }
   auto runBlock = [&](Value block, ValueRange) {
     auto [part, tile] =
         parts == 1 ? std::pair(i64(0), block) : divide(block, tiles);
@@ -192,12 +202,11 @@ void DeviceBuilder::forEachThreadGroup(
          isEven ? integer(getI1Type(), 1) : less(narrow(item), narrow(count))});
     return Values();
   };
-  Value block = widen(NVVM::BlockIdXOp::create(*this, getI32Type()));
+  Value block = getBlockIndex(*this, share ? share->firstBlock : i64(0));
   if (getConstantIntValue(blocks).value_or(maxBlocks + 1) <= maxBlocks)
     runBlock(block, {});
-  else
-    stride(block, blocks, widen(NVVM::GridDimXOp::create(*this, getI32Type())),
-           {}, runBlock);
+  else // A grid that is smaller than `blocks` has the largest size.
+    stride(block, blocks, i64(maxBlocks), {}, runBlock);
 }
 
 Position DeviceBuilder::locate(ArrayRef<Loop> loops, Position position,
@@ -250,6 +259,7 @@ Values DeviceBuilder::emitChunkLoop(ArrayRef<Loop> loops, int64_t width,
 //===----------------------------------------------------------------------===//
 
 Value DeviceBuilder::getShared(int64_t bytes) {
+  hasOwnSharedMemory = true;
   return LLVM::AddressOfOp::create(*this, getSharedMemory(bytes));
 }
 
@@ -285,8 +295,12 @@ SmallVector<Values> DeviceBuilder::exchangeWarps(ValueRange values) {
   int64_t threads = getThreads();
   int64_t perRound =
       std::min(std::ssize(values), maxExchangeBytes / (threads * slotBytes));
-  Value shared = getShared(perRound * threads * slotBytes);
-  Value thread = getThread(), lane = both(thread, i64(warpSize - 1));
+  Value shared = LLVM::AddressOfOp::create(
+      *this, getSharedMemory(perRound * threads * slotBytes));
+  // `lane` is this lane's thread in the first warp of the group.
+  int64_t span = groups.getSpan();
+  Value thread = getThread(),
+        lane = both(thread, i64(threads - span + warpSize - 1));
   SmallVector<Values> received;
   for (; !values.empty();
        values = values.drop_front(std::min(perRound, std::ssize(values)))) {
@@ -300,7 +314,7 @@ SmallVector<Values> DeviceBuilder::exchangeWarps(ValueRange values) {
     barrier();
     for (auto [index, type] : llvm::enumerate(round.getTypes())) {
       Values &fromWarps = received.emplace_back();
-      for (int64_t first = 0; first < threads; first += warpSize)
+      for (int64_t first = 0; first < span; first += warpSize)
         fromWarps.push_back(load(slot(index, add(lane, i64(first))), type));
     }
     // Wait until all threads have read the slots, which will be written again.
@@ -311,7 +325,7 @@ SmallVector<Values> DeviceBuilder::exchangeWarps(ValueRange values) {
 
 Values DeviceBuilder::combineLanes(Values values, Combiner combine) {
   int64_t spacing = groups.areInterleaved ? groups.perBlock : 1;
-  int64_t span = spacing * groups.size;
+  int64_t span = groups.getSpan();
   for (int64_t distance = std::min(span, warpSize) / 2; distance >= spacing;
        distance /= 2)
     for (auto [index, value] : llvm::enumerate(values))
@@ -329,14 +343,14 @@ Values DeviceBuilder::combineLanes(Values values, Combiner combine) {
 std::pair<Value, Value>
 DeviceBuilder::scanThreadGroup(Value value, Value identity,
                                function_ref<Value(Value, Value)> combine) {
-  Value thread = getThread(), inWarp = identity;
+  Value thread = both(getThread(), i64(groups.size - 1)), inWarp = identity;
   for (int64_t distance = 1; distance < warpSize; distance *= 2) {
     Value other = shuffle(value, distance);
     Value isLower = equal(both(thread, i64(distance)), i64(0));
     inWarp = select(isLower, inWarp, combine(other, inWarp));
     value = combine(value, other);
   }
-  if (getThreads() == warpSize)
+  if (groups.size == warpSize)
     return {inWarp, value};
 
   Values totals = exchangeWarps(value).front();

@@ -42,14 +42,26 @@ struct ThreadGroups {
   /// Chooses the groups for `rows` rows, each of which takes `steps` steps.
   static ThreadGroups forRows(int64_t rows, int64_t steps);
   int64_t getThreads() const { return size * perBlock; }
+  /// How many adjacent threads it takes to hold whole groups.
+  int64_t getSpan() const { return areInterleaved ? getThreads() : size; }
 
   int64_t size = 1;
   int64_t perBlock = 1;
   /// If true, adjacent threads are in different groups, and each warp has
-  /// threads of all groups. If false, a group is the whole block or lies within
-  /// a warp.
+  /// threads of `perBlock` groups. If false, a group's threads are adjacent.
   bool areInterleaved = false;
 };
+
+/// The place of a body in a launch that it shares with others. The block size
+/// is then given, and a block holds as many thread groups as fit.
+struct GridShare {
+  int64_t threads;
+  /// The body's first block, as a value of the host.
+  Value firstBlock;
+};
+
+/// Builds the index of the running block, counted from the i64 `first`.
+Value getBlockIndex(CodeBuilder &builder, Value first);
 
 /// What a thread knows about its place in a thread group.
 struct GroupLane {
@@ -73,9 +85,10 @@ public:
   /// become the kernel's arguments.
   DeviceBuilder(const CodeBuilder &kernel, CodeBuilder &host,
                 KernelVariant variant,
-                function_ref<LLVM::GlobalOp(int64_t bytes)> getSharedMemory)
+                function_ref<LLVM::GlobalOp(int64_t bytes)> getSharedMemory,
+                std::optional<GridShare> share)
       : CodeBuilder(kernel), host(host), variant(variant),
-        getSharedMemory(getSharedMemory) {}
+        getSharedMemory(getSharedMemory), share(share) {}
 
   Value roundTo(Value value, Type element) override;
   Value load(Value address, Type element, int64_t lanes = 1,
@@ -93,7 +106,16 @@ public:
                           function_ref<void(const GroupLane &)> body);
   /// The number of blocks that have work, as a value of the host.
   Value getBlocks() const { return blocks; }
-  int64_t getThreads() const { return groups.getThreads(); }
+  int64_t getThreads() const {
+    return share ? std::max(share->threads, groups.getSpan())
+                 : groups.getThreads();
+  }
+  /// Whether the body that has been built works with the block size of its
+  /// share. One that lays out shared memory itself needs its own block size.
+  bool fitsShare() const {
+    return share && getThreads() == share->threads &&
+           (!hasOwnSharedMemory || groups.getThreads() == share->threads);
+  }
   int64_t getLanes() const { return variant.lanes; }
 
   /// Advances `position` to the iteration of `loops` whose linear index is
@@ -117,7 +139,7 @@ public:
   /// An all-reduce of `values` within each group. All its threads get the same
   /// bits.
   Values combineLanes(Values values, Combiner combine);
-  /// An exclusive scan over a group that is a whole block. Returns the
+  /// An exclusive scan over a group of one or more whole warps. Returns the
   /// combination of the values of the threads before this one, and that of all.
   std::pair<Value, Value>
   scanThreadGroup(Value value, Value identity,
@@ -136,12 +158,14 @@ private:
   /// differs from this one's in the bit `distance`.
   Value shuffle(Value value, int64_t distance);
   /// For each of `values`, returns the value that the same lane has in each
-  /// warp of the block.
+  /// warp of its group.
   SmallVector<Values> exchangeWarps(ValueRange values);
 
   CodeBuilder &host;
   KernelVariant variant;
   function_ref<LLVM::GlobalOp(int64_t)> getSharedMemory;
+  std::optional<GridShare> share;
+  bool hasOwnSharedMemory = false;
   ThreadGroups groups;
   Value blocks;
 };

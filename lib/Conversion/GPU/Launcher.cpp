@@ -1,17 +1,25 @@
-//===- Launcher.cpp - Kernels, and the calls that launch them -------------===//
+//===- Launcher.cpp - Kernels, and the ops that launch them ---------------===//
 
 #include "GPU/Launcher.h"
 
+#include "Outline/LaunchWork.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
 using NVVM::NVVMDialect;
 
+/// The shared memory that a kernel may declare.
+static constexpr int64_t maxSharedBytes = 48 << 10;
+
 Block *Launcher::getDeviceCode() {
   if (!deviceCode) {
     OpBuilder builder = OpBuilder::atBlockEnd(module.getBody());
+    module->setAttr(gpu::GPUDialect::getContainerModuleAttrName(),
+                    builder.getUnitAttr());
     deviceCode = gpu::GPUModuleOp::create(builder, module.getLoc(),
                                           "dtensor_device_code",
                                           builder.getArrayAttr(targets))
@@ -34,79 +42,185 @@ LLVM::GlobalOp Launcher::getSharedMemory(int64_t bytes) {
   return memory;
 }
 
-void Launcher::record(StringRef name, KernelVariant variant, Value isChosen,
-                      Value blocks, int64_t threads) {
-  if (!log.isEnabled())
-    return;
-  Launch launch = work;
-  launch.name = name;
-  launch.details.push_back({"Threads", {Size(blocks) * threads}});
-  launch.details.push_back({"Lanes", {variant.lanes}});
-  Value hasWork = host.less(host.i64(0), blocks);
-  log.add(launch, isChosen ? host.both(isChosen, hasWork) : hasWork);
+Launcher::Part Launcher::build(KernelVariant variant, Body body,
+                               std::optional<GridShare> share) {
+  auto code = std::make_unique<Block>();
+  SmallVector<int64_t> sharedBytes;
+  auto getShared = [&](int64_t bytes) {
+    sharedBytes.push_back(bytes);
+    return getSharedMemory(bytes);
+  };
+  DeviceBuilder builder(CodeBuilder(host.getLoc(), code.get(), code->end()),
+                        host, variant, getShared, share);
+  body(builder);
+  Value blocks = builder.getBlocks();
+  return {std::move(code),
+          share ? share->firstBlock : nullptr,
+          host.min(blocks, host.i64(maxBlocks)),
+          blocks,
+          builder.getThreads(),
+          variant.lanes,
+          builder.fitsShare(),
+          work,
+          sharedBytes};
 }
 
-Launcher::Call Launcher::prepare(KernelVariant variant, Value isChosen,
-                                 Body body, ArgumentArea &area) {
-  Value blocks;
-  int32_t threads = 0;
-  auto getShared = [&](int64_t bytes) { return getSharedMemory(bytes); };
-  std::string name =
-      work.name +
-      (variant.lanes > 1 ? "x" + std::to_string(variant.lanes) : "");
-  KernelCall kernel = kernels.getOrCreate(
-      getDeviceCode(), host.getLoc(),
-      [&](CodeBuilder &at) {
-        DeviceBuilder builder(at, host, variant, getShared);
-        body(builder);
-        blocks = builder.getBlocks();
-        threads = static_cast<int32_t>(builder.getThreads());
-      },
-      name);
+/// Describes a launch that does all of `works`.
+static Launch addUp(ArrayRef<const Launch *> works) {
+  Launch total = *works.front();
+  SetVector<StringRef> names;
+  names.insert(works.front()->name);
+  for (const Launch *work : works.drop_front()) {
+    names.insert(work->name);
+    if (work->kind != total.kind)
+      total.kind = "kernel";
+    total.bytes.append(work->bytes);
+    total.flops.append(work->flops);
+    for (const auto &detail : work->details) {
+      auto *known = llvm::find_if(total.details, [&](const auto &other) {
+        return other.first == detail.first;
+      });
+      if (known == total.details.end())
+        total.details.push_back(detail);
+      else
+        known->second.append(detail.second);
+    }
+  }
+  // A longer name would be cut off in a profile's table.
+  constexpr size_t maxNames = 2;
+  total.name = llvm::join(names.getArrayRef().take_front(maxNames), "_and_") +
+               (names.size() > maxNames ? "_etc" : "");
+  return total;
+}
 
-  LLVM::LLVMFuncOp function = kernel.function;
-  record(function.getName(), variant, isChosen, blocks, threads);
+Operation *Launcher::emitVariant(Parts &parts, Value isChosen) {
+  Launch total = addUp(
+      llvm::map_to_vector(parts, [](const Part &part) { return &part.work; }));
+  int64_t threads = parts.front().threads, lanes = 1;
+  Value grid = host.i64(0), blocks = grid;
+  for (const Part &part : parts) {
+    lanes = std::max(lanes, part.lanes);
+    grid = host.add(grid, part.grid);
+    blocks = host.add(blocks, part.blocks);
+  }
+  auto buildKernel = [&](CodeBuilder &builder) {
+    for (Part &part : parts) {
+      auto place = [&] {
+        builder.getInsertionBlock()->getOperations().splice(
+            builder.getInsertionPoint(), part.code->getOperations());
+      };
+      if (parts.size() == 1)
+        place();
+      else
+        builder.when(
+            builder.inRange(getBlockIndex(builder, part.firstBlock), part.grid),
+            place);
+    }
+  };
+  KernelCall kernel = kernels.getOrCreate(
+      getDeviceCode(), host.getLoc(), buildKernel,
+      total.name + (lanes > 1 ? "x" + std::to_string(lanes) : ""));
+
+  auto function = cast<gpu::GPUFuncOp>(*kernel.function);
   auto bound = function->getAttrOfType<DenseI32ArrayAttr>(
       NVVMDialect::getMaxntidAttrName());
-  if (!bound)
-    manifest.append("kernels", function.getName().str());
-  function->setAttr(NVVMDialect::getKernelFuncAttrName(), host.getUnitAttr());
-  function->setAttr(
-      NVVMDialect::getMaxntidAttrName(),
-      host.getDenseI32ArrayAttr(std::max(threads, bound ? bound[0] : 0)));
+  function->setAttr(NVVMDialect::getMaxntidAttrName(),
+                    host.getDenseI32ArrayAttr(std::max(
+                        static_cast<int32_t>(threads), bound ? bound[0] : 0)));
   // Allow one block per multiprocessor, or ptxas would spill registers to fit
   // more.
   function->setAttr(NVVMDialect::getMinctasmAttrName(),
                     host.getI32IntegerAttr(1));
 
-  size_t count = kernel.arguments.size();
-  Value &words = area[count];
-  if (!words)
-    words = host.allocate(count * sizeof(uint64_t));
-  for (auto [index, argument] : llvm::enumerate(kernel.arguments)) {
-    Type type = argument.getType();
-    // Clear the rest of the word, since the runtime compares whole words with
-    // those of earlier runs.
-    if (type.isIntOrFloat() && type.getIntOrFloatBitWidth() < 64)
-      host.storeAt(words, index * sizeof(uint64_t), host.i64(0));
-    host.storeAt(words, index * sizeof(uint64_t),
-                 type.isInteger(1) ? host.toStorage(argument, type) : argument);
+  if (log.isEnabled()) {
+    total.name = function.getName();
+    total.details.push_back({"Threads", {Size(blocks) * threads}});
+    total.details.push_back({"Lanes", {lanes}});
+    Value hasWork = host.less(host.i64(0), blocks);
+    log.add(total, isChosen ? host.both(isChosen, hasWork) : hasWork);
   }
-  return {host.i64(kernel.number), host.min(blocks, host.i64(maxBlocks)),
-          host.i64(threads), words, host.i64(static_cast<int64_t>(count))};
+  Value one = host.i64(1), blockSize = host.i64(threads);
+  return gpu::LaunchFuncOp::create(
+      host, function, gpu::KernelDim3{grid, one, one},
+      gpu::KernelDim3{blockSize, one, one},
+      /*dynamicSharedMemorySize=*/Value(), kernel.arguments);
+}
+
+void Launcher::emitLaunch(Choice &choice) {
+  Value isFast = choice.isFast;
+  Operation *general =
+      emitVariant(choice.general, isFast ? host.negate(isFast) : nullptr);
+  if (!isFast)
+    return;
+  Operation *fast = emitVariant(choice.fast, isFast);
+  auto branch = scf::IfOp::create(host, isFast, /*withElseRegion=*/true);
+  fast->moveBefore(branch.thenYield());
+  general->moveBefore(branch.elseYield());
 }
 
 void Launcher::launch(const KernelVariants &variants, Body body) {
-  Value isGeneral = variants.isFast ? host.negate(variants.isFast) : nullptr;
-  Call call = prepare(variants.general, isGeneral, body, generalArea);
-  if (variants.isFast) {
-    Call fast = prepare(variants.fast, variants.isFast, body, fastArea);
-    for (Value Call::*field : {&Call::kernel, &Call::blocks, &Call::threads,
-                               &Call::arguments, &Call::count})
-      call.*field = host.createOrFold<LLVM::SelectOp>(variants.isFast,
-                                                      fast.*field, call.*field);
-  }
-  host.call("dtensorLaunchKernel",
-            {host.loadPointer(offsetof(DTensorFrame, runtime)), call.kernel,
-             call.blocks, call.threads, call.arguments, call.count});
+  if (shared && join(variants, body))
+    return;
+  Choice choice;
+  choice.isFast = variants.isFast;
+  choice.general.push_back(build(variants.general, body));
+  if (variants.isFast)
+    choice.fast.push_back(build(variants.fast, body));
+  emitLaunch(choice);
+}
+
+program::MatmulOp Launcher::matmul(const Gemm &gemm, Value bias,
+                                   Activation activation) {
+  if (log.isEnabled())
+    log.add(describeGemm(gemm),
+            host.less(host.i64(0), host.i64(gemm.batch * gemm.m * gemm.n)));
+  return host.matmul(gemm, bias, activation);
+}
+
+//===----------------------------------------------------------------------===//
+// Side by side
+//===----------------------------------------------------------------------===//
+
+bool Launcher::join(const KernelVariants &variants, Body body) {
+  if (host.getInsertionBlock() != shared->place)
+    return false;
+  auto buildAfter = [&](const Parts &earlier,
+                        KernelVariant variant) -> std::optional<Part> {
+    Value first = earlier.empty() ? host.i64(0)
+                                  : host.add(earlier.back().firstBlock,
+                                             earlier.back().grid);
+    Part part = build(variant, body, GridShare{shared->threads, first});
+    // Parts that ask for the same number of bytes get the same memory.
+    SetVector<int64_t> sizes(llvm::from_range, part.sharedBytes);
+    for (const Part &other : earlier)
+      sizes.insert_range(other.sharedBytes);
+    if (!part.canShare || llvm::sum_of(sizes) > maxSharedBytes)
+      return std::nullopt;
+    return part;
+  };
+  std::optional<Part> general = buildAfter(shared->general, variants.general);
+  std::optional<Part> fast = buildAfter(
+      shared->fast, variants.isFast ? variants.fast : variants.general);
+  if (!general || !fast)
+    return false;
+  shared->general.push_back(std::move(*general));
+  shared->fast.push_back(std::move(*fast));
+  if (Value &all = shared->isFast; variants.isFast)
+    all = all ? host.both(all, variants.isFast) : variants.isFast;
+  return true;
+}
+
+void Launcher::sideBySide(int64_t threads, function_ref<void()> emit) {
+  SharedLaunch collected{{}, threads, host.getInsertionBlock()};
+  llvm::SaveAndRestore collecting(shared, &collected);
+  Location loc = host.getLoc();
+  emit();
+  host.setLoc(loc);
+  if (!collected.general.empty())
+    emitLaunch(collected);
+}
+
+void Launcher::inOrder(function_ref<void()> emit) {
+  llvm::SaveAndRestore<SharedLaunch *> suspended(shared, nullptr);
+  emit();
 }

@@ -86,10 +86,12 @@ GroupReduction::GroupReduction(Launcher &launcher, const LoopNest &nest,
   groups = isAlongRows ? ThreadGroups::forRows(guess(results), steps / 2)
                        : interleave(guess(results) / resultWidth, steps / 4);
   parts = chooseParts();
-  scratch = host.loadPointer(offsetof(DTensorFrame, blasWorkspace));
+  scratch = host.getScratch();
 }
 
 Size GroupReduction::chooseParts() {
+  if (!launcher.allowsSecondLaunch())
+    return 1;
   Value one = host.i64(1), count = host.max(host.i64(results), one);
   Value tiles = host.ceilDiv(count, host.i64(groups.perBlock * resultWidth));
   int64_t bytes = partBytes * std::max<int64_t>(numAccumulators, 1);

@@ -2,23 +2,24 @@
 
 #include "Outline/KernelTable.h"
 
+#include "Program/Symbols.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/IR/IRMapping.h"
-#include "mlir/IR/Iterators.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
 
 /// Turns the outside values that `function` uses into its arguments, and
 /// returns those values. Constants are cloned instead.
-static Values closeOver(LLVM::LLVMFuncOp function) {
-  Block &entry = function.getBody().front();
+static Values closeOver(FunctionOpInterface function) {
+  Block &entry = function.getFunctionBody().front();
   OpBuilder builder = OpBuilder::atBlockBegin(&entry);
   Values captured;
   IRMapping inside;
   function.walk([&](Operation *op) {
     for (OpOperand &operand : op->getOpOperands()) {
       Value value = operand.get();
-      if (function.getBody().isAncestor(value.getParentRegion()))
+      if (function.getFunctionBody().isAncestor(value.getParentRegion()))
         continue;
       if (!inside.contains(value)) {
         if (auto constant = value.getDefiningOp<arith::ConstantOp>()) {
@@ -31,15 +32,12 @@ static Values closeOver(LLVM::LLVMFuncOp function) {
       operand.set(inside.lookup(value));
     }
   });
-  function.setFunctionType(LLVM::LLVMFunctionType::get(
-      LLVM::LLVMVoidType::get(function.getContext()),
-      llvm::to_vector(entry.getArgumentTypes())));
   return captured;
 }
 
-static size_t hashBody(LLVM::LLVMFuncOp function) {
+static size_t hashBody(FunctionOpInterface function) {
   llvm::hash_code hash = 0;
-  function.getBody().walk([&](Operation *op) {
+  function.getFunctionBody().walk([&](Operation *op) {
     hash =
         llvm::hash_combine(hash, OperationEquivalence::computeHash(
                                      op, OperationEquivalence::ignoreHashValue,
@@ -49,34 +47,58 @@ static size_t hashBody(LLVM::LLVMFuncOp function) {
   return hash;
 }
 
+/// Makes a function with an empty body, and points `builder` at that.
+static FunctionOpInterface startKernel(CodeBuilder &builder, StringRef name,
+                                       bool isForGpu) {
+  FunctionOpInterface function;
+  if (isForGpu) {
+    function =
+        gpu::GPUFuncOp::create(builder, name, builder.getFunctionType({}, {}));
+    function->setAttr(gpu::GPUDialect::getKernelFuncAttrName(),
+                      builder.getUnitAttr());
+  } else {
+    auto internal = LLVM::LLVMFuncOp::create(
+        builder, name,
+        LLVM::LLVMFunctionType::get(builder.getType<LLVM::LLVMVoidType>(), {}),
+        LLVM::Linkage::Internal);
+    internal.setNoInline(true);
+    internal.addEntryBlock(builder);
+    function = internal;
+  }
+  builder.setInsertionPointToStart(&function.front());
+  return function;
+}
+
 KernelCall KernelTable::getOrCreate(Block *parent, Location loc,
                                     function_ref<void(CodeBuilder &)> build,
                                     StringRef name) {
   CodeBuilder builder(loc, parent, parent->end());
-  auto number = static_cast<int64_t>(kernels.size());
-  auto function = LLVM::LLVMFuncOp::create(
-      builder, (name + "_" + Twine(number)).str(),
-      LLVM::LLVMFunctionType::get(builder.getType<LLVM::LLVMVoidType>(), {}));
-  builder.createBlock(&function.getBody());
+  bool isForGpu = isa<gpu::GPUModuleOp>(parent->getParentOp());
+  FunctionOpInterface function = startKernel(
+      builder, (name + "_" + Twine(kernels.size())).str(), isForGpu);
   build(builder);
-  LLVM::ReturnOp::create(builder, ValueRange());
-  function.getBody().walk<WalkOrder::PostOrder, ReverseIterator>(
-      [](Operation *op) {
-        if (isOpTriviallyDead(op))
-          op->erase();
-      });
+  eraseTriviallyDeadOps(function.getFunctionBody());
   Values arguments = closeOver(function);
+  auto types = llvm::to_vector(function.front().getArgumentTypes());
+  if (isForGpu) {
+    gpu::ReturnOp::create(builder);
+    function.setFunctionTypeAttr(
+        TypeAttr::get(builder.getFunctionType(types, {})));
+  } else {
+    LLVM::ReturnOp::create(builder, ValueRange());
+    function.setFunctionTypeAttr(TypeAttr::get(LLVM::LLVMFunctionType::get(
+        builder.getType<LLVM::LLVMVoidType>(), types)));
+  }
 
   size_t hash = hashBody(function);
   for (auto &entry : llvm::make_range(kernels.equal_range(hash))) {
-    auto [known, knownNumber] = entry.second;
     if (OperationEquivalence::isRegionEquivalentTo(
-            &known.getBody(), &function.getBody(),
+            &entry.second.getFunctionBody(), &function.getFunctionBody(),
             OperationEquivalence::IgnoreLocations)) {
       function.erase();
-      return {known, knownNumber, arguments};
+      return {entry.second, arguments};
     }
   }
-  kernels.emplace(hash, std::pair(function, number));
-  return {function, number, arguments};
+  kernels.emplace(hash, function);
+  return {function, arguments};
 }

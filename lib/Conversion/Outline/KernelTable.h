@@ -16,23 +16,24 @@
 namespace mlir::dtensor {
 
 struct KernelCall {
-  LLVM::LLVMFuncOp function;
-  /// Kernels are numbered in the order of their first use.
-  int64_t number = 0;
+  FunctionOpInterface function;
+  /// The host's values to pass, after those for the kernel's own parameters.
   Values arguments;
 };
 
 class KernelTable {
 public:
-  /// Returns the kernel that `build` emits. If no equal kernel exists yet, it
-  /// is added to `parent` as `<name>_<number>`.
+  /// Returns the kernel that `build` emits. `build` may add parameters of its
+  /// own to the block that it starts in. If no equal kernel exists yet, it is
+  /// added to `parent` as `<name>_<number>`: a `gpu.func` in a `gpu.module`,
+  /// and otherwise an `llvm.func`.
   KernelCall getOrCreate(Block *parent, Location loc,
                          function_ref<void(CodeBuilder &)> build,
                          StringRef name = "kernel");
 
 private:
-  /// Each kernel and its number, by the hash of its body.
-  std::unordered_multimap<size_t, std::pair<LLVM::LLVMFuncOp, int64_t>> kernels;
+  /// The kernels, by the hash of their bodies.
+  std::unordered_multimap<size_t, FunctionOpInterface> kernels;
 };
 
 } // namespace mlir::dtensor

@@ -1,9 +1,8 @@
 //===- LaunchLog.h - What a run of a program launches -----------*- C++ -*-===//
 //
-// The emitter records each launch at its position in the host code. Whether and
-// how often a run reaches that position depends on the sizes. So the log
-// interprets the host code with the typical sizes, and emits a remark for each
-// launch that it reaches.
+// Outlining can put a `program.launch_info` beside each launch. Whether and how
+// often a run reaches it depends on the sizes. So the host code is interpreted
+// with the typical sizes, and each one that is reached becomes a remark.
 //
 //===----------------------------------------------------------------------===//
 
@@ -42,37 +41,16 @@ public:
   /// `condition` is null or true.
   void add(const Launch &launch, Value condition = {});
 
-  /// Makes the host's `value` equal `typical` in the interpreted run.
-  void assume(Value value, int64_t typical);
-
-  /// Interprets the host code that has been emitted for `function`. Any value
-  /// that does not follow from the assumed ones counts as 0. That models the
-  /// first rank, with successful calls, aligned buffers, and arguments that are
-  /// updated in place wherever they may be.
-  void emitRemarks(func::FuncOp function);
-
 private:
-  struct Entry {
-    Location loc;
-    StringRef kind;
-    std::string name;
-    Type element;
-    Value condition;
-    SmallVector<std::pair<StringRef, Value>> counts;
-  };
-
-  Attribute lookup(Value value) const;
-  int64_t getInteger(Value value) const;
-  void evaluate(Operation *op);
-  /// Takes the branch that ends `block`. Returns its successor, or null.
-  Block *advance(Block *block);
-  void emitRemark(const Entry &entry, func::FuncOp function) const;
-
   CodeBuilder &host;
   bool isOn = false;
-  DenseMap<Block *, SmallVector<Entry, 0>> entries;
-  DenseMap<Value, Attribute> values;
 };
+
+/// Interprets `outlined`, and emits the remarks for the function `planned` that
+/// it came from. Any value that does not follow from the typical sizes counts
+/// as 0. That models the first rank, with aligned buffers, and arguments that
+/// are updated in place wherever they may be.
+void emitLaunchRemarks(func::FuncOp outlined, func::FuncOp planned);
 
 } // namespace mlir::dtensor
 

@@ -2,8 +2,6 @@
 
 #include "Outline/Matmul.h"
 
-#include "Outline/HostBuilder.h"
-
 using namespace mlir;
 using namespace mlir::dtensor;
 
@@ -123,28 +121,4 @@ Gemm Matmul::at(CodeBuilder &builder, const Position &position) const {
   moved.c.pointer =
       builder.address(gemm.c.pointer, gemm.resultType, position[c]);
   return moved;
-}
-
-void dtensor::storeGemm(HostBuilder &host, Value memory, const Gemm &gemm,
-                        size_t offset) {
-  auto set = [&](size_t field, const Size &size) {
-    host.storeAt(memory, offset + field, host.i64(size));
-  };
-  auto setMatrices = [&](size_t field, const Matrices &matrices) {
-    host.storeAt(memory, offset + field + offsetof(DTensorMatrices, data),
-                 matrices.pointer);
-    set(field + offsetof(DTensorMatrices, batchStride), matrices.batchStride);
-    set(field + offsetof(DTensorMatrices, rowStride), matrices.rowStride);
-    set(field + offsetof(DTensorMatrices, columnStride), matrices.columnStride);
-  };
-  set(offsetof(DTensorGemm, elementType),
-      getAbiType(gemm.inputType).value_or(DTENSOR_F32));
-  set(offsetof(DTensorGemm, accumulate), gemm.accumulate ? 1 : 0);
-  set(offsetof(DTensorGemm, batch), gemm.batch);
-  set(offsetof(DTensorGemm, m), gemm.m);
-  set(offsetof(DTensorGemm, n), gemm.n);
-  set(offsetof(DTensorGemm, k), gemm.k);
-  setMatrices(offsetof(DTensorGemm, a), gemm.a);
-  setMatrices(offsetof(DTensorGemm, b), gemm.b);
-  setMatrices(offsetof(DTensorGemm, c), gemm.c);
 }

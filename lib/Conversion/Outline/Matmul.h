@@ -8,29 +8,10 @@
 #ifndef DTENSOR_LIB_CONVERSION_OUTLINE_MATMUL_H
 #define DTENSOR_LIB_CONVERSION_OUTLINE_MATMUL_H
 
+#include "Codegen/LibraryOperands.h"
 #include "Codegen/LoopNest.h"
 
 namespace mlir::dtensor {
-
-class HostBuilder;
-
-/// The compile-time counterpart of DTensorMatrices in ProgramABI.h.
-struct Matrices {
-  Value pointer;
-  Size batchStride, rowStride, columnStride;
-};
-
-/// The compile-time counterpart of DTensorGemm in ProgramABI.h.
-struct Gemm {
-  Type inputType, resultType;
-  bool accumulate = true;
-  Size batch, m, n, k;
-  Matrices a, b, c;
-};
-
-/// Writes a DTensorGemm at `offset` bytes from `memory`.
-void storeGemm(HostBuilder &host, Value memory, const Gemm &gemm,
-               size_t offset = 0);
 
 struct Matmul {
   /// `nest` must come from a multiply-add whose maps are projected

@@ -138,6 +138,63 @@ Manifest::Manifest(StringRef target, StringRef chip) {
     set(list, json::Array());
 }
 
+static Attribute toAttribute(Builder &builder, const json::Value &value) {
+  if (const json::Object *object = value.getAsObject())
+    return builder.getDictionaryAttr(
+        llvm::map_to_vector(*object, [&](const auto &entry) {
+          return builder.getNamedAttr(entry.first,
+                                      toAttribute(builder, entry.second));
+        }));
+  if (const json::Array *array = value.getAsArray())
+    return builder.getArrayAttr(
+        llvm::map_to_vector(*array, [&](const json::Value &element) {
+          return toAttribute(builder, element);
+        }));
+  if (std::optional<StringRef> string = value.getAsString())
+    return builder.getStringAttr(*string);
+  if (std::optional<bool> flag = value.getAsBoolean())
+    return builder.getBoolAttr(*flag);
+  if (std::optional<int64_t> number = value.getAsInteger())
+    return builder.getI64IntegerAttr(*number);
+  return builder.getUnitAttr();
+}
+
+static json::Value toJson(Attribute attribute) {
+  if (auto dictionary = dyn_cast<DictionaryAttr>(attribute)) {
+    json::Object object;
+    for (NamedAttribute entry : dictionary)
+      object[text(entry.getName()).getAsString()->str()] =
+          toJson(entry.getValue());
+    return object;
+  }
+  if (auto array = dyn_cast<ArrayAttr>(attribute))
+    return json::Array(llvm::map_range(array, toJson));
+  if (auto string = dyn_cast<StringAttr>(attribute))
+    return text(string);
+  if (auto flag = dyn_cast<BoolAttr>(attribute))
+    return flag.getValue();
+  if (auto number = dyn_cast<IntegerAttr>(attribute))
+    return number.getValue().trySExtValue();
+  return nullptr;
+}
+
+Manifest::Manifest(DictionaryAttr entries)
+    : root(std::move(*toJson(entries).getAsObject())) {}
+
+DictionaryAttr Manifest::getAttribute(MLIRContext *context) const {
+  Builder builder(context);
+  return cast<DictionaryAttr>(toAttribute(builder, json::Object(root)));
+}
+
+bool Manifest::hasSymbolicSizes() const {
+  const json::Array *sizes = root.getArray("sizes");
+  return sizes && !sizes->empty();
+}
+
+void Manifest::addEvent(int64_t index) {
+  set("events", std::max(root.getInteger("events").value_or(0), index + 1));
+}
+
 LogicalResult Manifest::describe(func::FuncOp function) {
   MeshAttr mesh = getEnclosingMesh(function);
   for (auto [name, size] : llvm::zip_equal(mesh.getNames(), mesh.getShape()))
@@ -184,14 +241,20 @@ void Manifest::set(StringRef key, json::Value value) {
   root[key.str()] = std::move(value);
 }
 
+json::Array &Manifest::getList(StringRef key) {
+  if (!root.getArray(key))
+    set(key, json::Array());
+  return *root.getArray(key);
+}
+
 int64_t Manifest::append(StringRef key, json::Value value) {
-  json::Array &list = *root.getArray(key);
+  json::Array &list = getList(key);
   list.push_back(std::move(value));
   return static_cast<int64_t>(list.size()) - 1;
 }
 
 int64_t Manifest::intern(StringRef key, json::Value value) {
-  json::Array &list = *root.getArray(key);
+  json::Array &list = getList(key);
   auto known = llvm::find(list, value);
   return known == list.end() ? append(key, std::move(value))
                              : known - list.begin();
@@ -233,6 +296,10 @@ void Manifest::addCollective(collective::StartOpInterface start,
 
 void Manifest::addFallback(StringRef callee) {
   append("fallbacks", text(callee));
+}
+
+int64_t Manifest::addKernel(StringRef name) {
+  return intern("kernels", text(name));
 }
 
 std::string Manifest::str() const {

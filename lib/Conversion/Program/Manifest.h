@@ -21,6 +21,14 @@ std::optional<DTensorElementType> getAbiType(Type element);
 class Manifest {
 public:
   Manifest(StringRef target, StringRef chip);
+  /// Outlining hands the manifest to the conversion as an attribute.
+  explicit Manifest(DictionaryAttr entries);
+  DictionaryAttr getAttribute(MLIRContext *context) const;
+
+  bool isForGpu() const { return root.getString("target") == "gpu"; }
+  bool hasSymbolicSizes() const;
+  /// Makes sure that the program has the event `index`.
+  void addEvent(int64_t index);
 
   /// Records the mesh, sizes, arguments and results. Fails with a message if
   /// they are invalid.
@@ -36,10 +44,14 @@ public:
   int64_t addSizeCheck(Location loc, StringRef what);
   void addCollective(collective::StartOpInterface start, int64_t bytes);
   void addFallback(StringRef callee);
+  /// Returns the number by which the runtime launches the kernel `name`.
+  int64_t addKernel(StringRef name);
 
   std::string str() const;
 
 private:
+  llvm::json::Array &getList(StringRef key);
+
   llvm::json::Object root;
 };
 

@@ -1,7 +1,11 @@
 //===- Nccl.cpp - Collectives as NCCL calls -------------------------------===//
+//
+// The only lowering of collectives. A CPU program makes the same NCCL calls as
+// a GPU program, and the runtime decides which implementation they resolve to.
+//
+//===----------------------------------------------------------------------===//
 
-#include "Program/Nccl.h"
-
+#include "Program/Patterns.h"
 #include "dtensor/Support/ElementBytes.h"
 
 #include <nccl.h>
@@ -55,12 +59,13 @@ static ncclRedOp_t getNcclOp(Reduction reduction, Type element) {
 }
 
 /// The ranks that this one receives from and sends to, as i32.
-static std::pair<Value, Value> getPeers(HostBuilder &host, PermuteOp op) {
+static std::pair<Value, Value> getPeers(AbiBuilder &host, PermuteOp op) {
   ArrayRef<int64_t> mesh = getEnclosingMesh(op).getShape();
   Value rank = host.i64(0);
   for (unsigned axis : getGroupAxes(op))
-    rank =
-        host.add(host.mul(rank, host.i64(mesh[axis])), host.coordinate(axis));
+    rank = host.add(host.mul(rank, host.i64(mesh[axis])),
+                    host.loadElement(offsetof(DTensorFrame, coordinates), axis,
+                                     host.getI64Type()));
 
   SmallVector<int32_t> table(2 * op.getSources().size());
   for (auto [target, source] : llvm::enumerate(op.getSources())) {
@@ -73,49 +78,132 @@ static std::pair<Value, Value> getPeers(HostBuilder &host, PermuteOp op) {
   return {source, host.load(host.address(row, i32, host.i64(1)), i32)};
 }
 
-LogicalResult dtensor::emitNcclCall(HostBuilder &host, Manifest &manifest,
-                                    const HostValues &values,
-                                    StartOpInterface start, Value stream) {
-  const View &input = values.getView(start.getInput());
-  const View &output = values.getView(start.getOutput());
-  Operation *op = start;
+namespace {
+/// The arguments that all of NCCL's calls have.
+struct Transfer {
+  Value send, receive, count, type, communicator, stream;
+};
+} // namespace
 
+/// Fails with a message if NCCL cannot run `op`.
+static FailureOr<Transfer> describe(AbiBuilder &host, StartOpInterface op) {
+  bool hasStream = isa<program::OnCollectiveStreamOp>(op->getParentOp());
+  if (!op->use_empty() || hasStream != host.manifest.isForGpu())
+    return op.emitError("this collective has no stream of its own; run "
+                        "--dtensor-assign-streams on a GPU program first");
+  View input = AbiBuilder::getView(op.getInput());
   // NCCL's count is the number of elements for one rank, not for the whole
   // group.
-  View block = input;
-  if (isa<ReduceScatterOp, AllToAllOp>(op))
-    block.sizes.erase(block.sizes.begin());
-  Size elements = block.getNumElements();
+  if (isa<ReduceScatterOp, AllToAllOp>(*op))
+    input.sizes.erase(input.sizes.begin());
+  Size elements = input.getNumElements();
   std::optional<ncclDataType_t> known = getNcclType(input.element);
-  if (!known && isa<AllReduceOp, ReduceScatterOp>(op))
-    return op->emitError("NCCL cannot reduce elements of type ")
+  if (!known && isa<AllReduceOp, ReduceScatterOp>(*op))
+    return op.emitError("NCCL cannot reduce elements of type ")
            << input.element;
   if (!known)
     elements = elements * getElementBytes(input.element);
+  int64_t group =
+      host.manifest.intern("groups", llvm::json::Array(getGroupAxes(op)));
+  return Transfer{
+      input.pointer,
+      AbiBuilder::getView(op.getOutput()).pointer,
+      host.i64(elements),
+      host.i32(known.value_or(ncclUint8)),
+      host.loadElement(offsetof(DTensorFrame, communicators), group,
+                       host.getPointerType()),
+      hasStream ? host.loadPointer(offsetof(DTensorFrame, collectiveStream))
+                : host.null()};
+}
 
-  Value send = input.pointer, receive = output.pointer;
-  Value count = host.i64(elements), type = host.i32(known.value_or(ncclUint8));
-  Value communicator = host.loadPointer(
-      offsetof(DTensorFrame, communicators),
-      manifest.intern("groups", llvm::json::Array(getGroupAxes(start))));
-  auto reduce = [&](StringRef callee, Reduction reduction) {
-    host.call(callee, {send, receive, count, type,
-                       host.i32(getNcclOp(reduction, input.element)),
-                       communicator, stream});
-  };
-  if (auto allReduce = dyn_cast<AllReduceOp>(op)) {
-    reduce("ncclAllReduce", allReduce.getReduction());
-  } else if (auto reduceScatter = dyn_cast<ReduceScatterOp>(op)) {
-    reduce("ncclReduceScatter", reduceScatter.getReduction());
-  } else if (auto permute = dyn_cast<PermuteOp>(op)) {
-    auto [source, target] = getPeers(host, permute);
-    host.call("ncclGroupStart", {});
-    host.call("ncclSend", {send, count, type, target, communicator, stream});
-    host.call("ncclRecv", {receive, count, type, source, communicator, stream});
-    host.call("ncclGroupEnd", {});
-  } else {
-    host.call(isa<AllGatherOp>(op) ? "ncclAllGather" : "ncclAlltoAll",
-              {send, receive, count, type, communicator, stream});
-  }
+static LogicalResult callCollective(AbiBuilder &host, StartOpInterface op,
+                                    StringRef callee,
+                                    std::optional<Reduction> reduction = {}) {
+  FailureOr<Transfer> transfer = describe(host, op);
+  if (failed(transfer))
+    return failure();
+  Values arguments{transfer->send, transfer->receive, transfer->count,
+                   transfer->type};
+  if (reduction)
+    arguments.push_back(host.i32(
+        getNcclOp(*reduction, op.getInput().getType().getElementType())));
+  arguments.append({transfer->communicator, transfer->stream});
+  host.call(callee, arguments);
   return success();
+}
+
+static LogicalResult convertAllReduce(AbiBuilder &host, AllReduceOp op) {
+  return callCollective(host, op, "ncclAllReduce", op.getReduction());
+}
+
+static LogicalResult convertReduceScatter(AbiBuilder &host,
+                                          ReduceScatterOp op) {
+  return callCollective(host, op, "ncclReduceScatter", op.getReduction());
+}
+
+static LogicalResult convertAllGather(AbiBuilder &host, AllGatherOp op) {
+  return callCollective(host, op, "ncclAllGather");
+}
+
+static LogicalResult convertAllToAll(AbiBuilder &host, AllToAllOp op) {
+  return callCollective(host, op, "ncclAlltoAll");
+}
+
+static LogicalResult convertPermute(AbiBuilder &host, PermuteOp op) {
+  FailureOr<Transfer> transfer = describe(host, op);
+  if (failed(transfer))
+    return failure();
+  auto [send, receive, count, type, communicator, stream] = *transfer;
+  auto [source, target] = getPeers(host, op);
+  host.call("ncclGroupStart", {});
+  host.call("ncclSend", {send, count, type, target, communicator, stream});
+  host.call("ncclRecv", {receive, count, type, source, communicator, stream});
+  host.call("ncclGroupEnd", {});
+  return success();
+}
+
+//===----------------------------------------------------------------------===//
+// Streams and events
+//===----------------------------------------------------------------------===//
+
+/// The collectives in the body have been converted already.
+static void convertStream(AbiBuilder &host, program::OnCollectiveStreamOp op) {
+  if (op.getGrouped())
+    host.call("ncclGroupStart", {});
+  op->getBlock()->getOperations().splice(op->getIterator(),
+                                         op.getBody()->getOperations());
+  if (op.getGrouped())
+    host.call("ncclGroupEnd", {});
+}
+
+template <typename OpT>
+static std::pair<Value, Value> loadEventAndStream(AbiBuilder &host, OpT op) {
+  int64_t event = op.getEventAttr().getInt();
+  host.manifest.addEvent(event);
+  return {host.loadElement(offsetof(DTensorFrame, events), event,
+                           host.getPointerType()),
+          host.loadPointer(op.getStream() == "compute"
+                               ? offsetof(DTensorFrame, computeStream)
+                               : offsetof(DTensorFrame, collectiveStream))};
+}
+
+static void convertRecord(AbiBuilder &host, program::RecordEventOp op) {
+  auto [event, stream] = loadEventAndStream(host, op);
+  host.call("cudaEventRecord", {event, stream});
+}
+
+static void convertWait(AbiBuilder &host, program::WaitEventOp op) {
+  auto [event, stream] = loadEventAndStream(host, op);
+  host.call("cudaStreamWaitEvent", {stream, event, host.i32(0)});
+}
+
+void dtensor::addNcclPatterns(ProgramPatterns &patterns) {
+  patterns.add(convertAllReduce);
+  patterns.add(convertReduceScatter);
+  patterns.add(convertAllGather);
+  patterns.add(convertAllToAll);
+  patterns.add(convertPermute);
+  patterns.add(convertStream);
+  patterns.add(convertRecord);
+  patterns.add(convertWait);
 }

@@ -1,6 +1,6 @@
 //===- Measure.cpp - The code of dtensor_measure --------------------------===//
 
-#include "Program/Measure.h"
+#include "Outline/Measure.h"
 
 #include "Codegen/CodeBuilder.h"
 #include "mlir/IR/IRMapping.h"

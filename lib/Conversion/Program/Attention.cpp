@@ -1,40 +1,17 @@
-//===- LibraryCalls.cpp - Code for attention and grouped matmuls ----------===//
+//===- Attention.cpp - Attention as a call into the runtime ---------------===//
 
-#include "Program/LibraryCalls.h"
-
-#include "Program/GroupedMatmul.h"
+#include "Codegen/LibraryOperands.h"
+#include "Program/Patterns.h"
+#include "dtensor/Dialect/Compute/IR/LibraryOps.h"
 #include "dtensor/Runtime/AttentionABI.h"
-#include "llvm/ADT/TypeSwitch.h"
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
 
-/// Returns the view of each operand, with its dimensions in the order that the
-/// op's documentation describes. A scalar operand gets an empty view.
-static FailureOr<SmallVector<View, 0>>
-describeOperands(Operation *op, const HostValues &values) {
-  SmallVector<View, 0> views;
-  for (OpOperand &operand : op->getOpOperands()) {
-    View &view = views.emplace_back();
-    auto type = dyn_cast<MemRefType>(operand.get().getType());
-    if (!type)
-      continue;
-    if (!type.isLastDimUnitStride())
-      return op->emitOpError("needs a last stride of 1 in ") << type;
-    view = values.getView(operand.get());
-    if (type.getRank() > 0)
-      view.strides.back() = 1;
-    view.sizes = compute::toDescribedOrder<Size>(operand, view.sizes);
-    view.strides = compute::toDescribedOrder<Size>(operand, view.strides);
-  }
-  return views;
-}
-
 /// Whether the number of queries or keys, or the queries' offset, may change
 /// from call to call.
 static bool hasSymbolicLengths(Operation *op) {
-  if (getNumSizes(op->getParentOfType<func::FuncOp>()) == 0)
-    return false;
   auto hasDynamicLength = [](OpOperand &heads) {
     ArrayRef<int64_t> shape =
         cast<ShapedType>(heads.get().getType()).getShape();
@@ -45,9 +22,8 @@ static bool hasSymbolicLengths(Operation *op) {
          (offset && !getConstantIntValue(offset));
 }
 
-static void emitAttention(Operation *op, SmallVector<View, 0> views,
-                          const LibraryTarget &target) {
-  HostBuilder &host = target.host;
+static void callAttention(AbiBuilder &host, Operation *op,
+                          SmallVector<View, 0> views) {
   Value argument = host.allocate(sizeof(DTensorAttention));
   auto set = [&](size_t field, const Size &size) {
     host.storeAt(argument, field, host.i64(size));
@@ -92,7 +68,8 @@ static void emitAttention(Operation *op, SmallVector<View, 0> views,
   if (options.offset) {
     takeOptional();
     set(offsetof(DTensorAttention, queryOffset),
-        Size(target.context.getHostValues().getScalar(options.offset)));
+        Size(host.createOrFold<arith::IndexCastOp>(host.getI64Type(),
+                                                   options.offset)));
   }
   if (options.offsets)
     setPerSequence(offsetof(DTensorAttention, queryOffsets), takeOptional());
@@ -119,7 +96,7 @@ static void emitAttention(Operation *op, SmallVector<View, 0> views,
   set(offsetof(DTensorAttention, isCausal), options.isCausal ? 1 : 0);
   set(offsetof(DTensorAttention, window), options.window);
   set(offsetof(DTensorAttention, hasSymbolicLengths),
-      hasSymbolicLengths(op) ? 1 : 0);
+      host.manifest.hasSymbolicSizes() && hasSymbolicLengths(op) ? 1 : 0);
   if (isa<compute::AttentionBackwardOp>(op)) {
     int64_t narrow = 0;
     for (auto [bit, gradient] : llvm::enumerate(ArrayRef(views).take_back(3)))
@@ -139,29 +116,18 @@ static void emitAttention(Operation *op, SmallVector<View, 0> views,
   set(offsetof(DTensorAttention, keyHeads), value.sizes[1]);
   set(offsetof(DTensorAttention, keys), value.sizes[2]);
   set(offsetof(DTensorAttention, valueWidth), value.sizes[3]);
-  host.call("dtensorAttention",
-            {host.loadPointer(offsetof(DTensorFrame, runtime)), argument});
+  host.callRuntime("dtensorAttention", argument);
 }
 
-LogicalResult dtensor::emitLibraryCall(Operation *op,
-                                       const LibraryTarget &target) {
-  FailureOr<SmallVector<View, 0>> views =
-      describeOperands(op, target.context.getHostValues());
-  if (failed(views))
-    return failure();
-  return TypeSwitch<Operation *, LogicalResult>(op)
-      .Case<compute::AttentionOp, compute::AttentionBackwardOp>(
-          [&](auto attention) {
-            emitAttention(attention, *views, target);
-            return success();
-          })
-      .Case([&](compute::GroupedMatmulOp matmul) -> LogicalResult {
-        Type result = views->back().element;
-        if (!target.emitGroups && result != compute::getWideType(result))
-          return matmul.emitOpError("needs an f32 result on the CPU");
-        return emitGroupedMatmul(matmul, *views, target);
-      })
-      .Default([](Operation *other) {
-        return other->emitOpError("has no code for this target");
-      });
+template <typename OpT>
+static LogicalResult convertAttention(AbiBuilder &host, OpT op) {
+  auto views = getDescribedViews(op, AbiBuilder::getView);
+  if (succeeded(views))
+    callAttention(host, op, *views);
+  return views;
+}
+
+void dtensor::addAttentionPatterns(ProgramPatterns &patterns) {
+  patterns.add(convertAttention<compute::AttentionOp>);
+  patterns.add(convertAttention<compute::AttentionBackwardOp>);
 }

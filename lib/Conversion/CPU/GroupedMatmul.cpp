@@ -1,6 +1,6 @@
-//===- GroupedMatmul.cpp - Code for compute.grouped_matmul ----------------===//
+//===- GroupedMatmul.cpp - A grouped matmul as a loop of matmuls ----------===//
 
-#include "Program/GroupedMatmul.h"
+#include "CPU/GroupedMatmul.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
@@ -19,19 +19,6 @@ static View transpose(View view) {
   std::swap(view.sizes[rank - 2], view.sizes[rank - 1]);
   std::swap(view.strides[rank - 2], view.strides[rank - 1]);
   return view;
-}
-
-Matrices dtensor::asMatrices(const View &view) {
-  ArrayRef<Size> sizes = ArrayRef(view.sizes).take_back(2);
-  Size row = view.strides.end()[-2], column = view.strides.back();
-  // Libraries validate even the stride of a dimension of size 1, which is never
-  // used, so give it a valid one.
-  if (sizes[1] == 1)
-    column = 1;
-  if (sizes[0] == 1)
-    row = column == 1 ? sizes[1] : 1;
-  return {view.pointer, view.sizes.size() == 3 ? view.strides[0] : 0, row,
-          column};
 }
 
 /// Describes c = a b. If the rows of c are not contiguous, describes the
@@ -61,9 +48,9 @@ struct Span {
 
 class GroupedMatmul {
 public:
-  GroupedMatmul(compute::GroupedMatmulOp op, ArrayRef<View> views,
-                const LibraryTarget &target)
-      : op(op), target(target), host(target.host), a(views[0]), b(views[1]),
+  GroupedMatmul(HostBuilder &host, KernelContext &context,
+                compute::GroupedMatmulOp op, ArrayRef<View> views)
+      : op(op), context(context), host(host), a(views[0]), b(views[1]),
         bounds(views[2]), c(views[3]), groups(bounds.sizes[0]),
         groupsRows(compute::groupsRows(op)), size(a.sizes[groupsRows ? 0 : 1]) {
   }
@@ -79,7 +66,7 @@ private:
   View matrixOf(const View &view, Value group);
 
   compute::GroupedMatmulOp op;
-  const LibraryTarget &target;
+  KernelContext &context;
   HostBuilder &host;
   const View &a, &b, &bounds, &c;
   Size groups;
@@ -101,7 +88,7 @@ Span GroupedMatmul::loadSpan(Value group, Value earliest) {
   span.end = host.min(host.max(given.end, span.begin), limit);
   Value isValid = host.both(host.equal(span.begin, given.begin),
                             host.equal(span.end, given.end));
-  target.context.reportIf(host, host.negate(isValid), op, badBoundsMessage);
+  context.reportIf(host, host.negate(isValid), op, badBoundsMessage);
   return span;
 }
 
@@ -121,36 +108,42 @@ View GroupedMatmul::matrixOf(const View &view, Value group) {
 }
 
 void GroupedMatmul::emitEachGroup() {
-  Type i64 = host.getI64Type();
-  Value previousEnd = host.spill(host.i64(0));
   // Zero the rows that are in no group, by a matmul with k = 0.
   auto zeroRows = [&](Span rows) {
     Gemm gemm = makeGemm(slice(a, 0, rows), matrixOf(b, host.i64(0)),
                          slice(c, 0, rows));
     gemm.k = 0;
-    target.emitGemm(gemm);
+    host.matmul(gemm);
   };
-  host.forEach(Loop{groups, {1}}, {host.i64(0)}, [&](const Position &position) {
-    Value group = position[0], earliest = host.load(previousEnd, i64);
-    Span span = loadSpan(group, earliest);
-    host.store(span.end, previousEnd, i64);
-    if (!groupsRows)
-      return target.emitGemm(
+  auto multiply = [&](Value group, ValueRange previousEnd) {
+    Span span = loadSpan(group, previousEnd[0]);
+    if (groupsRows) {
+      zeroRows({previousEnd[0], span.begin});
+      host.matmul(
+          makeGemm(slice(a, 0, span), matrixOf(b, group), slice(c, 0, span)));
+    } else {
+      host.matmul(
           makeGemm(slice(a, 1, span), slice(b, 0, span), matrixOf(c, group)));
-    zeroRows({earliest, span.begin});
-    target.emitGemm(
-        makeGemm(slice(a, 0, span), matrixOf(b, group), slice(c, 0, span)));
-  });
+    }
+    return Values{span.end};
+  };
+  Value zero = host.i64(0), one = host.i64(1);
+  Value end = host.loop(zero, host.i64(groups), one, zero, multiply)[0];
   if (groupsRows)
-    zeroRows({host.load(previousEnd, i64), host.i64(size)});
+    zeroRows({end, host.i64(size)});
 }
 
-LogicalResult dtensor::emitGroupedMatmul(compute::GroupedMatmulOp op,
-                                         ArrayRef<View> views,
-                                         const LibraryTarget &target) {
-  if (target.emitGroups)
-    target.emitGroups(op, views);
-  else
-    GroupedMatmul(op, views, target).emitEachGroup();
+LogicalResult dtensor::multiplyEachGroup(HostBuilder &host,
+                                         KernelContext &context,
+                                         compute::GroupedMatmulOp op) {
+  auto views = getDescribedViews(op, [&](Value memref) {
+    return context.getHostValues().getView(memref);
+  });
+  if (failed(views))
+    return failure();
+  if (Type result = views->back().element;
+      result != compute::getWideType(result))
+    return op.emitOpError("needs an f32 result on the CPU");
+  GroupedMatmul(host, context, op, *views).emitEachGroup();
   return success();
 }

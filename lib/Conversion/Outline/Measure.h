@@ -7,8 +7,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_CONVERSION_PROGRAM_MEASURE_H
-#define DTENSOR_LIB_CONVERSION_PROGRAM_MEASURE_H
+#ifndef DTENSOR_LIB_CONVERSION_OUTLINE_MEASURE_H
+#define DTENSOR_LIB_CONVERSION_OUTLINE_MEASURE_H
 
 #include "mlir/IR/BuiltinOps.h"
 
@@ -34,4 +34,4 @@ void emitMeasure(ModuleOp module, const Measures &measures);
 
 } // namespace mlir::dtensor
 
-#endif // DTENSOR_LIB_CONVERSION_PROGRAM_MEASURE_H
+#endif // DTENSOR_LIB_CONVERSION_OUTLINE_MEASURE_H

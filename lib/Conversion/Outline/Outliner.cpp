@@ -1,0 +1,316 @@
+//===- Outliner.cpp - From a planned function to host code ----------------===//
+
+#include "Outline/Outliner.h"
+
+#include "Outline/LaunchWork.h"
+#include "Program/Symbols.h"
+#include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/DTensor/IR/Limits.h"
+#include "dtensor/Dialect/Utils/Generics.h"
+#include "dtensor/Dialect/Utils/LocalSizes.h"
+#include "dtensor/Dialect/Utils/ShardBuilder.h"
+#include "dtensor/Support/ElementBytes.h"
+#include "mlir/Dialect/Arith/Utils/Utils.h"
+#include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/IR/DialectResourceBlobManager.h"
+#include "mlir/IR/IRMapping.h"
+#include "mlir/IR/Matchers.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+FailureOr<func::FuncOp> dtensor::findProgram(ModuleOp module) {
+  if (!module.getOps<program::ManifestOp>().empty())
+    return emitError(module.getLoc(), "this program is outlined already");
+  auto functions =
+      llvm::filter_to_vector(module.getOps<func::FuncOp>(),
+                             [](func::FuncOp op) { return op.isPublic(); });
+  if (functions.size() != 1)
+    return emitError(module.getLoc(),
+                     "a program needs exactly one public function, not ")
+           << functions.size();
+  func::FuncOp function = functions.front();
+  if (!function->hasAttr(attr_names::perRank) || !getEnclosingMesh(function))
+    return function.emitError("'") << function.getName()
+                                   << "' is not a per-rank function with a "
+                                      "mesh; run --dtensor-spmd first";
+  if (failed(verifyLimits(function)) || failed(verifyStraightLine(function)))
+    return failure();
+  return function;
+}
+
+Outliner::Outliner(func::FuncOp function, StringRef target, StringRef chip)
+    : module(function->getParentOfType<ModuleOp>()), host(function),
+      launches(host), values(host), function(function), manifest(target, chip),
+      shapes(function), bounds(function, shapes) {
+  using namespace collective;
+  addPattern<memref::AllocOp>(std::bind_front(&Outliner::bindAllocation, this));
+  addPattern<memref::GetGlobalOp>(
+      std::bind_front(&Outliner::bindConstant, this));
+  addPattern<memref::DeallocOp>(
+      std::bind_front(&Outliner::outlineRelease, this));
+  addPattern<CoordinateOp>(std::bind_front(&Outliner::bindCoordinate, this));
+  addPattern<AllReduceOp, AllGatherOp, ReduceScatterOp, AllToAllOp, PermuteOp>(
+      std::bind_front(&Outliner::outlineCollective, this));
+  addPattern<compute::FallbackOp>([this](compute::FallbackOp op) {
+    Launch launch = describeByOperands(op, values);
+    launch.name = op.getCallee();
+    launches.add(launch);
+    keep(op);
+  });
+}
+
+LogicalResult Outliner::run() {
+  if (failed(manifest.describe(function)))
+    return failure();
+  normalizeLinalgOps(function);
+
+  int64_t position = function.getNumArguments() - getNumSizes(function);
+  for (Value result : function.front().getTerminator()->getOperands()) {
+    memref::AllocOp alloc = getWholeAllocation(result);
+    if (!alloc || !resultBuffers.try_emplace(alloc, position++).second)
+      return function.emitError("each result must be an allocation of its own; "
+                                "run --dtensor-bufferize first");
+  }
+  auto body = function.front().without_terminator();
+  if (failed(bindArguments()))
+    return failure();
+  for (Operation &op : body) {
+    host.setLoc(op.getLoc());
+    if (failed(outline(&op)))
+      return failure();
+  }
+  if (failed(flushFills()))
+    return failure();
+  eraseTriviallyDeadOps(host.getFunction().getBody());
+  if (!measures.sizes.empty()) {
+    measureExtents();
+    emitMeasure(module, measures);
+  }
+
+  for (Operation &op : llvm::make_early_inc_range(module))
+    if (isa<func::FuncOp, memref::GlobalOp>(op) && &op != host.getFunction())
+      op.erase();
+  manifest.set("constant_bytes", constants.size());
+  if (!constants.empty())
+    exportBytes(host.getFunction(), "dtensor_constants", constants);
+  host.setInsertionPointToEnd(module.getBody());
+  program::ManifestOp::create(host, module.getLoc(),
+                              manifest.getAttribute(module.getContext()));
+  return success();
+}
+
+LogicalResult Outliner::bindArguments() {
+  measures.sizes = shapes.getArguments();
+  for (auto [index, size] : llvm::enumerate(measures.sizes))
+    values.bindScalar(
+        size, program::SizeOp::create(host, index,
+                                      shapes.getDeclared()[index].typical));
+  for (BlockArgument argument :
+       function.getArguments().drop_back(measures.sizes.size())) {
+    unsigned index = argument.getArgNumber();
+    auto placed = cast<RankedTensorType>(
+        function.getArgAttrOfType<TypeAttr>(index, attr_names::global)
+            .getValue());
+    OpBuilder builder(function.getBody());
+    Operation *bodyStart = &function.front().front();
+    ShardBuilder shards(builder, argument.getLoc(), getEnclosingMesh(function));
+    SizeBuilder sizes(builder, argument.getLoc(), shapes);
+    SmallVector<Value> dynamicSizes;
+    for (auto [size, known] : llvm::zip_equal(
+             shards.shape(placed, buildGlobalShape(
+                                      sizes, function.getArgAttrDict(index))),
+             cast<MemRefType>(argument.getType()).getShape()))
+      if (ShapedType::isDynamic(known))
+        dynamicSizes.push_back(
+            getValueOrCreateConstantIndexOp(builder, argument.getLoc(), size));
+    for (Operation &op :
+         llvm::make_range(function.front().begin(), bodyStart->getIterator()))
+      if (failed(outline(&op)))
+        return failure();
+    values.bindDense(argument, program::BufferOp::create(host, index),
+                     dynamicSizes);
+  }
+  return success();
+}
+
+void Outliner::measureExtents() {
+  SizeBuilder sizes(OpBuilder(function.front().getTerminator()),
+                    function.getLoc(), shapes);
+  for (ArrayAttr side :
+       {function.getArgAttrsAttr(), function.getResAttrsAttr()})
+    for (Attribute attrs : side ? side.getValue() : ArrayRef<Attribute>())
+      if (cast<DictionaryAttr>(attrs).contains(attr_names::global))
+        llvm::append_range(
+            measures.extents,
+            decomposeMixedValues(
+                buildGlobalShape(sizes, cast<DictionaryAttr>(attrs)))
+                .second);
+}
+
+bool Outliner::isMeasurable(Value index) {
+  return !measures.sizes.empty() && index.getType().isIndex() &&
+         Shapes::dependsOnlyOnSizes(shapes.lift(index));
+}
+
+/// If `op` asserts a condition on the sizes alone, moves it to
+/// `dtensor_measure`, which rejects bad sizes before anything runs.
+bool Outliner::addToMeasure(Operation *op) {
+  auto check = dyn_cast<cf::AssertOp>(op);
+  if (!check || measures.sizes.empty())
+    return false;
+  auto compare = check.getArg().getDefiningOp<arith::CmpIOp>();
+  if (!matchPattern(check.getArg(), m_Constant()) &&
+      (!compare || !isMeasurable(compare.getLhs()) ||
+       !isMeasurable(compare.getRhs())))
+    return false;
+  measures.checks.push_back(
+      {check.getArg(), manifest.addSizeCheck(op->getLoc(), check.getMsg())});
+  return true;
+}
+
+LogicalResult Outliner::bindAllocation(memref::AllocOp alloc) {
+  MemRefType type = alloc.getType();
+  Value pointer;
+  if (auto it = resultBuffers.find(alloc); it != resultBuffers.end()) {
+    pointer = program::BufferOp::create(host, it->second);
+  } else if (!std::exchange(hasWorkspace, true) && type.getRank() == 1 &&
+             type.getElementType().isInteger(8) &&
+             (type.hasStaticShape() || isMeasurable(alloc.getOperand(0)))) {
+    manifest.set("workspace_bytes", shapes.evaluate(shapes.getSize(alloc, 0),
+                                                    Sizes::Sample::Typical));
+    OpBuilder builder(alloc);
+    measures.workspaceBytes = getValueOrCreateConstantIndexOp(
+        builder, alloc.getLoc(), alloc.getMixedSizes().front());
+    pointer = program::WorkspaceOp::create(host);
+  }
+  if (!pointer || !type.getLayout().isIdentity())
+    return alloc.emitError(
+        "a program allocates no memory; run --dtensor-plan-memory first");
+  values.bindDense(alloc, pointer, alloc.getDynamicSizes());
+  return success();
+}
+
+LogicalResult Outliner::bindConstant(memref::GetGlobalOp op) {
+  auto global =
+      symbols.lookupSymbolIn<memref::GlobalOp>(module, op.getNameAttr());
+  Attribute contents = global.getConstantInitValue();
+  MemRefType type = op.getType();
+  int64_t elementBytes = getElementBytes(type.getElementType());
+  size_t offset = llvm::alignTo(constants.size(), DTENSOR_WORKSPACE_ALIGNMENT);
+  constants.resize(offset);
+  auto append = [&](const APInt &bits) {
+    for (int64_t byte : llvm::seq(elementBytes))
+      constants.push_back(static_cast<char>(bits.getZExtValue() >> (8 * byte)));
+  };
+  if (auto integers = dyn_cast_or_null<DenseIntElementsAttr>(contents)) {
+    llvm::for_each(integers, append);
+  } else if (auto reals = dyn_cast_or_null<DenseFPElementsAttr>(contents)) {
+    for (const APFloat &real : reals)
+      append(real.bitcastToAPInt());
+  } else if (auto resource =
+                 dyn_cast_or_null<DenseResourceElementsAttr>(contents)) {
+    llvm::append_range(constants, resource.getData());
+  }
+  if (constants.size() - offset !=
+          static_cast<size_t>(type.getNumElements() * elementBytes) ||
+      !type.getLayout().isIdentity())
+    return op.emitError("this constant has no dense data that fits ") << type;
+  values.bindDense(op,
+                   host.address(program::ConstantsOp::create(host),
+                                host.getI8Type(),
+                                host.i64(static_cast<int64_t>(offset))),
+                   {});
+  return success();
+}
+
+LogicalResult Outliner::outline(Operation *op) {
+  for (Type type : op->getResultTypes())
+    if (auto buffer = dyn_cast<MemRefType>(type);
+        buffer && !isSupportedElement(buffer.getElementType()))
+      return op->emitError("cannot generate code for elements of type ")
+             << buffer.getElementType();
+  if (llvm::any_of(op->getOperandTypes(), llvm::IsaPred<TensorType>))
+    return op->emitError(
+        "cannot generate code for tensors; run --dtensor-bufferize first");
+
+  if (values.bindView(op) || addToMeasure(op))
+    return success();
+  if (!isa<memref::AllocOp, linalg::GenericOp>(op) && !isMemoryEffectFree(op) &&
+      failed(flushFills()))
+    return failure();
+  auto pattern = patterns.find(op->getName().getTypeID());
+  return pattern == patterns.end() ? outlineScalar(op) : pattern->second(op);
+}
+
+Operation *Outliner::keep(Operation *op) {
+  IRMapping operands;
+  for (Value operand : op->getOperands()) {
+    if (operands.contains(operand))
+      continue;
+    Type type = operand.getType();
+    operands.map(operand, isa<MemRefType>(type)
+                              ? host.makeMemRef(values.getView(operand), type)
+                              : host.createOrFold<arith::IndexCastOp>(
+                                    type, values.getScalar(operand)));
+  }
+  return host.clone(*op, operands);
+}
+
+void Outliner::bindCoordinate(collective::CoordinateOp op) {
+  Value &position = indexOperands[op.getAxisAttr()];
+  if (!position)
+    position = program::CoordinateOp::create(
+        host, getEnclosingMesh(op).findAxis(op.getAxis()).value_or(0));
+  values.bindScalar(op, position);
+}
+
+LogicalResult Outliner::outlineRelease(memref::DeallocOp op) {
+  if (!isa<BlockArgument>(op.getMemref()))
+    return op.emitError("a program can release only its arguments");
+  if (!isa<memref::DeallocOp>(op->getNextNode()))
+    program::BeginStageOp::create(host, ++stage);
+  return success();
+}
+
+LogicalResult Outliner::outlineCollective(collective::StartOpInterface start) {
+  if (!isDense(cast<MemRefType>(start.getInput().getType())) ||
+      !isDense(start.getOutput().getType()))
+    return start.emitError("a collective needs dense buffers");
+  FailureOr<int64_t> bytes = bounds.getTypicalBytes(start);
+  if (failed(bytes))
+    return failure();
+  manifest.addCollective(start, *bytes);
+  Launch launch = describeByOperands(start, values);
+  launch.kind = "collective";
+  launch.details = {{"Ranks", {getGroupSize(start)}}, {"Buffer", {*bytes}}};
+  launches.add(launch);
+  values.bindScalar(start.getFuture(), keep(start)->getResult(0));
+  return success();
+}
+
+LogicalResult Outliner::outlineScalar(Operation *op) {
+  if (failed(BodyTranslator::verify(op)) || failed(verifyHostAccess(op)))
+    return failure();
+  // Reuse equal index values, since loops merge only if their sizes are the
+  // same SSA values.
+  Value unshared, *shared = &unshared;
+  if (op->getNumResults() == 1 && op->getResultTypes().front().isIndex() &&
+      isa<arith::ArithDialect>(op->getDialect())) {
+    if (auto constant = dyn_cast<arith::ConstantOp>(op))
+      shared = &indexOperands[constant.getValue()];
+    else if (op->getNumOperands() == 2)
+      shared = &indices[{op->getName(), values.getScalar(op->getOperand(0)),
+                         values.getScalar(op->getOperand(1))}];
+  }
+  if (*shared) {
+    values.bindScalar(op->getResult(0), *shared);
+    return success();
+  }
+  BodyTranslator translator(host, *this);
+  translator.translate(op);
+  for (Value result : op->getResults())
+    values.bindScalar(result, *shared = translator.lookup(result));
+  return success();
+}

@@ -1,0 +1,106 @@
+//===- Outliner.h - From a planned function to host code --------*- C++ -*-===//
+//
+// Replaces the per-rank function, after memory planning, with kernels and a
+// function that launches them. Each kind of op has a pattern. This class has
+// those that the targets share, and an op with no pattern is scalar code for
+// the host.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_CONVERSION_OUTLINE_OUTLINER_H
+#define DTENSOR_LIB_CONVERSION_OUTLINE_OUTLINER_H
+
+#include "Codegen/BodyTranslator.h"
+#include "Outline/HostBuilder.h"
+#include "Outline/LaunchLog.h"
+#include "Outline/Measure.h"
+#include "Program/Manifest.h"
+#include "dtensor/Analysis/BufferBounds.h"
+#include "dtensor/Analysis/Buffers.h"
+
+namespace mlir::dtensor {
+
+/// Returns the only public function of `module`. Fails with a message if there
+/// is not exactly one, or if it is not per-rank.
+FailureOr<func::FuncOp> findProgram(ModuleOp module);
+
+class Outliner : public KernelContext {
+public:
+  Outliner(func::FuncOp function, StringRef target, StringRef chip);
+
+  /// Makes `pattern` outline each of `OpTs`, in place of an earlier pattern. It
+  /// takes the op, and returns nothing or whether it succeeded.
+  template <typename... OpTs, typename Pattern>
+  void addPattern(Pattern pattern) {
+    ((patterns[TypeID::get<OpTs>()] =
+          [pattern](Operation *op) -> LogicalResult {
+       if constexpr (std::is_void_v<std::invoke_result_t<Pattern, OpTs>>) {
+         pattern(cast<OpTs>(op));
+         return success();
+       } else {
+         return pattern(cast<OpTs>(op));
+       }
+     }),
+     ...);
+  }
+
+  /// Replaces the contents of the function's module with the outlined program.
+  LogicalResult run();
+
+  /// Copies `op`, which has no region, into the host code. It takes its buffers
+  /// from `program.view` ops there.
+  Operation *keep(Operation *op);
+
+  const HostValues &getHostValues() const final { return values; }
+
+  ModuleOp module;
+  HostBuilder host;
+  LaunchLog launches;
+  /// Called before each op that has an effect, other than a generic, and at the
+  /// end. It emits the fills that the pattern for generics has held back.
+  std::function<LogicalResult()> flushFills = [] { return success(); };
+
+protected:
+  /// Fails with a message if the host cannot run `op`, which is scalar code.
+  virtual LogicalResult verifyHostAccess(Operation *op) = 0;
+
+  HostValues values;
+
+private:
+  LogicalResult bindArguments();
+  void measureExtents();
+  /// Whether the program has symbolic sizes, and `index` depends only on those.
+  bool isMeasurable(Value index);
+  bool addToMeasure(Operation *op);
+  LogicalResult outline(Operation *op);
+
+  LogicalResult bindAllocation(memref::AllocOp alloc);
+  LogicalResult bindConstant(memref::GetGlobalOp op);
+  void bindCoordinate(collective::CoordinateOp op);
+  LogicalResult outlineCollective(collective::StartOpInterface start);
+  LogicalResult outlineRelease(memref::DeallocOp op);
+  LogicalResult outlineScalar(Operation *op);
+
+  func::FuncOp function;
+  DenseMap<TypeID, std::function<LogicalResult(Operation *)>> patterns;
+  Manifest manifest;
+  Shapes shapes;
+  BufferBounds bounds;
+  Measures measures;
+  /// Index arithmetic that has been emitted, by its op and its operands.
+  DenseMap<std::tuple<OperationName, Value, Value>, Value> indices;
+  /// Index constants that have been emitted, by value, and coordinates, by
+  /// axis.
+  DenseMap<Attribute, Value> indexOperands;
+  SymbolTableCollection symbols;
+  /// For each allocation that is a result, its position among the buffers.
+  DenseMap<Operation *, int64_t> resultBuffers;
+  bool hasWorkspace = false;
+  /// How many stages have begun so far.
+  int64_t stage = 0;
+  std::string constants;
+};
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_LIB_CONVERSION_OUTLINE_OUTLINER_H

@@ -1,0 +1,113 @@
+//===- AssignStreams.cpp - Collectives on a stream of their own -----------===//
+//
+// Adjacent collectives form one NCCL group and share one event. The event is
+// first recorded on the compute stream, so that the collectives wait for their
+// inputs and for all earlier uses of their outputs' memory. It is then recorded
+// on the collective stream, for the wait. Using it twice is safe because
+// cudaStreamWaitEvent waits for the latest record before the call.
+//
+// Collectives that the compiler has scheduled are never grouped. Small ones are
+// already bucketed, chunks must finish one by one, and the ops between two
+// starts may differ by rank, while NCCL needs the same groups on all ranks.
+//
+// Every collective has a wait, so the streams are joined at the end, as the
+// capture of a CUDA graph requires.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Program/Symbols.h"
+#include "dtensor/Conversion/Passes.h"
+#include "dtensor/Dialect/Collective/IR/Collective.h"
+
+namespace mlir::dtensor {
+#define GEN_PASS_DEF_ASSIGNSTREAMSPASS
+#include "dtensor/Conversion/Passes.h.inc"
+} // namespace mlir::dtensor
+
+using namespace mlir;
+using namespace mlir::dtensor;
+using collective::StartOpInterface;
+
+static bool isGroupedWithNext(Operation *op) {
+  if (op->getParentOp()->hasAttr(collective::attr_names::scheduled))
+    return false;
+  do
+    op = op->getNextNode();
+  while (op && (isa<program::BufferOp, program::LaunchInfoOp>(op) ||
+                isMemoryEffectFree(op)));
+  return isa_and_nonnull<StartOpInterface>(op);
+}
+
+namespace {
+
+class StreamAssigner {
+public:
+  LogicalResult run(Block &body);
+
+private:
+  /// Moves `group` to the collective stream, at the place of its last op.
+  void start(ArrayRef<Operation *> group);
+  void wait(collective::WaitOp op);
+
+  DenseMap<Operation *, size_t> events;
+  /// For each event, the number of its waits that are still to come. An event
+  /// with none is free.
+  SmallVector<size_t> pendingWaits;
+};
+
+} // namespace
+
+void StreamAssigner::start(ArrayRef<Operation *> group) {
+  size_t event = llvm::find(pendingWaits, 0) - pendingWaits.begin();
+  pendingWaits.resize(std::max(pendingWaits.size(), event + 1));
+  pendingWaits[event] = group.size();
+
+  ImplicitLocOpBuilder builder(group.front()->getLoc(), group.back());
+  program::RecordEventOp::create(builder, event, "compute");
+  program::WaitEventOp::create(builder, event, "collective");
+  builder.setLoc(group.back()->getLoc());
+  auto stream = program::OnCollectiveStreamOp::create(
+      builder, /*grouped=*/group.size() > 1);
+  program::RecordEventOp::create(builder, event, "collective");
+  Block &body = stream.getRegion().emplaceBlock();
+  for (Operation *op : group) {
+    events[op] = event;
+    op->moveBefore(&body, body.end());
+  }
+}
+
+void StreamAssigner::wait(collective::WaitOp op) {
+  size_t event = events.at(op.getStart());
+  --pendingWaits[event];
+  OpBuilder builder(op);
+  program::WaitEventOp::create(builder, op.getLoc(), event, "compute");
+  op.erase();
+}
+
+LogicalResult StreamAssigner::run(Block &body) {
+  SmallVector<Operation *> group;
+  for (Operation &op : llvm::make_early_inc_range(body)) {
+    if (auto completion = dyn_cast<collective::WaitOp>(op)) {
+      wait(completion);
+    } else if (auto collective = dyn_cast<StartOpInterface>(op)) {
+      if (!collective.getOutput() || !op.hasOneUse() ||
+          op.user_begin()->getBlock() != &body)
+        return op.emitError("a collective needs buffers and exactly one wait");
+      group.push_back(&op);
+      if (!isGroupedWithNext(&op))
+        start(std::exchange(group, {}));
+    }
+  }
+  return success();
+}
+
+namespace {
+struct AssignStreams : dtensor::impl::AssignStreamsPassBase<AssignStreams> {
+  void runOnOperation() override {
+    FailureOr<OutlinedProgram> outlined = OutlinedProgram::find(getOperation());
+    if (failed(outlined) ||
+        failed(StreamAssigner().run(outlined->function.front())))
+      signalPassFailure();
+  }
+};
+} // namespace

@@ -1,0 +1,1 @@
+dtensor_library(DTensorProgramDialect ProgramOps.cpp)
