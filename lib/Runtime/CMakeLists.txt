@@ -57,6 +57,7 @@ add_library(DTensorRuntimeInternals STATIC
   CUDA/GuardedNccl.cpp
   CUDA/Libraries.cpp
   CUDA/Matmul.cpp
+  CUDA/MatmulGroup.cpp
   CUDA/NcclCommunicators.cpp
   CUDA/Queue.cpp
   CUDA/Replay.cpp)

@@ -454,9 +454,13 @@ cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t opaque,
       checkAligned(workspace, 256, invalid);
     if (operation.epilogue & CUBLASLT_EPILOGUE_BIAS)
       checkAligned(operation.bias, sizeOf(out.type), invalid);
-    submit(stream, {"cublasLtMatmul", [=](Footprint &footprint) {
-                      run(matmul, footprint);
-                      return nullptr;
-                    }});
+    auto start = [=](Footprint &footprint) {
+      run(matmul, footprint);
+      return nullptr;
+    };
+    // cuBLASLt may launch its kernels early. They then wait before any access.
+    submit(stream, {.name = "cublasLtMatmul",
+                    .start = start,
+                    .overlap = Work::Overlap::StartsEarly});
   });
 }

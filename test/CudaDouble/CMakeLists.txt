@@ -5,7 +5,7 @@ set(kernels ${PROJECT_SOURCE_DIR}/lib/Runtime/CUDA/Kernels/Kernels.cu)
 find_program(DTENSOR_CLANG clang++ PATHS ${LLVM_TOOLS_BINARY_DIR} NO_DEFAULT_PATH REQUIRED)
 # The double runs kernels that call no function, so everything is inlined.
 add_custom_command(OUTPUT OwnKernels.c DEPENDS ${kernels} DEPFILE OwnKernels.d
-  COMMAND ${DTENSOR_CLANG} -x cuda --cuda-device-only --cuda-gpu-arch=sm_80 -nocudainc -nocudalib
+  COMMAND ${DTENSOR_CLANG} -x cuda --cuda-device-only --cuda-gpu-arch=sm_90 -nocudainc -nocudalib
     --cuda-feature=+ptx78 -Wno-unknown-cuda-version -std=c++17 -O2 -fno-unroll-loops -S -emit-llvm
     -mllvm -inline-threshold=100000
     -I${CMAKE_CURRENT_SOURCE_DIR}/DeviceHeaders -I${PROJECT_SOURCE_DIR}/include

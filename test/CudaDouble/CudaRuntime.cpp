@@ -186,8 +186,9 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes,
                                   const void *function) {
   CUDA_DOUBLE_SERVE(cudaError_t, {
     *attributes = {};
-    attributes->maxThreadsPerBlock =
-        getHandles<KernelHandle>().get(function)->get()->maxThreads;
+    auto kernel = getHandles<KernelHandle>().get(function)->get();
+    attributes->maxThreadsPerBlock = kernel->maxThreads;
+    attributes->ptxVersion = kernel->getPtxVersion();
   });
 }
 
@@ -211,7 +212,8 @@ static void checkLimits(const Kernel &kernel, dim3 grid, dim3 block,
 
 /// Checks a launch and copies its arguments.
 static Work prepareLaunch(const void *function, dim3 grid, dim3 block,
-                          void **arguments, size_t sharedBytes) {
+                          void **arguments, size_t sharedBytes,
+                          bool startsEarly) {
   KernelHandle handle = *getHandles<KernelHandle>().get(function);
   std::shared_ptr<Kernel> kernel = handle.get();
   checkLimits(*kernel, grid, block, sharedBytes);
@@ -223,19 +225,46 @@ static Work prepareLaunch(const void *function, dim3 grid, dim3 block,
   }
   kernel->compile();
   auto run = [=](Footprint &footprint) {
+    if (startsEarly)
+      footprint.beforeWait = std::make_unique<Footprint>();
     runGrid(*handle.get(), grid, block, values.data(), footprint);
     return nullptr;
   };
-  return {.name = kernel->name, .start = run, .isKernel = true};
+  return {.name = kernel->name,
+          .start = run,
+          .isKernel = true,
+          .overlap = startsEarly ? Work::Overlap::StartsEarly
+                                 : Work::Overlap::LetsNextStart};
 }
 
 cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block,
                              void **arguments, size_t sharedBytes,
                              cudaStream_t stream) {
   CUDA_DOUBLE_SERVE(cudaError_t, {
-    submit(stream,
-           prepareLaunch(function, grid, block, arguments, sharedBytes));
+    submit(stream, prepareLaunch(function, grid, block, arguments, sharedBytes,
+                                 /*startsEarly=*/false));
   });
+}
+
+/// Counts as a call of cudaLaunchKernel, so that tests have one count of
+/// launches.
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config,
+                                const void *function, void **arguments) {
+  return static_cast<cudaError_t>(serve("cudaLaunchKernel", [&] {
+    bool startsEarly = false;
+    for (const cudaLaunchAttribute &each :
+         std::span(config->attrs, config->numAttrs)) {
+      require(each.id == cudaLaunchAttributeProgrammaticStreamSerialization &&
+                  getCapability() >= 90,
+              cudaErrorNotSupported, "this chip has no launch attribute ",
+              each.id);
+      startsEarly = each.val.programmaticStreamSerializationAllowed != 0;
+    }
+    count("earlyLaunches", startsEarly);
+    submit(config->stream,
+           prepareLaunch(function, config->gridDim, config->blockDim, arguments,
+                         config->dynamicSmemBytes, startsEarly));
+  }));
 }
 
 cudaError_t
@@ -245,8 +274,9 @@ cudaGraphExecKernelNodeSetParams(cudaGraphExec_t executable,
   CUDA_DOUBLE_SERVE(cudaError_t, {
     require(!launch->extra, cudaErrorNotSupported,
             "the double takes arguments only in kernelParams");
-    replaceKernel(executable, node,
-                  prepareLaunch(launch->func, launch->gridDim, launch->blockDim,
-                                launch->kernelParams, launch->sharedMemBytes));
+    Work &work = getKernelWork(executable, node);
+    work = prepareLaunch(launch->func, launch->gridDim, launch->blockDim,
+                         launch->kernelParams, launch->sharedMemBytes,
+                         work.overlap == Work::Overlap::StartsEarly);
   });
 }

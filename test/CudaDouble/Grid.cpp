@@ -37,6 +37,8 @@ struct Thread {
   std::unique_ptr<Stack> stack;
   void *fiber = nullptr;
   uint32_t barrierSite = 0;
+  /// Whether earlier kernels may still be running, for all that it knows.
+  bool isEarly = false;
   /// The operands and the result of the shuffle that this thread is waiting in.
   uint32_t mask = 0, sourceLane = 0, sent = 0, received = 0;
 };
@@ -60,7 +62,7 @@ public:
   Launch(const HostKernel &kernel, dim3 grid, dim3 block,
          const uint64_t *arguments, Footprint &footprint)
       : kernel(kernel), grid(grid), block(block), arguments(arguments),
-        footprint(footprint), reaches(kernel.sites.size()),
+        footprint(footprint), reaches(2 * kernel.sites.size()),
         threads(block.x * block.y * block.z) {}
 
   void run();
@@ -72,6 +74,10 @@ public:
   Thread &getThread() { return threads[current]; }
   uint32_t getLane() const { return current % warpSize; }
   void suspend(State state);
+  void waitForInputs() {
+    getThread().isEarly = false;
+    hasWaited = true;
+  }
   /// Ends the launch with `refusal`. It switches fibers, since an exception
   /// cannot pass through a kernel's frames.
   [[noreturn]] void abandon(const Refusal &refusal);
@@ -83,7 +89,10 @@ private:
   bool completeShuffles(std::span<Thread> warp);
   void accessElsewhere(uint32_t index, Range range);
   void accessShared(Range range, bool isWrite);
-  void flush(uint32_t index);
+  SiteReach &getReach(uint32_t index, bool isEarly) {
+    return reaches[2 * index + isEarly];
+  }
+  void flush(uint32_t index, bool isEarly);
   std::string describeThread() const {
     return concat("thread ", current, " of block ", blockIndex, " of ",
                   kernel.name);
@@ -93,7 +102,9 @@ private:
   dim3 grid, block;
   const uint64_t *arguments;
   Footprint &footprint;
+  /// Two for each site, since accesses before a thread's wait are kept apart.
   std::vector<SiteReach> reaches;
+  bool hasWaited = false;
   std::vector<Thread> threads;
   uint64_t blockIndex = 0;
   size_t current = 0;
@@ -131,13 +142,19 @@ void Launch::run() {
     blockIndex = index;
     runBlock();
   });
-  for (uint32_t index = 0; index < reaches.size(); ++index)
-    flush(index);
+  for (uint32_t index = 0; index < kernel.sites.size(); ++index)
+    for (bool isEarly : {false, true})
+      flush(index, isEarly);
+  // The next kernel waits only for this one, which must pass the wait on.
+  require(hasWaited || !footprint.beforeWait, cudaErrorLaunchFailure,
+          kernel.name, " starts early, but never waits for its inputs");
 }
 
 void Launch::runBlock() {
   for (Range variable : kernel.sharedVariables)
     std::fill_n(variable.as<uint8_t>(), variable.end - variable.begin, 0xff);
+  for (Thread &thread : threads)
+    thread.isEarly = footprint.beforeWait != nullptr;
   while (true) {
     ++phase;
     for (Thread &thread : threads)
@@ -249,7 +266,7 @@ void Launch::access(uint32_t index, const void *address) {
     abandon({cudaErrorMisalignedAddress,
              concat(" touches ", range, ", which is not aligned to ",
                     site.alignment)});
-  auto &[allocation, touched] = reaches[index];
+  auto &[allocation, touched] = getReach(index, getThread().isEarly);
   if (allocation.contains(range)) {
     touched.begin = std::min(touched.begin, range.begin);
     touched.end = std::max(touched.end, range.end);
@@ -272,8 +289,9 @@ void Launch::accessElsewhere(uint32_t index, Range range) {
     return;
   require(!Range(getSharedMemory().data(), sharedBytes).overlaps(range),
           cudaErrorIllegalAddress, " goes out of bounds in shared memory");
-  flush(index);
-  reaches[index] = {getGlobal<Memory>().find(range, ""), range};
+  flush(index, getThread().isEarly);
+  getReach(index, getThread().isEarly) = {getGlobal<Memory>().find(range, ""),
+                                          range};
 }
 
 void Launch::accessShared(Range range, bool isWrite) {
@@ -298,9 +316,12 @@ void Launch::accessShared(Range range, bool isWrite) {
   }
 }
 
-void Launch::flush(uint32_t index) {
-  footprint.add(reaches[index].touched, kernel.sites[index].isWrite,
-                kernel.name);
+void Launch::flush(uint32_t index, bool isEarly) {
+  Range touched = getReach(index, isEarly).touched;
+  footprint.add(touched, kernel.sites[index].isWrite, kernel.name);
+  if (isEarly && footprint.beforeWait)
+    footprint.beforeWait->add(touched, kernel.sites[index].isWrite,
+                              kernel.name);
 }
 
 void cuda_double::runGrid(const HostKernel &kernel, dim3 grid, dim3 block,
@@ -343,6 +364,8 @@ uint32_t hooks::shuffle(Shuffle mode, uint32_t mask, uint32_t a, uint32_t b,
   launch->suspend(State::AtShuffle);
   return thread.received;
 }
+
+void hooks::waitForInputs() { launch->waitForInputs(); }
 
 void hooks::trap() {
   launch->abandon({cudaErrorAssert, " fails an assertion"});

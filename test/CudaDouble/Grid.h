@@ -37,6 +37,8 @@ struct HostKernel {
 /// than the real one, so that gaps between variables catch overruns.
 std::span<std::byte> getSharedMemory();
 
+/// If `footprint` has a `beforeWait`, the kernel has started early, and must
+/// wait.
 void runGrid(const HostKernel &kernel, dim3 grid, dim3 block,
              const uint64_t *arguments, Footprint &footprint);
 
@@ -53,6 +55,8 @@ void barrier(uint32_t site);
 /// As PTX's shfl.sync, whose operands are named mask, a, b and c.
 uint32_t shuffle(Shuffle mode, uint32_t mask, uint32_t a, uint32_t b,
                  uint32_t c);
+/// As PTX's griddepcontrol.wait.
+void waitForInputs();
 [[noreturn]] void trap();
 
 } // namespace hooks

@@ -195,6 +195,13 @@ Value *Retargeter::replaceIntrinsic(StringRef name, CallInst &op) {
     if (index >= 0 && dimension >= 0)
       return call(hooks::readRegister, getInt32Ty(),
                   {getInt32(index), getInt32(dimension)});
+  } else if (name == "griddepcontrol.wait") {
+    return call(hooks::waitForInputs, getVoidTy(), {});
+  } else if (name == "griddepcontrol.launch.dependents" ||
+             name == "membar.gl") {
+    // Kernels are taken to let the next one start at once, and blocks run in
+    // turn.
+    return CreateIntrinsic(Intrinsic::donothing, {});
   } else if (name == "barrier.cta.sync.aligned.all") {
     return call(hooks::barrier, getVoidTy(), getInt32(numBarriers++));
   } else if (name.consume_front("shfl.sync.") && !name.ends_with("p")) {
@@ -299,6 +306,12 @@ Kernel::Kernel(Function &source) : source(source) {
       product *= std::stoul(factor.str());
     maxThreads = std::min(maxThreads, product);
   }
+}
+
+int Kernel::getPtxVersion() const {
+  bool overlaps = source.getParent()->getFunction(
+      "llvm.nvvm.griddepcontrol.launch.dependents");
+  return std::min(getCapability(), overlaps ? 90 : 80);
 }
 
 void Kernel::compile() {

@@ -31,6 +31,10 @@ struct Kernel : HostKernel {
 
   /// Many kernels are never launched, so the first launch calls this.
   void compile();
+  /// Returns the chip that the kernel's PTX would be for. LLVM IR names no
+  /// chip, so a module that has no `griddepcontrol` stands for code from before
+  /// sm_90.
+  int getPtxVersion() const;
 
   llvm::Function &source;
   std::vector<size_t> parameterBytes;

@@ -10,6 +10,7 @@
 #include "Api.h"
 
 #include <map>
+#include <memory>
 #include <vector>
 
 namespace cuda_double {
@@ -62,6 +63,10 @@ public:
   }
   /// A range that both touch and one writes, or an empty one.
   Range findConflict(const Footprint &other) const;
+
+  /// For a kernel that starts early, what its threads have touched before they
+  /// waited for earlier kernels. The whole footprint has those accesses too.
+  std::unique_ptr<Footprint> beforeWait;
 
 private:
   std::vector<std::pair<Range, bool>> accesses;

@@ -18,8 +18,10 @@ void Scheduler::checkNoFault() const {
 void Scheduler::join(Past &past, const Past &other) const {
   if (past.era != era)
     past = {era, {}};
-  if (other.era == era)
-    past.work |= other.work;
+  if (other.era != era)
+    return;
+  past.work |= other.work;
+  past.ended |= other.ended;
 }
 
 Past Scheduler::getEverything() const {
@@ -28,12 +30,16 @@ Past Scheduler::getEverything() const {
 
 Ticket Scheduler::enqueue(const Work &work, Past &past) {
   hasEnqueued = true;
-  join(past, {era, awaited});
-  tasks.push_back({work, past.work, {}, {}, past.work.find_last()});
+  join(past, {era, awaited, awaited});
+  if (work.overlap != Work::Overlap::StartsEarly)
+    past.ended = past.work;
+  tasks.push_back({work, past.work, past.ended, {}, {}, past.work.find_last()});
   started.push_back(false);
   done.push_back(false);
   past.work.resize(tasks.size());
   past.work.set(tasks.size() - 1);
+  if (work.overlap == Work::Overlap::None)
+    past.ended = past.work;
   return {era, tasks.size() - 1};
 }
 
@@ -49,6 +55,18 @@ bool Scheduler::isReady(Task &task) const {
   return task.blocker < 0;
 }
 
+void Scheduler::checkRaces(const Task &task, const Footprint &footprint,
+                           const llvm::BitVector &ordered,
+                           const char *reason) const {
+  llvm::BitVector unordered = started;
+  for (unsigned other : unordered.reset(ordered).set_bits()) {
+    Range shared = footprint.findConflict(tasks[other].footprint);
+    require(shared.begin == shared.end, cudaErrorLaunchFailure, task.work.name,
+            " races with ", tasks[other].work.name, ": ", reason,
+            ", and both use some of the ", shared);
+  }
+}
+
 bool Scheduler::advance(unsigned index) {
   Task &task = tasks[index];
   if (started[index]) {
@@ -56,13 +74,10 @@ bool Scheduler::advance(unsigned index) {
     return done[index];
   }
   task.poll = std::exchange(task.work.start, {})(task.footprint);
-  llvm::BitVector unordered = started;
-  for (unsigned other : unordered.reset(task.before).set_bits()) {
-    Range shared = task.footprint.findConflict(tasks[other].footprint);
-    require(shared.begin == shared.end, cudaErrorLaunchFailure, task.work.name,
-            " races with ", tasks[other].work.name,
-            ": no event orders them, and both use some of the ", shared);
-  }
+  checkRaces(task, task.footprint, task.before, "no event orders them");
+  if (const std::unique_ptr<Footprint> &early = task.footprint.beforeWait)
+    checkRaces(task, *early, task.endedAtStart,
+               "it has not yet waited for its inputs");
   started[index] = true;
   done[index] = !task.poll;
   return true;

@@ -5,6 +5,10 @@
 // and one of them writes it, that is a fault unless a stream or an event orders
 // them. So a race is reported whichever order happens to be drawn.
 //
+// A kernel that starts early, by programmatic dependent launch, also runs after
+// all earlier work. But what it touches before its wait is checked against all
+// the kernels that could still have been running.
+//
 //===----------------------------------------------------------------------===//
 
 #ifndef DTENSOR_TEST_CUDADOUBLE_SCHEDULER_H
@@ -24,6 +28,8 @@ struct Past {
   /// tasks, whenever the host has waited for everything.
   int64_t era = 0;
   llvm::BitVector work;
+  /// The part of `work` that has ended even for a kernel that starts early.
+  llvm::BitVector ended = {};
 };
 
 struct Work {
@@ -39,6 +45,11 @@ struct Work {
   std::function<void(const Past &)> onGraphLaunch = nullptr;
   /// Whether it comes from cudaLaunchKernel, so that a graph may update it.
   bool isKernel = false;
+  /// How the work may overlap with its neighbours on a stream. Any kernel is
+  /// taken to let the next one start at once. One that starts early does so
+  /// too, so a chain of them may all run together.
+  enum class Overlap { None, LetsNextStart, StartsEarly };
+  Overlap overlap = Overlap::None;
 };
 
 /// Refers to one enqueued Work. A ticket of an earlier era refers to finished
@@ -72,7 +83,7 @@ public:
 private:
   struct Task {
     Work work;
-    llvm::BitVector before;
+    llvm::BitVector before, endedAtStart;
     Footprint footprint;
     Work::Poll poll;
     /// A task in `before` that was not done at the last check, or -1.
@@ -83,6 +94,10 @@ private:
   bool isReady(Task &task) const;
   bool step();
   bool advance(unsigned index);
+  /// Refuses if `footprint`, of `task`, conflicts with a task that has started
+  /// and is not in `ordered`.
+  void checkRaces(const Task &task, const Footprint &footprint,
+                  const llvm::BitVector &ordered, const char *reason) const;
   void learn(const Past &past);
 
   int64_t era = 0;

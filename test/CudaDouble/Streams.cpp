@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <deque>
 #include <set>
+#include <span>
 #include <thread>
 
 using namespace cuda_double;
@@ -48,6 +49,7 @@ struct CUstream_st : Position {
   std::deque<Ticket> queue;
   /// What cudaStreamGetCaptureInfo last returned.
   std::vector<cudaGraphNode_t> dependencies;
+  std::vector<cudaGraphEdgeData> edges;
 };
 struct CUevent_st {
   std::optional<Position> recorded;
@@ -203,6 +205,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
       checkValid(*position.capture);
     else
       position.capture = nullptr;
+    position.past.ended = position.past.work;
     getEvent(event).recorded = position;
   });
 }
@@ -310,7 +313,7 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle,
                                      const cudaGraphEdgeData **edgeData,
                                      size_t *count) {
   CUDA_DOUBLE_SERVE(cudaError_t, {
-    require(!id && !graph && !edgeData, cudaErrorNotSupported,
+    require(!id && !graph, cudaErrorNotSupported,
             "the double gives only a capture's status and dependencies");
     CUstream_st &stream = getStream(handle);
     *status = getCaptureStatus(stream);
@@ -325,8 +328,33 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle,
       stream.dependencies.push_back(nodes[i].handle);
     if (dependencies)
       *dependencies = stream.dependencies.data();
+    stream.edges.resize(stream.dependencies.size());
+    if (edgeData)
+      *edgeData = stream.edges.data();
     if (count)
       *count = stream.dependencies.size();
+  });
+}
+
+cudaError_t cudaStreamUpdateCaptureDependencies(cudaStream_t handle,
+                                                cudaGraphNode_t *dependencies,
+                                                const cudaGraphEdgeData *,
+                                                size_t count, unsigned flags) {
+  CUDA_DOUBLE_SERVE(cudaError_t, {
+    Position &stream = getStream(handle);
+    require(stream.isCapturing(), cudaErrorIllegalState,
+            "the stream is not capturing");
+    const Nodes &nodes = stream.capture->nodes;
+    if (flags == cudaStreamSetCaptureDependencies)
+      stream.captured.reset();
+    stream.captured.resize(nodes.size());
+    for (cudaGraphNode_t dependency : std::span(dependencies, count)) {
+      auto node = std::ranges::find(nodes, dependency, &Node::handle);
+      require(node != nodes.end(), cudaErrorInvalidValue,
+              "a dependency is not a node of this capture");
+      stream.captured |= node->before;
+      stream.captured.set(node - nodes.begin());
+    }
   });
 }
 
@@ -390,15 +418,20 @@ static Node &getKernelNode(cudaGraphExec_t executable, cudaGraphNode_t handle) {
   return *node;
 }
 
-void cuda_double::replaceKernel(cudaGraphExec_t executable,
-                                cudaGraphNode_t node, const Work &work) {
-  getKernelNode(executable, node).work = work;
+Work &cuda_double::getKernelWork(cudaGraphExec_t executable,
+                                 cudaGraphNode_t node) {
+  return getKernelNode(executable, node).work;
 }
 
 cudaError_t cudaGraphNodeSetEnabled(cudaGraphExec_t executable,
                                     cudaGraphNode_t node, unsigned isEnabled) {
   CUDA_DOUBLE_SERVE(cudaError_t, {
-    getKernelNode(executable, node).isEnabled = isEnabled != 0;
+    Node &kernel = getKernelNode(executable, node);
+    require(isEnabled || kernel.work.overlap != Work::Overlap::StartsEarly,
+            cudaErrorNotSupported,
+            "CUDA does not say what waits for what once a kernel that starts "
+            "early is disabled");
+    kernel.isEnabled = isEnabled != 0;
   });
 }
 
@@ -411,6 +444,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t handle) {
     CUgraphExec_st &graph = *getHandles<CUgraphExec_st>().get(executable);
     Scheduler &scheduler = getScheduler();
     scheduler.join(stream.past, graph.lastLaunch);
+    stream.past.ended = stream.past.work;
     std::vector<Past> pasts(graph.nodes.size(), stream.past);
     for (size_t i = 0; i < pasts.size(); ++i) {
       auto &[work, before, node, isEnabled] = graph.nodes[i];

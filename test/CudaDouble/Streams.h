@@ -48,9 +48,8 @@ Handles<T> &getHandles() {
 void submit(cudaStream_t stream, const Work &work);
 bool isCapturing(cudaStream_t stream);
 
-/// Makes later launches of `executable` run `work` for the kernel node `node`.
-void replaceKernel(cudaGraphExec_t executable, cudaGraphNode_t node,
-                   const Work &work);
+/// Returns what later launches of `executable` run for the kernel node `node`.
+Work &getKernelWork(cudaGraphExec_t executable, cudaGraphNode_t node);
 
 /// For the calls that a capture's mode may forbid, such as cudaMalloc.
 void checkSafeDuringCapture();

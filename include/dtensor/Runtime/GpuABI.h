@@ -23,6 +23,10 @@ extern "C" {
 /// `threads` threads. Does nothing if `blocks` is 0. Each of the `count`
 /// arguments is in the low bytes of its word. The other bytes must be 0,
 /// because the runtime compares the words to find the launches that repeat.
+///
+/// A kernel whose PTX is for sm_90 or later may start while earlier kernels of
+/// the same run are still running, so it must execute `griddepcontrol.wait`.
+/// Until then, it may only read memory that the program never writes.
 int32_t dtensorLaunchKernel(void *runtime, int64_t kernel, int64_t blocks,
                             int64_t threads, const uint64_t *arguments,
                             int64_t count);
@@ -36,7 +40,8 @@ typedef enum DTensorActivation {
   DTENSOR_GELU,
 } DTensorActivation;
 
-/// c = activation(gemm + bias). Nothing is written if any size is 0.
+/// c = activation(gemm + bias). If `gemm.k` is 0, the matmul's sums are 0. With
+/// `gemm.accumulate`, c is added before the result is rounded to its type.
 typedef struct DTensorMatmul {
   DTensorGemm gemm;
   /// The DTensorElementType of c and of the bias: either the one that
@@ -53,6 +58,12 @@ typedef struct DTensorMatmul {
 /// Enqueues a matmul: through cuBLASLt, or through a slower kernel of the
 /// runtime's if cuBLASLt has no algorithm for it.
 int32_t dtensorMatmul(void *runtime, const DTensorMatmul *matmul);
+
+/// Like dtensorMatmul, for `count` matmuls, none of which may write memory that
+/// another reads or writes. Small ones run as one batch or side by side. That
+/// choice depends on their shapes, and never on their addresses.
+int32_t dtensorMatmulGroup(void *runtime, const DTensorMatmul *matmuls,
+                           int64_t count);
 
 /// A `compute.grouped_matmul`: one matmul for each group, such as each expert.
 /// Only the device knows the sizes of the groups.

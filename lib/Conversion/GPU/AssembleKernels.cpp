@@ -3,6 +3,11 @@
 // LLVM runs once, for the oldest chip. Its PTX is valid for every later one, so
 // ptxas makes all the cubins from it, and a driver can do so for future chips.
 //
+// `griddepcontrol` exists only from sm_90 on. If the oldest chip is older, its
+// PTX has that instruction in comments, and newer chips get a copy of the PTX
+// in which it is real. The runtime overlaps kernels only if the code that the
+// driver has loaded came from PTX for sm_90 or later.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Program/Symbols.h"
@@ -68,6 +73,39 @@ static FailureOr<std::string> translateToLlvm(gpu::GPUModuleOp device) {
   return text;
 }
 
+static bool canOverlap(NVVM::NVVMTargetAttr target) {
+  return target.getChip().compare_numeric("sm_90") >= 0;
+}
+
+static void commentOutOverlap(gpu::GPUModuleOp device) {
+  device.walk([](NVVM::GriddepcontrolOp op) {
+    OpBuilder builder(op);
+    // The clobber keeps LLVM from moving loads and stores across the comment.
+    LLVM::InlineAsmOp::create(
+        builder, op.getLoc(), Type(), ValueRange(),
+        ("// griddepcontrol." + stringifyEnum(op.getKind()) + ";").str(),
+        "~{memory}", /*has_side_effects=*/true, /*is_align_stack=*/false,
+        LLVM::TailCallKind::None, LLVM::AsmDialectAttr(), ArrayAttr());
+    op.erase();
+  });
+}
+
+/// Turns `ptx` for an older chip into PTX for sm_90, whose kernels overlap.
+static std::string enableOverlap(StringRef ptx) {
+  std::string result;
+  for (StringRef line : llvm::split(ptx, '\n')) {
+    if (line.starts_with(".target "))
+      line = ".target sm_90";
+    else if (line.starts_with(".version ") &&
+             line.compare_numeric(".version 7.8") < 0)
+      line = ".version 7.8";
+    else if (line.ltrim().starts_with("// griddepcontrol."))
+      line = line.ltrim(" \t/");
+    result.append(line.begin(), line.end()).push_back('\n');
+  }
+  return result;
+}
+
 static FailureOr<std::string> translateToPtx(gpu::GPUModuleOp device) {
   auto targets = getTargets(device);
   if (failed(targets) ||
@@ -76,6 +114,8 @@ static FailureOr<std::string> translateToPtx(gpu::GPUModuleOp device) {
   auto oldest = dyn_cast<gpu::TargetAttrInterface>(Attribute(targets->front()));
   if (!oldest)
     return emitFailure(device) << "the NVVM target is not registered";
+  if (!canOverlap(targets->front()))
+    commentOutOverlap(device);
   auto ptx = oldest.serializeToObject(
       device, gpu::TargetOptions(getToolkit(), {}, {}, {},
                                  gpu::CompilationTarget::Assembly));
@@ -119,10 +159,7 @@ static FailureOr<std::string> assembleFatBinary(gpu::GPUModuleOp device) {
   FailureOr<std::string> ptx = translateToPtx(device);
   if (failed(ptx))
     return failure();
-  FailureOr<MemoryFile> source =
-      orReport(device, MemoryFile::create(StringRef(*ptx).drop_back()));
-  if (failed(source))
-    return failure();
+  ptx->pop_back();
 
   SmallVector<std::string> images{"-64"};
   auto addImage = [&](StringRef kind, StringRef chip, const MemoryFile &file) {
@@ -131,16 +168,28 @@ static FailureOr<std::string> assembleFatBinary(gpu::GPUModuleOp device) {
                          .str());
   };
   SmallVector<NVVM::NVVMTargetAttr> targets = *getTargets(device);
-  SmallVector<MemoryFile> cubins;
+  SmallVector<MemoryFile> sources, cubins;
+  auto addSource = [&](StringRef chip, StringRef text) {
+    FailureOr<MemoryFile> source = orReport(device, MemoryFile::create(text));
+    if (succeeded(source))
+      addImage("ptx", chip, sources.emplace_back(std::move(*source)));
+    return LogicalResult(source);
+  };
+  if (failed(addSource(targets.front().getChip(), *ptx)))
+    return failure();
+  bool overlaps = canOverlap(targets.front());
   for (NVVM::NVVMTargetAttr target : targets) {
+    if (canOverlap(target) && !std::exchange(overlaps, true) &&
+        failed(addSource("sm_90", enableOverlap(*ptx))))
+      return failure();
     StringRef chip = target.getChip();
-    FailureOr<MemoryFile> cubin = runTool(
-        device, "bin/ptxas", "-o", {"-arch", chip.str(), source->getPath()});
+    FailureOr<MemoryFile> cubin =
+        runTool(device, "bin/ptxas", "-o",
+                {"-arch", chip.str(), sources.back().getPath()});
     if (failed(cubin))
       return failure();
     addImage("elf", chip, cubins.emplace_back(std::move(*cubin)));
   }
-  addImage("ptx", targets.front().getChip(), *source);
   FailureOr<MemoryFile> binary =
       runTool(device, "bin/fatbinary", "--create", images);
   if (failed(binary))

@@ -30,6 +30,24 @@ ThreadGroups ThreadGroups::forRows(int64_t rows, int64_t steps) {
   return {size, fitPowerOfTwo(rows, warpSize / size, usualThreads / size)};
 }
 
+DeviceBuilder::DeviceBuilder(
+    const CodeBuilder &kernel, CodeBuilder &host, KernelVariant variant,
+    function_ref<LLVM::GlobalOp(int64_t bytes)> getSharedMemory,
+    std::optional<GridShare> share)
+    : CodeBuilder(kernel), host(host), variant(variant),
+      getSharedMemory(getSharedMemory), share(share) {
+  NVVM::GriddepcontrolOp::create(*this,
+                                 NVVM::GridDepActionKind::launch_dependents);
+  firstWait =
+      NVVM::GriddepcontrolOp::create(*this, NVVM::GridDepActionKind::wait);
+}
+
+void DeviceBuilder::waitForInputs() {
+  if (firstWait)
+    std::exchange(firstWait, nullptr)->erase();
+  NVVM::GriddepcontrolOp::create(*this, NVVM::GridDepActionKind::wait);
+}
+
 //===----------------------------------------------------------------------===//
 // Elements
 //===----------------------------------------------------------------------===//

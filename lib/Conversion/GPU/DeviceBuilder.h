@@ -86,9 +86,13 @@ public:
   DeviceBuilder(const CodeBuilder &kernel, CodeBuilder &host,
                 KernelVariant variant,
                 function_ref<LLVM::GlobalOp(int64_t bytes)> getSharedMemory,
-                std::optional<GridShare> share)
-      : CodeBuilder(kernel), host(host), variant(variant),
-        getSharedMemory(getSharedMemory), share(share) {}
+                std::optional<GridShare> share);
+
+  /// A kernel may start while earlier ones are still running, so it begins by
+  /// waiting for them. This moves that wait to the insertion point, which every
+  /// thread must reach. The code before it must not store to device memory, and
+  /// may only load what the program never writes.
+  void waitForInputs();
 
   Value roundTo(Value value, Type element) override;
   Value load(Value address, Type element, int64_t lanes = 1,
@@ -168,6 +172,8 @@ private:
   bool hasOwnSharedMemory = false;
   ThreadGroups groups;
   Value blocks;
+  /// The wait at the top of the kernel, until `waitForInputs` replaces it.
+  Operation *firstWait;
 };
 
 } // namespace mlir::dtensor

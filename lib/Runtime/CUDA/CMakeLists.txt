@@ -1,6 +1,7 @@
 # The runtime's own kernels, as an array in C. Other chips compile the PTX.
 dtensor_nvcc(Kernels.fatbin Kernels/Kernels.cu --fatbin
-  "-gencode=arch=compute_75,code=[compute_75,sm_80,sm_90]")
+  "-gencode=arch=compute_75,code=[compute_75,sm_80]"
+  "-gencode=arch=compute_90,code=[compute_90,sm_90]")
 add_custom_command(OUTPUT Kernels.c DEPENDS Kernels.fatbin
   COMMAND ${DTENSOR_BIN2C} --const --type longlong --name dtensorOwnKernels
     Kernels.fatbin > Kernels.c)

@@ -30,8 +30,9 @@ CommandGraph::CommandGraph(const CommandList &commands, size_t begin,
                                cudaStreamCaptureModeThreadLocal);
   cudaGraph_t handle = nullptr;
   try {
+    KernelNode *previous = nullptr;
     for (size_t i = begin; i < end; ++i)
-      capture(commands, i, stability[i], streams);
+      capture(commands, i, stability[i], streams, previous);
   } catch (...) {
     guarded::endOpenGroups();
     if (cuda::cudaStreamEndCapture.unchecked(streams.compute, &handle))
@@ -51,7 +52,8 @@ CommandGraph::CommandGraph(const CommandList &commands, size_t begin,
 }
 
 void CommandGraph::capture(const CommandList &commands, size_t index,
-                           Stability stability, const StreamPair &streams) {
+                           Stability stability, const StreamPair &streams,
+                           KernelNode *&previous) {
   if (commands[index].kind != Command::Kind::Kernel)
     return commands.issue(index, streams);
   auto [launch, arguments] = commands.getKernelLaunch(index);
@@ -61,14 +63,24 @@ void CommandGraph::capture(const CommandList &commands, size_t index,
     return;
   // An empty launch may get blocks as a length grows. CUDA has no empty grids,
   // so it is captured with one block, and `update` disables its node.
+  if (launch.blocks <= 0 ||
+      (previous && commands.getKernelLaunch(begin + (previous - nodes.data()))
+                           .first.blocks <= 0))
+    launch.overlaps = false;
+  node.overlaps = launch.overlaps;
+  if (previous)
+    previous->overlaps |= node.overlaps;
+  previous = &node;
   launch.blocks = std::max<int64_t>(launch.blocks, 1);
   launch.issue(arguments, streams.compute);
   node.handle = getLastNode(streams.compute);
 }
 
-bool CommandGraph::markChanged(size_t index) {
+bool CommandGraph::markChanged(const CommandList &commands, size_t index) {
   KernelNode &node = nodes[index - begin];
-  node.hasChanged = node.handle != nullptr;
+  node.hasChanged =
+      node.handle &&
+      (!node.overlaps || commands.getKernelLaunch(index).first.blocks > 0);
   return node.hasChanged;
 }
 

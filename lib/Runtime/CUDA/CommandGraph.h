@@ -35,9 +35,10 @@ public:
   CommandGraph(const CommandList &commands, size_t begin, size_t end,
                std::span<const Stability> stability, const StreamPair &streams);
 
-  /// Notes that the kernel launch at `index` has new arguments or a new grid.
-  /// Returns false if the graph has no node for it, and so is of no more use.
-  bool markChanged(size_t index);
+  /// Notes that the kernel launch at `index` has new arguments or a new grid in
+  /// `commands`. Returns false if the graph cannot follow that change, and so
+  /// is of no more use.
+  bool markChanged(const CommandList &commands, size_t index);
 
   /// Gives the changed nodes the values that they have in `commands`, and
   /// launches the graph.
@@ -49,10 +50,15 @@ private:
     /// was expected to stay empty.
     cudaGraphNode_t handle = nullptr;
     bool isEnabled = true, hasChanged = false;
+    /// Whether it overlaps with the kernel before it or the one after it. Such
+    /// a node is never disabled: kernels wait only for their predecessor, and
+    /// CUDA does not say that a disabled node passes that wait on.
+    bool overlaps = false;
   };
 
+  /// `previous` is the last kernel node so far, or null, and is updated.
   void capture(const CommandList &commands, size_t index, Stability stability,
-               const StreamPair &streams);
+               const StreamPair &streams, KernelNode *&previous);
   void update(const CommandList &commands);
 
   size_t begin;

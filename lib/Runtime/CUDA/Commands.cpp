@@ -20,6 +20,11 @@ void KernelLaunch::issue(Words arguments, cudaStream_t stream) const {
   if (blocks <= 0)
     return;
   cudaKernelNodeParams launch = describe(arguments);
-  cuda::cudaLaunchKernel(launch.func, launch.gridDim, launch.blockDim,
-                         launch.kernelParams, launch.sharedMemBytes, stream);
+  cudaLaunchAttribute overlap = {};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{
+      launch.gridDim, launch.blockDim, launch.sharedMemBytes,
+      stream,         &overlap,        /*numAttrs=*/overlaps ? 1U : 0U};
+  cuda::cudaLaunchKernelExC(&config, launch.func, launch.kernelParams);
 }

@@ -77,6 +77,8 @@ struct KernelLaunch {
 
   void *kernel;
   int64_t blocks, threads;
+  /// Whether it may start before earlier kernels have ended; see Queue.h.
+  int64_t overlaps = false;
 };
 
 class CommandList {
@@ -132,13 +134,15 @@ public:
                        ours.size * sizeof(uint64_t)) == 0;
   }
 
-  /// Whether both lists launch the same kernel at `index`, though perhaps with
-  /// other arguments or on another grid.
+  /// Whether both lists launch the same kernel at `index` in the same way,
+  /// though perhaps with other arguments or on another grid.
   bool launchesSameKernel(const CommandList &other, size_t index) const {
-    return commands[index].kind == Command::Kind::Kernel &&
-           other.commands[index].kind == Command::Kind::Kernel &&
-           getKernelLaunch(index).first.kernel ==
-               other.getKernelLaunch(index).first.kernel;
+    if (commands[index].kind != Command::Kind::Kernel ||
+        other.commands[index].kind != Command::Kind::Kernel)
+      return false;
+    KernelLaunch ours = getKernelLaunch(index).first,
+                 theirs = other.getKernelLaunch(index).first;
+    return ours.kernel == theirs.kernel && ours.overlaps == theirs.overlaps;
   }
 
 private:

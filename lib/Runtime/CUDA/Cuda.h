@@ -100,8 +100,7 @@ DTENSOR_FUNCTION(cudaGraphInstantiateWithFlags);
 DTENSOR_FUNCTION(cudaGraphLaunch);
 DTENSOR_FUNCTION(cudaGraphNodeSetEnabled);
 DTENSOR_OVERLOAD(cudaHostAlloc, void **, size_t, unsigned);
-DTENSOR_OVERLOAD(cudaLaunchKernel, const void *, dim3, dim3, void **, size_t,
-                 cudaStream_t);
+DTENSOR_FUNCTION(cudaLaunchKernelExC);
 DTENSOR_FUNCTION(cudaLibraryGetKernel);
 DTENSOR_FUNCTION(cudaLibraryLoadData);
 DTENSOR_FUNCTION(cudaLibraryUnload);
@@ -115,6 +114,7 @@ DTENSOR_FUNCTION(cudaStreamEndCapture);
 DTENSOR_FUNCTION(cudaStreamGetCaptureInfo);
 DTENSOR_FUNCTION(cudaStreamIsCapturing);
 DTENSOR_FUNCTION(cudaStreamSynchronize);
+DTENSOR_FUNCTION(cudaStreamUpdateCaptureDependencies);
 DTENSOR_FUNCTION(cudaStreamWaitEvent);
 DTENSOR_FUNCTION(cudaThreadExchangeStreamCaptureMode);
 DTENSOR_FUNCTION(cublasLtCreate);

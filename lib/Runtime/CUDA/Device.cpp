@@ -99,6 +99,8 @@ static void loadKernels(const Program &program, DeviceProgram &loaded) {
     cudaFuncAttributes attributes;
     cuda::cudaFuncGetAttributes(&attributes, kernel);
     loaded.kernels.push_back(kernel);
+    // A later chip may be running code that was compiled for an earlier one.
+    loaded.kernelsWait = attributes.ptxVersion >= overlapCapability;
   }
 }
 
@@ -119,7 +121,8 @@ DeviceProgram &Device::load(const Program &program) {
   while (loaded.events.size() < manifest.numEvents)
     loaded.eventHandles.push_back(
         loaded.events.emplace_back(cuda::makeEvent()).get());
-  if (manifest.calls("dtensorMatmul") || manifest.calls("cublasLtMatmul")) {
+  if (manifest.calls("dtensorMatmul") || manifest.calls("dtensorMatmulGroup") ||
+      manifest.calls("cublasLtMatmul")) {
     loaded.blas = libraries.getBlas();
     // cuBLAS's manual recommends a workspace of 32 MiB from Hopper on.
     if (libraries.getCapability() >= 90)

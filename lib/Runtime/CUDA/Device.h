@@ -29,6 +29,8 @@ struct DeviceProgram {
 
   cuda::Library library;
   std::vector<void *> kernels;
+  /// Whether the kernels wait for their inputs themselves; see Queue.h.
+  bool kernelsWait = false;
   cuda::Memory constants;
   std::vector<cuda::Event> events;
   std::vector<void *> eventHandles;

@@ -26,13 +26,20 @@ static int32_t queueKernel(void *, int64_t kernel, int64_t blocks,
                            int64_t threads, const uint64_t *arguments,
                            int64_t count) {
   return withQueue([&](Queue &queue) {
-    queue.launch(queue.getFrame().kernels[kernel], blocks, threads,
-                 {arguments, static_cast<size_t>(count)});
+    queue.launchProgramKernel(kernel, blocks, threads,
+                              {arguments, static_cast<size_t>(count)});
   });
 }
 
 static int32_t queueMatmul(void *, const DTensorMatmul *call) {
   return withQueue([&](Queue &queue) { multiply(queue, *call); });
+}
+
+static int32_t queueMatmulGroup(void *, const DTensorMatmul *calls,
+                                int64_t count) {
+  return withQueue([&](Queue &queue) {
+    multiplyTogether(queue, {calls, static_cast<size_t>(count)});
+  });
 }
 
 static int32_t queueGroupedMatmul(void *, const DTensorGroupedMatmul *call) {
@@ -89,6 +96,7 @@ static int32_t queueFallback(void *runtime, int64_t id,
 /// is kept, because a run that has a stage handler is never deferred.
 static int32_t beginStage(void *runtime, int64_t stage) {
   return withQueue([&](Queue &queue) {
+    queue.stopOverlap();
     if (queue.getMode() == Queue::Mode::Issue)
       static_cast<Instance *>(runtime)->beginStage(stage);
   });
@@ -175,6 +183,7 @@ static void *findQueuedImport(const std::string &name) {
   static const ImportTable functions = {
       DTENSOR_IMPORT(dtensorLaunchKernel, queueKernel),
       DTENSOR_IMPORT(dtensorMatmul, queueMatmul),
+      DTENSOR_IMPORT(dtensorMatmulGroup, queueMatmulGroup),
       DTENSOR_IMPORT(dtensorGroupedMatmul, queueGroupedMatmul),
       DTENSOR_IMPORT(dtensorAttention, queueAttention),
       DTENSOR_IMPORT(dtensorFallback, queueFallback),
@@ -199,7 +208,8 @@ static void *findDirectImport(const std::string &name) {
 }
 
 void *dtensor::runtime::findNvidiaFunction(const std::string &name) {
-  return cuda::find(name == "dtensorMatmul" ? "cublasLtMatmul" : name);
+  return cuda::find(name.starts_with("dtensorMatmul") ? "cublasLtMatmul"
+                                                      : name);
 }
 
 void *dtensor::runtime::findGpuImport(const Manifest &manifest,

@@ -215,7 +215,8 @@ void GpuInstance::enqueue(std::span<void *const> buffers,
 }
 
 bool GpuInstance::call(DTensorFrame &frame, Queue::Mode mode) {
-  Queue queue(mode, frame, getScratchBytes(), device->getLibraries(), commands);
+  Queue queue(mode, frame, getScratchBytes(), device->getLibraries(), commands,
+              loaded->kernelsWait);
   return program.call(frame) == 0;
 }
 

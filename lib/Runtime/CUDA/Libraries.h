@@ -37,6 +37,9 @@ inline Kernel forType(Kernel first, int64_t elementType) {
 /// block loops.
 constexpr int64_t maxBlocks = 1 << 16;
 
+/// The first compute capability that has programmatic dependent launch.
+constexpr int overlapCapability = 90;
+
 inline int64_t ceilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 /// Returns how many blocks give a thread to each of `count` items.
@@ -85,7 +88,7 @@ private:
 struct MatmulShape {
   /// The call, with each address replaced by its alignment.
   DTensorMatmul call;
-  int64_t allowsTf32, workspaceBytes;
+  int64_t allowsTf32, workspaceBytes, hasAddresses;
 };
 
 class Libraries {

@@ -44,7 +44,7 @@ namespace {
 /// cuBLASLt's descriptors for one matmul. They are initialized in place, so a
 /// matmul allocates nothing.
 struct Descriptors {
-  Descriptors(const DTensorMatmul &call, bool allowsTf32) {
+  Descriptors(const DTensorMatmul &call, bool allowsTf32, bool hasAddresses) {
     const DTensorGemm &gemm = call.gemm;
     bool isF64 = gemm.elementType == DTENSOR_F64;
     cublasComputeType_t compute =
@@ -66,6 +66,11 @@ struct Descriptors {
     describe(first, gemm.b, gemm.elementType, gemm.batch, gemm.k, gemm.n);
     describe(second, gemm.a, gemm.elementType, gemm.batch, gemm.m, gemm.k);
     describe(result, gemm.c, call.resultType, gemm.batch, gemm.m, gemm.n);
+    if (hasAddresses)
+      for (cublasLtMatrixLayoutOpaque_t *layout : {&first, &second, &result})
+        set(cuda::cublasLtMatrixLayoutSetAttribute, *layout,
+            CUBLASLT_MATRIX_LAYOUT_BATCH_MODE,
+            CUBLASLT_BATCH_MODE_POINTER_ARRAY);
   }
 
   static void describe(cublasLtMatrixLayoutOpaque_t &layout,
@@ -92,22 +97,6 @@ struct Descriptors {
 
   cublasLtMatmulDescOpaque_t operation;
   cublasLtMatrixLayoutOpaque_t first, second, result;
-};
-
-struct MatmulCall {
-  static constexpr auto kind = Command::Kind::Library;
-
-  void issue(Words, cudaStream_t stream) const;
-  /// Enqueues the matmul with the algorithm that cuBLASLt chooses for `rows`
-  /// rows. Returns false if there is none, or if it does not support this call.
-  bool tryAs(int64_t rows, cudaStream_t stream) const;
-  std::optional<cublasLtMatmulAlgo_t> choose(const MatmulShape &shape) const;
-
-  Libraries *libraries;
-  DTensorMatmul call;
-  int64_t allowsTf32;
-  void *workspace;
-  int64_t workspaceBytes;
 };
 } // namespace
 
@@ -144,7 +133,7 @@ MatmulCall::choose(const MatmulShape &shape) const {
 
   DTensorMatmul asked = call;
   asked.gemm.m = gemm.m;
-  Descriptors d(asked, allowsTf32);
+  Descriptors d(asked, allowsTf32, addresses);
   cublasLtMatmulHeuristicResult_t choice;
   int count = 0;
   cuda::cublasLtMatmulAlgoGetHeuristic.unless(
@@ -154,7 +143,7 @@ MatmulCall::choose(const MatmulShape &shape) const {
 }
 
 bool MatmulCall::tryAs(int64_t rows, cudaStream_t stream) const {
-  MatmulShape shape{call, allowsTf32, workspaceBytes};
+  MatmulShape shape{call, allowsTf32, workspaceBytes, addresses != nullptr};
   DTensorGemm &key = shape.call.gemm;
   key.m = rows;
   replaceByAlignment(key.a, key.elementType);
@@ -176,27 +165,37 @@ bool MatmulCall::tryAs(int64_t rows, cudaStream_t stream) const {
       return &wide[isOne];
     return &narrow[isOne];
   };
-  Descriptors d(call, allowsTf32);
+  auto locate = [&](const DTensorMatrices &matrices, int64_t operand) {
+    return addresses ? static_cast<void *>(addresses + operand * gemm.batch)
+                     : matrices.data;
+  };
+  void *c = locate(gemm.c, 2);
+  Descriptors d(call, allowsTf32, addresses);
   return cuda::cublasLtMatmul.unless(
       CUBLAS_STATUS_NOT_SUPPORTED, libraries->getBlas(), &d.operation,
-      getScalar(true), gemm.b.data, &d.first, gemm.a.data, &d.second,
-      getScalar(gemm.accumulate != 0), gemm.c.data, &d.result, gemm.c.data,
-      &d.result, &*algorithm, workspace, workspaceBytes, stream);
+      getScalar(true), locate(gemm.b, 1), &d.first, locate(gemm.a, 0),
+      &d.second, getScalar(gemm.accumulate != 0), c, &d.result, c, &d.result,
+      &*algorithm, workspace, workspaceBytes, stream);
+}
+
+bool MatmulCall::tryLibrary(cudaStream_t stream) const {
+  const DTensorGemm &gemm = call.gemm;
+  if (gemm.k == 0 || std::max({gemm.batch, gemm.m, gemm.n, gemm.k}) > INT32_MAX)
+    return false;
+  // Similar numbers of rows share an algorithm, so that a changing length
+  // seldom runs the heuristic. That works only if no stride depends on the
+  // rows.
+  if (call.hasSymbolicRows && (gemm.batch == 1 || addresses) &&
+      gemm.a.columnStride == 1)
+    if (int64_t rows = roundUpCoarsely(gemm.m, 4);
+        rows != gemm.m && tryAs(rows, stream))
+      return true;
+  return tryAs(gemm.m, stream);
 }
 
 void MatmulCall::issue(Words, cudaStream_t stream) const {
   const DTensorGemm &gemm = call.gemm;
-  if (std::min({gemm.batch, gemm.m, gemm.n, gemm.k}) == 0)
-    return;
-  // Similar numbers of rows share an algorithm, so that a changing length
-  // seldom runs the heuristic. That works only if no stride depends on the
-  // rows.
-  if (call.hasSymbolicRows && gemm.batch == 1 && gemm.a.columnStride == 1)
-    if (int64_t rows = roundUpCoarsely(gemm.m, 4);
-        rows != gemm.m && tryAs(rows, stream))
-      return;
-  if (std::max({gemm.batch, gemm.m, gemm.n, gemm.k}) <= INT32_MAX &&
-      tryAs(gemm.m, stream))
+  if (std::min({gemm.batch, gemm.m, gemm.n}) == 0 || tryLibrary(stream))
     return;
   auto [parameter, blocks] = describeOwnMatmul(call, {}, gemm.m);
   KernelLaunch{
@@ -214,9 +213,13 @@ dtensor::runtime::describeOwnMatmul(const DTensorMatmul &call,
           call.gemm.batch * slices * ceilDiv(call.gemm.n, kernels::tileSize)};
 }
 
-void dtensor::runtime::multiply(Queue &queue, const DTensorMatmul &call) {
+MatmulCall MatmulCall::forQueue(const Queue &queue, const DTensorMatmul &call) {
   const DTensorFrame &frame = queue.getFrame();
-  queue.push(MatmulCall{&queue.getLibraries(), call, frame.allowsTf32,
-                        frame.blasWorkspace,
-                        static_cast<int64_t>(frame.blasWorkspaceBytes)});
+  return {&queue.getLibraries(), call, frame.allowsTf32,
+          static_cast<std::byte *>(frame.blasWorkspace),
+          static_cast<int64_t>(frame.blasWorkspaceBytes)};
+}
+
+void dtensor::runtime::multiply(Queue &queue, const DTensorMatmul &call) {
+  queue.push(MatmulCall::forQueue(queue, call));
 }

@@ -9,9 +9,10 @@ using namespace dtensor::runtime;
 static thread_local Queue *current = nullptr;
 
 Queue::Queue(Mode mode, const DTensorFrame &frame, size_t scratchBytes,
-             Libraries &libraries, CommandList &list)
-    : mode(mode), frame(frame), scratchBytes(scratchBytes),
-      libraries(libraries), list(list), outer(std::exchange(current, this)) {
+             Libraries &libraries, CommandList &list, bool programWaits)
+    : mode(mode), programWaits(programWaits), frame(frame),
+      scratchBytes(scratchBytes), libraries(libraries), list(list),
+      outer(std::exchange(current, this)) {
   list.clear();
 }
 
@@ -31,7 +32,8 @@ void Queue::issueLast() {
 
 // An empty launch becomes a command too, so that runs of different sizes have
 // the same commands at the same indices.
-void Queue::launch(void *kernel, int64_t blocks, int64_t threads,
-                   Words arguments) {
-  push(KernelLaunch{kernel, blocks, threads}, arguments);
+void Queue::launch(KernelLaunch call, bool waits, Words arguments) {
+  call.overlaps = waits && mayOverlap;
+  mayOverlap |= call.blocks > 0;
+  push(call, arguments);
 }

@@ -4,6 +4,16 @@
 // queue of the current run. The queue's mode decides whether the call is made
 // at once, is kept for Replay.h, or is only measured.
 //
+// From sm_90 on, kernels overlap by programmatic dependent launch. Each lets
+// the next one start at once, and then waits until the one before it has ended.
+// Until that wait, any number of earlier kernels may still be running, so a
+// kernel may only read what the program never writes, such as weights. But the
+// caller may have just written those. So the first kernel of a run, and the
+// first after a handler, is launched in the ordinary way: it starts after all
+// earlier work has ended, and no later kernel starts before it does. A library
+// call does not count as that first kernel, because it may overlap with the
+// caller's work.
+//
 //===----------------------------------------------------------------------===//
 
 #ifndef DTENSOR_LIB_RUNTIME_CUDA_QUEUE_H
@@ -28,8 +38,9 @@ public:
   };
 
   /// `scratchBytes` is the real size of the frame's `blasWorkspace`.
+  /// `programWaits` is DeviceProgram::kernelsWait.
   Queue(Mode mode, const DTensorFrame &frame, size_t scratchBytes,
-        Libraries &libraries, CommandList &list);
+        Libraries &libraries, CommandList &list, bool programWaits = false);
   Queue(const Queue &) = delete;
   Queue &operator=(const Queue &) = delete;
   ~Queue();
@@ -46,18 +57,28 @@ public:
   void push(const Call &call, Words tail = {}, const void *stream = nullptr) {
     if (mode == Mode::Measure)
       return;
-    list.add(call, tail, stream && stream == frame.collectiveStream,
-             frame.currentSite);
+    bool isOnCollectiveStream = stream && stream == frame.collectiveStream;
+    if (!isOnCollectiveStream && Call::kind != Command::Kind::Kernel &&
+        Call::kind != Command::Kind::Library)
+      stopOverlap();
+    list.add(call, tail, isOnCollectiveStream, frame.currentSite);
     if (mode == Mode::Issue)
       issueLast();
   }
 
-  /// Does nothing if there are no blocks.
-  void launch(void *kernel, int64_t blocks, int64_t threads, Words arguments);
+  /// Makes the next kernel start only after all earlier work has ended.
+  void stopOverlap() { mayOverlap = false; }
+
+  /// These two do nothing if there are no blocks.
+  void launchProgramKernel(int64_t index, int64_t blocks, int64_t threads,
+                           Words arguments) {
+    launch({frame.kernels[index], blocks, threads}, programWaits, arguments);
+  }
   template <typename Parameter>
   void launch(Kernel kernel, int64_t blocks, const Parameter &parameter) {
-    launch(libraries.getKernel(kernel), std::min(blocks, maxBlocks),
-           kernels::blockThreads, asWords(parameter));
+    launch({libraries.getKernel(kernel), std::min(blocks, maxBlocks),
+            kernels::blockThreads},
+           libraries.getCapability() >= overlapCapability, asWords(parameter));
   }
 
   /// Returns the most memory that any DeviceScratch has asked for.
@@ -66,9 +87,12 @@ public:
 private:
   friend class DeviceScratch;
 
+  /// `waits` says whether the kernel waits for its inputs itself.
+  void launch(KernelLaunch call, bool waits, Words arguments);
   void issueLast();
 
   Mode mode;
+  bool programWaits, mayOverlap = false;
   const DTensorFrame &frame;
   size_t scratchBytes, scratchNeed = 0;
   Libraries &libraries;

@@ -188,7 +188,7 @@ bool ReplayCache::Series::admit(const CommandList &run) {
     while (recording && segment->end <= i)
       ++segment;
     if (recording && !segment->isDirect &&
-        !(isUpdate && segment->graph->markChanged(i)))
+        !(isUpdate && segment->graph->markChanged(run, i)))
       recording = 0;
   }
   if (!recording)

@@ -26,6 +26,13 @@ static __device__ float __shfl_xor_sync(unsigned mask, float value, int lanes) {
   return __nvvm_shfl_sync_bfly_f32(mask, value, lanes, /*last lane=*/31);
 }
 
+extern "C" {
+__device__ void cudaTriggerProgrammaticLaunchCompletion() __asm__(
+    "llvm.nvvm.griddepcontrol.launch.dependents");
+__device__ void
+cudaGridDependencySynchronize() __asm__("llvm.nvvm.griddepcontrol.wait");
+}
+
 using __half = _Float16;
 static __device__ float __half2float(__half x) { return x; }
 static __device__ __half __float2half_rn(float x) { return x; }

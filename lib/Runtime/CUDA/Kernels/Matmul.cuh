@@ -77,6 +77,10 @@ DTENSOR_DEVICE void multiply(const Matmul &p) {
   }
 }
 
+DTENSOR_DEVICE void writeAddresses(const AddressList &p) {
+  p.target[threadIdx.x] = p.addresses[threadIdx.x];
+}
+
 struct Span {
   int64_t begin, end;
 };

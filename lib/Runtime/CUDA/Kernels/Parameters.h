@@ -54,6 +54,13 @@ struct Matmul {
   int64_t rowSlices;
 };
 
+/// The kernel copies `addresses` to `target`, with a thread for each.
+struct AddressList {
+  static constexpr int capacity = 24;
+  const void **target;
+  const void *addresses[capacity];
+};
+
 struct Attention {
   DTensorAttention call;
   /// For each sequence, whether cuDNN has computed it already, so that the

@@ -28,31 +28,56 @@ struct Matrices {
   DTensorMatrices abi;
 };
 
-void checkMatmul(FakeRun &run, int64_t type, int64_t m, int64_t activation) {
-  constexpr int64_t n = 67, k = 35;
-  int64_t batch = activation == DTENSOR_NO_ACTIVATION ? 2 : 1;
-  Matrices a(type, batch, m, k), b(type, 1, k, n, false), bias(type, 1, 1, n);
-  Matrices c(type, batch, m, n);
-  std::vector<double> expected;
-  for (int64_t i = 0; i < batch * m * n; ++i) {
-    double x = c.floats.get(i) + bias.get(0, 0, i % n);
-    for (int64_t l = 0; l < k; ++l)
-      x += a.get(i / n / m, i / n % m, l) * b.get(0, l, i % n);
-    if (activation == DTENSOR_GELU)
-      x *=
-          (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
-    expected.push_back(activation == DTENSOR_RELU ? std::max(x, 0.0) : x);
+/// A matmul that accumulates, and what it should give.
+struct Matmul {
+  Matmul(int64_t type, int64_t batch, int64_t m, int64_t n, int64_t k,
+         bool hasBias, int64_t activation = DTENSOR_NO_ACTIVATION)
+      : a(type, batch, m, k), b(type, 1, k, n, false), bias(type, 1, 1, n),
+        c(type, batch, m, n),
+        call{{type, 1, batch, m, n, k, a.abi, b.abi, c.abi},
+             type,
+             hasBias ? bias.floats.data : nullptr,
+             activation,
+             1} {
+    for (int64_t i = 0; i < batch * m * n; ++i) {
+      double x = c.floats.get(i) + (hasBias ? bias.get(0, 0, i % n) : 0);
+      for (int64_t l = 0; l < k; ++l)
+        x += a.get(i / n / m, i / n % m, l) * b.get(0, l, i % n);
+      if (activation == DTENSOR_GELU)
+        x *= (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) /
+             2;
+      expected.push_back(activation == DTENSOR_RELU ? std::max(x, 0.0) : x);
+    }
   }
-  run([&](Queue &queue) {
-    multiply(queue, {{type, 1, batch, m, n, k, a.abi, b.abi, c.abi},
-                     type,
-                     bias.floats.data,
-                     activation,
-                     1});
+
+  void check() const {
+    for (int64_t i = 0; i < std::ssize(expected); ++i)
+      ASSERT_NEAR(c.floats.get(i), expected[i],
+                  call.activation == DTENSOR_GELU ? 2e-6 : 0);
+  }
+
+  Matrices a, b, bias, c;
+  DTensorMatmul call;
+  std::vector<double> expected;
+};
+
+void checkMatmul(FakeRun &run, int64_t type, int64_t m, int64_t activation,
+                 int64_t k = 35) {
+  Matmul matmul(type, activation == DTENSOR_NO_ACTIVATION ? 2 : 1, m, 67, k,
+                /*hasBias=*/true, activation);
+  run([&](Queue &queue) { multiply(queue, matmul.call); });
+  matmul.check();
+}
+
+TEST(GpuMatmul, AnEmptySumStillGetsItsEpilogue) {
+  onDouble([](FakeRun &run) {
+    checkMatmul(run, DTENSOR_BF16, 3, DTENSOR_RELU, /*k=*/0);
+    Matmul zeros(DTENSOR_F32, 2, 3, 5, 0, /*hasBias=*/false);
+    zeros.call.gemm.accumulate = 0;
+    std::ranges::fill(zeros.expected, 0);
+    run([&](Queue &queue) { multiply(queue, zeros.call); });
+    zeros.check();
   });
-  for (int64_t i = 0; i < batch * m * n; ++i)
-    ASSERT_NEAR(c.floats.get(i), expected[i],
-                activation == DTENSOR_GELU ? 2e-6 : 0);
 }
 
 TEST(GpuMatmul, NearbyRowsShareOneHeuristic) {
@@ -72,6 +97,61 @@ TEST(GpuMatmul, OurKernelStandsInForAMissingAlgorithm) {
     checkMatmul(run, DTENSOR_F32, 3, DTENSOR_GELU);
     checkMatmul(run, DTENSOR_F64, 3, DTENSOR_GELU);
     EXPECT_EQ(cudaDoubleCountCalls("cublasLtMatmul"), 0);
+  });
+}
+
+/// Runs a group with a matmul for each of `widths`, and gives how many calls
+/// cuBLASLt got.
+int64_t checkTogether(FakeRun &run, const std::vector<int64_t> &widths,
+                      bool hasBias = false) {
+  std::vector<Matmul> matmuls;
+  std::vector<DTensorMatmul> calls;
+  for (int64_t width : widths)
+    calls.push_back(
+        matmuls.emplace_back(DTENSOR_BF16, 1, 9, width, 16, hasBias).call);
+  // Addresses that fall, or that are not evenly spaced, change nothing.
+  std::ranges::rotate(calls, calls.begin() + std::ssize(calls) / 2);
+  int64_t count = countCalls("cublasLtMatmul", [&] {
+    run([&](Queue &queue) { multiplyTogether(queue, calls); });
+  });
+  for (const Matmul &matmul : matmuls)
+    matmul.check();
+  return count;
+}
+
+TEST(GpuMatmulGroup, OneShapeIsOneBatch) {
+  onDouble([](FakeRun &run) {
+    for (bool isCaptured : {false, true}) {
+      run.isCaptured = isCaptured;
+      EXPECT_EQ(checkTogether(run, {8, 8, 8}), 1);
+      EXPECT_EQ(checkTogether(run, std::vector<int64_t>(11, 5)), 2);
+    }
+    EXPECT_EQ(checkTogether(run, {}), 0);
+  });
+}
+
+// The double would report branches that shared a workspace, or were not joined.
+TEST(GpuMatmulGroup, OtherMatmulsAreBranchesOfAGraph) {
+  onDouble([](FakeRun &run) {
+    EXPECT_EQ(checkTogether(run, {16, 4, 4}), 3);
+    run.isCaptured = true;
+    EXPECT_EQ(checkTogether(run, {16, 4, 0, 4}), 3);
+    EXPECT_EQ(checkTogether(run, {8, 8}, /*hasBias=*/true), 2);
+
+    Matmul wide(DTENSOR_F32, 1, 2, 8, 4, false),
+        narrow(DTENSOR_F32, 1, 2, 4, 4, false);
+    narrow.call.gemm.c.data = wide.call.gemm.c.data;
+    EXPECT_THAT(run.getFault([&](Queue &queue) {
+      multiplyTogether(queue, std::array{wide.call, narrow.call});
+    }),
+                testing::HasSubstr("no event orders them"));
+  });
+}
+
+TEST(GpuMatmulGroup, OurKernelStandsInForAMissingAlgorithm) {
+  onDouble([](FakeRun &run) {
+    setenv("CUDA_DOUBLE_NO_ALGORITHM", "1", /*overwrite=*/1);
+    EXPECT_EQ(checkTogether(run, {8, 8}), 0);
   });
 }
 

@@ -53,8 +53,9 @@ public:
   using Queue = dtensor::runtime::Queue;
 
   /// Measures the scratch memory that `call` needs, gives it exactly that, and
-  /// waits for it.
-  void operator()(const std::function<void(Queue &)> &call) {
+  /// waits for it. Returns the device's fault, if there is one.
+  std::string getFault(const std::function<void(Queue &)> &call) {
+    frame.computeStream = stream;
     size_t bytes = frame.blasWorkspaceBytes = 1024;
     frame.failedCheck = failedCheck;
     {
@@ -64,15 +65,32 @@ public:
     }
     frame.blasWorkspace = allocate<char>(bytes, -1);
     Queue queue(Queue::Mode::Issue, frame, bytes, libraries, commands);
-    call(queue);
-    cudaError_t status = cudaStreamSynchronize(nullptr);
-    ASSERT_EQ(status, cudaSuccess) << cudaGetErrorString(status);
+    isCaptured ? runAsGraph([&] { call(queue); }) : call(queue);
+    if (cudaError_t status = cudaStreamSynchronize(stream))
+      return cudaGetErrorString(status);
     cudaFree(frame.blasWorkspace);
+    return "";
+  }
+  void operator()(const std::function<void(Queue &)> &call) {
+    ASSERT_EQ(getFault(call), "");
   }
 
+  /// Whether calls are captured, and then launched as a graph.
+  bool isCaptured = false;
   int64_t *failedCheck = allocate<int64_t>(1, -1);
 
 private:
+  void runAsGraph(const std::function<void()> &body) {
+    cudaGraph_t graph = nullptr;
+    cudaGraphExec_t executable = nullptr;
+    cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed);
+    body();
+    ASSERT_EQ(cudaStreamEndCapture(stream, &graph), cudaSuccess);
+    cudaGraphInstantiateWithFlags(&executable, graph, 0);
+    ASSERT_EQ(cudaGraphLaunch(executable, stream), cudaSuccess);
+  }
+
+  cudaStream_t stream = makeStream();
   dtensor::runtime::Libraries libraries{0};
   dtensor::runtime::CommandList commands;
   DTensorFrame frame = {};
