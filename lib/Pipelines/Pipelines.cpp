@@ -53,6 +53,8 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
   pm.addNestedPass<func::FuncOp>(createNormalizePass());
   if (options.isEnabled(Switch::Masks))
     pm.addNestedPass<func::FuncOp>(createRecognizeMasksPass());
+  if (options.isEnabled(Switch::Indexing))
+    pm.addNestedPass<func::FuncOp>(createSimplifyIndexingPass());
   pm.addNestedPass<func::FuncOp>(createPropagatePass());
   if (options.explains)
     pm.addPass(createCountUnoptimizedPass({options.entry}));

@@ -26,6 +26,8 @@ static void buildBufferPipeline(OpPassManager &pm,
   pm.addNestedPass<func::FuncOp>(createCSEPass());
   if (options.isForGpu())
     pm.addNestedPass<func::FuncOp>(createNarrowResultsPass());
+  if (options.isForGpu() && options.isEnabled(Switch::Indexing))
+    pm.addNestedPass<func::FuncOp>(createSortByCountingPass());
   if (options.isEnabled(Switch::Transposes))
     pm.addNestedPass<func::FuncOp>(createFoldTransposesPass());
   if (options.isForGpu())
@@ -44,6 +46,8 @@ static void buildBufferPipeline(OpPassManager &pm,
     pm.addNestedPass<func::FuncOp>(createSinkScalarsPass());
   if (options.isEnabled(Switch::Fuse))
     pm.addNestedPass<func::FuncOp>(createFusePass());
+  if (options.isEnabled(Switch::Fuse) && options.isEnabled(Switch::Indexing))
+    pm.addNestedPass<func::FuncOp>(createFuseGathersPass());
   pm.addNestedPass<func::FuncOp>(createPrepareUpdatesPass());
   pm.addPass(createBufferizePass());
   if (fusesSlices)

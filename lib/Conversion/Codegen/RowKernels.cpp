@@ -163,18 +163,15 @@ Value dtensor::checkTarget(CodeBuilder &builder, KernelContext &context,
   return isValid;
 }
 
-static void emitScatter(CodeBuilder &builder, KernelContext &context,
-                        compute::ScatterOp op, ArrayRef<Row> rows) {
+void dtensor::emitUpdate(CodeBuilder &builder, KernelContext &context,
+                         Operation *scatter, ArrayRef<Row> rows, Value slot) {
   const Row &indices = rows[0], &updates = rows[1], &output = rows[2];
-  builder.loop(builder.i64(0), indices.length, [&](Value index) {
-    Value target = indices.load(index);
-    builder.when(checkTarget(builder, context, op, target, output), [&] {
-      Value value = updates.load(index);
-      if (op.getAccumulate())
-        value =
-            addElements(builder, output.element, output.load(target), value);
-      output.store(target, value);
-    });
+  Value target = indices.load(slot);
+  builder.when(checkTarget(builder, context, scatter, target, output), [&] {
+    Value value = updates.load(slot);
+    if (cast<compute::ScatterOp>(scatter).getAccumulate())
+      value = addElements(builder, output.element, output.load(target), value);
+    output.store(target, value);
   });
 }
 
@@ -187,8 +184,9 @@ static size_t getRowDim(Operation *op) {
 SmallVector<Loop> dtensor::getRowLoops(Operation *op,
                                        const HostValues &values) {
   SmallVector<Loop> loops;
+  // The last operand is an output, which unlike indices is never broadcast.
   for (auto [dim, size] :
-       llvm::enumerate(values.getView(op->getOperand(0)).sizes)) {
+       llvm::enumerate(values.getView(op->getOperands().back()).sizes)) {
     if (dim == getRowDim(op))
       continue;
     Loop &loop = loops.emplace_back();
@@ -223,5 +221,7 @@ void dtensor::emitRow(CodeBuilder &builder, KernelContext &context,
   else if (auto scan = dyn_cast<compute::ScanOp>(op))
     emitScan(builder, rows[0], rows[1], scan.getReduction());
   else
-    emitScatter(builder, context, cast<compute::ScatterOp>(op), rows);
+    builder.loop(builder.i64(0), rows[0].length, [&](Value slot) {
+      emitUpdate(builder, context, op, rows, slot);
+    });
 }

@@ -55,6 +55,10 @@ Value addElements(CodeBuilder &builder, Type element, Value a, Value b);
 Value checkTarget(CodeBuilder &builder, KernelContext &context,
                   Operation *scatter, Value target, const Row &output);
 
+/// Applies the update at `slot` in the `rows` of a `compute.scatter`.
+void emitUpdate(CodeBuilder &builder, KernelContext &context,
+                Operation *scatter, ArrayRef<Row> rows, Value slot);
+
 /// Emits the code for the row at `position`.
 void emitRow(CodeBuilder &builder, KernelContext &context, Operation *op,
              const Position &position);

@@ -35,6 +35,7 @@ void launchTopK(Launcher &launcher, compute::TopKOp op);
 bool launchScan(Launcher &launcher, compute::ScanOp op);
 
 void launchSortedScatter(Launcher &launcher, kernel::SortedScatterOp op);
+void launchUniqueScatter(Launcher &launcher, compute::ScatterOp op);
 
 } // namespace mlir::dtensor
 

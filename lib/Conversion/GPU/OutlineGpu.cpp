@@ -56,7 +56,12 @@ public:
       if (!launchScan(launcher, op))
         launchRowByRow(op);
     });
-    addRowPattern<ScatterOp>([this](ScatterOp op) { launchRowByRow(op); });
+    addRowPattern<ScatterOp>([this](ScatterOp op) {
+      if (op.getUnique())
+        launchUniqueScatter(launcher, op);
+      else
+        launchRowByRow(op);
+    });
     addRowPattern<kernel::SortedScatterOp>([this](kernel::SortedScatterOp op) {
       launchSortedScatter(launcher, op);
     });

@@ -2,7 +2,7 @@
 //
 // After sorting, the updates of one element are a consecutive run. The thread
 // of the first applies them all in their original order, which gives the same
-// bits as the CPU.
+// bits as the CPU. A `unique` scatter needs no sorting.
 //
 //===----------------------------------------------------------------------===//
 
@@ -57,21 +57,40 @@ static void scatterRun(CodeBuilder &builder, KernelContext &context,
   });
 }
 
-void dtensor::launchSortedScatter(Launcher &launcher,
-                                  kernel::SortedScatterOp op) {
+/// Launches a thread for each element of `updates`. `body` gets the row of each
+/// operand of `op`, and the element's index in its row.
+static void launchUpdates(
+    Launcher &launcher, Operation *op, Value updates, size_t dim,
+    function_ref<void(CodeBuilder &, ArrayRef<Row>, Value slot)> body) {
   const HostValues &values = launcher.context.getHostValues();
-  // Add a fifth access, an index that counts along the row.
+  // Add one more access, an index that counts along the row.
   SmallVector<Loop> loops = getRowLoops(op, values);
   for (Loop &loop : loops)
     loop.strides.emplace_back(0);
-  loops.insert(
-      loops.begin() + op.getDim(),
-      {values.getView(op.getUpdates()).sizes[op.getDim()], {0, 0, 0, 0, 1}});
+  Loop along{values.getView(updates).sizes[dim], {}};
+  along.strides.resize(op->getNumOperands());
+  along.strides.emplace_back(1);
+  loops.insert(loops.begin() + dim, along);
   launchPoints(launcher, loops, op->getNumOperands() + 1,
                [&](CodeBuilder &builder, const Position &position) {
-                 auto rows = getRows(builder, launcher.context, op,
-                                     ArrayRef(position).drop_back());
-                 scatterRun(builder, launcher.context, op, rows,
-                            position.back());
+                 body(builder,
+                      getRows(builder, launcher.context, op,
+                              ArrayRef(position).drop_back()),
+                      position.back());
                });
+}
+
+void dtensor::launchSortedScatter(Launcher &launcher,
+                                  kernel::SortedScatterOp op) {
+  launchUpdates(launcher, op, op.getUpdates(), op.getDim(),
+                [&](CodeBuilder &builder, ArrayRef<Row> rows, Value slot) {
+                  scatterRun(builder, launcher.context, op, rows, slot);
+                });
+}
+
+void dtensor::launchUniqueScatter(Launcher &launcher, compute::ScatterOp op) {
+  launchUpdates(launcher, op, op.getInputs()[1], op.getDim(),
+                [&](CodeBuilder &builder, ArrayRef<Row> rows, Value slot) {
+                  emitUpdate(builder, launcher.context, op, rows, slot);
+                });
 }

@@ -82,7 +82,6 @@ def grouped_mm(b: Context, x: Value, y: Value, offs: Value | None = None) -> Val
 def grouped_mm_backward(
     b: Context, x: Value, weight: Value, offs: Value, gradient: Value
 ) -> list[Value]:
-    return [
-        grouped_mm(b, gradient, _transposed(b, weight), offs),
-        grouped_mm(b, _transposed(b, x), gradient, offs),
-    ]
+    # The weight's goes first, so that `x` is dead when its gradient is made.
+    of_weight = grouped_mm(b, _transposed(b, x), gradient, offs)
+    return [grouped_mm(b, gradient, _transposed(b, weight), offs), of_weight]

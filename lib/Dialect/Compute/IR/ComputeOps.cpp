@@ -27,6 +27,20 @@ static ShapedType typeOf(Value value) {
   return cast<ShapedType>(value.getType());
 }
 
+/// The shape of operand `index` of an op that works along `dim`. For a
+/// scatter's indices, that is their shape after broadcasting.
+static SmallVector<int64_t> getFullShape(Operation *op, unsigned index,
+                                         size_t dim) {
+  SmallVector<int64_t> shape(typeOf(op->getOperand(index)).getShape());
+  if (!isa<ScatterOp>(op) || index != 0)
+    return shape;
+  for (auto [each, size] :
+       llvm::enumerate(typeOf(op->getOperand(1)).getShape()))
+    if (each != dim && each < shape.size() && shape[each] == 1)
+      shape[each] = size;
+  return shape;
+}
+
 /// Verifies an op that works along `dim`: its operands must agree in the size
 /// of every other dimension.
 template <typename OpT>
@@ -40,11 +54,11 @@ static LogicalResult verifyRows(OpT op, size_t numInputs, size_t numOutputs) {
     return op.emitOpError("works along dimension ")
            << op.getDimAttr().getInt() << ", which " << first
            << " does not have";
-  for (Value operand : op->getOperands()) {
-    SmallVector<int64_t> shape(typeOf(operand).getShape());
+  for (auto [index, operand] : llvm::enumerate(op->getOperands())) {
+    SmallVector<int64_t> shape = getFullShape(op, index, op.getDim());
     if (op.getDim() < shape.size())
       shape[op.getDim()] = ShapedType::kDynamic;
-    if (failed(verifyCompatibleShape(shape, first.getShape())))
+    if (failed(verifyCompatibleShape(shape, getFullShape(op, 0, op.getDim()))))
       return op.emitOpError("has operands that differ outside dimension ")
              << op.getDim() << ": " << first << " and " << operand.getType();
     if (!typeOf(operand).getElementType().isSignlessIntOrFloat())
@@ -98,8 +112,10 @@ LogicalResult ScatterOp::verify() {
   if (failed(verifyRows(*this, 2, 1)))
     return failure();
   Value indices = getInputs()[0], updates = getInputs()[1];
+  if (failed(verifyCompatibleShape(getFullShape(*this, 0, getDim()),
+                                   typeOf(updates).getShape())))
+    return verifySameShape(*this, indices, updates);
   return failure(
-      failed(verifySameShape(*this, indices, updates)) ||
       failed(verifyElements(*this, indices, Builder(*this).getI64Type())) ||
       failed(verifyElements(*this, updates,
                             getElementTypeOrSelf(getOutputs()[0]))));
@@ -115,7 +131,7 @@ LogicalResult FallbackOp::verify() {
 template <typename OpT>
 static dtensor::ShardingRule getRowRule(OpT op, bool readsOutputs) {
   dtensor::ShardingRule rule;
-  auto dims = rule.addFactors(typeOf(op.getInputs().front()).getShape());
+  auto dims = rule.addFactors(getFullShape(op, 0, op.getDim()));
   dims[op.getDim()].clear();
   for (OpOperand &input : op.getInputsMutable())
     rule.operands.push_back({&input, dims});
@@ -136,6 +152,11 @@ dtensor::ShardingRule ScanOp::getShardingRule() {
 
 dtensor::ShardingRule ScatterOp::getShardingRule() {
   dtensor::ShardingRule rule = getRowRule(*this, /*readsOutputs=*/true);
+  for (auto [factors, size, full] : llvm::zip_equal(
+           rule.operands.front().dims, typeOf(getInputs()[0]).getShape(),
+           getFullShape(*this, 0, getDim())))
+    if (size != full)
+      factors.clear();
   rule.isLinear = [adds = getAccumulate()](dtensor::Reduction kind,
                                            const llvm::SmallBitVector &terms) {
     bool commutes = !adds || kind == dtensor::Reduction::Sum ||

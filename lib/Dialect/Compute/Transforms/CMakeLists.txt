@@ -9,6 +9,10 @@ dtensor_library(DTensorComputeTransforms
   Fuse.cpp
   IndexAnalysis.cpp
   LowerConvolutions.cpp
+  Indexing/FuseGathers.cpp
+  Indexing/Permutations.cpp
+  Indexing/SimplifyIndexing.cpp
+  Indexing/SortByCounting.cpp
   NarrowResults.cpp
   Overwriting.cpp
   PlanMemory.cpp
@@ -18,3 +22,4 @@ dtensor_library(DTensorComputeTransforms
   ResolveSizes.cpp
   SumsOfMatmuls.cpp
   LINK DTensorDialectUtils)
+target_include_directories(DTensorComputeTransforms PRIVATE .)

@@ -60,6 +60,19 @@ LinearExpr IndexAnalysis::addPosition(AffineExpr size) {
   return size == 1 ? constant(0) : addVariable({size, nullptr, {}});
 }
 
+Indices IndexAnalysis::addPositions(Value tensor) {
+  return llvm::map_to_vector<0>(shapes.getShape(tensor), [&](AffineExpr size) {
+    return addPosition(size);
+  });
+}
+
+const IndexVariable *IndexAnalysis::getOnlyVariable(const LinearExpr &expr) {
+  if (expr.terms.size() != 1 || expr.terms.begin()->second != 1 ||
+      getConstant({expr.base}) != 0)
+    return nullptr;
+  return &variables[expr.terms.begin()->first];
+}
+
 std::optional<LinearExpr> IndexAnalysis::lift(OpFoldResult index) {
   AffineExpr expr = shapes.lift(index);
   if (!Shapes::dependsOnlyOnSizes(expr) ||
@@ -71,13 +84,11 @@ std::optional<LinearExpr> IndexAnalysis::lift(OpFoldResult index) {
 bool IndexAnalysis::isNonNegative(const LinearExpr &expr) {
   AffineExpr lowest = expr.base;
   for (auto [number, coefficient] : expr.terms) {
-    const IndexVariable &variable = variables[number];
-    if (variable.tensor && !getElementTypeOrSelf(variable.tensor).isInteger(1))
+    AffineExpr size = variables[number].size;
+    if (!size)
       return false;
-    AffineExpr highest =
-        variable.tensor ? shapes.constant(1) : variable.size - 1;
     if (coefficient < 0)
-      lowest = lowest + highest * coefficient;
+      lowest = lowest + (size - 1) * coefficient;
   }
   return shapes.isNonNegative(lowest);
 }
@@ -259,6 +270,27 @@ ScalarFacts IndexAnalysis::compare(arith::CmpIOp op, const ScalarFacts &lhs,
   }
 }
 
+/// Only an element with a known range, divided by a constant, is understood.
+std::optional<LinearExpr> IndexAnalysis::divide(const LinearExpr &lhs,
+                                                const LinearExpr &rhs,
+                                                bool wantsRemainder) {
+  const IndexVariable *dividend = getOnlyVariable(lhs);
+  int64_t divisor = getConstant(rhs).value_or(0);
+  if (!dividend || !dividend->tensor || !dividend->size ||
+      dividend->modulus != 0 || divisor < 1 ||
+      divisor > maxFactor / dividend->divisor)
+    return std::nullopt;
+  IndexVariable result = *dividend;
+  if (wantsRemainder) {
+    result.size = shapes.constant(divisor);
+    result.modulus = divisor;
+  } else {
+    result.size = result.size.ceilDiv(divisor);
+    result.divisor *= divisor;
+  }
+  return addVariable(result);
+}
+
 std::optional<LinearExpr> IndexAnalysis::calculate(Operation *op,
                                                    const Indices &operands) {
   using namespace arith;
@@ -267,6 +299,8 @@ std::optional<LinearExpr> IndexAnalysis::calculate(Operation *op,
     return lhs;
   if (isa<AddIOp, SubIOp>(op))
     return isa<AddIOp>(op) ? lhs + rhs : lhs - rhs;
+  if (isa<DivSIOp, FloorDivSIOp, RemSIOp>(op))
+    return divide(lhs, rhs, isa<RemSIOp>(op));
   for (auto [first, second] : {std::tie(lhs, rhs), std::tie(rhs, lhs)}) {
     if (isa<MinSIOp, MaxSIOp>(op) && isNonNegative(second - first))
       return isa<MinSIOp>(op) ? first : second;
@@ -532,6 +566,37 @@ ScalarFacts IndexAnalysis::analyzeResult(OpResult result,
       .Default([](Operation *) { return ScalarFacts(); });
 }
 
+AffineExpr IndexAnalysis::findRange(Value tensor) {
+  ScalarFacts facts = analyzeElement(tensor, addPositions(tensor));
+  const IndexVariable *variable =
+      facts.number ? getOnlyVariable(*facts.number) : nullptr;
+  return variable ? variable->size : nullptr;
+}
+
+/// The range of a tensor whose elements the analysis cannot follow one by one.
+AffineExpr IndexAnalysis::deriveRange(Value tensor) {
+  Operation *op = tensor.getDefiningOp();
+  if (auto topK = dyn_cast_or_null<compute::TopKOp>(op)) {
+    Value input = topK.getInputs().front();
+    if (tensor == topK.getResult(0))
+      return findRange(input);
+    AffineExpr size = shapes.getSize(input, topK.getDim());
+    return Shapes::dependsOnlyOnSizes(size) ? size : nullptr;
+  }
+  if (auto scatter = dyn_cast_or_null<compute::ScatterOp>(op)) {
+    // As many distinct indices as there are elements overwrite all of them.
+    Value updates = scatter.getInputs()[1];
+    bool overwritesAll =
+        scatter.getUnique() && !scatter.getAccumulate() &&
+        shapes.areEqual(shapes.getSize(updates, scatter.getDim()),
+                        shapes.getSize(tensor, scatter.getDim()));
+    return overwritesAll ? findRange(updates) : nullptr;
+  }
+  return isa_and_present<tensor::ExpandShapeOp, tensor::CollapseShapeOp>(op)
+             ? findRange(op->getOperand(0))
+             : nullptr;
+}
+
 ScalarFacts IndexAnalysis::analyzeElement(Value tensor, Indices indices) {
   auto type = cast<RankedTensorType>(tensor.getType());
   if (type.getEncoding() && !isPlaced(type))
@@ -565,35 +630,45 @@ ScalarFacts IndexAnalysis::analyzeElement(Value tensor, Indices indices) {
       if (condition)
         continue;
       if (!bit)
-        bit = addVariable({nullptr, tensor, indices});
+        bit = addVariable({shapes.constant(2), tensor, indices});
       bool isTrue = cast<BoolAttr>(value).getValue();
       condition = Condition{isTrue ? *bit + -1 : *bit * -1};
     }
   } else if (!facts.number && element.isSignlessInteger() &&
              element.getIntOrFloatBitWidth() <= 64) {
-    facts.number = addVariable({nullptr, tensor, indices});
+    bool mayRecurse = depth < maxDepth && steps < maxSteps;
+    facts.number = addVariable(
+        {mayRecurse ? deriveRange(tensor) : nullptr, tensor, indices});
   }
   known[tensor].emplace_back(indices, facts);
   return facts;
 }
 
-SmallVector<Operation *> IndexAnalysis::findNeedlessAssertions() {
-  SmallVector<Operation *> needless;
+void IndexAnalysis::removeNeedlessChecks() {
   for (Operation *each : llvm::to_vector(analyzedBodies)) {
     auto op = cast<linalg::LinalgOp>(each);
-    auto assertions = op.getBlock()->getOps<cf::AssertOp>();
-    if (assertions.empty())
+    if (llvm::none_of(*op.getBlock(),
+                      llvm::IsaPred<cf::AssertOp, arith::SelectOp>))
       continue;
-    SmallVector<AffineExpr> shape = shapes.getShape(op->getResult(0));
+    Indices positions = addPositions(op->getResult(0)), loops;
     AffineMap toLoops = mapResultToLoops(op);
-    Indices loops;
     for (unsigned loop : llvm::seq(toLoops.getNumResults()))
-      loops.push_back(addPosition(shape[toLoops.getDimPosition(loop)]));
+      loops.push_back(positions[toLoops.getDimPosition(loop)]);
     Scalars scalars = analyzeBody(op, loops);
-    for (cf::AssertOp assertion : assertions)
-      if (TypedAttr holds = getOnlyValue(lookUp(assertion.getArg(), scalars));
-          holds && cast<BoolAttr>(holds).getValue())
-        needless.push_back(assertion);
+    auto getTruth = [&](Value condition) -> std::optional<bool> {
+      TypedAttr value = getOnlyValue(lookUp(condition, scalars));
+      return value ? std::optional(cast<BoolAttr>(value).getValue())
+                   : std::nullopt;
+    };
+    for (Operation &inner :
+         llvm::make_early_inc_range(llvm::reverse(*op.getBlock()))) {
+      if (auto select = dyn_cast<arith::SelectOp>(inner))
+        if (std::optional<bool> truth = getTruth(select.getCondition()))
+          select.replaceAllUsesWith(select.getOperand(*truth ? 1 : 2));
+      auto assertion = dyn_cast<cf::AssertOp>(inner);
+      if (assertion ? getTruth(assertion.getArg()) == true
+                    : isOpTriviallyDead(&inner))
+        inner.erase();
+    }
   }
-  return needless;
 }

@@ -42,11 +42,15 @@ using Condition = SmallVector<LinearExpr, 0>;
 
 /// A variable of a LinearExpr: either a position in [0, `size`), or the element
 /// of `tensor` at `indices`. The variables in `indices` are all positions. An
-/// `i1` element is 0 or 1.
+/// element has a `size` too if it is known to lie in such a range, as an `i1`
+/// and the indices of a top-k do.
 struct IndexVariable {
   AffineExpr size;
   Value tensor;
   Indices indices;
+  /// The variable is the element divided by `divisor`, and then reduced modulo
+  /// `modulus` unless that is 0.
+  int64_t divisor = 1, modulus = 0;
 };
 
 /// What is known about a scalar. Any part may be missing.
@@ -75,15 +79,25 @@ public:
   const IndexVariable &getVariable(unsigned number) const {
     return variables[number];
   }
+  /// The variable that `expr` consists of, or null if it is anything more.
+  const IndexVariable *getOnlyVariable(const LinearExpr &expr);
   ScalarFacts analyzeElement(Value tensor, Indices indices);
+  /// A new position for each dimension of `tensor`.
+  Indices addPositions(Value tensor);
+  /// A size such that all elements of `tensor` lie in [0, size), or null.
+  AffineExpr findRange(Value tensor);
 
   /// These are conservative: they return false or nullopt if they cannot tell.
   bool isNonNegative(const LinearExpr &expr);
   std::optional<int64_t> getConstant(const LinearExpr &expr);
 
-  /// Returns the `cf.assert` ops, in the bodies analyzed so far, that cannot
-  /// fail.
-  SmallVector<Operation *> findNeedlessAssertions();
+  bool areEqual(const LinearExpr &lhs, const LinearExpr &rhs) {
+    return getConstant(lhs - rhs) == 0;
+  }
+
+  /// In the bodies analyzed so far, removes each `cf.assert` that cannot fail
+  /// and each `arith.select` that always chooses the same.
+  void removeNeedlessChecks();
 
 private:
   using Scalars = DenseMap<Value, ScalarFacts>;
@@ -91,9 +105,6 @@ private:
   LinearExpr constant(int64_t value) { return {shapes.constant(value)}; }
   LinearExpr addVariable(const IndexVariable &variable);
   std::optional<LinearExpr> lift(OpFoldResult index);
-  bool areEqual(const LinearExpr &lhs, const LinearExpr &rhs) {
-    return getConstant(lhs - rhs) == 0;
-  }
   bool fits(const LinearExpr &number, Type type);
 
   ScalarFacts describeConstant(TypedAttr value);
@@ -118,6 +129,9 @@ private:
   ScalarFacts compare(arith::CmpIOp op, const ScalarFacts &lhs,
                       const LinearExpr &rhs);
   std::optional<LinearExpr> calculate(Operation *op, const Indices &operands);
+  std::optional<LinearExpr> divide(const LinearExpr &lhs, const LinearExpr &rhs,
+                                   bool wantsRemainder);
+  AffineExpr deriveRange(Value tensor);
 
   Shapes &shapes;
   SmallVector<IndexVariable, 0> variables;

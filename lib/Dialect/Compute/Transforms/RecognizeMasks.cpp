@@ -244,7 +244,17 @@ Value MaskReader::buildVariable(unsigned number) {
         return b.createOrFold<arith::IndexCastOp>(b.getIndexType(),
                                                   buildInteger(index));
       });
-  return tensor::ExtractOp::create(b, variable.tensor, indices);
+  Value element = tensor::ExtractOp::create(b, variable.tensor, indices);
+  if (variable.divisor == 1 && variable.modulus == 0)
+    return element;
+  if (!element.getType().isInteger(64))
+    element = arith::ExtUIOp::create(b, b.getI64Type(), element);
+  element = b.createOrFold<arith::DivSIOp>(
+      element, arith::ConstantIntOp::create(b, variable.divisor, 64));
+  if (variable.modulus == 0)
+    return element;
+  return arith::RemSIOp::create(
+      b, element, arith::ConstantIntOp::create(b, variable.modulus, 64));
 }
 
 /// Builds `expr` with arithmetic in `type`. The sum may wrap around in i64, and
@@ -396,8 +406,7 @@ struct RecognizeMasks : dtensor::impl::RecognizeMasksPassBase<RecognizeMasks> {
     }
     // Erase bounds checks that cannot fail, which would keep ops of the old
     // mask alive.
-    for (Operation *assertion : analysis.findNeedlessAssertions())
-      assertion->erase();
+    analysis.removeNeedlessChecks();
   }
 };
 } // namespace

@@ -74,11 +74,10 @@ def _einsum(gradient: Tensor, equation: str, operands: Sequence[Tensor], **_: An
 
 def _grouped_mm(gradient: Tensor, a: Tensor, b: Tensor, offs: Tensor | None = None) -> Gradients:
     """Both gradients are grouped matmuls with the same offsets, whichever dimension is grouped."""
-    gradients = [
-        grouped.traced_op(gradient, b.mT, offs) if a.requires_grad else None,
-        grouped.traced_op(a.mT, gradient, offs) if b.requires_grad else None,
-    ]
-    return gradients if offs is None else [*gradients, None]
+    # The weight's goes first, so that the rows `a` are dead when their gradient is made.
+    of_b = grouped.traced_op(a.mT, gradient, offs) if b.requires_grad else None
+    of_a = grouped.traced_op(gradient, b.mT, offs) if a.requires_grad else None
+    return [of_a, of_b] if offs is None else [of_a, of_b, None]
 
 
 def _through(definition: Callable[..., Tensor]) -> Callable[..., Gradients]:

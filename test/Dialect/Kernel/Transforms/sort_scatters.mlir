@@ -1,4 +1,4 @@
-// RUN: dtensor-opt %s --dtensor-decompose --dtensor-fuse --dtensor-bufferize --dtensor-sort-scatters \
+// RUN: dtensor-opt %s --dtensor-decompose --dtensor-fuse --dtensor-fuse-gathers --dtensor-bufferize --dtensor-sort-scatters \
 // RUN:   | dtensor-opt | FileCheck %s
 
 // CHECK-LABEL: func.func @repeated_indices_are_sorted_once
@@ -12,6 +12,15 @@ func.func @repeated_indices_are_sorted_once(%tokens: tensor<99xi64>, %updates: t
   %y = compute.scatter accumulate dim 0 ins(%indices, %updates : tensor<99x8xi64>, tensor<99x8xf32>)
       outs(%zero : tensor<50x8xf32>) -> tensor<50x8xf32>
   return %y : tensor<50x8xf32>
+}
+
+// CHECK-LABEL: func.func @unique_indices
+// CHECK-NOT:   compute.top_k
+// CHECK:       compute.scatter unique
+func.func @unique_indices(%indices: tensor<99xi64>, %updates: tensor<99xf32>, %x: tensor<200xf32>) -> tensor<200xf32> {
+  %y = compute.scatter unique dim 0 ins(%indices, %updates : tensor<99xi64>, tensor<99xf32>)
+      outs(%x : tensor<200xf32>) -> tensor<200xf32>
+  return %y : tensor<200xf32>
 }
 
 // CHECK-LABEL: func.func @few_updates_a_row

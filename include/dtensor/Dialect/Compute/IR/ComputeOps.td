@@ -42,6 +42,15 @@ class Compute_Op<string mnemonic, dag attributes, string format,
   }];
 }
 
+// A property that was added in graph format 2. When older bytecode is read, it
+// keeps its default.
+class Compute_SinceFormat2<Property base, string default>
+    : DefaultValuedProp<base, default> {
+  let readFromMlirBytecode =
+      "if (::mlir::dtensor::getGraphFormat($_reader, \"compute\") >= 2) {" #
+      base.readFromMlirBytecode # "}";
+}
+
 // An op that works on each row independently. A row is a line along `dim`.
 class Compute_RowOp<string mnemonic, dag attributes, string format>
     : Compute_Op<mnemonic, attributes, format,
@@ -81,8 +90,9 @@ def Compute_ScanOp : Compute_RowOp<"scan",
 }
 
 def Compute_ScatterOp : Compute_RowOp<"scatter",
-    (ins I64Attr:$dim, UnitAttr:$accumulate),
-    "(`accumulate` $accumulate^)? `dim` $dim"> {
+    (ins I64Attr:$dim, UnitAttr:$accumulate,
+         Compute_SinceFormat2<UnitProp, "false">:$unique),
+    "(`accumulate` $accumulate^)? (`unique` $unique^)? `dim` $dim"> {
   let summary = "Writes or adds values at indices along a dimension";
   let description = [{
     As `torch.scatter` and `torch.scatter_add`: along `dim` 1,
@@ -95,8 +105,9 @@ def Compute_ScatterOp : Compute_RowOp<"scatter",
         outs(%x : tensor<4x8xf32>) -> tensor<4x8xf32>
     ```
 
-    Both inputs have the same shape, which is the output's except along `dim`.
-    The indices are `i64`.
+    The updates have the output's shape except along `dim`. The indices are `i64`
+    and have the updates' shape, but a static 1 outside `dim` broadcasts. `unique`
+    promises that no row has an index twice, so the updates may go in any order.
   }];
 }
 
@@ -199,15 +210,6 @@ def Compute_F64Prop : Property<"double", "64-bit float"> {
       return ::mlir::failure();
     $_storage = ::llvm::bit_cast<double>(bits);
   }];
-}
-
-// A property that was added in graph format 2. When older bytecode is read, it
-// keeps its default.
-class Compute_SinceFormat2<Property base, string default>
-    : DefaultValuedProp<base, default> {
-  let readFromMlirBytecode =
-      "if (::mlir::dtensor::getGraphFormat($_reader, \"compute\") >= 2) {" #
-      base.readFromMlirBytecode # "}";
 }
 
 class Compute_AttentionBase<string mnemonic> : Compute_LibraryOp<mnemonic,

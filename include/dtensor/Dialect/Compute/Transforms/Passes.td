@@ -53,6 +53,61 @@ def RecognizeMasksPass
                            "::mlir::tensor::TensorDialect"];
 }
 
+def SimplifyIndexingPass
+    : Pass<"dtensor-simplify-indexing", "::mlir::func::FuncOp"> {
+  let summary = "Uses what is known about the indices of a sort or a top-k";
+  let description = [{
+    The indices `p` of a sort are a permutation, and so is their inverse `q`.
+
+    | Before | After |
+    | --- | --- |
+    | A scatter of rows to `p` | A gather from `q` |
+    | A scatter that adds rows at `p / k` | The sum of `k` rows, gathered from `q` |
+    | A sort of `p`, or a scatter of positions to `p` | `q`, which is computed once |
+    | Any other scatter to a top-k's indices | A `unique` scatter |
+    | A bounds check that such indices always pass | Nothing |
+
+    The pass runs on the joint graph, since a backward by itself would not know
+    where its saved indices came from.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::linalg::LinalgDialect",
+                           "::mlir::tensor::TensorDialect"];
+}
+
+def SortByCountingPass
+    : Pass<"dtensor-sort-by-counting", "::mlir::func::FuncOp"> {
+  let summary = "Sorts integers with a small known range by counting them";
+  let description = [{
+    This applies to a vector of a top-k's indices, such as the experts that
+    tokens have chosen. An element's place is the number of elements that come
+    before it, which generics can count in parallel. The places are the inverse
+    of the sort's indices, so they also replace the scatter that inverts those.
+
+    A count that does not depend on the order, such as a histogram, reads the
+    unsorted vector, and so need not wait for the sort.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::linalg::LinalgDialect",
+                           "::mlir::tensor::TensorDialect"];
+}
+
+def FuseGathersPass : Pass<"dtensor-fuse-gathers", "::mlir::func::FuncOp"> {
+  let summary = "Computes gathered elements where they are read";
+  let description = [{
+    If only one gather reads an elementwise generic's result, and it reads no
+    more elements than there are, it computes each of them itself.
+
+    A sum of a few gathered rows is unrolled. It is then elementwise, so it can
+    be fused into the op that uses it.
+
+    A scatter's indices that are the same for many rows, as in an embedding's
+    gradient, are computed once and broadcast.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::tensor::TensorDialect"];
+}
+
 def NarrowResultsPass : Pass<"dtensor-narrow-results", "::mlir::func::FuncOp"> {
   let summary = "Lets attention and grouped matmuls round their own results";
   let description = [{

@@ -111,8 +111,7 @@ def SortScattersPass : KernelPass<"dtensor-sort-scatters"> {
       "Sorts the indices of scatters that have many updates in each row";
   let description = [{
     With sorted indices, many threads can share a row and still apply the
-    updates of each element in order. Indices that are the same for many rows,
-    as in an embedding's gradient, are computed and sorted once.
+    updates of each element in order. A `unique` scatter needs no sorting.
   }];
 }
 

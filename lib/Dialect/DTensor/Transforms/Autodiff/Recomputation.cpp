@@ -16,6 +16,9 @@ static constexpr unsigned maxDepth = 10;
 /// An op with a longer body, such as a random number generator, costs more to
 /// recompute than to save.
 static constexpr size_t maxBodyOps = 24;
+/// A gather needs no memory if it is fused into its user, unless it is saved.
+/// So it is recomputed even if its indices add this share to what is saved.
+static constexpr double indexAllowance = 0.125;
 
 static int64_t countShards(Type placed) {
   MeshShape mesh = getLayoutAttr(placed).getMesh().getShape();
@@ -49,6 +52,11 @@ static bool isCheap(Operation *op) {
          isa<tensor::ExtractSliceOp>(op);
 }
 
+static bool isGather(Operation *op) {
+  auto generic = dyn_cast<linalg::GenericOp>(op);
+  return generic && !generic.getOps<tensor::ExtractOp>().empty();
+}
+
 /// The tensors that `op` reads, leaving out destinations that only provide a
 /// shape.
 static SmallVector<Value> getTensorInputs(Operation *op) {
@@ -67,6 +75,9 @@ public:
       : shapes(shapes), run(run) {}
 
   void addAvailable(Value value) { depths[value] = 0; }
+  /// Saves `whole` in place of its slices, if they take as many bytes. Saving
+  /// them would also copy them.
+  void mergeSlices(Value whole);
   void decide(Value saved) {
     choices.clear();
     weigh(saved, maxDepth);
@@ -125,7 +136,7 @@ double Chooser::weigh(Value tensor, unsigned depthLeft) {
     double bytes = 0;
     for (Value input : getTensorInputs(op))
       bytes += weigh(input, depthLeft - 1);
-    if (bytes < best.bytes)
+    if (bytes < best.bytes * (isGather(op) ? 1 + indexAllowance : 1))
       best = {bytes, true};
   }
   choices[tensor] = best;
@@ -142,6 +153,19 @@ unsigned Chooser::commit(Value tensor) {
       depth = std::max(depth, commit(input) + 1);
   }
   return depths[tensor] = depth;
+}
+
+void Chooser::mergeSlices(Value whole) {
+  SmallVector<Operation *> slices;
+  double bytes = 0;
+  for (Operation *user : whole.getUsers())
+    if (isa<tensor::ExtractSliceOp>(user) && !recomputed.contains(user) &&
+        depths.contains(user->getResult(0))) {
+      slices.push_back(user);
+      bytes += getBytes(user->getResult(0));
+    }
+  if (!slices.empty() && bytes >= getBytes(whole))
+    recomputed.insert_range(slices);
 }
 
 DenseSet<Operation *>
@@ -161,5 +185,8 @@ dtensor::chooseRecomputed(func::FuncOp joint, Shapes &shapes,
     for (Value result : op.getResults())
       if (given.contains(result))
         chooser.decide(result);
+  for (Operation &op : joint.front())
+    if (op.getNumResults() == 1 && !isAlwaysRepeated(&op))
+      chooser.mergeSlices(op.getResult(0));
   return std::move(chooser.recomputed);
 }
