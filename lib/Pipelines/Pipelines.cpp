@@ -60,6 +60,9 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
     pm.addPass(createCountUnoptimizedPass({options.entry}));
   if (options.isEnabled(Switch::KeepRowsLocal))
     pm.addNestedPass<func::FuncOp>(createKeepRowsLocalPass());
+  if (options.isEnabled(Switch::ChunkLoss))
+    pm.addNestedPass<func::FuncOp>(createPrepareLossesPass(
+        {.defer = options.isEnabled(Switch::DeferLogits)}));
   pm.addPass(createSplitBackwardPass(
       {options.entry, options.isEnabled(Switch::Recompute)}));
   OpPassManager &graph = pm.nest<func::FuncOp>();
@@ -71,6 +74,8 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
   graph.addPass(createPlanMovesPass());
   graph.addPass(createPartitionPass());
   graph.addPass(createCSEPass());
+  if (options.isEnabled(Switch::ChunkLoss))
+    graph.addPass(createChunkLossesPass({options.isForGpu()}));
   buildSchedulePipeline(graph, options);
 }
 

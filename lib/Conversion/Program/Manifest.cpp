@@ -5,6 +5,7 @@
 #include "Program/Stages.h"
 #include "dtensor/Analysis/Buffers.h"
 #include "dtensor/Analysis/Sizes.h"
+#include "dtensor/Dialect/DTensor/IR/DeferralAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/GrowthAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 
@@ -123,6 +124,8 @@ static FailureOr<json::Object> describeTensor(func::FuncOp function,
         attr_names::gradientOf, attr_names::primal, attr_names::saved})
     if (std::optional<unsigned> index = getIndex(attributes.get(link)))
       record[link.split('.').second] = *index;
+  if (attributes.contains(attr_names::deferred))
+    record["deferred"] = true;
   return record;
 }
 

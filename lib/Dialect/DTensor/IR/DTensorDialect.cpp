@@ -2,6 +2,7 @@
 
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
 
+#include "dtensor/Dialect/DTensor/IR/DeferralAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/GraphFile.h"
 #include "dtensor/Dialect/DTensor/IR/GrowthAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/ModuleAttrs.h"
@@ -178,7 +179,8 @@ static std::string checkValueAttribute(FunctionOpInterface function,
                                        Type type) {
   if (name == attr_names::name)
     return isa<StringAttr>(value) ? "" : "must be a string";
-  if (name == attr_names::distributed)
+  if (name == attr_names::distributed || name == attr_names::deferrable ||
+      name == attr_names::deferred)
     return isa<UnitAttr>(value) ? "" : "takes no value";
   if (name == attr_names::shape)
     return checkShape(function, value, type);

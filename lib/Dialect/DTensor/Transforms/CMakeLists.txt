@@ -29,6 +29,10 @@ dtensor_library(DTensorTransforms
   Autodiff/AbsentTangents.cpp
   Autodiff/Recomputation.cpp
   Autodiff/SplitBackward.cpp
+  Loss/ChunkLosses.cpp
+  Loss/Head.cpp
+  Loss/HeadGradients.cpp
+  Loss/PrepareLosses.cpp
   Optimize/KeepRowsLocal.cpp
   Optimize/PostponeReductions.cpp
   Optimize/Simplify.cpp

@@ -70,6 +70,9 @@ std::string describeLayout(Type placed);
 /// The operands of `op`, and the values that its regions use from above.
 SetVector<Value> getInputs(Operation *op);
 
+/// Whether `value` is a `linalg.fill` of zeros.
+bool isZeroFill(Value value);
+
 /// Whether `op`, or any op within it, takes or returns a tensor.
 bool touchesTensors(Operation *op);
 

@@ -87,6 +87,51 @@ def KeepRowsLocalPass : Pass<"dtensor-keep-rows-local", "::mlir::func::FuncOp"> 
   let dependentDialects = ["::mlir::dtensor::DTensorDialect"];
 }
 
+def PrepareLossesPass : Pass<"dtensor-prepare-losses", "::mlir::func::FuncOp"> {
+  let summary = "Frees a large loss from needing all its logits at once";
+  let description = [{
+    A head is a matmul whose result, the logits, goes into a softmax. The pass
+    follows the logits forward and backward through every op that treats the
+    tokens independently. If there are at least 2^24 logits, and enough tokens
+    for two chunks, it marks the matmul for `--dtensor-chunk-losses`, and:
+
+    - Those ops keep the matmul's layout, even if the plan gathers the logits.
+    - If the gradient that reaches them is one number, the forward computes the
+      head's gradients as if it were 1, and the backward scales them. Otherwise,
+      and in f16, the backward computes the logits again.
+    - Logits that are a `dtensor.deferrable` result become `dtensor.deferred`,
+      and their tangent counts as zero.
+
+    A head whose logits are returned in any other way is left alone.
+  }];
+  let options = [
+    Option<"defer", "defer", "bool", "true", "Defer results where allowed">,
+    Option<"tokensPerChunk", "tokens-per-chunk", "int64_t", "0",
+           "Chunk every head, with this many tokens; 0 to choose by size">,
+  ];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+      "::mlir::dtensor::DTensorDialect", "::mlir::linalg::LinalgDialect",
+      "::mlir::tensor::TensorDialect"];
+}
+
+def ChunkLossesPass : Pass<"dtensor-chunk-losses", "::mlir::func::FuncOp"> {
+  let summary = "Runs a head and its loss on some of the tokens at a time";
+  let description = [{
+    In a per-rank function, the ops around a matmul that is marked `chunks = n`
+    are repeated for `n` chunks of the rank's tokens. So are the all-reduces of
+    each token's maximum and sum. Sums over the tokens, such as the weight's
+    gradient, accumulate from chunk to chunk. With symbolic sizes `n` is still
+    fixed, and the last chunks may be empty.
+  }];
+  let options = [
+    Option<"isForGpu", "gpu", "bool", "false",
+           "Accumulate a bf16 weight's gradient in bf16, as cuBLASLt can">
+  ];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+      "::mlir::collective::CollectiveDialect", "::mlir::linalg::LinalgDialect",
+      "::mlir::tensor::TensorDialect"];
+}
+
 def VerifyLayoutsPass : Pass<"dtensor-verify-layouts", "::mlir::func::FuncOp"> {
   let summary = "Checks each op's layouts against its sharding rule";
   let description = [{
@@ -108,10 +153,14 @@ def SplitBackwardPass : Pass<"dtensor-split-backward", "::mlir::ModuleOp"> {
     A tangent marked `dtensor.absent` is zero. The backward drops the ops that
     depend only on such tangents, redistributions included, and the gradients
     that are then zero. The forward is the same whichever tangents are absent.
+
+    A result marked `dtensor.deferred` is left to the entry `deferred`, which
+    takes saved values and arguments as the backward does. The forward marks
+    those, and returns the result with one more dimension, of size 0.
   }];
   let options = [
     Option<"entry", "entry", "std::string", [{""}],
-           "Keep only the 'forward' or the 'backward'">,
+           "Keep only the 'forward', the 'backward' or the 'deferred' results">,
     Option<"recompute", "recompute", "bool", "true",
            "Recompute cheap values instead of saving them">,
   ];

@@ -14,6 +14,10 @@
 
 namespace mlir::dtensor {
 
+/// Marks an op of the backward whose first operand the forward computes and
+/// saves, although no output depends on it.
+inline constexpr StringLiteral savesInputAttrName = "saves_input";
+
 /// Whether the backward always runs the forward's `op` again, so that its
 /// operands are saved and not its results. That is so if the op is free, as a
 /// view is, or if its result is larger than its operand, as an all-gather's is.

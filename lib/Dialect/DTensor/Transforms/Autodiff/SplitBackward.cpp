@@ -15,11 +15,16 @@
 // reads is saved as an extra result, unless it is an argument that the forward
 // does not overwrite, or Recomputation.h chooses to compute it again.
 //
+// A result marked `dtensor.deferred` is split off like a gradient. The entry
+// "deferred" is the backward with those results in place of the gradients.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Autodiff/AbsentTangents.h"
 #include "Autodiff/Recomputation.h"
 #include "Graph.h"
+#include "SignatureAttrs.h"
+#include "dtensor/Dialect/DTensor/IR/DeferralAttrs.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
@@ -44,7 +49,7 @@ public:
       : joint(joint), signature(signature), shapes(shapes), builder(joint),
         terminator(joint.front().getTerminator()) {}
 
-  FailureOr<func::FuncOp> run(bool recomputes);
+  FailureOr<func::FuncOp> run(bool recomputes, bool wantsDeferred);
 
 private:
   LogicalResult findForwardOps();
@@ -61,6 +66,7 @@ private:
                                    const DenseSet<Operation *> &recomputed);
   void import(Value value);
   void cloneWithInputs(Operation *root);
+  void leaveOutDeferred();
   LogicalResult trimToForward();
 
   func::FuncOp joint, backward;
@@ -70,6 +76,9 @@ private:
   Operation *terminator;
   DenseSet<Operation *> forwardOps, backwardOps;
   DenseSet<unsigned> written;
+  /// The deferred results, and the values that they are computed from.
+  SmallVector<unsigned> deferred;
+  SetVector<Value> readByDeferred;
   IRMapping imported;
   SmallVector<Value> saved;
   SmallVector<DictionaryAttr> argumentAttrs;
@@ -77,8 +86,15 @@ private:
 } // namespace
 
 LogicalResult Splitter::findForwardOps() {
-  SmallVector<Value> needed(
-      terminator->getOperands().take_front(signature.numOutputs));
+  SmallVector<Value> needed;
+  for (unsigned index : llvm::seq(signature.numOutputs))
+    if (joint.getResultAttr(index, attr_names::deferred))
+      deferred.push_back(index);
+    else
+      needed.push_back(terminator->getOperand(index));
+  for (Operation &op : joint.front())
+    if (op.removeAttr(savesInputAttrName) && op.getNumOperands() > 0)
+      needed.push_back(op.getOperand(0));
   while (!needed.empty()) {
     Value value = needed.pop_back_val();
     if (isTangent(value))
@@ -158,6 +174,33 @@ void Splitter::import(Value value) {
                backward.front().addArgument(value.getType(), value.getLoc()));
 }
 
+/// Makes the forward return an empty tensor for each deferred result, and marks
+/// the arguments and the saved values that those results are computed from.
+void Splitter::leaveOutDeferred() {
+  builder.setInsertionPoint(terminator);
+  for (unsigned index : deferred) {
+    Value result = terminator->getOperand(index);
+    auto type = cast<RankedTensorType>(result.getType());
+    auto shape = shapes.buildShape(builder, result.getLoc(), result);
+    shape.push_back(builder.getIndexAttr(0));
+    terminator->setOperand(
+        index, tensor::EmptyOp::create(builder, result.getLoc(), shape,
+                                       type.getElementType(),
+                                       type.getEncoding()));
+  }
+  updateSignature(joint);
+  SignatureAttrs attrs(joint);
+  for (unsigned index : deferred)
+    attrs.results[index].erase(attr_names::shape);
+  for (Value value : readByDeferred)
+    if (auto *found = llvm::find(saved, value); found != saved.end())
+      attrs.results[signature.numOutputs + (found - saved.begin())].set(
+          attr_names::deferred, builder.getUnitAttr());
+    else
+      attrs.arguments[cast<BlockArgument>(value).getArgNumber()].set(
+          attr_names::deferred, builder.getUnitAttr());
+}
+
 LogicalResult Splitter::trimToForward() {
   BitVector gradients(joint.getNumResults());
   gradients.set(signature.numOutputs, gradients.size());
@@ -174,6 +217,9 @@ LogicalResult Splitter::trimToForward() {
           SmallVector<unsigned>(saved.size(), joint.getNumResults()),
           ValueRange(saved).getTypes(), savedAttrs)))
     return failure();
+
+  if (!deferred.empty())
+    leaveOutDeferred();
 
   // Erase the ops that belong to the backward or depend on a tangent. Other
   // unused ops stay, since they may have effects, as a check does.
@@ -195,7 +241,7 @@ LogicalResult Splitter::trimToForward() {
   return joint.eraseArguments(tangents);
 }
 
-FailureOr<func::FuncOp> Splitter::run(bool recomputes) {
+FailureOr<func::FuncOp> Splitter::run(bool recomputes, bool wantsDeferred) {
   if (failed(findForwardOps()))
     return failure();
   builder.setInsertionPointAfter(joint);
@@ -203,9 +249,11 @@ FailureOr<func::FuncOp> Splitter::run(bool recomputes) {
                                   builder.getFunctionType({}, {}));
   builder.setInsertionPointToStart(backward.addEntryBlock());
 
-  ValueRange gradients =
-      terminator->getOperands().drop_front(signature.numOutputs);
-  SmallVector<Value> needed(gradients);
+  auto getResult = [&](unsigned index) { return terminator->getOperand(index); };
+  SmallVector<unsigned> gradients =
+ llvm::to_vector(llvm::seq(signature.numOutputs, joint.getNumResults()));
+  SmallVector<Value> needed = llvm::map_to_vector(gradients, getResult);
+  llvm::append_range(needed, llvm::map_range(deferred, getResult));
   // The forward and the backward may each be run alone, so both check the
   // sizes.
   SmallVector<Operation *> checks;
@@ -220,9 +268,12 @@ FailureOr<func::FuncOp> Splitter::run(bool recomputes) {
   }
   forwardOps.insert_range(checks);
   SetVector<Value> given = findBackwardOps(needed, {});
+  DenseSet<Operation *> recomputed;
   if (recomputes)
-    given = findBackwardOps(
-        needed, chooseRecomputed(joint, shapes, given, backwardOps));
+    recomputed = chooseRecomputed(joint, shapes, given, backwardOps);
+  readByDeferred =
+      findBackwardOps(llvm::map_to_vector(deferred, getResult), recomputed);
+  given = findBackwardOps(needed, recomputed);
 
   for (unsigned index : llvm::seq(signature.numOutputs))
     if (auto tied = getIndex(joint.getResultAttr(index, attr_names::writes)))
@@ -238,19 +289,19 @@ FailureOr<func::FuncOp> Splitter::run(bool recomputes) {
   for (Operation &op : joint.front())
     if (backwardOps.contains(&op) && !forwardOps.contains(&op))
       cloneWithInputs(&op);
-  for (Value gradient : gradients)
-    if (!imported.contains(gradient))
-      cloneWithInputs(gradient.getDefiningOp());
-  func::ReturnOp::create(builder, terminator->getLoc(),
-                         llvm::map_to_vector(gradients, [&](Value gradient) {
-                           return imported.lookup(gradient);
-                         }));
+  SmallVector<Value> results;
+  SmallVector<DictionaryAttr> resultAttrs;
+  for (unsigned index : wantsDeferred ? deferred : gradients) {
+    Value result = getResult(index);
+    if (!imported.contains(result))
+      cloneWithInputs(result.getDefiningOp());
+    results.push_back(imported.lookup(result));
+    resultAttrs.push_back(joint.getResultAttrDict(index));
+  }
+  func::ReturnOp::create(builder, terminator->getLoc(), results);
   updateSignature(backward);
   backward.setAllArgAttrs(argumentAttrs);
-  SmallVector<DictionaryAttr> resultAttrs;
-  joint.getAllResultAttrs(resultAttrs);
-  backward.setAllResultAttrs(
-      ArrayRef(resultAttrs).drop_front(signature.numOutputs));
+  backward.setAllResultAttrs(resultAttrs);
 
   if (failed(trimToForward()) || failed(dropAbsentTangents(backward)))
     return failure();
@@ -273,7 +324,7 @@ struct SplitBackwardPass
     if (failed(verifyPlaced(function, shapes)))
       return failure();
     FailureOr<func::FuncOp> backward =
-        Splitter(function, *signature, shapes).run(recompute);
+        Splitter(function, *signature, shapes).run(recompute, entry == "deferred");
     if (failed(backward))
       return failure();
     symbols.insert(*backward);
@@ -282,9 +333,9 @@ struct SplitBackwardPass
 
   void runOnOperation() override {
     ModuleOp module = getOperation();
-    if (!llvm::is_contained({"", "forward", "backward"}, entry.getValue())) {
+    if (!llvm::is_contained({"", "forward", "backward", "deferred"}, entry.getValue())) {
       emitError(module.getLoc())
-          << "the entry is 'forward' or 'backward', not '" << entry << "'";
+          << "the entry is 'forward', 'backward' or 'deferred', not '" << entry << "'";
       return signalPassFailure();
     }
     SymbolTable symbols(module);
@@ -294,7 +345,7 @@ struct SplitBackwardPass
     if (entry.empty())
       return;
 
-    bool wantsBackward = entry == "backward", isFound = false;
+    bool wantsBackward = entry != "forward", isFound = false;
     for (func::FuncOp function :
          llvm::make_early_inc_range(module.getOps<func::FuncOp>())) {
       if (function->hasAttr(attr_names::backward) == wantsBackward)

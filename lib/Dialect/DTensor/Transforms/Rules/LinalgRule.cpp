@@ -94,8 +94,8 @@ namespace {
 /// then a term too. In the end, all yielded values must be valid terms.
 class TermTracker {
 public:
-  TermTracker(LinalgOp op, Reduction kind, Operation *ignoredRounding = nullptr)
-      : op(op), kind(kind), ignoredRounding(ignoredRounding) {}
+  TermTracker(LinalgOp op, Reduction kind, function_ref<bool(arith::TruncFOp)> isIgnored = {})
+      : op(op), kind(kind), isIgnored(isIgnored) {}
 
   bool isLinearIn(ArrayRef<OpOperand *> uses) {
     for (OpOperand *use : uses) {
@@ -146,10 +146,10 @@ private:
       return llvm::none_of(operands, isTerm());
     if (isa<arith::SelectOp>(inner))
       return !terms.contains(operands[0]) && canBeTerms(operands.drop_front());
-    if (isa<arith::ExtFOp>(inner) || inner == ignoredRounding)
+    if (isa<arith::ExtFOp>(inner))
       return true;
     if (auto narrow = dyn_cast<arith::TruncFOp>(inner))
-      return appliesToTerms(narrow, kind);
+      return (isIgnored && isIgnored(narrow)) || appliesToTerms(narrow, kind);
     std::optional<Reduction> combines = getCombinerKind(inner);
     if (kind != Reduction::Sum && kind != Reduction::Avg)
       return combines == kind && canBeTerms(operands);
@@ -166,7 +166,7 @@ private:
 
   LinalgOp op;
   Reduction kind;
-  Operation *ignoredRounding;
+  function_ref<bool(arith::TruncFOp)> isIgnored;
   DenseSet<Value> terms;
   DenseSet<Operation *> gathers;
 };
@@ -178,7 +178,17 @@ bool dtensor::isLinearBeforeRounding(Operation *operation,
   arith::TruncFOp rounding = getFinalRounding(op);
   if (rounding && !hasFlag(rounding, arith::FastMathFlags::contract))
     return false;
-  return TermTracker(op, Reduction::Sum, rounding).isLinearIn(uses);
+  auto isFinal = [&](arith::TruncFOp each) { return each == rounding; };
+  return TermTracker(op, Reduction::Sum, isFinal).isLinearIn(uses);
+}
+
+bool dtensor::isLinearWithoutRounding(Operation *op,
+                                      ArrayRef<OpOperand *> uses) {
+  auto keepsRange = [](arith::TruncFOp each) {
+    return isa<BFloat16Type, Float32Type>(each.getType());
+  };
+  return TermTracker(cast<LinalgOp>(op), Reduction::Sum, keepsRange)
+      .isLinearIn(uses);
 }
 
 bool dtensor::roundsTerms(OpOperand &use) {

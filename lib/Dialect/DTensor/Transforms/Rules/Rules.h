@@ -34,6 +34,8 @@ std::optional<ShardingRule> deriveLinalgRule(Operation *op, Shapes &shapes);
 /// truncf with the `contract` flag. A final truncf without that flag is the
 /// model's own cast, and makes the answer false.
 bool isLinearBeforeRounding(Operation *op, ArrayRef<OpOperand *> uses);
+/// The same, ignoring every truncf to bf16 or to a wider type.
+bool isLinearWithoutRounding(Operation *op, ArrayRef<OpOperand *> uses);
 /// Whether `use` may be a partial sum, which its op then rounds and returns
 /// still partial. The op that rounds a bf16 matmul's result does so, with or
 /// without a bias.
