@@ -1,12 +1,14 @@
 """Checks and times each workload on one GPU, beside eager PyTorch, torch.compile and XLA.
 
-With no GPU it runs them small on the test double, which shows only that they work, and prints
-estimates for the full sizes. See docs/internals/gpu-testing.md.
+It then sweeps single ops beside eager. With no GPU it runs all of them small on the test double,
+which shows only that they work, and prints estimates for the full sizes.
+See docs/internals/gpu-testing.md.
 """
 
 import argparse
 import contextlib
 import importlib.util
+import itertools
 import json
 import math
 import multiprocessing
@@ -25,6 +27,7 @@ from tabulate import tabulate
 
 import dtensor_mlir_tools
 import gpu_measure
+import gpu_ops
 from gpu_estimates import PARTS
 from gpu_measure import ESTIMATE, Figures
 from gpu_systems import OURS_REPLAYED, SYSTEMS, XLA
@@ -39,6 +42,8 @@ KERNELS_SHOWN = 8
 
 # By workload and system. One that has no figures has a "failure", or is "not_run".
 Results = dict[str, dict[str, Figures]]
+# Takes a name, a system and a device. It gives figures, and whether its process can go on.
+Job = Callable[[str, str, str], tuple[Figures, bool]]
 
 
 class Worker:
@@ -48,13 +53,13 @@ class Worker:
         self._device = device
         self._executor: ProcessPoolExecutor | None = None
 
-    def measure(self, workload: str, system: str, seconds: float) -> Figures:
+    def measure(self, job_of: Job, name: str, system: str, seconds: float) -> Figures:
         if not self._executor:
             context = multiprocessing.get_context("spawn")
             self._executor = ProcessPoolExecutor(
                 1, context, gpu_measure.start_worker, (self._device,)
             )
-        job = self._executor.submit(gpu_measure.measure, workload, system, self._device)
+        job = self._executor.submit(job_of, name, system, self._device)
         try:
             figures, is_reusable = job.result(seconds)
         except TimeoutError:
@@ -108,10 +113,25 @@ def _measure_all(
                     yield workload, system, {"not_run": "the time was up"}
                 else:
                     seconds = min(left, MAX_SECONDS_EACH)
-                    yield workload, system, worker.measure(workload, system, seconds)
+                    yield workload, system, worker.measure(gpu_measure.measure, workload, system, seconds)
             worker.stop()
         finally:
             worker.kill()
+
+
+def _sweep(
+    names: Sequence[str], systems: Sequence[str], device: str, deadline: float
+) -> Iterator[tuple[str, str, Figures]]:
+    worker = Worker(device)
+    try:
+        for system, name in itertools.product(systems, names):
+            if (seconds := min(deadline - time.monotonic(), MAX_SECONDS_EACH)) <= 0:
+                yield name, system, {"not_run": "the time was up"}
+            else:
+                yield name, system, worker.measure(gpu_ops.measure, name, system, seconds)
+        worker.stop()
+    finally:
+        worker.kill()
 
 
 def _milliseconds(seconds: float) -> str:
@@ -180,15 +200,41 @@ def _print_estimates(results: Results) -> None:
         _print_table(title, ["Workload", "launches", "in all", *PARTS], rows)
 
 
+def _print_sweep(ops: Results, caveat: str) -> None:
+    for system, title, peer in (
+        (OURS, f"Microseconds on the device for single ops, worst first{caveat}", "eager"),
+        (ESTIMATE, "Estimates, not measurements: an H100's microseconds, worst first", "floor"),
+    ):
+        done = {name: each[system] for name, each in ops.items() if "seconds" in each.get(system, {})}
+        ratios = {name: each["seconds"] / each[f"{peer}_seconds"] for name, each in done.items()}
+        rows = [
+            [
+                *(name, gpu_ops.OPS[name].describe(), done[name]["launches"]),
+                *(f"{done[name][key] * 1e6:.1f}" for key in ("seconds", f"{peer}_seconds")),
+                f"{ratios[name]:.2f}",
+            ]
+            for name in sorted(ratios, key=ratios.__getitem__, reverse=True)
+        ]
+        if rows:
+            _print_table(title, ["Op", "Inputs", "launches", "ours", peer, "ratio"], rows)
+
+
 def _parse_options() -> argparse.Namespace:
     systems = [*SYSTEMS, ESTIMATE]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=[*WORKLOADS])
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, help="workloads, and no ops")
+    parser.add_argument("--ops", nargs="*", choices=gpu_ops.OPS, metavar="OP", help="all, if none")
     parser.add_argument("--systems", nargs="+", choices=systems, default=systems, help="in order")
     parser.add_argument("--seconds", type=positive, help="stop after this long")
     parser.add_argument("--json", type=Path, default=Path("bench-gpu.json"), help="all figures")
     parser.add_argument("--device", choices=["cuda", "double", "cpu"])
     options = parser.parse_args()
+    if options.only is None and options.ops is None:
+        options.only, options.ops = [*WORKLOADS], []
+    options.only = options.only or []
+    options.ops = [] if options.ops is None else options.ops or [*gpu_ops.OPS]
+    # An op is timed beside eager, so only these two apply.
+    options.op_systems = [each for each in options.systems if each in (OURS, ESTIMATE)]
     options.device = options.device or ("cuda" if torch.cuda.is_available() else "double")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
@@ -197,7 +243,8 @@ def _parse_options() -> argparse.Namespace:
             dtensor_mlir_tools.find("lib/libCudaDouble.so")
         except FileNotFoundError:
             parser.error("there is no GPU, and the test double is not built; try --device=cpu")
-    if not any(_applies(system, each) for system in options.systems for each in options.only):
+    runs = any(_applies(system, each) for system in options.systems for each in options.only)
+    if not runs and not (options.ops and options.op_systems):
         parser.error("none of these systems runs any of these workloads")
     return options
 
@@ -209,9 +256,10 @@ def main() -> int:
     stand_in = "the test double" if options.device == "double" else "the CPU"
     machine = torch.cuda.get_device_name() if on_gpu else f"NO GPU FIGURES: small, on {stand_in}"
     results: Results = {workload: {} for workload in options.only}
+    ops: Results = {name: {} for name in options.ops}
 
     def save() -> None:
-        record = {"machine": machine, "torch": torch.__version__, "workloads": results}
+        record = {"machine": machine, "torch": torch.__version__, "workloads": results, "ops": ops}
         try:
             options.json.write_text(json.dumps(record, indent=1))
         except OSError as error:
@@ -222,19 +270,24 @@ def main() -> int:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
         os.environ.update(DTENSOR_MLIR_CACHE_MB="0", TORCHINDUCTOR_CACHE_DIR=empty)
         os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="false", KINETO_LOG_LEVEL="6")
-        measured = _measure_all(options.only, options.systems, options.device, deadline)
-        for workload, system, figures in measured:
-            results[workload][system] = figures
-            save()
-            size = "" if on_gpu or system == ESTIMATE else " (small, with no GPU)"
-            print(f"{workload}, {system}{size}: {_outcome(figures)}", flush=True)
+        for table, measured in (
+            (results, _measure_all(options.only, options.systems, options.device, deadline)),
+            (ops, _sweep(options.ops, options.op_systems, options.device, deadline)),
+        ):
+            for name, system, figures in measured:
+                table[name][system] = figures
+                save()
+                size = "" if on_gpu or system == ESTIMATE else " (small, with no GPU)"
+                print(f"{name}, {system}{size}: {_outcome(figures)}", flush=True)
 
     if on_gpu:
         _print_profiles(results)
-    if systems := [each for each in options.systems if each != ESTIMATE]:
-        _print_measurements(results, systems, "" if on_gpu else f" ({machine})")
+    caveat = "" if on_gpu else f" ({machine})"
+    if results and (systems := [each for each in options.systems if each != ESTIMATE]):
+        _print_measurements(results, systems, caveat)
     _print_estimates(results)
-    every = [figures for by_system in results.values() for figures in by_system.values()]
+    _print_sweep(ops, caveat)
+    every = [each for table in (results, ops) for row in table.values() for each in row.values()]
     done, failed, left = (sum(k in f for f in every) for k in ("seconds", "failure", "not_run"))
     print(f"\n{done} done, {failed} failed, {left} not run; all figures are in {options.json}")
     return 1 if failed or not done else 0

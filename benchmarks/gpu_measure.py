@@ -84,7 +84,7 @@ def _summarize(launches: Iterable[tuple[str, str, float]]) -> list[Figures]:
     return sorted(rows.values(), key=lambda row: -row["seconds"])
 
 
-def _profile(runner: Runner, on_gpu: bool) -> list[Figures]:
+def profile_step(runner: Runner, on_gpu: bool) -> list[Figures]:
     """The kernels of a step, or with no GPU the host's ops."""
     activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
     with profile(activities=[activity], acc_events=True) as trace:
@@ -130,7 +130,7 @@ def _measure(name: str, system: str, on_gpu: bool) -> Figures:
         "first_call_seconds": first_call,
         "peak_bytes": peak,
         "error": error,
-        "profile": _profile(runner, on_gpu),
+        "profile": profile_step(runner, on_gpu),
     }
 
 

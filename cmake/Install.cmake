@@ -9,7 +9,7 @@ include(CMakePackageConfigHelpers)
 
 set(tools dtensor-compile dtensor-opt dtensor-run)
 get_property(libraries GLOBAL PROPERTY DTENSOR_LIBRARIES)
-add_custom_target(dtensor-tools DEPENDS ${tools} DTensorRuntime DTensorCudnn DTensorCutlass)
+add_custom_target(dtensor-tools DEPENDS ${tools} DTensorRuntime DTensorCub DTensorCudnn DTensorCutlass)
 
 set_property(TARGET ${tools} DTensorPlugin PROPERTY
   INSTALL_RPATH $ORIGIN/../lib ${LLVM_LIBRARY_DIR})
@@ -21,7 +21,7 @@ endforeach()
 # The runtime is exported by itself, so that its users need not have MLIR.
 install(TARGETS DTensorRuntime EXPORT DTensorRuntimeTargets COMPONENT Runtime
   INCLUDES DESTINATION include)
-install(TARGETS DTensorCudnn DTensorCutlass DESTINATION lib COMPONENT Runtime)
+install(TARGETS DTensorCub DTensorCudnn DTensorCutlass DESTINATION lib COMPONENT Runtime)
 install(DIRECTORY ${DTENSOR_CUDNN_FRONTEND_DIR}/../licenses/ OPTIONAL
   DESTINATION share/licenses/cudnn-frontend COMPONENT Runtime)
 install(DIRECTORY ${DTENSOR_CUTLASS_DIR}/../licenses/ OPTIONAL

@@ -27,7 +27,9 @@ dtensor_library(DTensorConversion
   GPU/RowsKernel.cpp
   GPU/ScanKernel.cpp
   GPU/ScatterKernel.cpp
+  GPU/SortingNetwork.cpp
   GPU/TopKKernels.cpp
+  GPU/TransposeKernel.cpp
   GPU/Variants.cpp
   Outline/FusedMatmul.cpp
   Outline/Generics.cpp
@@ -42,6 +44,7 @@ dtensor_library(DTensorConversion
   Program/AssignStreams.cpp
   Program/Attention.cpp
   Program/ConvertProgram.cpp
+  Program/GpuLibraries.cpp
   Program/Launches.cpp
   Program/Manifest.cpp
   Program/Matmuls.cpp

@@ -45,6 +45,7 @@ add_library(DTensorRuntimeInternals STATIC
   CPU/Workspace.cpp
   CUDA/CommandGraph.cpp
   CUDA/Commands.cpp
+  CUDA/Convolution.cpp
   CUDA/Cuda.cpp
   CUDA/CudnnAttention.cpp
   CUDA/Device.cpp
@@ -60,6 +61,7 @@ add_library(DTensorRuntimeInternals STATIC
   CUDA/MatmulGroup.cpp
   CUDA/NcclCommunicators.cpp
   CUDA/Queue.cpp
+  CUDA/RadixSort.cpp
   CUDA/Replay.cpp)
 target_include_directories(DTensorRuntimeInternals
   PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})

@@ -44,6 +44,7 @@ int cuda_double::serve(const char *name, const std::function<void()> &body) {
       "cudaLaunchKernel",
       "cublasLtMatmul",
       "cudnnBackendExecute",
+      "dtensorCubSort",
       "dtensorCutlassMultiply"};
   if (isIdle && std::ranges::count(launches, name) > 0 &&
       !(hasOpenCapture() && name == std::string_view("cudaLaunchKernel")))

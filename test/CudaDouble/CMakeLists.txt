@@ -1,5 +1,5 @@
-# A test double for CUDA, cuBLASLt, cuDNN, CUTLASS and NCCL; see docs/internals/testing.md. It is
-# one library, which lib/cuda-double holds under the name of each.
+# A test double for CUDA, cuBLASLt, cuDNN, CUB, CUTLASS and NCCL; see docs/internals/testing.md.
+# It is one library, which lib/cuda-double holds under the name of each.
 
 set(kernels ${PROJECT_SOURCE_DIR}/lib/Runtime/CUDA/Kernels/Kernels.cu)
 find_program(DTENSOR_CLANG clang++ PATHS ${LLVM_TOOLS_BINARY_DIR} NO_DEFAULT_PATH REQUIRED)
@@ -16,8 +16,10 @@ add_library(CudaDouble SHARED
   Api.cpp
   Blas.cpp
   Collectives.cpp
+  Cub.cpp
   CudaRuntime.cpp
   Cudnn.cpp
+  CudnnConvolution.cpp
   CudnnGraph.cpp
   Cutlass.cpp
   Grid.cpp
@@ -37,6 +39,7 @@ set_source_files_properties(Kernels.cpp PROPERTIES COMPILE_OPTIONS -O1)
 
 set(folder ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/cuda-double)
 file(MAKE_DIRECTORY ${folder})
-foreach(name libcudart.so.13 libcublasLt.so.13 libcudnn.so.9 libnccl.so.2 libDTensorCutlass.so)
+foreach(name libcudart.so.13 libcublasLt.so.13 libcudnn.so.9 libnccl.so.2 libDTensorCub.so
+    libDTensorCutlass.so)
   file(CREATE_LINK ../libCudaDouble.so ${folder}/${name} SYMBOLIC)
 endforeach()

@@ -56,6 +56,13 @@ struct Descriptor {
   std::map<Name, Attribute> attributes = {};
 };
 
+/// Any type but f16 and bf16 gives f32.
+inline cudaDataType toFloatType(cudnnDataType_t type) {
+  if (type == CUDNN_DATA_HALF)
+    return CUDA_R_16F;
+  return type == CUDNN_DATA_BFLOAT16 ? CUDA_R_16BF : CUDA_R_32F;
+}
+
 /// The address of each tensor, by its id.
 using TensorAddresses = std::map<int64_t, void *>;
 
@@ -63,6 +70,10 @@ using TensorAddresses = std::map<int64_t, void *>;
 /// value are read now, since the caller may change them before it runs.
 std::function<void(Footprint &)> bindGraph(const SharedDescriptor &graph,
                                            const TensorAddresses &addresses);
+
+/// The same for a graph that is one convolution, and null for any other.
+std::function<void(Footprint &)>
+bindConvolution(const Descriptor &graph, const TensorAddresses &addresses);
 
 } // namespace cuda_double
 

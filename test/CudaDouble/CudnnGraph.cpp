@@ -82,11 +82,7 @@ struct Tensor {
     return index;
   }
 
-  cudaDataType getFloatType() const {
-    if (type == CUDNN_DATA_HALF)
-      return CUDA_R_16F;
-    return type == CUDNN_DATA_BFLOAT16 ? CUDA_R_16BF : CUDA_R_32F;
-  }
+  cudaDataType getFloatType() const { return toFloatType(type); }
   int64_t locate(const Index &i) const {
     return i[0] * strides[0] + i[1] * strides[1] + i[2] * strides[2] +
            i[3] * strides[3];
@@ -415,6 +411,8 @@ void Evaluation::run(Footprint &used) {
 std::function<void(Footprint &)>
 cuda_double::bindGraph(const SharedDescriptor &graph,
                        const TensorAddresses &addresses) {
+  if (auto convolution = bindConvolution(*graph, addresses))
+    return convolution;
   Evaluation bound(*graph, addresses);
   return [graph, bound](Footprint &footprint) {
     Evaluation(bound).run(footprint);

@@ -88,6 +88,43 @@ typedef struct DTensorGroupedMatmul {
 /// c that no group computes become 0. Fails if a size is 2^31 or more.
 int32_t dtensorGroupedMatmul(void *runtime, const DTensorGroupedMatmul *matmul);
 
+/// Which of its three tensors a convolution computes from the other two.
+typedef enum DTensorConvolutionResult {
+  DTENSOR_FOR_IMAGE,
+  DTENSOR_FOR_WEIGHT,
+  DTENSOR_FOR_OUTPUT,
+} DTensorConvolutionResult;
+
+/// A `compute.convolution` on dense tensors with their channels last. One with
+/// fewer spatial dimensions has sizes of 1 in the first ones.
+typedef struct DTensorConvolution {
+  /// A DTensorConvolutionResult, and the DTensorElementType of all three
+  /// tensors, which is f16, bf16 or f32.
+  int64_t computes, elementType;
+  /// The channels are those of one group.
+  int64_t batch, groups, inputChannels, outputChannels;
+  int64_t sizes[3], window[3], stops[3];
+  int64_t strides[3], padding[3], dilations[3];
+  /// batch x sizes x groups x inputChannels
+  void *image;
+  /// groups x outputChannels x window x inputChannels
+  void *weight;
+  /// batch x stops x groups x outputChannels
+  void *output;
+} DTensorConvolution;
+
+/// Enqueues a convolution through cuDNN. Fails if cuDNN has no deterministic
+/// kernel for it.
+int32_t dtensorConvolution(void *runtime, const DTensorConvolution *call);
+
+/// Enqueues a stable sort, through CUB, of the `count` unsigned integers at the
+/// start of the frame's `blasWorkspace`. Each has `wordBytes` bytes, 8 or 16,
+/// and only its bits from `firstBit` up to `endBit` are compared. The result
+/// directly follows the input. The runtime makes the workspace large enough.
+/// Fails if `count` is 2^32 or more.
+int32_t dtensorRadixSort(void *runtime, int64_t count, int64_t wordBytes,
+                         int64_t firstBit, int64_t endBit);
+
 #ifdef __cplusplus
 }
 #endif

@@ -23,6 +23,24 @@ int64_t dtensor::fitPowerOfTwo(int64_t count, int64_t low, int64_t high) {
   return static_cast<int64_t>(llvm::PowerOf2Ceil(std::clamp(count, low, high)));
 }
 
+Size dtensor::countParts(CodeBuilder &host, ArrayRef<Value> limits,
+                         int64_t least) {
+  Value parts = limits.front();
+  for (Value limit : limits) {
+    if (Size(limit).getConstant().value_or(least) < least)
+      return 1;
+    parts = host.min(parts, limit);
+  }
+  return Size(
+      host.select(host.less(parts, host.i64(least)), host.i64(1), parts));
+}
+
+ThreadGroups ThreadGroups::forColumns(int64_t columns, int64_t steps) {
+  int64_t perBlock = fitPowerOfTwo(columns, 1, warpSize);
+  return {fitPowerOfTwo(steps, warpSize / perBlock, usualThreads / perBlock),
+          perBlock, /*areInterleaved=*/true};
+}
+
 ThreadGroups ThreadGroups::forRows(int64_t rows, int64_t steps) {
   int64_t size = fitPowerOfTwo(steps, 1, usualThreads);
   if (size > warpSize)
@@ -284,29 +302,36 @@ Value DeviceBuilder::getShared(int64_t bytes) {
 void DeviceBuilder::barrier() { NVVM::Barrier0Op::create(*this); }
 
 Value DeviceBuilder::shuffle(Value value, int64_t distance) {
+  return shuffle(value, i64(distance));
+}
+
+Value DeviceBuilder::shuffle(Value value, Value mask) {
   using namespace arith;
   Type type = value.getType();
   unsigned width = type.getIntOrFloatBitWidth();
   if (!type.isInteger())
     return BitcastOp::create(
         *this, type,
-        shuffle(BitcastOp::create(*this, getIntegerType(width), value),
-                distance));
+        shuffle(BitcastOp::create(*this, getIntegerType(width), value), mask));
   if (width < 32)
     return TruncIOp::create(
         *this, type,
-        shuffle(ExtUIOp::create(*this, getI32Type(), value), distance));
+        shuffle(ExtUIOp::create(*this, getI32Type(), value), mask));
   if (width == 32)
     return NVVM::ShflOp::create(*this, type, /*thread_mask=*/i32(-1), value,
-                                i32(distance), i32(warpSize - 1),
-                                NVVM::ShflKind::bfly, UnitAttr());
-  auto shuffleHalf = [&](int64_t shift) {
-    Value half = TruncIOp::create(*this, getI32Type(),
-                                  createOrFold<ShRUIOp>(value, i64(shift)));
-    return shiftLeft(widen(shuffle(half, distance)), i64(shift));
-  };
-  Value low = shuffleHalf(0);
-  return either(low, shuffleHalf(32));
+                                createOrFold<TruncIOp>(type, mask),
+                                i32(warpSize - 1), NVVM::ShflKind::bfly,
+                                UnitAttr());
+  Value whole = zero(type);
+  for (int64_t bit = 0; bit < width; bit += 32) {
+    Value shift = integer(type, bit);
+    Value part = TruncIOp::create(*this, getI32Type(),
+                                  createOrFold<ShRUIOp>(value, shift));
+    whole = either(
+        shiftLeft(ExtUIOp::create(*this, type, shuffle(part, mask)), shift),
+        whole);
+  }
+  return whole;
 }
 
 SmallVector<Values> DeviceBuilder::exchangeWarps(ValueRange values) {
@@ -361,14 +386,17 @@ Values DeviceBuilder::combineLanes(Values values, Combiner combine) {
 std::pair<Value, Value>
 DeviceBuilder::scanThreadGroup(Value value, Value identity,
                                function_ref<Value(Value, Value)> combine) {
-  Value thread = both(getThread(), i64(groups.size - 1)), inWarp = identity;
-  for (int64_t distance = 1; distance < warpSize; distance *= 2) {
+  int64_t spacing = groups.areInterleaved ? groups.perBlock : 1;
+  int64_t span = groups.getSpan();
+  Value thread = both(getThread(), i64(span - 1)), inWarp = identity;
+  for (int64_t distance = spacing; distance < std::min(span, warpSize);
+       distance *= 2) {
     Value other = shuffle(value, distance);
     Value isLower = equal(both(thread, i64(distance)), i64(0));
     inWarp = select(isLower, inWarp, combine(other, inWarp));
     value = combine(value, other);
   }
-  if (groups.size == warpSize)
+  if (span <= warpSize)
     return {inWarp, value};
 
   Values totals = exchangeWarps(value).front();

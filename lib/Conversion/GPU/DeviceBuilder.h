@@ -27,6 +27,10 @@ int64_t guess(const Size &size);
 /// The least power of two that is at least `count`, clamped to [`low`, `high`].
 int64_t fitPowerOfTwo(int64_t count, int64_t low, int64_t high);
 
+/// Into how many parts to divide each item of work: the least of the host's
+/// `limits`, or 1 if that is below `least`.
+Size countParts(CodeBuilder &host, ArrayRef<Value> limits, int64_t least = 2);
+
 /// The assumptions under which one variant of a kernel is generated.
 struct KernelVariant {
   /// The vector width: a thread accesses this many consecutive, aligned
@@ -41,6 +45,9 @@ struct KernelVariant {
 struct ThreadGroups {
   /// Chooses the groups for `rows` rows, each of which takes `steps` steps.
   static ThreadGroups forRows(int64_t rows, int64_t steps);
+  /// Chooses interleaved groups for `columns` items that are adjacent in
+  /// memory.
+  static ThreadGroups forColumns(int64_t columns, int64_t steps);
   int64_t getThreads() const { return size * perBlock; }
   /// How many adjacent threads it takes to hold whole groups.
   int64_t getSpan() const { return areInterleaved ? getThreads() : size; }
@@ -143,8 +150,11 @@ public:
   /// An all-reduce of `values` within each group. All its threads get the same
   /// bits.
   Values combineLanes(Values values, Combiner combine);
-  /// An exclusive scan over a group of one or more whole warps. Returns the
-  /// combination of the values of the threads before this one, and that of all.
+  /// Returns `value` from the warp's lane whose index differs from this one's
+  /// in the bits of the i64 `mask`.
+  Value shuffle(Value value, Value mask);
+  /// An exclusive scan within each group. Returns the combination of the values
+  /// of the threads before this one, and that of all.
   std::pair<Value, Value>
   scanThreadGroup(Value value, Value identity,
                   function_ref<Value(Value, Value)> combine);

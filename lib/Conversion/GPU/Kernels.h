@@ -21,6 +21,10 @@ void launchPoints(Launcher &launcher, ArrayRef<Loop> loops, size_t numAccesses,
 /// Launches any nest, with the kind of kernel that suits it.
 void launchNest(Launcher &launcher, LoopNest nest);
 
+/// Launches an elementwise nest in tiles. Emits nothing and returns false if
+/// its operands are contiguous along one loop, or if it is too small.
+bool launchTranspose(Launcher &launcher, const LoopNest &nest);
+
 /// Launches a reassociable nest with a thread group for each result. Memory is
 /// contiguous along its last carried loop if `isAlongRows`, and otherwise along
 /// its last parallel loop.

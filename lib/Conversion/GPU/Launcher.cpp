@@ -36,7 +36,7 @@ LLVM::GlobalOp Launcher::getSharedMemory(int64_t bytes) {
         front, module.getLoc(),
         LLVM::LLVMArrayType::get(front.getI8Type(), bytes),
         /*isConstant=*/false, LLVM::Linkage::Internal,
-        "shared_" + std::to_string(bytes), Attribute(), alignof(int64_t),
+        "shared_" + std::to_string(bytes), Attribute(), vectorBytes,
         static_cast<unsigned>(NVVM::NVVMMemorySpace::Shared));
   }
   return memory;
@@ -223,4 +223,21 @@ void Launcher::sideBySide(int64_t threads, function_ref<void()> emit) {
 void Launcher::inOrder(function_ref<void()> emit) {
   llvm::SaveAndRestore<SharedLaunch *> suspended(shared, nullptr);
   emit();
+}
+
+void Launcher::sortScratch(const Size &count, int64_t wordBytes, Value firstBit,
+                           Value endBit) {
+  if (log.isEnabled()) {
+    // CUB reads the words to count their digits, and moves them for each byte.
+    Size passes(host.ceilDiv(host.sub(endBit, firstBit), host.i64(8)));
+    Size bytes = count * wordBytes;
+    log.add({"kernel",
+             "cub_radix_sort",
+             work.element,
+             {bytes, bytes * passes * 2},
+             {},
+             {{"Passes", {passes}}}});
+  }
+  program::RadixSortOp::create(host, host.i64(count), host.i64(wordBytes),
+                               firstBit, endBit);
 }

@@ -45,6 +45,10 @@ public:
   /// Makes the launches of `emit` one after the other, even in `sideBySide`.
   void inOrder(function_ref<void()> emit);
 
+  /// Emits a `program.radix_sort`, whose operands these are.
+  void sortScratch(const Size &count, int64_t wordBytes, Value firstBit,
+                   Value endBit);
+
   HostBuilder &host;
   KernelContext &context;
   LaunchLog &log;

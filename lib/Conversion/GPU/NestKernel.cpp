@@ -62,19 +62,6 @@ static double moveAdjacentInward(const LoopNest &nest,
   return countAdjacent(nest, loops.back());
 }
 
-/// If `nest` transposes an input, returns the index of the parallel loop along
-/// which that input is contiguous.
-static std::optional<size_t> findTransposedLoop(const LoopNest &nest) {
-  for (auto [index, stride] : llvm::enumerate(nest.parallel.back().strides)) {
-    if (!nest.accesses[index].pointer || stride == 0 || stride == 1)
-      continue;
-    for (auto [position, loop] : llvm::enumerate(nest.parallel))
-      if (loop.strides[index] == 1 && guess(loop.extent) >= warpSize / 4)
-        return position;
-  }
-  return std::nullopt;
-}
-
 /// Emits a nest whose only parallel loop is not a whole number of vectors. The
 /// first threads take a vector each, and the rest one element of the tail each.
 static void emitWithTail(DeviceBuilder &builder, CodeBuilder &host,
@@ -112,10 +99,6 @@ static void launchInOrder(Launcher &launcher, const LoopNest &nest) {
       if (allowsTail &&
           lanes.loop->extent.getConstant().value_or(1) % lanes.count != 0)
         return emitWithTail(builder, launcher.host, steps, lanes);
-      // In a transpose, each thread writes a whole vector, and the threads of a
-      // warp read adjacent elements.
-      if (std::optional<size_t> across = findTransposedLoop(nest))
-        std::rotate(&loops[*across], &loops[*across] + 1, loops.end());
     }
     builder.forEachThread(countIterations(loops), [&](Value flat) {
       steps.runInOrder(builder.locate(loops, steps.getOrigin(), flat), lanes);
@@ -124,6 +107,8 @@ static void launchInOrder(Launcher &launcher, const LoopNest &nest) {
 }
 
 void dtensor::launchNest(Launcher &launcher, LoopNest nest) {
+  if (launchTranspose(launcher, nest))
+    return;
   if (nest.carried.empty())
     return launchInOrder(launcher, nest);
   double adjacentResults = moveAdjacentInward(nest, nest.parallel);

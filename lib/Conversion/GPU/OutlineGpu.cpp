@@ -65,7 +65,7 @@ public:
     addRowPattern<kernel::SortedScatterOp>([this](kernel::SortedScatterOp op) {
       launchSortedScatter(launcher, op);
     });
-    addPattern<AttentionOp, AttentionBackwardOp, GroupedMatmulOp>(
+    addPattern<AttentionOp, AttentionBackwardOp, ConvolutionOp, GroupedMatmulOp>(
         [this](Operation *op) {
           if (launches.isEnabled())
             launches.add(describeLibraryOp(op, values, host));

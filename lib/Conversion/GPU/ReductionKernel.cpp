@@ -22,14 +22,6 @@ using namespace mlir::dtensor;
 static constexpr int64_t wantedBlocks = 1024, minSteps = 16;
 static constexpr int64_t partBytes = 8;
 
-/// Chooses interleaved groups for `items` adjacent results, each of which takes
-/// `steps` steps.
-static ThreadGroups interleave(int64_t items, int64_t steps) {
-  int64_t perBlock = fitPowerOfTwo(items, 1, warpSize);
-  return {fitPowerOfTwo(steps, warpSize / perBlock, usualThreads / perBlock),
-          perBlock, /*areInterleaved=*/true};
-}
-
 namespace {
 
 class GroupReduction {
@@ -84,7 +76,8 @@ GroupReduction::GroupReduction(Launcher &launcher, const LoopNest &nest,
       resultWidth(isAlongRows ? 1 : variants.fast.lanes) {
   int64_t steps = guess(countIterations(nest.carried)) / termWidth;
   groups = isAlongRows ? ThreadGroups::forRows(guess(results), steps / 2)
-                       : interleave(guess(results) / resultWidth, steps / 4);
+                       : ThreadGroups::forColumns(guess(results) / resultWidth,
+                                                  steps / 4);
   parts = chooseParts();
   scratch = host.getScratch();
 }
@@ -100,13 +93,7 @@ Size GroupReduction::chooseParts() {
       host.div(host.i64(countIterations(nest.carried)),
                host.i64(termWidth * groups.size * minSteps)),
       host.div(host.i64(DTENSOR_MIN_BLAS_WORKSPACE / bytes), count)};
-  Value least = limits[0];
-  for (Value limit : limits) {
-    if (Size(limit).getConstant().value_or(2) < 2)
-      return 1;
-    least = host.min(least, limit);
-  }
-  return Size(host.max(least, one));
+  return countParts(host, limits);
 }
 
 Value GroupReduction::getPartAddress(CodeBuilder &builder, size_t accumulator,
@@ -215,7 +202,8 @@ void GroupReduction::reduceTerms(DeviceBuilder &builder) {
 
 void GroupReduction::reduceParts(DeviceBuilder &builder) {
   NestBuilder steps(builder, launcher.context, nest);
-  ThreadGroups last = interleave(guess(results), guess(parts) / 4);
+  ThreadGroups last =
+      ThreadGroups::forColumns(guess(results), guess(parts) / 4);
   builder.forEachThreadGroup(last, results, 1, [&](const GroupLane &groupLane) {
     Value end =
         builder.select(groupLane.isActive, builder.i64(parts), builder.i64(0));

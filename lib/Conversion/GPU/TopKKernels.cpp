@@ -1,353 +1,460 @@
 //===- TopKKernels.cpp - Selecting and sorting with many threads ----------===//
 //
-// In a short row, each element finds its position by counting the elements that
-// sort before it.
+// Each element becomes a *word*: an unsigned integer with the element's sort
+// key above its index. No two words of a row are equal, and their order is that
+// of a stable sort. The first k words then say which elements to output.
 //
-// A longer row goes through a bitonic network whose comparisons all point the
-// same way, so that a comparison with an element past the end can be skipped.
-// Steps that stay within a tile run in shared memory, and each other step is a
-// launch on the outputs. If k is less than the length of a long row, the k
-// elements are selected first. None of this needs memory beyond the outputs.
+// | Task                        | Launches                                    |
+// | k up to 2048                | Thread groups stream the row and keep a     |
+// |                             | sorted run of its best words. If there are  |
+// |                             | few rows, several groups share one, and a   |
+// |                             | second launch merges their runs.            |
+// | A sort of up to 2048        | The same, with a run as long as the row.    |
+// | A sort of some 10^4 in all  | Sorted runs, and a launch in which each     |
+// |                             | word counts the smaller words of all runs.  |
+// | A larger sort               | CUB's radix sort, with the row's number     |
+// |                             | above the key.                              |
 //
 //===----------------------------------------------------------------------===//
 
 #include "Codegen/RowKernels.h"
 #include "GPU/Kernels.h"
+#include "GPU/SortingNetwork.h"
+#include "dtensor/Support/ElementBytes.h"
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
 
-static constexpr int64_t maxCountedRow = 64, maxTile = 1024;
-/// Selection finds this many bits of its threshold in each pass over a row.
-static constexpr int64_t bitsPerPass = 2;
-static constexpr int64_t maxSelectingThreads = 512;
+/// The longest run that a block holds, and the runs of a longer sort.
+static constexpr int64_t maxRun = 2048, mergedRun = 1024, maxThreads = 512;
+/// Rows are shared among groups until there are this many blocks.
+static constexpr int64_t wantedBlocks = 512;
+/// A thread takes more than two words only if this many threads remain.
+static constexpr int64_t wantedThreads = 1 << 15;
+/// Each run is searched for the words of each other run. Beyond this many such
+/// pairs, a radix sort is faster.
+static constexpr int64_t maxRunPairs = 4096;
+/// A radix sort takes as many rows at once as have this many elements. That
+/// bounds its scratch memory, and the bits that number the rows.
+static constexpr int64_t radixBatch = 1 << 22;
 
-namespace {
-
-struct Entries {
-  Entry load(Value slot) const {
-    return {values.load(slot), indices.load(slot)};
-  }
-  void store(Value slot, Entry entry) const {
-    values.store(slot, entry.value);
-    indices.store(slot, entry.index);
-  }
-
-  Row values, indices;
-};
-
-class TopK {
-public:
-  TopK(Launcher &launcher, compute::TopKOp op)
-      : launcher(launcher), host(launcher.host), op(op),
-        loops(getRowLoops(op, launcher.context.getHostValues())),
-        length(getLength(op.getInputs()[0])), k(getLength(op.getOutputs()[0])) {
-  }
-
-  void launch();
-
-private:
-  enum class Tiles : uint8_t { SortInput, SortOutputs, FinishMerge };
-  using RowBody = function_ref<void(DeviceBuilder &, const GroupLane &,
-                                    const Row &input, const Entries &outputs)>;
-
-  Size getLength(Value buffer) {
-    return launcher.context.getHostValues().getView(buffer).sizes[op.getDim()];
-  }
-  /// Gives each row to `parts` blocks of `threads`.
-  void launchBlocks(int64_t threads, const Size &parts, RowBody body);
-  void launchCounting();
-  void launchSelection();
-  void launchTiles(Tiles task, const Size &count, int64_t tile);
-  void launchMerges(int64_t tile);
-
-  /// Maps `value` to an unsigned integer of the element's width, which is
-  /// larger for elements that sort first.
-  Value getKey(CodeBuilder &builder, Value value, Type element);
-  /// Finds the key of the kth element, by radix selection.
-  Value findThreshold(DeviceBuilder &builder, const GroupLane &groupLane,
-                      const Row &input);
-  /// One compare-and-swap: that of `pair`, in `step` of the merge that makes
-  /// sorted runs of 2^`level` elements.
-  void exchange(CodeBuilder &builder, const Entries &entries, Value count,
-                Value level, Value step, Value pair);
-
-  Launcher &launcher;
-  HostBuilder &host;
-  compute::TopKOp op;
-  SmallVector<Loop> loops;
-  Size length, k;
-};
-
-} // namespace
-
-void TopK::launchBlocks(int64_t threads, const Size &parts, RowBody body) {
-  Size count = countIterations(loops);
-  launcher.launch(
-      KernelVariants::withoutVectors(count * parts),
-      [&](DeviceBuilder &builder) {
-        builder.forEachThreadGroup(
-            {threads}, count, parts, [&](const GroupLane &groupLane) {
-              Position position = builder.locate(
-                  loops, Position(3, builder.i64(0)), groupLane.item);
-              auto rows = getRows(builder, launcher.context, op, position);
-              body(builder, groupLane, rows[0], {rows[1], rows[2]});
-            });
-      });
-}
-
-void TopK::launchCounting() {
-  SmallVector<Loop> elements = loops;
-  for (Loop &loop : elements)
-    loop.strides.emplace_back(0);
-  elements.push_back({length, {0, 0, 0, 1}});
-  auto place = [&](CodeBuilder &builder, const Position &position) {
-    auto rows =
-        getRows(builder, launcher.context, op, ArrayRef(position).drop_back());
-    Entry own{rows[0].load(position.back()), position.back()};
-    Value zero = builder.i64(0), one = builder.i64(1);
-    Value slot = builder.loop(
-        zero, rows[0].length, one, zero, [&](Value index, ValueRange count) {
-          Value isBefore = comesFirst(builder, {rows[0].load(index), index},
-                                      own, op.getSmallest());
-          return Values{
-              builder.add(count[0], builder.select(isBefore, one, zero))};
-        })[0];
-    builder.when(builder.less(slot, rows[1].length),
-                 [&] { Entries{rows[1], rows[2]}.store(slot, own); });
-  };
-  launchPoints(launcher, elements, 4, place);
-}
-
-//===----------------------------------------------------------------------===//
-// Selecting
-//===----------------------------------------------------------------------===//
-
-static int64_t getKeyBits(Type element) {
-  return CodeBuilder::getStorageType(element).getIntOrFloatBitWidth();
-}
-
-Value TopK::getKey(CodeBuilder &builder, Value value, Type element) {
+/// Maps `value` to an unsigned integer of the element's width, which is smaller
+/// for elements that sort first.
+static Value getKey(CodeBuilder &builder, Value value, Type element,
+                    bool smallest) {
   using namespace arith;
-  int64_t width = getKeyBits(element);
+  int64_t width = 8 * getElementBytes(element);
   Type type = builder.getIntegerType(width);
   Value sign = builder.integer(type, llvm::minIntN(width));
   Value all = builder.integer(type, -1), flipped = sign;
   Value bits =
       builder.createOrFold<BitcastOp>(type, builder.toStorage(value, element));
   if (isa<FloatType>(element)) {
-    // Give both zeros one key, and all NaNs the largest key.
+    // Give both zeros one key, and rank all NaNs above the numbers.
     bits = builder.select(builder.equal(bits, sign), builder.zero(type), bits);
     bits = builder.select(
         CmpFOp::create(builder, CmpFPredicate::UNO, value, value),
         builder.integer(type, llvm::maxIntN(width)), bits);
     flipped = builder.select(builder.less(bits, builder.zero(type)), all, sign);
   }
-  if (op.getSmallest())
+  if (!smallest)
     flipped = builder.createOrFold<XOrIOp>(flipped, all);
   return XOrIOp::create(builder, bits, flipped);
 }
 
-static Value countIf(CodeBuilder &builder, Value count, Value condition) {
-  return builder.add(
-      count, arith::ExtUIOp::create(builder, builder.getI64Type(), condition));
+/// Truncates an unsigned integer to `type`, or extends it with zeros.
+static Value resize(CodeBuilder &builder, Value value, Type type) {
+  if (value.getType() == type)
+    return value;
+  if (value.getType().getIntOrFloatBitWidth() < type.getIntOrFloatBitWidth())
+    return builder.createOrFold<arith::ExtUIOp>(type, value);
+  return builder.createOrFold<arith::TruncIOp>(type, value);
 }
 
-Value TopK::findThreshold(DeviceBuilder &builder, const GroupLane &groupLane,
-                          const Row &input) {
-  int64_t width = getKeyBits(input.element);
-  Type type = builder.getIntegerType(width);
-  auto pass = [&](Value, ValueRange state) {
-    // The threshold so far, and the lowest of the bits that are found next.
-    Value threshold = state[0], unit = state[1];
-    Values candidates{builder.add(threshold, unit)};
-    while (candidates.size() + 1 < 1 << bitsPerPass)
-      candidates.push_back(builder.add(candidates.back(), unit));
-    Values counts = builder.loop(
-        groupLane.index, input.length, builder.i64(builder.getThreads()),
-        Values(candidates.size(), builder.i64(0)),
-        [&](Value index, ValueRange current) {
-          Value key = getKey(builder, input.load(index), input.element);
-          Values next;
-          for (auto [count, candidate] : llvm::zip_equal(current, candidates))
-            next.push_back(
-                countIf(builder, count,
-                        builder.negate(builder.inRange(key, candidate))));
-          return next;
-        });
-    counts = builder.combineLanes(
-        counts, [&](size_t, Value a, Value b) { return builder.add(a, b); });
-    for (auto [count, candidate] : llvm::zip_equal(counts, candidates))
-      threshold = builder.select(builder.less(count, builder.i64(k)), threshold,
-                                 candidate);
-    return Values{threshold,
-                  arith::ShRUIOp::create(builder, unit,
-                                         builder.integer(type, bitsPerPass))};
-  };
-  Value highest = builder.integer(type, int64_t{1} << (width - bitsPerPass));
-  return builder.loop(builder.i64(0), builder.i64(width / bitsPerPass),
-                      builder.i64(1), {builder.zero(type), highest}, pass)[0];
-}
+namespace {
 
-/// Writes the elements whose keys exceed the threshold, and then the earliest
-/// of those that equal it. Each thread takes a contiguous part of the row, so a
-/// scan of the threads' counts gives every element its slot.
-void TopK::launchSelection() {
-  auto select = [&](DeviceBuilder &builder, const GroupLane &groupLane,
-                    const Row &input, const Entries &outputs) {
-    Value threshold = findThreshold(builder, groupLane, input);
-    Value zero = builder.i64(0);
-    Value stretch =
-        builder.ceilDiv(input.length, builder.i64(builder.getThreads()));
-    Value begin = builder.mul(groupLane.index, stretch);
-    Value end = builder.min(builder.add(begin, stretch), input.length);
-    auto count = [&](ValueRange from, bool stores) {
-      auto visit = [&](Value index, ValueRange slots) {
-        Value value = input.load(index);
-        Value key = getKey(builder, value, input.element);
-        Value isAbove = builder.inRange(threshold, key);
-        Value isAt = builder.equal(key, threshold);
-        if (stores) {
-          Value slot = builder.select(isAbove, slots[0], slots[1]);
-          builder.when(builder.both(builder.either(isAbove, isAt),
-                                    builder.less(slot, outputs.values.length)),
-                       [&] { outputs.store(slot, {value, index}); });
-        }
-        return Values{countIf(builder, slots[0], isAbove),
-                      countIf(builder, slots[1], isAt)};
-      };
-      return builder.loop(begin, end, builder.i64(1), from, visit);
-    };
-    auto add = [&](Value a, Value b) { return builder.add(a, b); };
-    Values own = count({zero, zero}, /*stores=*/false);
-    auto [aboveBefore, allAbove] = builder.scanThreadGroup(own[0], zero, add);
-    Value atBefore = builder.scanThreadGroup(own[1], zero, add).first;
-    count({aboveBefore, builder.add(allAbove, atBefore)}, /*stores=*/true);
+class TopK {
+public:
+  TopK(Launcher &launcher, compute::TopKOp op);
+  void launch();
+
+private:
+  /// A launch in which `parts` groups share each row, and each makes one run.
+  struct Pass {
+    int64_t run;
+    Size parts;
+    /// How many elements or words a row has.
+    Size count;
+    /// Whether it reads the runs of an earlier pass instead of the input.
+    bool readsRuns = false;
+    /// Whether a group gets more than a run, and drops the rest.
+    bool selects = false;
   };
-  launchBlocks(fitPowerOfTwo(guess(length) / 8, warpSize, maxSelectingThreads),
-               1, select);
-}
+
+  const View &getView(Value buffer) {
+    return launcher.context.getHostValues().getView(buffer);
+  }
+  /// The input, the values and the indices of row number `row`.
+  std::vector<Row> locateRow(DeviceBuilder &builder, Value row) {
+    Position start(op->getNumOperands(), builder.i64(0));
+    return getRows(builder, launcher.context, op,
+                   builder.locate(loops, start, row));
+  }
+  /// The `count` words of row number `row`, in scratch memory.
+  Row getWords(CodeBuilder &builder, Value row, Value count) {
+    return {builder, word,
+            builder.address(scratch, word, builder.mul(row, count)), count,
+            builder.i64(1)};
+  }
+  void chooseWord(int64_t minBits);
+  Value encode(CodeBuilder &builder, const Row &input, Value index);
+  /// Outputs the element that `encoded` stands for at `slot`, if that is among
+  /// the first k.
+  void output(CodeBuilder &builder, ArrayRef<Row> operands, Value slot,
+              Value encoded);
+
+  void describe(StringRef step, const SizeSum &bytes, const Size &ops);
+  Size countInputBytes(const Size &numRows) {
+    return numRows * length * getElementBytes(element);
+  }
+  Size countOutputBytes(const Size &numRows) {
+    return numRows * k * (2 * getElementBytes(element) + 8);
+  }
+  void runIf(Value condition, function_ref<void()> body) {
+    if (!isZeroInteger(condition))
+      host.onlyIf(condition, body);
+  }
+
+  void launchPass(const Pass &pass);
+  void emitPass(DeviceBuilder &builder, const GroupLane &groupLane,
+                const Pass &pass, int64_t groupSize, int64_t perThread);
+  void launchSelection(int64_t run);
+  void launchRanking(const Size &runs);
+  void launchRadixSort(Value firstRow, const Size &numRows);
+  void launchSort();
+
+  Launcher &launcher;
+  HostBuilder &host;
+  compute::TopKOp op;
+  SmallVector<Loop> loops;
+  Size rows, length, k;
+  Type element, word;
+  int64_t keyBits;
+  Value indexBits, scratch;
+};
+
+} // namespace
+
+TopK::TopK(Launcher &launcher, compute::TopKOp op)
+    : launcher(launcher), host(launcher.host), op(op),
+      loops(getRowLoops(op, launcher.context.getHostValues())),
+      rows(countIterations(loops)),
+      length(getView(op.getInputs()[0]).sizes[op.getDim()]),
+      k(getView(op.getOutputs()[0]).sizes[op.getDim()]),
+      element(getView(op.getInputs()[0]).element),
+      keyBits(8 * getElementBytes(element)),
+      indexBits(host.log2Ceil(host.i64(length))),
+      scratch(host.loadPointer(offsetof(DTensorFrame, blasWorkspace))) {}
 
 //===----------------------------------------------------------------------===//
-// Sorting
+// Words
 //===----------------------------------------------------------------------===//
 
-void TopK::exchange(CodeBuilder &builder, const Entries &entries, Value count,
-                    Value level, Value step, Value pair) {
-  Value one = builder.i64(1);
-  Value distance =
-      builder.shiftLeft(one, builder.sub(builder.sub(level, one), step));
-  Value lowBits = builder.sub(distance, one);
-  Value low = builder.sub(builder.add(pair, pair), builder.both(pair, lowBits));
-  // The first step of a merge reads the second run in reverse.
-  Value flip = builder.select(builder.equal(step, builder.i64(0)),
-                              builder.add(distance, lowBits), distance);
-  Value high = arith::XOrIOp::create(builder, low, flip);
-  builder.when(builder.less(high, count), [&] {
-    Entry first = entries.load(low), second = entries.load(high);
-    builder.when(comesFirst(builder, second, first, op.getSmallest()), [&] {
-      entries.store(low, second);
-      entries.store(high, first);
-    });
+void TopK::chooseWord(int64_t minBits) {
+  int64_t bits = keyBits + getConstantIntValue(indexBits).value_or(32);
+  word = host.getIntegerType(fitPowerOfTwo(bits, minBits, 128));
+}
+
+Value TopK::encode(CodeBuilder &builder, const Row &input, Value index) {
+  Value key = getKey(builder, input.load(index), element, op.getSmallest());
+  return builder.either(builder.shiftLeft(resize(builder, key, word),
+                                          resize(builder, indexBits, word)),
+                        resize(builder, index, word));
+}
+
+void TopK::output(CodeBuilder &builder, ArrayRef<Row> operands, Value slot,
+                  Value encoded) {
+  builder.when(builder.less(slot, builder.i64(k)), [&] {
+    Value one = builder.i64(1);
+    Value index =
+        builder.both(resize(builder, encoded, one.getType()),
+                     builder.sub(builder.shiftLeft(one, indexBits), one));
+    // The key has lost the sign of a zero and the bits of a NaN.
+    operands[1].store(slot, operands[0].load(index));
+    operands[2].store(slot, index);
   });
 }
 
-void TopK::launchTiles(Tiles task, const Size &count, int64_t tile) {
-  auto sort = [&](DeviceBuilder &builder, const GroupLane &groupLane,
-                  const Row &input, const Entries &outputs) {
-    Value zero = builder.i64(0), one = builder.i64(1), size = builder.i64(tile);
-    Type i64 = builder.getI64Type();
-    Value memory = builder.getShared(2 * tile * sizeof(int64_t));
-    Entries shared{
-        {builder, input.element, builder.address(memory, i64, size), size, one},
-        {builder, i64, memory, size, one}};
-    Value base = builder.mul(groupLane.part, size);
-    Value here = builder.min(builder.sub(builder.i64(count), base), size);
-    // A thread loads and stores the same two slots, so the block needs no
-    // barrier before its next tile.
-    auto forOwnSlots = [&](Value end, function_ref<void(Value, Value)> body) {
-      for (int64_t half : {int64_t{0}, tile / 2}) {
-        Value slot = builder.add(groupLane.index, builder.i64(half));
-        builder.when(builder.less(slot, end),
-                     [&] { body(slot, builder.add(base, slot)); });
-      }
-    };
-    auto merge = [&](Value level, Value firstStep) {
-      builder.loop(firstStep, level, [&](Value step) {
-        exchange(builder, shared, here, level, step, groupLane.index);
-        builder.barrier();
-      });
-    };
-
-    forOwnSlots(here, [&](Value slot, Value index) {
-      shared.store(slot, task == Tiles::SortInput
-                             ? Entry{input.load(index), index}
-                             : outputs.load(index));
-    });
-    builder.barrier();
-    if (task == Tiles::FinishMerge)
-      merge(builder.i64(llvm::Log2_64(tile) + 1), one);
-    else
-      builder.loop(one, builder.add(builder.log2Ceil(here), one),
-                   [&](Value level) { merge(level, zero); });
-    forOwnSlots(builder.min(here, builder.sub(outputs.values.length, base)),
-                [&](Value slot, Value index) {
-                  outputs.store(index, shared.load(slot));
-                });
-  };
-  launchBlocks(tile / 2, Size(host.ceilDiv(host.i64(count), host.i64(tile))),
-               sort);
+void TopK::describe(StringRef step, const SizeSum &bytes, const Size &ops) {
+  std::string name;
+  llvm::raw_string_ostream(name)
+      << (k == length ? "sort" : "top_k") << step << '_' << element;
+  launcher.work = {"kernel", name, element, bytes, {}, {{"Ops", {ops}}}};
 }
 
-void TopK::launchMerges(int64_t tile) {
-  Value zero = host.i64(0), one = host.i64(1);
-  Value tileLevel = host.i64(llvm::Log2_64(tile));
-  Value topLevel = host.max(host.log2Ceil(host.i64(k)), tileLevel);
-  Size levels(host.sub(topLevel, tileLevel));
-  if (levels == 0)
-    return;
-  Size parts(host.shiftLeft(one, host.i64(levels)));
-  auto repeat = [&](const Size &times, function_ref<void(Value)> body) {
-    host.forEach(Loop{times, {1}}, {zero},
-                 [&](const Position &position) { body(position[0]); });
+//===----------------------------------------------------------------------===//
+// Sorted runs
+//===----------------------------------------------------------------------===//
+
+void TopK::emitPass(DeviceBuilder &builder, const GroupLane &groupLane,
+                    const Pass &pass, int64_t groupSize, int64_t perThread) {
+  Value zero = builder.i64(0), count = builder.i64(pass.count);
+  // A surplus group works on row 0, and stores nothing.
+  Value row = builder.select(groupLane.isActive, groupLane.item, zero);
+  std::vector<Row> operands = locateRow(builder, row);
+  SortingNetwork network(builder, groupLane.index, groupSize,
+                         pass.run / perThread);
+  Value first = builder.mul(groupLane.index, builder.i64(perThread));
+  Value chunk = builder.i64(groupSize * perThread);
+  Values padding(perThread, builder.integer(word, -1));
+
+  auto loadSorted = [&](Value number) {
+    Value start = builder.add(builder.mul(number, chunk), first);
+    Values words;
+    for (int64_t offset : llvm::seq(perThread)) {
+      // Reading the last element again needs no branch, so the loads overlap.
+      Value index = builder.add(start, builder.i64(offset));
+      Value inside = builder.min(index, builder.sub(count, builder.i64(1)));
+      Value loaded = pass.readsRuns ? getWords(builder, row, count).load(inside)
+                                    : encode(builder, operands[0], inside);
+      words.push_back(
+          builder.select(builder.less(index, count), loaded, padding.front()));
+    }
+    if (pass.readsRuns)
+      return words;
+    return network.sort(words, builder.ceilDiv(count, builder.i64(perThread)));
   };
-  repeat(levels, [&](Value done) {
-    Value longSteps = host.add(done, one);
-    Value level = host.add(tileLevel, longSteps);
-    repeat(Size(longSteps), [&](Value step) {
-      launchBlocks(tile / 2, parts,
-                   [&](DeviceBuilder &builder, const GroupLane &groupLane,
-                       const Row &, const Entries &outputs) {
-                     Value first =
-                         builder.mul(groupLane.part, builder.i64(tile / 2));
-                     exchange(builder, outputs, outputs.values.length, level,
-                              step, builder.add(first, groupLane.index));
-                   });
+  Value parts = builder.i64(pass.parts);
+  Value chunks = pass.selects
+                     ? builder.ceilDiv(count, builder.mul(parts, chunk))
+                     : builder.i64(1);
+  auto addChunk = [&](Value step, const Values &best) {
+    Value number = builder.add(builder.mul(step, parts), groupLane.part);
+    return network.keepSmallest(best, loadSorted(number));
+  };
+  Values words = network.keepSmallestOfGroup(
+      isOneInteger(chunks)
+          ? loadSorted(groupLane.part)
+          : builder.loop(zero, chunks, builder.i64(1), padding, addChunk));
+
+  Value run = builder.i64(pass.run);
+  Value isWhole = builder.equal(parts, builder.i64(1));
+  builder.when(builder.both(groupLane.isActive, builder.less(first, run)), [&] {
+    for (auto [offset, each] : llvm::enumerate(words)) {
+      Value slot = builder.add(first, builder.i64(offset));
+      builder.when(isWhole, [&] { output(builder, operands, slot, each); });
+      builder.when(builder.negate(isWhole), [&] {
+        Value number = builder.add(builder.mul(row, parts), groupLane.part);
+        getWords(builder, number, run).store(slot, each);
+      });
+    }
+  });
+}
+
+void TopK::launchPass(const Pass &pass) {
+  int64_t wordBytes = getElementBytes(word), count = guess(pass.count);
+  // A thread holds up to 64 bytes of each of two runs.
+  int64_t perThread =
+      fitPowerOfTwo(std::min(guess(rows), wantedThreads) *
+                        std::min(count, 8 * wantedThreads) / wantedThreads,
+                    std::max<int64_t>(2, pass.run / maxThreads),
+                    std::min<int64_t>(8, 64 / wordBytes));
+  perThread = std::min(perThread, pass.run);
+  int64_t runThreads = pass.run / perThread;
+  int64_t size =
+      pass.selects
+          ? fitPowerOfTwo(llvm::divideCeilSigned(count, perThread), runThreads,
+                          std::max(runThreads, usualThreads))
+          : runThreads;
+  ThreadGroups groups = size > warpSize
+                            ? ThreadGroups{size}
+                            : ThreadGroups::forRows(guess(rows), size);
+
+  // A step of the network takes some three ops for every four bytes of a word.
+  int64_t levels = llvm::Log2_64(pass.run);
+  int64_t steps = (pass.readsRuns ? 0 : levels * (levels + 1) / 2) +
+                  (pass.selects ? levels + 1 : 0);
+  describe(
+      pass.readsRuns ? "_merge" : "",
+      {pass.readsRuns ? rows * pass.count * wordBytes : countInputBytes(rows),
+       pass.parts == 1 ? countOutputBytes(rows)
+                       : rows * pass.parts * pass.run * wordBytes},
+      rows * pass.count * (16 + steps * 3 * wordBytes / 4));
+  launcher.launch(KernelVariants::withoutVectors(rows * pass.parts),
+                  [&](DeviceBuilder &builder) {
+                    builder.forEachThreadGroup(
+                        groups, rows, pass.parts, [&](const GroupLane &lane) {
+                          emitPass(builder, lane, pass, size, perThread);
+                        });
+                  });
+}
+
+void TopK::launchSelection(int64_t run) {
+  if (!length.getConstant() && keyBits == 32)
+    launcher.context.reportIf(
+        host, host.less(host.i64(32), indexBits), op,
+        "on a GPU, a top-k of symbolic length takes at most 2^32 elements");
+  Value count = host.i64(length),
+        numRows = host.max(host.i64(rows), host.i64(1));
+  // With about the square root of a row's runs, both launches do as much work
+  // in each group.
+  Value runs = host.ceilDiv(count, host.i64(run));
+  int64_t most = std::min(wantedBlocks, DTENSOR_MIN_BLAS_WORKSPACE /
+                                            (run * getElementBytes(word)));
+  Size parts = countParts(
+      host,
+      {host.div(host.i64(most), numRows), host.div(count, host.i64(maxRun)),
+       host.shiftLeft(host.i64(2),
+                      host.div(host.log2Ceil(runs), host.i64(2)))});
+  launchPass({run, parts, length, /*readsRuns=*/false, /*selects=*/true});
+  runIf(host.less(host.i64(1), host.i64(parts)), [&] {
+    launchPass({run, 1, parts * run, /*readsRuns=*/true, /*selects=*/true});
+  });
+}
+
+/// Counts, by bisection, the words of the sorted `run` that are below `own`.
+static Value countSmaller(CodeBuilder &builder, const Row &run, Value own) {
+  Value count = builder.i64(0);
+  auto advance = [&](int64_t step) {
+    Value probe = run.load(builder.add(count, builder.i64(step - 1)));
+    count = builder.select(builder.inRange(probe, own),
+                           builder.add(count, builder.i64(step)), count);
+  };
+  for (int64_t step = mergedRun / 2; step > 0; step /= 2)
+    advance(step);
+  advance(1);
+  return count;
+}
+
+// The lanes of a group search different runs. A warp has adjacent words, whose
+// searches take nearly the same path, so its loads coalesce.
+void TopK::launchRanking(const Size &runs) {
+  Size padded = runs * mergedRun, words = rows * padded;
+  ThreadGroups groups = ThreadGroups::forColumns(mergedRun, guess(runs));
+  auto place = [&](DeviceBuilder &builder, const GroupLane &groupLane) {
+    Value run = builder.i64(mergedRun), numRuns = builder.i64(runs);
+    Value row = builder.div(groupLane.item, builder.i64(padded));
+    Value own =
+        builder.load(builder.address(scratch, word, groupLane.item), word);
+    Values slot = builder.loop(
+        groupLane.index, numRuns, builder.i64(groups.size), builder.i64(0),
+        [&](Value other, ValueRange count) {
+          Value number = builder.add(builder.mul(row, numRuns), other);
+          return Values{builder.add(
+              count[0],
+              countSmaller(builder, getWords(builder, number, run), own))};
+        });
+    slot = builder.combineLanes(
+        slot, [&](size_t, Value a, Value b) { return builder.add(a, b); });
+    builder.when(builder.equal(groupLane.index, builder.i64(0)), [&] {
+      output(builder, locateRow(builder, row), slot[0], own);
     });
-    launchTiles(Tiles::FinishMerge, k, tile);
+  };
+  int64_t wordBytes = getElementBytes(word);
+  describe("_merge", {words * wordBytes, countOutputBytes(rows)},
+           words * runs * (llvm::Log2_64(mergedRun) + 1) * (6 + wordBytes / 4));
+  launcher.launch(KernelVariants::withoutVectors(words),
+                  [&](DeviceBuilder &builder) {
+                    builder.forEachThreadGroup(
+                        groups, words, 1,
+                        [&](const GroupLane &lane) { place(builder, lane); });
+                  });
+}
+
+//===----------------------------------------------------------------------===//
+// Large sorts
+//===----------------------------------------------------------------------===//
+
+void TopK::launchRadixSort(Value firstRow, const Size &numRows) {
+  using Body = function_ref<void(DeviceBuilder &, Value row, Value index)>;
+  auto forEachOfFirst = [&](const Size &count, Body body) {
+    launcher.launch(KernelVariants::withoutVectors(numRows * count),
+                    [&](DeviceBuilder &builder) {
+                      builder.forEachThread(numRows * count, [&](Value flat) {
+                        Loop byRow{numRows, {1, 0}}, byIndex{count, {0, 1}};
+                        Position at =
+                            builder.locate({byRow, byIndex},
+                                           Position(2, builder.i64(0)), flat);
+                        body(builder, at[0], at[1]);
+                      });
+                    });
+  };
+  int64_t wordBytes = getElementBytes(word);
+  Size words = numRows * length;
+  Value rowShift = host.add(indexBits, host.i64(keyBits));
+
+  describe("_encode", {countInputBytes(numRows), words * wordBytes},
+           words * 32);
+  forEachOfFirst(length, [&](DeviceBuilder &builder, Value row, Value index) {
+    Row input = locateRow(builder, builder.add(firstRow, row)).front();
+    // If the key ends at the word's top bit, there is only row 0.
+    Value shift = builder.min(rowShift, builder.i64(8 * wordBytes - 1));
+    Value above = builder.shiftLeft(resize(builder, row, word),
+                                    resize(builder, shift, word));
+    getWords(builder, row, input.length)
+        .store(index, builder.either(above, encode(builder, input, index)));
+  });
+
+  // The sort is stable, so it can skip the bits of the index.
+  launcher.sortScratch(words, wordBytes, indexBits,
+                       host.add(rowShift, host.log2Ceil(host.i64(numRows))));
+
+  describe("_decode", {numRows * k * wordBytes, countOutputBytes(numRows)},
+           numRows * k * 24);
+  forEachOfFirst(k, [&](DeviceBuilder &builder, Value row, Value slot) {
+    Row sorted = getWords(builder, builder.add(builder.i64(numRows), row),
+                          builder.i64(length));
+    output(builder, locateRow(builder, builder.add(firstRow, row)), slot,
+           sorted.load(slot));
+  });
+}
+
+void TopK::launchSort() {
+  Value one = host.i64(1), count = host.i64(length), numRows = host.i64(rows);
+  Size runs(host.ceilDiv(count, host.i64(mergedRun)));
+  Value isLong = host.less(one, host.i64(runs));
+  int64_t room =
+      DTENSOR_MIN_BLAS_WORKSPACE / (mergedRun * getElementBytes(word));
+  Value isLarge = host.both(
+      isLong, host.either(host.less(host.i64(room), host.i64(rows * runs)),
+                          host.less(host.i64(maxRunPairs),
+                                    host.i64(rows * runs * runs))));
+  runIf(host.negate(isLarge), [&] {
+    launchPass({mergedRun, runs, length});
+    runIf(isLong, [&] { launchRanking(runs); });
+  });
+  runIf(isLarge, [&] {
+    chooseWord(/*minBits=*/64);
+    Value batch = host.max(host.div(host.i64(radixBatch), count), one);
+    Size batches(host.ceilDiv(numRows, batch));
+    if (batches == 1)
+      return launchRadixSort(host.i64(0), rows);
+    host.forEach(Loop{batches, {Size(batch)}}, {host.i64(0)},
+                 [&](const Position &first) {
+                   launchRadixSort(
+                       first[0],
+                       Size(host.min(batch, host.sub(numRows, first[0]))));
+                 });
   });
 }
 
 void TopK::launch() {
-  if (countIterations(loops) * k == 0)
+  if (rows * k == 0)
     return;
-  auto fitTile = [](const Size &count) {
-    return fitPowerOfTwo(guess(count), 2 * warpSize, maxTile);
+  chooseWord(/*minBits=*/32);
+  // A run of one word would leave a thread with a single load in flight.
+  auto getRun = [](const Size &count, int64_t least) {
+    return fitPowerOfTwo(count.getConstant().value_or(2 * maxRun), least,
+                         2 * maxRun);
   };
-  std::optional<int64_t> known = length.getConstant();
-  if (known && *known <= maxCountedRow)
-    return launchCounting();
-  if (known && *known <= maxTile)
-    return launchTiles(Tiles::SortInput, length, fitTile(length));
-  if (k != length)
-    launchSelection();
-  // From here on, kernels read and write only the outputs.
-  SizeSum &bytes = launcher.work.bytes;
-  bytes = {bytes[1] * 2, bytes[2] * 2};
-  if (k != 1 || k == length)
-    launchTiles(k == length ? Tiles::SortInput : Tiles::SortOutputs, k,
-                fitTile(k));
-  launchMerges(fitTile(k));
+  int64_t whole = getRun(length, 2), kept = getRun(k, 4);
+  if (kept < whole)
+    launchSelection(kept);
+  else if (whole <= maxRun)
+    launchPass({whole, 1, length});
+  else
+    launchSort();
 }
 
 void dtensor::launchTopK(Launcher &launcher, compute::TopKOp op) {

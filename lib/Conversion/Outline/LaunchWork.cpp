@@ -262,6 +262,21 @@ static Launch describeGrouped(compute::GroupedMatmulOp op,
            {"GroupsRows", {compute::groupsRows(op) ? 1 : 0}}}};
 }
 
+static Launch describeConvolution(compute::ConvolutionOp op,
+                                  const HostValues &values) {
+  Launch launch = describeByOperands(op, values);
+  launch.kind = "matmul";
+  // Each element of the output meets all the weights of its channel.
+  compute::ConvolutionOperands operands(op);
+  SmallVector<Size> weight =
+      getSizes(op, operands.weight.getOperandNumber(), values);
+  Size flops = values.getView(operands.output.get()).getNumElements() * 2;
+  for (const Size &size : llvm::drop_begin(weight, 2))
+    flops = flops * size;
+  launch.flops = {flops};
+  return launch;
+}
+
 template <typename OpT>
 static Launch describeAttention(OpT op, const HostValues &values,
                                 CodeBuilder &host) {
@@ -310,6 +325,8 @@ Launch dtensor::describeLibraryOp(Operation *op, const HostValues &values,
                                   CodeBuilder &host) {
   if (auto grouped = dyn_cast<compute::GroupedMatmulOp>(op))
     return describeGrouped(grouped, values, host);
+  if (auto convolution = dyn_cast<compute::ConvolutionOp>(op))
+    return describeConvolution(convolution, values);
   if (auto backward = dyn_cast<compute::AttentionBackwardOp>(op))
     return describeAttention(backward, values, host);
   return describeAttention(cast<compute::AttentionOp>(op), values, host);

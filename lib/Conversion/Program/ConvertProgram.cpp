@@ -112,6 +112,8 @@ static RewritePatternSet collectPatterns(AbiBuilder &host) {
   addLaunchPatterns(patterns);
   addMatmulPatterns(patterns, host.manifest.isForGpu());
   addAttentionPatterns(patterns);
+  if (host.manifest.isForGpu())
+    addGpuLibraryPatterns(patterns);
   addNcclPatterns(patterns);
   return std::move(patterns.set);
 }

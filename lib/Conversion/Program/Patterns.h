@@ -69,6 +69,8 @@ void addLaunchPatterns(ProgramPatterns &patterns);
 /// For `program.matmul`, groups of them, and `compute.grouped_matmul`.
 void addMatmulPatterns(ProgramPatterns &patterns, bool isForGpu);
 void addAttentionPatterns(ProgramPatterns &patterns);
+/// For `compute.convolution` and `program.radix_sort`.
+void addGpuLibraryPatterns(ProgramPatterns &patterns);
 /// For collectives, streams and events.
 void addNcclPatterns(ProgramPatterns &patterns);
 

@@ -7,7 +7,7 @@ add_custom_command(OUTPUT Kernels.c DEPENDS Kernels.fatbin
     Kernels.fatbin > Kernels.c)
 add_library(DTensorOwnKernels STATIC Kernels.c)
 
-# The two libraries that the runtime loads from its own folder.
+# The libraries that the runtime loads from its own folder.
 add_library(DTensorCudnn MODULE Plugins/Cudnn.cpp)
 target_include_directories(DTensorCudnn SYSTEM PRIVATE
   ${DTENSOR_CUDNN_FRONTEND_DIR} ${DTENSOR_CUDNN_INCLUDE_DIR})
@@ -23,10 +23,17 @@ dtensor_nvcc(CutlassAmpere.o Plugins/CutlassAmpere.cu ${flags}
 dtensor_nvcc(CutlassHopper.o Plugins/CutlassHopper.cu ${flags}
   -gencode=arch=compute_90a,code=sm_90a)
 add_library(DTensorCutlass MODULE CutlassAmpere.o CutlassHopper.o)
-set_target_properties(DTensorCutlass PROPERTIES LINKER_LANGUAGE CXX)
-target_link_libraries(DTensorCutlass PRIVATE ${DTENSOR_STATIC_CUDART} ${CMAKE_DL_LIBS})
 
-foreach(plugin DTensorCudnn DTensorCutlass)
+# CUB picks its tuning by the chip that it is compiled for.
+dtensor_nvcc(Cub.o Plugins/Cub.cu -c -Xcompiler=-fPIC -isystem ${DTENSOR_CUDA_ROOT}/include/cccl
+  "-gencode=arch=compute_75,code=[compute_75,sm_80]" -gencode=arch=compute_90,code=sm_90)
+add_library(DTensorCub MODULE Cub.o)
+
+foreach(plugin DTensorCub DTensorCutlass)
+  set_target_properties(${plugin} PROPERTIES LINKER_LANGUAGE CXX)
+  target_link_libraries(${plugin} PRIVATE ${DTENSOR_STATIC_CUDART} ${CMAKE_DL_LIBS})
+endforeach()
+foreach(plugin DTensorCub DTensorCudnn DTensorCutlass)
   add_dependencies(${plugin} dtensor-wheel-headers)
   target_link_options(${plugin} PRIVATE LINKER:--no-undefined
     LINKER:--version-script=${PROJECT_SOURCE_DIR}/lib/Runtime/Exports.map)

@@ -111,6 +111,8 @@ void *cuda::getLibrary(std::string_view prefix) {
                                               "cudnnGetVersion", 10000, 9, 19));
   if (prefix.starts_with("dtensorGetCudnn"))
     return DTENSOR_ONCE(openPlugin("libDTensorCudnn.so"));
+  if (prefix.starts_with("dtensorCub"))
+    return DTENSOR_ONCE(openPlugin("libDTensorCub.so"));
   if (prefix.starts_with("dtensorCutlass"))
     return DTENSOR_ONCE(openPlugin("libDTensorCutlass.so"));
   return nullptr;

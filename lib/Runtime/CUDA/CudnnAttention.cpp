@@ -20,20 +20,6 @@ static constexpr int64_t vector = 8;
 static constexpr int64_t maxWidth = 256, minBound = 128, keyTile = 128;
 
 namespace {
-struct CudnnCall {
-  static constexpr auto kind = Command::Kind::Library;
-
-  void issue(Words, cudaStream_t stream) const {
-    const Api &api = Libraries::getCudnn();
-    if (!api.execute(plan, addresses, workspace, stream))
-      fail("cuDNN failed: ", api.getError());
-  }
-
-  Plan *plan;
-  Addresses addresses;
-  void *workspace;
-};
-
 /// One of the call's tensors, and how cuDNN gets it.
 struct Operand {
   Slot slot;

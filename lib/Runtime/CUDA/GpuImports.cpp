@@ -2,9 +2,11 @@
 
 #include "CUDA/GpuImports.h"
 
+#include "CUDA/Convolution.h"
 #include "CUDA/GpuAttention.h"
 #include "CUDA/GuardedNccl.h"
 #include "CUDA/Matmul.h"
+#include "CUDA/RadixSort.h"
 #include "Core/ImportTable.h"
 #include "Core/Instance.h"
 
@@ -44,6 +46,17 @@ static int32_t queueMatmulGroup(void *, const DTensorMatmul *calls,
 
 static int32_t queueGroupedMatmul(void *, const DTensorGroupedMatmul *call) {
   return withQueue([&](Queue &queue) { multiplyGroups(queue, *call); });
+}
+
+static int32_t queueConvolution(void *, const DTensorConvolution *call) {
+  return withQueue([&](Queue &queue) { convolve(queue, *call); });
+}
+
+static int32_t queueRadixSort(void *, int64_t count, int64_t wordBytes,
+                              int64_t firstBit, int64_t endBit) {
+  return withQueue([&](Queue &queue) {
+    sortScratch(queue, count, wordBytes, firstBit, endBit);
+  });
 }
 
 static int32_t queueAttention(void *runtime, const DTensorAttention *call) {
@@ -186,6 +199,8 @@ static void *findQueuedImport(const std::string &name) {
       DTENSOR_IMPORT(dtensorMatmulGroup, queueMatmulGroup),
       DTENSOR_IMPORT(dtensorGroupedMatmul, queueGroupedMatmul),
       DTENSOR_IMPORT(dtensorAttention, queueAttention),
+      DTENSOR_IMPORT(dtensorConvolution, queueConvolution),
+      DTENSOR_IMPORT(dtensorRadixSort, queueRadixSort),
       DTENSOR_IMPORT(dtensorFallback, queueFallback),
       DTENSOR_IMPORT(dtensorBeginStage, beginStage),
       DTENSOR_IMPORT(cudaEventRecord, queueRecord),

@@ -64,9 +64,11 @@ size_t GpuInstance::getScratchBytes() {
   if (scratchBytes > 0)
     return scratchBytes;
   // A program of format 1 cannot be measured, since it launches its kernels
-  // itself. Only attention and grouped matmuls need more than the minimum.
+  // itself. Only the calls below need more than the minimum.
   if (manifest.format == 1 || sizes.size() != manifest.sizes.size() ||
       !(manifest.calls("dtensorAttention") ||
+        manifest.calls("dtensorConvolution") ||
+        manifest.calls("dtensorRadixSort") ||
         manifest.calls("dtensorGroupedMatmul")))
     return loaded->blasWorkspaceBytes;
 

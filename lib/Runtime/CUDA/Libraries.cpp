@@ -55,16 +55,31 @@ const cudnn::Api &Libraries::getCudnn() {
   return *api;
 }
 
+cudnn::Context *Libraries::getCudnnContext() {
+  if (!cudnnContext)
+    cudnnContext = getCudnn().createContext(
+        capability, cuda::getLibrary("cudnn"), cuda::getLibrary("cuda"));
+  if (!cudnnContext)
+    fail("cuDNN does not start: ", getCudnn().getError());
+  return cudnnContext;
+}
+
+cudnn::Plan *Libraries::getPlan(const cudnn::Convolution &problem) {
+  return convolutions.getOrMake(problem, [&] {
+    cuda::DeviceScope scope(ordinal);
+    cudnn::Plan *plan = getCudnn().planConvolution(getCudnnContext(), problem);
+    if (!plan)
+      fail("cuDNN has no deterministic kernel for this convolution: ",
+           getCudnn().getError());
+    return plan;
+  });
+}
+
 cudnn::Plan *Libraries::getPlan(const cudnn::Problem &problem) {
   return plans.getOrMake(problem, [&] {
     const cudnn::Api &api = getCudnn();
     cuda::DeviceScope scope(ordinal);
-    if (!cudnnContext)
-      cudnnContext = api.createContext(capability, cuda::getLibrary("cudnn"),
-                                       cuda::getLibrary("cuda"));
-    if (!cudnnContext)
-      fail("cuDNN does not start: ", api.getError());
-    cudnn::Plan *plan = api.plan(cudnnContext, problem);
+    cudnn::Plan *plan = api.plan(getCudnnContext(), problem);
     if (!plan && std::exchange(lastRefusal, api.getError()) != api.getError())
       std::fprintf(stderr,
                    "dtensor-mlir: cuDNN refuses an attention, which takes a "

@@ -95,6 +95,7 @@ class Libraries {
 public:
   explicit Libraries(int ordinal);
 
+  int getOrdinal() const { return ordinal; }
   /// Returns the compute capability, such as 90 for sm_90.
   int getCapability() const { return capability; }
   int getMultiprocessors() const { return multiprocessors; }
@@ -105,18 +106,38 @@ public:
   static const cudnn::Api &getCudnn();
   /// Null if cuDNN has no kernel for the problem.
   cudnn::Plan *getPlan(const cudnn::Problem &problem);
+  /// Fails if cuDNN has no kernel for the problem.
+  cudnn::Plan *getPlan(const cudnn::Convolution &problem);
 
   /// The algorithm for each shape, or nullopt if cuBLASLt has none.
   PlanCache<MatmulShape, std::optional<cublasLtMatmulAlgo_t>> algorithms;
 
 private:
+  cudnn::Context *getCudnnContext();
+
   int ordinal, capability, multiprocessors;
   cuda::Library library;
   std::array<cudaKernel_t, static_cast<size_t>(Kernel::Count)> ownKernels = {};
   cuda::Blas blas;
   cudnn::Context *cudnnContext = nullptr;
   PlanCache<cudnn::Problem, cudnn::Plan *> plans;
+  PlanCache<cudnn::Convolution, cudnn::Plan *> convolutions;
   std::string lastRefusal;
+};
+
+/// The command that runs a plan of cuDNN's.
+struct CudnnCall {
+  static constexpr auto kind = Command::Kind::Library;
+
+  void issue(Words, cudaStream_t stream) const {
+    const cudnn::Api &api = Libraries::getCudnn();
+    if (!api.execute(plan, addresses, workspace, stream))
+      fail("cuDNN failed: ", api.getError());
+  }
+
+  cudnn::Plan *plan;
+  cudnn::Addresses addresses;
+  void *workspace;
 };
 
 } // namespace dtensor::runtime

@@ -18,6 +18,8 @@ _WIDE_MATMUL_RATE = 50e12
 # The fraction of that rate that CUTLASS's grouped GEMM reaches when the groups divide the rows, and
 # when they divide the contracted dimension, as for a weight's gradient.
 _GROUPED_ROWS_SHARE, _GROUPED_TERMS_SHARE = 0.62, 0.41
+# The same for cuDNN's convolutions. It is a guess, since they were timed only with transposes.
+_CONVOLUTION_SHARE = 0.5
 
 # FLOP/s of cuDNN's forward and backward, by whether it is causal and whether it reads a mask.
 _ATTENTION_RATES = {
@@ -27,17 +29,21 @@ _ATTENTION_RATES = {
     (False, True): (356e12, 268e12),
 }
 
-# The fraction of the memory bandwidth that a generated kernel reaches, and that a transpose does.
+# The fraction of the memory bandwidth that a generated kernel reaches, and that a transpose does
+# without tiles.
 _KERNEL_SHARE, _TRANSPOSE_SHARE = 0.8, 0.25
-_OPS_PER_SECOND = 15e12
+# The scalar ops per second of the whole device, and of one thread, whose ops depend on each other.
+_OPS_PER_SECOND, _THREAD_OPS_PER_SECOND = 15e12, 0.25e9
 _RESIDENT_THREADS, _WIDEST_LOAD, _LOAD_LATENCY = 132 * 2048, 16, 0.5e-6
 
 # The latency and bandwidth of NCCL over NVLink. These are published figures, not our timings.
 _COLLECTIVE_CALL, _LINK_BYTES_PER_SECOND = 22e-6, 370e9
 
 
-def _matmul(element: str, counts: Counts) -> float:
+def _matmul(name: str, element: str, counts: Counts) -> float:
     rate = _MATMUL_RATES.get(element, _WIDE_MATMUL_RATE)
+    if name == "convolution":
+        rate *= _CONVOLUTION_SHARE
     if "Groups" in counts:
         rate *= _GROUPED_ROWS_SHARE if counts["GroupsRows"] else _GROUPED_TERMS_SHARE
     return _MATMUL_CALL + max(counts["Flops"] / rate, counts["Bytes"] / _BYTES_PER_SECOND)
@@ -51,15 +57,20 @@ def _attention(name: str, element: str, counts: Counts) -> float:
 
 
 def _kernel(name: str, element: str, counts: Counts) -> float:
-    share = _TRANSPOSE_SHARE if name.startswith("transpose") else _KERNEL_SHARE
-    bandwidth = _BYTES_PER_SECOND * share
+    is_strided = name.startswith("transpose") and "Tile" not in counts
+    bandwidth = _BYTES_PER_SECOND * (_TRANSPOSE_SHARE if is_strided else _KERNEL_SHARE)
+    rate = _OPS_PER_SECOND
     if "Threads" in counts:
         # Few threads, or narrow loads, keep too little in flight to hide the memory's latency.
         bits = element.lstrip("bfi")
         load = counts["Lanes"] * (max(int(bits) // 8, 1) if bits.isdecimal() else 8)
-        in_flight = min(counts["Threads"] * _WIDEST_LOAD, _RESIDENT_THREADS * load)
+        load *= counts.get("Loads", 1)
+        in_flight = min(counts["Threads"] * max(load, _WIDEST_LOAD), _RESIDENT_THREADS * load)
+        rate = min(rate, counts["Threads"] * _THREAD_OPS_PER_SECOND)
         bandwidth = min(bandwidth, in_flight / _LOAD_LATENCY)
-    return _LAUNCH + max(counts.get("Ops", 0) / _OPS_PER_SECOND, counts["Bytes"] / bandwidth)
+    # CUB clears its counters and launches a kernel for each pass, after three launches to count.
+    fixed = _LAUNCH * (3 + 2 * counts["Passes"] if "Passes" in counts else 1)
+    return fixed + max(counts.get("Ops", 0) / rate, counts["Bytes"] / bandwidth)
 
 
 def _collective(name: str, counts: Counts) -> float:
@@ -75,7 +86,7 @@ def launch_seconds(remark: Mapping[str, str]) -> float:
     counts = {key: int(value) for key, value in remark.items() if value.isdecimal()}
     match remark["Kind"]:
         case "matmul":
-            return _matmul(element, counts)
+            return _matmul(name, element, counts)
         case "attention":
             return _attention(name, element, counts)
         case "collective":

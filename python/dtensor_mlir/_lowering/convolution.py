@@ -1,18 +1,19 @@
-"""Convolutions and their derivatives, as matmuls over an image's windows (im2col)."""
+"""Convolutions and their derivatives, as the three kinds of `compute.convolution`."""
 
-import math
 from collections.abc import Sequence
 
 from .._core.layouts import Shape
 from .._ir.builder import Builder
-from .._ir.graph import Value
-from .matmuls import add_bias, contract
+from .._ir.graph import TensorType, Value
+from .._ir.types import compute_type
+from .matmuls import add_bias
 from .registry import Context, Unsupported, aten, lowers
-from .windows import overlay, slides_of, windows_of
+from .views import pad
+from .windows import slides_of
 
 
 class _Convolution:
-    """Computes any one of an image, a weight and an output as a matmul of the other two.
+    """Computes any one of an image, a weight and an output from the other two.
 
     That covers the convolution, its transpose and all their gradients. Results have the compute
     type.
@@ -21,37 +22,59 @@ class _Convolution:
     def __init__(
         self, b: Builder, shapes: Sequence[Shape], groups: int, *steps: Sequence[int]
     ) -> None:
-        self.b, (self.image, self.weight, self.output) = b, shapes
+        self.b, (self.image, self.weight, self.output), self.groups = b, shapes, groups
         if self.image[1] == 0:  # PyTorch gives the output no channels either.
             raise Unsupported
-        self.slides = slides_of(self.output, len(self.weight) - 2, self.weight[2:], *steps)
-        split, g = ([groups], "g") if groups > 1 else ([], "")
-        batch, channels = self.image[0], self.weight[0] // groups
-        terms, places = math.prod(self.weight[1:]), math.prod(self.output[2:])
-        # The shape and the einsum labels of each of the three as a matmul's operand.
-        self.as_windows = (batch, *split, terms, places), f"n{g}kp"
-        self.as_weight = (*split, channels, terms), f"{g}ok"
-        self.as_output = (batch, *split, channels, places), f"n{g}op"
+        window = [int(size) for size in self.weight[2:]]
+        self.weight = (*self.weight[:2], *window)
+        slides = slides_of(self.output, len(window), window, *steps)
+        _, strides, paddings, dilations, _ = zip(*slides, strict=True)
+        self.steps = " ".join(
+            f"{name} {[int(each) for each in values]}"
+            for name, values in (("strides", strides), ("padding", paddings), ("dilations", dilations))
+        )
+        # The output padding of a transposed convolution can make room for more stops than it has.
+        self.stops = [
+            max(s.stops, (size + 2 * s.padding - (s.size - 1) * s.dilation - 1) // s.stride + 1)
+            if s.dilation > s.stride
+            else s.stops
+            for s, size in zip(slides, self.image[2:], strict=True)
+        ]
 
-    def _flat(self, x: Value, operand: tuple[Shape, str]) -> tuple[Value, str]:
-        return self.b.reshape(x, operand[0]), operand[1]
+    def _grouped(self, shape: Shape, dim: int) -> Shape:
+        return (*shape[:dim], self.groups, shape[dim] // self.groups, *shape[dim + 1 :])
 
-    def _windows(self, image: Value) -> tuple[Value, str]:
-        return self._flat(windows_of(self.b, image, self.slides, 0), self.as_windows)
+    def _operand(self, x: Value, dim: int) -> Value:
+        return self.b.reshape(x, self._grouped(x.shape, dim))
+
+    def _with_stops(self, output: Value, stops: Sequence[int]) -> Value:
+        for dim, count in enumerate(stops, 2):
+            output = pad(self.b, output, dim, 0, count - output.shape[dim], 0)
+        return output
+
+    def _compute(self, kind: str, operands: Sequence[Value], shape: Shape, dim: int) -> Value:
+        """`dim` is the dimension of the result's `shape` that the groups divide."""
+        dtype = compute_type(operands[0].dtype)
+        if not dtype.is_floating_point:
+            raise Unsupported
+        if 0 in shape or any(each.is_empty for each in operands):
+            return self.b.full(shape, 0, dtype)
+        result = TensorType(self._grouped(shape, dim), dtype)
+        (sums,) = self.b.compute(f"convolution {kind} {self.steps}", operands, [result])
+        return self.b.reshape(sums, shape)
 
     def output_of(self, image: Value, weight: Value) -> Value:
-        operands = *self._flat(weight, self.as_weight), *self._windows(image)
-        return self.b.reshape(contract(self.b, *operands, self.as_output[1]), self.output)
+        operands = self._operand(image, 1), self._operand(weight, 0)
+        output = self._compute("", operands, (*self.output[:2], *self.stops), 1)
+        return self._with_stops(output, self.output[2:])
 
     def weight_of(self, image: Value, output: Value) -> Value:
-        operands = *self._flat(output, self.as_output), *self._windows(image)
-        return self.b.reshape(contract(self.b, *operands, self.as_weight[1]), self.weight)
+        operands = self._operand(image, 1), self._operand(self._with_stops(output, self.stops), 1)
+        return self._compute("for_weight", operands, self.weight, 0)
 
     def image_of(self, output: Value, weight: Value) -> Value:
-        operands = *self._flat(weight, self.as_weight), *self._flat(output, self.as_output)
-        windows = contract(self.b, *operands, self.as_windows[1])
-        shape = (*self.image[:2], *self.weight[2:], *self.output[2:])
-        return overlay(self.b, self.b.reshape(windows, shape), self.slides, self.image)
+        operands = self._operand(weight, 0), self._operand(self._with_stops(output, self.stops), 1)
+        return self._compute("for_image", operands, self.image, 1)
 
 
 @lowers(aten.convolution)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 import torch
 
 from .._ir.graph import TensorType, Value
-from .._ir.types import compute_type
 from .registry import Context, aten, lowers, wrap_dim
 
 
@@ -37,9 +36,9 @@ def _scan(reduction: str) -> Callable[..., Value]:
         x = b.cast(x, b.dtype)
         if x.numel <= 1:
             return x
-        x = b.cast(x, compute_type(b.dtype))
+        # The op scans bf16 and f16 in f32, and rounds each result.
         op = f"scan <{reduction}> dim {wrap_dim(dim, x)}"
-        return b.cast(b.compute(op, [x], [TensorType(x.shape, x.dtype)])[0], b.dtype)
+        return b.compute(op, [x], [TensorType(x.shape, x.dtype)])[0]
 
     return lower
 

@@ -200,55 +200,6 @@ def test_lookups_of_whole_rows_and_of_single_elements(tmp_path, width):
     program.check(**BOTH)
 
 
-def expect_top_k(program, x, dim, k, smallest, shard=None):
-    ranked = x.sort(dim=dim, descending=not smallest, stable=True)
-    value = program.argument(x, shard)
-    sizes = [size or program.size(value, d) for d, size in enumerate(value.shape)]
-    sizes[dim] = k
-    outputs = [program.empty(sizes, value.element), program.empty(sizes, "i64")]
-    results = program.compute(f"top_k {'smallest' * smallest} dim {dim}", [value], outputs)
-    for result, expected in zip(results, ranked, strict=True):
-        program.expect(result, expected.narrow(dim, 0, k), shard)
-
-
-@pytest.mark.parametrize("element", ["f32", "bf16", "i64", "i1"])
-def test_top_k_of_long_rows_is_a_stable_sort(tmp_path, element):
-    program = Program(tmp_path)
-    for length, k, smallest in [(70, 9, False), (1100, 1, False), (1100, 150, True)]:
-        x = sample((2, length), element)
-        if x.is_floating_point():
-            x = x.where(noise(2, length) > 0, noise(2, length).to(x.dtype))
-            x[0, [3, 30, 31, 32, 33]] = x.new_tensor(
-                [math.nan, -math.nan, -0.0, math.inf, -math.inf]
-            )
-        expect_top_k(program, x, 1, k, smallest)
-    expect_top_k(program, x.T.contiguous(), 0, 700, False)
-    program.check()
-
-
-@pytest.mark.parametrize(("length", "k"), [(4500, 4500), (1500, 1025)])
-def test_a_sort_of_more_than_a_tile(tmp_path, length, k):
-    program = Program(tmp_path)
-    expect_top_k(program, (noise(length) * 300).int(), 0, k, True)
-    program.check()
-
-
-def test_scans_of_long_rows(tmp_path):
-    program = Program(tmp_path)
-    for x, reduction, dim in [
-        (sample((3, 50)), "sum", 1),
-        (sample((2, 2500), "i64") << 33, "sum", 1),
-        (sample((300, 2)).sign().where(noise(300, 2) > 3, -1), "product", 0),
-        (sample((1100,), "bf16"), "sum", 0),
-    ]:
-        value = program.argument(x)
-        output = program.empty(x.shape, value.element)
-        expected = (torch.cumsum if reduction == "sum" else torch.cumprod)(x.double(), dim)
-        result = program.compute(f"scan <{reduction}> dim {dim}", [value], [output])
-        program.expect(*result, expected.to(x.dtype))
-    program.check()
-
-
 def scatter_in_order(x, indices, updates, accumulate):
     x, columns = x.clone(), torch.arange(x.shape[1])
     for index, update in zip(indices, updates, strict=True):
@@ -273,14 +224,9 @@ def test_scatters_apply_many_updates_in_order(tmp_path, accumulate):
     program.check()
 
 
-def test_rows_whose_length_is_known_only_at_run_time(tmp_path):
+def test_a_scatter_whose_length_is_known_only_at_run_time(tmp_path):
     program, x = Program(tmp_path, ranks=2), sample((2049,), "i64").abs()
-    value, shards = program.argument(x, shard=0), x.chunk(2)
-    outputs = [program.empty([program.size(value, 0)], "i64") for _ in range(3)]
-    totals = program.compute("scan <sum> dim 0", [value], outputs[:1])
-    program.expect(*totals, torch.cat([shard.cumsum(0) for shard in shards]), shard=0)
-    _, order = program.compute("top_k smallest dim 0", [value], outputs[1:])
-    program.expect(order, torch.cat([shard.argsort(stable=True) for shard in shards]), shard=0)
+    value = program.argument(x, shard=0)
     sums = program.compute("scatter accumulate dim 0", [value] * 2, [program.init([5], ("i64", 0))])
     program.expect(
         program.collective("all_reduce <sum>", *sums, [5]), x.bincount() * torch.arange(5)

@@ -108,19 +108,18 @@ def test_they_are_the_calls_that_a_run_makes():
     counts["kernel"] -= 2
     assert counts == count_listed(model) and min(counts.values()) > 0
 
-    # The host loops over a long sort's merges, and sums a long vector in two launches.
+    # A sort and a sum of long vectors take two launches each.
     compiled = dtm.compile(lambda x: (x.sort().values, x.repeat(40).sum()))
     counts = count_on_double(lambda: compiled(torch.randn(9000)))
     assert counts == count_listed(compiled)
-    names = [each.name for each in dtm.explain(compiled).launches]
-    assert len(set(names)) < len(names), "no kernel is launched in a loop"
 
 
 def test_symbolic_sizes_count_at_their_typical_values():
     def listed(length):
         return launches_of(lambda x: x.sort().values, meta(2, length), symbolic=["x.1"])
 
-    assert len(listed(100)) < len(listed(10_000)) < len(listed(100_000))
+    # A long sort merges its runs, a longer one goes to CUB, and the host loops over huge rows.
+    assert [len(listed(length)) for length in (100, 10_000, 100_000, 5_000_000)] == [1, 2, 3, 6]
     # Only a multiple of the vector's length takes the fast kernel.
     for length, name in (4096, "exp_bf16x8_1"), (4097, "exp_bf16_0"):
         (only,) = launches_of(

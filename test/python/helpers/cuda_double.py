@@ -22,7 +22,7 @@ from dtensor_mlir._runtime.instance import Instance
 CAPABILITY = 8, 0
 _ONE_OF_EACH_LIBRARY = (
     *("cudaGetLastError", "cublasLtCreate", "cudnnCreate"),
-    *("dtensorCutlassMultiply", "ncclGroupEnd"),
+    *("dtensorCubSort", "dtensorCutlassMultiply", "ncclGroupEnd"),
 )
 
 

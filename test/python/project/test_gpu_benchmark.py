@@ -11,6 +11,7 @@ import torch
 
 import gpu
 import gpu_measure
+import gpu_ops
 
 pytestmark = pytest.mark.cpu_only
 
@@ -34,6 +35,18 @@ def test_with_no_gpu_it_runs_on_the_double_and_says_so(tmp_path):
         assert any(row["name"].startswith("dtensor_mlir::forward") for row in figures["profile"])
 
 
+@pytest.mark.example
+def test_the_sweep_checks_each_op_and_lists_the_worst_first(tmp_path):
+    names = "transpose", "sort/long", "conv3x3/backward"
+    run, workloads = bench(tmp_path, "--ops", *names)
+    assert run.returncode == 0 and "6 done" in run.stdout and not workloads, run.stdout + run.stderr
+    measured, estimated = run.stdout.split("worst first")[1:]
+    assert "NO GPU FIGURES" in measured
+    for table in measured, estimated:
+        ratios = [float(line.split("|")[-2]) for line in table.splitlines() if " x " in line]
+        assert len(ratios) == len(names) and ratios == sorted(ratios, reverse=True)
+
+
 @pytest.mark.parametrize(
     ("gradient", "message"),
     [
@@ -54,7 +67,8 @@ def test_a_wrong_gradient_fails_the_check(gradient, message):
 @pytest.mark.long
 def test_every_workload_runs_under_every_system(tmp_path):
     run, results = bench(tmp_path)
-    assert run.returncode == 0 and "55 done, 0 failed, 0 not run" in run.stdout, run.stdout
+    done = 55 + 2 * len(gpu_ops.OPS)
+    assert run.returncode == 0 and f"{done} done, 0 failed, 0 not run" in run.stdout, run.stdout
     assert len(results) == 11 and "Estimates, not measurements" in run.stdout
 
 

@@ -118,6 +118,13 @@ ConvolutionOperands::ConvolutionOperands(ConvolutionOp op)
       weight(op->getOpOperand(op.getForWeight() ? 2 : !op.getForImage())),
       output(op->getOpOperand(op.getForImage() || op.getForWeight() ? 1 : 2)) {}
 
+AffineMap ConvolutionOperands::getChannelsLastMap(OpOperand &operand) const {
+  auto order = llvm::to_vector(llvm::seq(typeOf(operand).getRank()));
+  std::rotate(&order[&operand == &weight ? 2 : 1], &order[firstSpatialDim],
+              order.end());
+  return AffineMap::getPermutationMap(order, operand.get().getContext());
+}
+
 Type compute::getWideType(Type element) {
   return element.isF16() || element.isBF16()
              ? Float32Type::get(element.getContext())

@@ -252,13 +252,9 @@ static Value buildChannelsLast(ImplicitLocOpBuilder &b, ConvolutionOp op) {
   ConvolutionOperands operands(copy);
   SmallVector<int64_t> order;
   for (OpOperand &operand : copy->getOpOperands()) {
-    // The spatial dimensions go before the channels that an element sums over,
-    // which for an image or an output include the groups.
-    order = llvm::to_vector(llvm::seq<int64_t>(
-        cast<ShapedType>(operand.get().getType()).getRank()));
-    std::rotate(&order[&operand == &operands.weight ? 2 : 1],
-                &order[firstSpatial], order.end());
-    AffineMap map = AffineMap::getPermutationMap(order, b.getContext());
+    AffineMap map = operands.getChannelsLastMap(operand);
+    order = applyPermutationMap<int64_t>(
+        map, llvm::to_vector(llvm::seq<int64_t>(map.getNumDims())));
     if (copy.isDpsInput(&operand))
       operand.set(transpose(b, operand.get(), order));
     else

@@ -1,4 +1,4 @@
-//===- Cudnn.cpp - Attention through cuDNN's frontend ---------------------===//
+//===- Cudnn.cpp - Attention and convolutions through cuDNN's frontend ----===//
 
 #include "Cudnn.h"
 
@@ -164,18 +164,103 @@ static Context *createContext(int capability, void *cudnn, void *cudart) {
   });
 }
 
-static Plan *makePlan(Context *context, const Problem &problem) {
+/// Makes a plan, whose graph `build` describes and builds.
+template <typename Build>
+static Plan *makePlan(Context *context, Build build) {
   return catching([&] {
     std::lock_guard lock(context->mutex);
     auto plan = std::make_unique<Plan>();
     plan->context = context;
-    GraphBuilder(problem, *plan).build();
     // The handle still has the last run's stream, which may have been
     // destroyed.
     check(frontend::detail::set_stream(context->handle, nullptr));
-    check(plan->graph.build(context->handle, {frontend::HeurMode_t::A}));
+    build(*plan);
     check(plan->graph.get_workspace_size(plan->workspaceBytes));
     return plan.release();
+  });
+}
+
+static Plan *planAttention(Context *context, const Problem &problem) {
+  return makePlan(context, [&](Plan &plan) {
+    GraphBuilder(problem, plan).build();
+    check(plan.graph.build(context->handle, {frontend::HeurMode_t::A}));
+  });
+}
+
+static void addConvolution(const DTensorConvolution &call, Plan &plan) {
+  // cuDNN takes two spatial dimensions or three.
+  bool isFlat =
+      call.sizes[0] == 1 && call.window[0] == 1 && call.padding[0] == 0;
+  auto spatial = [&](const int64_t (&values)[3]) {
+    return std::vector<int64_t>(values + isFlat, values + 3);
+  };
+  auto describe = [&](Tensor_attributes &tensor, int64_t which) {
+    const std::vector<int64_t> shapes[] = {
+        {call.batch, call.groups * call.inputChannels},
+        {call.groups * call.outputChannels, call.inputChannels},
+        {call.batch, call.groups * call.outputChannels}};
+    std::vector<int64_t> sizes = shapes[which];
+    for (int64_t size : std::array{spatial(call.sizes), spatial(call.window),
+                                   spatial(call.stops)}[which])
+      sizes.push_back(size);
+    std::vector<int64_t> strides(sizes.size(), 1);
+    strides[0] = sizes[1];
+    for (size_t dim = sizes.size(); dim-- > 2;)
+      strides[dim] = std::exchange(strides[0], strides[0] * sizes[dim]);
+    tensor.set_uid(which + 1).set_dim(sizes).set_stride(strides);
+    plan.addresses[which + 1] = nullptr;
+  };
+  auto input = [&](int64_t which) {
+    Tensor_attributes tensor;
+    describe(tensor, which);
+    return plan.graph.tensor(tensor);
+  };
+  auto steps = [&](auto options) {
+    options.set_padding(spatial(call.padding))
+        .set_stride(spatial(call.strides))
+        .set_dilation(spatial(call.dilations));
+    return options;
+  };
+
+  using namespace frontend::graph;
+  Graph &graph = plan.graph;
+  graph
+      .set_io_data_type(call.elementType == DTENSOR_F32 ? DataType_t::FLOAT
+                        : call.elementType == DTENSOR_BF16
+                            ? DataType_t::BFLOAT16
+                            : DataType_t::HALF)
+      .set_compute_data_type(DataType_t::FLOAT);
+  std::shared_ptr<Tensor_attributes> result;
+  if (call.computes == DTENSOR_FOR_IMAGE)
+    result =
+        graph.conv_dgrad(input(DTENSOR_FOR_OUTPUT), input(DTENSOR_FOR_WEIGHT),
+                         steps(Conv_dgrad_attributes()));
+  else if (call.computes == DTENSOR_FOR_WEIGHT)
+    result =
+        graph.conv_wgrad(input(DTENSOR_FOR_OUTPUT), input(DTENSOR_FOR_IMAGE),
+                         steps(Conv_wgrad_attributes()));
+  else
+    result =
+        graph.conv_fprop(input(DTENSOR_FOR_IMAGE), input(DTENSOR_FOR_WEIGHT),
+                         steps(Conv_fprop_attributes()));
+  describe(result->set_output(true), call.computes);
+}
+
+static Plan *planConvolution(Context *context, const Convolution &problem) {
+  using frontend::NumericalNote_t;
+  std::vector excluded = {NumericalNote_t::NONDETERMINISTIC,
+                          NumericalNote_t::DOWN_CONVERT_INPUTS,
+                          NumericalNote_t::REDUCED_PRECISION_REDUCTION};
+  if (problem.call.elementType == DTENSOR_F32 && !problem.allowsTf32)
+    excluded.push_back(NumericalNote_t::TENSOR_CORE);
+  return makePlan(context, [&](Plan &plan) {
+    addConvolution(problem.call, plan);
+    check(plan.graph.validate());
+    check(plan.graph.build_operation_graph(context->handle));
+    check(plan.graph.create_execution_plans(
+        {frontend::HeurMode_t::A, frontend::HeurMode_t::FALLBACK}));
+    check(plan.graph.deselect_numeric_notes(excluded).check_support());
+    check(plan.graph.build_plans());
   });
 }
 
@@ -194,7 +279,11 @@ static bool execute(Plan *plan, const Addresses &addresses, void *workspace,
 
 const Api *dtensorGetCudnn() {
   static constexpr Api api = {
-      [] { return lastError.c_str(); }, createContext, makePlan,
-      [](const Plan *plan) { return plan->workspaceBytes; }, execute};
+      [] { return lastError.c_str(); },
+      createContext,
+      planAttention,
+      planConvolution,
+      [](const Plan *plan) { return plan->workspaceBytes; },
+      execute};
   return &api;
 }

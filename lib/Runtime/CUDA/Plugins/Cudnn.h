@@ -1,12 +1,14 @@
 //===- Cudnn.h - The interface of libDTensorCudnn.so ------------*- C++ -*-===//
 //
 // cuDNN's frontend is large, so it is a library of its own, which the runtime
-// loads at a program's first attention. Nothing here throws.
+// loads at a program's first attention or convolution. Nothing here throws.
 //
 //===----------------------------------------------------------------------===//
 
 #ifndef DTENSOR_LIB_RUNTIME_CUDA_PLUGINS_CUDNN_H
 #define DTENSOR_LIB_RUNTIME_CUDA_PLUGINS_CUDNN_H
+
+#include "dtensor/Runtime/GpuABI.h"
 
 #include <cuda_runtime_api.h>
 
@@ -57,6 +59,14 @@ struct Problem {
   std::array<Tensor, NumSlots> tensors;
 };
 
+/// Everything that the plan of a convolution depends on. Its Addresses begin
+/// with the image, the weight and the output, each aligned to 16 bytes.
+struct Convolution {
+  /// The call, with null addresses and no size of 0.
+  DTensorConvolution call;
+  int64_t allowsTf32;
+};
+
 using Addresses = std::array<void *, NumSlots>;
 
 /// A cuDNN handle, and an execution plan. Neither is ever freed.
@@ -74,6 +84,7 @@ struct Api {
   /// Makes a plan, which takes up to a second. Fails if cuDNN has no kernel for
   /// the problem.
   Plan *(*plan)(Context *context, const Problem &problem);
+  Plan *(*planConvolution)(Context *context, const Convolution &problem);
   int64_t (*getWorkspaceBytes)(const Plan *plan);
   bool (*execute)(Plan *plan, const Addresses &addresses, void *workspace,
                   cudaStream_t stream);

@@ -68,6 +68,9 @@ struct ConvolutionOperands {
   explicit ConvolutionOperands(ConvolutionOp op);
   /// In all three, the spatial dimensions start here.
   static constexpr unsigned firstSpatialDim = 3;
+  /// The storage map that puts the spatial dimensions of `operand` before its
+  /// channels. In an image or an output, those include the groups.
+  AffineMap getChannelsLastMap(OpOperand &operand) const;
 
   OpOperand &image, &weight, &output;
 };

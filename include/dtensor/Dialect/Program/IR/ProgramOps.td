@@ -182,6 +182,18 @@ def Program_MatmulGroupOp : Program_Op<"matmul_group", [SingleBlock,
   let hasRegionVerifier = 1;
 }
 
+def Program_RadixSortOp : Program_Op<"radix_sort"> {
+  let summary = "Sorts the unsigned integers at the start of the scratch memory";
+  let description = [{
+    The sort is stable, and compares only the bits from `first_bit` up to
+    `end_bit`. The result directly follows the input.
+  }];
+  let arguments = (ins I64:$count, I64:$word_bytes, I64:$first_bit, I64:$end_bit);
+  let assemblyFormat = [{
+    $count `of` $word_bytes `bits` $first_bit `to` $end_bit attr-dict
+  }];
+}
+
 def Program_ParallelCallOp : Program_Op<"parallel_call", [
     DeclareOpInterfaceMethods<SymbolUserOpInterface>]> {
   let summary = "Splits the iterations of a CPU kernel among threads";
