@@ -75,6 +75,23 @@ BufferBounds::Bounds BufferBounds::bound(Value index) {
   return known[index] = bounds ? *bounds : boundByConstants(index);
 }
 
+AffineExpr BufferBounds::getMaxSize(Value shaped, int64_t dim) {
+  // A size is a sum or a product of its unknowns, so it grows with each.
+  AffineExpr size = shapes.getSize(shaped, dim);
+  DenseMap<AffineExpr, AffineExpr> highs;
+  WalkResult walked = size.walk([&](AffineExpr part) {
+    auto identifier = dyn_cast<AffineDimExpr>(part);
+    if (!identifier)
+      return WalkResult::advance();
+    Shapes::Unknown unknown = shapes.getUnknown(identifier);
+    if (unknown.dim)
+      return WalkResult::interrupt();
+    highs[part] = bound(unknown.value).high;
+    return WalkResult::advance();
+  });
+  return walked.wasInterrupted() ? nullptr : size.replace(highs);
+}
+
 FailureOr<AffineExpr> BufferBounds::getMaxBytes(Value buffer) {
   auto type = cast<MemRefType>(buffer.getType());
   if (!type.getElementType().isIntOrIndexOrFloat())

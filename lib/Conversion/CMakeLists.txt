@@ -27,6 +27,10 @@ dtensor_library(DTensorConversion
   GPU/RowsKernel.cpp
   GPU/ScanKernel.cpp
   GPU/ScatterKernel.cpp
+  GPU/Skinny/ElementBuilder.cpp
+  GPU/Skinny/SkinnyKernel.cpp
+  GPU/Skinny/SkinnyShape.cpp
+  GPU/Skinny/SkinnyTile.cpp
   GPU/SortingNetwork.cpp
   GPU/TopKKernels.cpp
   GPU/TransposeKernel.cpp

@@ -13,6 +13,14 @@
 using namespace mlir;
 using namespace mlir::dtensor;
 
+/// Their instruction for the tensor cores came with sm_80.
+static bool hasSkinnyMatmuls(const PipelineOptions &options) {
+  return options.isForGpu() &&
+         llvm::all_of(llvm::split(options.chip, ','), [](StringRef chip) {
+           return chip.compare_numeric("sm_80") >= 0;
+         });
+}
+
 /// From the per-rank program to fused ops on planned buffers.
 static void buildBufferPipeline(OpPassManager &pm,
                                 const PipelineOptions &options) {
@@ -48,6 +56,8 @@ static void buildBufferPipeline(OpPassManager &pm,
     pm.addNestedPass<func::FuncOp>(createFusePass());
   if (options.isEnabled(Switch::Fuse) && options.isEnabled(Switch::Indexing))
     pm.addNestedPass<func::FuncOp>(createFuseGathersPass());
+  if (options.isEnabled(Switch::SkinnyMatmuls) && hasSkinnyMatmuls(options))
+    pm.addNestedPass<func::FuncOp>(createFormSkinnyMatmulsPass());
   pm.addNestedPass<func::FuncOp>(createPrepareUpdatesPass());
   pm.addPass(createBufferizePass());
   if (fusesSlices)

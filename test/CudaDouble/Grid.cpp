@@ -2,6 +2,8 @@
 
 #include "Grid.h"
 
+#include "Support/Numbers.h"
+
 #include <algorithm>
 #include <array>
 #include <memory>
@@ -366,6 +368,33 @@ uint32_t hooks::shuffle(Shuffle mode, uint32_t mask, uint32_t a, uint32_t b,
 }
 
 void hooks::waitForInputs() { launch->waitForInputs(); }
+void hooks::multiplyMatrices(uint32_t isBFloat, uint32_t *fragments) {
+  // Only one warp runs at a time, and it does not stop between two shuffles.
+  static std::array<const uint32_t *, warpSize> ofLane;
+  auto waitForWarp = [] { shuffle(Shuffle::Butterfly, ~0U, 0, 0, 31); };
+  uint32_t lane = launch->getLane();
+  ofLane[lane] = fragments;
+  waitForWarp();
+  // Four lanes share a row of A or a column of B. Each has two of the terms 0
+  // to 7 in the word `first`, and two of the terms 8 to 15 in the word
+  // `second`.
+  auto get = [&](uint32_t line, uint32_t term, uint32_t first,
+                 uint32_t second) -> double {
+    uint32_t word = ofLane[line * 4 + term % 8 / 2][term < 8 ? first : second];
+    auto bits = static_cast<uint16_t>(word >> term % 2 * 16);
+    using dtensor::runtime::BFloat16, dtensor::runtime::Float16;
+    return isBFloat ? static_cast<float>(std::bit_cast<BFloat16>(bits))
+                    : static_cast<float>(std::bit_cast<Float16>(bits));
+  };
+  for (uint32_t index = 0; index < 4; ++index) {
+    uint32_t isHigh = index / 2, column = lane % 4 * 2 + index % 2;
+    double sum = std::bit_cast<float>(fragments[6 + index]);
+    for (uint32_t term = 0; term < 16; ++term)
+      sum += get(lane / 4, term, isHigh, isHigh + 2) * get(column, term, 4, 5);
+    fragments[6 + index] = std::bit_cast<uint32_t>(static_cast<float>(sum));
+  }
+  waitForWarp();
+}
 
 void hooks::trap() {
   launch->abandon({cudaErrorAssert, " fails an assertion"});

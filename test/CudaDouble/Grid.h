@@ -57,6 +57,9 @@ uint32_t shuffle(Shuffle mode, uint32_t mask, uint32_t a, uint32_t b,
                  uint32_t c);
 /// As PTX's griddepcontrol.wait.
 void waitForInputs();
+/// As PTX's mma.m16n8k16 on bf16 or f16. `fragments` has a thread's four words
+/// of A, its two of B and its four f32 of C, which the result replaces.
+void multiplyMatrices(uint32_t isBFloat, uint32_t *fragments);
 [[noreturn]] void trap();
 
 } // namespace hooks

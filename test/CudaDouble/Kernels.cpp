@@ -11,6 +11,7 @@
 #include "llvm/ExecutionEngine/Orc/CompileUtils.h"
 #include "llvm/ExecutionEngine/Orc/LLJIT.h"
 #include "llvm/IR/IRBuilder.h"
+#include "llvm/IR/InlineAsm.h"
 #include "llvm/IR/InstIterator.h"
 #include "llvm/IR/IntrinsicInst.h"
 #include "llvm/IR/Verifier.h"
@@ -133,6 +134,7 @@ private:
   void placeSharedVariables();
   void checkAccess(Value *pointer, Type *type, Align align, bool isWrite);
   Value *replaceIntrinsic(StringRef name, CallInst &op);
+  Value *replaceMma(CallInst &op, bool isBFloat);
   void rewrite(Instruction &op);
 
   Module &module;
@@ -183,6 +185,17 @@ void Retargeter::checkAccess(Value *pointer, Type *type, Align align,
       {bytes, static_cast<uint32_t>(align.value()), isWrite});
 }
 
+Value *Retargeter::replaceMma(CallInst &op, bool isBFloat) {
+  constexpr unsigned firstSum = 6;
+  Value *words = IRBuilder<>(&op.getFunction()->front().front())
+                     .CreateAlloca(getInt32Ty(), getInt32(op.arg_size()));
+  for (auto [index, operand] : enumerate(op.args()))
+    CreateStore(operand, CreateConstGEP1_64(getInt32Ty(), words, index));
+  call(hooks::multiplyMatrices, getVoidTy(), {getInt32(isBFloat), words});
+  return CreateLoad(op.getType(),
+                    CreateConstGEP1_64(getInt32Ty(), words, firstSum));
+}
+
 Value *Retargeter::replaceIntrinsic(StringRef name, CallInst &op) {
   auto findIn = [](std::initializer_list<StringRef> names, StringRef wanted) {
     const auto *found = find(names, wanted);
@@ -204,6 +217,9 @@ Value *Retargeter::replaceIntrinsic(StringRef name, CallInst &op) {
     return CreateIntrinsic(Intrinsic::donothing, {});
   } else if (name == "barrier.cta.sync.aligned.all") {
     return call(hooks::barrier, getVoidTy(), getInt32(numBarriers++));
+  } else if (name.consume_front("mma.m16n8k16.row.col.")) {
+    if (name == "bf16" || name == "f32.f32")
+      return replaceMma(op, name == "bf16");
   } else if (name.consume_front("shfl.sync.") && !name.ends_with("p")) {
     int64_t mode = findIn({"idx", "up", "down", "bfly"}, name.split('.').first);
     return CreateBitCast(call(hooks::shuffle, getInt32Ty(),
@@ -244,6 +260,13 @@ void Retargeter::rewrite(Instruction &op) {
     if (void *function = findMathFunction(rest))
       replacement =
           call(function, op.getType(), SmallVector<Value *>(called->args()));
+  } else if (called && called->isInlineAsm() &&
+             cast<InlineAsm>(called->getCalledOperand())
+                 ->getAsmString()
+                 .starts_with("ld.global.nc.")) {
+    Align whole(module.getDataLayout().getTypeStoreSize(op.getType()));
+    checkAccess(called->getArgOperand(0), op.getType(), whole, false);
+    replacement = CreateLoad(op.getType(), called->getArgOperand(0));
   } else if (name == "__assertfail" || name == "llvm.trap") {
     replacement = call(hooks::trap, getVoidTy(), {});
   } else if (!op.mayReadOrWriteMemory() ||

@@ -27,6 +27,8 @@ public:
   /// an error if the size has no bound, or is too large to address even at the
   /// lowest sizes.
   FailureOr<AffineExpr> getMaxBytes(Value buffer);
+  /// An upper bound on dimension `dim` of a tensor or a buffer, or null.
+  AffineExpr getMaxSize(Value shaped, int64_t dim);
   /// The larger of the bytes that a rank sends and the bytes that it receives,
   /// at the typical sizes.
   FailureOr<int64_t> getTypicalBytes(collective::StartOpInterface start);

@@ -155,9 +155,8 @@ Value dtensor::addElements(CodeBuilder &builder, Type element, Value a,
 }
 
 Value dtensor::checkTarget(CodeBuilder &builder, KernelContext &context,
-                           Operation *scatter, Value target,
-                           const Row &output) {
-  Value isValid = builder.inRange(target, output.length);
+                           Operation *scatter, Value target, Value length) {
+  Value isValid = builder.inRange(target, length);
   context.reportIf(builder, builder.negate(isValid), scatter,
                    "scatter index out of range");
   return isValid;
@@ -167,7 +166,7 @@ void dtensor::emitUpdate(CodeBuilder &builder, KernelContext &context,
                          Operation *scatter, ArrayRef<Row> rows, Value slot) {
   const Row &indices = rows[0], &updates = rows[1], &output = rows[2];
   Value target = indices.load(slot);
-  builder.when(checkTarget(builder, context, scatter, target, output), [&] {
+  builder.when(checkTarget(builder, context, scatter, target, output.length), [&] {
     Value value = updates.load(slot);
     if (cast<compute::ScatterOp>(scatter).getAccumulate())
       value = addElements(builder, output.element, output.load(target), value);

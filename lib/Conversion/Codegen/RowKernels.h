@@ -50,10 +50,10 @@ arith::AtomicRMWKind getArithKind(Reduction reduction, Type type);
 /// Builds `a + b`, rounded to `element`, as an accumulating scatter does.
 Value addElements(CodeBuilder &builder, Type element, Value a, Value b);
 
-/// Builds whether the index `target` lies in `output`, and reports an error at
+/// Builds whether the index `target` is below `length`, and reports an error at
 /// run time if it does not.
 Value checkTarget(CodeBuilder &builder, KernelContext &context,
-                  Operation *scatter, Value target, const Row &output);
+                  Operation *scatter, Value target, Value length);
 
 /// Applies the update at `slot` in the `rows` of a `compute.scatter`.
 void emitUpdate(CodeBuilder &builder, KernelContext &context,

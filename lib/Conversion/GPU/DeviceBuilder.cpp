@@ -87,6 +87,60 @@ Value DeviceBuilder::extract(Value value, int64_t lane) {
   return createOrFold<vector::ExtractOp>(value, lane);
 }
 
+Value DeviceBuilder::pack(ValueRange scalars) {
+  return vector::FromElementsOp::create(
+      *this, VectorType::get(std::ssize(scalars), scalars[0].getType()),
+      scalars);
+}
+
+/// The `count` members of the LLVM struct `aggregate`.
+static Values unpack(CodeBuilder &builder, Value aggregate, int64_t count) {
+  return llvm::map_to_vector<4>(llvm::seq(count), [&](int64_t index) -> Value {
+    return LLVM::ExtractValueOp::create(builder, aggregate, index);
+  });
+}
+
+Value DeviceBuilder::loadConstantOnce(Value address) {
+  constexpr int64_t count = 4;
+  auto type = LLVM::LLVMStructType::getLiteral(
+      getContext(), SmallVector<Type>(count, getI32Type()));
+  Value global = LLVM::AddrSpaceCastOp::create(
+      *this,
+      LLVM::LLVMPointerType::get(
+          getContext(), static_cast<unsigned>(NVVM::NVVMMemorySpace::Global)),
+      address);
+  // LLVM has no other way to give these hints. The side effect keeps the load
+  // ahead of the wait for the kernel's inputs.
+  auto load = LLVM::InlineAsmOp::create(
+      *this, type, global,
+      "ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {$0,$1,$2,$3}, [$4];",
+      "=r,=r,=r,=r,l", /*has_side_effects=*/true, /*is_align_stack=*/false,
+      LLVM::TailCallKind::None, LLVM::AsmDialectAttr(), ArrayAttr());
+  return pack(unpack(*this, load.getRes(), count));
+}
+
+Values DeviceBuilder::multiplyOnTensorCores(Type element, ValueRange a,
+                                            ValueRange b, ValueRange c) {
+  using namespace NVVM;
+  // NVVM takes a pair of bf16 as an i32, but a pair of f16 as a vector.
+  auto retype = [&](ValueRange words) {
+    return llvm::map_to_vector(words, [&](Value word) -> Value {
+      if (element.isBF16())
+        return word;
+      return LLVM::BitcastOp::create(*this, VectorType::get(2, element), word);
+    });
+  };
+  MMATypes type = element.isBF16() ? MMATypes::bf16 : MMATypes::f16;
+  SmallVector<Value> left = retype(a), right = retype(b);
+  Value sums = MmaOp::create(*this,
+                             LLVM::LLVMStructType::getLiteral(
+                                 getContext(), llvm::to_vector(c.getTypes())),
+                             left, right, c, {16, 8, 16}, std::nullopt,
+                             std::nullopt, std::array{type, type},
+                             std::array{MMALayout::row, MMALayout::col});
+  return unpack(*this, sums, std::ssize(c));
+}
+
 static uint32_t getAlignment(Type element, int64_t lanes) {
   return static_cast<uint32_t>(
       std::min(lanes * getElementBytes(element), vectorBytes));
@@ -111,8 +165,7 @@ Value DeviceBuilder::loadLanes(Value address, Type element, int64_t lanes,
   for (int64_t lane : llvm::seq(lanes))
     elements.push_back(load(getLaneAddress(*this, address, element, lane),
                             element, 1, mask ? extract(mask, lane) : nullptr));
-  return vector::FromElementsOp::create(
-      *this, VectorType::get(lanes, getRegisterType(element)), elements);
+  return pack(elements);
 }
 
 Value DeviceBuilder::load(Value address, Type element, int64_t lanes,

@@ -107,6 +107,16 @@ public:
   void store(Value value, Value address, Type element,
              Value mask = {}) override;
   Value extract(Value value, int64_t lane);
+  /// Builds the vector of `scalars`.
+  Value pack(ValueRange scalars);
+  /// Loads four i32 that no op of the program writes, and that the kernel reads
+  /// only once. They bypass the L1 cache, and L2 fetches their neighbours too.
+  Value loadConstantOnce(Value address);
+  /// PTX's `mma.m16n8k16` on bf16 or f16, which needs sm_80. It returns this
+  /// thread's part of `a * b + c`. `a` is 4 i32, `b` 2 i32 and `c` 4 f32. All
+  /// threads of a warp must reach it.
+  Values multiplyOnTensorCores(Type element, ValueRange a, ValueRange b,
+                               ValueRange c);
 
   /// A kernel consists of exactly one call of `forEachThread` or
   /// `forEachThreadGroup`, which determines its grid and block sizes.
@@ -158,6 +168,9 @@ public:
   std::pair<Value, Value>
   scanThreadGroup(Value value, Value identity,
                   function_ref<Value(Value, Value)> combine);
+  /// A butterfly shuffle: returns `value` from the warp's lane whose index
+  /// differs from this one's in the bit `distance`.
+  Value shuffle(Value value, int64_t distance);
 
 private:
   Value getThread();
@@ -168,9 +181,6 @@ private:
   Values stride(Value first, Value end, Value step, ValueRange state,
                 function_ref<Values(Value index, ValueRange state)> body);
   Value loadLanes(Value address, Type element, int64_t lanes, Value mask);
-  /// A butterfly shuffle: returns `value` from the warp's lane whose index
-  /// differs from this one's in the bit `distance`.
-  Value shuffle(Value value, int64_t distance);
   /// For each of `values`, returns the value that the same lane has in each
   /// warp of its group.
   SmallVector<Values> exchangeWarps(ValueRange values);

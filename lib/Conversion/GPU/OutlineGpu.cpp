@@ -3,6 +3,7 @@
 #include "Codegen/RowKernels.h"
 #include "GPU/Generics.h"
 #include "GPU/Kernels.h"
+#include "GPU/Skinny/SkinnyKernel.h"
 #include "Outline/LaunchWork.h"
 #include "dtensor/Conversion/Passes.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
@@ -21,8 +22,9 @@ using namespace mlir;
 using namespace mlir::dtensor;
 
 /// The PTX version, times ten, that introduced each chip that CUDA 13 supports.
+/// From sm_80 on it is at least 7.4, which has the cache hints for loads.
 static constexpr std::pair<StringLiteral, int> chips[] = {
-    {"sm_75", 70},  {"sm_80", 70},  {"sm_86", 71},  {"sm_87", 74},
+    {"sm_75", 70},  {"sm_80", 74},  {"sm_86", 74},  {"sm_87", 74},
     {"sm_89", 78},  {"sm_90", 78},  {"sm_100", 86}, {"sm_103", 88},
     {"sm_110", 90}, {"sm_120", 87}, {"sm_121", 88}};
 
@@ -71,6 +73,10 @@ public:
             launches.add(describeLibraryOp(op, values, host));
           keep(op);
         });
+    addPattern<kernel::DispatchOp>([this](kernel::DispatchOp op) {
+      return success(succeeded(values.bindBody(op)) &&
+                     succeeded(launchSkinnyMatmul(launcher, op)));
+    });
     addPattern<collective::WaitOp>([this](collective::WaitOp op) {
       collective::WaitOp::create(host, values.getScalar(op.getFuture()));
     });

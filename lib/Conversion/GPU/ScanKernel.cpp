@@ -93,7 +93,7 @@ GroupScan::GroupScan(Launcher &launcher, compute::ScanOp op,
       type(CodeBuilder::getRegisterType(getView(op.getInputs()[0]).element)),
       kind(getArithKind(op.getReduction(), type)), variants(chooseVariants()),
       perThread(std::max(minPerThread, variants.fast.lanes)),
-      scratch(host.loadPointer(offsetof(DTensorFrame, blasWorkspace))) {
+      scratch(host.getScratch()) {
   int64_t steps = llvm::divideCeilSigned(guess(length), perThread);
   groups = getView(op.getInputs()[0]).strides[op.getDim()] == 1
                ? ThreadGroups::forRows(guess(rows), steps)

@@ -42,7 +42,7 @@ static void scatterRun(CodeBuilder &builder, KernelContext &context,
   Value previous = targets.load(builder.max(builder.sub(slot, one), zero));
   Value isFirst =
       builder.either(builder.equal(slot, zero), builder.less(previous, target));
-  Value isValid = checkTarget(builder, context, op, target, output);
+  Value isValid = checkTarget(builder, context, op, target, output.length);
   builder.when(builder.both(isFirst, isValid), [&] {
     Value last = findLast(builder, targets, target, slot);
     if (!op.getAccumulate())

@@ -155,7 +155,7 @@ TopK::TopK(Launcher &launcher, compute::TopKOp op)
       element(getView(op.getInputs()[0]).element),
       keyBits(8 * getElementBytes(element)),
       indexBits(host.log2Ceil(host.i64(length))),
-      scratch(host.loadPointer(offsetof(DTensorFrame, blasWorkspace))) {}
+      scratch(host.getScratch()) {}
 
 //===----------------------------------------------------------------------===//
 // Words

@@ -33,9 +33,7 @@ static Size countBytes(const LoopNest &nest, size_t index) {
   return bytes;
 }
 
-/// The word that `op` adds to a kernel's name, such as "mul" for `arith.mulf`.
-/// It is empty for casts and index arithmetic.
-static StringRef getWord(Operation *op) {
+StringRef dtensor::getWordForName(Operation *op) {
   StringRef word = op->getName().stripDialect();
   if (isa<memref::LoadOp>(op))
     return "gather";
@@ -69,7 +67,7 @@ public:
       if (op->hasTrait<OpTrait::IsTerminator>() || isa<arith::ConstantOp>(op))
         return;
       ops.push_back(points);
-      StringRef word = getWord(op);
+      StringRef word = getWordForName(op);
       if (word.empty())
         return;
       if (word == "add" && llvm::is_contained(combiners, op))

@@ -17,6 +17,10 @@
 
 namespace mlir::dtensor {
 
+/// The word that `op` adds to a kernel's name, such as "mul" for `arith.mulf`.
+/// It is empty for casts and index arithmetic.
+StringRef getWordForName(Operation *op);
+
 Launch describeNest(const LoopNest &nest, const HostValues &values);
 
 /// The count of bytes assumes that each row stays in registers.

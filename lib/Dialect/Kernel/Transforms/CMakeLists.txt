@@ -10,5 +10,9 @@ dtensor_library(DTensorKernelTransforms
   RowGroup.cpp
   SinkConcats.cpp
   SinkScalars.cpp
+  Skinny/FormSkinnyMatmuls.cpp
+  Skinny/SkinnyGroup.cpp
+  Skinny/SkinnyPlan.cpp
+  Skinny/ViewIndices.cpp
   SortScatters.cpp
   LINK DTensorDialectUtils DTensorKernelDialect)

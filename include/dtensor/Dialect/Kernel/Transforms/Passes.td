@@ -106,6 +106,24 @@ def GroupProductsPass : KernelPass<"dtensor-group-products"> {
   }];
 }
 
+def FormSkinnyMatmulsPass : KernelPass<"dtensor-form-skinny-matmuls"> {
+  let summary = "Makes one GPU kernel of matmuls of a few tokens and the ops around them";
+  let description = [{
+    A matmul in bf16 or f16 is *skinny* if it has no batch and at most 16
+    tokens, on every rank and for every value of the symbolic sizes. Its time is
+    that of reading its weights. It becomes a `skinny_matmul` dispatch, with:
+
+    - the other matmuls of the same activations;
+    - a prologue, which every block repeats: cheap elementwise ops, and
+      reductions of each token's row, as in a norm;
+    - an epilogue: elementwise ops, reshapes, slices, concatenations and
+      scatters. Each element may need two rows of weights, as in RoPE or SwiGLU.
+
+    Nothing moves across a collective. A missed remark in the category
+    `dtensor-fusion` says why a matmul is not skinny, or why an op did not join.
+  }];
+}
+
 def SortScattersPass : KernelPass<"dtensor-sort-scatters"> {
   let summary =
       "Sorts the indices of scatters that have many updates in each row";

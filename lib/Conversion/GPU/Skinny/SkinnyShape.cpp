@@ -1,0 +1,243 @@
+//===- SkinnyShape.cpp - What the host knows of a skinny kernel -----------===//
+
+#include "GPU/Skinny/SkinnyShape.h"
+
+#include "Outline/LaunchWork.h"
+#include "dtensor/Dialect/Utils/Generics.h"
+#include "dtensor/Support/ElementBytes.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+using Element = SkinnyPlan::Element;
+using WeightAccess = WeightRows::Access;
+
+static const View &getActivations(const SkinnyPlan &plan,
+                                  const HostValues &values) {
+  return values.getView(plan.matmuls.front().activations->get());
+}
+
+SkinnyShape::SkinnyShape(const SkinnyPlan &plan, const HostValues &values,
+                         CodeBuilder &host)
+    : plan(plan), values(values), element(getActivations(plan, values).element),
+      tokens(plan.matmuls.front().tokenDims,
+             getActivations(plan, values).sizes),
+      depth(plan.matmuls.front().depthDims,
+            getActivations(plan, values).sizes) {
+  Value end = host.i64(0);
+  for (const SkinnyPlan::Part &part : plan.parts) {
+    end = host.add(end, host.ceilDiv(host.i64(getColumns(part).getCount()),
+                                     host.i64(getTileWidth(part))));
+    tileEnds.push_back(end);
+  }
+  chooseVariants(host);
+}
+
+SmallVector<Size> SkinnyShape::getSizes(const SkinnyPlan::Store &store) const {
+  SmallVector<Size> sizes(values.getView(store.domain).sizes);
+  for (auto [size, known] : llvm::zip_equal(sizes, store.sizes))
+    if (ShapedType::isStatic(known))
+      size = known;
+  return sizes;
+}
+
+SmallVector<Size> SkinnyShape::getExtents(Value result) const {
+  return llvm::map_to_vector(
+      getLoops(result.getDefiningOp<linalg::GenericOp>(), values),
+      [](const Loop &loop) { return loop.extent; });
+}
+
+Axis SkinnyShape::getColumns(const SkinnyPlan::Part &part) const {
+  const SkinnyPlan::Store &store = part.stores.front();
+  Axis ofStore(store.columnDims, getSizes(store));
+  return {llvm::to_vector<4>(llvm::seq<unsigned>(ofStore.dims.size())),
+          ofStore.extents};
+}
+
+const View &SkinnyShape::getWeights(const SkinnyPlan::Read &read) const {
+  return values.getView(plan.matmuls[read.matmul].weights->get());
+}
+
+SmallVector<AffineExpr>
+SkinnyShape::getWeightIndices(const SkinnyPlan::Read &read) const {
+  SkinnyMatmul matmul = plan.matmuls[read.matmul];
+  MLIRContext *context = element.getContext();
+  SmallVector<AffineExpr> loops(matmul.op.getNumLoops(),
+                                getAffineConstantExpr(0, context));
+  for (auto [loop, index] :
+       llvm::zip_equal(matmul.columnLoops, read.row.getResults()))
+    loops[loop] = index;
+  for (auto [number, loop] : llvm::enumerate(matmul.depthLoops))
+    loops[loop] = getAffineDimExpr(read.row.getNumDims() + number, context);
+  return llvm::map_to_vector(
+      matmul.op.getMatchingIndexingMap(matmul.weights).getResults(),
+      [&](AffineExpr index) { return index.replaceDims(loops); });
+}
+
+/// Calls `body` for each load that `element` depends on.
+static void forEachLoad(const Element *element,
+                        function_ref<void(const Element &)> body) {
+  SetVector<const Element *> found;
+  found.insert(element);
+  for (size_t done = 0; done < found.size(); ++done) {
+    if (const Element *next = found[done]) {
+      found.insert_range(next->inputs);
+      if (next->kind == Element::Kind::Load)
+        body(*next);
+    }
+  }
+}
+
+namespace {
+
+/// Collects what the host must check before it launches the fast variant.
+class AlignmentCheck {
+public:
+  explicit AlignmentCheck(CodeBuilder &host)
+      : host(&host), remainders(host.i64(0)) {}
+
+  void requireMultiple(const Size &size, int64_t of) {
+    isPossible &= size.getConstant().value_or(0) % of == 0;
+    remainders = host->either(remainders,
+                              host->both(host->i64(size), host->i64(of - 1)));
+  }
+
+  /// Returns false, and requires nothing, if there can be no such vectors.
+  bool requireVectors(const View &view, ArrayRef<AffineExpr> indices,
+                      unsigned dim, int64_t count) {
+    auto multiples = getMultiplesForVectors(view, indices, dim, count);
+    if (!multiples)
+      return false;
+    for (const Size &size : *multiples)
+      requireMultiple(size, count);
+    requireMultiple(
+        Size(LLVM::PtrToIntOp::create(*host, host->getI64Type(), view.pointer)),
+        std::min(count * getElementBytes(view.element), vectorBytes));
+    return true;
+  }
+
+  Value holds() const { return host->equal(remainders, host->i64(0)); }
+  bool isPossible = true;
+
+private:
+  CodeBuilder *host;
+  Value remainders;
+};
+
+} // namespace
+
+void SkinnyShape::chooseVariants(CodeBuilder &host) {
+  AlignmentCheck check(host);
+  auto requireChunks = [&](const Element *root, const Axis &axis) {
+    check.isPossible &= !axis.dims.empty();
+    if (axis.dims.empty())
+      return;
+    check.requireMultiple(axis.extents.back(), chunkLength);
+    forEachLoad(root, [&](const Element &load) {
+      check.requireVectors(values.getView(load.tensor), load.indices,
+                           axis.dims.back(), chunkLength);
+    });
+  };
+  requireChunks(plan.activations, depth);
+  SmallVector<Size> counts = {depth.getCount()};
+  for (const SkinnyPlan::Reduction &reduction : plan.reductions) {
+    Axis terms(reduction.termLoops, getExtents(reduction.result));
+    requireChunks(reduction.term, terms);
+    counts.push_back(terms.getCount());
+  }
+  for (const SkinnyPlan::Store &store : plan.plainStores)
+    counts.push_back(Axis(store.columnDims, getSizes(store)).getCount());
+
+  AlignmentCheck chunks = check, pairs = check;
+  for (const SkinnyPlan::Part &part : plan.parts) {
+    Axis columns = getColumns(part);
+    counts.push_back(columns.getCount());
+    size_t numDims = columns.dims.size();
+    for (const SkinnyPlan::Read &read : part.reads)
+      chunks.isPossible &=
+          chunks.requireVectors(getWeights(read), getWeightIndices(read),
+                                numDims + depth.dims.size() - 1, chunkLength);
+    const SkinnyPlan::Read &read = part.reads.front();
+    pairs.isPossible &= part.reads.size() == 1 && numDims > 0 &&
+                        pairs.requireVectors(getWeights(read),
+                                             getWeightIndices(read),
+                                             numDims - 1, 2);
+    if (pairs.isPossible)
+      pairs.requireMultiple(columns.extents.back(), 2);
+  }
+  if (chunks.isPossible || pairs.isPossible) {
+    access = chunks.isPossible ? WeightAccess::Chunks : WeightAccess::Pairs;
+    check = chunks.isPossible ? chunks : pairs;
+  }
+
+  variants = KernelVariants::withoutVectors(counts);
+  if (!check.isPossible)
+    return;
+  variants.fast = {chunkLength, variants.general.has32BitIndices};
+  variants.isFast = check.holds();
+}
+
+/// A longer name would be cut off in a profile's table.
+static constexpr size_t maxWords = 4;
+
+/// For example, "norm_matmul2_neg_exp_add_div_bf16" for SwiGLU.
+static std::string getName(const SkinnyPlan &plan, Block &body, Type element) {
+  DenseSet<Operation *> epilogue;
+  SetVector<StringRef> words;
+  bool scatters = false;
+  for (Operation &op : body) {
+    auto generic = dyn_cast<linalg::GenericOp>(op);
+    bool follows = llvm::any_of(op.getOperands(), [&](Value operand) {
+      return epilogue.contains(operand.getDefiningOp());
+    });
+    if (follows || (generic && isMatmul(generic)))
+      epilogue.insert(&op);
+    scatters |= isa<compute::ScatterOp>(op);
+    if (follows && generic)
+      for (Operation &each : generic.getBody()->without_terminator())
+        if (StringRef word = getWordForName(&each);
+            !word.empty() && words.size() < maxWords)
+          words.insert(word);
+  }
+  std::string name = plan.reductions.empty() ? "matmul" : "norm_matmul";
+  llvm::raw_string_ostream stream(name);
+  if (plan.matmuls.size() > 1)
+    stream << plan.matmuls.size();
+  for (StringRef word : words)
+    stream << '_' << word;
+  stream << (scatters ? "_scatter_" : "_") << element;
+  return name;
+}
+
+Launch SkinnyShape::describe(Block &body) const {
+  Launch launch{"matmul", getName(plan, body, element), element, {}, {}};
+  SizeSum columns;
+  for (const SkinnyPlan::Part &part : plan.parts) {
+    Size rows = getColumns(part).getCount() * std::ssize(part.reads);
+    columns.push_back(rows);
+    launch.bytes.push_back(rows * depth.getCount() * getElementBytes(element));
+    launch.flops.push_back(rows * depth.getCount() * tokens.getCount() * 2);
+  }
+  // All blocks read the other inputs, but only the first from memory.
+  SetVector<Value> inputs;
+  for (const Element &each : plan.elements)
+    if (each.kind == Element::Kind::Load)
+      inputs.insert(each.tensor);
+  for (Value input : inputs) {
+    const View &view = values.getView(input);
+    launch.bytes.push_back(view.getNumElements() *
+                           getElementBytes(view.element));
+  }
+  auto addStores = [&](ArrayRef<SkinnyPlan::Store> stores) {
+    for (const SkinnyPlan::Store &store : stores)
+      launch.bytes.push_back(llvm::accumulate(
+          getSizes(store),
+          Size(getElementBytes(values.getView(store.result).element)),
+          std::multiplies<>()));
+  };
+  addStores(plan.plainStores);
+  for (const SkinnyPlan::Part &part : plan.parts)
+    addStores(part.stores);
+  launch.details = {
+      {"M", {tokens.getCount()}}, {"N", columns}, {"K", {depth.getCount()}}};
+  return launch;
+}

@@ -1,0 +1,85 @@
+//===- SkinnyGroup.h - The ops that join a skinny matmul --------*- C++ -*-===//
+//
+// A group starts as large as local rules allow: the matmul's siblings, what
+// makes their activations, and all that follows from their results. Then the
+// ops that keep it from being one kernel are left out, one at a time.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_LIB_DIALECT_KERNEL_TRANSFORMS_SKINNY_SKINNYGROUP_H
+#define DTENSOR_LIB_DIALECT_KERNEL_TRANSFORMS_SKINNY_SKINNYGROUP_H
+
+#include "dtensor/Analysis/BufferBounds.h"
+#include "dtensor/Dialect/Kernel/Transforms/SkinnyPlan.h"
+
+namespace mlir::dtensor {
+
+/// Answers questions about the sizes of ops, for all ranks and all sizes.
+class SkinnySizes {
+public:
+  explicit SkinnySizes(func::FuncOp function)
+      : shapes(function), bounds(function, shapes) {}
+
+  /// An upper bound on the iterations of `loops` of `op`, or null.
+  AffineExpr getMaxCount(linalg::GenericOp op, ArrayRef<unsigned> loops);
+  /// False if either is null, or if there is no proof.
+  bool isAtMost(AffineExpr count, AffineExpr limit);
+  bool isAtMost(AffineExpr count, int64_t limit) {
+    return isAtMost(count, shapes.constant(limit));
+  }
+  /// Whether a plan can trace the view `op`, and is right in assuming that it
+  /// takes all of each dynamic dimension.
+  bool canTrace(Operation *op);
+
+  Shapes shapes;
+
+private:
+  BufferBounds bounds;
+};
+
+/// Returns `op` as a skinny matmul. Otherwise sets `reason`.
+std::optional<SkinnyMatmul> matchSkinny(linalg::GenericOp op,
+                                        SkinnySizes &sizes, StringRef &reason);
+
+class SkinnyGroup {
+public:
+  using Obstacle = SkinnyPlan::Obstacle;
+
+  SkinnyGroup(const SkinnyMatmul &first, SkinnySizes &sizes);
+
+  /// Chooses the members. Tells `onLeftOut` of each op that it leaves out, and
+  /// returns false if that is the first matmul itself.
+  bool choose(function_ref<void(const Obstacle &)> onLeftOut);
+
+  /// The ops around the first matmul that the group may take or move across, in
+  /// order.
+  SetVector<Operation *> window;
+  SmallVector<SkinnyMatmul, 3> matmuls;
+  DenseSet<Operation *> members;
+  /// The members that depend on a matmul.
+  DenseSet<Operation *> epilogue;
+  /// The values that the kernel stores. One that is a slice needs a copy.
+  SetVector<Value> results;
+
+private:
+  void addMatmuls();
+  bool addProducer(Value tensor);
+  bool chargeFor(linalg::GenericOp op);
+  bool joinsEpilogue(Operation *op);
+  void findResults();
+  std::optional<Obstacle> findCycle();
+  std::optional<Obstacle> findSharedDestination();
+  bool isAvailable(Operation *op) const {
+    return window.contains(op) && !leftOut.contains(op);
+  }
+
+  SkinnyMatmul first;
+  SkinnySizes &sizes;
+  DenseSet<Operation *> leftOut;
+  /// What the prologue costs for each element of the activations.
+  int64_t prologueCost = 0;
+};
+
+} // namespace mlir::dtensor
+
+#endif // DTENSOR_LIB_DIALECT_KERNEL_TRANSFORMS_SKINNY_SKINNYGROUP_H
