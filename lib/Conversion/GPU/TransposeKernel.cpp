@@ -192,7 +192,7 @@ void TiledNest::emit(DeviceBuilder &builder) {
     shared = builder.address(shared, builder.getI8Type(),
                              builder.i64(getTileBytes(access)));
   }
-  SmallVector<Loop> tiles(nest.parallel);
+  SmallVector<Loop, 4> tiles(nest.parallel);
   for (auto [index, loop] : llvm::enumerate(tiles)) {
     loop.strides.append({index == across.loop, index == last.loop});
     if (index == across.loop || index == last.loop)

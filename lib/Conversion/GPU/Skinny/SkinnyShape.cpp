@@ -33,7 +33,7 @@ SkinnyShape::SkinnyShape(const SkinnyPlan &plan, const HostValues &values,
 }
 
 SmallVector<Size> SkinnyShape::getSizes(const SkinnyPlan::Store &store) const {
-  SmallVector<Size> sizes(values.getView(store.domain).sizes);
+  SmallVector<Size, 4> sizes(values.getView(store.domain).sizes);
   for (auto [size, known] : llvm::zip_equal(sizes, store.sizes))
     if (ShapedType::isStatic(known))
       size = known;

@@ -251,7 +251,7 @@ struct FormSkinnyMatmuls
          llvm::filter_to_vector(function.getOps<GenericOp>(), isMatmul)) {
       if (op->getParentOp() != function)
         continue;
-      constexpr StringLiteral isNotSkinny = "not a skinny matmul";
+      constexpr StringRef isNotSkinny = "not a skinny matmul";
       StringRef reason;
       std::optional<SkinnyMatmul> first = matchSkinny(op, sizes, reason);
       if (!first) {

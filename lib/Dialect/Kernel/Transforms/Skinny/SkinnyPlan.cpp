@@ -414,7 +414,7 @@ addStores(SkinnyPlan &plan, const DenseSet<Operation *> &members, Value result,
       break;
     destination = insert.getDest();
   }
-  SmallVector<Store> boxes(1);
+  SmallVector<Store, 0> boxes(1);
   boxes[0].result = result;
   boxes[0].domain = scatter ? scatter.getInputs()[1] : result;
   boxes[0].sizes.assign(getShape(boxes[0].domain));
@@ -474,7 +474,7 @@ SkinnyPlan::build(const DenseSet<Operation *> &members, ValueRange results) {
   if (!activations || !prologue.sums.empty())
     return {{prologue.blocked, "its elements cannot be traced"}};
 
-  SmallVector<Store> stores;
+  SmallVector<Store, 0> stores;
   for (Value result : results)
     if (auto obstacle = addStores(*this, members, result, stores))
       return obstacle;
