@@ -75,8 +75,8 @@ struct LowerToLLVM : dtensor::impl::LowerToLLVMPassBase<LowerToLLVM> {
     if (auto functions = getOperation().getOps<func::FuncOp>();
         !functions.empty()) {
       (*functions.begin())
-          .emitError("this is not a program yet; run --dtensor-emit-cpu or "
-                     "--dtensor-emit-gpu first");
+          .emitError("this is not a converted program; outline it and run "
+                     "--dtensor-convert-program first");
       return signalPassFailure();
     }
     if (failed(dtensor::verifyLimits(getOperation())))

@@ -1,5 +1,5 @@
-// RUN: dtensor-opt %s --dtensor-emit-cpu --split-input-file --verify-diagnostics
-// RUN: dtensor-opt %s --dtensor-emit-gpu --split-input-file --verify-diagnostics
+// RUN: dtensor-opt %s --dtensor-outline-cpu --split-input-file --verify-diagnostics
+// RUN: dtensor-opt %s --dtensor-outline-gpu --split-input-file --verify-diagnostics
 
 // expected-error @+1 {{a program needs exactly one public function, not 0}}
 module {}

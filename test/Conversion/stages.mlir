@@ -1,10 +1,10 @@
-// RUN: dtensor-opt %s --dtensor-release-saved --dtensor-emit-cpu | FileCheck %s
+// RUN: dtensor-opt %s --dtensor-release-saved --dtensor-outline-cpu | FileCheck %s
 
-// An empty reduction is only its fill. That must run before dtensorBeginStage,
+// An empty reduction is only its fill. That must run before the next stage,
 // since the caller may read the result from then on.
-// CHECK-LABEL: llvm.func @dtensor_main
+// CHECK-LABEL: func.func @dtensor_main
 // CHECK:         llvm.call @kernel_0
-// CHECK:         llvm.call @dtensorBeginStage
+// CHECK:         program.begin_stage 1
 // CHECK:         llvm.call @kernel_1
 
 #mesh = #dtensor.mesh<tp = 1>

@@ -8,11 +8,11 @@
 // GLOBAL: error: 'forward' is not partitioned; run --dtensor-spmd first
 
 // RUN: not dtensor-opt %s --dtensor-spmd --dtensor-lower-to-llvm 2>&1 | FileCheck %s --check-prefix=FUNCTION
-// FUNCTION: error: this is not a program yet; run --dtensor-emit-cpu or --dtensor-emit-gpu first
+// FUNCTION: error: this is not a converted program; outline it and run --dtensor-convert-program first
 
 // RUN: not dtensor-opt %s --dtensor-spmd --dtensor-to-buffers=gpu --dtensor-emit-gpu --dtensor-cpu-math 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=TARGET
-// TARGET: error: this is a GPU program; --dtensor-cpu-math follows --dtensor-emit-cpu
+// TARGET: error: this is a GPU program; --dtensor-cpu-math follows --dtensor-outline-cpu
 
 #rows = #dtensor.layout<<tp = 2>, [shard(0)]>
 func.func @forward(%x: tensor<4xf32>) -> tensor<4xf32, #rows> {

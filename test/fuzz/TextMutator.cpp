@@ -28,6 +28,10 @@ static constexpr StringLiteral families[] = {
      "math.round math.cbrt arith.negf"),
     "collective.all_gather collective.all_to_all",
     "collective.all_reduce collective.reduce_scatter",
+    "program.workspace program.constants program.scratch program.failed_site",
+    "program.record_event program.wait_event",
+    "\"compute\" \"collective\"",
+    "\"cpu\" \"gpu\"",
     "declared wanted gradient inputs outputs outer unit order",
     ("dtensor.writes dtensor.gradient_of dtensor.tangent_of dtensor.primal "
      "dtensor.saved dtensor.typical dtensor.format"),

@@ -83,6 +83,11 @@ static std::vector<std::string> readGraphs(Compiler &compiler,
 }
 
 static std::string choosePipeline(StringRef graph, Random &random) {
+  if (graph.contains("program.manifest"))
+    return std::string(graph.contains("collective.wait")
+                           ? "dtensor-assign-streams,"
+                           : "") +
+           "dtensor-convert-program,dtensor-lower-to-llvm";
   std::string pipeline;
   if (random.oneIn(10))
     pipeline = "dtensor-import,dtensor-strip-plan,";
@@ -125,7 +130,7 @@ static void advance(Compiler &compiler, std::string &text,
   Module module = compiler.read(text);
   if (!module)
     return;
-  constexpr size_t mostPasses = 40;
+  constexpr size_t mostPasses = 64;
   size_t left = random.below(mostPasses);
   std::string next;
   compiler.run(*module, pipeline,

@@ -101,7 +101,7 @@ struct CpuMath : dtensor::impl::CpuMathPassBase<CpuMath> {
   void runOnOperation() override {
     if (!getOperation().getOps<gpu::GPUModuleOp>().empty()) {
       getOperation().emitError("this is a GPU program; --dtensor-cpu-math "
-                               "follows --dtensor-emit-cpu");
+                               "follows --dtensor-outline-cpu");
       return signalPassFailure();
     }
     SymbolTable symbols(getOperation());

@@ -53,10 +53,15 @@ public:
         launcher(module, targets, host, *this, launches),
         generics(addGpuGenericPatterns(*this, launcher)) {
     using namespace compute;
-    addRowPattern<TopKOp>([this](TopKOp op) { launchTopK(launcher, op); });
+    // These two may take several launches, which pass on the scratch memory.
+    addRowPattern<TopKOp>([this](TopKOp op) {
+      launcher.inOrder([&] { launchTopK(launcher, op); });
+    });
     addRowPattern<ScanOp>([this](ScanOp op) {
-      if (!launchScan(launcher, op))
-        launchRowByRow(op);
+      launcher.inOrder([&] {
+        if (!launchScan(launcher, op))
+          launchRowByRow(op);
+      });
     });
     addRowPattern<ScatterOp>([this](ScatterOp op) {
       if (op.getUnique())
@@ -67,12 +72,12 @@ public:
     addRowPattern<kernel::SortedScatterOp>([this](kernel::SortedScatterOp op) {
       launchSortedScatter(launcher, op);
     });
-    addPattern<AttentionOp, AttentionBackwardOp, ConvolutionOp, GroupedMatmulOp>(
-        [this](Operation *op) {
-          if (launches.isEnabled())
-            launches.add(describeLibraryOp(op, values, host));
-          keep(op);
-        });
+    addPattern<AttentionOp, AttentionBackwardOp, ConvolutionOp,
+               GroupedMatmulOp>([this](Operation *op) {
+      if (launches.isEnabled())
+        launches.add(describeLibraryOp(op, values, host));
+      keep(op);
+    });
     addPattern<kernel::DispatchOp>([this](kernel::DispatchOp op) {
       return success(succeeded(values.bindBody(op)) &&
                      succeeded(launchSkinnyMatmul(launcher, op)));

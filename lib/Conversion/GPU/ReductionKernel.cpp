@@ -20,6 +20,9 @@ using namespace mlir::dtensor;
 /// A reduction is split until there are `wantedBlocks` blocks, or until a
 /// thread would have fewer than `minSteps` steps.
 static constexpr int64_t wantedBlocks = 1024, minSteps = 16;
+/// A reduction stays in a launch that it shares with others, and so is not
+/// split, up to this many steps for each thread.
+static constexpr int64_t maxSharedSteps = 8 * minSteps;
 static constexpr int64_t partBytes = 8;
 
 namespace {
@@ -78,13 +81,12 @@ GroupReduction::GroupReduction(Launcher &launcher, const LoopNest &nest,
   groups = isAlongRows ? ThreadGroups::forRows(guess(results), steps / 2)
                        : ThreadGroups::forColumns(guess(results) / resultWidth,
                                                   steps / 4);
-  parts = chooseParts();
+  bool isShort = steps / groups.size <= maxSharedSteps;
+  parts = isShort && !launcher.allowsSecondLaunch() ? 1 : chooseParts();
   scratch = host.getScratch();
 }
 
 Size GroupReduction::chooseParts() {
-  if (!launcher.allowsSecondLaunch())
-    return 1;
   Value one = host.i64(1), count = host.max(host.i64(results), one);
   Value tiles = host.ceilDiv(count, host.i64(groups.perBlock * resultWidth));
   int64_t bytes = partBytes * std::max<int64_t>(numAccumulators, 1);
@@ -225,6 +227,8 @@ void GroupReduction::reduceParts(DeviceBuilder &builder) {
 }
 
 void GroupReduction::launch() {
+  if (parts != 1 && !launcher.allowsSecondLaunch())
+    return launcher.inOrder([&] { launch(); });
   launcher.launch(variants,
                   [&](DeviceBuilder &builder) { reduceTerms(builder); });
   if (parts == 1)

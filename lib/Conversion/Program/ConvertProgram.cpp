@@ -1,9 +1,11 @@
 //===- ConvertProgram.cpp - From outlined ops to the program ABI ----------===//
 
+#include "Codegen/BodyTranslator.h"
 #include "Program/Patterns.h"
 #include "dtensor/Analysis/Buffers.h"
 #include "dtensor/Conversion/Passes.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/DTensor/IR/Limits.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -118,6 +120,44 @@ static RewritePatternSet collectPatterns(AbiBuilder &host) {
   return std::move(patterns.set);
 }
 
+/// Fails with a message if `op` does not fit the `entries` of its program's
+/// manifest, or has a buffer that no call can describe.
+static LogicalResult verifyFits(Operation *op, DictionaryAttr entries,
+                                bool isForGpu) {
+  using namespace program;
+  auto verifyIndex = [&](uint64_t index, StringRef what,
+                         ArrayRef<StringRef> keys) -> LogicalResult {
+    size_t count = 0;
+    for (StringRef key : keys)
+      if (auto list = entries.getAs<ArrayAttr>(key))
+        count += list.size();
+    if (index < count)
+      return success();
+    return op->emitOpError("is out of range: the manifest has ")
+           << count << " " << what;
+  };
+  if (auto buffer = dyn_cast<BufferOp>(op))
+    return verifyIndex(buffer.getPosition(), "arguments and results",
+                       {"arguments", "results"});
+  if (auto size = dyn_cast<SizeOp>(op))
+    return verifyIndex(size.getPosition(), "sizes", {"sizes"});
+  if (auto coordinate = dyn_cast<CoordinateOp>(op))
+    return verifyIndex(coordinate.getAxis(), "mesh axes", {"mesh"});
+  if (auto view = dyn_cast<ViewOp>(op)) {
+    if (!isSupportedElement(view.getType().getElementType()))
+      return op->emitOpError("has elements that a program cannot hold");
+    return verifyLimits(op->getLoc(),
+                        MemRefType::get(view.getStaticSizes(),
+                                        view.getType().getElementType()));
+  }
+  if (isForGpu ? isa<ParallelCallOp>(op)
+               : isa<gpu::LaunchFuncOp, ScratchOp, FailedCheckOp, RecordEventOp,
+                     WaitEventOp, OnCollectiveStreamOp>(op))
+    return op->emitOpError("cannot be in a program for ")
+           << (isForGpu ? "a GPU" : "the CPU");
+  return success();
+}
+
 /// Fails with a message if `function` has an op that is not plain scalar code.
 static LogicalResult verifyConverted(func::FuncOp function) {
   WalkResult walked = function.getBody().walk([](Operation *op) -> WalkResult {
@@ -138,6 +178,12 @@ struct ConvertProgram : dtensor::impl::ConvertProgramPassBase<ConvertProgram> {
     if (failed(outlined))
       return signalPassFailure();
     AbiBuilder host(*outlined);
+    auto check = [&](Operation *op) -> WalkResult {
+      return verifyFits(op, outlined->manifest.getEntries(),
+                        host.manifest.isForGpu());
+    };
+    if (outlined->function.walk(check).wasInterrupted())
+      return signalPassFailure();
     walkAndApplyPatterns(outlined->function, collectPatterns(host));
     eraseTriviallyDeadOps(outlined->function.getBody());
     if (host.hasFailed || failed(verifyConverted(outlined->function)))

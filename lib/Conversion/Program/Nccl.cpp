@@ -88,9 +88,12 @@ struct Transfer {
 /// Fails with a message if NCCL cannot run `op`.
 static FailureOr<Transfer> describe(AbiBuilder &host, StartOpInterface op) {
   bool hasStream = isa<program::OnCollectiveStreamOp>(op->getParentOp());
-  if (!op->use_empty() || hasStream != host.manifest.isForGpu())
+  if (host.manifest.isForGpu() && !hasStream)
     return op.emitError("this collective has no stream of its own; run "
-                        "--dtensor-assign-streams on a GPU program first");
+                        "--dtensor-assign-streams first");
+  if (!op->use_empty())
+    return op.emitError("this collective still has a 'collective.wait', which "
+                        "cannot be converted");
   View input = AbiBuilder::getView(op.getInput());
   // NCCL's count is the number of elements for one rank, not for the whole
   // group.

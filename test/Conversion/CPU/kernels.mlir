@@ -1,8 +1,8 @@
-// RUN: dtensor-opt %s --dtensor-to-buffers --dtensor-emit-cpu=vector-bits=256 --split-input-file \
+// RUN: dtensor-opt %s --dtensor-to-buffers --dtensor-outline-cpu=vector-bits=256 --split-input-file \
 // RUN:   | FileCheck %s
 
 // Two dense loops become one, of two whole vectors and a masked tail.
-// CHECK-LABEL: llvm.func @dtensor_main
+// CHECK-LABEL: func.func @dtensor_main
 // CHECK:       llvm.func internal @kernel_0
 // CHECK:       scf.for %{{.*}} = %c0{{.*}} to %c16{{.*}} step %c8
 // CHECK-NOT:   scf.for
@@ -20,7 +20,7 @@ func.func @tail(%x: tensor<3x7xf32> {dtensor.global = tensor<3x7xf32, #whole>})
 // -----
 
 // A sum has a vector of partial sums, and needs no kernel to zero its result.
-// CHECK-LABEL: llvm.func @dtensor_main
+// CHECK-LABEL: func.func @dtensor_main
 // CHECK:       llvm.func internal @kernel_0
 // CHECK:       scf.for {{.*}} iter_args({{.*}}) -> (vector<32xf32>)
 // CHECK:       vector.shuffle
@@ -37,9 +37,9 @@ func.func @rows(%x: tensor<4x256xf32> {dtensor.global = tensor<4x256xf32, #whole
 // -----
 
 // Two layers share a kernel, and a matmul needs no kernel to zero its result.
-// CHECK-LABEL: llvm.func @dtensor_main
+// CHECK-LABEL: func.func @dtensor_main
 // CHECK:       llvm.call @kernel_0
-// CHECK:       llvm.call @dtensorGemm
+// CHECK:       program.matmul
 // CHECK:       llvm.call @kernel_0
 // CHECK-NOT:   @kernel_1
 #whole = #dtensor.layout<#dtensor.mesh<tp = 1>, [replicate]>
@@ -57,14 +57,11 @@ func.func @layers(%x: !matrix {dtensor.global = tensor<16x16xf32, #whole>})
 // -----
 
 // A norm is one kernel, which takes a range of rows.
-// CHECK-LABEL: llvm.func @dtensor_main
-// CHECK:       llvm.mlir.addressof @range_0
-// CHECK:       llvm.call @dtensorParallelFor
+// CHECK-LABEL: func.func @dtensor_main
+// CHECK:       program.parallel_call @kernel_0(
 // CHECK:       llvm.func internal @kernel_0
 // CHECK:         math.rsqrt %{{.*}} : f32
 // CHECK-NOT:   @kernel_1
-// CHECK:       llvm.func internal @range_0(%{{.*}}: !llvm.ptr, %[[BEGIN:.*]]: i64, %[[END:.*]]: i64)
-// CHECK:         llvm.call @kernel_0({{.*}}%[[BEGIN]]
 #whole = #dtensor.layout<#dtensor.mesh<tp = 1>, [replicate]>
 !matrix = tensor<256x256xf32>
 func.func @norm(%x: !matrix {dtensor.global = tensor<256x256xf32, #whole>})
@@ -82,10 +79,13 @@ func.func @norm(%x: !matrix {dtensor.global = tensor<256x256xf32, #whole>})
 // -----
 
 // Matmuls that share an input are one call, with no kernel to zero their results.
-// CHECK-LABEL: llvm.func @dtensor_main
+// CHECK-LABEL: func.func @dtensor_main
 // CHECK-NOT:   llvm.call
-// CHECK:       llvm.call @dtensorGemmGroup({{.*}}, %c2_i64
-// CHECK-NOT:   llvm.call
+// CHECK:       program.matmul_group {
+// CHECK-NEXT:    program.matmul
+// CHECK-NEXT:    program.matmul
+// CHECK-NEXT:  }
+// CHECK-NEXT:  return
 #whole = #dtensor.layout<#dtensor.mesh<tp = 1>, [replicate]>
 !matrix = tensor<16x16xf32>
 !placed = tensor<16x16xf32, #whole>

@@ -1,4 +1,4 @@
-// RUN: dtensor-opt %s --dtensor-emit-gpu --verify-diagnostics
+// RUN: dtensor-opt %s --dtensor-outline-gpu --verify-diagnostics
 
 #mesh = #dtensor.mesh<tp = 2>
 func.func @main(%x: memref<f32> {dtensor.global = tensor<f32, #dtensor.layout<#mesh, [replicate]>>})

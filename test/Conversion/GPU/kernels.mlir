@@ -1,18 +1,20 @@
-// RUN: dtensor-opt %s --split-input-file --dtensor-to-buffers=gpu --dtensor-emit-gpu=chip=sm_80 | FileCheck %s
+// RUN: dtensor-opt %s --split-input-file --dtensor-to-buffers=gpu --dtensor-outline-gpu=chip=sm_80 | FileCheck %s
 
 #mesh = #dtensor.mesh<tp = 1>
 #whole = #dtensor.layout<#mesh, [replicate]>
 !bf16s = tensor<4096xbf16>
 
 // The host picks the vector kernel if both addresses are multiples of 16.
-// CHECK-LABEL: llvm.func @dtensor_main
+// CHECK-LABEL: func.func @dtensor_main
 // CHECK-COUNT-2: arith.andi %{{.*}}, %c15_i64
 // CHECK:       %[[FAST:.*]] = arith.cmpi eq
-// CHECK:       %[[KERNEL:.*]] = llvm.select %[[FAST]]
-// CHECK:       llvm.call @dtensorLaunchKernel(%{{[0-9]+}}, %[[KERNEL]],
-// CHECK:       llvm.func @exp_bf16_0
+// CHECK:       scf.if %[[FAST]] {
+// CHECK-NEXT:    gpu.launch_func @dtensor_device_code::@exp_bf16x8_1
+// CHECK-NEXT:  } else {
+// CHECK-NEXT:    gpu.launch_func @dtensor_device_code::@exp_bf16_0
+// CHECK:       gpu.func @exp_bf16_0
 // CHECK:       llvm.load %{{.*}} {alignment = 2 : i64} : !llvm.ptr -> i16
-// CHECK:       llvm.func @exp_bf16x8_1
+// CHECK:       gpu.func @exp_bf16x8_1
 // CHECK:       llvm.load %{{.*}} {alignment = 16 : i64} : !llvm.ptr -> vector<8xi16>
 // CHECK:       llvm.store %{{.*}} {alignment = 16 : i64} : vector<8xi16>
 func.func @main(%x: !bf16s {dtensor.global = tensor<4096xbf16, #whole>})
@@ -29,11 +31,11 @@ func.func @main(%x: !bf16s {dtensor.global = tensor<4096xbf16, #whole>})
 
 // Only a count that is known to fit is divided in 32 bits. The large kernel has
 // more work than a grid of 65536 blocks takes at once, so it loops.
-// CHECK-LABEL: llvm.func @dtensor_main
-// CHECK:       llvm.func @copy_i8_0
+// CHECK-LABEL: func.func @dtensor_main
+// CHECK:       gpu.func @copy_i8_0
 // CHECK-NOT:   scf.for
 // CHECK:       arith.remui %{{.*}} : i32
-// CHECK:       llvm.func @copy_i8_1
+// CHECK:       gpu.func @copy_i8_1
 // CHECK-NOT:   arith.trunci
 // CHECK:       scf.for {{.*}} : i64
 // CHECK:       arith.remui %{{.*}} : i64
@@ -53,9 +55,9 @@ func.func @main(%x: tensor<3xi8> {dtensor.global = tensor<3xi8, #whole>})
 #mesh = #dtensor.mesh<tp = 1>
 #whole = #dtensor.layout<#mesh, [replicate]>
 
-// CHECK-LABEL: llvm.func @dtensor_main
-// CHECK-NOT:   dtensorLaunchKernel
-// CHECK:       llvm.return
+// CHECK-LABEL: func.func @dtensor_main
+// CHECK-NOT:   gpu.launch_func
+// CHECK:       return
 func.func @main(%x: tensor<0x99xf32> {dtensor.global = tensor<0x99xf32, #whole>})
     -> (tensor<0x99xf32> {dtensor.global = tensor<0x99xf32, #whole>})
     attributes {dtensor.per_rank, dtensor.mesh = #mesh} {

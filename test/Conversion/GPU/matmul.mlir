@@ -1,20 +1,14 @@
-// RUN: dtensor-opt %s --dtensor-to-buffers --dtensor-emit-gpu | FileCheck %s
+// RUN: dtensor-opt %s --dtensor-to-buffers --dtensor-outline-gpu | FileCheck %s --implicit-check-not=gpu.launch_func
 
 #mesh = #dtensor.mesh<tp = 1>
 #whole = #dtensor.layout<#mesh, [replicate]>
 
-// y = x w' is one call, which also does the work of the fill. Its DTensorGemm
-// begins with DTENSOR_BF16, no accumulation, one batch, and m, n and k.
-// CHECK-LABEL: llvm.func @dtensor_main
-// CHECK-NOT:   llvm.call
-// CHECK:       llvm.store %c6_i64
-// CHECK:       llvm.store %c0_i64
-// CHECK:       llvm.store %c1_i64
-// CHECK:       llvm.store %c16_i64
-// CHECK:       llvm.store %c48_i64
-// CHECK:       llvm.store %c32_i64
-// CHECK:       llvm.call @dtensorMatmul(
-// CHECK-NOT:   llvm.call
+// y = x w' is one call, which also does the work of the fill.
+// CHECK:      %[[X:.*]] = program.buffer 0
+// CHECK:      %[[W:.*]] = program.buffer 1
+// CHECK:      %[[Y:.*]] = program.buffer 2
+// CHECK:      program.matmul sizes [1, 16, 48, 32] a %[[X]] [0, 32, 1] b %[[W]] [0, 1, 32] c %[[Y]] [0, 48, 1] : bf16 -> f32
+// CHECK-NEXT: return
 func.func @main(%x: tensor<16x32xbf16> {dtensor.global = tensor<16x32xbf16, #whole>},
                 %w: tensor<48x32xbf16> {dtensor.global = tensor<48x32xbf16, #whole>})
     -> (tensor<16x48xf32> {dtensor.global = tensor<16x48xf32, #whole>})

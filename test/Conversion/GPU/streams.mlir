@@ -1,29 +1,25 @@
-// RUN: dtensor-opt %s --dtensor-to-buffers --dtensor-emit-gpu | FileCheck %s
+// RUN: dtensor-opt %s --dtensor-to-buffers --dtensor-outline-gpu --dtensor-assign-streams | FileCheck %s
 
 #mesh = #dtensor.mesh<tp = 2>
 #whole = #dtensor.layout<#mesh, [replicate]>
 !row = tensor<1000xf32>
 
-// The frame has the compute stream at byte 56 and the collective stream at 64.
-// CHECK-LABEL: llvm.func @dtensor_main
+// CHECK-LABEL: func.func @dtensor_main
 func.func @main(%x: !row {dtensor.global = tensor<1000xf32, #whole>})
     -> (!row {dtensor.global = tensor<1000xf32, #whole>}, !row {dtensor.global = tensor<1000xf32, #whole>})
     attributes {dtensor.per_rank, dtensor.mesh = #mesh} {
-  // CHECK:      llvm.getelementptr %arg0[%c64
-  // CHECK-NEXT: %[[SIDE:.*]] = llvm.load
-  // CHECK:      llvm.getelementptr %arg0[%c56
-  // CHECK-NEXT: %[[MAIN:.*]] = llvm.load
-  // CHECK:      llvm.call @cudaEventRecord(%[[EVENT:.*]], %[[MAIN]])
-  // CHECK:      llvm.call @cudaStreamWaitEvent(%[[SIDE]], %[[EVENT]],
-  // CHECK:      llvm.call @ncclAllReduce({{.*}}, %[[SIDE]])
-  // CHECK:      llvm.call @cudaEventRecord(%[[EVENT]], %[[SIDE]])
+  // CHECK:      program.record_event 0 on "compute"
+  // CHECK-NEXT: program.wait_event 0 on "collective"
+  // CHECK-NEXT: program.on_collective_stream {
+  // CHECK-NEXT:   collective.all_reduce <sum>
+  // CHECK-NEXT: }
+  // CHECK-NEXT: program.record_event 0 on "collective"
   %f = collective.all_reduce <sum> %x over ["tp"] : !row -> !row
   // This kernel overlaps the collective.
-  // CHECK:      llvm.call @dtensorLaunchKernel
+  // CHECK-NOT:  program.wait_event
+  // CHECK:      gpu.launch_func
   %n = arith.negf %x : !row
-  // CHECK:      llvm.getelementptr %arg0[%c56
-  // CHECK-NEXT: %[[MAIN:.*]] = llvm.load
-  // CHECK:      llvm.call @cudaStreamWaitEvent(%[[MAIN]],
+  // CHECK:      program.wait_event 0 on "compute"
   %s = collective.wait %f : !row
   return %n, %s : !row, !row
 }

@@ -2,6 +2,7 @@
 
 #include "dtensor/Dialect/Program/IR/Program.h"
 
+#include "mlir/IR/TypeUtilities.h"
 #include "mlir/Interfaces/ViewLikeInterface.h"
 
 using namespace mlir;
@@ -19,26 +20,42 @@ void ProgramDialect::initialize() {
       >();
 }
 
+/// Verifies a list of `count` sizes or strides, each a constant or an operand.
+static LogicalResult verifyList(Operation *op, StringRef name, int64_t count,
+                                ArrayRef<int64_t> known, ValueRange dynamic) {
+  if (failed(verifyListOfOperandsOrIntegers(op, name, count, known, dynamic)))
+    return failure();
+  for (int64_t value : known)
+    if (name == "size" && ShapedType::isStatic(value) && value < 0)
+      return op->emitOpError("has the negative size ") << value;
+  return success();
+}
+
 LogicalResult ViewOp::verify() {
-  auto verifyList = [&](StringRef name, ArrayRef<int64_t> known,
-                        ValueRange dynamic) {
-    return succeeded(verifyListOfOperandsOrIntegers(
-        *this, name, getType().getRank(), known, dynamic));
-  };
-  return success(verifyList("size", getStaticSizes(), getSizes()) &&
-                 verifyList("stride", getStaticStrides(), getStrides()));
+  MemRefType type = getType();
+  if (failed(verifyList(*this, "size", type.getRank(), getStaticSizes(),
+                        getSizes())) ||
+      failed(verifyList(*this, "stride", type.getRank(), getStaticStrides(),
+                        getStrides())))
+    return failure();
+  if (failed(verifyCompatibleShape(getStaticSizes(), type.getShape())))
+    return emitOpError("has sizes that differ from those of ") << type;
+  return success();
 }
 
 LogicalResult MatmulOp::verify() {
   auto verifyStrides = [&](ArrayRef<int64_t> known, ValueRange dynamic) {
-    return succeeded(
-        verifyListOfOperandsOrIntegers(*this, "stride", 3, known, dynamic));
+    return verifyList(*this, "stride", 3, known, dynamic);
   };
-  return success(succeeded(verifyListOfOperandsOrIntegers(
-                     *this, "size", 4, getStaticSizes(), getSizes())) &&
-                 verifyStrides(getStaticAStrides(), getAStrides()) &&
-                 verifyStrides(getStaticBStrides(), getBStrides()) &&
-                 verifyStrides(getStaticCStrides(), getCStrides()));
+  if (failed(verifyList(*this, "size", 4, getStaticSizes(), getSizes())) ||
+      failed(verifyStrides(getStaticAStrides(), getAStrides())) ||
+      failed(verifyStrides(getStaticBStrides(), getBStrides())) ||
+      failed(verifyStrides(getStaticCStrides(), getCStrides())))
+    return failure();
+  Type input = getInputType(), result = getResultType();
+  if (result != input && (input.isF64() || !result.isF32()))
+    return emitOpError("cannot multiply ") << input << " into " << result;
+  return success();
 }
 
 LogicalResult MatmulGroupOp::verifyRegions() {
