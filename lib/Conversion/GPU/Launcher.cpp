@@ -50,8 +50,10 @@ Launcher::Part Launcher::build(KernelVariant variant, Body body,
     sharedBytes.push_back(bytes);
     return getSharedMemory(bytes);
   };
-  DeviceBuilder builder(CodeBuilder(host.getLoc(), code.get(), code->end()),
-                        host, variant, getShared, share);
+  // The block is in no op yet, so it cannot give the builder a context.
+  CodeBuilder start(host.getLoc(), host.getContext());
+  start.setInsertionPointToEnd(code.get());
+  DeviceBuilder builder(start, host, variant, getShared, share);
   body(builder);
   Value blocks = builder.getBlocks();
   return {std::move(code),
