@@ -8,6 +8,7 @@
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "llvm/Support/SaveAndRestore.h"
@@ -189,6 +190,8 @@ Value BodyTranslator::integerPower(Value base, Value exponent) {
 /// Replaces each divisor that would trap by 1, in inactive lanes too.
 static Value makeSafeDivisor(CodeBuilder &builder, Value dividend,
                              Value divisor, bool isSigned) {
+  if (getConstantIntValue(divisor).value_or(0) > 0)
+    return divisor;
   Type type = divisor.getType();
   divisor = LLVM::FreezeOp::create(builder, divisor);
   Value traps = builder.equal(divisor, builder.zero(type));

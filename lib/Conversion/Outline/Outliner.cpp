@@ -14,8 +14,10 @@
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/IR/DialectResourceBlobManager.h"
+#include "mlir/IR/Dominance.h"
 #include "mlir/IR/IRMapping.h"
 #include "mlir/IR/Matchers.h"
+#include "mlir/Transforms/CSE.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
@@ -84,6 +86,10 @@ LogicalResult Outliner::run() {
   if (failed(flushFills()))
     return failure();
   eraseTriviallyDeadOps(host.getFunction().getBody());
+  // Each launch has computed its own sizes, most of which it shares.
+  IRRewriter rewriter(module.getContext());
+  DominanceInfo dominance;
+  eliminateCommonSubExpressions(rewriter, dominance, host.getFunction());
   if (!measures.sizes.empty()) {
     measureExtents();
     emitMeasure(module, measures);
