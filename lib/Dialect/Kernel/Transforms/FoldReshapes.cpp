@@ -178,8 +178,9 @@ void ReshapeFolder::findCuts() {
   SetVector<Operation *> pending;
   auto addOwnCuts = [&](Value tensor) {
     Cuts &cuts = families[stripReshapes(tensor)].cuts;
+    SmallVector<Extent> extents = getExtents(tensor);
     Extent inner;
-    for (const Extent &extent : llvm::reverse(getExtents(tensor)))
+    for (const Extent &extent : llvm::reverse(extents))
       cuts.add(inner = inner * extent);
   };
   for (Operation &next : function.front()) {
