@@ -24,8 +24,8 @@ static bool hasSkinnyMatmuls(const PipelineOptions &options) {
 /// From the per-rank program to fused ops on planned buffers.
 static void buildBufferPipeline(OpPassManager &pm,
                                 const PipelineOptions &options) {
-  pm.addNestedPass<func::FuncOp>(
-      createLowerConvolutionsPass({/*cudnn=*/options.isForGpu()}));
+  pm.addNestedPass<func::FuncOp>(createLowerConvolutionsPass(
+      {options.isForGpu() && options.isEnabled(Switch::CudnnConvolutions)}));
   pm.addNestedPass<func::FuncOp>(createResolveSizesPass());
   // FoldConcatsOfFill is disabled because it infers a new result type, which
   // can differ from the original one.

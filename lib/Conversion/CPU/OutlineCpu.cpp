@@ -33,6 +33,11 @@ public:
     addPattern<GroupedMatmulOp>([this](GroupedMatmulOp op) {
       return multiplyEachGroup(host, *this, op);
     });
+    addPattern<ConvolutionOp>([](ConvolutionOp op) -> LogicalResult {
+      return op.emitOpError("runs on the CPU only as a matmul; run "
+                            "--dtensor-lower-convolutions on it first, with "
+                            "tensors and no storage maps");
+    });
     // With no streams, a collective is complete when its call returns.
     addPattern<collective::WaitOp>([](Operation *) {});
   }

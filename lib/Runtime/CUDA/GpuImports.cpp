@@ -223,8 +223,14 @@ static void *findDirectImport(const std::string &name) {
 }
 
 void *dtensor::runtime::findNvidiaFunction(const std::string &name) {
-  return cuda::find(name.starts_with("dtensorMatmul") ? "cublasLtMatmul"
-                                                      : name);
+  if (name.starts_with("dtensorMatmul"))
+    return cuda::find("cublasLtMatmul");
+  if (name == "dtensorRadixSort")
+    return cuda::find("dtensorCubSort");
+  if (name != "dtensorConvolution")
+    return cuda::find(name);
+  cuda::require("dtensorGetCudnn");
+  return cuda::find("cudnnBackendExecute");
 }
 
 void *dtensor::runtime::findGpuImport(const Manifest &manifest,

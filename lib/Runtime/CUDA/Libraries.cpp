@@ -69,8 +69,10 @@ cudnn::Plan *Libraries::getPlan(const cudnn::Convolution &problem) {
     cuda::DeviceScope scope(ordinal);
     cudnn::Plan *plan = getCudnn().planConvolution(getCudnnContext(), problem);
     if (!plan)
-      fail("cuDNN has no deterministic kernel for this convolution: ",
-           getCudnn().getError());
+      fail("cuDNN has no deterministic kernel for this convolution (",
+           getCudnn().getError(),
+           "); DTENSOR_MLIR_DISABLE=cudnn-convolutions, or that name in "
+           "--disable, compiles it as a matmul");
     return plan;
   });
 }

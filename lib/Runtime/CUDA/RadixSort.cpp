@@ -29,10 +29,18 @@ struct CubCall {
 void dtensor::runtime::sortScratch(Queue &queue, int64_t count,
                                    int64_t wordBytes, int64_t firstBit,
                                    int64_t endBit) {
+  DeviceScratch scratch(queue);
+  auto take = [&](size_t bytes) {
+    std::byte *start = scratch.take(bytes);
+    if (!scratch.fits())
+      fail("there is no scratch memory to sort ", count, " elements");
+    return start;
+  };
+  // An earlier kernel has written the words. So they must count towards the
+  // scratch memory even if the sort then fails.
+  std::byte *words = take(2 * count * wordBytes);
   if (count > UINT32_MAX)
     fail("a GPU cannot sort a row of 2^32 elements or more");
-  DeviceScratch scratch(queue);
-  std::byte *words = scratch.take(2 * count * wordBytes);
   cub::Sort sort{words,  words + count * wordBytes, count, wordBytes, firstBit,
                  endBit, /*workspace=*/nullptr,     0};
   {
@@ -40,8 +48,6 @@ void dtensor::runtime::sortScratch(Queue &queue, int64_t count,
     cuda::DeviceScope scope(queue.getLibraries().getOrdinal());
     callCub(sort, nullptr);
   }
-  sort.workspace = scratch.take(sort.workspaceBytes);
-  if (!scratch.fits())
-    fail("there is no scratch memory to sort ", count, " elements");
+  sort.workspace = take(sort.workspaceBytes);
   queue.push(CubCall{sort});
 }

@@ -59,3 +59,33 @@ func.func @queries_split_unless_causal(%q: !Q {dtensor.layout = #shard2}, %k: !K
   %b:2 = compute.attention causal scale 1.0 ins(%q, %k, %k : !Q, !K, !K) outs(%q, %l : !Q, !L) -> !Q, !L
   return %a#0, %b#0 : !Q, !Q
 }
+
+!I = tensor<2x1x4x6xf32>
+!F = tensor<1x4x4x3xf32>
+
+// CHECK-LABEL: @output_channels_then_input_channels
+// CHECK: %[[H:.*]] = compute.convolution {{.*}} ins(%arg0, %arg1 {{.*}} -> tensor<2x1x4x6xf32, #shard2>
+// CHECK: compute.convolution {{.*}} ins(%[[H]], %arg2 {{.*}} -> tensor<2x1x4x6xf32, #partial>
+func.func @output_channels_then_input_channels(%x: !I, %up: !F {dtensor.layout = #shard1},
+    %down: !F {dtensor.layout = #shard2}) -> (!I {dtensor.distributed}) {
+  %h = compute.convolution strides [1] padding [1] dilations [1] ins(%x, %up : !I, !F) outs(%x : !I) -> !I
+  %y = compute.convolution strides [1] padding [1] dilations [1] ins(%h, %down : !I, !F) outs(%x : !I) -> !I
+  return %y : !I
+}
+
+// CHECK-LABEL: @a_sharded_batch_gives_terms_of_the_weights_gradient
+// CHECK: compute.convolution for_weight {{.*}} ins(%arg0, %arg0 {{.*}} -> tensor<1x4x4x3xf32, #partial>
+func.func @a_sharded_batch_gives_terms_of_the_weights_gradient(%x: !I {dtensor.layout = #shard0}, %w: !F)
+    -> (!F {dtensor.distributed}) {
+  %d = compute.convolution for_weight strides [1] padding [1] dilations [1] ins(%x, %x : !I, !I) outs(%w : !F) -> !F
+  return %d : !F
+}
+
+// CHECK-LABEL: @windows_do_not_cross_shards
+// CHECK: %[[MOVED:.*]] = dtensor.redistribute %arg0
+// CHECK: compute.convolution {{.*}} ins(%[[MOVED]],
+func.func @windows_do_not_cross_shards(%x: !I {dtensor.layout = #dtensor.layout<#mesh, [shard(3)]>}, %w: !F)
+    -> (!I {dtensor.distributed}) {
+  %y = compute.convolution strides [1] padding [1] dilations [1] ins(%x, %w : !I, !F) outs(%x : !I) -> !I
+  return %y : !I
+}

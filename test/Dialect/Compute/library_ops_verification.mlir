@@ -121,3 +121,53 @@ func.func @dropout_of_everything(%q: !Q, %seed: memref<i64>, %lse: memref<1x3x5x
   compute.attention dropout 1.0 scale 1.0 ins(%q, %q, %q, %seed : !Q, !Q, !Q, memref<i64>) outs(%q, %lse : !Q, memref<1x3x5xf32>)
   return
 }
+
+// -----
+
+!I = memref<2x1x4x6xf32>
+!F = memref<1x4x4x3xf32>
+func.func @stops_do_not_fit(%x: !I, %w: !F) {
+  // expected-error @+1 {{cannot have 6 stops in spatial dimension 0, whose size is 6}}
+  compute.convolution strides [2] padding [1] dilations [1] ins(%x, %w : !I, !F) outs(%x : !I)
+  return
+}
+
+// -----
+
+!I = memref<2x1x4x6xf32>
+!F = memref<1x4x4x3xf32>
+func.func @no_stride(%x: !I, %w: !F) {
+  // expected-error @+1 {{needs a static window, a stride and a dilation from 1}}
+  compute.convolution strides [0] padding [1] dilations [1] ins(%x, %w : !I, !F) outs(%x : !I)
+  return
+}
+
+// -----
+
+!I = memref<2x1x4x6xf32>
+!F = memref<1x4x4x3xf32>
+func.func @no_padding(%x: !I, %w: !F) {
+  // expected-error @+1 {{needs a stride, a padding and a dilation for each of one to three dimensions}}
+  compute.convolution strides [1] padding [] dilations [1] ins(%x, %w : !I, !F) outs(%x : !I)
+  return
+}
+
+// -----
+
+!I = memref<2x1x4x6xf32>
+!F = memref<1x4x4x3xf32>
+func.func @two_results(%x: !I, %w: !F) {
+  // expected-error @+1 {{cannot be both for_image and for_weight}}
+  compute.convolution for_image for_weight strides [1] padding [1] dilations [1] ins(%x, %w : !I, !F) outs(%x : !I)
+  return
+}
+
+// -----
+
+!I = memref<2x1x4x6xf32>
+!F = memref<1x4x4x3xf32>
+func.func @no_weight(%x: !I, %w: !F) {
+  // expected-error @+1 {{takes 2 ins and 1 out}}
+  compute.convolution strides [1] padding [1] dilations [1] ins(%x : !I) outs(%x : !I)
+  return
+}

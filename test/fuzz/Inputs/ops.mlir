@@ -97,3 +97,12 @@ func.func @experts(%x: !T, %w: tensor<3x8x8xf32> {dtensor.layout = #rows},
   %z = compute.fallback "aten.lgamma.default" id 0 ins(%y : !T) outs(%x : !T) -> !T
   return %z : !T
 }
+
+!I = tensor<2x1x4x6xf32>
+!F = tensor<1x4x4x3xf32>
+func.func @convolutions(%x: !I {dtensor.layout = #dtensor.layout<#mesh, [shard(0), shard(2)]>}, %w: !F) -> (!I, !F) {
+  %y = compute.convolution strides [1] padding [2] dilations [2] ins(%x, %w : !I, !F) outs(%x : !I) -> !I
+  %dx = compute.convolution for_image strides [1] padding [1] dilations [1] ins(%w, %y : !F, !I) outs(%x : !I) -> !I
+  %dw = compute.convolution for_weight strides [1] padding [1] dilations [1] ins(%x, %y : !I, !I) outs(%w : !F) -> !F
+  return %dx, %dw : !I, !F
+}

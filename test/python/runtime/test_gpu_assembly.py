@@ -75,6 +75,32 @@ def test_a_training_step_has_no_spills_and_all_its_calls_resolve(tmp_path, famil
         assert "dtensorFallback" not in libraries and "double" not in resolved.lower()
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("symbolic", [[], ["x.0", "x.1"]], ids=["static", "symbolic"])
+def test_single_ops_have_no_spills_and_their_calls_resolve(tmp_path, dtype, symbolic):
+    def ops(x, image, weight):
+        rows = x, x[:2], x[:, :2048], x[:1, :20_000]
+        return (
+            [(y.sort(), y.cumsum(1), y.max(1), y.softmax(1)) for y in rows],
+            [y.topk(k) for y in rows[:2] for k in (1, 50, 2048)],
+            (x.cumsum(0), x.T.contiguous(), torch.conv2d(image, weight)),
+        )
+
+    x, image = torch.empty(512, 65536, dtype=dtype, device="meta"), torch.empty(2, 8, 32, 32)
+    graph, program = tmp_path / "graph.mlir", tmp_path / "forward.so"
+    arguments = x, image, torch.empty(8, 8, 3, 3)
+    dtm.export(ops, arguments, mesh={"tp": 1}, symbolic=symbolic).save(graph)
+    flags = "--target=gpu", "--device-code=ptx"
+    output_of(native.find("bin/dtensor-compile"), graph, *flags, "-o", program)
+    assert_no_spills(program)
+    real = {name: value for name, value in os.environ.items() if "DTENSOR_CUDA" not in name}
+    resolved = output_of(native.find("bin/dtensor-run"), "--resolve", program, env=real)
+    libraries = dict(re.findall(r"(\w+) => .*/lib(\w+)\.so", resolved))
+    assert libraries["dtensorRadixSort"] == "DTensorCub"
+    assert libraries["dtensorConvolution"] == "cudnn"
+
+
 def test_every_function_of_the_double_is_in_the_real_libraries():
     """Then every call that works on the double also resolves in NVIDIA's libraries."""
     names = output_of("llvm-nm-22", "-DUj", native.find("lib/libCudaDouble.so")).split()

@@ -218,14 +218,17 @@ Value Im2Col::build() {
 // For cuDNN
 //===----------------------------------------------------------------------===//
 
-/// Whether all that reads the result of `op` rounds it to the operands' type,
-/// perhaps after adding a bias.
-static bool isRoundedAnyway(ConvolutionOp op) {
-  Type element = getElementTypeOrSelf(op->getOperand(0));
-  return getElementTypeOrSelf(op->getResult(0)) == element ||
-         llvm::all_of(op->getUsers(), [&](Operation *user) {
-           return isa<linalg::GenericOp>(user) && user->getNumResults() == 1 &&
-                  getElementTypeOrSelf(user->getResult(0)) == element;
+/// Whether all that reads `sums` rounds them to `element`, perhaps after
+/// reshaping them and adding a bias.
+static bool isRoundedAnyway(Value sums, Type element) {
+  return getElementTypeOrSelf(sums) == element ||
+         llvm::all_of(sums.getUsers(), [&](Operation *user) {
+           if (isa<tensor::CollapseShapeOp, tensor::ExpandShapeOp,
+                   tensor::CastOp>(user))
+             return isRoundedAnyway(user->getResult(0), element);
+           return isa<tensor::DimOp>(user) ||
+                  (isa<linalg::GenericOp>(user) && user->getNumResults() == 1 &&
+                   getElementTypeOrSelf(user->getResult(0)) == element);
          });
 }
 
@@ -236,7 +239,9 @@ static bool suitsCudnn(ConvolutionOp op) {
   bool arePatches =
       weight.getShape().drop_front(firstSpatial) == op.getStrides() &&
       computeProduct(op.getStrides()) > 1;
-  return !weight.getElementType().isF64() && !arePatches && isRoundedAnyway(op);
+  Type element = weight.getElementType();
+  return !element.isF64() && !arePatches &&
+         isRoundedAnyway(op->getResult(0), element);
 }
 
 static Value transpose(ImplicitLocOpBuilder &b, Value tensor,

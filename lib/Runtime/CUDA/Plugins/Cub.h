@@ -1,7 +1,7 @@
 //===- Cub.h - The interface of libDTensorCub.so ----------------*- C++ -*-===//
 //
 // CUB's host code has to link a CUDA runtime, which CPU programs do not need.
-// So it is a library of its own, loaded at a program's first large sort.
+// So it is a library of its own, loaded with a program that may call it.
 //
 //===----------------------------------------------------------------------===//
 

@@ -1,7 +1,7 @@
 //===- Cudnn.h - The interface of libDTensorCudnn.so ------------*- C++ -*-===//
 //
 // cuDNN's frontend is large, so it is a library of its own, which the runtime
-// loads at a program's first attention or convolution. Nothing here throws.
+// loads only for attention and convolutions. Nothing here throws.
 //
 //===----------------------------------------------------------------------===//
 
