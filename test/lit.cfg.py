@@ -17,6 +17,7 @@ config.test_exec_root = str(build / "test")
 config.substitutions.append(("%plugin", str(build / "lib" / "libDTensorPlugin.so")))
 config.substitutions += [
     ("%python", sys.executable),
+    ("%runtime", str(build / "lib" / "libDTensorRuntime.so")),
     ("%run-on-double", "%with-double dtensor-run --target=gpu --device-code=llvm"),
     ("%with-double", f"env DTENSOR_CUDA_LIBRARY_PATH={build / 'lib' / 'cuda-double'}"),
 ]

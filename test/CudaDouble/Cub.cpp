@@ -18,14 +18,15 @@ static constexpr const char *name = "dtensorCubSort";
 
 template <typename Word>
 static void sortWords(const Sort &sort) {
-  auto *sorted = static_cast<Word *>(sort.sorted);
-  std::copy_n(static_cast<const Word *>(sort.words), sort.count, sorted);
+  const auto *words = static_cast<const Word *>(sort.words);
   int64_t above = 8 * sort.wordBytes - sort.endBit;
-  auto getKey = [&](Word word) {
-    return word << above >> above >> sort.firstBit;
-  };
-  std::stable_sort(sorted, sorted + sort.count,
-                   [&](Word a, Word b) { return getKey(a) < getKey(b); });
+  // Each key is paired with its position, which makes the sort stable.
+  std::vector<std::pair<Word, int64_t>> keys(sort.count);
+  for (int64_t index = 0; index < sort.count; ++index)
+    keys[index] = {words[index] << above >> above >> sort.firstBit, index};
+  std::ranges::sort(keys);
+  std::ranges::transform(keys, static_cast<Word *>(sort.sorted),
+                         [&](const auto &key) { return words[key.second]; });
 }
 
 static void enqueue(Sort &sort, cudaStream_t stream) {

@@ -56,7 +56,7 @@ def random_view(rng, dim):
     return rng.choice([every_other, *[lambda x: x] * 3])
 
 
-def compare(rng, function, calls, reference=None, **tolerances):
+def compare(rng, function, calls, reference=None, rtol=0, atol=0):
     """The later calls have other sizes, so they run a program with symbolic ones."""
     mesh = mesh_of(tp=2)
     placements = [rng.choice([Replicate(), *map(Shard, range(x.ndim))]) for x in calls[0]]
@@ -75,7 +75,7 @@ def compare(rng, function, calls, reference=None, **tolerances):
             actual += torch.autograd.grad(actual[0].full_tensor(), ours, tangent)
             expected += torch.autograd.grad(expected[0], theirs, tangent)
         for ours, theirs in zip(actual, expected, strict=True):
-            assert_matches(ours, theirs, equal_nan=True, **tolerances or {"rtol": 0, "atol": 0})
+            assert_matches(ours, theirs.detach(), equal_nan=True, rtol=rtol, atol=atol)
     assert dtm.explain(compiled).fallbacks == []
 
 

@@ -200,9 +200,9 @@ static void addConvolution(const DTensorConvolution &call, Plan &plan) {
         {call.groups * call.outputChannels, call.inputChannels},
         {call.batch, call.groups * call.outputChannels}};
     std::vector<int64_t> sizes = shapes[which];
-    for (int64_t size : std::array{spatial(call.sizes), spatial(call.window),
-                                   spatial(call.stops)}[which])
-      sizes.push_back(size);
+    const std::array extents = {spatial(call.sizes), spatial(call.window),
+                                spatial(call.stops)};
+    sizes.insert(sizes.end(), extents[which].begin(), extents[which].end());
     std::vector<int64_t> strides(sizes.size(), 1);
     strides[0] = sizes[1];
     for (size_t dim = sizes.size(); dim-- > 2;)
