@@ -1,12 +1,13 @@
-"""A workload's launches at its full size, from weights on `meta`. It needs no GPU."""
+"""A workload's launches and memory at its full size, from weights on `meta`. It needs no GPU."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import dtensor_mlir as dtm
-from dtensor_mlir.report import Launch
+from dtensor_mlir.report import Launch, Report
 from gpu_workloads import Case, Workload
 
 PARTS = "matmuls", "attention", "all else"
@@ -23,17 +24,27 @@ class _UsedResults(nn.Module):
         return self._read(self.model(**inputs))
 
 
-def list_launches(workload: Workload, small: bool = False) -> list[Launch]:
-    """The launches of one step, on a mesh of one rank."""
-    case, launches = workload.build("meta", small), []
+def explain_calls(case: Case, trains: bool, ranks: int = 1) -> Iterator[Report]:
+    """The report on each call of one step."""
     plan = {f"model.{key}": style for key, style in case.plan().items()}
     for times, inputs in case.calls():
-        with torch.set_grad_enabled(workload.trains):
+        with torch.set_grad_enabled(trains):
             graph = dtm.export(
-                _UsedResults(case), (), inputs, mesh={"tp": 1}, plan=plan, backward=workload.trains
+                _UsedResults(case), (), inputs, mesh={"tp": ranks}, plan=plan, backward=trains
             )
-        launches += dtm.explain(graph, target="gpu").launches * times
-    return launches
+        yield from [dtm.explain(graph, target="gpu")] * times
+
+
+def list_launches(workload: Workload, small: bool = False) -> list[Launch]:
+    """The launches of one step, on a mesh of one rank."""
+    reports = explain_calls(workload.build("meta", small), workload.trains)
+    return [launch for report in reports for launch in report.launches]
+
+
+def extra_bytes(report: Report) -> int:
+    """A training step's peak beyond the parameters and the earlier gradients that it drops."""
+    parts = report.memory[0].parts
+    return report.peak_bytes - 2 * parts["parameters"] - parts["inputs"]
 
 
 def part_of(launch: Launch) -> str:

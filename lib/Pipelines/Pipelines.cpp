@@ -62,7 +62,8 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
     pm.addNestedPass<func::FuncOp>(createKeepRowsLocalPass());
   if (options.isEnabled(Switch::ChunkLoss))
     pm.addNestedPass<func::FuncOp>(createPrepareLossesPass(
-        {.defer = options.isEnabled(Switch::DeferLogits)}));
+        {.defer = options.isEnabled(Switch::DeferLogits),
+         .tokensPerChunk = options.lossChunk}));
   pm.addPass(createSplitBackwardPass(
       {options.entry, options.isEnabled(Switch::Recompute)}));
   OpPassManager &graph = pm.nest<func::FuncOp>();

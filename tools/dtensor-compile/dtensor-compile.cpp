@@ -74,6 +74,10 @@ struct Options {
   cl::list<std::string, bool, SwitchNameParser> disabled{
       "disable", cl::desc(describeSwitches()), cl::value_desc("names"),
       cl::CommaSeparated, cl::cat(category)};
+  cl::opt<unsigned> lossChunk{
+      "loss-chunk",
+      cl::desc("Run any head and its loss on about this many tokens at a time"),
+      cl::value_desc("tokens"), cl::cat(category)};
   cl::opt<bool> unsharded{"unsharded",
                           cl::desc("Ignore the plan and all layouts"),
                           cl::cat(category)};
@@ -116,6 +120,7 @@ static LogicalResult addPasses(PassManager &pm, const Options &options) {
       pm, {.target = options.target,
            .entry = keepsBoth ? "" : options.entry.getValue(),
            .disabled = {options.disabled.begin(), options.disabled.end()},
+           .lossChunk = options.lossChunk,
            .vectorBits = options.vectorBits,
            .chip = options.chip,
            .deviceCode = options.deviceCode,

@@ -19,13 +19,16 @@ struct PipelineOptions {
   bool isForGpu() const { return target == Target::Gpu; }
 
   Target target = Target::Cpu;
-  /// Which function of a joint graph to keep: "forward" or "backward". If it is
-  /// empty both are kept, which code generation does not allow.
+  /// Which function of a joint graph to keep: "forward", "backward" or
+  /// "deferred". If it is empty the first two are kept, which code generation
+  /// does not allow.
   std::string entry = "forward";
   /// The optimizations to leave out, by their names in Switches.def.
   std::vector<std::string> disabled = {};
   /// Whether to gather what remarks need; see buildExplainPipeline.
   bool explains = false;
+  /// The tokens in a chunk of any head and its loss, or 0 to choose by size.
+  unsigned lossChunk = 0;
 
   /// The CPU's vector width, or 0 for that of the host.
   int64_t vectorBits = 0;

@@ -32,7 +32,7 @@ Gradients = dict[int, torch.Tensor]
 Redistribute = Callable[[torch.Tensor, DeviceMesh, tuple[Placement, ...]], torch.Tensor]
 
 
-class _Variant:
+class Variant:
     """A program of the backward, such as the one for some set of results that have gradients."""
 
     def __init__(self, program: Program, specs: Sequence[ResultSpec], world: World) -> None:
@@ -79,17 +79,17 @@ class _Variant:
 class Cut:
     """The joint graph with its backward cut at some results, or at none.
 
-    A graph that is cut saves other values than the one that the call ran. So its forward runs
-    once, when the backward needs it, and then each of its variants reads those values.
+    Any but the graph that the call ran defers no result, and saves other values. So its forward
+    runs once, when the backward needs it, and then each of its variants reads those values.
     """
 
     # The layout of the gradient of each result that it is cut at.
     layouts: dict[int, Layout]
     # For each of the graph's results, its index among the call's.
     results: Sequence[int]
-    forward: _Variant | None = None
+    forward: Variant | None = None
     # By the results that have gradients.
-    variants: dict[frozenset[int], _Variant] = field(default_factory=dict)
+    variants: dict[frozenset[int], Variant] = field(default_factory=dict)
     # For each result that it is cut at, those whose gradients reach it with no cut in between.
     feeders: dict[int, list[int]] = field(default_factory=dict)
 
@@ -97,7 +97,8 @@ class Cut:
 class Backward:
     """Runs the backward of a call. It compiles a program for each set of results with gradients.
 
-    `recorded` are the results that get a node in autograd's graph.
+    `recorded` are the results that get a node in autograd's graph. The call's own graph takes no
+    gradient for those in `deferred`. If one arrives, `stop_deferring` is called.
 
     Attributes:
         primals: the arguments that the backward may read.
@@ -117,12 +118,15 @@ class Backward:
         compiled: Callable[[dict[str, Any], float], None],
         disabled: str,
         redistribute: Redistribute,
+        deferred: Collection[int],
+        stop_deferring: Callable[[], None],
     ) -> None:
         assert capture.derivative is not None
         # Keeping `capture` itself would keep the traced weights alive after they are replaced.
         self._arguments, self._results, self._specs = capture.arguments, capture.results, specs
         self._fallbacks, self._world, self._compiled = capture.fallbacks, world, compiled
         self._disabled, self._redistribute = disabled, redistribute
+        self._deferred, self._stop_deferring = frozenset(deferred), stop_deferring
         self._render, self.differentiated, lineage = capture.derivative
         self._differentiable, self.reads = sorted(lineage), capture.backward_reads
         self.lineage = {
@@ -142,10 +146,10 @@ class Backward:
         }
         # The forward saves what the whole backward needs of an argument that it overwrites. Only a
         # backward that is cut reads the argument itself.
-        overwritten = set(writes.values())
-        self.overwritten = sorted(overwritten) if self.children else []
+        overwritten, may_be_cut = set(writes.values()), bool(self.children or deferred)
+        self.overwritten = sorted(overwritten) if may_be_cut else []
         every = range(len(capture.arguments))
-        self.primals = [i for i in every if self.children or i not in overwritten]
+        self.primals = [i for i in every if may_be_cut or i not in overwritten]
         self._positions = {index: position for position, index in enumerate(self.primals)}
         self._whole = Cut({}, range(len(capture.results)))
         self._cuts: dict[frozenset[int], Cut] = {}
@@ -176,23 +180,24 @@ class Backward:
 
     def _compile(self, cut: Cut, present: Collection[int], entry: str) -> Program:
         with self._world.together():
-            code = self._render(set(self._differentiable).difference(present), cut.layouts)
+            absent = set(self._differentiable).difference(present)
+            code = self._render(absent, None if cut is self._whole else cut.layouts)
             return Program(code, self._fallbacks, self._world, entry, self._disabled)
 
-    def _variant(self, cut: Cut, present: frozenset[int]) -> _Variant:
+    def _variant(self, cut: Cut, present: frozenset[int]) -> Variant:
         if present not in cut.variants:
             start = time.perf_counter()
             program = self._compile(cut, present, "backward")
             specs = [self._spec(record, cut) for record in program.manifest["results"]]
-            variant = _Variant(program, specs, self._world)
+            variant = Variant(program, specs, self._world)
             if cut.layouts:
                 self._require_same_tangents(self._tangent_layouts(variant, cut))
             cut.variants[present] = variant
-            if not cut.layouts:
+            if cut is self._whole:
                 self._compiled(program.manifest, time.perf_counter() - start)
         return cut.variants[present]
 
-    def _tangent_layouts(self, variant: _Variant, cut: Cut) -> dict[int, Layout]:
+    def _tangent_layouts(self, variant: Variant, cut: Cut) -> dict[int, Layout]:
         pairs = zip(variant.program.manifest["arguments"], variant.layouts, strict=True)
         return {cut.results[r["tangent_of"]]: layout for r, layout in pairs if "tangent_of" in r}
 
@@ -202,8 +207,8 @@ class Backward:
         found = {
             index: layouts.reduced(self._specs[index].layout) for index in self._differentiable
         }
-        variant = self._variant(self._whole, frozenset(self.lineage))
-        return found | self._tangent_layouts(variant, self._whole)
+        cut = Cut({}, self._differentiable) if self._deferred else self._whole
+        return found | self._tangent_layouts(self._variant(cut, frozenset(self.lineage)), cut)
 
     def _require_same_tangents(self, found: dict[int, Layout]) -> None:
         """A plain gradient does not say its layout, so every program must assume the same one."""
@@ -239,7 +244,7 @@ class Backward:
                 cut = Cut(gradients, self._differentiable, feeders=self._feeders(observed))
                 program = self._compile(cut, self._differentiable, "forward")
                 specs = [ResultSpec.saved(record, world) for record in program.manifest["results"]]
-                cut.forward, self._cuts[observed] = _Variant(program, specs, world), cut
+                cut.forward, self._cuts[observed] = Variant(program, specs, world), cut
             cut = self._cuts[observed]
             assert cut.forward is not None
             cut.forward.resize(sizes)
@@ -276,7 +281,7 @@ class Backward:
 
     def _prepare(
         self, cut: Cut, sizes: Sizes, kept: Tensors, arrived: Gradients
-    ) -> tuple[_Variant, list[torch.Tensor]]:
+    ) -> tuple[Variant, list[torch.Tensor]]:
         """The program for the gradients that have arrived, and its arguments."""
         variant, device = self._variant(cut, frozenset(arrived)), self._world.device
         variant.resize(sizes)
@@ -331,6 +336,9 @@ class Backward:
         """
         if not arrived:
             return [None] * len(self.differentiated)
+        if self._deferred and cut is None and not self._deferred.isdisjoint(arrived):
+            cut, kept = self.cut(frozenset(), sizes, kept)
+            self._stop_deferring()
         with self._world.lock:
             variant, data = self._prepare(cut or self._whole, sizes, kept, arrived)
             arguments, outputs = variant.gradients_of, variant.extents.outputs

@@ -1,6 +1,7 @@
 """Runs a forward program for a call: binds its arguments, and delivers its results."""
 
 import ctypes
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from .._core.growing import make_all_ordinary
 from .._core.growing_internals import ignoring_subclasses
 from .._guards.guards import StateGuard
 from .._guards.operands import Operands
+from .._guards.snapshots import Guard
 from .._ranks.agreement import this_thread
 from .._ranks.world import World
 from .._tracing.arguments import Argument, Input, Seed, Slot
@@ -22,9 +24,10 @@ from .._tracing.symbols import Sizes
 from .aliases import Aliases, Views
 from .backward import Backward, Redistribute
 from .bound_arguments import Inputs, find
+from .deferral import Deferral, DeferralPolicy, Pending
 from .feed import Feed
 from .growth import Extension, Growth
-from .outputs import Extents, ResultSpec
+from .outputs import Extents, Output, ResultSpec
 from .program import Program
 from .replicas import ArgumentReplicas
 from .result_nodes import NoBackward, Overwrite, Recording, record_call, record_result
@@ -61,7 +64,7 @@ class Binding:
     """A loaded forward program, with all that is needed to run it for a call.
 
     `compiled` is called after each backward program is compiled, with its manifest and the seconds
-    that compiling took. `redistribute` is needed only if `capture` has a backward.
+    that compiling took. `redistribute` and `policy` are needed only if `capture` has a backward.
     """
 
     def __init__(
@@ -73,6 +76,7 @@ class Binding:
         strict: bool,
         compiled: Callable[[dict[str, Any], float], None],
         redistribute: Redistribute | None = None,
+        policy: DeferralPolicy | None = None,
     ) -> None:
         self._program, self._world = program, world
         self._arguments = arguments = capture.arguments
@@ -86,6 +90,8 @@ class Binding:
         moved = {index: dim for index, dim in enumerate(grown_dims) if dim}
         self._extents = Extents(program, specs, world, moved)
         self._saved = range(count, len(records))
+        deferral = Deferral(capture, program, specs, world)
+        deferred, self._deferral = deferral.results, deferral if deferral.results else None
         aliases = Aliases(capture, specs, world.mesh)
         self._aliases = aliases if aliases.has_views else None
         self._leaves: list[int | Input | Argument] = [
@@ -100,9 +106,17 @@ class Binding:
         self._backward: Backward | str = str(capture.joint)
         self._overwritten: Sequence[int] = ()
         if capture.derivative and recorded:
-            assert redistribute is not None
+            assert redistribute is not None and policy is not None
             self._backward = Backward(
-                capture, specs, recorded, world, compiled, program.disabled, redistribute
+                capture,
+                specs,
+                recorded,
+                world,
+                compiled,
+                program.disabled,
+                redistribute,
+                deferred,
+                policy.stop,
             )
             self._recorded = list(self._backward.lineage)
             self._overwritten = self._backward.overwritten
@@ -135,10 +149,11 @@ class Binding:
             self._updates = Updates(self._writes, self._feed, self._buffers, first)
         reused = {each.result for each in extensions} | {each.result for each in self._writes}
         # The results that get new memory in every call.
-        self._allocated = [index for index in range(len(records)) if index not in reused]
+        self._allocated = sorted(set(range(len(records))).difference(reused, deferred))
         self._are_wrapped = any(not specs[each.result].is_bare for each in extensions)
         # These tell whether the modules and their tensors are still as they were traced.
-        self.guards = StateGuard(capture.snapshots, capture.names_read, resizable), self._feed
+        state = StateGuard(capture.snapshots, capture.names_read, resizable)
+        self.guards: list[Guard] = [state, self._feed, *([policy] if policy and deferred else [])]
 
     def check_arguments(self, inputs: Inputs, sizes: Sizes) -> None:
         """Checks that this rank holds the right shards, and has each run compare the replicas."""
@@ -204,6 +219,7 @@ class Binding:
                     results.update({index: outputs[index].wrap(each) for index, each in pairs})
             else:
                 results.update(pairs)
+        pending = self._deferral and self._defer(outputs, results, inputs, given, sizes)
         if self._replicas:
             self._replicas.remember(inputs, results)
         is_recorded = self._recorded and torch.is_grad_enabled()
@@ -212,7 +228,7 @@ class Binding:
                 _write_back(write, results[write.result], inputs)
         views = self._aliases.views(sizes, outputs, results, inputs) if self._aliases else None
         if is_recorded:
-            self._record(results, inputs, given, old, sizes, views)
+            self._record(results, inputs, given, old, sizes, views, pending)
         if views:
             views.finish()
         returned = self._deliver(results, operands, sizes)
@@ -225,6 +241,29 @@ class Binding:
                 make_all_ordinary([results[index] for index in growth.indices])
         return returned
 
+    def _find_all(self, inputs: Inputs, given: _ByIndex) -> list[torch.Tensor]:
+        return [
+            given[index] if isinstance(argument.origin, Seed) else find(argument, inputs)
+            for index, argument in enumerate(self._arguments)
+        ]
+
+    def _defer(
+        self,
+        outputs: Sequence[Output],
+        results: _ByIndex,
+        inputs: Inputs,
+        given: _ByIndex,
+        sizes: Sizes,
+    ) -> Pending:
+        """Adds the results that the program has left out."""
+        deferral = self._deferral
+        assert deferral is not None and this_thread.call is not None
+        found = self._find_all(inputs, given)
+        arguments = {index: found[index] for index in deferral.arguments}
+        pending = Pending(deferral, this_thread.call.callee, sizes, arguments, results)
+        results.update(pending.results(outputs))
+        return pending
+
     def _record(
         self,
         results: _ByIndex,
@@ -233,12 +272,10 @@ class Binding:
         old: _ByIndex,
         sizes: Sizes,
         views: Views | None,
+        pending: Pending | None,
     ) -> None:
         """Puts the call into autograd's graph. `old` has copies of arguments that it overwrote."""
-        found = [
-            given[index] if isinstance(argument.origin, Seed) else find(argument, inputs)
-            for index, argument in enumerate(self._arguments)
-        ]
+        found = self._find_all(inputs, given)
         for index, write in self._recorded_writes.items():
             if isinstance(target := find(write.argument, inputs), DTensor):
                 spec = torch_internals.spec_of(target)
@@ -259,6 +296,8 @@ class Binding:
             ]
             assert this_thread.call is not None
             recording = Recording(backward, this_thread.call.callee, sizes)
+            if pending:
+                recording.pending = weakref.ref(pending)
             outputs = record_call(recording, outputs, kept, *arguments)
         if is_alone:
             results[self._recorded[0]] = outputs[0]

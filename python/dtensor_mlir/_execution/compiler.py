@@ -30,9 +30,10 @@ from .._tracing.restarts import FoundMesh
 from .._tracing.results import Capture
 from .._tracing.symbols import Fit, Sizes
 from ..errors import Error
-from ..options import Options
+from ..options import Options, disabled_by_environment
 from .backward import Redistribute
 from .binding import Binding
+from .deferral import SWITCH, DeferralPolicy
 from .feed import describe_arguments
 from .program import Program
 from .verdicts import Refusal, Verdict
@@ -90,7 +91,7 @@ def _layouts_of(tracer: Tracer) -> dict[int, Layout]:
     return {at: shard.layout or () for at, shard in tracer.shards.items()}
 
 
-def _load(capture: Capture, world: World) -> tuple[Capture, Program]:
+def _load(capture: Capture, world: World, defers: bool) -> tuple[Capture, Program]:
     """Compiles the forward that saves values for a backward, if that works on all ranks.
 
     Otherwise it compiles the forward alone, and `capture.joint` says why there is no backward.
@@ -100,9 +101,10 @@ def _load(capture: Capture, world: World) -> tuple[Capture, Program]:
     if isinstance(joint, str) or any(reasons):
         capture.joint = next(filter(None, reasons))
     else:
+        disabled = None if defers else f"{disabled_by_environment()},{SWITCH}".lstrip(",")
         try:
             with world.together():
-                program = Program(joint.code, joint.fallbacks, world)
+                program = Program(joint.code, joint.fallbacks, world, disabled=disabled)
             return joint, program
         except Error as error:
             capture.joint = str(error)
@@ -136,7 +138,7 @@ class Compiler:
         self._history: dict[str, tuple[int, ...]] = {}
         # The world in which a plain argument has turned out to be a local shard, if one has.
         self.takes_shards: World | None = None
-        self.reporter = Reporter()
+        self.reporter, self._policy = Reporter(), DeferralPolicy()
 
     def __call__(
         self,
@@ -231,7 +233,7 @@ class Compiler:
         with self.reporter.compiling.running():
             if not traced.fit:
                 require_same("arguments", describe_arguments(traced.arguments, inputs), world)
-            capture, program = _load(traced, world)
+            capture, program = _load(traced, world, self._policy.holds())
         add_backward = functools.partial(self.reporter.add_backward, program.manifest)
         resizable = traced.fit.slots if traced.fit else ()
         binding = Binding(
@@ -242,6 +244,7 @@ class Compiler:
             self._options.strict,
             add_backward,
             self._redistribute,
+            self._policy,
         )
         sizes = tuple(size["typical"] for size in program.manifest.get("sizes", ()))
         binding.check_arguments(inputs, sizes)

@@ -32,6 +32,7 @@ from .._tracing.symbols import Sizes
 from ..errors import Error, user_source
 from . import autograd_internals
 from .backward import Backward, Cut, Gradients
+from .deferral import Pending
 
 
 @dataclass(slots=True)
@@ -71,6 +72,7 @@ class Recording:
         "latest",
         "nodes",
         "passes",
+        "pending",
         "root",
         "sizes",
         "state",
@@ -81,6 +83,8 @@ class Recording:
         self.backward, self.callee, self.sizes = backward, callee, sizes
         self.state = Values(backward.reads) if backward.reads else None
         self.root: weakref.ref[Any] | None = None
+        # What the call's deferred results need, as long as the caller holds one that is unread.
+        self.pending: weakref.ref[Pending] | None = None
         self.nodes: dict[int, weakref.ref[Any]] = {}
         # The results that have children, as the caller got them, and their tables of hooks.
         self.tensors: dict[int, weakref.ref[torch.Tensor]] = {}
@@ -218,6 +222,8 @@ class CompiledCall(torch.autograd.Function):
             lambda _: backward(recording.sizes, kept, arrived, release, next_nodes, cut),
             gradients=sorted(arrived),
         )
+        if recording.pending and (pending := recording.pending()):
+            pending.keep_arguments()
         return None, None, None, *gradients
 
 

@@ -49,6 +49,8 @@ class _Printer:
     attributes: list[str] = field(default_factory=list)
     results: list[tuple[Value, list[str]]] = field(default_factory=list)
     cuts: Cuts = field(default_factory=Cuts)
+    # The results that the joint graph's forward may leave out; see _execution/deferral.py.
+    deferrable: Collection[int] = ()
 
     def render(
         self,
@@ -70,15 +72,21 @@ class _Printer:
         tangents: Mapping[int, Value],
         gradients: Entries,
         absent: Collection[int],
-        cuts: Mapping[int, Layout],
+        cuts: Mapping[int, Layout] | None,
     ) -> Code:
         """Prints the forward and the backward. `tangents` has a value for each result's gradient.
 
-        A graph with `cuts` has only the results that require grad. For each cut it has one more
-        argument, which nothing reads. That argument's gradient is what flows into the result from
-        the others, and the backward goes on from the result with its tangent alone.
+        Unless `cuts` is None, the graph has only the results that require grad. For each cut it has
+        one more argument, which nothing reads. That argument's gradient is what flows into the
+        result from the others, and the backward goes on from the result with its tangent alone.
         """
-        kept = list(tangents) if cuts else range(len(self.results))
+        kept = dict(enumerate(self.results))
+        if cuts is None:
+            cuts = {}
+            for index in self.deferrable:
+                kept[index] = kept[index][0], [*kept[index][1], "dtensor.deferrable"]
+        else:
+            kept = {index: kept[index] for index in tangents}
         positions = {index: position for position, index in enumerate(kept)}
 
         def tangent(index: int, value: Value, is_absent: bool) -> tuple[Value, list[str]]:
@@ -86,7 +94,7 @@ class _Printer:
             return value, [f"dtensor.tangent_of = {positions[index]}", *marks]
 
         entries = [tangent(i, value, i in absent or i in cuts) for i, value in tangents.items()]
-        arguments, results = list(arguments), [*(self.results[i] for i in kept), *gradients]
+        arguments, results = list(arguments), [*kept.values(), *gradients]
         for index, layout in cuts.items():
             total, onward = self.cuts.gradients[index]
             entries.append(tangent(index, onward, index in absent))
@@ -333,8 +341,23 @@ class Finisher:
         header = "dtensor.plan #mesh strict {" if self._options.strict else "dtensor.plan #mesh {"
         return [header, *(f"  {entry} {graph.loc}" for entry in entries), "}"]
 
+    def _deferrable(self, forward: Capture) -> list[int]:
+        """The results that could be logits, and for which a call needs no memory right away."""
+        aliased = {alias.place for group in forward.aliases for alias in group}
+        is_cpu = self._context.device.type == "cpu"
+        return [
+            index
+            for index in self._given
+            if len((result := self._results[index]).type.shape) > 1
+            and result.type.dtype.is_floating_point
+            and result.is_cpu == is_cpu
+            and not (result.is_state or result.extends or result.retains_grad or index in aliased)
+        ]
+
     def _with_backward(self, forward: Capture) -> Capture:
         outputs, printer = self._differentiable, self._printer
+        if not self._context.exported:
+            printer.deferrable = self._deferrable(forward)
         # An argument's new value comes first, since the caller observes that in the argument.
         order = sorted(outputs, key=lambda index: self._results[index].writes is None)
         with printer.cuts.marking(self._lifter, {index: outputs[index] for index in order}):
@@ -353,7 +376,7 @@ class Finisher:
         read_too = self._state.names_read()
         return replace(
             forward,
-            code=joint((), {}),
+            code=joint((), None),
             arguments=arguments,
             derivative=derivative,
             names_read=read_too,

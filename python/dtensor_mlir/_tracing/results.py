@@ -58,8 +58,9 @@ class Code(NamedTuple):
 
 class Derivative(NamedTuple):
     # Prints the joint graph, given the indices of the results that receive no gradient, and of
-    # those at which the backward is cut, each with the layout of its gradient.
-    render: Callable[[Collection[int], Mapping[int, Layout]], Code]
+    # those at which the backward is cut, each with the layout of its gradient. With None for
+    # the latter, it prints the graph that the call runs.
+    render: Callable[[Collection[int], Mapping[int, Layout] | None], Code]
     # The indices of the arguments that get gradients, in the order of those results.
     arguments: list[int]
     lineage: dict[int, Lineage]
