@@ -183,10 +183,10 @@ void Splitter::leaveOutDeferred() {
     auto type = cast<RankedTensorType>(result.getType());
     auto shape = shapes.buildShape(builder, result.getLoc(), result);
     shape.push_back(builder.getIndexAttr(0));
-    terminator->setOperand(
-        index, tensor::EmptyOp::create(builder, result.getLoc(), shape,
-                                       type.getElementType(),
-                                       type.getEncoding()));
+    terminator->setOperand(index,
+                           tensor::EmptyOp::create(builder, result.getLoc(),
+                                                   shape, type.getElementType(),
+                                                   type.getEncoding()));
   }
   updateSignature(joint);
   SignatureAttrs attrs(joint);
@@ -249,9 +249,11 @@ FailureOr<func::FuncOp> Splitter::run(bool recomputes, bool wantsDeferred) {
                                   builder.getFunctionType({}, {}));
   builder.setInsertionPointToStart(backward.addEntryBlock());
 
-  auto getResult = [&](unsigned index) { return terminator->getOperand(index); };
+  auto getResult = [&](unsigned index) {
+    return terminator->getOperand(index);
+  };
   SmallVector<unsigned> gradients =
- llvm::to_vector(llvm::seq(signature.numOutputs, joint.getNumResults()));
+      llvm::to_vector(llvm::seq(signature.numOutputs, joint.getNumResults()));
   SmallVector<Value> needed = llvm::map_to_vector(gradients, getResult);
   llvm::append_range(needed, llvm::map_range(deferred, getResult));
   // The forward and the backward may each be run alone, so both check the
@@ -323,8 +325,8 @@ struct SplitBackwardPass
     Shapes shapes(function);
     if (failed(verifyPlaced(function, shapes)))
       return failure();
-    FailureOr<func::FuncOp> backward =
-        Splitter(function, *signature, shapes).run(recompute, entry == "deferred");
+    FailureOr<func::FuncOp> backward = Splitter(function, *signature, shapes)
+                                           .run(recompute, entry == "deferred");
     if (failed(backward))
       return failure();
     symbols.insert(*backward);
@@ -333,9 +335,11 @@ struct SplitBackwardPass
 
   void runOnOperation() override {
     ModuleOp module = getOperation();
-    if (!llvm::is_contained({"", "forward", "backward", "deferred"}, entry.getValue())) {
+    if (!llvm::is_contained({"", "forward", "backward", "deferred"},
+                            entry.getValue())) {
       emitError(module.getLoc())
-          << "the entry is 'forward', 'backward' or 'deferred', not '" << entry << "'";
+          << "the entry is 'forward', 'backward' or 'deferred', not '" << entry
+          << "'";
       return signalPassFailure();
     }
     SymbolTable symbols(module);

@@ -48,7 +48,8 @@ static void inlineProducer(tensor::ExtractOp extract) {
       !llvm::all_of(producer.getInputs(), [](Value input) {
         // What rounds a matmul's result must remain its only user.
         auto source = input.getDefiningOp<linalg::GenericOp>();
-        return isa<TensorType>(input.getType()) && !(source && isMatmul(source));
+        return isa<TensorType>(input.getType()) &&
+               !(source && isMatmul(source));
       }))
     return;
   ImplicitLocOpBuilder b(extract.getLoc(), extract);
@@ -56,7 +57,8 @@ static void inlineProducer(tensor::ExtractOp extract) {
   SmallVector<tensor::ExtractOp> reads;
   for (OpOperand *input : producer.getDpsInputOperands()) {
     SmallVector<Value> indices;
-    for (AffineExpr expr : producer.getMatchingIndexingMap(input).getResults()) {
+    for (AffineExpr expr :
+         producer.getMatchingIndexingMap(input).getResults()) {
       auto loop = dyn_cast<AffineDimExpr>(expr);
       indices.push_back(loop ? extract.getIndices()[loop.getPosition()]
                              : arith::ConstantIndexOp::create(b, 0));
@@ -86,7 +88,9 @@ public:
   void run(int64_t count);
 
 private:
-  bool isInside(Value value) { return head.ops.contains(value.getDefiningOp()); }
+  bool isInside(Value value) {
+    return head.ops.contains(value.getDefiningOp());
+  }
   bool isUsedOutside(Value value);
   template <typename OpT>
   OpFoldResult combine(OpFoldResult lhs, OpFoldResult rhs) {
@@ -375,8 +379,8 @@ void Chunker::emitLoops(linalg::LinalgOp op) {
       for (auto [dim, expr] : llvm::enumerate(exprs))
         if (expr != token && isa<AffineDimExpr>(expr))
           column = dim;
-      operand = isBlank(operand) ? remakeBlank(operand, column)
-                                 : getChunk(operand);
+      operand =
+          isBlank(operand) ? remakeBlank(operand, column) : getChunk(operand);
       exprs = column ? decltype(exprs){token, exprs[*column]}
                      : decltype(exprs){token};
     } else if (op.isDpsInit(&use)) {
@@ -392,7 +396,8 @@ void Chunker::emitLoops(linalg::LinalgOp op) {
   IRMapping body;
   op->getRegion(0).cloneInto(&chunk.getRegion(), body);
   rewriteIndices(chunk, loops);
-  for (auto [whole, part] : llvm::zip_equal(op->getResults(), chunk.getResults()))
+  for (auto [whole, part] :
+       llvm::zip_equal(op->getResults(), chunk.getResults()))
     chunks[whole] = part;
 }
 
@@ -447,7 +452,8 @@ linalg::GenericOp Chunker::getRoundingOfSum(Value sum) {
   auto op = sum.getDefiningOp<linalg::GenericOp>();
   linalg::GenericOp rounding = getOnlyRounding(sum);
   return roundsSums && op && isMatmul(op) && isZeroFill(op.getOutputs()[0]) &&
-                 rounding && getElementTypeOrSelf(rounding.getResult(0)).isBF16()
+                 rounding &&
+                 getElementTypeOrSelf(rounding.getResult(0)).isBF16()
              ? rounding
              : nullptr;
 }
@@ -463,8 +469,9 @@ void Chunker::collect(Value whole) {
       total = tensor::EmptyOp::create(b, sizes, getElementTypeOrSelf(chunk));
     offsets.front() = begin;
     sizes.front() = length;
-    total = tensor::InsertSliceOp::create(
-        b, chunk, total, offsets, sizes, Shape(sizes.size(), b.getIndexAttr(1)));
+    total =
+        tensor::InsertSliceOp::create(b, chunk, total, offsets, sizes,
+                                      Shape(sizes.size(), b.getIndexAttr(1)));
     return;
   }
   linalg::GenericOp rounding = getRoundingOfSum(whole);
@@ -492,10 +499,10 @@ void Chunker::run(int64_t count) {
   tokens = b.getIndexAttr(1);
   for (OpFoldResult size : llvm::drop_end(getSizes(matmul.getOutputs()[0])))
     tokens = combine<arith::MulIOp>(tokens, size);
-  OpFoldResult step = combine<arith::MulIOp>(
-      combine<arith::CeilDivSIOp>(tokens,
-                                  b.getIndexAttr(count * tokenMultiple)),
-      b.getIndexAttr(tokenMultiple));
+  OpFoldResult step =
+      combine<arith::MulIOp>(combine<arith::CeilDivSIOp>(
+                                 tokens, b.getIndexAttr(count * tokenMultiple)),
+                             b.getIndexAttr(tokenMultiple));
   for (int64_t index : llvm::seq(count)) {
     begin = combine<arith::MinSIOp>(
         combine<arith::MulIOp>(step, b.getIndexAttr(index)), tokens);
@@ -518,10 +525,9 @@ void Chunker::run(int64_t count) {
       total = unflatten(rows.window ? crop(total, rows.window) : total,
                         getSizes(whole), rows.column);
     }
-    whole.replaceUsesWithIf(castTo(b, total, whole.getType()),
-                            [](OpOperand &use) {
-                              return !isa<tensor::DimOp>(use.getOwner());
-                            });
+    whole.replaceUsesWithIf(
+        castTo(b, total, whole.getType()),
+        [](OpOperand &use) { return !isa<tensor::DimOp>(use.getOwner()); });
     whole.getDefiningOp()->setAttr(replacedAttrName, b.getUnitAttr());
   }
   for (Operation *op : ops)
@@ -534,7 +540,8 @@ struct ChunkLossesPass : dtensor::impl::ChunkLossesPassBase<ChunkLossesPass> {
 
   LogicalResult chunk(linalg::GenericOp matmul) {
     func::FuncOp function = getOperation();
-    std::optional<unsigned> count = getIndex(matmul->removeAttr(chunksAttrName));
+    std::optional<unsigned> count =
+        getIndex(matmul->removeAttr(chunksAttrName));
     if (!count || *count == 0 || !isMatmul(matmul))
       return success();
     Shapes shapes(function);

@@ -51,9 +51,9 @@ static SmallVector<Access> getAccesses(linalg::LinalgOp op) {
     }
     accesses.push_back(access);
     if (op.isDpsInit(&use))
-      accesses.push_back({op->getResult(use.getOperandNumber() -
-                                        op.getNumDpsInputs()),
-                          access.loops});
+      accesses.push_back(
+          {op->getResult(use.getOperandNumber() - op.getNumDpsInputs()),
+           access.loops});
   }
   op->walk([&](tensor::ExtractOp extract) {
     Access access = {extract.getTensor(), {}};
@@ -120,9 +120,9 @@ FailureOr<Head::Found> Head::followLoops(linalg::LinalgOp op) {
     TokenRows each = {std::nullopt, false, seed.window};
     if (!others.empty())
       each.column = others.front();
-    each.isWide = rows.lookup(access.tensor).isWide ||
-                  (each.column && vocabulary &&
-                   access.loops[*each.column] == vocabulary);
+    each.isWide =
+        rows.lookup(access.tensor).isWide ||
+        (each.column && vocabulary && access.loops[*each.column] == vocabulary);
     found.emplace_back(access.tensor, each);
   }
   tokenLoops[op] = tokens;

@@ -51,8 +51,8 @@ static int64_t countChunks(linalg::GenericOp matmul, int64_t tokensPerChunk,
   SmallVector<unsigned> summed;
   matmul.getReductionDims(summed);
   Value operand;
-  if (unsigned dim = 0; succeeded(
-          matmul.mapIterationSpaceDimToOperandDim(summed.front(), operand, dim)))
+  if (unsigned dim = 0; succeeded(matmul.mapIterationSpaceDimToOperandDim(
+          summed.front(), operand, dim)))
     width = shapes.getTypicalShape(operand)[dim];
   shape = llvm::to_vector(getLayout(type).maxShardShape(
       shape, getLayoutAttr(type).getMesh().getShape()));
@@ -227,7 +227,8 @@ struct PrepareLossesPass
         shapes.erase(&op);
   }
 
-  /// Returns whether `matmul` is a head, in which case ops may have been erased.
+  /// Returns whether `matmul` is a head, in which case ops may have been
+  /// erased.
   bool prepare(linalg::GenericOp matmul, JointSignature signature,
                Shapes &shapes) {
     int64_t count = countChunks(matmul, tokensPerChunk, shapes);

@@ -94,7 +94,8 @@ namespace {
 /// then a term too. In the end, all yielded values must be valid terms.
 class TermTracker {
 public:
-  TermTracker(LinalgOp op, Reduction kind, function_ref<bool(arith::TruncFOp)> isIgnored = {})
+  TermTracker(LinalgOp op, Reduction kind,
+              function_ref<bool(arith::TruncFOp)> isIgnored = {})
       : op(op), kind(kind), isIgnored(isIgnored) {}
 
   bool isLinearIn(ArrayRef<OpOperand *> uses) {
