@@ -233,6 +233,11 @@ SetVector<Value> getInputs(Operation *op) {
   return inputs;
 }
 
+OpOperand &skipToLocal(OpOperand &use) {
+  auto shard = use.get().getDefiningOp<ToLocalOp>();
+  return shard ? shard->getOpOperand(0) : use;
+}
+
 bool isZeroFill(Value value) {
   auto fill = value.getDefiningOp<linalg::FillOp>();
   return fill && (matchPattern(fill.value(), m_AnyZeroFloat()) ||

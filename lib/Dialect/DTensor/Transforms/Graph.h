@@ -70,6 +70,10 @@ std::string describeLayout(Type placed);
 /// The operands of `op`, and the values that its regions use from above.
 SetVector<Value> getInputs(Operation *op);
 
+/// The operand that holds the global tensor behind `use`: that of the
+/// `to_local` which it reads, if any, or else `use` itself.
+OpOperand &skipToLocal(OpOperand &use);
+
 /// Whether `value` is a `linalg.fill` of zeros.
 bool isZeroFill(Value value);
 

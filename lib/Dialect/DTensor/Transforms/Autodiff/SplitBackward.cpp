@@ -179,14 +179,14 @@ void Splitter::import(Value value) {
 void Splitter::leaveOutDeferred() {
   builder.setInsertionPoint(terminator);
   for (unsigned index : deferred) {
-    Value result = terminator->getOperand(index);
-    auto type = cast<RankedTensorType>(result.getType());
-    auto shape = shapes.buildShape(builder, result.getLoc(), result);
+    OpOperand &result = terminator->getOpOperand(index);
+    Value whole = skipToLocal(result).get();
+    auto type = cast<RankedTensorType>(whole.getType());
+    auto shape = shapes.buildShape(builder, whole.getLoc(), whole);
     shape.push_back(builder.getIndexAttr(0));
-    terminator->setOperand(index,
-                           tensor::EmptyOp::create(builder, result.getLoc(),
-                                                   shape, type.getElementType(),
-                                                   type.getEncoding()));
+    result.set(tensor::EmptyOp::create(builder, whole.getLoc(), shape,
+                                       type.getElementType(),
+                                       type.getEncoding()));
   }
   updateSignature(joint);
   SignatureAttrs attrs(joint);

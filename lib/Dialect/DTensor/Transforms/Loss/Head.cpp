@@ -216,6 +216,7 @@ std::optional<Head> Head::find(linalg::GenericOp matmul, Shapes &shapes) {
   if (failed(head.add(matmul)))
     return std::nullopt;
   Block *body = matmul->getBlock();
+  auto isReturn = llvm::equal_to(body->getTerminator());
   for (size_t next = 0; next < head.ops.size(); ++next) {
     Operation *op = head.ops[next];
     // A wide input whose producer cannot join, such as soft labels, is sliced.
@@ -232,8 +233,12 @@ std::optional<Head> Head::find(linalg::GenericOp matmul, Shapes &shapes) {
       }
       for (OpOperand &use : result.getUses()) {
         Operation *user = body->findAncestorOpInBlock(*use.getOwner());
-        if (user == body->getTerminator())
+        if (isReturn(user))
           head.returned.push_back(&use);
+        else if (isa<ToLocalOp>(user) &&
+                 llvm::all_of(user->getUsers(), isReturn))
+          llvm::append_range(head.returned,
+                             llvm::make_pointer_range(user->getUses()));
         else if (!isa<tensor::DimOp>(user) && !head.ops.contains(user) &&
                  failed(head.add(user)))
           return std::nullopt;

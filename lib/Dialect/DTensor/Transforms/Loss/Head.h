@@ -55,7 +55,7 @@ public:
   DenseMap<Value, TokenRows> rows;
   /// For each linalg op, the loops that run over the tokens.
   DenseMap<Operation *, SmallVector<unsigned>> tokenLoops;
-  /// The wide results of the function.
+  /// The wide results of the function, which may come through a `to_local`.
   SmallVector<OpOperand *> returned;
 
 private:

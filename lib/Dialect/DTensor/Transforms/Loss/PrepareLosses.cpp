@@ -190,7 +190,10 @@ static std::optional<Head> findHead(linalg::GenericOp matmul, Shapes &shapes) {
 /// replaces their tangents by zeros.
 static void deferResults(func::FuncOp joint, JointSignature signature,
                          const Head &head, Shapes &shapes) {
-  cloneWideInputs(head.returned, head);
+  SmallVector<OpOperand *> wholes;
+  for (OpOperand *result : head.returned)
+    wholes.push_back(&skipToLocal(*result));
+  cloneWideInputs(wholes, head);
   for (OpOperand *result : head.returned) {
     unsigned index = result->getOperandNumber();
     joint.setResultAttr(index, attr_names::deferred,
@@ -217,7 +220,7 @@ struct PrepareLossesPass
     return defer && signature.numTangents > 0 && index < signature.numOutputs &&
            function.getResultAttr(index, attr_names::deferrable) &&
            !function.getResultAttr(index, attr_names::distributed) &&
-           !getLayout(result->get().getType()).isPartial();
+           !getLayout(skipToLocal(*result).get().getType()).isPartial();
   }
 
   void eraseDeadOps(Shapes &shapes) {
