@@ -275,7 +275,7 @@ class Trace:
         stack.callback(_running.pop, context)
         stack.enter_context(context.entered())
         whole = {op: functools.partial(derivatives.call_whole, draws, op) for op in registry.WHOLE}
-        kernels = huggingface.autograd_kernels() | recurrent.KERNELS | whole
+        kernels = huggingface.autograd_kernels() | recurrent.KERNELS | derivatives.KERNELS | whole
         stack.enter_context(tracing(self.dispatcher, kernels))
         listeners = patches.Listeners(
             context, self.lifter, self._state, draws, self.dispatcher.checks

@@ -186,7 +186,9 @@ PLANS = {
         "embedding": dtm.RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
         "head": dtm.ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
     },
-    "logits by sequence": {"head": dtm.ColwiseParallel(output_layouts=Shard(1))},
+    "logits by sequence": {
+        "head": dtm.ColwiseParallel(output_layouts=Shard(1), use_local_output=False)
+    },
 }
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core import trees
+from ..._core import sizes, trees
 from ..._core.torch_internals import OpOverload
 from ..._ir.types import compute_type
 from ..._lowering import grouped
@@ -46,8 +46,8 @@ def _contraction(
         kept = "".join(letter for letter, size in dims if size != 1 and letter in "".join(given))
         factors = [gradient, *(operands[i].to(gradient.dtype).conj() for i in others)]
         summed = aten.einsum.default(f"{','.join(given)}->{kept}", factors)
-        sizes = iter(summed.shape)
-        shaped: Tensor = summed.reshape([next(sizes) if each in kept else 1 for each, _ in dims])
+        shape = iter(summed.shape)
+        shaped: Tensor = summed.reshape([next(shape) if each in kept else 1 for each, _ in dims])
         return shaped.expand(operands[index].shape)
 
     return [of(index) if x.requires_grad else None for index, x in enumerate(operands)]
@@ -135,6 +135,22 @@ _DERIVATIVES: dict[OpOverload, Callable[..., Gradients]] = {
     grouped.traced_op: _grouped_mm,
     aten.scaled_dot_product_attention.default: _through(_attention),
 }
+
+
+def _gather_backward(gradient: Tensor, x: Tensor, dim: int, index: Tensor, is_sparse: bool) -> Any:
+    """Compares with `arange` if each row gave one element, as when a loss picks its labels.
+
+    PyTorch's version scatters into zeros, which cannot be fused or run in chunks.
+    """
+    picks_one = [1 if at == dim % x.ndim else size for at, size in enumerate(x.shape)]
+    if is_sparse or not x.ndim or not sizes.same_shape(index.shape, picks_one):
+        return aten.gather_backward.default.decompose(gradient, x, dim, index, is_sparse)
+    shape = [-1 if at == dim % x.ndim else 1 for at in range(x.ndim)]
+    return torch.where(index == torch.arange(x.shape[dim], device=x.device).view(shape), gradient, 0)
+
+
+# Autograd kernels for composite ops that only a backward calls.
+KERNELS: dict[OpOverload, Callable[..., Any]] = {aten.gather_backward.default: _gather_backward}
 
 
 class _Whole(torch.autograd.Function):

@@ -216,7 +216,7 @@ std::optional<Head> Head::find(linalg::GenericOp matmul, Shapes &shapes) {
   if (failed(head.add(matmul)))
     return std::nullopt;
   Block *body = matmul->getBlock();
-  auto isReturn = llvm::equal_to(body->getTerminator());
+  auto isReturn = llvm::IsaPred<func::ReturnOp>;
   for (size_t next = 0; next < head.ops.size(); ++next) {
     Operation *op = head.ops[next];
     // A wide input whose producer cannot join, such as soft labels, is sliced.
