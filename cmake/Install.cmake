@@ -1,6 +1,6 @@
 # What `cmake --install` writes. The tree may be moved, and has four components:
 #
-#   Runtime      libDTensorRuntime.so and the two libraries that it loads, which need no LLVM
+#   Runtime      libDTensorRuntime.so and the three libraries that it loads, which need no LLVM
 #   Python       the extension module, if Python's headers were found
 #   Tools        the three tools
 #   Development  the plugin, headers, TableGen files, libraries and CMake package
@@ -26,6 +26,9 @@ install(DIRECTORY ${DTENSOR_CUDNN_FRONTEND_DIR}/../licenses/ OPTIONAL
   DESTINATION share/licenses/cudnn-frontend COMPONENT Runtime)
 install(DIRECTORY ${DTENSOR_CUTLASS_DIR}/../licenses/ OPTIONAL
   DESTINATION share/licenses/cutlass COMPONENT Runtime)
+# The toolkit has CUB's licence only at the top of its headers.
+install(FILES ${DTENSOR_CUDA_ROOT}/include/cccl/cub/device/device_radix_sort.cuh OPTIONAL
+  DESTINATION share/licenses/cub COMPONENT Runtime)
 if(TARGET DTensorPython)
   add_dependencies(dtensor-tools DTensorPython)
   install(TARGETS DTensorPython DESTINATION lib COMPONENT Python)

@@ -7,7 +7,7 @@ find_program(DTENSOR_CLANG clang++ PATHS ${LLVM_TOOLS_BINARY_DIR} NO_DEFAULT_PAT
 add_custom_command(OUTPUT OwnKernels.c DEPENDS ${kernels} DEPFILE OwnKernels.d
   COMMAND ${DTENSOR_CLANG} -x cuda --cuda-device-only --cuda-gpu-arch=sm_90 -nocudainc -nocudalib
     --cuda-feature=+ptx78 -Wno-unknown-cuda-version -std=c++17 -O2 -fno-unroll-loops -S -emit-llvm
-    -mllvm -inline-threshold=100000
+    -Wno-pass-failed -mllvm -inline-threshold=100000
     -I${CMAKE_CURRENT_SOURCE_DIR}/DeviceHeaders -I${PROJECT_SOURCE_DIR}/include
     -MD -MF OwnKernels.d -MT OwnKernels.c ${kernels} -o OwnKernels.ll
   COMMAND ${DTENSOR_BIN2C} --const --padd 0 --name ownKernelsAsText OwnKernels.ll > OwnKernels.c)

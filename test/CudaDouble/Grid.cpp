@@ -321,7 +321,7 @@ void Launch::accessShared(Range range, bool isWrite) {
 void Launch::flush(uint32_t index, bool isEarly) {
   Range touched = getReach(index, isEarly).touched;
   footprint.add(touched, kernel.sites[index].isWrite, kernel.name);
-  if (isEarly && footprint.beforeWait)
+  if ((isEarly || kernel.sites[index].ignoresWait) && footprint.beforeWait)
     footprint.beforeWait->add(touched, kernel.sites[index].isWrite,
                               kernel.name);
 }
@@ -368,6 +368,7 @@ uint32_t hooks::shuffle(Shuffle mode, uint32_t mask, uint32_t a, uint32_t b,
 }
 
 void hooks::waitForInputs() { launch->waitForInputs(); }
+
 void hooks::multiplyMatrices(uint32_t isBFloat, uint32_t *fragments) {
   // Only one warp runs at a time, and it does not stop between two shuffles.
   static std::array<const uint32_t *, warpSize> ofLane;

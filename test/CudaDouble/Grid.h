@@ -20,6 +20,8 @@ namespace cuda_double {
 struct AccessSite {
   uint32_t bytes, alignment;
   bool isWrite;
+  /// ptxas may move a non-coherent load ahead of `griddepcontrol.wait`.
+  bool ignoresWait = false;
 };
 
 /// A kernel that has been retargeted to the host.

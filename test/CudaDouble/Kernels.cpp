@@ -240,6 +240,10 @@ void Retargeter::rewrite(Instruction &op) {
     return checkAccess(store->getPointerOperand(),
                        store->getValueOperand()->getType(), store->getAlign(),
                        true);
+  // Threads run in turn, so the host's atomic instruction does the same.
+  if (auto *update = dyn_cast<AtomicRMWInst>(&op))
+    return checkAccess(update->getPointerOperand(), update->getType(),
+                       update->getAlign(), true);
   if (auto *fill = dyn_cast<MemIntrinsic>(&op);
       fill && isa<ConstantInt>(fill->getLength())) {
     Type *bytes = ArrayType::get(
@@ -266,6 +270,7 @@ void Retargeter::rewrite(Instruction &op) {
                  .starts_with("ld.global.nc.")) {
     Align whole(module.getDataLayout().getTypeStoreSize(op.getType()));
     checkAccess(called->getArgOperand(0), op.getType(), whole, false);
+    kernel.sites.back().ignoresWait = true;
     replacement = CreateLoad(op.getType(), called->getArgOperand(0));
   } else if (name == "__assertfail" || name == "llvm.trap") {
     replacement = call(hooks::trap, getVoidTy(), {});

@@ -26,10 +26,19 @@ extern "C" {
 ///
 /// A kernel whose PTX is for sm_90 or later may start while earlier kernels of
 /// the same run are still running, so it must execute `griddepcontrol.wait`.
-/// Until then, it may only read memory that the program never writes.
+/// Until then, it may only read memory that the program never writes. The same
+/// holds for any `ld.global.nc`, which ptxas may move ahead of the wait.
 int32_t dtensorLaunchKernel(void *runtime, int64_t kernel, int64_t blocks,
                             int64_t threads, const uint64_t *arguments,
                             int64_t count);
+
+enum { DTENSOR_ARRIVALS = 8192 };
+
+/// Gives the device address of DTENSOR_ARRIVALS counters, with which a kernel's
+/// blocks can find out which of them finishes last. They are 0 once a kernel
+/// has waited for its inputs, and it must leave them at 0. The first call in a
+/// run launches a kernel that clears them.
+int32_t dtensorGetArrivals(void *runtime, uint32_t **arrivals);
 
 /// The function that a matmul applies to its result.
 typedef enum DTensorActivation {
@@ -59,9 +68,15 @@ typedef struct DTensorMatmul {
 /// runtime's if cuBLASLt has no algorithm for it.
 int32_t dtensorMatmul(void *runtime, const DTensorMatmul *matmul);
 
+/// The most matmuls that run together, and the most multiplications that they
+/// may have in all. An H100 does that many in about 12 us.
+enum { DTENSOR_MAX_TOGETHER = 8 };
+#define DTENSOR_MAX_WORK_TOGETHER 0x1p32
+
 /// Like dtensorMatmul, for `count` matmuls, none of which may write memory that
-/// another reads or writes. Small ones run as one batch or side by side. That
-/// choice depends on their shapes, and never on their addresses.
+/// another reads or writes. Within the limits above, they run as one batch if
+/// they are single matmuls with no epilogue that differ only in their
+/// addresses, and otherwise side by side.
 int32_t dtensorMatmulGroup(void *runtime, const DTensorMatmul *matmuls,
                            int64_t count);
 

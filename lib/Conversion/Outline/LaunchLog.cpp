@@ -5,7 +5,9 @@
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/Program/IR/Program.h"
 #include "dtensor/Dialect/Utils/Remarks.h"
+#include "dtensor/Runtime/GpuABI.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -37,10 +39,20 @@ void LaunchLog::add(const Launch &launch, Value condition) {
 
 namespace {
 
+/// One visit of a `program.launch_info`.
+struct Visit {
+  program::LaunchInfoOp op;
+  bool launches;
+  StringRef name;
+  std::string module;
+  llvm::SmallMapVector<StringRef, int64_t, 8> counts;
+};
+
 class Interpreter {
 public:
-  explicit Interpreter(func::FuncOp planned) : planned(planned) {}
   void run(Block &block);
+
+  std::vector<Visit> visits;
 
 private:
   Attribute lookup(Value value) const;
@@ -49,9 +61,11 @@ private:
   void evaluate(Operation *op);
   void runBranch(scf::IfOp op);
   void runLoop(scf::ForOp op);
-  void emitRemark(program::LaunchInfoOp op) const;
+  void visit(program::LaunchInfoOp op);
+  SmallVector<int64_t> getShape(program::MatmulOp op) const;
+  bool canBatch(ArrayRef<program::MatmulOp> members) const;
+  void runGroup(program::MatmulGroupOp op);
 
-  func::FuncOp planned;
   DenseMap<Value, Attribute> values;
 };
 
@@ -113,19 +127,94 @@ void Interpreter::runLoop(scf::ForOp op) {
   assign(op.getResults(), op.getRegionIterArgs());
 }
 
-void Interpreter::emitRemark(program::LaunchInfoOp op) const {
-  if (!getInteger(op.getCondition()))
-    return;
-  bool isBackward = planned->hasAttr(attr_names::backward);
-  auto remark = startRemark("dtensor-launch", op.getLoc(), planned);
-  remark << metric("Phase", StringRef(isBackward ? "backward" : "forward"))
-         << metric("Kind", op.getKind()) << metric("Name", op.getLaunchName())
-         << metric("Module", getModulePath(op.getLoc()).value_or(""));
-  if (std::optional<Type> element = op.getElement())
-    remark << metric("Element", *element);
+void Interpreter::visit(program::LaunchInfoOp op) {
+  Visit visit{op,
+              getInteger(op.getCondition()) != 0,
+              op.getLaunchName(),
+              std::string(getModulePath(op.getLoc()).value_or("")),
+              {}};
   for (auto [key, count] :
        llvm::zip(op.getKeys().getAsValueRange<StringAttr>(), op.getCounts()))
-    remark << metric(key, getInteger(count));
+    visit.counts[key] = getInteger(count);
+  visits.push_back(std::move(visit));
+}
+
+/// Returns the batch, m, n and k, and then the strides of rows and columns.
+SmallVector<int64_t> Interpreter::getShape(program::MatmulOp op) const {
+  SmallVector<int64_t> shape;
+  auto append = [&](ArrayRef<int64_t> known, ValueRange dynamic, size_t first) {
+    auto next = dynamic.begin();
+    for (auto [index, value] : llvm::enumerate(known))
+      if (int64_t actual =
+              ShapedType::isDynamic(value) ? getInteger(*next++) : value;
+          index >= first)
+        shape.push_back(actual);
+  };
+  append(op.getStaticSizes(), op.getSizes(), 0);
+  append(op.getStaticAStrides(), op.getAStrides(), 1);
+  append(op.getStaticBStrides(), op.getBStrides(), 1);
+  append(op.getStaticCStrides(), op.getCStrides(), 1);
+  return shape;
+}
+
+bool Interpreter::canBatch(ArrayRef<program::MatmulOp> members) const {
+  program::MatmulOp first = members.front();
+  SmallVector<int64_t> shape = getShape(first);
+  return shape[0] == 1 &&
+         !llvm::is_contained(ArrayRef(shape).take_front(4), 0) &&
+         llvm::all_of(members, [&](program::MatmulOp each) {
+           return !each.getBias() && !each.getActivation() &&
+                  each.getAccumulate() == first.getAccumulate() &&
+                  each.getInputType() == first.getInputType() &&
+                  each.getResultType() == first.getResultType() &&
+                  getShape(each) == shape;
+         });
+}
+
+/// Makes the first of `members` stand for them all, in the innermost module
+/// that holds them.
+static void mergeIntoBatch(ArrayRef<Visit *> members) {
+  Visit &batch = *members.front();
+  batch.name = "matmul_batch";
+  for (Visit *other : members.drop_front()) {
+    other->launches = false;
+    for (StringRef key : {"Bytes", "Flops", "Batch"})
+      batch.counts[key] += other->counts.lookup(key);
+    while (!batch.module.empty() &&
+           !(other->module + ".").starts_with(batch.module + ".")) {
+      size_t dot = batch.module.rfind('.');
+      batch.module.resize(dot == std::string::npos ? 0 : dot);
+    }
+  }
+}
+
+/// Follows dtensorMatmulGroup. The members are the last matmuls visited.
+void Interpreter::runGroup(program::MatmulGroupOp op) {
+  auto ops = llvm::to_vector(op.getOps<program::MatmulOp>());
+  SmallVector<Visit *> all;
+  for (Visit &each : llvm::reverse(visits))
+    if (all.size() == ops.size())
+      break;
+    else if (each.name == "matmul")
+      all.insert(all.begin(), &each);
+  for (size_t first = 0; first + 1 < all.size();
+       first += DTENSOR_MAX_TOGETHER) {
+    ArrayRef<Visit *> members =
+        ArrayRef(all).drop_front(first).take_front(DTENSOR_MAX_TOGETHER);
+    double flops = 0;
+    for (Visit *member : members)
+      flops += static_cast<double>(member->counts.lookup("Flops"));
+    if (flops > 2 * DTENSOR_MAX_WORK_TOGETHER)
+      continue;
+    if (canBatch(ArrayRef(ops).slice(first, members.size()))) {
+      mergeIntoBatch(members);
+      continue;
+    }
+    for (Visit *member : members) {
+      member->name = "matmul_side_by_side";
+      member->counts["Together"] = std::ssize(members);
+    }
+  }
 }
 
 void Interpreter::run(Block &block) {
@@ -133,12 +222,27 @@ void Interpreter::run(Block &block) {
     TypeSwitch<Operation *>(&op)
         .Case(
             [&](program::SizeOp size) { values[size] = size.getTypicalAttr(); })
-        .Case([&](program::LaunchInfoOp info) { emitRemark(info); })
+        .Case([&](program::LaunchInfoOp info) { visit(info); })
+        .Case([&](program::MatmulGroupOp group) { runGroup(group); })
         .Case([&](scf::IfOp branch) { runBranch(branch); })
         .Case([&](scf::ForOp loop) { runLoop(loop); })
         .Default([&](Operation *other) { evaluate(other); });
 }
 
 void dtensor::emitLaunchRemarks(func::FuncOp outlined, func::FuncOp planned) {
-  Interpreter(planned).run(outlined.front());
+  Interpreter interpreter;
+  interpreter.run(outlined.front());
+  StringRef phase =
+      planned->hasAttr(attr_names::backward) ? "backward" : "forward";
+  for (auto &[op, launches, name, module, counts] : interpreter.visits) {
+    if (!launches)
+      continue;
+    auto remark = startRemark("dtensor-launch", op.getLoc(), planned);
+    remark << metric("Phase", phase) << metric("Kind", op.getKind())
+           << metric("Name", name) << metric("Module", StringRef(module));
+    if (std::optional<Type> element = op.getElement())
+      remark << metric("Element", *element);
+    for (auto [key, count] : counts)
+      remark << metric(key, count);
+  }
 }

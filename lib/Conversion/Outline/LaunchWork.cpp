@@ -315,7 +315,8 @@ static Launch describeAttention(OpT op, const HostValues &values,
   launch.flops = {perWidth * query[3] * (isForward ? 1 : 3),
                   perWidth * value[3] * (isForward ? 1 : 2)};
   launch.details = {{"Causal", {op.getCausal() ? 1 : 0}},
-                    {"Masked", {options.mask ? 1 : 0}}};
+                    {"Masked", {options.mask ? 1 : 0}},
+                    {"Queries", {query[2]}}};
   return launch;
 }
 

@@ -8,18 +8,37 @@
 
 using namespace dtensor::runtime;
 
+bool CaptureDependencies::addCurrent(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  const cudaGraphNode_t *current = nullptr;
+  const cudaGraphEdgeData *data = nullptr;
+  size_t count = 0;
+  cuda::cudaStreamGetCaptureInfo(stream, &status, /*id=*/nullptr,
+                                 /*graph=*/nullptr, &current, &data, &count);
+  if (status != cudaStreamCaptureStatusActive)
+    return false;
+  for (size_t i = 0; i < count; ++i) {
+    if (std::ranges::count(nodes, current[i]) > 0)
+      continue;
+    nodes.push_back(current[i]);
+    edges.push_back(data ? data[i] : cudaGraphEdgeData{});
+  }
+  return true;
+}
+
+void CaptureDependencies::makeCurrent(cudaStream_t stream) {
+  cuda::cudaStreamUpdateCaptureDependencies(stream, nodes.data(), edges.data(),
+                                            nodes.size(),
+                                            cudaStreamSetCaptureDependencies);
+}
+
 /// Returns the node of the kernel that `stream` has just captured. It is the
 /// only node that the stream's next call would depend on.
 static cudaGraphNode_t getLastNode(cudaStream_t stream) {
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  const cudaGraphNode_t *dependencies = nullptr;
-  size_t count = 0;
-  cuda::cudaStreamGetCaptureInfo(stream, &status, /*id=*/nullptr,
-                                 /*graph=*/nullptr, &dependencies,
-                                 /*edgeData=*/nullptr, &count);
-  if (status != cudaStreamCaptureStatusActive || count != 1)
+  CaptureDependencies last;
+  if (!last.addCurrent(stream) || last.nodes.size() != 1)
     fail("a captured kernel launch did not become one node of the graph");
-  return dependencies[0];
+  return last.nodes.front();
 }
 
 CommandGraph::CommandGraph(const CommandList &commands, size_t begin,
@@ -30,9 +49,9 @@ CommandGraph::CommandGraph(const CommandList &commands, size_t begin,
                                cudaStreamCaptureModeThreadLocal);
   cudaGraph_t handle = nullptr;
   try {
-    KernelNode *previous = nullptr;
+    CommandIssuer issuer(streams);
     for (size_t i = begin; i < end; ++i)
-      capture(commands, i, stability[i], streams, previous);
+      capture(commands, i, stability[i], issuer);
   } catch (...) {
     guarded::endOpenGroups();
     if (cuda::cudaStreamEndCapture.unchecked(streams.compute, &handle))
@@ -52,35 +71,31 @@ CommandGraph::CommandGraph(const CommandList &commands, size_t begin,
 }
 
 void CommandGraph::capture(const CommandList &commands, size_t index,
-                           Stability stability, const StreamPair &streams,
-                           KernelNode *&previous) {
+                           Stability stability, CommandIssuer &issuer) {
   if (commands[index].kind != Command::Kind::Kernel)
-    return commands.issue(index, streams);
+    return issuer.issue(commands, index);
   auto [launch, arguments] = commands.getKernelLaunch(index);
   KernelNode &node = nodes[index - begin];
-  node.hasChanged = stability == Stability::Updated;
+  node.hasChanged = stability != Stability::Stable;
   if (launch.blocks <= 0 && !node.hasChanged)
     return;
-  // An empty launch may get blocks as a length grows. CUDA has no empty grids,
-  // so it is captured with one block, and `update` disables its node.
-  if (launch.blocks <= 0 ||
-      (previous && commands.getKernelLaunch(begin + (previous - nodes.data()))
-                           .first.blocks <= 0))
-    launch.overlaps = false;
-  node.overlaps = launch.overlaps;
-  if (previous)
-    previous->overlaps |= node.overlaps;
-  previous = &node;
-  launch.blocks = std::max<int64_t>(launch.blocks, 1);
-  launch.issue(arguments, streams.compute);
-  node.handle = getLastNode(streams.compute);
+  node.mayBeDisabled = stability == Stability::Intermittent || !launch.waits;
+  if (node.mayBeDisabled) {
+    // An empty launch may get blocks as a length grows. CUDA has no empty
+    // grids, so it is captured with one block, and `update` disables its node.
+    launch.blocks = std::max<int64_t>(launch.blocks, 1);
+    launch.issue(arguments, issuer.getComputeStream());
+    issuer.stopOverlap();
+  } else {
+    issuer.issue(commands, index);
+  }
+  node.handle = getLastNode(issuer.getComputeStream());
 }
 
 bool CommandGraph::markChanged(const CommandList &commands, size_t index) {
   KernelNode &node = nodes[index - begin];
   node.hasChanged =
-      node.handle &&
-      (!node.overlaps || commands.getKernelLaunch(index).first.blocks > 0);
+      node.handle && (node.mayBeDisabled || !commands.isEmptyLaunch(index));
   return node.hasChanged;
 }
 

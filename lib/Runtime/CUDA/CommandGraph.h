@@ -13,7 +13,7 @@
 #ifndef DTENSOR_LIB_RUNTIME_CUDA_COMMANDGRAPH_H
 #define DTENSOR_LIB_RUNTIME_CUDA_COMMANDGRAPH_H
 
-#include "CUDA/Commands.h"
+#include "CUDA/CommandIssuer.h"
 #include "CUDA/Cuda.h"
 
 namespace dtensor::runtime {
@@ -24,8 +24,20 @@ enum class Stability : uint8_t {
   Stable,
   /// It launches the same kernel, with other arguments or on another grid.
   Updated,
+  /// Like Updated, but its grid is empty in some runs.
+  Intermittent,
   /// It changes in a way that no graph can follow, or may not be captured.
   Volatile,
+};
+
+/// The nodes that a capturing stream's next call would follow.
+struct CaptureDependencies {
+  /// Adds those that `stream` has now. Returns false if it is not capturing.
+  bool addCurrent(cudaStream_t stream);
+  void makeCurrent(cudaStream_t stream);
+
+  std::vector<cudaGraphNode_t> nodes;
+  std::vector<cudaGraphEdgeData> edges;
 };
 
 class CommandGraph {
@@ -50,15 +62,14 @@ private:
     /// was expected to stay empty.
     cudaGraphNode_t handle = nullptr;
     bool isEnabled = true, hasChanged = false;
-    /// Whether it overlaps with the kernel before it or the one after it. Such
-    /// a node is never disabled: kernels wait only for their predecessor, and
-    /// CUDA does not say that a disabled node passes that wait on.
-    bool overlaps = false;
+    /// If so, it overlaps with neither of its neighbours. A kernel waits only
+    /// for the one before it, and CUDA does not say that a disabled node passes
+    /// that wait on.
+    bool mayBeDisabled = false;
   };
 
-  /// `previous` is the last kernel node so far, or null, and is updated.
   void capture(const CommandList &commands, size_t index, Stability stability,
-               const StreamPair &streams, KernelNode *&previous);
+               CommandIssuer &issuer);
   void update(const CommandList &commands);
 
   size_t begin;

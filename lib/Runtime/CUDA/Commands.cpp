@@ -16,15 +16,19 @@ cudaKernelNodeParams KernelLaunch::describe(Words arguments) const {
           addresses.data(), /*extra=*/nullptr};
 }
 
-void KernelLaunch::issue(Words arguments, cudaStream_t stream) const {
+void KernelLaunch::issue(Words arguments, cudaStream_t stream,
+                         bool mayOverlap) const {
   if (blocks <= 0)
     return;
   cudaKernelNodeParams launch = describe(arguments);
   cudaLaunchAttribute overlap = {};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  cudaLaunchConfig_t config{
-      launch.gridDim, launch.blockDim, launch.sharedMemBytes,
-      stream,         &overlap,        /*numAttrs=*/overlaps ? 1U : 0U};
+  cudaLaunchConfig_t config{launch.gridDim,
+                            launch.blockDim,
+                            launch.sharedMemBytes,
+                            stream,
+                            &overlap,
+                            /*numAttrs=*/waits && mayOverlap ? 1U : 0U};
   cuda::cudaLaunchKernelExC(&config, launch.func, launch.kernelParams);
 }

@@ -69,16 +69,18 @@ struct Command {
 struct KernelLaunch {
   static constexpr auto kind = Command::Kind::Kernel;
 
-  /// Launches the kernel, unless it has no blocks.
-  void issue(Words arguments, cudaStream_t stream) const;
+  /// Launches the kernel, unless it has no blocks. If it `waits`, then
+  /// `mayOverlap` lets it start before the stream's last kernel has ended.
+  void issue(Words arguments, cudaStream_t stream,
+             bool mayOverlap = false) const;
   /// Describes the launch to CUDA. The result points into `arguments`, and is
   /// valid until this thread describes or issues another launch.
   cudaKernelNodeParams describe(Words arguments) const;
 
   void *kernel;
   int64_t blocks, threads;
-  /// Whether it may start before earlier kernels have ended; see Queue.h.
-  int64_t overlaps = false;
+  /// Whether the kernel waits for its inputs itself; see CommandIssuer.h.
+  int64_t waits = false;
 };
 
 class CommandList {
@@ -118,13 +120,6 @@ public:
     words.insert(words.end(), tail.begin(), tail.end());
   }
 
-  void issue(size_t index, const StreamPair &streams) const {
-    const Command &command = commands[index];
-    command.issue(getWords(index), command.isOnCollectiveStream
-                                       ? streams.collective
-                                       : streams.compute);
-  }
-
   /// Whether both lists make the same call at `index`.
   bool agreesWith(const CommandList &other, size_t index) const {
     const Command &ours = commands[index], &theirs = other.commands[index];
@@ -134,15 +129,18 @@ public:
                        ours.size * sizeof(uint64_t)) == 0;
   }
 
-  /// Whether both lists launch the same kernel at `index` in the same way,
-  /// though perhaps with other arguments or on another grid.
+  /// Whether both lists launch the same kernel at `index`, though perhaps with
+  /// other arguments or on another grid.
   bool launchesSameKernel(const CommandList &other, size_t index) const {
-    if (commands[index].kind != Command::Kind::Kernel ||
-        other.commands[index].kind != Command::Kind::Kernel)
-      return false;
-    KernelLaunch ours = getKernelLaunch(index).first,
-                 theirs = other.getKernelLaunch(index).first;
-    return ours.kernel == theirs.kernel && ours.overlaps == theirs.overlaps;
+    return commands[index].kind == Command::Kind::Kernel &&
+           other.commands[index].kind == Command::Kind::Kernel &&
+           getKernelLaunch(index).first.kernel ==
+               other.getKernelLaunch(index).first.kernel;
+  }
+
+  bool isEmptyLaunch(size_t index) const {
+    return commands[index].kind == Command::Kind::Kernel &&
+           getKernelLaunch(index).first.blocks <= 0;
   }
 
 private:

@@ -341,10 +341,15 @@ static bool suitsCudnn(const DTensorAttention &call, int capability) {
   auto suits = [](int64_t width) {
     return width > 0 && width % vector == 0 && width <= maxWidth;
   };
-  // Decoding on a growing cache stays with our kernel. For cuDNN, the whole
-  // cache would be copied up to its bound for each token.
+  // Our kernel decodes in one launch that overlaps with its neighbours. cuDNN
+  // needs two more for the lengths, and a growing cache would be copied up to
+  // its bound for each token. But once many heads share their keys, the time
+  // goes into arithmetic, and only cuDNN uses tensor cores.
+  constexpr int64_t maxDecodedGroup = 8;
   bool isDecoding =
-      call.hasSymbolicLengths && call.queries <= kernels::shortTileRows;
+      call.hasSymbolicLengths
+          ? call.queries <= maxDecodedQueries
+          : call.queries == 1 && call.heads <= maxDecodedGroup * call.keyHeads;
   bool hasBackward = call.isBackward || call.dropout > 0;
   return capability >= 80 && getFloatBytes(call.elementType) == 2 &&
          suits(call.width) && suits(call.valueWidth) && !isDecoding &&

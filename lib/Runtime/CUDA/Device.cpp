@@ -2,6 +2,7 @@
 
 #include "CUDA/Device.h"
 
+#include "CUDA/Queue.h"
 #include "CUDA/Replay.h"
 
 #include <algorithm>
@@ -112,6 +113,10 @@ DeviceProgram &Device::load(const Program &program) {
   DeviceProgram loaded;
   if (!manifest.kernels.empty())
     loadKernels(program, loaded);
+  loaded.kernelsWait &= libraries.canOverlap();
+  if (manifest.calls("dtensorAttention") ||
+      manifest.calls("dtensorGetArrivals"))
+    loaded.arrivalBytes = Queue::arrivalBytes;
   if (size_t bytes = manifest.constantBytes) {
     loaded.constants = cuda::make<cuda::Memory>(cuda::cudaMalloc, bytes);
     cuda::cudaMemcpyAsync(loaded.constants.get(), program.getConstants(), bytes,

@@ -29,13 +29,15 @@ struct DeviceProgram {
 
   cuda::Library library;
   std::vector<void *> kernels;
-  /// Whether the kernels wait for their inputs themselves; see Queue.h.
+  /// Whether the kernels wait for their inputs themselves; see CommandIssuer.h.
   bool kernelsWait = false;
   cuda::Memory constants;
   std::vector<cuda::Event> events;
   std::vector<void *> eventHandles;
   cublasLtHandle_t blas = nullptr;
   size_t blasWorkspaceBytes = DTENSOR_MIN_BLAS_WORKSPACE;
+  /// What a run needs for Queue::getArrivals.
+  size_t arrivalBytes = 0;
   /// The memory of DTensorFrame::failedCheck, and the sites that its value
   /// indexes. Both are empty if the program has no checks.
   cuda::HostMemory failedCheck;

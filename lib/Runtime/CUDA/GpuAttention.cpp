@@ -9,32 +9,65 @@ static int64_t countChunks(int64_t width) {
   return std::max<int64_t>(ceilDiv(width, kernels::columnChunk), 1);
 }
 
-static void runForward(Queue &queue, kernels::Attention parameter) {
+/// Whether a lane can load its columns of every row of `x` at once.
+static bool hasAlignedRows(const DTensorAttention &call, const DTensorHeads &x,
+                           const std::array<int64_t, 4> &sizes) {
+  int64_t bits = sizes[3];
+  for (size_t dim = 0; dim < 3; ++dim)
+    bits |= sizes[dim] > 1 ? x.strides[dim] : 0;
+  int64_t bytes = kernels::decodeColumns * getFloatBytes(call.elementType);
+  return bits % kernels::decodeColumns == 0 &&
+         reinterpret_cast<uintptr_t>(x.data) % bytes == 0;
+}
+
+static bool canDecode(const DTensorAttention &call) {
+  return hasAlignedRows(call, call.query,
+                        {call.batch, call.heads, call.queries, call.width}) &&
+         hasAlignedRows(call, call.key,
+                        {call.batch, call.keyHeads, call.keys, call.width}) &&
+         hasAlignedRows(
+             call, call.value,
+             {call.batch, call.keyHeads, call.keys, call.valueWidth});
+}
+
+static void runDecode(Queue &queue, const kernels::Attention &common) {
+  // One warp merges all the splits of an output, so more would not pay.
+  constexpr int64_t maxSplits = 64, warpsPerMultiprocessor = 16;
+  const DTensorAttention &call = common.call;
+  int64_t outputs =
+      call.batch * call.heads * call.queries * countChunks(call.valueWidth);
+  int64_t warps = std::min<int64_t>(
+      warpsPerMultiprocessor * queue.getLibraries().getMultiprocessors(),
+      DTENSOR_ARRIVALS);
+  int64_t splits = std::min(
+      {warps / outputs, ceilDiv(call.keys, kernels::warpLanes), maxSplits});
+  kernels::Decode parameter{common, /*splits=*/1, nullptr, nullptr};
+  if (DeviceScratch scratch(queue); splits > 1 && !common.isDone) {
+    auto *parts = scratch.take<kernels::DecodePart>(splits * outputs);
+    if (scratch.fits())
+      parameter = {common, splits, parts, queue.getArrivals()};
+  }
+  queue.launch(forType(Kernel::Decode, call.elementType),
+               ceilDiv(outputs * parameter.splits * kernels::warpLanes,
+                       kernels::decodeThreads),
+               parameter, kernels::decodeThreads);
+}
+
+static void runForward(Queue &queue, const kernels::Attention &parameter) {
   const DTensorAttention &call = parameter.call;
   int64_t rows = call.heads / call.keyHeads * call.queries;
-  bool isShort = rows <= kernels::shortTileRows;
   int64_t blocks = call.batch * call.keyHeads * countChunks(call.valueWidth) *
-                   ceilDiv(rows, isShort ? kernels::shortTileRows : tileSize);
+                   ceilDiv(rows, tileSize);
   if (blocks == 0)
     return;
-
-  // Decoding has too few rows to fill the device. So the keys are split among
-  // several blocks, and a second kernel combines their results.
-  constexpr int64_t maxSplits = 64;
-  int64_t splits =
-      std::min({4 * queue.getLibraries().getMultiprocessors() / blocks,
-                ceilDiv(call.keys, tileSize), maxSplits});
-  int64_t partElements =
-      call.batch * call.heads * call.queries * (call.valueWidth + 1);
-  if (DeviceScratch scratch(queue); splits > 1 && !parameter.isDone) {
-    parameter.parts = scratch.take<float>(splits * partElements);
-    parameter.splits = scratch.fits() ? splits : 1;
-  }
-  queue.launch(
-      forType(isShort ? Kernel::AttendShort : Kernel::Attend, call.elementType),
-      blocks * parameter.splits, parameter);
-  queue.launch(Kernel::CombineSplits,
-               parameter.splits > 1 ? countBlocks(partElements) : 0, parameter);
+  // Only the decoding kernel splits the keys, which a short chunk of a prompt
+  // needs to fill the device.
+  bool isShortChunk = call.keys >= maxDecodedQueries * call.queries &&
+                      blocks < queue.getLibraries().getMultiprocessors();
+  if ((call.queries <= maxDecodedQueries || isShortChunk) && canDecode(call))
+    runDecode(queue, parameter);
+  else
+    queue.launch(forType(Kernel::Attend, call.elementType), blocks, parameter);
 }
 
 static void runBackward(Queue &queue, const kernels::Attention &parameter) {
@@ -61,7 +94,7 @@ void dtensor::runtime::attend(Queue &queue, const DTensorAttention &call) {
   CudnnOutcome outcome = attendWithCudnn(queue, call);
   if (outcome.hasRun && !outcome.isDone)
     return;
-  kernels::Attention parameter{call, outcome.isDone, /*splits=*/1, nullptr};
+  kernels::Attention parameter{call, outcome.isDone};
   if (call.isBackward)
     runBackward(queue, parameter);
   else

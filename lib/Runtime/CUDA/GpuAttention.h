@@ -1,7 +1,7 @@
 //===- GpuAttention.h - Attention on a GPU ----------------------*- C++ -*-===//
 //
-// Implements dtensorAttention for GPU programs. cuDNN computes what it can, and
-// the runtime's own kernels compute the rest.
+// Implements dtensorAttention for GPU programs. The runtime's own kernels do
+// the decoding, and whatever else cuDNN cannot compute.
 //
 //===----------------------------------------------------------------------===//
 
@@ -11,6 +11,9 @@
 #include "CUDA/Queue.h"
 
 namespace dtensor::runtime {
+
+/// The runtime's decoding kernel takes up to this many queries of a sequence.
+constexpr int64_t maxDecodedQueries = 16;
 
 /// Enqueues an attention or its backward.
 void attend(Queue &queue, const DTensorAttention &call);

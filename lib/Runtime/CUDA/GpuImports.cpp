@@ -33,6 +33,10 @@ static int32_t queueKernel(void *, int64_t kernel, int64_t blocks,
   });
 }
 
+static int32_t getArrivals(void *, uint32_t **arrivals) {
+  return withQueue([&](Queue &queue) { *arrivals = queue.getArrivals(); });
+}
+
 static int32_t queueMatmul(void *, const DTensorMatmul *call) {
   return withQueue([&](Queue &queue) { multiply(queue, *call); });
 }
@@ -195,6 +199,7 @@ static cudaError_t queueWait(cudaStream_t stream, cudaEvent_t event, unsigned) {
 static void *findQueuedImport(const std::string &name) {
   static const ImportTable functions = {
       DTENSOR_IMPORT(dtensorLaunchKernel, queueKernel),
+      DTENSOR_IMPORT(dtensorGetArrivals, getArrivals),
       DTENSOR_IMPORT(dtensorMatmul, queueMatmul),
       DTENSOR_IMPORT(dtensorMatmulGroup, queueMatmulGroup),
       DTENSOR_IMPORT(dtensorGroupedMatmul, queueGroupedMatmul),

@@ -95,7 +95,7 @@ size_t GpuInstance::getScratchBytes() {
 
 size_t GpuInstance::getLaunchWorkspaceBytes() {
   std::lock_guard lock(getMutex());
-  return getScratchBytes() + workspaceBytes;
+  return getScratchBytes() + loaded->arrivalBytes + workspaceBytes;
 }
 
 DTensorFrame GpuInstance::makeFrame(std::span<void *const> buffers,
@@ -112,8 +112,8 @@ DTensorFrame GpuInstance::makeFrame(std::span<void *const> buffers,
                   DTENSOR_WORKSPACE_ALIGNMENT, " bytes"));
   loaded->describe(frame);
   frame.blasWorkspace = launch.workspace;
-  frame.workspace =
-      static_cast<std::byte *>(launch.workspace) + getScratchBytes();
+  frame.workspace = static_cast<std::byte *>(launch.workspace) +
+                    getScratchBytes() + loaded->arrivalBytes;
   frame.communicators = communicators;
   frame.computeStream = launch.stream;
   frame.allowsTf32 = launch.allowsTf32 != 0;
@@ -251,8 +251,9 @@ void GpuInstance::replay(std::span<const Segment> segments,
     for (const Segment &segment : segments) {
       if (!segment.isDirect)
         segment.graph->launch(deferred, streams.compute);
+      CommandIssuer issuer(streams);
       for (; segment.isDirect && next < segment.end; ++next)
-        deferred.issue(next, streams);
+        issuer.issue(deferred, next);
       next = segment.end;
     }
   };

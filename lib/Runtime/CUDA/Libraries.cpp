@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <cstdio>
+#include <cstdlib>
 
 /// The fat binary of Kernels.cu, from bin2c.
 extern "C" const unsigned long long dtensorOwnKernels[];
@@ -26,7 +27,11 @@ Libraries::Libraries(int ordinal)
     : ordinal(ordinal),
       capability(10 * getAttribute(cudaDevAttrComputeCapabilityMajor, ordinal) +
                  getAttribute(cudaDevAttrComputeCapabilityMinor, ordinal)),
-      multiprocessors(getAttribute(cudaDevAttrMultiProcessorCount, ordinal)) {}
+      multiprocessors(getAttribute(cudaDevAttrMultiProcessorCount, ordinal)) {
+  const char *setting = std::getenv("DTENSOR_CUDA_OVERLAP");
+  overlaps = capability >= overlapCapability &&
+             !(setting && std::string_view(setting) == "0");
+}
 
 void *Libraries::getKernel(Kernel kernel) {
   static constexpr const char *names[] = {

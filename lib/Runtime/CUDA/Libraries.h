@@ -99,6 +99,8 @@ public:
   /// Returns the compute capability, such as 90 for sm_90.
   int getCapability() const { return capability; }
   int getMultiprocessors() const { return multiprocessors; }
+  /// Whether the chip can overlap launches, and the user has not forbidden it.
+  bool canOverlap() const { return overlaps; }
 
   void *getKernel(Kernel kernel);
   cublasLtHandle_t getBlas();
@@ -116,6 +118,7 @@ private:
   cudnn::Context *getCudnnContext();
 
   int ordinal, capability, multiprocessors;
+  bool overlaps;
   cuda::Library library;
   std::array<cudaKernel_t, static_cast<size_t>(Kernel::Count)> ownKernels = {};
   cuda::Blas blas;

@@ -12,50 +12,16 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "CUDA/CommandGraph.h"
 #include "CUDA/Matmul.h"
 
 using namespace dtensor::runtime;
 using kernels::AddressList;
 
-/// A group with more multiplications than this runs in turn. An H100 does them
-/// in about 12 us.
-static constexpr double maxSharedWork = 0x1p32;
-/// The most matmuls in one batch, or side by side.
-static constexpr size_t maxTogether = AddressList::capacity / 3;
+static constexpr size_t maxTogether = DTENSOR_MAX_TOGETHER;
 static constexpr int64_t workspaceStep = DTENSOR_WORKSPACE_ALIGNMENT;
 
 namespace {
-/// The nodes that a capturing stream's next call would follow.
-struct Dependencies {
-  /// Adds those that `stream` has now. Returns false if it is not capturing.
-  bool addCurrent(cudaStream_t stream) {
-    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    const cudaGraphNode_t *current = nullptr;
-    const cudaGraphEdgeData *data = nullptr;
-    size_t count = 0;
-    cuda::cudaStreamGetCaptureInfo(stream, &status, /*id=*/nullptr,
-                                   /*graph=*/nullptr, &current, &data, &count);
-    if (status != cudaStreamCaptureStatusActive)
-      return false;
-    for (size_t i = 0; i < count; ++i) {
-      if (std::ranges::count(nodes, current[i]) > 0)
-        continue;
-      nodes.push_back(current[i]);
-      edges.push_back(data ? data[i] : cudaGraphEdgeData{});
-    }
-    return true;
-  }
-
-  void makeCurrent(cudaStream_t stream) {
-    cuda::cudaStreamUpdateCaptureDependencies(stream, nodes.data(),
-                                              edges.data(), nodes.size(),
-                                              cudaStreamSetCaptureDependencies);
-  }
-
-  std::vector<cudaGraphNode_t> nodes;
-  std::vector<cudaGraphEdgeData> edges;
-};
-
 /// The command for up to `maxTogether` matmuls, which are the words of its
 /// tail.
 struct GroupCall {
@@ -76,7 +42,7 @@ static bool isSmall(std::span<const DTensorMatmul> members) {
   for (const DTensorMatmul &member : members)
     work += static_cast<double>(member.gemm.batch) * member.gemm.m *
             member.gemm.n * member.gemm.k;
-  return work <= maxSharedWork;
+  return work <= DTENSOR_MAX_WORK_TOGETHER;
 }
 
 /// Whether the matmuls differ only in their addresses. A batch with a list of
@@ -127,7 +93,7 @@ bool GroupCall::tryBatch(Members members, cudaStream_t stream) const {
 // more than the device gains. Their workspaces, and so their algorithms and
 // bits, are the same in both cases.
 void GroupCall::runSideBySide(Members members, cudaStream_t stream) const {
-  Dependencies fork, join;
+  CaptureDependencies fork, join;
   bool isCapturing = fork.addCurrent(stream);
   MatmulCall branch = common;
   branch.workspaceBytes = common.workspaceBytes / std::ssize(members) /

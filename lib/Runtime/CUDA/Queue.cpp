@@ -12,6 +12,8 @@ Queue::Queue(Mode mode, const DTensorFrame &frame, size_t scratchBytes,
              Libraries &libraries, CommandList &list, bool programWaits)
     : mode(mode), programWaits(programWaits), frame(frame),
       scratchBytes(scratchBytes), libraries(libraries), list(list),
+      issuer({static_cast<cudaStream_t>(frame.computeStream),
+              static_cast<cudaStream_t>(frame.collectiveStream)}),
       outer(std::exchange(current, this)) {
   list.clear();
 }
@@ -24,16 +26,13 @@ Queue &Queue::getCurrent() {
   return *current;
 }
 
-void Queue::issueLast() {
-  list.issue(list.size() - 1,
-             {static_cast<cudaStream_t>(frame.computeStream),
-              static_cast<cudaStream_t>(frame.collectiveStream)});
-}
-
-// An empty launch becomes a command too, so that runs of different sizes have
-// the same commands at the same indices.
-void Queue::launch(KernelLaunch call, bool waits, Words arguments) {
-  call.overlaps = waits && mayOverlap;
-  mayOverlap |= call.blocks > 0;
-  push(call, arguments);
+// The counters are in the run's workspace, and are cleared in every run. Memory
+// that lasts longer would be shared by runs on different streams.
+uint32_t *Queue::getArrivals() {
+  auto *counters = reinterpret_cast<uint32_t *>(
+      static_cast<std::byte *>(frame.blasWorkspace) + scratchBytes);
+  if (!std::exchange(hasClearedArrivals, true))
+    launch(Kernel::ClearArrivals, countBlocks(DTENSOR_ARRIVALS),
+           kernels::Arrivals{counters});
+  return counters;
 }

@@ -4,22 +4,12 @@
 // queue of the current run. The queue's mode decides whether the call is made
 // at once, is kept for Replay.h, or is only measured.
 //
-// From sm_90 on, kernels overlap by programmatic dependent launch. Each lets
-// the next one start at once, and then waits until the one before it has ended.
-// Until that wait, any number of earlier kernels may still be running, so a
-// kernel may only read what the program never writes, such as weights. But the
-// caller may have just written those. So the first kernel of a run, and the
-// first after a handler, is launched in the ordinary way: it starts after all
-// earlier work has ended, and no later kernel starts before it does. A library
-// call does not count as that first kernel, because it may overlap with the
-// caller's work.
-//
 //===----------------------------------------------------------------------===//
 
 #ifndef DTENSOR_LIB_RUNTIME_CUDA_QUEUE_H
 #define DTENSOR_LIB_RUNTIME_CUDA_QUEUE_H
 
-#include "CUDA/Commands.h"
+#include "CUDA/CommandIssuer.h"
 #include "CUDA/Libraries.h"
 
 namespace dtensor::runtime {
@@ -37,7 +27,8 @@ public:
     Measure,
   };
 
-  /// `scratchBytes` is the real size of the frame's `blasWorkspace`.
+  /// `scratchBytes` is the real size of the frame's `blasWorkspace`. If the run
+  /// calls `getArrivals`, there must be another `arrivalBytes` after that.
   /// `programWaits` is DeviceProgram::kernelsWait.
   Queue(Mode mode, const DTensorFrame &frame, size_t scratchBytes,
         Libraries &libraries, CommandList &list, bool programWaits = false);
@@ -57,29 +48,34 @@ public:
   void push(const Call &call, Words tail = {}, const void *stream = nullptr) {
     if (mode == Mode::Measure)
       return;
-    bool isOnCollectiveStream = stream && stream == frame.collectiveStream;
-    if (!isOnCollectiveStream && Call::kind != Command::Kind::Kernel &&
-        Call::kind != Command::Kind::Library)
-      stopOverlap();
-    list.add(call, tail, isOnCollectiveStream, frame.currentSite);
+    list.add(call, tail, stream && stream == frame.collectiveStream,
+             frame.currentSite);
     if (mode == Mode::Issue)
-      issueLast();
+      issuer.issue(list, list.size() - 1);
   }
 
-  /// Makes the next kernel start only after all earlier work has ended.
-  void stopOverlap() { mayOverlap = false; }
+  /// See CommandIssuer::stopOverlap. It has no effect on a deferred run.
+  void stopOverlap() { issuer.stopOverlap(); }
 
-  /// These two do nothing if there are no blocks.
+  /// These two do nothing if there are no blocks. Such a launch still becomes a
+  /// command, so that runs of different sizes have the same commands at the
+  /// same indices.
   void launchProgramKernel(int64_t index, int64_t blocks, int64_t threads,
                            Words arguments) {
-    launch({frame.kernels[index], blocks, threads}, programWaits, arguments);
+    push(KernelLaunch{frame.kernels[index], blocks, threads, programWaits},
+         arguments);
   }
   template <typename Parameter>
-  void launch(Kernel kernel, int64_t blocks, const Parameter &parameter) {
-    launch({libraries.getKernel(kernel), std::min(blocks, maxBlocks),
-            kernels::blockThreads},
-           libraries.getCapability() >= overlapCapability, asWords(parameter));
+  void launch(Kernel kernel, int64_t blocks, const Parameter &parameter,
+              int64_t threads = kernels::blockThreads) {
+    push(KernelLaunch{libraries.getKernel(kernel), std::min(blocks, maxBlocks),
+                      threads, libraries.canOverlap()},
+         asWords(parameter));
   }
+
+  /// See dtensorGetArrivals.
+  uint32_t *getArrivals();
+  static constexpr size_t arrivalBytes = DTENSOR_ARRIVALS * sizeof(uint32_t);
 
   /// Returns the most memory that any DeviceScratch has asked for.
   size_t getScratchNeed() const { return scratchNeed; }
@@ -87,16 +83,13 @@ public:
 private:
   friend class DeviceScratch;
 
-  /// `waits` says whether the kernel waits for its inputs itself.
-  void launch(KernelLaunch call, bool waits, Words arguments);
-  void issueLast();
-
   Mode mode;
-  bool programWaits, mayOverlap = false;
+  bool programWaits, hasClearedArrivals = false;
   const DTensorFrame &frame;
   size_t scratchBytes, scratchNeed = 0;
   Libraries &libraries;
   CommandList &list;
+  CommandIssuer issuer;
   /// The queue that was current before this one, since a fallback handler may
   /// run another program.
   Queue *outer;

@@ -74,7 +74,8 @@ static std::vector<Segment> cut(const CommandList &commands,
     for (size_t last = begin; end <= last; ++end) {
       last = std::max(last, reaches[end]);
       isDirect |= stability[end] == Stability::Volatile;
-      updates += stability[end] == Stability::Updated;
+      updates += stability[end] == Stability::Updated ||
+                 stability[end] == Stability::Intermittent;
     }
     bool isOverLimit = updates > updateLimit;
     if (isOverLimit)
@@ -183,6 +184,7 @@ bool ReplayCache::Series::admit(const CommandList &run) {
   for (size_t i : changes) {
     bool isUpdate = run.launchesSameKernel(commands, i);
     changedIn[i].any = numRuns;
+    changedIn[i].wasEmpty |= run.isEmptyLaunch(i) || commands.isEmptyLaunch(i);
     if (!isUpdate)
       changedIn[i].structural = numRuns;
     while (recording && segment->end <= i)
@@ -205,6 +207,8 @@ std::vector<Stability> ReplayCache::Series::findStability() const {
         kind == Kind::Handler ||
         (kind == Kind::Collective && !recordsCollectives))
       stability[i] = Stability::Volatile;
+    else if (changedIn[i].wasEmpty)
+      stability[i] = Stability::Intermittent;
     else if (numRuns - changedIn[i].any < quietRuns)
       stability[i] = Stability::Updated;
   }

@@ -90,6 +90,8 @@ private:
     /// of the last that changed it by more than a kernel node's update can.
     struct Changes {
       int64_t any, structural;
+      /// Whether any of the changes was from or to an empty launch.
+      bool wasEmpty = false;
     };
 
     /// The commands of the latest run.

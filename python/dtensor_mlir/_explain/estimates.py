@@ -11,6 +11,15 @@ Counts = Mapping[str, int]
 _BYTES_PER_SECOND = 3.2e12
 # The fixed seconds of a kernel launch in a CUDA graph, of a matmul call and of an attention call.
 _LAUNCH, _MATMUL_CALL, _ATTENTION_CALL = 1.1e-6, 4.5e-6, 7e-6
+# Those of a matmul with a long sum and a small result, for which cuBLASLt splits the sum, and of
+# all the matmuls that run side by side.
+_SPLIT_MATMUL_CALL, _SIDE_BY_SIDE_CALLS = 7e-6, 9e-6
+
+# These are fitted to a hand-written decoding step, whose methods our kernels follow: the fixed
+# seconds of a skinny matmul and of the attention, and what either saves by starting early.
+_SKINNY_LAUNCH, _DECODE_LAUNCH, _OVERLAP = 3.9e-6, 5.6e-6, 1e-6
+# The fraction of the memory bandwidth that a skinny matmul reaches, and loses with each more token.
+_SKINNY_SHARE, _SKINNY_SHARE_PER_TOKEN = 0.935, 0.011
 
 # FLOP/s of a large matmul. Only bf16 was timed; f32 and f64 are guessed from the chip's peak.
 _MATMUL_RATES = {"bf16": 790e12, "f16": 790e12}
@@ -40,20 +49,42 @@ _RESIDENT_THREADS, _WIDEST_LOAD, _LOAD_LATENCY = 132 * 2048, 16, 0.5e-6
 _COLLECTIVE_CALL, _LINK_BYTES_PER_SECOND = 22e-6, 370e9
 
 
+def _matmul_call(name: str, counts: Counts) -> float:
+    if "Together" in counts:
+        return _SIDE_BY_SIDE_CALLS / counts["Together"]
+    is_long = counts.get("K", 0) >= 2048
+    splits = is_long and counts["M"] <= 128 and counts["Batch"] * counts["N"] <= 1024
+    # A kernel writes the addresses of a batch first.
+    addresses = _LAUNCH if name == "matmul_batch" else 0
+    return addresses + (_SPLIT_MATMUL_CALL if splits else _MATMUL_CALL)
+
+
 def _matmul(name: str, element: str, counts: Counts) -> float:
     rate = _MATMUL_RATES.get(element, _WIDE_MATMUL_RATE)
     if name == "convolution":
         rate *= _CONVOLUTION_SHARE
     if "Groups" in counts:
         rate *= _GROUPED_ROWS_SHARE if counts["GroupsRows"] else _GROUPED_TERMS_SHARE
-    return _MATMUL_CALL + max(counts["Flops"] / rate, counts["Bytes"] / _BYTES_PER_SECOND)
+    return _matmul_call(name, counts) + max(
+        counts["Flops"] / rate, counts["Bytes"] / _BYTES_PER_SECOND
+    )
+
+
+def _skinny(counts: Counts) -> float:
+    share = _SKINNY_SHARE - _SKINNY_SHARE_PER_TOKEN * (counts["M"] - 1)
+    return _SKINNY_LAUNCH + counts["Bytes"] / (share * _BYTES_PER_SECOND)
+
+
+def _decodes(name: str, counts: Counts) -> bool:
+    return name == "attention" and counts.get("Queries") == 1
 
 
 def _attention(name: str, element: str, counts: Counts) -> float:
     forward, backward = _ATTENTION_RATES[bool(counts["Causal"]), bool(counts["Masked"])]
     rate = backward if name == "attention_backward" else forward
     rate *= _MATMUL_RATES.get(element, _WIDE_MATMUL_RATE) / _MATMUL_RATES["bf16"]
-    return _ATTENTION_CALL + max(counts["Flops"] / rate, counts["Bytes"] / _BYTES_PER_SECOND)
+    fixed = _DECODE_LAUNCH if _decodes(name, counts) else _ATTENTION_CALL
+    return fixed + max(counts["Flops"] / rate, counts["Bytes"] / _BYTES_PER_SECOND)
 
 
 def _kernel(name: str, element: str, counts: Counts) -> float:
@@ -80,15 +111,29 @@ def _collective(name: str, counts: Counts) -> float:
     return _COLLECTIVE_CALL + share * counts["Buffer"] / _LINK_BYTES_PER_SECOND
 
 
-def launch_seconds(remark: Mapping[str, str]) -> float:
-    """Returns the estimate for the launch that a `dtensor-launch` remark describes."""
-    name, element = remark["Name"], remark.get("Element", "")
-    counts = {key: int(value) for key, value in remark.items() if value.isdecimal()}
+def _counts(remark: Mapping[str, str]) -> Counts:
+    return {key: int(value) for key, value in remark.items() if value.isdecimal()}
+
+
+def _is_our_kernel(remark: Mapping[str, str]) -> bool:
+    return "Threads" in remark or _decodes(remark["Name"], _counts(remark))
+
+
+def launch_seconds(remark: Mapping[str, str], previous: Mapping[str, str] | None = None) -> float:
+    """Returns the estimate for the launch that a `dtensor-launch` remark describes.
+
+    `previous` describes the launch before it in the same program, if there is one.
+    """
+    name, element, counts = remark["Name"], remark.get("Element", ""), _counts(remark)
+    # Other kernels start early too, but what that saves them has not been timed.
+    saved = _OVERLAP if previous and _is_our_kernel(previous) and _is_our_kernel(remark) else 0
     match remark["Kind"]:
+        case "matmul" if "Threads" in counts:
+            return _skinny(counts) - saved
         case "matmul":
             return _matmul(name, element, counts)
         case "attention":
-            return _attention(name, element, counts)
+            return _attention(name, element, counts) - saved
         case "collective":
             return _collective(name, counts)
         case _:

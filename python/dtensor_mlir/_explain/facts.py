@@ -3,10 +3,10 @@
 import functools
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._core.child import run_compiler
 from .._core.layouts import Layout, Mesh, Place
@@ -100,6 +100,7 @@ class Facts:
         self.programs += 1
         for remark in remarks:
             self._add(graph, mesh, remark["name"], remark["source"], remark["args"])
+        self.launches += _launches(graph, [each for each in remarks if each["name"] == "launch"])
 
     def _add(self, graph: Graph, mesh: Mesh, name: str, source: str, args: _Args) -> None:
         said = dict(args)
@@ -119,8 +120,6 @@ class Facts:
                 dtype = "bool" if said["Element"] == "i1" else said["Element"]
                 self.collectives.append(Collective(*what, *where, dtype))
                 self.next_best.append(_alternative(said))
-            case "launch":
-                self.launches.append(_launch(said, module, source, phase))
             case "unoptimized":
                 self.unoptimized += int(said["Collectives"])
             case "memory":
@@ -138,9 +137,15 @@ class Facts:
         return max((each.bytes for each in self.memory), default=0)
 
 
-def _launch(said: dict[str, str], module: str, source: str, phase: str) -> Launch:
-    work = int(said["Bytes"]), int(said["Flops"]), launch_seconds(said)
-    return Launch(said["Name"], said["Kind"], module, source, phase, *work)
+def _launches(graph: Graph, remarks: list[dict[str, Any]]) -> Iterator[Launch]:
+    last_of_phase: dict[str, dict[str, str]] = {}
+    for remark in remarks:
+        said = dict(remark["args"])
+        seconds = launch_seconds(said, last_of_phase.get(said["Phase"]))
+        last_of_phase[said["Phase"]] = said
+        where = join(graph.module, said["Module"]), remark["source"], graph.phase or said["Phase"]
+        work = int(said["Bytes"]), int(said["Flops"]), seconds
+        yield Launch(said["Name"], said["Kind"], *where, *work)
 
 
 def _alternative(said: dict[str, str]) -> Alternative | None:

@@ -114,6 +114,57 @@ def test_they_are_the_calls_that_a_run_makes():
     assert counts == count_listed(compiled)
 
 
+def linears(x, *weights):
+    return [F.linear(x, weight) for weight in weights]
+
+
+@pytest.mark.parametrize(
+    ("widths", "names"),
+    [((16, 16), ["matmul_batch"]), ((16, 8, 8), 3 * ["matmul_side_by_side"])],
+)
+def test_matmuls_that_run_together_are_listed_as_cublas_gets_them(widths, names):
+    cuda_double.select(True)
+    compiled, weights = dtm.compile(linears), [torch.ones(width, 8) for width in widths]
+    counts = count_on_double(lambda: compiled(torch.ones(32, 8), *weights))
+    launches = dtm.explain(compiled).launches
+    assert [each.name for each in launches] == names and counts["matmul"] == len(names)
+    assert sum(each.flops for each in launches) == 2 * 32 * 8 * sum(widths)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "widths", "microseconds"),
+    [
+        (32, (768,), 8.4),
+        (32, (512, 128, 128), 11),
+        (32, (3584,), 13.4),
+        (32, (1792, 1792), 13.3),
+        (4096, (1792, 1792), 186),
+    ],
+)
+def test_matmuls_that_share_an_input_are_estimated_as_they_were_timed(tokens, widths, microseconds):
+    listed = launches_of(linears, meta(tokens, 4096), *(meta(width, 4096) for width in widths))
+    assert sum(each.seconds for each in listed) * 1e6 == pytest.approx(microseconds, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "tokens", "milliseconds"), [(8, 1, 1.15), (8, 8, 1.29), (1, 1, 5.55), (1, 8, 6.18)]
+)
+def test_decoding_is_estimated_as_a_hand_written_step_was_timed(ranks, tokens, milliseconds):
+    """That step ran Llama-3-8B at position 512, with its launches overlapping."""
+
+    def skinny(rows):
+        return {"Kind": "matmul", "Threads": 1, "M": tokens, "Bytes": 2 * 4096 * rows // ranks}
+
+    cache = {"Causal": 1, "Masked": 0, "Queries": 1, "Bytes": 4 * 1024 * 513 * tokens // ranks}
+    layer = [skinny(6144), {"Kind": "attention", **cache}, *map(skinny, (4096, 28672, 14336))]
+    remarks = [
+        {"Name": each["Kind"], "Flops": "0"} | {key: str(value) for key, value in each.items()}
+        for each in [*layer * 32, skinny(128256)]
+    ]
+    total = sum(map(launch_seconds, remarks, [None, *remarks]))
+    assert total * 1e3 == pytest.approx(milliseconds, rel=0.05)
+
+
 def test_symbolic_sizes_count_at_their_typical_values():
     def listed(length):
         return launches_of(lambda x: x.sort().values, meta(2, length), symbolic=["x.1"])

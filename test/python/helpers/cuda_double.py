@@ -17,9 +17,8 @@ from dtensor_mlir._core import layouts
 from dtensor_mlir._runtime import devices, extension, native
 from dtensor_mlir._runtime.instance import Instance
 
-# The double poses as sm_80, for which programs ask for less cuBLASLt workspace than for later
-# chips.
-CAPABILITY = 8, 0
+# The double poses as an H100, so that it checks the launches that overlap.
+CAPABILITY = 9, 0
 _ONE_OF_EACH_LIBRARY = (
     *("cudaGetLastError", "cublasLtCreate", "cudnnCreate"),
     *("dtensorCubSort", "dtensorCutlassMultiply", "ncclGroupEnd"),

@@ -44,9 +44,9 @@ def bundle(tmp_path_factory):
 @pytest.mark.long
 def test_the_bundle_needs_only_common_libraries(bundle):
     binaries = [*bundle.glob("build/bin/*"), *bundle.glob("build/lib/*.so")]
-    assert {"dtensor-compile", "libDTensorRuntime.so", "libDTensorPython.abi3.so"} <= {
-        each.name for each in binaries
-    }
+    libraries = "Runtime", "Python.abi3", "Cub", "Cudnn", "Cutlass"
+    wanted = {"dtensor-compile", *(f"libDTensor{name}.so" for name in libraries)}
+    assert wanted <= {each.name for each in binaries}
     _, listing = run("llvm-readelf-22", "--dynamic", "-V", *binaries)
     needed = set(re.findall(r"Shared library: \[(?:lib)?(.*?)[.-]", listing))
     assert needed <= {"c", "m", "ld", "stdc++", "gcc_s", "z", "zstd", "DTensorRuntime"}

@@ -126,6 +126,30 @@ def test_removing_an_event_wait_is_caught(tmp_path, wait):
     assert "no event orders them" in mutants.run(CUDA_DOUBLE_DROP=f"cudaStreamWaitEvent:{wait}")
 
 
+def chain_of_kernels(x):
+    return x.cumsum(0).cumsum(1)
+
+
+def chain_of_skinny_matmuls():
+    return nn.Sequential(nn.Linear(64, 32), nn.SiLU(), nn.Linear(32, 64)).bfloat16()
+
+
+WAIT = rb"call void @llvm\.nvvm\.griddepcontrol\.wait\(\)[^\n]*\n"
+
+
+@pytest.mark.parametrize("kernels", ["plain", "skinny"])
+def test_a_missing_or_late_wait_for_the_kernel_before_is_caught(tmp_path, kernels):
+    if kernels == "plain":
+        mutants = Mutants(tmp_path, chain_of_kernels, torch.ones(8, 40), None)
+    else:
+        mutants = Mutants(tmp_path, chain_of_skinny_matmuls(), torch.ones(2, 64).bfloat16(), None)
+    late = mutants.replacing(rb"(?s)(%s)(.*?)(?=ret void)" % WAIT, lambda m: m[2] + m[1])
+    assert "it has not yet waited for its inputs" in late
+    assert "never waits for its inputs" in mutants.replacing(WAIT, lambda _: b"")
+    # Kernels that do not overlap need no wait.
+    assert mutants.run(DTENSOR_CUDA_OVERLAP="0") == ""
+
+
 def test_removing_a_barrier_is_caught(tmp_path):
     mutants = Mutants(tmp_path, lambda x: x.sum(1), torch.ones(3, 4000), None)
     problem = mutants.replacing(rb"call void @llvm\.nvvm\.barrier[^\n]*", lambda _: b"")

@@ -16,6 +16,8 @@
 namespace dtensor::runtime::kernels {
 
 constexpr int chunkTiles = columnChunk / tileSize;
+constexpr int laneRows = tileSize * rowLanes / blockThreads;
+using Tile = Fragment<float, laneRows>;
 
 struct AttentionMemory {
   SharedTiles<float> shared;
@@ -24,11 +26,8 @@ struct AttentionMemory {
 };
 
 /// The attention of one sequence and key head, on elements of type T.
-template <typename T, int Rows>
+template <typename T>
 struct Head {
-  using Tile = Fragment<float, Rows>;
-  static constexpr int tileRows = Rows * blockThreads / rowLanes;
-
   __device__ Head(const DTensorAttention &call, int64_t batch, int64_t keyHead,
                   AttentionMemory &memory)
       : call(call), sequence(call, batch), keyHead(keyHead),
@@ -52,7 +51,7 @@ struct Head {
     return sequence.getBegin(getQuery(firstRow));
   }
   __device__ int64_t getEnd(int64_t firstRow) const {
-    return sequence.getEnd(getQuery(least(firstRow + tileRows, rows) - 1));
+    return sequence.getEnd(getQuery(least(firstRow + tileSize, rows) - 1));
   }
 
   /// Returns the dot product of each of a tile's rows of `left` with each of
@@ -146,9 +145,9 @@ struct Head {
     weights = getScores(firstRow, firstKey, end);
     ofScores = multiply(call.outputGradient, call.value, call.valueWidth,
                         firstRow, firstKey, end);
-    float means[Rows], logSumExps[Rows];
+    float means[laneRows], logSumExps[laneRows];
 #pragma unroll
-    for (int i = 0; i < Rows; ++i) {
+    for (int i = 0; i < laneRows; ++i) {
       int64_t row = least(firstRow + Tile::getRow(i), rows - 1);
       int64_t output = locateRow(call.output, row);
       int64_t gradient = locateRow(call.outputGradient, row);
@@ -185,7 +184,7 @@ struct Head {
 
 /// Calls `body(head, index)` in some block, for each sequence, each key head
 /// and each index below `count`. Skips the sequences that cuDNN has computed.
-template <typename T, int Rows, typename Body>
+template <typename T, typename Body>
 DTENSOR_DEVICE void forEachHead(const Attention &p, int64_t count, Body body) {
   __shared__ AttentionMemory memory;
   for (int64_t block = blockIdx.x;
@@ -193,50 +192,34 @@ DTENSOR_DEVICE void forEachHead(const Attention &p, int64_t count, Body body) {
     int64_t batch = block, index = peel(batch, count);
     int64_t keyHead = peel(batch, p.call.keyHeads);
     if (!p.isDone || !p.isDone[batch])
-      body(Head<T, Rows>(p.call, batch, keyHead, memory), index);
+      body(Head<T>(p.call, batch, keyHead, memory), index);
   }
 }
 
-/// Returns how many chunks of columns cover `width`. There is at least one,
-/// since the log-sum-exp must be written even if the output has no columns.
-DTENSOR_DEVICE int64_t countChunks(int64_t width) {
-  return most<int64_t>(ceilDiv(width, columnChunk), 1);
+DTENSOR_DEVICE int64_t countRowTiles(const DTensorAttention &call) {
+  return ceilDiv(call.heads / call.keyHeads * call.queries, tileSize);
 }
 
-DTENSOR_DEVICE int64_t countRowTiles(const DTensorAttention &call,
-                                     int tileRows) {
-  return ceilDiv(call.heads / call.keyHeads * call.queries, tileRows);
-}
-
-/// Where a split's output and log-sum-exp for one query are among the parts.
-DTENSOR_DEVICE float *locatePart(const Attention &p, int64_t batch,
-                                 int64_t head, int64_t query, int64_t split) {
-  int64_t row = (batch * p.call.heads + head) * p.call.queries + query;
-  return p.parts + (row * p.splits + split) * (p.call.valueWidth + 1);
-}
-
-template <typename T, int Rows>
+template <typename T>
 DTENSOR_DEVICE void attend(const Attention &p) {
-  using Tile = Fragment<float, Rows>;
   const DTensorAttention &call = p.call;
   int64_t chunks = countChunks(call.valueWidth);
-  int64_t count =
-      countRowTiles(call, Head<T, Rows>::tileRows) * p.splits * chunks;
-  forEachHead<T, Rows>(p, count, [&](const auto &head, int64_t index) {
+  int64_t count = countRowTiles(call) * chunks;
+  forEachHead<T>(p, count, [&](const auto &head, int64_t index) {
     int64_t firstColumn = peel(index, chunks) * columnChunk;
-    int64_t split = peel(index, p.splits), firstRow = index * head.tileRows;
+    int64_t firstRow = index * tileSize;
     int64_t end = head.getEnd(firstRow);
     Tile sums[chunkTiles];
-    float tops[Rows], totals[Rows];
+    float tops[laneRows], totals[laneRows];
 #pragma unroll
-    for (int i = 0; i < Rows; ++i)
+    for (int i = 0; i < laneRows; ++i)
       tops[i] = -INFINITY, totals[i] = 0;
 
-    for (int64_t firstKey = head.getBegin(firstRow) + split * tileSize;
-         firstKey < end; firstKey += p.splits * tileSize) {
+    for (int64_t firstKey = head.getBegin(firstRow); firstKey < end;
+         firstKey += tileSize) {
       Tile weights = head.getScores(firstRow, firstKey, end);
 #pragma unroll
-      for (int i = 0; i < Rows; ++i) {
+      for (int i = 0; i < laneRows; ++i) {
         float top = tops[i], total = 0;
         for (float score : weights.values[i])
           top = fmaxf(top, score);
@@ -265,62 +248,20 @@ DTENSOR_DEVICE void attend(const Attention &p) {
           firstColumn, call.valueWidth);
     }
 
-    auto getPart = [&](int64_t row) {
-      return locatePart(p, head.sequence.batch, head.getHead(row),
-                        head.getQuery(row), split);
-    };
-    head.forEachSum(sums, firstRow, head.rows, firstColumn, call.valueWidth,
-                    [&](float sum, int64_t row, int64_t column, int i) {
-                      float mean = totals[i] == 0 ? 0 : sum / totals[i];
-                      if (p.splits > 1)
-                        getPart(row)[column] = mean;
-                      else
-                        store(mean, call.output.data,
-                              head.locateRow(call.output, row) + column,
-                              call.elementType);
-                    });
+    head.forEachSum(
+        sums, firstRow, head.rows, firstColumn, call.valueWidth,
+        [&](float sum, int64_t row, int64_t column, int i) {
+          store(totals[i] == 0 ? 0 : sum / totals[i], call.output.data,
+                head.locateRow(call.output, row) + column, call.elementType);
+        });
 #pragma unroll
-    for (int i = 0; i < Rows; ++i) {
+    for (int i = 0; i < laneRows; ++i) {
       int64_t row = firstRow + Tile::getRow(i);
       if (row >= head.rows || firstColumn + Tile::getColumn(0) > 0)
         continue;
-      float logSumExp = tops[i] + logf(totals[i]);
-      if (p.splits > 1) {
-        getPart(row)[call.valueWidth] = logSumExp;
-        continue;
-      }
-      store(totals[i] == 0 ? 0 : logSumExp, call.logSumExp.data,
+      store(totals[i] == 0 ? 0 : tops[i] + logf(totals[i]), call.logSumExp.data,
             head.locateRow(call.logSumExp, row), DTENSOR_F32);
     }
-  });
-}
-
-/// Merges the partial results of the splits, each weighted by its share of the
-/// softmax's denominator. There is a thread for each element of the output, and
-/// one for each log-sum-exp.
-DTENSOR_DEVICE void combineSplits(const Attention &p) {
-  const DTensorAttention &call = p.call;
-  int64_t width = call.valueWidth,
-          rows = call.batch * call.heads * call.queries;
-  forEachInGrid(rows * (width + 1), [&](int64_t batch) {
-    int64_t column = peel(batch, width + 1), query = peel(batch, call.queries);
-    int64_t head = peel(batch, call.heads);
-    const float *parts = locatePart(p, batch, head, query, 0);
-    float top = -INFINITY, total = 0, sum = 0;
-    for (int64_t split = 0; split < p.splits; ++split)
-      top = fmaxf(top, parts[split * (width + 1) + width]);
-    for (int64_t split = 0; split < p.splits; ++split) {
-      const float *part = parts + split * (width + 1);
-      float weight = expf(part[width] - (top == -INFINITY ? 0 : top));
-      total += weight;
-      sum += weight * part[column];
-    }
-    if (column < width)
-      store(total == 0 ? 0 : sum / total, call.output.data,
-            locate(call.output, batch, head, query) + column, call.elementType);
-    else
-      store(total == 0 ? 0 : top + logf(total), call.logSumExp.data,
-            locate(call.logSumExp, batch, head, query), DTENSOR_F32);
   });
 }
 
@@ -334,11 +275,11 @@ template <typename T>
 DTENSOR_DEVICE void differentiateQueries(const Attention &p) {
   const DTensorAttention &call = p.call;
   int64_t chunks = countChunks(call.width);
-  int64_t count = countRowTiles(call, tileSize) * chunks;
-  forEachHead<T, 4>(p, count, [&](const auto &head, int64_t index) {
+  int64_t count = countRowTiles(call) * chunks;
+  forEachHead<T>(p, count, [&](const auto &head, int64_t index) {
     int64_t firstColumn = peel(index, chunks) * columnChunk;
     int64_t firstRow = index * tileSize, end = head.getEnd(firstRow);
-    Fragment<float, 4> sums[chunkTiles], weights, ofScores;
+    Tile sums[chunkTiles], weights, ofScores;
     for (int64_t firstKey = head.getBegin(firstRow); firstKey < end;
          firstKey += tileSize) {
       head.differentiate(firstRow, firstKey, end, weights, ofScores);
@@ -362,15 +303,15 @@ DTENSOR_DEVICE void differentiateKeys(const Attention &p) {
   const DTensorAttention &call = p.call;
   int64_t chunks = countChunks(most(call.width, call.valueWidth));
   int64_t count = ceilDiv(call.keys, tileSize) * chunks;
-  forEachHead<T, 4>(p, count, [&](const auto &head, int64_t index) {
+  forEachHead<T>(p, count, [&](const auto &head, int64_t index) {
     int64_t firstColumn = peel(index, chunks) * columnChunk;
     int64_t firstKey = index * tileSize;
-    Fragment<float, 4> ofKeys[chunkTiles], ofValues[chunkTiles];
+    Tile ofKeys[chunkTiles], ofValues[chunkTiles];
     for (int64_t firstRow = 0; firstRow < head.rows; firstRow += tileSize) {
       int64_t end = head.getEnd(firstRow);
       if (firstKey >= end || firstKey + tileSize <= head.getBegin(firstRow))
         continue;
-      Fragment<float, 4> weights, ofScores;
+      Tile weights, ofScores;
       head.differentiate(firstRow, firstKey, end, weights, ofScores);
       auto add = [&](auto &sums, const auto &tile, const DTensorHeads &x,
                      int64_t width) {

@@ -19,6 +19,12 @@ DTENSOR_DEVICE int64_t locate(const DTensorHeads &x, int64_t batch,
   return batch * x.strides[0] + head * x.strides[1] + row * x.strides[2];
 }
 
+/// Returns how many chunks of columns cover `width`. There is at least one,
+/// since the log-sum-exp must be written even if the output has no columns.
+DTENSOR_DEVICE int64_t countChunks(int64_t width) {
+  return most<int64_t>(ceilDiv(width, columnChunk), 1);
+}
+
 /// What hides keys in one sequence of the batch; see DTensorAttention.
 struct Sequence {
   __device__ Sequence(const DTensorAttention &call, int64_t batch)

@@ -14,15 +14,16 @@
 
 namespace dtensor::runtime::kernels {
 
-/// The threads in a block, for every kernel. Each kernel but that of
-/// `Fingerprints` loops until all of its work is done, so it may be launched
-/// with any number of blocks.
-constexpr int blockThreads = 256;
-/// A block multiplies tiles of `tileSize` rows and columns. Attention with few
-/// queries, as in decoding, uses tiles of only `shortTileRows` rows.
-constexpr int tileSize = 64, shortTileRows = 16;
+/// The threads in a block, for every kernel but that of `Decode`. Each kernel
+/// but that of `Fingerprints` loops until all of its work is done, so it may be
+/// launched with any number of blocks.
+constexpr int blockThreads = 256, decodeThreads = 128, warpLanes = 32;
+/// A block multiplies tiles of `tileSize` rows and columns.
+constexpr int tileSize = 64;
 /// How many columns of attention's output or gradients a block makes at once.
 constexpr int columnChunk = 2 * tileSize;
+/// How many of those a lane loads at once in decoding.
+constexpr int decodeColumns = columnChunk / warpLanes;
 
 /// Arrays in device memory that describe the matmul of each group, laid out as
 /// CUTLASS reads them: its sizes, addresses and leading dimensions.
@@ -56,7 +57,7 @@ struct Matmul {
 
 /// The kernel copies `addresses` to `target`, with a thread for each.
 struct AddressList {
-  static constexpr int capacity = 24;
+  static constexpr int capacity = 3 * DTENSOR_MAX_TOGETHER;
   const void **target;
   const void *addresses[capacity];
 };
@@ -66,11 +67,24 @@ struct Attention {
   /// For each sequence, whether cuDNN has computed it already, so that the
   /// kernel skips it. Null if cuDNN has computed none.
   const int32_t *isDone;
-  /// How many blocks divide the keys of each query among them. If several do,
-  /// each writes its partial output and log-sum-exp to `parts`, and the kernel
-  /// `attention_combine` merges them.
+};
+
+/// The attention of one query to some of its keys; see Decode.cuh.
+struct alignas(16) DecodePart {
+  float sums[columnChunk], top, total;
+};
+
+struct Decode : Attention {
+  /// How many warps may divide the keys of a query. If several do, each chunk
+  /// of the output needs that many parts, and one counter.
   int64_t splits;
-  float *parts;
+  DecodePart *parts;
+  uint32_t *arrivals;
+};
+
+/// The kernel sets the counters of dtensorGetArrivals to 0.
+struct Arrivals {
+  uint32_t *counters;
 };
 
 /// The kernel turns the mask, the causality and the window of `call` into a

@@ -22,10 +22,10 @@ std::string describe(cudaError_t status) {
 
 std::string finish() { return describe(cudaDeviceSynchronize()); }
 
-/// Launches a kernel whose body has `%p`, `%tid`, `%block`, and `%mine` and
+/// Enqueues a kernel whose body has `%p`, `%tid`, `%block`, and `%mine` and
 /// `%slot`, the thread's elements of `%p` and of shared memory.
-std::string launch(const std::string &body, void *data, dim3 grid = 1,
-                   dim3 block = 64) {
+cudaError_t enqueue(const std::string &body, void *data, dim3 grid, dim3 block,
+                    bool startsEarly) {
   std::string code = R"(
     @shared = internal addrspace(3) global [64 x i32] undef
     declare float @__nv_expf(float)
@@ -42,9 +42,16 @@ std::string launch(const std::string &body, void *data, dim3 grid = 1,
       cudaLibraryLoadData(&library, code.c_str(), {}, {}, 0, {}, {}, 0);
   if (!status)
     status = cudaLibraryGetKernel(&kernel, library, "kernel");
-  if (!status)
-    status = cudaLaunchKernel(static_cast<const void *>(kernel), grid, block,
-                              arguments, 0, nullptr);
+  cudaLaunchAttribute early = {};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = startsEarly;
+  cudaLaunchConfig_t config{grid, block, 0, nullptr, &early, 1};
+  return status ? status : cudaLaunchKernelExC(&config, kernel, arguments);
+}
+
+std::string launch(const std::string &body, void *data, dim3 grid = 1,
+                   dim3 block = 64) {
+  cudaError_t status = enqueue(body, data, grid, block, /*startsEarly=*/false);
   return status ? describe(status) : finish();
 }
 
@@ -57,6 +64,9 @@ void expectFault(const std::string &body, const char *fault, dim3 block = 64) {
 
 constexpr const char *barrier =
     "call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)\n";
+
+constexpr const char *waitForInputs =
+    "call void @llvm.nvvm.griddepcontrol.wait()\n";
 
 std::string reverse(const char *between) {
   return std::string("store i32 %tid, ptr addrspace(3) %slot\n") + between + R"(
@@ -122,14 +132,45 @@ TEST(Kernels, FaultOnWhatAGpuWouldGetWrong) {
   expectFault("call void @llvm.trap()", "fails an assertion");
 }
 
+/// Runs `first`, a kernel that only waits, and `last`, which starts early.
+void expectOverlap(const std::string &first, const std::string &last,
+                   const testing::Matcher<std::string> &fault,
+                   bool middleStartsEarly = true) {
+  inNewProcess([&] {
+    int *data = allocate(64);
+    ASSERT_EQ(enqueue(first, data, 1, 1, false), cudaSuccess);
+    ASSERT_EQ(enqueue(waitForInputs, data, 1, 1, middleStartsEarly),
+              cudaSuccess);
+    ASSERT_EQ(enqueue(last, data, 1, 1, true), cudaSuccess);
+    EXPECT_THAT(finish(), fault);
+  });
+}
+
+TEST(Kernels, ThatStartEarlyMayOverlapWithAWholeChain) {
+  std::string read = "%v = load i32, ptr %p\n", write = "store i32 1, ptr %p\n";
+  std::string wait = waitForInputs;
+  auto isLate = HasSubstr("has not yet waited");
+  expectOverlap(write, wait + read, "");
+  expectOverlap(read, read + wait + write, "");
+  expectOverlap(write, read + wait, isLate);
+  expectOverlap(read, write + wait, isLate);
+  expectOverlap(write, read + wait, "", /*middleStartsEarly=*/false);
+  expectOverlap("", "", HasSubstr("never waits"));
+  expectOverlap(
+      write,
+      wait + R"(call i32 asm "ld.global.nc.u32 $0, [$1];", "=r,l"(ptr %p))",
+      isLate);
+}
+
 TEST(Kernels, AreRefusedBeyondTheLimits) {
   inNewProcess([] {
     int hostMemory = 0;
     EXPECT_THAT(launch("", nullptr, 0), HasSubstr("cannot have a grid of 0"));
     EXPECT_THAT(launch("", nullptr, {1, 65536}), HasSubstr("1 x 65536"));
     EXPECT_THAT(launch("", nullptr, 1, 129), HasSubstr("at most 128 threads"));
-    EXPECT_THAT(launch("%x = atomicrmw add ptr %p, i32 1 monotonic", nullptr),
-                HasSubstr("cannot run atomicrmw"));
+    EXPECT_THAT(launch("%x = cmpxchg ptr %p, i32 0, i32 1 monotonic monotonic",
+                       nullptr),
+                HasSubstr("cannot run cmpxchg"));
     EXPECT_THAT(launch("store i32 0, ptr %p", &hostMemory),
                 HasSubstr("out of bounds"));
   });

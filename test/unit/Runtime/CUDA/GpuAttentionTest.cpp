@@ -67,6 +67,8 @@ public:
   explicit Check(const Case &c);
   /// Gives how many of the two calls cuDNN got.
   int64_t run(FakeRun &runner);
+  /// Makes the forward several times in one run, and expects the same bits.
+  void runLayers(FakeRun &runner, int count);
   double getDroppedShare() const { return dropped / visible; }
 
 private:
@@ -208,6 +210,22 @@ void Check::expectRow(int64_t b, int64_t h, int64_t i) {
     }
 }
 
+void Check::runLayers(FakeRun &runner, int count) {
+  std::vector<Tensor> outputs;
+  outputs.reserve(count);
+  for (int layer = 0; layer < count; ++layer)
+    outputs.push_back(byQuery(c.type, c.valueWidth));
+  runner([&](Queue &queue) {
+    DTensorAttention layer = call;
+    for (const Tensor &output : outputs) {
+      layer.output = output.abi;
+      attend(queue, layer);
+    }
+  });
+  for (int64_t i = 0; i < std::ssize(out.expected); ++i)
+    ASSERT_EQ(outputs.back().floats.get(i), outputs.front().floats.get(i));
+}
+
 int64_t Check::run(FakeRun &runner) {
   int64_t count = countCalls("cudnnBackendExecute", [&] {
     for (call.isBackward = 0; call.isBackward < 2; ++call.isBackward)
@@ -274,7 +292,11 @@ TEST(GpuAttention, OurKernelsTakeEveryKindOfMask) {
     for (auto [name, c] : masks) {
       SCOPED_TRACE(name);
       c.type = DTENSOR_F32;
-      EXPECT_EQ(Check(c).run(run), 0);
+      // The decoding kernel takes only aligned rows.
+      for (int64_t shift : {0, 1}) {
+        c.shift = shift;
+        EXPECT_EQ(Check(c).run(run), 0);
+      }
     }
   });
 }
@@ -309,10 +331,51 @@ TEST(GpuAttention, CudnnWorksInPlaceOrThroughCopies) {
   });
 }
 
-TEST(GpuAttention, OneQueryNeedsOnlyLengths) {
+// The double has 4 multiprocessors, which 64 warps fill.
+const std::vector<std::pair<const char *, Case>> splitKeys = {
+    {"a static cache",
+     {.queries = 1, .keys = 300, .isCausal = true, .offsets = {299, 40}}},
+    {"several tiles for each warp",
+     {.type = DTENSOR_F16, .heads = 16, .queries = 1, .keys = 150}},
+    {"a window and lengths",
+     {.queries = 1,
+      .keys = 200,
+      .isCausal = true,
+      .window = 70,
+      .offsets = {150, 190},
+      .lengths = {200, 100},
+      .isByHead = true}},
+    {"a mask", {.queries = 1, .keys = 100, .mask = Mask::Dense}},
+    {"several chunks of columns",
+     {DTENSOR_F32, 2, 1, 1, 70, 132, 136, false, 0, 0, {}, {}, Mask::Additive}},
+    {"a few tokens on a growing cache",
+     {.queries = 3,
+      .keys = 66,
+      .isCausal = true,
+      .offset = 63,
+      .isSymbolic = true}},
+};
+
+TEST(GpuAttention, DecodingSplitsItsKeysWithinOneLaunch) {
+  onDouble([](FakeRun &run) {
+    for (const auto &[name, c] : splitKeys) {
+      SCOPED_TRACE(name);
+      Check check(c);
+      // One launch clears the counters, and each layer leaves them cleared.
+      EXPECT_EQ(
+          countCalls("cudaLaunchKernel", [&] { check.runLayers(run, 3); }),
+          1 + 3);
+      EXPECT_EQ(check.run(run), 0);
+    }
+  });
+}
+
+TEST(GpuAttention, CudnnDecodesLargeGroupsOfHeads) {
   onDouble([](FakeRun &run) {
     for (int64_t offset : {-3, 0, 4, 50})
-      EXPECT_EQ(Check({.queries = 1,
+      EXPECT_EQ(Check({.heads = 9,
+                       .keyHeads = 1,
+                       .queries = 1,
                        .keys = 9,
                        .isCausal = true,
                        .offsets = {offset, 2},

@@ -350,6 +350,47 @@ TEST_F(KernelUpdates, SwitchEmptyLaunchesOffAndOn) {
   });
 }
 
+// Only the first kernel of a layer comes after something other than a kernel.
+TEST_F(KernelUpdates, OverlapOnlyWithTheKernelJustBefore) {
+  onMesh(1, 2, [&](int) {
+    additions.perLayer = 3;
+    auto countEarly = [&](int amount) {
+      return countCalls("earlyLaunches", [&] { enqueue(amount); });
+    };
+    EXPECT_EQ(countEarly(1), 2 * numLayers);
+    // These go into a graph, which is then updated.
+    EXPECT_EQ(countEarly(2), 2 * numLayers);
+    expectOnlyReplays([&] { enqueue(3); });
+    launch.allowsReplay = 0;
+    EXPECT_EQ(countEarly(4), 2 * numLayers);
+    checkTotals();
+  });
+}
+
+TEST_F(KernelUpdates, DoNotOverlapIfTheUserForbidsIt) {
+  setenv("DTENSOR_CUDA_OVERLAP", "0", /*overwrite=*/1);
+  onMesh(1, 2, [&](int) {
+    additions.perLayer = 3;
+    EXPECT_EQ(countCalls("earlyLaunches", [&] { enqueue(1); }), 0);
+    checkTotals();
+  });
+  unsetenv("DTENSOR_CUDA_OVERLAP");
+}
+
+// The double refuses to disable a node that starts early.
+TEST_F(KernelUpdates, StopOverlappingOnceALaunchHasBeenEmpty) {
+  onMesh(1, 2, [&](int) {
+    additions.perLayer = 3;
+    for (int blocks : {1, 1, 1, 0, 1})
+      enqueue(1, blocks);
+    expectOnlyReplays([&] {
+      for (int blocks : {0, 2, 0, 1})
+        enqueue(1, blocks);
+    });
+    checkTotals();
+  });
+}
+
 TEST_F(KernelUpdates, RecordAgainForALaunchThatHadNoNode) {
   onMesh(1, 2, [&](int rank) {
     for (int run = 0; run < 3; ++run)

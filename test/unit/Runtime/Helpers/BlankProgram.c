@@ -18,6 +18,8 @@ void *dtensor_imports[8];
 /// For the CUDA double: each block of `add` adds `amount` to its own total.
 const char dtensor_device_code[] =
     "define ptx_kernel void @add(ptr %totals, i64 %amount) {\n"
+    "  call void @llvm.nvvm.griddepcontrol.launch.dependents()\n"
+    "  call void @llvm.nvvm.griddepcontrol.wait()\n"
     "  %block = call i32 @llvm.nvvm.read.ptx.sreg.ctaid.x()\n"
     "  %total = getelementptr i64, ptr %totals, i32 %block\n"
     "  %old = load i64, ptr %total\n"

@@ -63,7 +63,7 @@ public:
       call(measure);
       bytes = std::max(bytes, measure.getScratchNeed());
     }
-    frame.blasWorkspace = allocate<char>(bytes, -1);
+    frame.blasWorkspace = allocate<char>(bytes + Queue::arrivalBytes, -1);
     Queue queue(Queue::Mode::Issue, frame, bytes, libraries, commands);
     isCaptured ? runAsGraph([&] { call(queue); }) : call(queue);
     if (cudaError_t status = cudaStreamSynchronize(stream))
