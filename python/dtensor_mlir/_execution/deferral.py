@@ -131,7 +131,9 @@ class Pending:
         found, device = {}, self._deferral.world.device.where
         for position, index in enumerate(self._deferral.results):
             output, compute = outputs[index], functools.partial(self._compute, position)
-            found[index] = output.wrap(DeferredTensor.of(compute, output.shape, output.dtype, device))
+            found[index] = output.wrap(
+                DeferredTensor.of(compute, output.shape, output.dtype, device)
+            )
         return found
 
     def keep_arguments(self) -> None:

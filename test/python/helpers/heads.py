@@ -73,6 +73,9 @@ def held_bytes(report):
     return max(sum(each.parts[part] for part in parts) for each in report.memory)
 
 
-def holds_all_logits(model, length=LENGTH, itemsize=4):
-    """Whether the programs that ran last had room for one of two ranks' logits."""
-    return held_bytes(dtm.explain(model)) >= BATCH * length * (WORDS // 2) * itemsize
+def holds_all_logits(model):
+    """Whether the programs that ran last had room for one of two ranks' logits in f32."""
+    report = dtm.explain(model)
+    # On a GPU, cuBLASLt's workspace is larger than such logits, so look at each launch instead.
+    most = max(each.bytes for each in report.launches) if report.launches else held_bytes(report)
+    return most >= BATCH * LENGTH * (WORDS // 2) * 4

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn import functional as F
 
 import dtensor_mlir as dtm
@@ -69,7 +69,9 @@ CHUNKED = {
     "bias": {"bias": True},
     "tied": {"tied": True},
     "shifted logits": {"finish": shifted},
-    "shifted labels": {"finish": lambda x, y: cross_entropy(x, F.pad(y, (0, 1), value=-100)[:, 1:])},
+    "shifted labels": {
+        "finish": lambda x, y: cross_entropy(x, F.pad(y, (0, 1), value=-100)[:, 1:])
+    },
     "classes second": {"finish": lambda x, y: F.cross_entropy(x.transpose(1, 2), y)},
     "by hand": {"finish": by_hand},
     "z-loss": {"finish": lambda x, y: cross_entropy(x, y) + 0.1 * x.logsumexp(-1).square().mean()},
@@ -89,10 +91,10 @@ QUICK = "everything", "no reduction", "centered"
 
 def compare_step(model, reference, *inputs, **tolerances):
     actual, expected = model(*inputs), reference(*inputs)
-    assert_matches(actual, expected, **tolerances or TOLERANCES)
+    assert_matches(actual, expected.detach(), **tolerances or TOLERANCES)
     # As a loss scale, or as the weights of tokens.
     tangent = torch.rand_like(expected) + 2
-    actual.backward(tangent)
+    (actual.full_tensor() if isinstance(actual, DTensor) else actual).backward(tangent)
     expected.backward(tangent)
     assert_same_gradients(model, reference, **tolerances)
 
@@ -186,6 +188,7 @@ PLANS = {
         "embedding": dtm.RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
         "head": dtm.ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate()),
     },
+    "logits as a DTensor": {"head": dtm.ColwiseParallel(use_local_output=False)},
     "logits by sequence": {
         "head": dtm.ColwiseParallel(output_layouts=Shard(1), use_local_output=False)
     },

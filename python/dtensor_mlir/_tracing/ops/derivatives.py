@@ -146,7 +146,9 @@ def _gather_backward(gradient: Tensor, x: Tensor, dim: int, index: Tensor, is_sp
     if is_sparse or not x.ndim or not sizes.same_shape(index.shape, picks_one):
         return aten.gather_backward.default.decompose(gradient, x, dim, index, is_sparse)
     shape = [-1 if at == dim % x.ndim else 1 for at in range(x.ndim)]
-    return torch.where(index == torch.arange(x.shape[dim], device=x.device).view(shape), gradient, 0)
+    return torch.where(
+        index == torch.arange(x.shape[dim], device=x.device).view(shape), gradient, 0
+    )
 
 
 # Autograd kernels for composite ops that only a backward calls.

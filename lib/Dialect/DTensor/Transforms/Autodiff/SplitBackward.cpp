@@ -87,11 +87,19 @@ private:
 
 LogicalResult Splitter::findForwardOps() {
   SmallVector<Value> needed;
-  for (unsigned index : llvm::seq(signature.numOutputs))
-    if (joint.getResultAttr(index, attr_names::deferred))
-      deferred.push_back(index);
-    else
-      needed.push_back(terminator->getOperand(index));
+  for (unsigned index : llvm::seq(signature.numOutputs)) {
+    OpOperand &result = terminator->getOpOperand(index);
+    if (!joint.getResultAttr(index, attr_names::deferred)) {
+      needed.push_back(result.get());
+      continue;
+    }
+    if (!isPlaced(skipToLocal(result).get().getType()) ||
+        joint.getResultAttr(index, attr_names::writes))
+      return terminator->emitError()
+             << "result " << index
+             << " cannot be deferred, since it is no new tensor";
+    deferred.push_back(index);
+  }
   for (Operation &op : joint.front())
     if (op.removeAttr(savesInputAttrName) && op.getNumOperands() > 0)
       needed.push_back(op.getOperand(0));
@@ -244,6 +252,8 @@ LogicalResult Splitter::trimToForward() {
 FailureOr<func::FuncOp> Splitter::run(bool recomputes, bool wantsDeferred) {
   if (failed(findForwardOps()))
     return failure();
+  if (wantsDeferred && deferred.empty())
+    return joint.emitError("no result is deferred");
   builder.setInsertionPointAfter(joint);
   backward = func::FuncOp::create(builder, joint.getLoc(), "backward",
                                   builder.getFunctionType({}, {}));
@@ -275,6 +285,9 @@ FailureOr<func::FuncOp> Splitter::run(bool recomputes, bool wantsDeferred) {
     recomputed = chooseRecomputed(joint, shapes, given, backwardOps);
   readByDeferred =
       findBackwardOps(llvm::map_to_vector(deferred, getResult), recomputed);
+  if (llvm::any_of(readByDeferred,
+                   [&](Value value) { return isTangent(value); }))
+    return terminator->emitError("a deferred result depends on a tangent");
   given = findBackwardOps(needed, recomputed);
 
   for (unsigned index : llvm::seq(signature.numOutputs))

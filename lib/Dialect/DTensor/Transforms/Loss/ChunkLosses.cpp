@@ -497,7 +497,8 @@ void Chunker::collect(Value whole) {
 
 void Chunker::run(int64_t count) {
   tokens = b.getIndexAttr(1);
-  for (OpFoldResult size : llvm::drop_end(getSizes(matmul.getOutputs()[0])))
+  Shape logits = getSizes(matmul.getOutputs()[0]);
+  for (OpFoldResult size : llvm::drop_end(logits))
     tokens = combine<arith::MulIOp>(tokens, size);
   OpFoldResult step =
       combine<arith::MulIOp>(combine<arith::CeilDivSIOp>(
@@ -542,8 +543,10 @@ struct ChunkLossesPass : dtensor::impl::ChunkLossesPassBase<ChunkLossesPass> {
     func::FuncOp function = getOperation();
     std::optional<unsigned> count =
         getIndex(matmul->removeAttr(chunksAttrName));
-    if (!count || *count == 0 || !isMatmul(matmul))
-      return success();
+    if (!count || *count == 0 || *count > mostChunks || !couldBeHead(matmul))
+      return matmul.emitError()
+             << "'chunks' must be a number from 1 to " << mostChunks
+             << ", on a matmul of tensors whose result has several dimensions";
     Shapes shapes(function);
     std::optional<Head> head = Head::find(matmul, shapes);
     if (!head || !head->returned.empty())
@@ -573,6 +576,12 @@ struct ChunkLossesPass : dtensor::impl::ChunkLossesPassBase<ChunkLossesPass> {
   void runOnOperation() override {
     if (!findMarked())
       return;
+    if (!getOperation()->hasAttr(attr_names::perRank)) {
+      findMarked().emitError(
+          "only a rank's own tokens can be chunked; run --dtensor-partition "
+          "first");
+      return signalPassFailure();
+    }
     if (failed(verifyStraightLine(getOperation())) ||
         failed(resolveSizes(getOperation())))
       return signalPassFailure();

@@ -10,6 +10,12 @@
 using namespace mlir;
 using namespace mlir::dtensor;
 
+bool dtensor::couldBeHead(linalg::GenericOp op) {
+  return op.hasPureTensorSemantics() && isMatmul(op) &&
+         op.getNumReductionLoops() == 1 &&
+         op.getRank(op.getDpsInitOperand(0)) > 1;
+}
+
 bool dtensor::isBlank(Value value) {
   return isa_and_nonnull<tensor::EmptyOp, linalg::FillOp>(
       value.getDefiningOp());

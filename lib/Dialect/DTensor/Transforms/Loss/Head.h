@@ -26,6 +26,11 @@ namespace mlir::dtensor {
 
 /// On a head's matmul: into how many chunks to divide its tokens.
 inline constexpr StringLiteral chunksAttrName = "chunks";
+/// Each chunk adds launches, and on a GPU a rounding of the weight's gradient.
+inline constexpr int64_t mostChunks = 16;
+
+/// Whether `op` is a matmul whose result has dimensions for tokens and words.
+bool couldBeHead(linalg::GenericOp op);
 
 /// How a tensor holds one value or one row for each token. All its dimensions
 /// but `column` together count the tokens, in row-major order.

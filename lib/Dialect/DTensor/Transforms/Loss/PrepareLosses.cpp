@@ -10,7 +10,7 @@
 #include "PlacedGraph.h"
 #include "dtensor/Dialect/DTensor/IR/DeferralAttrs.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
-#include "dtensor/Dialect/Utils/Generics.h"
+#include "mlir/IR/TypeUtilities.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_PREPARELOSSESPASS
@@ -23,8 +23,6 @@ using namespace mlir::dtensor;
 /// Each chunk reads the weight twice and updates its gradient. With as many
 /// tokens as the model is wide, within these limits, the matmuls hide that.
 static constexpr int64_t fewestTokens = 256, mostTokens = 1024;
-/// Each chunk adds launches, and on a GPU a rounding of the weight's gradient.
-static constexpr int64_t mostChunks = 16;
 /// Smaller chunks are not worth their launches, nor fewer logits any chunks.
 static constexpr int64_t fewestChunkLogits = 1 << 22, fewestLogits = 1 << 24;
 
@@ -43,8 +41,7 @@ static int64_t countChunks(linalg::GenericOp matmul, int64_t tokensPerChunk,
                            Shapes &shapes) {
   Value logits = matmul.getResult(0);
   auto type = cast<RankedTensorType>(logits.getType());
-  if (type.getRank() < 2 || matmul.getNumReductionLoops() != 1 ||
-      getLayout(type).isPartial())
+  if (getLayout(type).isPartial())
     return 0;
   SmallVector<int64_t> shape = shapes.getTypicalShape(logits);
   int64_t words = shape.back(), width = 0;
@@ -217,7 +214,8 @@ struct PrepareLossesPass
   bool canDefer(OpOperand *result, JointSignature signature) {
     unsigned index = result->getOperandNumber();
     func::FuncOp function = getOperation();
-    return defer && signature.numTangents > 0 && index < signature.numOutputs &&
+    return defer && isa<FloatType>(getElementTypeOrSelf(result->get())) &&
+           signature.numTangents > 0 && index < signature.numOutputs &&
            function.getResultAttr(index, attr_names::deferrable) &&
            !function.getResultAttr(index, attr_names::distributed) &&
            !getLayout(skipToLocal(*result).get().getType()).isPartial();
@@ -261,7 +259,7 @@ struct PrepareLossesPass
 
   SmallVector<linalg::GenericOp> getMatmuls() {
     return llvm::filter_to_vector(getOperation().getOps<linalg::GenericOp>(),
-                                  isMatmul);
+                                  couldBeHead);
   }
 
   void runOnOperation() override {
