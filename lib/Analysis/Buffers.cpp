@@ -38,7 +38,8 @@ LogicalResult dtensor::verifyStraightLine(func::FuncOp function) {
     if (isa<func::CallOp>(op))
       return op->emitError("cannot compile a call; --dtensor-spmd inlines all "
                            "but recursive and external ones");
-    if (op == function || isa<func::FuncOp, kernel::DispatchOp>(op->getParentOp()) ||
+    if (op == function ||
+        isa<func::FuncOp, kernel::DispatchOp>(op->getParentOp()) ||
         llvm::none_of(op->getResultTypes(), llvm::IsaPred<ShapedType>))
       return WalkResult::advance();
     return op->emitError("cannot compile '")
@@ -53,6 +54,18 @@ void dtensor::eraseDeadOps(func::FuncOp function) {
        llvm::make_early_inc_range(llvm::reverse(function.front())))
     if (isOpTriviallyDead(&op))
       op.erase();
+}
+
+Value dtensor::getWrittenArgument(OpOperand &use) {
+  auto terminator = dyn_cast<func::ReturnOp>(use.getOwner());
+  if (!terminator)
+    return nullptr;
+  auto function = terminator.getParentOp();
+  std::optional<unsigned> index = getIndex(
+      function.getResultAttr(use.getOperandNumber(), attr_names::writes));
+  return index && *index < function.getNumArguments()
+             ? function.getArgument(*index)
+             : nullptr;
 }
 
 bool dtensor::isDense(MemRefType type) {

@@ -1,7 +1,7 @@
 dtensor_library(DTensorConversion
   LowerToLLVM.cpp
   CPU/CpuMath.cpp
-  CPU/Generics.cpp
+  CPU/Dispatches.cpp
   CPU/GroupedMatmul.cpp
   CPU/KernelCaller.cpp
   CPU/OutlineCpu.cpp
@@ -16,10 +16,11 @@ dtensor_library(DTensorConversion
   Codegen/NestBuilder.cpp
   Codegen/RowKernels.cpp
   Codegen/RowNest.cpp
+  Codegen/SweepBuilder.cpp
   Codegen/Views.cpp
   GPU/AssembleKernels.cpp
   GPU/DeviceBuilder.cpp
-  GPU/Generics.cpp
+  GPU/Dispatches.cpp
   GPU/Launcher.cpp
   GPU/NestKernel.cpp
   GPU/OutlineGpu.cpp
@@ -36,7 +37,7 @@ dtensor_library(DTensorConversion
   GPU/TransposeKernel.cpp
   GPU/Variants.cpp
   Outline/FusedMatmul.cpp
-  Outline/Generics.cpp
+  Outline/Dispatches.cpp
   Outline/HostBuilder.cpp
   Outline/KernelTable.cpp
   Outline/LaunchLog.cpp

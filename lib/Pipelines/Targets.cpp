@@ -53,24 +53,24 @@ static void buildBufferPipeline(OpPassManager &pm,
   if (options.isForGpu())
     pm.addNestedPass<func::FuncOp>(createSinkScalarsPass());
   if (options.isEnabled(Switch::Fuse))
-    pm.addNestedPass<func::FuncOp>(createFusePass());
+    pm.addNestedPass<func::FuncOp>(createFusePass({options.isForGpu()}));
   if (options.isEnabled(Switch::Fuse) && options.isEnabled(Switch::Indexing))
     pm.addNestedPass<func::FuncOp>(createFuseGathersPass());
   if (options.isEnabled(Switch::SkinnyMatmuls) && hasSkinnyMatmuls(options))
     pm.addNestedPass<func::FuncOp>(createFormSkinnyMatmulsPass());
+  pm.addNestedPass<func::FuncOp>(createFormDispatchesPass(
+      {options.isForGpu(), options.isEnabled(Switch::Fuse),
+       options.isEnabled(Switch::Rows), fusesSlices,
+       options.isEnabled(Switch::Epilogues)}));
+  pm.addNestedPass<func::FuncOp>(
+      createChooseStrategiesPass({options.isForGpu()}));
+  pm.addNestedPass<func::FuncOp>(createGroupDispatchesPass(
+      {options.isEnabled(Switch::SharedProducts),
+       options.isForGpu() && options.isEnabled(Switch::SideBySide)}));
   pm.addNestedPass<func::FuncOp>(createPrepareUpdatesPass());
   pm.addPass(createBufferizePass());
-  if (fusesSlices)
-    pm.addNestedPass<func::FuncOp>(createFusePiecesPass());
-  if (options.isForGpu()) {
+  if (options.isForGpu())
     pm.addNestedPass<func::FuncOp>(createSortScattersPass());
-    if (options.isEnabled(Switch::Epilogues))
-      pm.addNestedPass<func::FuncOp>(createFuseEpiloguesPass());
-  }
-  if (options.isEnabled(Switch::Rows))
-    pm.addNestedPass<func::FuncOp>(createFuseRowsPass());
-  if (!options.isForGpu() && options.isEnabled(Switch::SharedProducts))
-    pm.addNestedPass<func::FuncOp>(createGroupProductsPass());
   pm.addNestedPass<func::FuncOp>(createLowerAffinePass());
   // The last three passes rely on the order of the ops, so no pass may change
   // it from here on.

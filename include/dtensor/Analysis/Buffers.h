@@ -26,6 +26,9 @@ LogicalResult verifyStraightLine(func::FuncOp function);
 /// Erases the unused ops of `function`'s body that have no effect.
 void eraseDeadOps(func::FuncOp function);
 
+/// The argument of the function that `use` gives a new value, or null.
+Value getWrittenArgument(OpOperand &use);
+
 /// Whether the elements lie in row-major order with no gaps.
 bool isDense(MemRefType type);
 

@@ -1,6 +1,6 @@
 //===- OutlineCpu.cpp - Kernels and calls for this CPU --------------------===//
 
-#include "CPU/Generics.h"
+#include "CPU/Dispatches.h"
 #include "CPU/GroupedMatmul.h"
 #include "CPU/HostCpu.h"
 #include "Codegen/RowKernels.h"
@@ -24,7 +24,7 @@ public:
   CpuOutliner(func::FuncOp function, int64_t vectorBits)
       : Outliner(function, "cpu", llvm::sys::getHostCPUName()),
         vectorBits(vectorBits), caller(module, host),
-        generics(addCpuGenericPatterns(*this, caller, vectorBits)) {
+        dispatches(addCpuDispatchPatterns(*this, caller, vectorBits)) {
     using namespace compute;
     addPattern<TopKOp, ScanOp, ScatterOp>(
         [this](Operation *op) { callRowByRow(op); });
@@ -71,7 +71,7 @@ private:
 
   int64_t vectorBits;
   KernelCaller caller;
-  std::unique_ptr<GenericOutliner> generics;
+  std::unique_ptr<DispatchOutliner> dispatches;
 };
 
 struct OutlineCpu : dtensor::impl::OutlineCpuPassBase<OutlineCpu> {

@@ -35,6 +35,9 @@ LogicalResult BodyTranslator::verify(Operation *root) {
                  tensor::ExtractOp, linalg::IndexOp, linalg::YieldOp>(op))
           return op->emitError("cannot generate code for '")
                  << op->getName() << "'";
+        if (auto gather = dyn_cast<tensor::ExtractOp>(op);
+            gather && !isa<BlockArgument>(gather.getTensor()))
+          return op->emitOpError("must read an operand of a dispatch");
         for (Type type : op->getResultTypes())
           if (!isSupportedElement(type))
             return op->emitError("cannot generate code for values of type ")
@@ -42,6 +45,11 @@ LogicalResult BodyTranslator::verify(Operation *root) {
         return WalkResult::advance();
       });
   return failure(walked.wasInterrupted());
+}
+
+LogicalResult BodyTranslator::verify(Block &body) {
+  return success(
+      llvm::all_of(body, [](Operation &op) { return succeeded(verify(&op)); }));
 }
 
 void BodyTranslator::bindIndex(Value original, Value first, const Size &step) {
@@ -124,8 +132,8 @@ void BodyTranslator::translateLoad(Operation *op) {
   // embedding table is a plain vector load instead of a gather.
   Value firstOffset = offset;
   int64_t numConsecutive = 0;
-  for (auto [original, size, stride] :
-       llvm::zip_equal(op->getOperands().drop_front(), view.sizes, view.strides)) {
+  for (auto [original, size, stride] : llvm::zip_equal(
+           op->getOperands().drop_front(), view.sizes, view.strides)) {
     // Freeze the index, so that poison (such as from converting a huge float to
     // an integer) cannot make the bounds check undefined.
     Value index = LLVM::FreezeOp::create(builder, lookup(original));
@@ -145,8 +153,8 @@ void BodyTranslator::translateLoad(Operation *op) {
   }
   Value address = builder.address(view.pointer, view.element,
                                   firstOffset ? firstOffset : offset);
-  bind(op->getResult(0), builder.load(address, view.element, isVector(offset) ? lanes : 1,
-                        inBounds));
+  bind(op->getResult(0), builder.load(address, view.element,
+                                      isVector(offset) ? lanes : 1, inBounds));
 }
 
 void BodyTranslator::trackConsecutive(Operation *op) {

@@ -38,6 +38,7 @@ class BodyTranslator {
 public:
   /// Fails with a message unless `translate` accepts `op`.
   static LogicalResult verify(Operation *op);
+  static LogicalResult verify(Block &body);
 
   /// Lanes outside `mask`, which may be null, have no effect.
   BodyTranslator(CodeBuilder &builder, KernelContext &context,

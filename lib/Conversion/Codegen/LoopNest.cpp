@@ -2,6 +2,7 @@
 
 #include "Codegen/LoopNest.h"
 
+#include "Codegen/BodyTranslator.h"
 #include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 
@@ -111,12 +112,11 @@ SmallVector<Loop> dtensor::getLoops(linalg::GenericOp op,
 }
 
 FailureOr<Access> dtensor::addAccess(MutableArrayRef<Loop> loops,
-                                     OpOperand &operand,
+                                     OpOperand &operand, AffineMap map,
                                      const HostValues &values,
                                      CodeBuilder &host) {
   auto op = cast<linalg::GenericOp>(operand.getOwner());
   const View &view = values.getView(operand.get());
-  AffineMap map = op.getMatchingIndexingMap(&operand);
   Size offset = 0;
   for (Loop &loop : loops)
     loop.strides.emplace_back(0);
@@ -126,13 +126,15 @@ FailureOr<Access> dtensor::addAccess(MutableArrayRef<Loop> loops,
              << AffineMapAttr::get(map) << ": it is not linear";
   Access access;
   access.value = op.getMatchingBlockArgument(&operand);
-  access.pointer = host.address(view.pointer, view.element, host.i64(offset));
+  if (view.pointer)
+    access.pointer = host.address(view.pointer, view.element, host.i64(offset));
   return access;
 }
 
-Access dtensor::addAccess(MutableArrayRef<Loop> loops, linalg::IndexOp index) {
+Access dtensor::addIndexAccess(MutableArrayRef<Loop> loops, Value index,
+                               size_t position) {
   for (auto [dim, loop] : llvm::enumerate(loops))
-    loop.strides.emplace_back(dim == index.getDim() ? 1 : 0);
+    loop.strides.emplace_back(dim == position ? 1 : 0);
   Access access;
   access.value = index;
   return access;
@@ -140,6 +142,8 @@ Access dtensor::addAccess(MutableArrayRef<Loop> loops, linalg::IndexOp index) {
 
 FailureOr<LoopNest> LoopNest::get(linalg::GenericOp op,
                                   const HostValues &values, CodeBuilder &host) {
+  if (failed(BodyTranslator::verify(*op.getBody())))
+    return failure();
   LoopNest nest;
   nest.body = op.getBody();
   nest.numOutputs = op.getNumDpsInits();
@@ -151,13 +155,17 @@ FailureOr<LoopNest> LoopNest::get(linalg::GenericOp op,
     if (op.payloadUsesValueFromOperand(input))
       operands.push_back(input);
   for (OpOperand *operand : operands) {
-    FailureOr<Access> access = addAccess(loops, *operand, values, host);
+    FailureOr<Access> access = addAccess(
+        loops, *operand, op.getMatchingIndexingMap(operand), values, host);
     if (failed(access))
       return failure();
+    if (!access->pointer)
+      return op.emitOpError("needs memory for operand ")
+             << operand->getOperandNumber() << ", which is private";
     nest.accesses.push_back(*access);
   }
   op.walk([&](linalg::IndexOp index) {
-    nest.accesses.push_back(addAccess(loops, index));
+    nest.accesses.push_back(addIndexAccess(loops, index, index.getDim()));
   });
 
   // With an output map such as i + j, different iterations write one element,
@@ -191,6 +199,11 @@ FailureOr<LoopNest> LoopNest::get(linalg::GenericOp op,
       nest.isReassociable = false;
   }
   return nest;
+}
+
+void LoopNest::follow(kernel::StrategyAttr strategy) {
+  threads = strategy ? strategy.getThreads() : 0;
+  lanes = strategy ? strategy.getLanes() : 0;
 }
 
 bool LoopNest::isEmpty() const {

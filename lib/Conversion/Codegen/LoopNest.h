@@ -12,9 +12,12 @@
 
 #include "Codegen/Views.h"
 
+namespace mlir::kernel {
+class StrategyAttr;
+} // namespace mlir::kernel
+
 namespace mlir::linalg {
 class GenericOp;
-class IndexOp;
 } // namespace mlir::linalg
 
 namespace mlir::dtensor {
@@ -44,15 +47,15 @@ Size countIterations(ArrayRef<Loop> loops);
 struct Access {
   /// The block argument, or the result of a linalg.index.
   Value value;
-  /// The base address. It is null for an index, whose value is the offset
-  /// itself.
+  /// The base address. It is null for a private tensor, and for an index, whose
+  /// value is the offset itself.
   Value pointer;
 
   /// The remaining fields are for outputs. An accumulator is an output that no
   /// carried loop advances, and stays in a register. Any other output is loaded
   /// and stored in every iteration.
   bool isAccumulator = false;
-  /// If not null, the accumulator starts from this value instead of from
+  /// If not null, the output starts from this value instead of from
   /// memory.
   Value initial;
   /// The associative op that alone updates an accumulator, if there is one.
@@ -62,11 +65,14 @@ struct Access {
 /// Returns the loops of `op`, with their extents but no strides yet.
 SmallVector<Loop> getLoops(linalg::GenericOp op, const HostValues &values);
 
-/// Appends to each of `loops` its stride for `operand` of a generic. Fails with
-/// a message if the indexing map is not linear.
+/// Appends to each of `loops` its stride for `operand` of a generic, which
+/// `map` indexes. Fails with a message if that is not linear.
 FailureOr<Access> addAccess(MutableArrayRef<Loop> loops, OpOperand &operand,
-                            const HostValues &values, CodeBuilder &host);
-Access addAccess(MutableArrayRef<Loop> loops, linalg::IndexOp index);
+                            AffineMap map, const HostValues &values,
+                            CodeBuilder &host);
+/// The same for `index`, which is the index of loop number `position`.
+Access addIndexAccess(MutableArrayRef<Loop> loops, Value index,
+                      size_t position);
 
 /// Merges adjacent loops wherever, for every access, the outer stride is the
 /// inner stride times the inner extent.
@@ -76,9 +82,12 @@ void mergeNeighbours(SmallVectorImpl<Loop> &loops);
 void sortAndMerge(SmallVectorImpl<Loop> &loops);
 
 struct LoopNest {
-  /// Fails with a message if an indexing map is not linear.
+  /// Fails with a message if code cannot be generated for `op`.
   static FailureOr<LoopNest> get(linalg::GenericOp op, const HostValues &values,
                                  CodeBuilder &host);
+
+  /// Takes `threads` and `lanes` from `strategy`, which may be null.
+  void follow(kernel::StrategyAttr strategy);
 
   bool isEmpty() const;
   ArrayRef<Access> getOutputs() const {
@@ -97,6 +106,8 @@ struct LoopNest {
   SmallVector<Access, 4> accesses;
   size_t numOutputs = 0;
   Block *body = nullptr;
+  /// For a GPU, the most threads in a block and lanes in a vector, or 0.
+  int64_t threads = 0, lanes = 0;
 };
 
 } // namespace mlir::dtensor

@@ -97,6 +97,8 @@ Values NestBuilder::step(const Position &position, const Lanes &lanes,
                      getLaneStride(index, lanes));
     else if (access.isAccumulator)
       body.bind(access.value, *current++);
+    else if (access.initial)
+      body.bind(access.value, access.initial);
     else if (!access.value.use_empty())
       body.bind(access.value, load(index, position, lanes));
   }

@@ -35,17 +35,19 @@ Size dtensor::countParts(CodeBuilder &host, ArrayRef<Value> limits,
       host.select(host.less(parts, host.i64(least)), host.i64(1), parts));
 }
 
-ThreadGroups ThreadGroups::forColumns(int64_t columns, int64_t steps) {
+ThreadGroups ThreadGroups::forColumns(int64_t columns, int64_t steps,
+                                      int64_t maxThreads) {
   int64_t perBlock = fitPowerOfTwo(columns, 1, warpSize);
-  return {fitPowerOfTwo(steps, warpSize / perBlock, usualThreads / perBlock),
+  return {fitPowerOfTwo(steps, warpSize / perBlock, maxThreads / perBlock),
           perBlock, /*areInterleaved=*/true};
 }
 
-ThreadGroups ThreadGroups::forRows(int64_t rows, int64_t steps) {
-  int64_t size = fitPowerOfTwo(steps, 1, usualThreads);
+ThreadGroups ThreadGroups::forRows(int64_t rows, int64_t steps,
+                                   int64_t maxThreads) {
+  int64_t size = fitPowerOfTwo(steps, 1, maxThreads);
   if (size > warpSize)
     return {size, 1};
-  return {size, fitPowerOfTwo(rows, warpSize / size, usualThreads / size)};
+  return {size, fitPowerOfTwo(rows, warpSize / size, maxThreads / size)};
 }
 
 DeviceBuilder::DeviceBuilder(
@@ -258,10 +260,11 @@ Value DeviceBuilder::getThread() {
 
 void DeviceBuilder::forEachThread(const Size &count,
                                   function_ref<void(Value)> body) {
-  forEachThreadGroup({1, fitPowerOfTwo(guess(count), warpSize, usualThreads)},
-                     count, 1, [&](const GroupLane &groupLane) {
-                       when(groupLane.isActive, [&] { body(groupLane.item); });
-                     });
+  forEachThreadGroup(
+      {1, fitPowerOfTwo(guess(count), warpSize, variant.maxThreads)}, count, 1,
+      [&](const GroupLane &groupLane) {
+        when(groupLane.isActive, [&] { body(groupLane.item); });
+      });
 }
 
 void DeviceBuilder::forEachThreadGroup(

@@ -38,16 +38,20 @@ struct KernelVariant {
   int64_t lanes = 1;
   /// Whether all iteration counts fit in 32 bits.
   bool has32BitIndices = false;
+  /// The most threads in a block, where the kernel is free to choose.
+  int64_t maxThreads = usualThreads;
 };
 
 /// How a block is divided into thread groups. The `size` threads of a group
 /// share one item of work. Both counts are powers of two.
 struct ThreadGroups {
   /// Chooses the groups for `rows` rows, each of which takes `steps` steps.
-  static ThreadGroups forRows(int64_t rows, int64_t steps);
+  static ThreadGroups forRows(int64_t rows, int64_t steps,
+                              int64_t maxThreads = usualThreads);
   /// Chooses interleaved groups for `columns` items that are adjacent in
   /// memory.
-  static ThreadGroups forColumns(int64_t columns, int64_t steps);
+  static ThreadGroups forColumns(int64_t columns, int64_t steps,
+                                 int64_t maxThreads = usualThreads);
   int64_t getThreads() const { return size * perBlock; }
   /// How many adjacent threads it takes to hold whole groups.
   int64_t getSpan() const { return areInterleaved ? getThreads() : size; }
@@ -138,6 +142,7 @@ public:
            (!hasOwnSharedMemory || groups.getThreads() == share->threads);
   }
   int64_t getLanes() const { return variant.lanes; }
+  int64_t getMaxThreads() const { return variant.maxThreads; }
 
   /// Advances `position` to the iteration of `loops` whose linear index is
   /// `flat`.

@@ -1,9 +1,8 @@
 //===- OutlineGpu.cpp - Kernels and launches for an NVIDIA GPU ------------===//
 
 #include "Codegen/RowKernels.h"
-#include "GPU/Generics.h"
+#include "GPU/Dispatches.h"
 #include "GPU/Kernels.h"
-#include "GPU/Skinny/SkinnyKernel.h"
 #include "Outline/LaunchWork.h"
 #include "dtensor/Conversion/Passes.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
@@ -51,7 +50,7 @@ public:
               ArrayRef<Attribute> targets)
       : Outliner(function, "gpu", chip),
         launcher(module, targets, host, *this, launches),
-        generics(addGpuGenericPatterns(*this, launcher)) {
+        dispatches(addGpuDispatchPatterns(*this, launcher)) {
     using namespace compute;
     // These two may take several launches, which pass on the scratch memory.
     addRowPattern<TopKOp>([this](TopKOp op) {
@@ -77,10 +76,6 @@ public:
       if (launches.isEnabled())
         launches.add(describeLibraryOp(op, values, host));
       keep(op);
-    });
-    addPattern<kernel::DispatchOp>([this](kernel::DispatchOp op) {
-      return success(succeeded(values.bindBody(op)) &&
-                     succeeded(launchSkinnyMatmul(launcher, op)));
     });
     addPattern<collective::WaitOp>([this](collective::WaitOp op) {
       collective::WaitOp::create(host, values.getScalar(op.getFuture()));
@@ -135,7 +130,7 @@ private:
   }
 
   Launcher launcher;
-  std::unique_ptr<GenericOutliner> generics;
+  std::unique_ptr<DispatchOutliner> dispatches;
 };
 
 struct OutlineGpu : dtensor::impl::OutlineGpuPassBase<OutlineGpu> {

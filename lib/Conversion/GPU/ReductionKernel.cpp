@@ -78,9 +78,11 @@ GroupReduction::GroupReduction(Launcher &launcher, const LoopNest &nest,
       termWidth(isAlongRows ? variants.fast.lanes : 1),
       resultWidth(isAlongRows ? 1 : variants.fast.lanes) {
   int64_t steps = guess(countIterations(nest.carried)) / termWidth;
-  groups = isAlongRows ? ThreadGroups::forRows(guess(results), steps / 2)
+  groups = isAlongRows ? ThreadGroups::forRows(guess(results), steps / 2,
+                                               variants.general.maxThreads)
                        : ThreadGroups::forColumns(guess(results) / resultWidth,
-                                                  steps / 4);
+                                                  steps / 4,
+                                                  variants.general.maxThreads);
   bool isShort = steps / groups.size <= maxSharedSteps;
   parts = isShort && !launcher.allowsSecondLaunch() ? 1 : chooseParts();
   scratch = host.getScratch();

@@ -1,61 +1,87 @@
-//===- RowsKernel.cpp - A thread group for each row of a kernel.rows ------===//
+//===- RowsKernel.cpp - A thread group for each row of a dispatch ---------===//
 //
 // Each thread of a group holds all of the row's scalars, such as its maximum,
 // and takes the same columns in every sweep. So threads synchronize only to
 // finish a reduction.
 //
 // A row that fits in registers is resident: it is read from memory once. A
-// longer row is streamed: each sweep reads its inputs from memory and writes
-// its outputs back.
+// longer row is streamed: each sweep reads its inputs from memory, and computes
+// the private values of earlier sweeps again.
+//
+// If there are column sums, a group takes a tile of rows, one after the other.
 //
 //===----------------------------------------------------------------------===//
 
 #include "Codegen/LongSums.h"
+#include "Codegen/SweepBuilder.h"
 #include "GPU/Kernels.h"
 #include "Outline/LaunchWork.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
+using Registers = SweepBuilder::Registers;
 using Sweep = RowNest::Sweep;
 using Use = RowNest::Use;
 
 /// Limits for one thread of a resident row: its columns, the values that it
 /// holds between sweeps, and the ops in all its unrolled copies of the bodies.
 static constexpr int64_t maxColumns = 32, maxHeldValues = 96, maxOps = 2048;
+/// A thread of a larger block than usual has half as many registers.
+static constexpr int64_t maxHeldInLargeBlock = 64;
+/// Interleaved groups read at least this many adjacent elements together.
+static constexpr int64_t minAdjacent = 8;
+/// Fewer blocks than this leave some multiprocessors idle.
+static constexpr int64_t fewBlocks = 128;
 
-static size_t countOps(const RowNest &rows) {
+static size_t countOps(const RowNest &rows, size_t nest) {
   size_t total = 0;
   for (const Sweep &sweep : rows.sweeps)
-    if (sweep.hasColumns)
+    if (sweep.nest == nest)
       total += sweep.body->getOperations().size();
   return total;
 }
 
-/// Counts the accesses with columns that more than one sweep uses.
-static int64_t countHeld(const RowNest &rows) {
+/// Counts the accesses of `nest` that a thread holds from one sweep or row to
+/// another.
+static int64_t countHeld(const RowNest &rows, size_t nest) {
   SmallVector<const Sweep *> first(rows.roles.size());
   llvm::SmallBitVector isHeld(rows.roles.size());
   for (const Sweep &sweep : rows.sweeps) {
     for (const Use &use :
          llvm::concat<const Use>(sweep.inputs, sweep.outputs)) {
+      const RowNest::Role &role = rows.roles[use.access];
       if (!first[use.access])
         first[use.access] = &sweep;
-      if (first[use.access] != &sweep && rows.roles[use.access].hasColumns)
+      if (role.nest == nest &&
+          (first[use.access] != &sweep || role.isColumnSum))
         isHeld.set(use.access);
     }
   }
   return static_cast<int64_t>(isHeld.count());
 }
 
-namespace {
+/// Whether memory is contiguous along the rows, and not along the columns.
+static bool hasAdjacentRows(const RowNest &rows) {
+  auto isContiguous = [&](const LoopNest &nest, const Loop &loop) {
+    return llvm::any_of(llvm::seq(rows.roles.size()), [&](size_t access) {
+      return nest.accesses[access].pointer && rows.roles[access].nest &&
+             loop.strides[access] == 1;
+    });
+  };
+  const LoopNest &first = rows.getRows();
+  return !rows.tile && !first.parallel.empty() &&
+         isContiguous(first, first.parallel.back()) &&
+         llvm::none_of(rows.nests, [&](const LoopNest &nest) {
+           return isContiguous(nest, nest.carried.back());
+         });
+}
 
-/// For each access, the value that a thread holds in a register, or null.
-using Registers = SmallVector<Value>;
+namespace {
 
 /// Consecutive columns of a resident row.
 struct Chunk {
-  Position position;
-  Value isValid;
+  /// Its index among the chunks of the row, and whether the row has as many.
+  Value index, exists;
   Registers registers;
 };
 
@@ -63,19 +89,37 @@ class RowsKernel {
 public:
   RowsKernel(DeviceBuilder &builder, KernelContext &context,
              const RowNest &rows, int64_t width)
-      : builder(builder), context(context), rows(rows), nest(rows.nest),
-        accesses(builder, context, nest), width(width) {}
+      : builder(builder), context(context), rows(rows),
+        steps(builder, context, rows), width(width) {}
 
   void emit();
   /// After `emit`, whether the rows stay in registers.
   bool isResident() const { return !chunks.empty(); }
 
 private:
-  /// How many chunks each thread holds, or 0 if the rows are streamed.
-  int64_t countResidentChunks() const;
-  void emitRow(const GroupLane &groupLane);
-  void runOnColumns(const Sweep &sweep, const GroupLane &groupLane);
-  Values runOnChunks(const Sweep &sweep, Values state);
+  ThreadGroups chooseGroups(int64_t numRows) const;
+  /// Divides the columns of each nest into chunks, if the rows are resident.
+  void makeChunks();
+  Position locate(size_t nest, const Chunk &chunk) {
+    return builder.locate(builder.makeChunks(rows.nests[nest].carried, width),
+                          row, chunk.index);
+  }
+  Lanes getLanes(size_t nest) const {
+    return {&rows.nests[nest].carried.back(), width, nullptr};
+  }
+  /// Calls `visit` on each column sum in each chunk of resident rows.
+  void forEachColumnSum(
+      function_ref<void(size_t access, size_t nest, Chunk &)> visit);
+  void emitTile(const RowNest::Tile &tile);
+  void emitRow();
+  void runOnColumns(const Sweep &sweep, size_t nest);
+  Values runOnChunks(const Sweep &sweep, size_t nest, Values state);
+  /// Runs `body` on the columns of a streamed row that this thread takes.
+  Values stream(size_t nest, ValueRange state, DeviceBuilder::Step body) {
+    return builder.emitChunkLoop(rows.nests[nest].carried, width, row,
+                                 lane.index, builder.i64(groups.size), state,
+                                 body);
+  }
   /// Runs the body of `sweep` on one chunk, and returns the updated
   /// accumulators.
   Values step(const Sweep &sweep, const Position &position, const Lanes &lanes,
@@ -88,100 +132,120 @@ private:
   DeviceBuilder &builder;
   KernelContext &context;
   const RowNest &rows;
-  const LoopNest &nest;
-  NestBuilder accesses;
+  SweepBuilder steps;
   /// The columns in a chunk.
   int64_t width;
   ThreadGroups groups;
+  GroupLane lane;
 
+  /// The current row, and whether it exists. If not, `row` is some other row,
+  /// so that its scalars can be loaded.
   Position row;
-  Registers scalars;
-  SmallVector<Chunk, 0> chunks;
+  Value isActive;
+  /// This thread's chunks of each nest.
+  SmallVector<SmallVector<Chunk, 0>, 0> chunks;
 };
 
 } // namespace
 
-int64_t RowsKernel::countResidentChunks() const {
-  std::optional<int64_t> columns = countIterations(nest.carried).getConstant();
-  if (!columns || builder.getLanes() != width)
-    return 0;
-  int64_t count = llvm::divideCeilSigned(*columns / width, groups.size);
-  int64_t own = count * width;
-  bool fits = own <= maxColumns && own * countHeld(rows) <= maxHeldValues &&
-              own * static_cast<int64_t>(countOps(rows)) <= maxOps;
-  return fits ? count : 0;
+ThreadGroups RowsKernel::chooseGroups(int64_t numRows) const {
+  int64_t steps = 1;
+  for (const LoopNest &nest : rows.nests)
+    steps = std::max(steps, guess(countIterations(nest.carried)) / width);
+  if (!hasAdjacentRows(rows))
+    return ThreadGroups::forRows(numRows, steps > warpSize ? steps / 2 : steps,
+                                 builder.getMaxThreads());
+  return ThreadGroups::forColumns(
+      std::min(numRows, std::max(numRows / fewBlocks, minAdjacent)), steps / 4,
+      std::min(builder.getMaxThreads(), usualThreads));
+}
+
+void RowsKernel::makeChunks() {
+  if (builder.getLanes() != width)
+    return;
+  SmallVector<int64_t> totals;
+  int64_t held = 0, ops = 0;
+  for (auto [index, nest] : llvm::enumerate(rows.nests)) {
+    std::optional<int64_t> columns =
+        countIterations(nest.carried).getConstant();
+    if (!columns)
+      return;
+    totals.push_back(*columns / width);
+    int64_t own = llvm::divideCeilSigned(totals.back(), groups.size) * width;
+    if (own > maxColumns)
+      return;
+    held += own * countHeld(rows, index);
+    ops += own * static_cast<int64_t>(countOps(rows, index));
+  }
+  if (ops > maxOps ||
+      held > (builder.getThreads() > usualThreads ? maxHeldInLargeBlock
+                                                  : maxHeldValues))
+    return;
+  for (int64_t total : totals) {
+    auto &own = chunks.emplace_back();
+    for (int64_t first = 0; first < total; first += groups.size)
+      own.push_back({builder.add(lane.index, builder.i64(first)),
+                     total - first < groups.size
+                         ? builder.less(lane.index, builder.i64(total - first))
+                         : builder.integer(builder.getI1Type(), 1),
+                     Registers(rows.roles.size())});
+  }
 }
 
 Values RowsKernel::step(const Sweep &sweep, const Position &position,
                         const Lanes &lanes, ValueRange state,
                         Registers &registers) {
-  BodyTranslator body(builder, context, lanes.count);
-  for (auto [value, access, combiner] : sweep.inputs) {
-    if (!rows.roles[access].hasColumns)
-      body.bind(value, scalars[access]);
-    else if (!nest.accesses[access].pointer)
-      body.bindIndex(value, position[access],
-                     nest.carried.back().strides[access]);
-    else
-      body.bind(value, registers[access]
-                           ? registers[access]
-                           : accesses.load(access, position, lanes));
-  }
-  Values next;
-  for (const Use &output : sweep.outputs) {
-    if (!output.combiner)
-      continue;
-    next.push_back(state[next.size()]);
-    body.bind(output.value, lanes.count == 1
-                                ? next.back()
-                                : getIdentity(builder, output.combiner));
-  }
+  Values terms = steps.evaluate(
+      sweep, position, lanes,
+      lanes.count == 1 ? Values(state) : steps.getIdentities(sweep), registers);
+  Registers stored = registers;
+  for (auto [role, value] : llvm::zip_equal(rows.roles, stored))
+    if (role.isColumnSum && isResident())
+      value = nullptr;
+  steps.store(sweep, position, lanes, stored);
+  if (lanes.count == 1)
+    return terms;
 
-  Value *total = next.begin();
-  for (auto [output, value] :
-       llvm::zip_equal(sweep.outputs, body.translate(*sweep.body))) {
-    if (!output.combiner) {
-      registers[output.access] = builder.broadcast(value, lanes.count);
-      if (chunks.empty() || !rows.roles[output.access].isPrivate)
-        accesses.store(output.access, position, lanes, value);
-      continue;
-    }
-    // Combine lane by lane, in the general variant's order, so that both
-    // variants give the same bits.
-    for (int64_t lane : llvm::seq(lanes.count))
-      *total = lanes.count == 1
-                   ? value
-                   : applyCombiner(builder, context, output.combiner, *total,
-                                   builder.extract(value, lane));
-    ++total;
-  }
+  // Combine lane by lane, in the general variant's order, so that both variants
+  // give the same bits.
+  Values next(state);
+  for (auto [output, total, term] :
+       llvm::zip_equal(sweep.getReduced(), next, terms))
+    for (int64_t index : llvm::seq(lanes.count))
+      total = applyCombiner(builder, context, output.combiner, total,
+                            builder.extract(term, index));
   return next;
 }
 
-Values RowsKernel::runOnChunks(const Sweep &sweep, Values state) {
-  Lanes lanes{&nest.carried.back(), width, nullptr};
+Values RowsKernel::runOnChunks(const Sweep &sweep, size_t nest, Values state) {
+  Lanes lanes = getLanes(nest);
   // All loads come before the first store, so that they are in flight together.
-  for (Chunk &chunk : chunks) {
+  for (Chunk &chunk : chunks[nest]) {
     for (const Use &input : sweep.inputs) {
       Value &held = chunk.registers[input.access];
-      if (held || !rows.roles[input.access].hasColumns ||
-          !nest.accesses[input.access].pointer)
+      const RowNest::Role &role = rows.roles[input.access];
+      if (held || !role.nest || role.isIndex)
         continue;
-      held = builder.when(chunk.isValid, zero(input), [&] {
-        return Values{builder.broadcast(
-            accesses.load(input.access, chunk.position, lanes), width)};
-      })[0];
+      held =
+          builder.when(builder.both(isActive, chunk.exists), zero(input), [&] {
+            return Values{builder.broadcast(
+                steps.accesses.load(input.access, locate(nest, chunk), lanes),
+                width)};
+          })[0];
     }
   }
 
   auto written = llvm::make_filter_range(
       sweep.outputs, [](const Use &output) { return !output.combiner; });
-  for (Chunk &chunk : chunks) {
+  for (Chunk &chunk : chunks[nest]) {
     Values results = state;
     for (const Use &output : written)
-      results.push_back(zero(output));
-    results = builder.when(chunk.isValid, results, [&] {
-      Values next = step(sweep, chunk.position, lanes, state, chunk.registers);
+      results.push_back(rows.roles[output.access].isColumnSum
+                            ? chunk.registers[output.access]
+                            : zero(output));
+    results = builder.when(builder.both(isActive, chunk.exists), results, [&] {
+      Values next =
+          step(sweep, locate(nest, chunk), lanes, state, chunk.registers);
       for (const Use &output : written)
         next.push_back(chunk.registers[output.access]);
       return next;
@@ -194,16 +258,12 @@ Values RowsKernel::runOnChunks(const Sweep &sweep, Values state) {
   return state;
 }
 
-void RowsKernel::runOnColumns(const Sweep &sweep, const GroupLane &groupLane) {
-  auto reduced = llvm::filter_to_vector(
-      sweep.outputs, [](const Use &output) { return output.combiner; });
-  Values state = llvm::map_to_vector<4>(reduced, [&](const Use &output) {
-    return getIdentity(builder, output.combiner);
-  });
-  LongSums sums(builder,
-                llvm::map_to_vector(
-                    reduced, [](const Use &output) { return output.combiner; }),
-                countIterations(nest.carried), groups.size, width);
+void RowsKernel::runOnColumns(const Sweep &sweep, size_t nest) {
+  auto combiners = llvm::map_to_vector(
+      sweep.getReduced(), [](const Use &output) { return output.combiner; });
+  Values state = steps.getIdentities(sweep);
+  LongSums sums(builder, combiners, countIterations(rows.nests[nest].carried),
+                groups.size, width);
   auto streamChunk = [&](const Position &position, const Lanes &lanes,
                          ValueRange carried) {
     Registers none(rows.roles.size());
@@ -214,76 +274,128 @@ void RowsKernel::runOnColumns(const Sweep &sweep, const GroupLane &groupLane) {
         },
         lanes.count);
   };
-  auto stream = [&](ValueRange initial) {
-    return builder.emitChunkLoop(nest.carried, width, row, groupLane.index,
-                                 builder.i64(groups.size), initial,
-                                 streamChunk);
-  };
-  if (!chunks.empty())
-    state = runOnChunks(sweep, state);
+  if (isResident())
+    state = runOnChunks(sweep, nest, state);
   else
-    state = builder.when(groupLane.isActive, state,
-                         [&] { return sums.run(state, stream); });
-
-  auto combine = [&](size_t index, Value a, Value b) {
-    return applyCombiner(builder, context, reduced[index].combiner, a, b);
-  };
-  for (auto [index, total] :
-       llvm::enumerate(builder.combineLanes(state, combine))) {
-    Value &scalar = scalars[reduced[index].access];
-    scalar = combine(index, scalar, total);
-  }
+    state = builder.when(isActive, state, [&] {
+      return sums.run(state, [&](ValueRange initial) {
+        return stream(nest, initial, streamChunk);
+      });
+    });
+  steps.finish(sweep,
+               builder.combineLanes(state, [&](size_t index, Value a, Value b) {
+                 return applyCombiner(builder, context, combiners[index], a, b);
+               }));
 }
 
-void RowsKernel::emitRow(const GroupLane &groupLane) {
-  // Inactive groups read the scalars of row 0, to stay in bounds.
-  row = builder.locate(
-      nest.parallel, accesses.getOrigin(),
-      builder.select(groupLane.isActive, groupLane.item, builder.i64(0)));
-  scalars.resize(rows.roles.size());
-  for (auto [index, role, access] : llvm::enumerate(rows.roles, nest.accesses))
-    if (!role.hasColumns && !role.isWritten)
-      scalars[index] =
-          access.pointer ? accesses.load(index, row, {}) : row[index];
+void RowsKernel::emitRow() {
+  steps.beginRow(row);
+  for (const Sweep &sweep : rows.sweeps)
+    if (sweep.nest)
+      runOnColumns(sweep, *sweep.nest);
+    else
+      steps.runOnRow(sweep, isActive);
+  Value isFirst = builder.equal(lane.index, builder.i64(0));
+  builder.when(builder.both(isActive, isFirst), [&] { steps.endRow(row); });
+}
 
-  SmallVector<Loop> columns = builder.makeChunks(nest.carried, width);
-  for (int64_t index : llvm::seq(countResidentChunks())) {
-    int64_t first = index * groups.size;
-    int64_t left = guess(countIterations(columns)) - first;
-    Value isValid = groupLane.isActive;
-    if (left < groups.size)
-      isValid = builder.both(isValid,
-                             builder.less(groupLane.index, builder.i64(left)));
-    Value flat = builder.add(groupLane.index, builder.i64(first));
-    chunks.push_back({builder.locate(columns, row, flat), isValid,
-                      Registers(rows.roles.size())});
+void RowsKernel::forEachColumnSum(
+    function_ref<void(size_t, size_t, Chunk &)> visit) {
+  for (auto [access, role] : llvm::enumerate(rows.roles))
+    if (role.isColumnSum && role.nest && isResident())
+      for (Chunk &chunk : chunks[*role.nest])
+        visit(access, *role.nest, chunk);
+}
+
+void RowsKernel::emitTile(const RowNest::Tile &tile) {
+  const LoopNest &common = rows.getRows();
+  Position first = row;
+  Values sums;
+  forEachColumnSum([&](size_t access, size_t, Chunk &) {
+    sums.push_back(builder.broadcast(common.accesses[access].initial, width));
+  });
+  // The sums of streamed rows stay in memory, each with one thread.
+  for (auto [access, role] : llvm::enumerate(rows.roles)) {
+    if (!role.isColumnSum || isResident())
+      continue;
+    auto clear = [&](const Position &position, const Lanes &lanes, ValueRange) {
+      steps.accesses.store(access, position, lanes,
+                           common.accesses[access].initial);
+      return Values();
+    };
+    builder.when(lane.isActive,
+                 [&] { stream(role.nest.value_or(0), {}, clear); });
   }
 
-  for (const Sweep &sweep : rows.sweeps)
-    sweep.hasColumns
-        ? runOnColumns(sweep, groupLane)
-        : sweep.runOnRow(builder, context, scalars, groupLane.isActive);
-  Value isFirst = builder.equal(groupLane.index, builder.i64(0));
-  builder.when(builder.both(groupLane.isActive, isFirst), [&] {
-    for (auto [index, role] : llvm::enumerate(rows.roles))
-      if (!role.hasColumns && role.isWritten && !role.isPrivate)
-        accesses.store(index, row, {}, scalars[index]);
+  auto setSums = [&](ValueRange values) {
+    auto next = values.begin();
+    forEachColumnSum([&](size_t access, size_t, Chunk &chunk) {
+      chunk.registers[access] = *next++;
+    });
+  };
+  const Loop &inTile = common.parallel.back();
+  auto runRow = [&](Value index, ValueRange current) {
+    Value exists = builder.less(builder.add(first[tile.index], index),
+                                builder.i64(tile.end));
+    isActive = builder.both(lane.isActive, exists);
+    row = advance(builder, first, inTile,
+                  builder.select(exists, index, builder.i64(0)));
+    setSums(current);
+    emitRow();
+    Values next;
+    forEachColumnSum([&](size_t access, size_t, Chunk &chunk) {
+      next.push_back(chunk.registers[access]);
+    });
+    return next;
+  };
+  setSums(builder.loop(builder.i64(0), builder.i64(inTile.extent),
+                       builder.i64(1), sums, runRow));
+  row = first;
+  forEachColumnSum([&](size_t access, size_t nest, Chunk &chunk) {
+    builder.when(builder.both(lane.isActive, chunk.exists), [&] {
+      steps.accesses.store(access, locate(nest, chunk), getLanes(nest),
+                           chunk.registers[access]);
+    });
   });
 }
 
 void RowsKernel::emit() {
-  Size count = countIterations(nest.parallel);
-  int64_t steps = guess(countIterations(nest.carried)) / width;
-  groups =
-      ThreadGroups::forRows(guess(count), steps > warpSize ? steps / 2 : steps);
+  ArrayRef<Loop> items =
+      ArrayRef(rows.getRows().parallel).drop_back(rows.tile ? 1 : 0);
+  Size count = countIterations(items);
+  groups = chooseGroups(guess(count));
   builder.forEachThreadGroup(groups, count, 1, [&](const GroupLane &groupLane) {
-    emitRow(groupLane);
+    lane = groupLane;
+    isActive = lane.isActive;
+    row = builder.locate(items, steps.accesses.getOrigin(),
+                         builder.select(isActive, lane.item, builder.i64(0)));
+    makeChunks();
+    if (rows.tile)
+      emitTile(*rows.tile);
+    else
+      emitRow();
   });
 }
 
+/// All the nests take the same vector width: the least that one of them allows.
+static KernelVariants chooseVariants(CodeBuilder &host, const RowNest &rows) {
+  KernelVariants all;
+  for (auto [index, nest] : llvm::enumerate(rows.nests)) {
+    KernelVariants own = KernelVariants::choose(host, nest, nest.carried.back(),
+                                                countOps(rows, index));
+    if (index == 0)
+      all = own;
+    all.general.has32BitIndices &= own.general.has32BitIndices;
+    all.fast.has32BitIndices &= own.fast.has32BitIndices;
+    all.fast.lanes = std::min(all.fast.lanes, own.fast.lanes);
+    all.isFast =
+        all.isFast && own.isFast ? host.both(all.isFast, own.isFast) : nullptr;
+  }
+  return all;
+}
+
 void dtensor::launchRows(Launcher &launcher, const RowNest &rows) {
-  KernelVariants variants = KernelVariants::choose(
-      launcher.host, rows.nest, rows.nest.carried.back(), countOps(rows));
+  KernelVariants variants = chooseVariants(launcher.host, rows);
   const HostValues &values = launcher.context.getHostValues();
   launcher.work = describeRows(rows, values);
   SizeSum residentBytes = launcher.work.bytes;

@@ -32,6 +32,8 @@ KernelVariants KernelVariants::choose(CodeBuilder &host, const LoopNest &nest,
   Size counts[] = {countIterations(nest.parallel),
                    countIterations(nest.carried)};
   KernelVariants variants = withoutVectors(counts);
+  if (nest.threads)
+    variants.general.maxThreads = nest.threads;
 
   // Collect the accesses that can be vectors, and the sizes that must then be
   // multiples of the vector width.
@@ -58,7 +60,8 @@ KernelVariants KernelVariants::choose(CodeBuilder &host, const LoopNest &nest,
   // Take enough lanes for the narrowest element to fill a 16-byte access,
   // unless the widest would then need more than two.
   auto sizes = llvm::make_second_range(pointers);
-  int64_t lanes = std::min({maxLanes, vectorBytes / *llvm::min_element(sizes),
+  int64_t lanes = std::min({nest.lanes ? nest.lanes : maxLanes,
+                            vectorBytes / *llvm::min_element(sizes),
                             2 * vectorBytes / *llvm::max_element(sizes)});
   auto divides = [&](const Size &size) {
     return size.getConstant().value_or(0) % lanes == 0;
@@ -79,9 +82,13 @@ KernelVariants KernelVariants::choose(CodeBuilder &host, const LoopNest &nest,
     requireMultiple(LLVM::PtrToIntOp::create(host, host.getI64Type(), pointer),
                     std::min(lanes * bytes, vectorBytes));
   variants.isFast = host.equal(remainders, host.i64(0));
-  variants.fast = {lanes, llvm::all_of(counts, [](const Size &count) {
-                     return count.getConstant().value_or(0) < narrowLimit;
-                   })};
+  variants.fast = {lanes,
+                   llvm::all_of(counts,
+                                [](const Size &count) {
+                                  return count.getConstant().value_or(0) <
+                                         narrowLimit;
+                                }),
+                   variants.general.maxThreads};
   if (variants.fast.has32BitIndices)
     for (const Size &count : counts)
       variants.isFast = host.both(

@@ -19,9 +19,10 @@ static std::optional<LoopNest> getNest(linalg::GenericOp matmul,
   for (OpOperand *operand : operands) {
     AffineMap map = cast<linalg::GenericOp>(operand->getOwner())
                         .getMatchingIndexingMap(operand);
-    if (!map.dropZeroResults().isProjectedPermutation())
+    if (!map.dropZeroResults().isProjectedPermutation() ||
+        !values.getView(operand->get()).pointer)
       return std::nullopt;
-    nest.accesses.push_back(*addAccess(loops, *operand, values, host));
+    nest.accesses.push_back(*addAccess(loops, *operand, map, values, host));
   }
   for (const Loop &loop : loops)
     loop.strides.front() == 0 ? nest.carried.push_back(loop)
@@ -43,37 +44,31 @@ static bool biasFits(const LoopNest &nest, const Gemm &gemm) {
 std::optional<FusedMatmul>
 FusedMatmul::match(ArrayRef<linalg::GenericOp> sweeps, const HostValues &values,
                    CodeBuilder &host) {
-  if (sweeps.size() != 3)
+  if (sweeps.size() != 2 || !isMultiplyAdd(sweeps[0]))
     return std::nullopt;
-  linalg::GenericOp fill = sweeps[0], matmul = sweeps[1], user = sweeps[2];
-  Value initial = getFillValue(fill);
-  if (!initial || !matchPattern(initial, m_AnyZeroFloat()) || !isMatmul(matmul))
-    return std::nullopt;
-  Value sums = matmul.getOutputs().front();
+  linalg::GenericOp matmul = sweeps[0], user = sweeps[1];
+  OpOperand *init = matmul.getDpsInitOperand(0);
+  linalg::GenericOp fill = getInitFill(*init);
   std::optional<Epilogue> epilogue = Epilogue::match(matmul, user);
-  if (!epilogue || fill.getOutputs().front() != sums || !sums.hasNUses(3))
+  if (!epilogue || !fill ||
+      !matchPattern(getFillValue(fill), m_AnyZeroFloat()) ||
+      values.getView(init->get()).pointer || !matmul->hasOneUse() ||
+      user.getNumLoops() > matmul.getNumLoops() ||
+      user.getMatchingIndexingMap(&*matmul->use_begin()).getResults() !=
+          matmul.getMatchingIndexingMap(init).getResults())
     return std::nullopt;
 
-  auto matchWith = [&](OpOperand *result,
-                       OpOperand *bias) -> std::optional<FusedMatmul> {
-    SmallVector<OpOperand *> operands = matmul.getDpsInputOperands();
-    operands.insert(operands.begin(), result);
-    if (bias)
-      operands.push_back(bias);
-    std::optional<LoopNest> nest = getNest(matmul, operands, values, host);
-    auto found = nest ? Matmul::match(*nest) : std::nullopt;
-    if (!found || !found->reducesAtOnce ||
-        (bias && !biasFits(*nest, found->gemm)))
-      return std::nullopt;
-    found->gemm.accumulate = false;
-    return FusedMatmul{*found, bias ? nest->accesses.back().pointer : nullptr,
-                       epilogue->activation};
-  };
-  auto fused = matchWith(user.getDpsInitOperand(0), epilogue->bias);
-  auto alone = matchWith(matmul.getDpsInitOperand(0), nullptr);
-  if (fused && alone &&
-      countIterations(fused->matmul.outerLoops).estimate() >
-          countIterations(alone->matmul.outerLoops).estimate())
+  SmallVector<OpOperand *> operands = matmul.getDpsInputOperands();
+  operands.insert(operands.begin(), user.getDpsInitOperand(0));
+  if (epilogue->bias)
+    operands.push_back(epilogue->bias);
+  std::optional<LoopNest> nest = getNest(matmul, operands, values, host);
+  auto found = nest ? Matmul::match(*nest) : std::nullopt;
+  if (!found || !found->reducesAtOnce ||
+      (epilogue->bias && !biasFits(*nest, found->gemm)))
     return std::nullopt;
-  return fused;
+  found->gemm.accumulate = epilogue->accumulates;
+  return FusedMatmul{*found,
+                     epilogue->bias ? nest->accesses.back().pointer : nullptr,
+                     epilogue->activation};
 }

@@ -9,9 +9,8 @@
 namespace mlir::dtensor {
 
 struct FusedMatmul {
-  /// Matches `sweeps` that are a fill with zeros, a matmul and its epilogue.
-  /// Fails if the fused matmul would take more library calls than the plain
-  /// one.
+  /// Matches `sweeps` that are a matmul, whose sums are private and start from
+  /// zero, and its epilogue. Fails if no library takes their strides.
   static std::optional<FusedMatmul> match(ArrayRef<linalg::GenericOp> sweeps,
                                           const HostValues &values,
                                           CodeBuilder &host);

@@ -6,6 +6,7 @@
 #include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
@@ -35,7 +36,7 @@ static Size countBytes(const LoopNest &nest, size_t index) {
 
 StringRef dtensor::getWordForName(Operation *op) {
   StringRef word = op->getName().stripDialect();
-  if (isa<memref::LoadOp>(op))
+  if (isa<memref::LoadOp, tensor::ExtractOp>(op))
     return "gather";
   if (isa<math::MathDialect>(op->getDialect()))
     return word;
@@ -72,10 +73,10 @@ public:
         return;
       if (word == "add" && llvm::is_contained(combiners, op))
         word = "sum";
-      if (auto load = dyn_cast<memref::LoadOp>(op)) {
+      if (isa<memref::LoadOp, tensor::ExtractOp>(op)) {
         // A gather reads at most the whole table from memory.
-        Size table = getBytes(values.getView(load.getMemref()));
-        Size loaded = points * getElementBytes(load.getType());
+        Size table = getBytes(values.getView(op->getOperand(0)));
+        Size loaded = points * getElementBytes(op->getResult(0).getType());
         gathered.push_back(table.estimate() < loaded.estimate() ? table
                                                                 : loaded);
         mainWords.insert(word);
@@ -157,8 +158,8 @@ static BodySummary summarize(const RowNest &rows, const HostValues &values) {
   BodySummary summary(values);
   for (const RowNest::Sweep &sweep : rows.sweeps)
     summary.add(*sweep.body,
-                sweep.hasColumns ? countPoints(rows.nest)
-                                 : countIterations(rows.nest.parallel),
+                sweep.nest ? countPoints(rows.nests[*sweep.nest])
+                           : countIterations(rows.getRows().parallel),
                 llvm::map_to_vector(sweep.outputs, [](const RowNest::Use &use) {
                   return use.combiner;
                 }));
@@ -167,19 +168,34 @@ static BodySummary summarize(const RowNest &rows, const HostValues &values) {
 
 Launch dtensor::describeRows(const RowNest &rows, const HostValues &values) {
   Launch launch = summarize(rows, values).describe("rows");
-  for (auto [index, role] : llvm::enumerate(rows.roles))
-    if (!role.isPrivate)
-      launch.bytes.push_back(countBytes(rows.nest, index));
+  for (size_t access : llvm::seq(rows.roles.size()))
+    launch.bytes.push_back(countBytes(rows.getNestOf(access), access));
   return launch;
+}
+
+/// Adds the accesses that a streamed `sweep` reads, itself or by computing
+/// private values again, to `read`.
+static void findStreamed(const RowNest &rows, const RowNest::Sweep &sweep,
+                         SetVector<size_t> &read) {
+  for (const RowNest::Use &input : sweep.inputs) {
+    const RowNest::Role &role = rows.roles[input.access];
+    if (read.insert(input.access) && role.nest && role.writer &&
+        !rows.getRows().accesses[input.access].pointer)
+      findStreamed(rows, rows.sweeps[*role.writer], read);
+  }
 }
 
 SizeSum dtensor::countStreamedBytes(const RowNest &rows,
                                     const HostValues &values) {
   SizeSum bytes = summarize(rows, values).gathered;
-  for (const RowNest::Sweep &sweep : rows.sweeps)
-    for (const RowNest::Use &use :
-         llvm::concat<const RowNest::Use>(sweep.inputs, sweep.outputs))
-      bytes.push_back(countBytes(rows.nest, use.access));
+  for (const RowNest::Sweep &sweep : rows.sweeps) {
+    SetVector<size_t> accesses;
+    findStreamed(rows, sweep, accesses);
+    for (const RowNest::Use &output : sweep.outputs)
+      accesses.insert(output.access);
+    for (size_t access : accesses)
+      bytes.push_back(countBytes(rows.getNestOf(access), access));
+  }
   return bytes;
 }
 

@@ -26,7 +26,7 @@ Launch describeNest(const LoopNest &nest, const HostValues &values);
 /// The count of bytes assumes that each row stays in registers.
 Launch describeRows(const RowNest &rows, const HostValues &values);
 /// The bytes that a row kernel moves if its rows do not fit in registers, so
-/// that each sweep reads and writes memory.
+/// that each sweep reads its inputs from memory.
 SizeSum countStreamedBytes(const RowNest &rows, const HostValues &values);
 
 Launch describeGemm(const Gemm &gemm);

@@ -83,8 +83,6 @@ LogicalResult Outliner::run() {
     if (failed(outline(&op)))
       return failure();
   }
-  if (failed(flushFills()))
-    return failure();
   eraseTriviallyDeadOps(host.getFunction().getBody());
   // Each launch has computed its own sizes, most of which it shares.
   IRRewriter rewriter(module.getContext());
@@ -243,9 +241,6 @@ LogicalResult Outliner::outline(Operation *op) {
 
   if (values.bindView(op) || addToMeasure(op))
     return success();
-  if (!isa<memref::AllocOp, linalg::GenericOp>(op) && !isMemoryEffectFree(op) &&
-      failed(flushFills()))
-    return failure();
   auto pattern = patterns.find(op->getName().getTypeID());
   return pattern == patterns.end() ? outlineScalar(op) : pattern->second(op);
 }

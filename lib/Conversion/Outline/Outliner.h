@@ -17,6 +17,7 @@
 #include "Program/Manifest.h"
 #include "dtensor/Analysis/BufferBounds.h"
 #include "dtensor/Analysis/Buffers.h"
+#include "dtensor/Dialect/Kernel/IR/Kernel.h"
 
 namespace mlir::dtensor {
 
@@ -52,13 +53,11 @@ public:
   Operation *keep(Operation *op);
 
   const HostValues &getHostValues() const final { return values; }
+  LogicalResult bindBody(kernel::DispatchOp op) { return values.bindBody(op); }
 
   ModuleOp module;
   HostBuilder host;
   LaunchLog launches;
-  /// Called before each op that has an effect, other than a generic, and at the
-  /// end. It emits the fills that the pattern for generics has held back.
-  std::function<LogicalResult()> flushFills = [] { return success(); };
 
 protected:
   /// Fails with a message if the host cannot run `op`, which is scalar code.

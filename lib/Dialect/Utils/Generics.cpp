@@ -63,13 +63,55 @@ bool dtensor::isMatmul(linalg::GenericOp op) {
   return getUnusedDimsBitVector(maps[0]) != getUnusedDimsBitVector(maps[1]);
 }
 
-bool dtensor::coversOnce(linalg::GenericOp op, OpOperand *operand) {
-  AffineMap map = op.getMatchingIndexingMap(operand);
+bool dtensor::writesWhole(linalg::GenericOp op, OpOperand &operand) {
+  AffineMap map = op.getMatchingIndexingMap(&operand);
   for (auto [index, size] :
-       llvm::zip_equal(map.getResults(), op.getShape(operand)))
+       llvm::zip_equal(map.getResults(), op.getShape(&operand)))
     if (!isa<AffineDimExpr>(index) && size != 1)
       return false;
-  return map.dropZeroResults().isPermutation();
+  return map.dropZeroResults().isProjectedPermutation();
+}
+
+bool dtensor::coversOnce(linalg::GenericOp op, OpOperand *operand) {
+  return writesWhole(op, *operand) &&
+         op.getMatchingIndexingMap(operand).dropZeroResults().isPermutation();
+}
+
+linalg::GenericOp dtensor::getInitFill(OpOperand &init) {
+  auto isInit = [](OpOperand &use) {
+    auto op = dyn_cast<linalg::GenericOp>(use.getOwner());
+    return op && op.isDpsInit(&use) &&
+           op->getBlock() == use.get().getParentBlock();
+  };
+  auto fill = init.get().getDefiningOp<linalg::GenericOp>();
+  return fill && getFillValue(fill) && llvm::all_of(fill->getUses(), isInit)
+             ? fill
+             : nullptr;
+}
+
+linalg::GenericOp dtensor::getStartingFill(OpOperand &init) {
+  linalg::GenericOp fill = getInitFill(init);
+  if (!fill || !fill->hasOneUse())
+    return nullptr;
+  auto op = cast<linalg::GenericOp>(init.getOwner());
+  // The loops that reduce any output run innermost. So this output must be
+  // reduced over all of those, or else be visited once at each element.
+  llvm::SmallBitVector reduced(op.getNumLoops());
+  for (OpOperand &output : op.getDpsInitsMutable()) {
+    if (!writesWhole(op, output))
+      return nullptr;
+    reduced |= getUnusedDimsBitVector(op.getMatchingIndexingMap(&output));
+  }
+  llvm::SmallBitVector own =
+      getUnusedDimsBitVector(op.getMatchingIndexingMap(&init));
+  return own == reduced || own.none() ? fill : nullptr;
+}
+
+SmallVector<linalg::GenericOp> dtensor::getSweeps(Block &block) {
+  return llvm::filter_to_vector(
+      block.getOps<linalg::GenericOp>(), [](linalg::GenericOp op) {
+        return op->use_empty() || !getInitFill(*op->use_begin());
+      });
 }
 
 Value dtensor::getFillValue(linalg::GenericOp op) {

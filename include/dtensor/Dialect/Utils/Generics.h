@@ -36,6 +36,19 @@ Value buildFill(OpBuilder &builder, Value scalar, Value init);
 /// Whether `op` visits each element of `operand` once.
 bool coversOnce(linalg::GenericOp op, OpOperand *operand);
 
+/// Whether `op` visits each element of `operand`, at plain loop indices.
+bool writesWhole(linalg::GenericOp op, OpOperand &operand);
+
+/// If `init` of a generic is a fill that is used only for inits, returns it.
+linalg::GenericOp getInitFill(OpOperand &init);
+
+/// Like `getInitFill`, if this is the fill's only use, and the generic can
+/// start from its value, so that the fill need not run.
+linalg::GenericOp getStartingFill(OpOperand &init);
+
+/// The generics of `block`, but for the fills of their inits.
+SmallVector<linalg::GenericOp> getSweeps(Block &block);
+
 /// Whether `op` is elementwise, and rounds the result of a matmul to a narrower
 /// type, maybe after other elementwise ops such as adding a bias.
 bool roundsMatmul(linalg::GenericOp op);

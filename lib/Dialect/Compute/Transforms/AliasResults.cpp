@@ -6,6 +6,7 @@
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
 #include "dtensor/Dialect/DTensor/IR/GrowthAttrs.h"
+#include "dtensor/Dialect/Kernel/IR/Kernel.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_ALIASRESULTSPASS
@@ -31,8 +32,8 @@ static bool writesThrough(OpOperand &use) {
 
 /// Returns the op that copies `old` into `view`, provided that `view` is the
 /// first rows of `next` and nothing else writes it. Otherwise returns null.
-static linalg::GenericOp findCopyToFirstRows(Value old, memref::SubViewOp view,
-                                             memref::AllocOp next) {
+static Operation *findCopyToFirstRows(Value old, memref::SubViewOp view,
+                                      memref::AllocOp next) {
   if (view.getDroppedDims().any() || !view.hasUnitStride() ||
       !llvm::all_of(view.getMixedOffsets(), isZeroInteger) ||
       !llvm::equal(llvm::drop_begin(view.getMixedSizes()),
@@ -40,12 +41,10 @@ static linalg::GenericOp findCopyToFirstRows(Value old, memref::SubViewOp view,
                    isEqualConstantIntOrValue))
     return nullptr;
   auto writes = llvm::make_filter_range(view->getUses(), writesThrough);
-  auto copy = llvm::hasSingleElement(writes)
-                  ? dyn_cast<linalg::GenericOp>(writes.begin()->getOwner())
-                  : nullptr;
-  return copy && copy->getBlock() == next->getBlock() &&
-                 linalg::isaCopyOpInterface(copy) &&
-                 copy.getInputs().front() == old
+  Operation *copy =
+      llvm::hasSingleElement(writes) ? writes.begin()->getOwner() : nullptr;
+  return copy && copy->getBlock() == next->getBlock() && kernel::isCopy(copy) &&
+                 copy->getOperand(0) == old
              ? copy
              : nullptr;
 }
@@ -53,17 +52,17 @@ static linalg::GenericOp findCopyToFirstRows(Value old, memref::SubViewOp view,
 /// Returns the op that copies `old` into the first rows of `next`, provided
 /// that all other ops write only later rows, as when a KV cache grows. Then
 /// `old` stays intact even if the two share a buffer.
-static linalg::GenericOp findExtension(Value old, memref::AllocOp next) {
+static Operation *findExtension(Value old, memref::AllocOp next) {
   if (next.getType().getRank() == 0)
     return nullptr;
-  linalg::GenericOp copy;
+  Operation *copy = nullptr;
   SmallVector<memref::SubViewOp> others;
   for (OpOperand &use :
        llvm::make_filter_range(next->getUses(), writesThrough)) {
     auto view = dyn_cast<memref::SubViewOp>(use.getOwner());
     if (!view || !view.hasUnitStride())
       return nullptr;
-    linalg::GenericOp found = findCopyToFirstRows(old, view, next);
+    Operation *found = findCopyToFirstRows(old, view, next);
     if (found && !copy)
       copy = found;
     else
@@ -71,7 +70,7 @@ static linalg::GenericOp findExtension(Value old, memref::AllocOp next) {
   }
   if (!copy)
     return nullptr;
-  auto firstRows = copy.getOutputs().front().getDefiningOp<memref::SubViewOp>();
+  auto firstRows = copy->getOperand(1).getDefiningOp<memref::SubViewOp>();
   bool areAfter = llvm::all_of(others, [&](memref::SubViewOp view) {
     return isEqualConstantIntOrValue(view.getMixedOffsets().front(),
                                      firstRows.getMixedSizes().front());
@@ -89,18 +88,17 @@ struct AliasResults : dtensor::impl::AliasResultsPassBase<AliasResults> {
     Operation *firstWrite = lifetimes.lookup(next).first;
     if (lastRead != firstWrite)
       return !lastRead || lastRead->isBeforeInBlock(firstWrite);
-    auto update = dyn_cast<linalg::GenericOp>(firstWrite);
-    if (!update || !updatesEachElement(update, old, next))
+    if (!updatesEachElement(firstWrite, old, next))
       return false;
-    if (linalg::isaCopyOpInterface(update))
-      update->setAttr(inPlaceAttrName, UnitAttr::get(&getContext()));
+    if (kernel::isCopy(firstWrite))
+      firstWrite->setAttr(inPlaceAttrName, UnitAttr::get(&getContext()));
     return true;
   }
 
   /// Whether `next`, which is `old` with more rows, can start at the address of
   /// `old`. If so, the copy is marked so that it can be skipped.
   bool tryExtend(Value old, memref::AllocOp next) {
-    linalg::GenericOp copy = findExtension(old, next);
+    Operation *copy = findExtension(old, next);
     if (copy)
       copy->setAttr(inPlaceAttrName, UnitAttr::get(&getContext()));
     return copy != nullptr;

@@ -4,12 +4,12 @@
 
 #include "dtensor/Analysis/Buffers.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
-using linalg::GenericOp;
 using memref::SubViewOp;
 
 /// If `start` sends a bucket, returns its slots: disjoint subviews of a 1-D
@@ -55,18 +55,18 @@ static OpOperand *findOnlyWrite(Value buffer) {
     if (!buffer.hasOneUse())
       return nullptr;
   for (OpOperand &use : alloc->getUses())
-    if (auto writer = dyn_cast<GenericOp>(use.getOwner());
-        writer && writer.isDpsInit(&use))
+    if (Operation *writer = use.getOwner();
+        isa<linalg::GenericOp, kernel::DispatchOp>(writer) &&
+        cast<DestinationStyleOpInterface>(writer).isDpsInit(&use))
       return &use;
   return nullptr;
 }
 
 static void computeInSlot(SubViewOp slot) {
-  auto copy = dyn_cast<GenericOp>(*slot->user_begin());
-  if (!copy || !linalg::isaCopyOpInterface(copy) ||
-      copy.getOutputs().front() != slot)
+  Operation *copy = *slot->user_begin();
+  if (!kernel::isCopy(copy) || copy->getOperand(1) != slot)
     return;
-  OpOperand *write = findOnlyWrite(copy.getInputs().front());
+  OpOperand *write = findOnlyWrite(copy->getOperand(0));
   if (!write)
     return;
   Operation *alloc = write->get().getDefiningOp();
@@ -79,7 +79,7 @@ static void computeInSlot(SubViewOp slot) {
   OpBuilder builder(alloc);
   write->set(memref::ExpandShapeOp::create(builder, alloc->getLoc(),
                                            type.getShape(), slot, all));
-  copy.erase();
+  copy->erase();
 }
 
 void dtensor::computeInBucketSlots(func::FuncOp function) {

@@ -143,10 +143,10 @@ struct DispatchModel
                               const bufferization::AnalysisState &) const {
     return cast<kernel::DispatchOp>(op).reads(operand);
   }
-  bool bufferizesToElementwiseAccess(Operation *op,
+  bool bufferizesToElementwiseAccess(Operation *,
                                      const bufferization::AnalysisState &,
                                      ArrayRef<OpOperand *> operands) const {
-    return cast<kernel::DispatchOp>(op).accessesElementwise(operands);
+    return kernel::areAccessedElementwise(operands);
   }
   bool hasTensorSemantics(Operation *op) const {
     return llvm::any_of(op->getOperandTypes(), llvm::IsaPred<TensorType>);

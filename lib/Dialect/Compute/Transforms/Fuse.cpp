@@ -9,7 +9,9 @@
 #include "dtensor/Analysis/Buffers.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/Utils/Generics.h"
+#include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
+#include "mlir/IR/TypeUtilities.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_FUSEPASS
@@ -80,93 +82,102 @@ static bool suitsMatmul(GenericOp reindex, OpOperand *use) {
   return true;
 }
 
-/// Whether recomputing `op` is cheaper than reading its result. That holds if
-/// it only extends a float, or selects among broadcast values, as one-hot does.
-static bool isCheaperThanItsResult(GenericOp op) {
-  if (op.getBody()->getOperations().size() == 2 &&
-      isa<arith::ExtFOp>(op.getBody()->front()))
-    return true;
-  constexpr size_t maxOps = 8;
-  llvm::SmallBitVector repeating = getRepeatingLoops(op);
-  return op.getBody()->getOperations().size() <= maxOps &&
-         llvm::all_of(
-             op.getBody()->without_terminator(),
-             [](Operation &each) {
-               return isa<linalg::IndexOp, arith::IndexCastOp, arith::AddIOp,
-                          arith::CmpIOp, arith::SelectOp>(each);
-             }) &&
-         llvm::all_of(op.getDpsInputOperands(), [&](OpOperand *input) {
-           return (repeating & ~getLoopsOf(op, input)).any();
-         });
+/// The bytes that `op` reads for each element of its result. A dynamic loop is
+/// taken to be long, so that what is broadcast along it counts for little.
+static double countBytesRead(GenericOp op) {
+  constexpr double longLoop = 1024;
+  SmallVector<int64_t> extents = op.getStaticLoopRanges();
+  auto getBytes = [](Value value) {
+    return static_cast<double>(getElementBytes(getElementTypeOrSelf(value)));
+  };
+  double total = 0;
+  for (OpOperand *input : op.getDpsInputOperands()) {
+    double bytes =
+        op.payloadUsesValueFromOperand(input) ? getBytes(input->get()) : 0;
+    for (int loop : (~getLoopsOf(op, input)).set_bits())
+      bytes /= ShapedType::isDynamic(extents[loop])
+                   ? longLoop
+                   : static_cast<double>(std::max<int64_t>(extents[loop], 1));
+    total += bytes;
+  }
+  op.walk([&](tensor::ExtractOp gather) { total += getBytes(gather); });
+  return total;
 }
 
-namespace {
-enum class Fusion : uint8_t {
-  None,
-  /// The consumer computes the value for itself.
-  Recompute,
-  /// The consumer computes the value, and stores it for later users.
-  Share,
-};
-} // namespace
+/// Whether the body of `op` is only casts and at most `maxOps` fast ops.
+static bool isCheap(GenericOp op, size_t maxOps) {
+  size_t count = 0;
+  for (Operation &each : op.getBody()->without_terminator()) {
+    if (isa<linalg::IndexOp, CastOpInterface>(each))
+      continue;
+    if (!isa<arith::ArithDialect>(each.getDialect()) ||
+        isa<arith::DivFOp, arith::RemFOp, arith::DivSIOp, arith::DivUIOp,
+            arith::RemSIOp, arith::RemUIOp, arith::FloorDivSIOp>(each))
+      return false;
+    ++count;
+  }
+  return count <= maxOps;
+}
 
-/// The ops that precede the consumer being fused into. `isBeforeInBlock` would
-/// renumber the whole block after each insertion.
-using EarlierOps = DenseSet<Operation *>;
+/// Whether computing `op` in each of its users moves fewer bytes than storing
+/// its result. It must also be too cheap for its arithmetic to matter.
+static bool isWorthRecomputing(GenericOp op) {
+  if (!isCheap(op, /*maxOps=*/7))
+    return false;
+  double read = countBytesRead(op);
+  auto written = static_cast<double>(
+      getElementBytes(getElementTypeOrSelf(op.getResult(0))));
+  bool isStoredAnyway = llvm::any_of(op->getUses(), [](OpOperand &use) {
+    auto user = dyn_cast<GenericOp>(use.getOwner());
+    return !user || isMatmul(user) || user.isDpsInit(&use);
+  });
+  if (isStoredAnyway)
+    return read < written;
+  // A stored result is computed in the kernel of its first user, and read by
+  // the others.
+  auto users = static_cast<double>(op->getResult(0).getNumUses());
+  return read * (users - 1) < written * users;
+}
 
-static Fusion chooseFusion(OpOperand *use, const EarlierOps &earlier) {
+static bool isWorthFusing(OpOperand *use) {
   auto consumer = cast<GenericOp>(use->getOwner());
   auto producer = use->get().getDefiningOp<GenericOp>();
   if (!producer || producer.getNumResults() != 1 ||
       producer.payloadUsesValueFromOperand(producer.getDpsInitOperand(0)) ||
       !linalg::areElementwiseOpsFusable(use))
-    return Fusion::None;
+    return false;
 
   if (llvm::hasSingleElement(*producer.getBody()))
-    return !isMatmul(consumer) || suitsMatmul(producer, use) ? Fusion::Recompute
-                                                             : Fusion::None;
+    return !isMatmul(consumer) || suitsMatmul(producer, use);
 
   bool isBroadcast =
       (getRepeatingLoops(consumer) & ~getLoopsOf(consumer, use)).any();
-  if (isBroadcast || isMatmul(consumer) ||
+  // A broadcast repeats the arithmetic. One op on one tensor, as in a norm's
+  // `1 + weight`, still costs less than a launch.
+  bool isTrivial = producer.getNumDpsInputs() <= 1 && isCheap(producer, 1);
+  if ((isBroadcast && !isTrivial) || isMatmul(consumer) ||
       producer->getNumOperands() + consumer->getNumOperands() > maxOperands ||
       producer.getBody()->getOperations().size() +
               consumer.getBody()->getOperations().size() >
           maxBodyOps)
-    return Fusion::None;
-  if (producer->hasOneUse() || isCheaperThanItsResult(producer))
-    return Fusion::Recompute;
-
-  bool isFirstUse = llvm::all_of(producer->getUses(), [&](OpOperand &other) {
-    Operation *user =
-        consumer->getBlock()->findAncestorOpInBlock(*other.getOwner());
-    return &other == use || (user != consumer && !earlier.contains(user));
-  });
-  return isFirstUse && consumer.getNumReductionLoops() > 0 &&
-                 consumer.getMatchingIndexingMap(use).isPermutation()
-             ? Fusion::Share
-             : Fusion::None;
+    return false;
+  return isBroadcast || producer->hasOneUse() || isWorthRecomputing(producer);
 }
 
 /// Returns the op that replaces the owner of `use`, or null if nothing changed.
-static GenericOp fuse(RewriterBase &rewriter, OpOperand *use, Fusion fusion,
-                      EarlierOps &earlier) {
+static GenericOp fuse(RewriterBase &rewriter, OpOperand *use) {
   auto consumer = cast<GenericOp>(use->getOwner());
   auto original = use->get().getDefiningOp<GenericOp>();
   rewriter.setInsertionPoint(consumer);
   // Fuse a clone of the producer, because upstream would add a result to the
   // fused op for a producer that has other users.
-  GenericOp producer = original;
-  if (fusion == Fusion::Recompute) {
-    producer = cast<GenericOp>(rewriter.clone(*original));
-    use->set(producer.getResult(0));
-  }
+  auto producer = cast<GenericOp>(rewriter.clone(*original));
+  use->set(producer.getResult(0));
 
   // Upstream also preserves the producer's result if a loop's extent comes only
   // from its shape. Recomputing would then save nothing.
   FailureOr<linalg::ElementwiseOpFusionResult> fused = failure();
-  if (fusion == Fusion::Share ||
-      linalg::getPreservedProducerResults(producer, consumer, use).empty())
+  if (linalg::getPreservedProducerResults(producer, consumer, use).empty())
     fused = linalg::fuseElementwiseOps(rewriter, use);
   if (succeeded(fused)) {
     for (auto [from, to] : fused->replacements)
@@ -175,18 +186,14 @@ static GenericOp fuse(RewriterBase &rewriter, OpOperand *use, Fusion fusion,
   } else {
     use->set(original.getResult(0));
   }
-  if (producer != original)
-    rewriter.eraseOp(producer);
-  if (original->use_empty()) {
-    earlier.erase(original);
+  rewriter.eraseOp(producer);
+  if (original->use_empty())
     rewriter.eraseOp(original);
-  }
   return succeeded(fused) ? cast<GenericOp>(fused->fusedOp) : nullptr;
 }
 
 /// Fuses one producer into `op`. Returns the new op, or null if none was fused.
-static GenericOp fuseOneProducer(RewriterBase &rewriter, GenericOp op,
-                                 EarlierOps &earlier) {
+static GenericOp fuseOneProducer(RewriterBase &rewriter, GenericOp op) {
   // Deduplicate operands first: in `x * x`, that may leave `x` with one use.
   rewriter.setInsertionPoint(op);
   if (!isMatmul(op))
@@ -194,33 +201,27 @@ static GenericOp fuseOneProducer(RewriterBase &rewriter, GenericOp op,
              rewriter, op, /*removeOutputs=*/false)
              .value_or(op);
   for (OpOperand *use : op.getDpsInputOperands())
-    if (Fusion fusion = chooseFusion(use, earlier); fusion != Fusion::None)
-      if (GenericOp fused = fuse(rewriter, use, fusion, earlier))
+    if (isWorthFusing(use))
+      if (GenericOp fused = fuse(rewriter, use))
         return fused;
   return nullptr;
 }
 
 namespace {
 struct Fuse : dtensor::impl::FusePassBase<Fuse> {
+  using Base::Base;
+
   void runOnOperation() override {
     func::FuncOp function = getOperation();
     if (failed(verifyStraightLine(function)))
       return signalPassFailure();
     // This goes first because it calls `isBeforeInBlock`, whose cached order
     // each fusion invalidates.
-    foldSumsOfMatmuls(function);
+    foldSumsOfMatmuls(function, isForGpu);
     IRRewriter rewriter(&getContext());
-    EarlierOps earlier;
-    for (Operation &next : llvm::make_early_inc_range(function.front())) {
-      // Fusion replaces `next`, so find its replacement through the following
-      // op.
-      Operation *after = next.getNextNode();
-      for (auto op = dyn_cast<GenericOp>(next);
-           op && op.hasPureTensorSemantics();)
-        op = fuseOneProducer(rewriter, op, earlier);
-      if (after)
-        earlier.insert(after->getPrevNode());
-    }
+    for (auto op : llvm::make_early_inc_range(function.getOps<GenericOp>()))
+      while (op && op.hasPureTensorSemantics())
+        op = fuseOneProducer(rewriter, op);
     eraseDeadOps(function);
   }
 };

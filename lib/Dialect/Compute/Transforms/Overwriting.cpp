@@ -3,6 +3,7 @@
 #include "Overwriting.h"
 
 #include "dtensor/Analysis/Buffers.h"
+#include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "dtensor/Support/ElementBytes.h"
 #include "mlir/IR/TypeUtilities.h"
 
@@ -15,27 +16,21 @@ static bool isViewOf(Value view, Value buffer) {
   return view == buffer;
 }
 
-bool dtensor::updatesEachElement(linalg::GenericOp op, Value old, Value next) {
-  auto touches = [&](Value value) {
-    return isViewOf(value, old) || isViewOf(value, next);
-  };
-  WalkResult loads = op.getBody()->walk([&](Operation *nested) {
-    return llvm::any_of(nested->getOperands(), touches)
-               ? WalkResult::interrupt()
-               : WalkResult::advance();
-  });
-  if (loads.wasInterrupted() || op.getNumReductionLoops() > 0 ||
-      getElementBytes(getElementTypeOrSelf(old)) !=
-          getElementBytes(getElementTypeOrSelf(next)))
+bool dtensor::updatesEachElement(Operation *op, Value old, Value next) {
+  auto styled = dyn_cast<DestinationStyleOpInterface>(op);
+  if (!styled || getElementBytes(getElementTypeOrSelf(old)) !=
+                     getElementBytes(getElementTypeOrSelf(next)))
     return false;
-
-  // If every access is to a whole buffer through an identity map, equal indices
-  // are equal addresses.
-  return llvm::all_of(op->getOpOperands(), [&](OpOperand &operand) {
-    if (!touches(operand.get()))
-      return true;
-    return getWholeSource(operand.get()) ==
-               (op.isDpsInit(&operand) ? next : old) &&
-           op.getMatchingIndexingMap(&operand).isIdentity();
+  SmallVector<OpOperand *> uses;
+  op->walk([&](Operation *nested) {
+    for (OpOperand &use : nested->getOpOperands())
+      if (isViewOf(use.get(), old) || isViewOf(use.get(), next))
+        uses.push_back(&use);
   });
+  // If every access is to a whole buffer, equal indices are equal addresses.
+  auto isWhole = [&](OpOperand *use) {
+    return use->getOwner() == op &&
+           getWholeSource(use->get()) == (styled.isDpsInit(use) ? next : old);
+  };
+  return llvm::all_of(uses, isWhole) && kernel::areAccessedElementwise(uses);
 }

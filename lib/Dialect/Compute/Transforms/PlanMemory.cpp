@@ -70,9 +70,9 @@ static SmallVector<Temporary> findTemporaries(func::FuncOp function) {
 static void overwriteInputs(SmallVector<Temporary> &temporaries) {
   DenseMap<Value, Temporary *> holders;
   for (Temporary &next : temporaries) {
-    auto op = dyn_cast<linalg::GenericOp>(next.lifetime.first);
+    Operation *op = next.lifetime.first;
     Temporary *holder = &next;
-    for (Value input : op ? ValueRange(op.getInputs()) : ValueRange()) {
+    for (Value input : op->getOperands()) {
       Temporary *old = holders.lookup(getWholeSource(input));
       if (old && old->lifetime.last == op && old->bytes == next.bytes &&
           updatesEachElement(op, old->alloc, next.alloc)) {

@@ -3,8 +3,8 @@
 #include "dtensor/Analysis/Buffers.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
+#include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
-#include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -85,10 +85,10 @@ static Value findUpdated(Value value) {
 static DenseSet<Operation *> putUpdatedSlicesBack(func::FuncOp function) {
   DenseSet<Operation *> idle;
   for (auto insert : function.getOps<tensor::InsertSliceOp>()) {
-    auto copy = insert.getSource().getDefiningOp<linalg::GenericOp>();
-    if (!copy || !linalg::isaCopyOpInterface(copy))
+    Operation *copy = insert.getSource().getDefiningOp();
+    if (!copy || !kernel::isCopy(copy))
       continue;
-    Value updated = copy.getInputs().front();
+    Value updated = copy->getOperand(0);
     auto slice = findUpdated(updated).getDefiningOp<tensor::ExtractSliceOp>();
     if (slice && slice.getSource() == insert.getDest() &&
         updated.getType() == insert.getSourceType() &&

@@ -4,7 +4,6 @@
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
-#include "dtensor/Dialect/Utils/Generics.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_RELEASESAVEDPASS
@@ -15,11 +14,8 @@ using namespace mlir;
 using namespace mlir::dtensor;
 
 /// Whether `op` may be issued together with the next op, so that no release
-/// should come between them. A fill is issued with its reduction, and adjacent
-/// collectives as one group.
+/// should come between them. Adjacent collectives are issued as one group.
 static bool joinsNext(Operation *op) {
-  if (auto generic = dyn_cast<linalg::GenericOp>(op))
-    return getFillValue(generic) != nullptr;
   return isa<memref::AllocOp, collective::StartOpInterface>(op) ||
          isMemoryEffectFree(op);
 }

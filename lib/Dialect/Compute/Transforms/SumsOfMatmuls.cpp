@@ -58,8 +58,68 @@ static void foldSumOfMatmuls(RewriterBase &rewriter, GenericOp op) {
     rewriter.eraseOp(first->value.getDefiningOp());
 }
 
-void dtensor::foldSumsOfMatmuls(func::FuncOp function) {
+static bool hasIdentityMaps(GenericOp op) {
+  return llvm::all_of(op.getIndexingMapsArray(),
+                      [](AffineMap map) { return map.isIdentity(); });
+}
+
+/// Matches a generic with one user, which rounds the result of a matmul that
+/// has no other. It may also add its init, as `foldRoundedSum` makes it do.
+static GenericOp matchRounded(Value value) {
+  auto op = value.getDefiningOp<GenericOp>();
+  if (!op || !value.hasOneUse() || !op.isSingleInputOutput() ||
+      !roundsMatmul(op) || !hasIdentityMaps(op))
+    return nullptr;
+  auto matmul = op.getInputs().front().getDefiningOp<GenericOp>();
+  return isMatmul(matmul) ? op : nullptr;
+}
+
+/// Whether `op` adds two tensors in a wider type, and rounds the sum.
+static bool isWidenedSum(GenericOp op) {
+  Block &body = *op.getBody();
+  auto extended = [&](unsigned index) {
+    return m_Op<arith::ExtFOp>(matchers::m_Val(body.getArgument(index)));
+  };
+  return op.getNumDpsInputs() == 2 && op.getNumDpsInits() == 1 &&
+         hasIdentityMaps(op) && llvm::hasNItems(body, 5) &&
+         matchPattern(body.getTerminator()->getOperand(0),
+                      m_Op<arith::TruncFOp>(
+                          m_Op<arith::AddFOp>(extended(0), extended(1))));
+}
+
+/// If `op` adds two rounded results of matmuls, makes the later rounding add
+/// the earlier one in place, which a library call can do, and erases `op`.
+static void foldRoundedSum(RewriterBase &rewriter, GenericOp op) {
+  if (!op.hasPureTensorSemantics() || !(isPlainSum(op) || isWidenedSum(op)))
+    return;
+  GenericOp first = matchRounded(op.getInputs()[0]),
+            second = matchRounded(op.getInputs()[1]);
+  if (!first || !second ||
+      !llvm::all_equal({first->getResultTypes()[0], second->getResultTypes()[0],
+                        op->getResultTypes()[0]}))
+    return;
+  if (second->isBeforeInBlock(first))
+    std::swap(first, second);
+  Block &body = *second.getBody();
+  if (!llvm::hasNItems(body, 2) ||
+      body.front().getOperand(0) != body.getArgument(0))
+    return;
+  second.getDpsInitOperand(0)->set(first.getResult(0));
+  rewriter.setInsertionPointToStart(&body);
+  Value sums = body.getArgument(0);
+  Operation *rounding = &body.front();
+  Value earlier = arith::ExtFOp::create(rewriter, op.getLoc(), sums.getType(),
+                                        body.getArgument(1));
+  rounding->setOperand(
+      0, arith::AddFOp::create(rewriter, op.getLoc(), sums, earlier));
+  rewriter.replaceOp(op, second.getResults());
+}
+
+void dtensor::foldSumsOfMatmuls(func::FuncOp function, bool foldsRounded) {
   IRRewriter rewriter(function.getContext());
   for (auto op : llvm::make_early_inc_range(function.getOps<GenericOp>()))
     foldSumOfMatmuls(rewriter, op);
+  if (foldsRounded)
+    for (auto op : llvm::make_early_inc_range(function.getOps<GenericOp>()))
+      foldRoundedSum(rewriter, op);
 }

@@ -53,29 +53,40 @@ bool DispatchOp::reads(OpOperand &operand) {
   });
 }
 
-/// The op of the body of `dispatch`, if that is one generic and nothing else.
-static GenericOp getOnlyGeneric(DispatchOp dispatch) {
-  Block *body = dispatch.getBody();
-  return llvm::hasNItems(*body, 2) ? dyn_cast<GenericOp>(body->front())
-                                   : nullptr;
+bool kernel::isCopy(Operation *op) {
+  if (auto dispatch = dyn_cast<DispatchOp>(op))
+    return op->getNumOperands() == 2 &&
+           llvm::hasNItems(*dispatch.getBody(), 2) &&
+           isCopy(&dispatch.getBody()->front());
+  auto generic = dyn_cast<GenericOp>(op);
+  return generic && linalg::isaCopyOpInterface(generic);
 }
 
-bool DispatchOp::accessesElementwise(ArrayRef<OpOperand *> operands) {
-  GenericOp generic = getOnlyGeneric(*this);
-  if (!generic || generic.getNumReductionLoops() > 0)
+bool kernel::areAccessedElementwise(ArrayRef<OpOperand *> operands) {
+  if (operands.empty())
+    return true;
+  Operation *owner = operands.front()->getOwner();
+  if (llvm::any_of(operands,
+                   [&](OpOperand *use) { return use->getOwner() != owner; }))
     return false;
-  return llvm::all_of(operands, [&](OpOperand *operand) {
-    return llvm::all_of(getArgument(*operand).getUses(), [&](OpOperand &use) {
-      return use.getOwner() == generic &&
-             generic.getMatchingIndexingMap(&use).isIdentity();
-    });
-  });
-}
-
-bool DispatchOp::isCopy() {
-  GenericOp generic = getOnlyGeneric(*this);
-  return generic && getInputs().size() == 1 && getOutputs().size() == 1 &&
-         linalg::isaCopyOpInterface(generic);
+  if (auto dispatch = dyn_cast<DispatchOp>(owner)) {
+    SmallVector<OpOperand *> inner;
+    for (OpOperand *operand : operands)
+      llvm::append_range(inner, llvm::make_pointer_range(
+                                    dispatch.getArgument(*operand).getUses()));
+    // A kernel may run a sweep more than once.
+    return !dispatch.getRank() && areAccessedElementwise(inner);
+  }
+  auto generic = dyn_cast<GenericOp>(owner);
+  return generic && generic.getNumReductionLoops() == 0 &&
+         llvm::all_of(operands, [&](OpOperand *operand) {
+           AffineMap map = generic.getMatchingIndexingMap(operand);
+           for (auto [index, size] :
+                llvm::zip_equal(map.getResults(), generic.getShape(operand)))
+             if (!isa<AffineDimExpr>(index) && size != 1)
+               return false;
+           return map.dropZeroResults().isIdentity();
+         });
 }
 
 OpOperand *kernel::getDestination(Value value) {
@@ -162,8 +173,8 @@ void BodyCloser::addInputs() {
   }
 }
 
-DispatchOp kernel::wrapInDispatch(OpBuilder &builder,
-                                  ArrayRef<Operation *> ops) {
+DispatchOp kernel::wrapInDispatch(OpBuilder &builder, ArrayRef<Operation *> ops,
+                                  ArrayRef<Value> stored) {
   auto isComputation = [](Operation *op) {
     return isa<DestinationStyleOpInterface>(op) &&
            !isa<tensor::InsertSliceOp>(op);
@@ -185,10 +196,15 @@ DispatchOp kernel::wrapInDispatch(OpBuilder &builder,
   SmallVector<Value> results;
   for (Operation *op : ops)
     for (Value result : op->getResults())
-      if (result.use_empty() || llvm::any_of(result.getUses(), isOutside))
+      if (result.use_empty() || llvm::is_contained(stored, result) ||
+          llvm::any_of(result.getUses(), isOutside))
         closer.addOutput(results.emplace_back(result));
   closer.addInputs();
 
+  // An empty tensor becomes an allocation, which should not come early.
+  for (Value output : closer.outputs)
+    if (output.use_empty() && output.getDefiningOp<tensor::EmptyOp>())
+      output.getDefiningOp()->moveBefore(holder);
   builder.setInsertionPoint(holder);
   auto dispatch =
       DispatchOp::create(builder, loc, ValueRange(results).getTypes(),

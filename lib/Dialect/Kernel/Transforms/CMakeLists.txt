@@ -1,13 +1,15 @@
 dtensor_library(DTensorKernelTransforms
+  Dispatch/BuildSweeps.cpp
+  Dispatch/ChooseStrategies.cpp
+  Dispatch/Cluster.cpp
+  Dispatch/FormDispatches.cpp
+  Dispatch/GroupDispatches.cpp
+  Dispatch/GroupForms.cpp
+  Dispatch/LibraryMatmuls.cpp
+  Dispatch/LoopGroup.cpp
   Epilogue.cpp
   FoldReshapes.cpp
-  FuseEpilogues.cpp
-  FusePieces.cpp
-  FuseRows.cpp
-  GroupProducts.cpp
   OrderFloats.cpp
-  Reordering.cpp
-  RowGroup.cpp
   SinkConcats.cpp
   SinkScalars.cpp
   Skinny/FormSkinnyMatmuls.cpp

@@ -116,19 +116,10 @@ std::optional<Activation> BodyReader::findActivation(Block &body, Value x) {
   return std::nullopt;
 }
 
-/// The number of loops of `op` that index `operand` and run more than once.
-static size_t countSteps(linalg::GenericOp op, OpOperand *operand) {
-  AffineMap map = op.getMatchingIndexingMap(operand);
-  return llvm::count_if(
-      llvm::enumerate(op.getStaticLoopRanges()), [&](auto loop) {
-        return loop.value() != 1 && map.isFunctionOfDim(loop.index());
-      });
-}
-
 std::optional<Epilogue> Epilogue::match(linalg::GenericOp matmul,
                                         linalg::GenericOp user) {
   Block &body = *user.getBody();
-  Value sums = matmul.getOutputs().front();
+  Value sums = matmul.getResult(0);
   if (user.getNumDpsInits() != 1 || user.getNumReductionLoops() != 0 ||
       !getElementTypeOrSelf(sums).isF32() ||
       !llvm::all_of(llvm::make_pointer_range(body), isMemoryEffectFree))
@@ -139,29 +130,32 @@ std::optional<Epilogue> Epilogue::match(linalg::GenericOp matmul,
 
   Epilogue epilogue;
   Value x;
-  for (OpOperand *input : user.getDpsInputOperands()) {
-    if (input->get() == sums)
-      x = user.getMatchingBlockArgument(input);
-    else if (user.payloadUsesValueFromOperand(input))
-      epilogue.bias = input;
+  OpOperand *addend = nullptr;
+  for (OpOperand &operand : user->getOpOperands()) {
+    if (operand.get() == sums)
+      x = user.getMatchingBlockArgument(&operand);
+    else if (user.payloadUsesValueFromOperand(&operand) &&
+             std::exchange(addend, &operand))
+      return std::nullopt;
   }
   BodyReader reader(type);
-  if (epilogue.bias) {
-    Value bias = user.getMatchingBlockArgument(epilogue.bias);
+  if (addend) {
+    epilogue.accumulates = user.isDpsInit(addend);
+    epilogue.bias = epilogue.accumulates ? nullptr : addend;
+    Value bias = user.getMatchingBlockArgument(addend);
     auto sumsInBody = body.getOps<arith::AddFOp>();
     auto biased = llvm::find_if(sumsInBody, [&](arith::AddFOp op) {
       std::array terms{reader.stripCasts(op.getLhs()),
                        reader.stripCasts(op.getRhs())};
       return llvm::is_contained(terms, x) && llvm::is_contained(terms, bias);
     });
-    if (biased == sumsInBody.end() || bias.getType() != type ||
-        countSteps(user, epilogue.bias) != 1)
+    if (biased == sumsInBody.end() || bias.getType() != type)
       return std::nullopt;
     x = *biased;
   }
   std::optional<Activation> activation =
       x ? reader.findActivation(body, x) : std::nullopt;
-  if (!activation)
+  if (!activation || (epilogue.accumulates && activation != Activation::None))
     return std::nullopt;
   epilogue.activation = *activation;
   return epilogue;

@@ -1,7 +1,6 @@
 //===- SinkConcats.cpp - Elementwise ops on slices ------------------------===//
 
 #include "PassDetail.h"
-#include "Reordering.h"
 #include "dtensor/Analysis/Shapes.h"
 #include "mlir/IR/TypeUtilities.h"
 
@@ -13,6 +12,16 @@ namespace mlir::dtensor {
 using namespace mlir;
 using namespace mlir::dtensor;
 using linalg::GenericOp;
+
+/// Like `isBeforeInBlock`, which would renumber the block after each insertion.
+static bool comesBefore(Operation *a, Operation *b) {
+  Operation *afterA = a, *afterB = b;
+  while (afterA && afterB && afterA != b && afterB != a) {
+    afterA = afterA->getNextNode();
+    afterB = afterB->getNextNode();
+  }
+  return a != b && (afterA == b || !afterB);
+}
 
 /// A limit on code size, since each slice gets its own copy of the op.
 static constexpr size_t maxSlices = 4;

@@ -174,13 +174,15 @@ def FusePass : Pass<"dtensor-fuse", "::mlir::func::FuncOp"> {
 
     - A transpose, broadcast or fill is folded into the indexing maps of all its
       consumers. Nothing else is fused into a matmul.
-    - A producer that only extends a float, or selects among broadcast values,
-      is recomputed in each consumer.
     - Any other producer is fused into its only consumer, unless that broadcasts
-      it. If it has several and the first is a reduction, it is fused into that
-      reduction, which also stores its value for the others.
-    - Matmuls whose results are only added accumulate into one tensor.
+      it and it is more than one fast op.
+    - A cheap producer with several consumers is computed again in each, if that
+      moves fewer bytes than storing it. Otherwise `--dtensor-form-dispatches`
+      may put it in one consumer's kernel, which stores it for the others.
+    - Matmuls whose results are only added accumulate into one tensor. On a GPU,
+      that holds for results that are rounded to bf16 or f16 too.
   }];
+  let options = [Option<"isForGpu", "gpu", "bool", "false", "Fuse for a GPU">];
 }
 
 def PrepareUpdatesPass

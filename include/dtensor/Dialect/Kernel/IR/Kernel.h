@@ -32,9 +32,18 @@ Operation *findCombiner(BlockArgument accumulator, Value yielded);
 /// dispatch at the insertion point. What they use must be defined before that
 /// point, and their other users must come after it.
 ///
-/// A value that only `ops` use becomes private. Any other becomes a result, so
-/// none of `ops` may update it.
-DispatchOp wrapInDispatch(OpBuilder &builder, ArrayRef<Operation *> ops);
+/// A value that only `ops` use becomes private, unless it is one of `stored`.
+/// Any other becomes a result, so none of `ops` may update it.
+DispatchOp wrapInDispatch(OpBuilder &builder, ArrayRef<Operation *> ops,
+                          ArrayRef<Value> stored = {});
+
+/// Whether `op` is a generic or a dispatch that copies its only input to its
+/// only output.
+bool isCopy(Operation *op);
+
+/// Whether the owner of `operands`, a generic or a dispatch, accesses each only
+/// at the element that it is computing. One may then be written over another.
+bool areAccessedElementwise(ArrayRef<OpOperand *> operands);
 
 /// If `value` is the result of a destination-style op or of a view, returns the
 /// operand in whose memory it lies. Otherwise returns null.

@@ -69,7 +69,7 @@ def Kernel_DispatchOp : Op<Kernel_Dialect, "dispatch", [
     it is.
 
     ```mlir
-    %y = kernel.dispatch <rows> rank 1
+    %y = kernel.dispatch as <rows> rank 1
         ins(%x : tensor<4x8xf32>) outs(%y0 : tensor<4x8xf32>) {
     ^bb0(%in: tensor<4x8xf32>, %out: tensor<4x8xf32>):
       %empty = tensor.empty() : tensor<4xf32>
@@ -85,8 +85,14 @@ def Kernel_DispatchOp : Op<Kernel_Dialect, "dispatch", [
     which takes no memory. The body may use scalars from outside, but no tensors.
 
     With `rank`, the first so many loops of all the generics are the same, and
-    select a row. A generic's other loops select a column. No row depends on
-    another.
+    select a row. A generic's other loops select a column, and may differ from
+    those of the others. No row depends on another, so a kernel may take each row
+    through all the generics, which are called *sweeps*.
+
+    - A result has an element for each row or for each row and column. A GPU also
+      takes one for each column and tile of rows, indexed by `row floordiv n`.
+    - A reduction is by an associative op, and starts from a fill in the body.
+    - A sweep indexes the result of another as that one does.
   }];
   let arguments = (ins Variadic<Kernel_Data>:$inputs,
                        Variadic<Kernel_Data>:$outputs,
@@ -95,7 +101,7 @@ def Kernel_DispatchOp : Op<Kernel_Dialect, "dispatch", [
   let results = (outs Variadic<AnyRankedTensor>:$results);
   let regions = (region SizedRegion<1>:$region);
   let assemblyFormat = [{
-    ($strategy^)? (`rank` $rank^)? attr-dict-with-keyword
+    (`as` $strategy^)? (`rank` $rank^)? attr-dict-with-keyword
     (`ins` `(` $inputs^ `:` type($inputs) `)`)?
     (`outs` `(` $outputs^ `:` type($outputs) `)`)? $region
     (`->` type($results)^)?
@@ -111,11 +117,6 @@ def Kernel_DispatchOp : Op<Kernel_Dialect, "dispatch", [
     }
     /// Whether the body may use the elements that `operand` comes with.
     bool reads(::mlir::OpOperand &operand);
-    /// Whether the op accesses each of `operands` only at the element that it
-    /// is computing, so that one may be written over another.
-    bool accessesElementwise(::llvm::ArrayRef<::mlir::OpOperand *> operands);
-    /// Whether the op copies its only input to its only output.
-    bool isCopy();
   }];
 }
 
@@ -125,58 +126,6 @@ def Kernel_YieldOp : Op<Kernel_Dialect, "yield", [
   let arguments = (ins Variadic<AnyRankedTensor>:$values);
   let builders = [OpBuilder<(ins), [{ /* It yields nothing. */ }]>];
   let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
-}
-
-def Kernel_RowsOp : Op<Kernel_Dialect, "rows", [
-    NoRegionArguments, NoTerminator, RecursiveMemoryEffects, SingleBlock]> {
-  let summary = "Generics that may run row by row instead of one after another";
-  let description = [{
-    The body is a list of `linalg.generic` ops, called sweeps, and the op is
-    equivalent to running them in order. The first `rank` loops of every sweep
-    are the same, and select a row. A sweep either has no other loops, or has the
-    same ones as the other sweeps, which select a column. No row depends on
-    another, so a kernel may take each row through all the sweeps, and keep the
-    intermediate values in registers.
-
-    ```mlir
-    kernel.rows 1 {
-      linalg.generic outs(%sum : memref<4xf32>) { 0.0 }
-      linalg.generic ins(%x : memref<4x8xf32>) outs(%sum : memref<4xf32>) { arith.addf }
-      linalg.generic ins(%x, %sum) outs(%y : memref<4x8xf32>) { arith.divf }
-    }
-    ```
-
-    - A sweep reduces all the columns or none, by associative ops.
-    - A buffer that is written is an operand wherever it is used, always with the
-      same indexing map, and overlaps no other.
-    - A buffer with one element for each row is not read before it is written.
-  }];
-  let arguments = (ins I64Attr:$rank);
-  let regions = (region SizedRegion<1>:$sweeps);
-  let assemblyFormat = "$rank attr-dict-with-keyword $sweeps";
-  let hasRegionVerifier = 1;
-}
-
-def Kernel_ProductsOp : Op<Kernel_Dialect, "products", [
-    NoRegionArguments, NoTerminator, RecursiveMemoryEffects, SingleBlock]> {
-  let summary = "Matmuls that are issued together";
-  let description = [{
-    The body is a list of `linalg.generic` ops: matmuls, each after the fill of
-    its result if it has one. No matmul writes a buffer that another accesses, so
-    they may run in any order or at once, and a shared operand is prepared once.
-
-    ```mlir
-    kernel.products {
-      linalg.generic outs(%gate) { 0.0 }
-      linalg.generic ins(%x, %w1) outs(%gate) { arith.mulf, arith.addf }
-      linalg.generic outs(%up) { 0.0 }
-      linalg.generic ins(%x, %w2) outs(%up) { arith.mulf, arith.addf }
-    }
-    ```
-  }];
-  let regions = (region SizedRegion<1>:$steps);
-  let assemblyFormat = "attr-dict-with-keyword $steps";
-  let hasRegionVerifier = 1;
 }
 
 def Kernel_SortedScatterOp : Op<Kernel_Dialect, "sorted_scatter"> {

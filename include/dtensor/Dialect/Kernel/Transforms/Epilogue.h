@@ -21,8 +21,8 @@ namespace mlir::dtensor {
 /// `arith.maximumf` does. `Gelu` is the tanh approximation.
 enum class Activation : uint8_t { None, Relu, Gelu };
 
-/// activation(matmul + bias), in f32 or rounded to the type of the matmul's
-/// inputs.
+/// activation(matmul + bias) or matmul + init, in f32 or rounded to the type of
+/// the matmul's inputs.
 struct Epilogue {
   /// Returns the epilogue that `user` applies to the f32 result of `matmul`, or
   /// nullopt if `user` does anything else. Intermediate roundings to the result
@@ -33,6 +33,8 @@ struct Epilogue {
   /// Null, or a vector that has the element type of the result.
   OpOperand *bias = nullptr;
   Activation activation = Activation::None;
+  /// Whether it adds the old value of its result.
+  bool accumulates = false;
 };
 
 } // namespace mlir::dtensor

@@ -64,46 +64,66 @@ def SinkConcatsPass : KernelPass<"dtensor-sink-concats"> {
   ];
 }
 
-def FusePiecesPass : KernelPass<"dtensor-fuse-pieces"> {
-  let summary =
-      "Merges adjacent generics that write equally shaped slices of one buffer";
+def FormDispatchesPass : KernelPass<"dtensor-form-dispatches"> {
+  let summary = "Puts each generic into a dispatch, with those that share its launch";
   let description = [{
-    The merged generic has all their outputs, so it takes one launch, and an
-    input that they share is read from memory once.
+    A dispatch grows from its first generic, each time by the nearby one that
+    saves the most bytes: a user, a producer, a sibling that reads the same
+    tensor, or the next slice of a concatenation.
+
+    - Generics with the same loops become one, with several results.
+    - Generics with the same rows become the sweeps of a dispatch with a `rank`,
+      as for a residual and its norm, or a softmax. A few very long rows are left
+      alone, so that the target can split each among more threads.
+    - On a GPU, such a dispatch also takes sums over all its rows, as a norm's
+      backward needs. It leaves one for each tile of rows, and a small dispatch
+      adds those up.
+    - On a GPU, a matmul takes what a library can apply to its result: a bias or
+      an earlier result to add to, ReLU or GELU, and rounding.
+
+    Nothing moves across a collective. A missed remark in the category
+    `dtensor-fusion` says why two ops are not fused.
   }];
+  let options = [
+    Option<"isForGpu", "gpu", "bool", "false", "Form them for a GPU">,
+    Option<"joinsGenerics", "join", "bool", "true",
+           "Let generics other than matmuls share a dispatch">,
+    Option<"joinsRows", "rows", "bool", "true", "Join generics by their rows">,
+    Option<"joinsPieces", "pieces", "bool", "true",
+           "Join generics that write slices of one tensor">,
+    Option<"joinsEpilogues", "epilogues", "bool", "true",
+           "Join matmuls and their epilogues">
+  ];
 }
 
-def FuseEpiloguesPass : KernelPass<"dtensor-fuse-epilogues"> {
-  let summary =
-      "Groups each matmul with the elementwise ops that a library can apply to it";
+def ChooseStrategiesPass : KernelPass<"dtensor-choose-strategies"> {
+  let summary = "Says how each dispatch runs";
   let description = [{
-    An epilogue may add a bias, apply ReLU or the tanh approximation of GELU,
-    and round to the inputs' type. The fill, the matmul and the epilogue go into
-    a `kernel.rows` whose rows are the elements of the result. If the matmul's
-    only user rounds and then does more than that, only the rounding is moved
-    into the group.
+    Each dispatch gets the kind of kernel that its body needs, and on a GPU a
+    block size and a vector width. One that has a strategy keeps it.
   }];
+  let options = [
+    Option<"isForGpu", "gpu", "bool", "false", "Choose for a GPU">
+  ];
 }
 
-def FuseRowsPass : KernelPass<"dtensor-fuse-rows"> {
-  let summary = "Groups reductions along rows with the ops around them";
+def GroupDispatchesPass : KernelPass<"dtensor-group-dispatches"> {
+  let summary = "Lets independent dispatches share a launch";
   let description = [{
-    A norm, a softmax or its gradient becomes one `kernel.rows`. A reduction of
-    a few very long rows is left alone, so that the target can split each row
-    among more threads.
-  }];
-}
+    Matmuls that share an input become one `side_by_side` dispatch. Examples are
+    the projections to queries, keys and values, and in a backward the gradients
+    of their weights. None moves across a collective, or in a way that keeps much
+    more memory alive.
 
-def GroupProductsPass : KernelPass<"dtensor-group-products"> {
-  let summary = "Groups the matmuls that share an operand";
-  let description = [{
-    Examples are the projections to queries, keys and values, those of all
-    experts, and in a backward the gradients of their weights. The ops between
-    them that depend on a matmul move after the group.
-
-    No matmul is moved across a collective, or in a way that keeps much more
-    memory alive.
+    With `kernels`, so do adjacent generated kernels, such as RoPE on queries and
+    on keys. A small kernel also waits for a later one, if no launch before that
+    needs its result.
   }];
+  let options = [
+    Option<"groupsMatmuls", "matmuls", "bool", "true", "Group library calls">,
+    Option<"groupsKernels", "kernels", "bool", "false",
+           "Group generated kernels, which only a GPU gains from">
+  ];
 }
 
 def FormSkinnyMatmulsPass : KernelPass<"dtensor-form-skinny-matmuls"> {

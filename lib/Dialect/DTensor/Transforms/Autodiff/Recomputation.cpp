@@ -3,6 +3,7 @@
 #include "Autodiff/Recomputation.h"
 
 #include "Graph.h"
+#include "dtensor/Dialect/Compute/IR/LibraryOps.h"
 #include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -28,7 +29,39 @@ static int64_t countShards(Type placed) {
   return count;
 }
 
+static bool transposesAttention(Operation *op) {
+  auto generic = dyn_cast<linalg::GenericOp>(op);
+  return generic && linalg::isaTransposeOpInterface(generic) &&
+         op->getOperand(0).getDefiningOp<compute::AttentionOp>();
+}
+
+void dtensor::readOutputsTransposed(func::FuncOp joint) {
+  for (auto attention : joint.getOps<compute::AttentionOp>()) {
+    OpResult output = attention->getResult(0);
+    auto others = llvm::filter_to_vector(output.getUsers(), [](Operation *op) {
+      return !isa<compute::AttentionBackwardOp>(op);
+    });
+    if (others.size() != 1 || output.hasOneUse() ||
+        !transposesAttention(others.front()) ||
+        llvm::any_of(output.getUsers(), [&](Operation *user) {
+          return user->isBeforeInBlock(others.front());
+        }))
+      continue;
+    auto transpose = cast<linalg::GenericOp>(others.front());
+    OpBuilder builder(transpose->getNextNode());
+    auto inverse = cast<linalg::GenericOp>(builder.clone(*transpose));
+    inverse.setIndexingMapsAttr(builder.getAffineMapArrayAttr(
+        llvm::to_vector(llvm::reverse(transpose.getIndexingMapsArray()))));
+    inverse.getResult(0).setType(output.getType());
+    output.replaceAllUsesExcept(inverse.getResult(0), transpose);
+    inverse->setOperands(
+        {transpose.getResult(0), attention.getTiedOpOperand(output)->get()});
+  }
+}
+
 bool dtensor::isAlwaysRepeated(Operation *op) {
+  if (transposesAttention(op) && op->getOperand(0).hasOneUse())
+    return false;
   if (auto redistribute = dyn_cast<RedistributeOp>(op))
     return countShards(redistribute.getType()) <
            countShards(redistribute.getInput().getType());
@@ -186,7 +219,8 @@ dtensor::chooseRecomputed(func::FuncOp joint, Shapes &shapes,
       if (given.contains(result))
         chooser.decide(result);
   for (Operation &op : joint.front())
-    if (op.getNumResults() == 1 && !isAlwaysRepeated(&op))
+    if (isa<tensor::CollapseShapeOp, tensor::ExpandShapeOp>(op) ||
+        (op.getNumResults() == 1 && !isAlwaysRepeated(&op)))
       chooser.mergeSlices(op.getResult(0));
   return std::move(chooser.recomputed);
 }

@@ -23,6 +23,11 @@ inline constexpr StringLiteral savesInputAttrName = "saves_input";
 /// view is, or if its result is larger than its operand, as an all-gather's is.
 bool isAlwaysRepeated(Operation *op);
 
+/// Models transpose attention's output for the matmul after it, whose backward
+/// needs it so. This makes attention's backward read it from that transpose
+/// too. One tensor is then saved, and attention can write it in that order.
+void readOutputsTransposed(func::FuncOp joint);
+
 /// Chooses further cheap, pointwise ops of `joint` to run again, so that fewer
 /// bytes are saved. `given` and `run` describe the backward before this choice:
 /// the values that it takes, and the ops that it runs.

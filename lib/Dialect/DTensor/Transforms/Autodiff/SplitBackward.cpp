@@ -338,6 +338,7 @@ struct SplitBackwardPass
     Shapes shapes(function);
     if (failed(verifyPlaced(function, shapes)))
       return failure();
+    readOutputsTransposed(function);
     FailureOr<func::FuncOp> backward = Splitter(function, *signature, shapes)
                                            .run(recompute, entry == "deferred");
     if (failed(backward))

@@ -18,19 +18,6 @@ using namespace mlir;
 using namespace mlir::dtensor;
 using linalg::GenericOp;
 
-/// The argument of the function that `use` gives a new value, or null.
-static Value getWrittenArgument(OpOperand &use) {
-  auto terminator = dyn_cast<func::ReturnOp>(use.getOwner());
-  if (!terminator)
-    return nullptr;
-  auto function = terminator.getParentOp();
-  std::optional<unsigned> index = getIndex(
-      function.getResultAttr(use.getOperandNumber(), attr_names::writes));
-  return index && *index < function.getNumArguments()
-             ? function.getArgument(*index)
-             : nullptr;
-}
-
 /// Whether `tensor` is a view of an argument to which the function gives no new
 /// value. Bufferization never writes to such an argument, and never copies it
 /// for a slice or for a reshape of contiguous elements.
@@ -39,7 +26,8 @@ static bool isConstant(Value tensor, const DenseSet<Value> &written) {
        tensor = tensor.getDefiningOp()->getOperand(0)) {
     if (isMerged && tensor.getDefiningOp<tensor::ExtractSliceOp>())
       return false;
-    isMerged |= static_cast<bool>(tensor.getDefiningOp<tensor::CollapseShapeOp>());
+    isMerged |=
+        static_cast<bool>(tensor.getDefiningOp<tensor::CollapseShapeOp>());
   }
   return isa<BlockArgument>(tensor) && !written.contains(tensor);
 }
@@ -183,9 +171,8 @@ static bool isUpdateOfArgument(Operation *op) {
 
 SmallVector<Operation *> DispatchBuilder::makeRoom() {
   Operation *op = group.matmuls.front().op;
-  size_t numBefore = llvm::count_if(members, [&](Operation *member) {
-    return member->isBeforeInBlock(op);
-  });
+  size_t numBefore = llvm::count_if(
+      members, [&](Operation *member) { return member->isBeforeInBlock(op); });
   while (numBefore > 0)
     numBefore -= members.contains(op = op->getPrevNode());
 

@@ -1,0 +1,141 @@
+//===- Cluster.cpp - Moving ops on tensors together -----------------------===//
+
+#include "Cluster.h"
+
+#include "../PassDetail.h"
+#include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "dtensor/Dialect/DTensor/IR/DTensor.h"
+#include "mlir/IR/Remarks.h"
+
+using namespace mlir;
+using namespace mlir::dtensor;
+
+bool dtensor::isLaunch(Operation *op) {
+  if (auto generic = dyn_cast<linalg::GenericOp>(op))
+    return !op->hasOneUse() || getStartingFill(*op->use_begin()) != generic;
+  return isa<DestinationStyleOpInterface>(op) &&
+         !isa<tensor::InsertSliceOp>(op);
+}
+
+bool dtensor::isCollective(Operation *op) {
+  return isa<collective::StartOpInterface, collective::WaitOp>(op);
+}
+
+/// Looks through slices and reshapes.
+static Value getViewed(Value tensor) {
+  while (!tensor.getDefiningOp<DestinationStyleOpInterface>())
+    if (OpOperand *source = kernel::getDestination(tensor))
+      tensor = source->get();
+    else
+      break;
+  return tensor;
+}
+
+/// The tensors whose memory `op` takes over: its inits, and the arguments of
+/// the function whose new values it computes.
+static SmallVector<Value> getOverwritten(Operation *op) {
+  SmallVector<Value> tensors;
+  if (auto styled = dyn_cast<DestinationStyleOpInterface>(op))
+    for (Value init : styled.getDpsInits())
+      if (Value tensor = getViewed(init);
+          !tensor.getDefiningOp<tensor::EmptyOp>())
+        tensors.push_back(tensor);
+  for (OpOperand &use : op->getUses())
+    if (Value argument = getWrittenArgument(use))
+      tensors.push_back(argument);
+  return tensors;
+}
+
+namespace {
+
+/// Some ops, and the tensors that they read.
+class OpSet {
+public:
+  void insert(Operation *op) {
+    ops.insert(op);
+    op->walk([&](Operation *nested) {
+      for (Value operand : nested->getOperands())
+        if (isa<TensorType>(operand.getType()))
+          read.insert(getViewed(operand));
+    });
+  }
+
+  /// Whether `op` must stay after these ops. It may use a result. Or it may
+  /// overwrite what they read, which would take a copy in the other order.
+  bool precedes(Operation *op) const {
+    if (ops.empty())
+      return false;
+    bool usesResult = false;
+    op->walk([&](Operation *nested) {
+      for (Value operand : nested->getOperands())
+        usesResult |= ops.contains(operand.getDefiningOp());
+    });
+    return usesResult || llvm::any_of(getOverwritten(op), [&](Value tensor) {
+             return read.contains(tensor);
+           });
+  }
+
+private:
+  DenseSet<Operation *> ops;
+  DenseSet<Value> read;
+};
+
+} // namespace
+
+Gap::Gap(Operation *first, ArrayRef<Operation *> members) {
+  OpSet ofMembers, ofDeferred;
+  for (Operation *op = first; ordered.size() < members.size() && !obstacle;
+       op = op->getNextNode()) {
+    if (llvm::is_contained(members, op)) {
+      if (ofDeferred.precedes(op))
+        obstacle = "another op must run between them";
+      ofMembers.insert(op);
+      ordered.push_back(op);
+      continue;
+    }
+    crossesCollective |= isCollective(op);
+    numCrossed += isLaunch(op);
+    if (!ofMembers.precedes(op) && !ofDeferred.precedes(op))
+      continue;
+    // The schedule has placed the collectives, and effects keep their order. A
+    // check in a kernel only records its failure, so it can move.
+    if (isCollective(op))
+      obstacle = "a collective must run between them";
+    else if (!isa<linalg::GenericOp, kernel::DispatchOp>(op) &&
+             !isMemoryEffectFree(op))
+      obstacle = "an op with effects must run between them";
+    ofDeferred.insert(op);
+    deferred.push_back(op);
+  }
+}
+
+bool Gap::areIndependent(ArrayRef<Operation *> earlier, Operation *next) {
+  OpSet ofEarlier, ofNext;
+  ofNext.insert(next);
+  for (Operation *op : earlier)
+    ofEarlier.insert(op);
+  return !ofEarlier.precedes(next) &&
+         llvm::none_of(earlier,
+                       [&](Operation *op) { return ofNext.precedes(op); });
+}
+
+Operation *Gap::makeRoom() const {
+  Operation *last = ordered.back();
+  for (Operation *op : llvm::reverse(deferred))
+    op->moveAfter(last);
+  return last->getNextNode();
+}
+
+void dtensor::remarkOnMissedFusion(Operation *op, Operation *other,
+                                   StringRef reason) {
+  auto missed = remark::missed(
+      op->getLoc(),
+      remark::RemarkOpts::name("fusion").category("dtensor-fusion"));
+  if (!missed)
+    return;
+  auto place = other->getLoc()->findInstanceOf<FileLineColLoc>();
+  missed << remark::reason("not fused with the op at {0}:{1}: {2}",
+                           place ? place.getFilename().getValue()
+                                 : StringRef("?"),
+                           place ? place.getLine() : 0, reason);
+}
