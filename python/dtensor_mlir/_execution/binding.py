@@ -219,7 +219,7 @@ class Binding:
                     results.update({index: outputs[index].wrap(each) for index, each in pairs})
             else:
                 results.update(pairs)
-        pending = self._deferral and self._defer(outputs, results, inputs, given, sizes)
+        pending = self._defer(outputs, results, inputs, given, sizes) if self._deferral else None
         if self._replicas:
             self._replicas.remember(inputs, results)
         is_recorded = self._recorded and torch.is_grad_enabled()

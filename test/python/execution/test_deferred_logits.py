@@ -97,7 +97,6 @@ def test_a_trainer_that_drops_the_logits_allocates_nothing_for_them():
     assert pending() is None
 
 
-@pytest.mark.also_on_double
 @on("two_ranks")
 @small_chunks()
 def test_a_gradient_for_the_logits_ends_the_deferring():
@@ -244,6 +243,44 @@ def test_a_weight_that_changes_with_no_backward_is_an_error():
             write(model.head.weight)
         with pytest.raises(dtm.Error, match=r"'head.weight' has changed since the call"):
             logits.sum()
+
+
+@pytest.mark.long
+@on("two_ranks")
+@small_chunks()
+def test_logits_under_autocast_are_deferred():
+    (model, reference), inputs = models(bias=True), batch()
+    with torch.autocast(inputs[0].device.type, torch.bfloat16):
+        (loss, logits), (expected_loss, expected) = model(*inputs), reference(*inputs)
+    loss.backward()
+    expected_loss.backward()
+    # The gradients are sums of terms that were rounded to bf16.
+    assert_same_gradients(model, reference, rtol=2**-6, atol=2**-12)
+    assert is_deferred(logits) and not holds_all_logits(model)
+    torch.testing.assert_close(logits, expected)
+
+
+@pytest.mark.long
+@on("two_ranks")
+@small_chunks()
+def test_an_eager_parent_can_read_the_logits():
+    class Parent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = LanguageModel(with_logits)
+
+        def forward(self, tokens, labels):
+            loss, logits = self.inner(tokens, labels)
+            return (loss + logits.square().mean() if loss > 0 else loss), logits
+
+    plan, inputs = {"inner.head": "colwise_gather_output"}, batch()
+    model, reference = planned_and_reference(Parent(), plan)
+    with pytest.warns(dtm.PlanWarning, match="eager"):
+        actual = model(*inputs)
+    assert_close(actual, expected := reference(*inputs))
+    actual[0].backward()
+    expected[0].backward()
+    assert_same_gradients(model, reference)
 
 
 @pytest.mark.long

@@ -86,7 +86,6 @@ LEFT_ALONE = {
         "finish": lambda x, y: cross_entropy(x[:, 1:] + x[:, :-1], y[:, 1:]),
     },
 }
-QUICK = "everything", "no reduction", "centered"
 
 
 def compare_step(model, reference, *inputs, **tolerances):
@@ -100,7 +99,7 @@ def compare_step(model, reference, *inputs, **tolerances):
 
 
 @pytest.mark.also_on_double
-@pytest.mark.parametrize("name", [n if n in QUICK else long(n) for n in CHUNKED | LEFT_ALONE])
+@pytest.mark.parametrize("name", [n if n == "everything" else long(n) for n in CHUNKED | LEFT_ALONE])
 @on("two_ranks")
 @small_chunks()
 def test_a_loss_matches_one_device(name):
@@ -109,8 +108,9 @@ def test_a_loss_matches_one_device(name):
     assert holds_all_logits(model) == (name in LEFT_ALONE)
 
 
+@pytest.mark.long
 @pytest.mark.also_on_double
-@pytest.mark.parametrize("finish", [long(cross_entropy), shifted])
+@pytest.mark.parametrize("finish", [cross_entropy, shifted])
 @on("two_ranks")
 @small_chunks()
 def test_symbolic_lengths_may_leave_chunks_empty(finish):
@@ -164,8 +164,9 @@ def test_a_label_outside_the_vocabulary_is_an_error():
         model(tokens, labels)
 
 
+@pytest.mark.long
 @pytest.mark.also_on_double
-@pytest.mark.parametrize("dtype", [torch.bfloat16, long(torch.float16)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @on("two_ranks")
 @small_chunks()
 def test_narrow_types_are_about_as_close_as_eager(dtype):
