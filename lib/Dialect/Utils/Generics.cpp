@@ -63,6 +63,18 @@ bool dtensor::isMatmul(linalg::GenericOp op) {
   return getUnusedDimsBitVector(maps[0]) != getUnusedDimsBitVector(maps[1]);
 }
 
+bool dtensor::needsMatmulKernel(linalg::GenericOp op) {
+  auto isOtherWork = [](Operation *user) {
+    auto generic = dyn_cast<linalg::GenericOp>(user);
+    return generic && !isMatmul(generic);
+  };
+  return isMatmul(op) &&
+         llvm::none_of(op.getDpsInputOperands(), [&](OpOperand *input) {
+           return coversOnce(op, input) &&
+                  llvm::any_of(input->get().getUsers(), isOtherWork);
+         });
+}
+
 bool dtensor::writesWhole(linalg::GenericOp op, OpOperand &operand) {
   AffineMap map = op.getMatchingIndexingMap(&operand);
   for (auto [index, size] :

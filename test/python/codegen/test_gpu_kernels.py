@@ -309,7 +309,7 @@ def linear(program, x, weight, bias, activation, equation="mn,n->mn", shards=(No
 def test_a_bias_and_an_activation_are_the_librarys(tmp_path, element, name):
     program, (body, function) = Program(tmp_path), ACTIVATIONS[name]
     x, weight, bias = (
-        sample((9, 13), element) / 16,
+        sample((19, 13), element) / 16,
         sample((11, 13), element),
         sample((11,), element),
     )

@@ -26,6 +26,11 @@ bool isMultiplyAdd(linalg::GenericOp op);
 /// indexes only one input. That excludes a batch of plain dot products.
 bool isMatmul(linalg::GenericOp op);
 
+/// Whether `op` is a matmul that is best left to a kernel for matmuls. That
+/// excludes the product of a matrix and a vector if other generics read the
+/// matrix too, as in a norm's backward. One pass over it can serve them all.
+bool needsMatmulKernel(linalg::GenericOp op);
+
 /// If `op` fills its only output with one scalar, returns that scalar, and
 /// otherwise null.
 Value getFillValue(linalg::GenericOp op);

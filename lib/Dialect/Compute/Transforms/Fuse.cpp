@@ -119,14 +119,18 @@ static bool isCheap(GenericOp op, size_t maxOps) {
   return count <= maxOps;
 }
 
+static double countBytesWritten(GenericOp op) {
+  return static_cast<double>(
+      getElementBytes(getElementTypeOrSelf(op.getResult(0))));
+}
+
 /// Whether computing `op` in each of its users moves fewer bytes than storing
 /// its result. It must also be too cheap for its arithmetic to matter.
 static bool isWorthRecomputing(GenericOp op) {
   if (!isCheap(op, /*maxOps=*/7))
     return false;
   double read = countBytesRead(op);
-  auto written = static_cast<double>(
-      getElementBytes(getElementTypeOrSelf(op.getResult(0))));
+  double written = countBytesWritten(op);
   bool isStoredAnyway = llvm::any_of(op->getUses(), [](OpOperand &use) {
     auto user = dyn_cast<GenericOp>(use.getOwner());
     return !user || isMatmul(user) || user.isDpsInit(&use);
@@ -137,6 +141,23 @@ static bool isWorthRecomputing(GenericOp op) {
   // the others.
   auto users = static_cast<double>(op->getResult(0).getNumUses());
   return read * (users - 1) < written * users;
+}
+
+/// Whether `op` will vanish into its users, unless it takes in a producer. That
+/// holds for a transpose that matmuls can read through, and for a cheap op that
+/// widens its input for several users.
+static bool willVanish(GenericOp op) {
+  if (op.getNumResults() != 1 || op.getNumReductionLoops() > 0 ||
+      !op.getIndexingMapsArray().back().isPermutation())
+    return false;
+  if (llvm::hasSingleElement(*op.getBody()))
+    return llvm::all_of(op->getUses(), [&](OpOperand &use) {
+      auto user = dyn_cast<GenericOp>(use.getOwner());
+      return user && isMatmul(user) && user.isDpsInput(&use) &&
+             suitsMatmul(op, &use);
+    });
+  return !op->hasOneUse() && isWorthRecomputing(op) &&
+         countBytesRead(op) < countBytesWritten(op);
 }
 
 static bool isWorthFusing(OpOperand *use) {
@@ -156,6 +177,7 @@ static bool isWorthFusing(OpOperand *use) {
   // `1 + weight`, still costs less than a launch.
   bool isTrivial = producer.getNumDpsInputs() <= 1 && isCheap(producer, 1);
   if ((isBroadcast && !isTrivial) || isMatmul(consumer) ||
+      willVanish(consumer) ||
       producer->getNumOperands() + consumer->getNumOperands() > maxOperands ||
       producer.getBody()->getOperations().size() +
               consumer.getBody()->getOperations().size() >

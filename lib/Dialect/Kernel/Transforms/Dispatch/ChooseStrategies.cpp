@@ -1,6 +1,7 @@
 //===- ChooseStrategies.cpp - Deciding how each dispatch runs -------------===//
 
 #include "../PassDetail.h"
+#include "dtensor/Dialect/Kernel/Transforms/Epilogue.h"
 #include "dtensor/Support/ElementBytes.h"
 #include "mlir/IR/TypeUtilities.h"
 
@@ -22,7 +23,9 @@ static constexpr int64_t vectorBytes = 16, maxLanes = 8;
 
 static StrategyKind chooseKind(kernel::DispatchOp dispatch,
                                ArrayRef<GenericOp> sweeps) {
-  if (llvm::any_of(sweeps, isMatmul))
+  if (!sweeps.empty() && isMatmul(sweeps.front()) &&
+      (sweeps.size() == 1 ||
+       (sweeps.size() == 2 && Epilogue::match(sweeps[0], sweeps[1]))))
     return StrategyKind::Library;
   if (dispatch.getRank())
     return StrategyKind::Rows;

@@ -132,8 +132,8 @@ struct FormDispatches : dtensor::impl::FormDispatchesPassBase<FormDispatches> {
     const LoopGroup none(shapes, options);
 
     // Matmuls go first, so that no other kernel takes their epilogues.
-    for (GenericOp op :
-         llvm::filter_to_vector(function.getOps<GenericOp>(), isMatmul))
+    for (GenericOp op : llvm::filter_to_vector(function.getOps<GenericOp>(),
+                                               needsMatmulKernel))
       if (isOnTensors(op) &&
           (!isForGpu || !joinsEpilogues || !wrapWithEpilogue(op, none, shapes)))
         wrapAlone(op);

@@ -92,7 +92,7 @@ const char *LoopGroup::checkRowsMember(const Member &member,
       continue;
     if (written != member.axes && (written != columns || !columns))
       return "they reduce over different loops";
-    if (written == columns)
+    if (written != member.axes)
       if (const char *reason = checkColumnSum(member, candidate))
         return reason;
     for (Operation *op : member.op.getTiedOpResult(&output).getUsers())
@@ -149,12 +149,6 @@ const char *LoopGroup::checkRows(AxisSet candidate) const {
 }
 
 const char *LoopGroup::chooseForm() {
-  // A library call does a matmul and its epilogue for each element of the
-  // result, which is then a row.
-  if (const Member &first = members.front(); isMatmul(first.op)) {
-    rows = first.axes & ~first.getReduced();
-    return nullptr;
-  }
   rows.reset();
   const char *reason = checkSingle();
   // A reduction across rows takes two launches either way. With the rows form,

@@ -227,7 +227,7 @@ static const char *wrap(GenericOp matmul, LoopGroup group) {
     return "a library's epilogue is elementwise";
   if (const char *reason = checkEpilogue(matmul, use))
     return reason;
-  if (const char *reason = group.add(cast<GenericOp>(use.getOwner())))
+  if (const char *reason = group.addEpilogue(cast<GenericOp>(use.getOwner())))
     return reason;
   Gap gap(matmul, group.getOps());
   if (gap.obstacle)

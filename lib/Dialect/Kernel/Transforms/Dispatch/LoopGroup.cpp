@@ -64,7 +64,8 @@ static bool mayBeElided(GenericOp op) {
     return false;
   Value source = op.getInputs().front();
   return isa<BlockArgument>(source) ||
-         (source.getDefiningOp<tensor::CollapseShapeOp>() && op.getNumLoops() == 1) ||
+         (source.getDefiningOp<tensor::CollapseShapeOp>() &&
+          op.getNumLoops() == 1) ||
          (op.getOutputs().front().getDefiningOp<tensor::ExtractSliceOp>() &&
           !Piece::match(op));
 }
@@ -319,22 +320,24 @@ const char *LoopGroup::checkPieces() const {
   return nullptr;
 }
 
-const char *LoopGroup::add(GenericOp op) {
-  // An epilogue, which the caller has checked, may add to its init.
-  bool isEpilogue = !members.empty() && isMatmul(members.front().op);
-  if (const char *reason = isEpilogue ? nullptr : whyAlone(op))
-    return reason;
-  LoopGroup grown = *this;
-  std::optional<Member> member = grown.matchLoops(op);
+const char *LoopGroup::append(GenericOp op) {
+  std::optional<Member> member = matchLoops(op);
   if (!member)
     return "they have too many loops";
-  grown.members.push_back(*member);
-  const char *reason = grown.checkDependences();
+  members.push_back(*member);
+  const char *reason = checkDependences();
+  return reason ? reason : checkPieces();
+}
+
+const char *LoopGroup::add(GenericOp op) {
+  const char *reason = whyAlone(op);
   if (!reason)
-    reason = grown.checkPieces();
-  if (!reason && !members.empty())
-    reason = grown.chooseForm();
-  if (!reason)
-    *this = std::move(grown);
-  return reason;
+    reason = append(op);
+  return reason || members.size() == 1 ? reason : chooseForm();
+}
+
+const char *LoopGroup::addEpilogue(GenericOp op) {
+  // Each element of the matmul's result is a row.
+  rows = members.front().axes & ~members.front().getReduced();
+  return append(op);
 }

@@ -62,11 +62,14 @@ public:
   /// Estimates the bytes that adding `op` keeps from being moved. It is nullopt
   /// if `op` has nothing in common with the members.
   std::optional<double> getSavedBytes(linalg::GenericOp op) const;
-  /// Adds `op` and returns null, or else returns the reason why not. The caller
-  /// must check the `Gap` of `getOps`.
+  /// Adds `op` and returns null, or else returns the reason why not and leaves
+  /// the group unusable. The caller must check the `Gap` of `getOps`.
   const char *add(linalg::GenericOp op);
 
-  ArrayRef<Member> getMembers() const { return members; }
+  /// Adds the generic that a library applies to the result of the only member,
+  /// a matmul. The caller must check that a library can.
+  const char *addEpilogue(linalg::GenericOp op);
+
   /// The members, and the ops that join their pieces.
   SmallVector<Operation *> getOps() const;
 
@@ -92,6 +95,7 @@ private:
   /// Lists `set` in the order in which it indexes memory, outermost first.
   SmallVector<unsigned> sort(AxisSet set) const;
 
+  const char *append(linalg::GenericOp op);
   const char *checkDependences() const;
   const char *checkPieces() const;
   const char *checkSingle() const;

@@ -234,8 +234,8 @@ struct FormSkinnyMatmuls
       written.insert(getWrittenArgument(use));
 
     SkinnySizes sizes(function);
-    for (GenericOp op :
-         llvm::filter_to_vector(function.getOps<GenericOp>(), isMatmul)) {
+    for (GenericOp op : llvm::filter_to_vector(function.getOps<GenericOp>(),
+                                               needsMatmulKernel)) {
       if (op->getParentOp() != function)
         continue;
       constexpr StringRef isNotSkinny = "not a skinny matmul";
