@@ -7,6 +7,7 @@ pyproject.toml describes the markers.
 
 import collections
 import functools
+import gc
 import os
 
 import pytest
@@ -54,6 +55,11 @@ def pytest_collection_modifyitems(config, items):
         return counts[test.function] <= MAX_PARAMETERS_ON_DOUBLE
 
     items[:] = filter(is_kept, items)
+
+
+def pytest_collection_finish():
+    # As on the ranks, the garbage collector need not visit what the imports made.
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

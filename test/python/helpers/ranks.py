@@ -10,6 +10,7 @@ def test_other(four_ranks):      # or runs a top-level function, and gives its r
 
 import datetime
 import functools
+import gc
 import inspect
 import multiprocessing
 import os
@@ -34,6 +35,15 @@ DEVICE = os.environ.get("DTENSOR_TEST_DEVICE", "cpu")
 TIMEOUT_SECONDS = 240 if DEVICE == "cpu" else 90
 # How long the other ranks get to finish once one has failed.
 GRACE_SECONDS = 10
+SLOW_IMPORTS = [
+    "torch.distributed.tensor.parallel",
+    "torch._dynamo",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.gpt2.modeling_gpt2",
+    "torchtitan.models.llama3",
+    "dtensor_mlir",
+    "pytest",
+]
 
 
 def mesh_of(**sizes):
@@ -76,6 +86,8 @@ def _join_on_gpu(rank, size, store, timeout):
 
 
 def _serve(rank, size, store, connection, on_double):
+    # Planning and tracing may search all live objects, of which the imports made half a million.
+    gc.freeze()
     cuda_double.select(on_double, rank)
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
@@ -105,8 +117,7 @@ class Pool:
         # Ranks fork from a server that has done the slow imports and nothing else. An import
         # may start CUDA, which does not survive a fork.
         context = multiprocessing.get_context("forkserver" if DEVICE == "cpu" else "spawn")
-        slow = ["torch.distributed.tensor.parallel", "torch._dynamo", "transformers.modeling_utils"]
-        context.set_forkserver_preload([*slow, "torchtitan.models.llama3"])
+        context.set_forkserver_preload(SLOW_IMPORTS)
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.size):
             ours, theirs = context.Pipe()
