@@ -11,6 +11,8 @@ from .wording import printable
 
 # The text shows only the slowest launches. The page and `Report.launches` have all of them.
 _MAX_LAUNCH_ROWS = 20
+# Modules share a row only while their names fit in this many columns.
+_MAX_SHARED_WIDTH = 48
 
 
 def _width(text: str) -> int:
@@ -41,9 +43,17 @@ def _layouts_of(tensors: Sequence[PlacedTensor], role: str) -> str:
 
 def _modules(facts: Facts) -> list[str]:
     rows = [["module", "inputs", "parameters", "results"]]
+    previous = None
     for depth, node in folding.tree(facts).walk():
-        layouts = (_layouts_of(node.tensors, role) for role in ("input", "parameter", "result"))
-        rows.append(["  " * depth + node.name if depth else "(root)", *layouts])
+        layouts = [_layouts_of(node.tensors, role) for role in ("input", "parameter", "result")]
+        # Adjacent leaves with equal layouts share a row, as in "q_proj, k_proj, v_proj".
+        leaf = None if node.children else (depth, layouts)
+        shared = f"{rows[-1][0]}, {node.name}"
+        if leaf and leaf == previous and _width(shared) <= _MAX_SHARED_WIDTH:
+            rows[-1][0] = shared
+        else:
+            rows.append(["  " * depth + node.name if depth else "(root)", *layouts])
+        previous = leaf
     return _aligned(rows)
 
 

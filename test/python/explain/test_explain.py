@@ -209,6 +209,18 @@ def test_asking_changes_no_decision(seed):
         assert each.seconds > 0.999 * each.chosen_seconds or ", which " in each.description
 
 
+def test_adjacent_modules_with_equal_layouts_share_a_row():
+    class Projections(nn.ModuleDict):
+        def forward(self, x):
+            return self["out"](self["gate"](x) * self["up"](x))
+
+    model = Projections({name: nn.Linear(4, 4) for name in ("gate", "up", "out")})
+    plan = {"gate": "colwise", "up": "colwise", "out": "rowwise"}
+    report = dtm.explain(dtm.export(model, (torch.ones(2, 4),), mesh={"tp": 2}, plan=plan))
+    names = [line.strip().split("  ")[0] for line in report.text("modules").splitlines()]
+    assert names == ["module", "(root)", "gate, up", "out"]
+
+
 @pytest.mark.long
 def test_llama_70b_on_64_ranks():
     config = transformers.LlamaConfig(
