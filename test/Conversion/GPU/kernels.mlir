@@ -1,4 +1,5 @@
-// RUN: dtensor-opt %s --split-input-file --dtensor-to-buffers=gpu --dtensor-outline-gpu=chip=sm_80 | FileCheck %s
+// RUN: dtensor-opt %s --split-input-file --dtensor-to-buffers="gpu disable=side-by-side" \
+// RUN:   --dtensor-outline-gpu=chip=sm_80 | FileCheck %s
 
 #mesh = #dtensor.mesh<tp = 1>
 #whole = #dtensor.layout<#mesh, [replicate]>
