@@ -26,10 +26,11 @@ demo:
 	@$(BUILD) --target dtensor-demo $(QUIETLY)
 	@$(TWO_RANKS) examples/demo.py
 
+# Several unit tests mostly wait for timeouts, so they run beside lit.
 test: build python
-	cmake --build build --target check-dtensor-lit
-	ctest --test-dir build --parallel 2 --output-on-failure --no-tests=error
-	$(PYTEST_ON_TWO)
+	ctest --test-dir build --parallel 3 --output-on-failure --no-tests=error & unit=$$!; \
+	  cmake --build build --target check-dtensor-lit; lit=$$?; wait $$unit && exit $$lit
+	$(PYTEST_ON_TWO) -m "not (long or example or variation)"
 
 test-examples: build python
 	$(BIN)/pytest -m example
@@ -59,7 +60,7 @@ test-long: wheel gpu-bundle
 	DTENSOR_MLIR_SEEDS=0:500 $(BIN)/pytest test/python/sharding/test_property.py
 	DTENSOR_MLIR_SEEDS=0:40 $(BIN)/pytest --double=all test/python/sharding/test_property_of_single_ops.py
 	$(BIN)/python scripts/break_rules.py
-	$(BIN)/pytest -m long
+	$(BIN)/pytest -m "long or variation"
 	$(PYTEST_ON_TWO) --double=all
 
 test-gpu: build python

@@ -56,7 +56,7 @@ def generate_both(models, inputs, caches=(None, None), **options):
     return ours, theirs
 
 
-@pytest.mark.parametrize("cache", [None, "static"])
+@pytest.mark.parametrize("cache", [None, pytest.param("static", marks=pytest.mark.variation)])
 @on("two_ranks")
 def test_generate_keeps_the_cache_sharded_and_stops_compiling(cache):
     models = planned(**UNEVEN)
@@ -75,6 +75,7 @@ def test_a_cache_may_be_reordered_by_beam_search():
     generate_both(planned(**UNEVEN), prompt(2, 4), num_beams=3)
 
 
+@pytest.mark.variation
 @on("two_ranks")
 @torch.no_grad()
 def test_a_cache_may_be_copied_cropped_selected_and_used_again():
@@ -101,6 +102,7 @@ def test_a_static_cache_may_be_reordered_reset_and_used_again():
     assert dtm.explain(models[0]).compilations <= 3
 
 
+@pytest.mark.variation
 @on("two_ranks")
 def test_a_sliding_window_fills_and_slides():
     models = planned("mixtral", sliding_window=6)
@@ -110,6 +112,7 @@ def test_a_sliding_window_fills_and_slides():
     assert dtm.explain(models[0]).compilations == compiled <= 5
 
 
+@pytest.mark.variation
 @on("two_ranks")
 def test_gpt2_generates():
     generate_both(planned("gpt2"), prompt(1, 3))

@@ -281,7 +281,10 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("context", [contextlib.nullcontext, ignoring_subclasses])
+@pytest.mark.parametrize(
+    "context",
+    [pytest.param(contextlib.nullcontext, marks=pytest.mark.variation), ignoring_subclasses],
+)
 def test_one_layer_of_many_changes_between_steady_calls(change, context):
     def step(x, layers):
         for layer in layers:

@@ -69,7 +69,7 @@ def randomized(model):
         ("bert", 3, 3),
         # The gradients of the norms that heads share join the next one's bucket.
         ("qwen3", 3, 3),
-        ("mixtral", 3, 3),
+        pytest.param("mixtral", 3, 3, marks=pytest.mark.variation),
         ("qwen3_moe", 3, 3),
         # Each attention's backward has two: for its compressed keys and for its queries.
         # Before transformers 5.26, the experts index their rows after weighting them, and their

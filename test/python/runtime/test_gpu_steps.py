@@ -66,7 +66,7 @@ def count_launches(run):
     return sum(run[name] for name in (*LAUNCHES, "cudaGraphLaunch"))
 
 
-@pytest.mark.parametrize("cache", ["static", None])
+@pytest.mark.parametrize("cache", ["static", pytest.param(None, marks=pytest.mark.variation)])
 @on("two_doubles")
 def test_decoding_replays_its_layers_and_never_enters_python(cache):
     launches = []
@@ -85,7 +85,7 @@ def test_decoding_replays_its_layers_and_never_enters_python(cache):
     assert launches[1] <= launches[0]
 
 
-@pytest.mark.parametrize("has_mask", [False, True])
+@pytest.mark.parametrize("has_mask", [pytest.param(False, marks=pytest.mark.variation), True])
 @on("two_doubles")
 def test_training_enters_python_no_more_than_for_one_layer(has_mask):
     entries = []

@@ -108,6 +108,7 @@ def language_model_leg(name, is_planned, load, save, steps):
     return history
 
 
+@pytest.mark.variation
 def test_a_dense_and_an_moe_model_follow_one_device_for_50_steps_across_a_restart(
     two_ranks, tmp_path
 ):

@@ -37,7 +37,16 @@ def assert_trains_on_its_share_like(model, reference, mesh, clip=nn.utils.clip_g
     assert_close(actual, train(reference, adamw(reference), data), **close)
 
 
-@pytest.mark.parametrize("variant", ["resharded", "kept", "checkpointed", "bf16", "replicated"])
+@pytest.mark.parametrize(
+    "variant",
+    [
+        "resharded",
+        "checkpointed",
+        "bf16",
+        pytest.param("kept", marks=pytest.mark.variation),
+        pytest.param("replicated", marks=pytest.mark.variation),
+    ],
+)
 @on("four_ranks")
 def test_fsdp_on_the_blocks_and_the_root(variant):
     mesh, reference = mesh_of(dp=2, tp=2), Decoder(layers=2)
