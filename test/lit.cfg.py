@@ -16,6 +16,7 @@ config.test_source_root = str(Path(__file__).parent)
 config.test_exec_root = str(build / "test")
 config.substitutions.append(("%plugin", str(build / "lib" / "libDTensorPlugin.so")))
 config.substitutions += [
+    ("%cuda_root", config.cuda_root),
     ("%python", sys.executable),
     ("%runtime", str(build / "lib" / "libDTensorRuntime.so")),
     ("%run-on-double", "%with-double dtensor-run --target=gpu --device-code=llvm"),
