@@ -17,6 +17,7 @@ from dtensor_mlir._core.child import run_compiler
 from dtensor_mlir._explain.estimates import launch_seconds
 from dtensor_mlir._runtime import native
 from gpu_workloads import WORKLOADS
+from language_model import LanguageModel, Sizes
 from ranks import mesh_of, on
 
 pytestmark = pytest.mark.no_gpu
@@ -71,12 +72,14 @@ def test_a_kernel_is_shown_with_its_name_place_and_work(tmp_path):
 
 
 def test_the_device_code_has_the_same_names():
-    graph = dtm.export(
-        lambda x: (x.softmax(1), x.sum(0), x.T.contiguous()), meta(64, 512), mesh={"tp": 1}
-    )
-    names = [each.name for each in dtm.explain(graph, target="gpu").launches]
+    def chain(x, weight):
+        return (x.softmax(1) @ weight).cumsum(1)
+
+    graph = dtm.export(chain, (meta(64, 512), meta(512, 256)), mesh={"tp": 1})
+    launches = dtm.explain(graph, target="gpu").launches
+    names = [each.name for each in launches if each.name != "matmul"]
     stems = {re.sub(r"_b?f\d+(x\d)?_\d+$", "", name) for name in names}
-    assert stems >= {"rows_max_sub_exp_sum_div", "reduce_sum", "transpose"}
+    assert stems >= {"rows_max_sub_exp_sum_div", "scan"}
     flags = "--target=gpu", "--chip=sm_90"
     program = run_compiler(native.find("bin/dtensor-compile"), graph.text, flags, lambda: None)
     # Only a cubin has a section for each kernel.
@@ -112,6 +115,18 @@ def test_they_are_the_calls_that_a_run_makes():
     compiled = dtm.compile(lambda x: (x.sort().values, x.repeat(40).sum()))
     counts = count_on_double(lambda: compiled(torch.randn(9000)))
     assert counts == count_listed(compiled)
+
+
+def test_a_decoding_layer_is_five_launches_that_overlap():
+    cuda_double.select(True)
+    names, counts = ("cudaLaunchKernel", "earlyLaunches", "cublasLtMatmul", "cudnnPlans"), []
+    for layers in (1, 2):
+        model = LanguageModel(Sizes(64, 96, 4, 2, 16, 24), layers, 40, cached_batch=1).bfloat16()
+        before = torch.tensor([cuda_double.count_calls(name) for name in names])
+        with torch.no_grad():
+            dtm.compile(model)(torch.tensor([[3]]), torch.tensor([35]))
+        counts.append(torch.tensor([cuda_double.count_calls(name) for name in names]) - before)
+    assert (counts[1] - counts[0]).tolist() == [5, 5, 0, 0]
 
 
 def linears(x, *weights):
