@@ -2,6 +2,7 @@
 
 #include "dtensor/Analysis/BufferBounds.h"
 
+#include "dtensor/Dialect/DTensor/IR/DTensor.h"
 #include "dtensor/Support/ElementBytes.h"
 #include "mlir/Analysis/DataFlow/IntegerRangeAnalysis.h"
 #include "mlir/Analysis/DataFlow/Utils.h"
@@ -75,6 +76,25 @@ BufferBounds::Bounds BufferBounds::bound(Value index) {
   return known[index] = bounds ? *bounds : boundByConstants(index);
 }
 
+/// If `shard` is an argument of `function`, returns the size of the whole
+/// tensor along `dim`. Otherwise returns null.
+static AffineExpr getGlobalSize(func::FuncOp function, Value shard,
+                                int64_t dim) {
+  auto argument = dyn_cast<BlockArgument>(shard);
+  if (!argument || argument.getOwner() != &function.front())
+    return nullptr;
+  unsigned index = argument.getArgNumber();
+  if (auto shape =
+          function.getArgAttrOfType<AffineMapAttr>(index, attr_names::shape))
+    return shape.getValue().getResult(dim);
+  auto global = function.getArgAttrOfType<TypeAttr>(index, attr_names::global);
+  int64_t size = global ? cast<ShapedType>(global.getValue()).getDimSize(dim)
+                        : ShapedType::kDynamic;
+  return ShapedType::isStatic(size)
+             ? getAffineConstantExpr(size, function.getContext())
+             : nullptr;
+}
+
 AffineExpr BufferBounds::getMaxSize(Value shaped, int64_t dim) {
   // A size is a sum or a product of its unknowns, so it grows with each.
   AffineExpr size = shapes.getSize(shaped, dim);
@@ -84,10 +104,11 @@ AffineExpr BufferBounds::getMaxSize(Value shaped, int64_t dim) {
     if (!identifier)
       return WalkResult::advance();
     Shapes::Unknown unknown = shapes.getUnknown(identifier);
-    if (unknown.dim)
-      return WalkResult::interrupt();
-    highs[part] = bound(unknown.value).high;
-    return WalkResult::advance();
+    AffineExpr high = unknown.dim
+                          ? getGlobalSize(function, unknown.value, *unknown.dim)
+                          : bound(unknown.value).high;
+    highs[part] = high;
+    return high ? WalkResult::advance() : WalkResult::interrupt();
   });
   return walked.wasInterrupted() ? nullptr : size.replace(highs);
 }

@@ -40,6 +40,8 @@ struct KernelVariant {
   bool has32BitIndices = false;
   /// The most threads in a block, where the kernel is free to choose.
   int64_t maxThreads = usualThreads;
+  /// How many blocks must fit in a multiprocessor's registers.
+  int32_t minBlocks = 1;
 };
 
 /// How a block is divided into thread groups. The `size` threads of a group

@@ -61,7 +61,7 @@ Launcher::Part Launcher::build(KernelVariant variant, Body body,
           host.min(blocks, host.i64(maxBlocks)),
           blocks,
           builder.getThreads(),
-          variant.lanes,
+          variant,
           builder.fitsShare(),
           work,
           sharedBytes};
@@ -101,7 +101,7 @@ Operation *Launcher::emitVariant(Parts &parts, Value isChosen) {
   int64_t threads = parts.front().threads, lanes = 1;
   Value grid = host.i64(0), blocks = grid;
   for (const Part &part : parts) {
-    lanes = std::max(lanes, part.lanes);
+    lanes = std::max(lanes, part.variant.lanes);
     grid = host.add(grid, part.grid);
     blocks = host.add(blocks, part.blocks);
   }
@@ -129,10 +129,10 @@ Operation *Launcher::emitVariant(Parts &parts, Value isChosen) {
   function->setAttr(NVVMDialect::getMaxntidAttrName(),
                     host.getDenseI32ArrayAttr(std::max(
                         static_cast<int32_t>(threads), bound ? bound[0] : 0)));
-  // Allow one block per multiprocessor, or ptxas would spill registers to fit
-  // more.
+  // Without this limit, ptxas would spill registers to fit more blocks.
+  int32_t minBlocks = parts.size() == 1 ? parts.front().variant.minBlocks : 1;
   function->setAttr(NVVMDialect::getMinctasmAttrName(),
-                    host.getI32IntegerAttr(1));
+                    host.getI32IntegerAttr(minBlocks));
 
   if (log.isEnabled()) {
     total.name = function.getName();

@@ -63,7 +63,8 @@ private:
     /// launch to itself, for the number of its blocks, and for those that have
     /// work.
     Value firstBlock, grid, blocks;
-    int64_t threads, lanes;
+    int64_t threads;
+    KernelVariant variant;
     bool canShare;
     Launch work;
     /// The sizes of the shared memories that it uses.

@@ -151,8 +151,8 @@ static LogicalResult verifyFits(Operation *op, DictionaryAttr entries,
                                         view.getType().getElementType()));
   }
   if (isForGpu ? isa<ParallelCallOp>(op)
-               : isa<gpu::LaunchFuncOp, ScratchOp, FailedCheckOp, RecordEventOp,
-                     WaitEventOp, OnCollectiveStreamOp>(op))
+               : isa<gpu::LaunchFuncOp, ScratchOp, ArrivalsOp, FailedCheckOp,
+                     RecordEventOp, WaitEventOp, OnCollectiveStreamOp>(op))
     return op->emitOpError("cannot be in a program for ")
            << (isForGpu ? "a GPU" : "the CPU");
   return success();

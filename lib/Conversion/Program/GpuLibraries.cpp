@@ -74,7 +74,14 @@ static void convertRadixSort(AbiBuilder &host, program::RadixSortOp op) {
   host.callRuntime("dtensorRadixSort", op.getOperands());
 }
 
+static Value convertArrivals(AbiBuilder &host, program::ArrivalsOp) {
+  Value address = host.getArgumentArea(sizeof(void *));
+  host.callRuntime("dtensorGetArrivals", address);
+  return LLVM::LoadOp::create(host, host.getPointerType(), address);
+}
+
 void dtensor::addGpuLibraryPatterns(ProgramPatterns &patterns) {
   patterns.add(convertConvolution);
   patterns.add(convertRadixSort);
+  patterns.add(convertArrivals);
 }

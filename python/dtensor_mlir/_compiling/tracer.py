@@ -3,6 +3,7 @@
 For example, a plain tensor argument may turn out to be this rank's shard, or a cache to grow.
 """
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from .._core import layouts
 from .._core.sizes import NotSymbolic
 from .._guards.variables import VariableGuard
 from .._ranks.world import World
+from .._runtime.devices import MAX_SKINNY_TOKENS
 from .._runtime.native import Disagreement
 from .._tracing.arguments import Distribution
 from .._tracing.ops.fallbacks import generators_for
@@ -152,6 +154,9 @@ class Tracer:
             check=world.check,
             modules=self._modules,
         )
+        if world.device.has_skinny_matmuls():
+            separate = functools.partial(trace.symbols.separate_few_tokens, most=MAX_SKINNY_TOKENS)
+            trace.context.graph.on_matmul = separate
         generators = generators_for(where)
         states = [generator.get_state() for generator in generators]
         try:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -173,6 +173,8 @@ class Graph:
         self.concatenations: dict[Value, Concatenation] = {}
         # Whether the user's checks so far have passed. If not, no write may reach the caller.
         self.passed: Value | None = None
+        # Is told the rows and the columns of each matmul in bf16 or f16 that has no batch.
+        self.on_matmul: Callable[[int, int], None] = lambda rows, columns: None
         self._aliases: dict[str, dict[str, str]] = {}
         # Values in local_maps are numbered apart: a body may differ between ranks, and the text
         # after it must not.

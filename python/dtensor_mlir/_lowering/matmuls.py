@@ -4,8 +4,11 @@ PyTorch would flatten the batch dimensions first. If two mesh axes shard two of 
 describe the flattened tensor.
 """
 
+import math
 import string
 from collections.abc import Sequence
+
+import torch
 
 from .._ir.builder import Builder
 from .._ir.graph import Value
@@ -28,6 +31,9 @@ def contract(b: Builder, x: Value, xs: Labels, y: Value, ys: Labels, result: Lab
             loops.index(label) if size != 1 or sizes[label] == 1 else None for label, size in dims
         ]
 
+    left, right = ([sizes[k] for k in result if k in own] for own in (xs, ys))
+    if x.dtype in (torch.bfloat16, torch.float16) and len(left) + len(right) == len(result):
+        b.graph.on_matmul(math.prod(left), math.prod(right))
     return b.contract(indexed(x, xs), indexed(y, ys), [sizes[label] for label in result])
 
 

@@ -21,6 +21,8 @@ Buffers: TypeAlias = "ctypes.Array[ctypes.c_void_p]"
 # the same workspace address. A step that needs more keeps the GPU busy for longer than the host
 # takes to launch it, so it gains nothing from replay.
 MAX_KEPT_WORKSPACE = 256 << 20
+# The same limit as the compiler's `maxSkinnyTokens`.
+MAX_SKINNY_TOKENS = 16
 
 
 class Device:
@@ -34,6 +36,10 @@ class Device:
 
     def compile_flags(self) -> tuple[str, ...]:
         return (f"--target={self.target}",)
+
+    def has_skinny_matmuls(self) -> bool:
+        """Whether matmuls of up to `MAX_SKINNY_TOKENS` tokens get kernels of their own."""
+        return False
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cpu
@@ -120,6 +126,9 @@ class Gpu(Device):
     def compile_flags(self) -> tuple[str, ...]:
         major, minor = self._capability()
         return (*super().compile_flags(), f"--chip=sm_{major}{minor}")
+
+    def has_skinny_matmuls(self) -> bool:
+        return self._capability() >= (8, 0)
 
     def seed(self, value: int) -> torch.Tensor:
         if self._is_capturing():

@@ -164,6 +164,34 @@ class Symbols:
         symbol, _ = self._symbols[size.name]
         return symbol if (size.times, size.plus) == (1, 0) else size.times * symbol + size.plus
 
+    def separate_few_tokens(self, rows: int, columns: int, most: int) -> None:
+        """Lets the program serve only calls in which this matmul has few tokens, or only others.
+
+        The compiler knows just the range of each symbol. So in a product such as batch * length,
+        each factor gets its own limit: from 2 * 3, with `most` of 16, they get 4 * 4.
+        """
+        symbolic = [n for n in (rows, columns) if sizes.is_symbolic(n)]
+        if len(symbolic) != 1 or any(type(n) is int and n <= most for n in (rows, columns)):
+            return
+        tokens = symbolic[0]
+        expression = torch_internals.expression_of(tokens)
+        if len(expression.free_symbols) <= 1:
+            bool(tokens <= most)
+            return
+        by_symbol = {
+            torch_internals.original_expression_of(n): n for n, _ in self._symbols.values()
+        }
+        limits = {s: sizes.example(n) for s, n in by_symbol.items() if expression.has(s)}
+        if not all(factor.is_Atom for factor in expression.as_ordered_factors()) or tokens > most:
+            return
+        while True:
+            least = min(limits, key=limits.__getitem__)
+            if expression.subs(limits | {least: limits[least] + 1}) > most:
+                break
+            limits[least] += 1
+        for symbol, limit in limits.items():
+            bool(by_symbol[symbol] <= limit)
+
     def names(self) -> list[str]:
         return [name for _, name in self._symbols.values()]
 

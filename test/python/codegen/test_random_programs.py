@@ -11,11 +11,13 @@ import random
 import pytest
 import torch
 
+import cuda_double
 from per_rank import Program, contract, reduce, sample
 
-pytestmark = [pytest.mark.also_on_double, pytest.mark.no_gpu]
+pytestmark = pytest.mark.no_gpu
 
 INDICES = "ijklmn"
+SEEDS = range(int(os.environ.get("DTENSOR_RANDOM_PROGRAMS", "12")))
 
 
 class Generator:
@@ -117,9 +119,13 @@ class Generator:
     def all_reduce(self, value, x):
         return self.program.collective("all_reduce <sum>", value, x.shape), 2 * x
 
-    def generate(self, count):
+    def steps(self):
         steps = [self.arithmetic] * 3 + [self.transpose, self.reshape] * 2
         steps += [self.sum, self.matmul, self.extract, self.insert, self.concat, self.all_reduce]
+        return steps
+
+    def generate(self, count):
+        steps = self.steps()
         while len(self.pool) < count:
             usable = [pair for pair in self.pool[-6:] if pair[1].ndim > 0]
             if not usable or self.random.random() < 0.1:
@@ -132,7 +138,62 @@ class Generator:
             self.program.expect(value, tensor)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DTENSOR_RANDOM_PROGRAMS", "12"))))
+class SkinnyGenerator(Generator):
+    """Has matmuls in bf16 of few rows, and what a GPU fuses with them."""
+
+    def extent(self):
+        return self.random.choice([1, 1, 2, 3, 4, 16, 17, 32])
+
+    def convert(self, value, op, element):
+        body = f"%r = arith.{op} %a : {value.element} to {element}"
+        return self.program.pointwise(body, element, value)
+
+    def project(self, value, x):
+        """One or two matmuls of the same activations."""
+        if x.shape[:-1].numel() > 16 or (x.abs() > 2**12).any():
+            return None
+        rows, narrow = INDICES[: x.ndim - 1], self.convert(value, "truncf", "bf16")
+        sizes = {"w": self.random.choice([5, 8, 32, 48]), "v": x.shape[-1]}
+        for _ in range(self.random.randint(1, 2)):
+            right = self.random.choice(["wv", "wv", "vw"])
+            weight = sample([sizes[i] for i in right], "bf16").roll(len(self.pool))
+            equation = f"{rows}v,{right}->{rows}w"
+            sums = contract(self.program, equation, narrow, self.program.argument(weight))
+            expected = torch.einsum(equation, x.bfloat16().double(), weight.double())
+            self.pool.append((self.convert(sums, "extf", "f64"), expected))
+        return self.pool.pop()
+
+    def normalize(self, value, x):
+        """Subtracts the sum of each row, or of each head of 16 columns."""
+        if x.shape[-1] > 16 and x.shape[-1] % 16 == 0 and x.ndim < 4:
+            groups = [[dim] for dim in range(x.ndim - 1)] + [[x.ndim - 1, x.ndim]]
+            x = x.unflatten(-1, (-1, 16))
+            text = f"tensor.expand_shape {value} {groups} output_shape {list(x.shape)}"
+            value, _ = self.viewed(f"{text} : $source into $type", value, x)
+        indices = INDICES[: x.ndim]
+        total = reduce(self.program, f"{indices}->{indices[:-1]}", value, "arith.addf", "0.0")
+        equation = f"{indices},{indices[:-1]}->{indices}"
+        body = "%r = arith.subf %a, %b : f64\nlinalg.yield %r : f64"
+        result = self.program.generic(equation, [value, total], ["f64"], body)
+        return result, x - x.sum(-1, keepdim=True)
+
+    def steps(self):
+        return super().steps() + [self.project] * 5 + [self.normalize] * 2
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed > 0)) for seed in SEEDS]
+)
+def test_random_program_with_skinny_matmuls(tmp_path, seed):
+    cuda_double.select(True)
+    program = Program(tmp_path, ranks=2)
+    SkinnyGenerator(program, seed).generate(24)
+    manifest = program.check(shifts=(0, 1))
+    assert any("matmul" in name for name in manifest["kernels"])
+
+
+@pytest.mark.also_on_double
+@pytest.mark.parametrize("seed", SEEDS)
 def test_random_program(tmp_path, seed):
     program = Program(tmp_path, ranks=2)
     Generator(program, seed).generate(60)

@@ -1,5 +1,7 @@
 """A small mixture of experts, for the tests of `dtm.explain`."""
 
+import re
+
 import torch
 from torch import nn
 
@@ -61,3 +63,8 @@ def exported(ranks=2, **options):
     with torch.device("meta"):
         model, x = Moe(), torch.empty(TOKENS, WIDTH)
     return dtm.export(model, (x,), mesh={"tp": ranks}, plan=PLAN, **options)
+
+
+def is_skinny(launch):
+    """Whether `launch` is a generated matmul. Those are numbered, and the libraries' are not."""
+    return launch.kind == "matmul" and bool(re.search(r"_\d+$", launch.name))

@@ -16,6 +16,7 @@ _EXPERTS = {**_DENSE, "num_hidden_layers": 1, "num_experts_per_tok": 2}
 MODELS = {
     "llama": ("LlamaForCausalLM", _DENSE),
     "qwen3": ("Qwen3ForCausalLM", {**_DENSE, "head_dim": 8, "tie_word_embeddings": True}),
+    "gemma": ("GemmaForCausalLM", {**_DENSE, "head_dim": 8}),
     "qwen3_moe": (
         "Qwen3MoeForCausalLM",
         {**_EXPERTS, "head_dim": 8, "num_experts": 4, "moe_intermediate_size": 12},

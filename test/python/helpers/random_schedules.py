@@ -106,12 +106,15 @@ class Block(nn.Module):
         return sum((branch(normed) for branch in self.branches), x)
 
 
-def random_network(seed, mesh_shape):
+def random_network(seed, mesh_shape, few_tokens=False):
     """Residual blocks, their plan and their input. The last axis splits weights, any other data."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
     shape = rng.choice([2, 3, 4]), rng.choice([16, 16, 7]), rng.choice([6, 8])
     dtype = torch.bfloat16 if seed % 3 == 2 else torch.float64
+    if few_tokens:
+        shape = rng.randint(1, 4), rng.randint(1, 4), rng.choice([6, 8, 40])
+        dtype = torch.float16 if seed % 3 == 2 else torch.bfloat16
     model = nn.Sequential(Block(rng, shape), Block(rng, shape)).to(dtype)
     others = len(mesh_shape) - 1
 

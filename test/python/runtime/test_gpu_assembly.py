@@ -101,6 +101,27 @@ def test_single_ops_have_no_spills_and_their_calls_resolve(tmp_path, dtype, symb
     assert libraries["dtensorConvolution"] == "cudnn"
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("family", "batch"), [("Llama", 1), ("Qwen3", 8), ("Gemma3Text", 16), ("GPT2", 9)]
+)
+def test_skinny_matmuls_have_no_spills(tmp_path, family, batch):
+    import transformers
+
+    # At these widths a block has all its 16 warps, which leaves a thread the fewest registers.
+    sizes = {"hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 2048}
+    config = getattr(transformers, f"{family}Config")(**SIZES | sizes)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config).bfloat16().eval()
+        ids = torch.zeros(batch, 1, dtype=torch.int64)
+    graph, program = tmp_path / "graph.mlir", tmp_path / "program.so"
+    dtm.export(model, (ids,), mesh={"tp": 1}).save(graph)
+    flags = "--target=gpu", "--device-code=ptx"
+    output_of(native.find("bin/dtensor-compile"), graph, *flags, "-o", program)
+    assert_no_spills(program)
+    assert "mma.sync" in program.with_suffix(".ptx").read_text()
+
+
 def test_every_function_of_the_double_is_in_the_real_libraries():
     """Then every call that works on the double also resolves in NVIDIA's libraries."""
     names = output_of("llvm-nm-22", "-DUj", native.find("lib/libCudaDouble.so")).split()

@@ -15,6 +15,7 @@ import torch
 
 import dtensor_mlir as dtm
 from dtensor_mlir._runtime import native
+from explained import is_skinny
 from random_models import random_model
 from random_schedules import Experts, disabled, random_costs, random_network, random_switches
 from ranks import mesh_of
@@ -179,14 +180,15 @@ def test_matches_the_unsharded_program_on_larger_meshes(tmp_path, seed):
     assert "check passed" in run.stdout
 
 
-def compare_network(seed, axes, reduce_dtype):
+def compare_network(seed, axes, reduce_dtype=None, few_tokens=False):
     mesh = mesh_of(**axes)
-    model, plan, x = random_network(seed, mesh.shape)
+    model, plan, x = random_network(seed, mesh.shape, few_tokens)
     reference, tangent = copy.deepcopy(model).double(), torch.randn_like(x)
     for module in reference.modules():
         if isinstance(module, Experts):
             module.is_reference = True
     options = {"cost_model": random_costs(seed), "reduce_dtype": reduce_dtype}
+    copies = copy.deepcopy(model), [x]
     dtm.parallelize_module(model, mesh, plan, **options)
 
     def differentiate(model, x):
@@ -200,12 +202,22 @@ def compare_network(seed, axes, reduce_dtype):
         assert_matches(
             ours.double(), theirs.detach(), rtol=0, atol=error * theirs.abs().max().item()
         )
+    if few_tokens and "skinny-matmuls" not in random_switches(seed).split(","):
+        graph = dtm.export(*copies, mesh=axes, plan=plan, **options)
+        assert any(map(is_skinny, dtm.explain(graph, target="gpu").launches))
 
 
 @pytest.mark.also_on_double
 @pytest.mark.parametrize(("seed", "reduce_dtype"), network_cases(SEEDS), ids=str)
 def test_scheduled_networks_match_pytorch(request, seed, reduce_dtype):
     run_on_ranks(request, functools.partial(compare_network, reduce_dtype=reduce_dtype), seed)
+
+
+@pytest.mark.long
+@pytest.mark.also_on_double
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
+def test_networks_of_few_tokens_match_pytorch(request, seed):
+    run_on_ranks(request, functools.partial(compare_network, few_tokens=True), seed)
 
 
 def default_cases():

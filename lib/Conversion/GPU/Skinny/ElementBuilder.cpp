@@ -31,7 +31,8 @@ Value Axis::getNumber(CodeBuilder &builder, ValueRange point) const {
   return number;
 }
 
-static Value evaluate(CodeBuilder &builder, AffineExpr index, ValueRange point) {
+static Value evaluate(CodeBuilder &builder, AffineExpr index,
+                      ValueRange point) {
   if (auto dim = dyn_cast<AffineDimExpr>(index))
     return point[dim.getPosition()];
   if (auto constant = dyn_cast<AffineConstantExpr>(index))
@@ -180,5 +181,11 @@ ElementBuilder ElementBuilder::atChunk(const Axis &axis,
   result.points.clear();
   for (Value index : chunk.indices)
     result.points.push_back(axis.place(builder, points.front(), index));
+  return result;
+}
+
+ElementBuilder ElementBuilder::atIndex(const Axis &axis, Value number) const {
+  ElementBuilder result = *this;
+  result.points = {axis.place(builder, points.front(), number)};
   return result;
 }

@@ -36,8 +36,9 @@ Value getElementAddress(CodeBuilder &builder, const View &view,
 /// The sizes that must be multiples of `count`, for the elements of `view` at
 /// `indices` to lie in aligned groups of `count` along `dim`. Nothing if they
 /// never do.
-std::optional<SmallVector<Size>> getMultiplesForVectors(
-    const View &view, ArrayRef<AffineExpr> indices, unsigned dim, int64_t count);
+std::optional<SmallVector<Size>>
+getMultiplesForVectors(const View &view, ArrayRef<AffineExpr> indices,
+                       unsigned dim, int64_t count);
 
 class ElementBuilder {
 public:
@@ -53,13 +54,16 @@ public:
   /// Returns a scalar if the element is the same at all points.
   Value build(const Element *element);
 
-  /// Builds the parts of `element` that do not vary along `axis`, so that a loop
-  /// over chunks need not.
+  /// Builds the parts of `element` that do not vary along `axis`, so that a
+  /// loop over chunks need not.
   void hoist(const Element *element, const Axis &axis);
   /// A builder for the points of `chunk` along `axis`. In a variant with 8
   /// lanes, it loads vectors wherever `getMultiplesForVectors` allows, and the
   /// host must have checked those.
   ElementBuilder atChunk(const Axis &axis, const Chunk &chunk) const;
+  /// A builder for the one point `number` along `axis`.
+  ElementBuilder atIndex(const Axis &axis, Value number) const;
+  const Values &getPoint() const { return points.front(); }
 
 private:
   /// Calls `body` for each point at which `element` may differ.

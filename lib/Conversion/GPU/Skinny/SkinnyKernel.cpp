@@ -5,12 +5,15 @@
 #include "Codegen/RowKernels.h"
 #include "GPU/Skinny/SkinnyShape.h"
 #include "dtensor/Dialect/Utils/Generics.h"
+#include "dtensor/Runtime/GpuABI.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
 using Element = SkinnyPlan::Element;
 using Part = SkinnyPlan::Part;
+
 using Store = SkinnyPlan::Store;
 
 namespace {
@@ -43,17 +46,23 @@ private:
   WeightRows selectRows();
 
   Value getPartialAddress(size_t reduction, Value row, Value warp);
-  Value combine(size_t reduction, Value a, Value b, int64_t lanes = 1);
+  Value combine(const SkinnyPlan::Reduction &reduction, Value a, Value b,
+                int64_t lanes = 1);
   void reduceRow(size_t number, Value row);
   void reduce(size_t number);
   Value getReduced(const Element &element, ValueRange loops);
 
   void multiply();
-  Pending prepare(const Store &store, const Values &point,
-                  const ElementBuilder::Lookup &getSum);
+  Pending prepare(const Store &store, ElementBuilder elements);
   Value isLastUpdate(const Store &store, const Values &point, Value target);
   void commit(const Pending &pending);
   void runEpilogue(size_t number);
+
+  Value isLastToArrive(Value counter, Value blocks);
+  ElementBuilder atHead(Values point);
+  Value reduceHead(const SkinnyPlan::Reduction &reduction, ValueRange loops);
+  void runHeadStore(const Store &store, Value head, Value firstToken);
+  void finishHead(size_t number);
 
   DeviceBuilder &builder;
   KernelContext &context;
@@ -68,6 +77,8 @@ private:
 ElementBuilder BlockBuilder::at(Values point, ElementBuilder::Lookup getSum) {
   auto lookup = [this, getSum = std::move(getSum)](const Element &element,
                                                    ValueRange loops) {
+    if (element.kind == Element::Kind::HeadReduced)
+      return reduceHead(plan.headReductions[element.number], loops);
     return element.kind == Element::Kind::Sum ? getSum(element, loops)
                                               : getReduced(element, loops);
   };
@@ -135,8 +146,8 @@ WeightRows BlockBuilder::selectRows() {
               builder.select(isEarlier, builder.i64(own), builder.i64(stride)));
   }
   mergeNeighbours(rows.depth);
-  rows.areConstant =
-      llvm::all_of(plan.matmuls, std::mem_fn(&SkinnyMatmul::hasConstantWeights));
+  rows.areConstant = llvm::all_of(
+      plan.matmuls, std::mem_fn(&SkinnyMatmul::hasConstantWeights));
   return rows;
 }
 
@@ -157,9 +168,9 @@ Value BlockBuilder::getPartialAddress(size_t reduction, Value row, Value warp) {
       builder.add(builder.mul(warp, builder.i64(maxSkinnyTokens)), row));
 }
 
-Value BlockBuilder::combine(size_t reduction, Value a, Value b, int64_t lanes) {
-  return applyCombiner(builder, context, plan.reductions[reduction].combiner, a,
-                       b, lanes);
+Value BlockBuilder::combine(const SkinnyPlan::Reduction &reduction, Value a,
+                            Value b, int64_t lanes) {
+  return applyCombiner(builder, context, reduction.combiner, a, b, lanes);
 }
 
 /// A thread takes the same chunks as it will multiply, so that it finds them in
@@ -178,13 +189,14 @@ void BlockBuilder::reduceRow(size_t number, Value row) {
       [&](const Chunk &chunk, ValueRange state) {
         Value term = elements.atChunk(terms, chunk).build(reduction.term);
         return Values{builder.select(
-            chunk.mask, combine(number, state[0], term, chunkLength), state[0])};
+            chunk.mask, combine(reduction, state[0], term, chunkLength),
+            state[0])};
       })[0];
   Value total = builder.extract(totals, 0);
   for (int64_t lane : llvm::seq<int64_t>(1, chunkLength))
-    total = combine(number, total, builder.extract(totals, lane));
+    total = combine(reduction, total, builder.extract(totals, lane));
   for (int64_t distance = 1; distance < lanesPerSlot; distance *= 2)
-    total = combine(number, total, builder.shuffle(total, distance));
+    total = combine(reduction, total, builder.shuffle(total, distance));
   builder.store(total, getPartialAddress(number, row, tile.getWarp()),
                 reduction.initial.getType(),
                 builder.equal(builder.rem(thread, builder.i64(lanesPerSlot)),
@@ -210,7 +222,7 @@ Value BlockBuilder::getReduced(const Element &element, ValueRange loops) {
   Value total = BodyTranslator(builder, context).lookup(reduction.initial);
   for (int64_t warp : llvm::seq(builder.getThreads() / warpSize))
     total = combine(
-        element.number, total,
+        reduction, total,
         builder.load(getPartialAddress(element.number, row, builder.i64(warp)),
                      reduction.initial.getType()));
   return total;
@@ -243,8 +255,8 @@ Value BlockBuilder::isLastUpdate(const Store &store, const Values &point,
   size_t dim = store.result.getDefiningOp<compute::ScatterOp>().getDim();
   Value one = builder.i64(1);
   return builder.loop(
-      builder.add(point[dim], one), builder.i64(shape.getSizes(store)[dim]), one,
-      builder.integer(builder.getI1Type(), 1),
+      builder.add(point[dim], one), builder.i64(shape.getSizes(store)[dim]),
+      one, builder.integer(builder.getI1Type(), 1),
       [&](Value later, ValueRange state) {
         Values other = point;
         other[dim] = later;
@@ -253,11 +265,10 @@ Value BlockBuilder::isLastUpdate(const Store &store, const Values &point,
       })[0];
 }
 
-BlockBuilder::Pending
-BlockBuilder::prepare(const Store &store, const Values &point,
-                      const ElementBuilder::Lookup &getSum) {
+BlockBuilder::Pending BlockBuilder::prepare(const Store &store,
+                                            ElementBuilder elements) {
   const View &view = shape.values.getView(store.result);
-  ElementBuilder elements = at(point, getSum);
+  const Values &point = elements.getPoint();
   Values indices;
   for (auto [index, offset] : llvm::zip_equal(point, store.offsets))
     indices.push_back(builder.add(index, builder.i64(offset)));
@@ -301,13 +312,123 @@ void BlockBuilder::runEpilogue(size_t number) {
         Values point = Axis(store.tokenDims, sizes)
                            .place(builder, getOrigin(sizes.size()), token);
         point = Axis(store.columnDims, sizes).place(builder, point, column);
-        pending.push_back(prepare(store, point, getSum));
+        pending.push_back(prepare(store, at(point, getSum)));
       }
       for (const Pending &each : pending)
         commit(each);
     });
   });
 }
+
+//===----------------------------------------------------------------------===//
+// Heads
+//===----------------------------------------------------------------------===//
+
+/// Returns true in the last of `blocks` blocks to get here, which then sees
+/// what the others have stored before their last barrier. It leaves the counter
+/// at zero, as it was.
+Value BlockBuilder::isLastToArrive(Value counter, Value blocks) {
+  Type word = builder.getI32Type();
+  Value address = builder.address(shape.arrivals, word, counter);
+  Value flag = builder.getShared(sizeof(int32_t));
+  Value last = builder.createOrFold<arith::TruncIOp>(
+      word, builder.sub(blocks, builder.i64(1)));
+  builder.when(builder.equal(thread, builder.i64(0)), [&] {
+    NVVM::MembarOp::create(builder, NVVM::MemScopeKind::GPU);
+    Value earlier = LLVM::AtomicRMWOp::create(
+        builder, LLVM::AtomicBinOp::uinc_wrap, address, last,
+        LLVM::AtomicOrdering::monotonic, "device");
+    NVVM::MembarOp::create(builder, NVVM::MemScopeKind::GPU);
+    builder.store(earlier, flag, word);
+  });
+  builder.barrier();
+  return builder.equal(builder.load(flag, word), last);
+}
+
+/// Like `at`, with sums that come from memory.
+ElementBuilder BlockBuilder::atHead(Values point) {
+  return at(std::move(point), [this](const Element &sum, ValueRange loops) {
+    linalg::GenericOp op = plan.matmuls[sum.number].op;
+    const View &view = shape.values.getView(sum.tensor);
+    Values indices = evaluateIndices(
+        builder, op.getIndexingMapsArray().back().getResults(), loops);
+    return builder.load(getElementAddress(builder, view, indices),
+                        view.element);
+  });
+}
+
+/// All threads of a warp must call this, for the same row.
+Value BlockBuilder::reduceHead(const SkinnyPlan::Reduction &reduction,
+                               ValueRange loops) {
+  Axis terms(reduction.termLoops, shape.getExtents(reduction.result));
+  ElementBuilder elements = atHead(loops);
+  elements.hoist(reduction.term, terms);
+  Value lanes = builder.i64(warpSize);
+  Value total =
+      builder.loop(builder.rem(thread, lanes), builder.i64(terms.getCount()),
+                   lanes, getIdentity(builder, reduction.combiner),
+                   [&](Value index, ValueRange state) {
+                     return Values{combine(
+                         reduction, state[0],
+                         elements.atIndex(terms, index).build(reduction.term))};
+                   })[0];
+  for (int64_t distance = 1; distance < warpSize; distance *= 2)
+    total = combine(reduction, total, builder.shuffle(total, distance));
+  return combine(reduction,
+                 BodyTranslator(builder, context).lookup(reduction.initial),
+                 total);
+}
+
+/// A warp takes a token at a time, and its lanes share the head's columns.
+void BlockBuilder::runHeadStore(const Store &store, Value head,
+                                Value firstToken) {
+  SmallVector<Size> sizes = shape.getSizes(store);
+  Axis heads(store.headDims, sizes), tokens(store.tokenDims, sizes),
+      columns(store.columnDims, sizes);
+  head = builder.sub(head, builder.i64(store.firstHead));
+  Value count =
+      builder.select(builder.inRange(head, builder.i64(heads.getCount())),
+                     builder.i64(tokens.getCount()), builder.i64(0));
+  Value lanes = builder.i64(warpSize);
+  builder.loop(
+      firstToken, count, builder.i64(builder.getThreads() / warpSize), {},
+      [&](Value token, ValueRange) {
+        ElementBuilder elements = atHead(getOrigin(sizes.size()))
+                                      .atIndex(heads, head)
+                                      .atIndex(tokens, token);
+        elements.hoist(store.value, columns);
+        return builder.loop(
+            builder.rem(thread, lanes), builder.i64(columns.getCount()), lanes,
+            {}, [&](Value column, ValueRange) {
+              commit(prepare(store, elements.atIndex(columns, column)));
+              return Values();
+            });
+      });
+}
+
+void BlockBuilder::finishHead(size_t number) {
+  const Part &part = plan.parts[number];
+  Value width = builder.i64(part.headWidth),
+        tileWidth = builder.i64(SkinnyShape::getTileWidth(part));
+  Value column = getFirstColumn(number), head = builder.div(column, width);
+  Value left = builder.sub(builder.i64(shape.getColumns(part).getCount()),
+                           builder.mul(head, width));
+  Value firstTile =
+      builder.sub(block, builder.div(builder.rem(column, width), tileWidth));
+  Value tiles = builder.ceilDiv(builder.min(left, width), tileWidth);
+  builder.when(isLastToArrive(firstTile, tiles), [&] {
+    // Each store starts in another warp, so that few tokens keep several busy.
+    Value warps = builder.i64(builder.getThreads() / warpSize);
+    for (auto [index, store] : llvm::enumerate(part.headStores))
+      runHeadStore(
+          store, head,
+          builder.rem(builder.add(tile.getWarp(), builder.i64(index)), warps));
+  });
+}
+
+//===----------------------------------------------------------------------===//
+// The whole kernel
+//===----------------------------------------------------------------------===//
 
 void BlockBuilder::build(Value blocks, Value hasWork) {
   // With no columns, a block may run only for the plain stores, and then there
@@ -318,7 +439,7 @@ void BlockBuilder::build(Value blocks, Value hasWork) {
     WeightRows rows = selectRows();
     tile.loadFirstWeights(rows);
     if (rows.areConstant)
-      (void)0; // WAIT
+      builder.waitForInputs();
   }
   for (size_t number : llvm::seq(plan.reductions.size()))
     reduce(number);
@@ -331,7 +452,11 @@ void BlockBuilder::build(Value blocks, Value hasWork) {
     for (auto [number, end] : llvm::enumerate(shape.tileEnds)) {
       builder.when(
           builder.inRange(builder.sub(block, begin), builder.sub(end, begin)),
-          [&] { runEpilogue(number); });
+          [&] {
+            runEpilogue(number);
+            if (!plan.parts[number].headStores.empty())
+              finishHead(number);
+          });
       begin = end;
     }
   });
@@ -344,13 +469,12 @@ void BlockBuilder::build(Value blocks, Value hasWork) {
                  builder.i64(all.getCount()), builder.mul(blocks, threads), {},
                  [&](Value index, ValueRange) {
                    commit(prepare(
-                       store, all.place(builder, getOrigin(sizes.size()), index),
-                       {}));
+                       store, at(getOrigin(sizes.size())).atIndex(all, index)));
                    return Values();
                  });
   }
-  // The block's next tile will write the reductions again.
-  if (!plan.plainStores.empty())
+  // The block's next tile will write the shared memory again.
+  if (!plan.plainStores.empty() || !plan.storedSums.empty())
     builder.barrier();
 }
 
@@ -389,6 +513,9 @@ static LogicalResult buildPlan(kernel::DispatchOp op, SkinnyPlan &plan) {
       return refuse("each result must be computed in one of its outs");
   if (auto obstacle = plan.build(members, results))
     return refuse(obstacle->reason);
+  for (Value sums : plan.storedSums)
+    if (!llvm::is_contained(results, sums))
+      return refuse("a matmul whose result is reduced must be yielded too");
   return success();
 }
 
@@ -401,10 +528,19 @@ LogicalResult dtensor::launchSkinnyMatmul(Launcher &launcher,
   SkinnyShape shape(plan, launcher.context.getHostValues(), host);
   Value zero = host.i64(0), tokens = host.i64(shape.tokens.getCount());
   // Only a dispatch that was written by hand can have too many.
-  Value hasTooMany = host.less(host.i64(maxSkinnyTokens), tokens);
-  if (!isZeroInteger(hasTooMany))
-    launcher.context.reportIf(host, hasTooMany, op,
-                              "a skinny matmul has more than 16 tokens");
+  Value hasTooMany = host.integer(host.getI1Type(), 0);
+  auto limit = [&](Value count, int64_t most, StringRef message) {
+    Value exceeds = host.less(host.i64(most), count);
+    if (!isZeroInteger(exceeds))
+      launcher.context.reportIf(host, exceeds, op, message);
+    hasTooMany = host.either(hasTooMany, exceeds);
+  };
+  limit(tokens, maxSkinnyTokens, "a skinny matmul has more than 16 tokens");
+  if (!plan.storedSums.empty()) {
+    shape.arrivals = program::ArrivalsOp::create(host);
+    limit(shape.tileEnds.back(), DTENSOR_ARRIVALS,
+          "a skinny matmul with heads has too many columns");
+  }
 
   Value blocks =
       host.select(host.less(zero, tokens), shape.tileEnds.back(), zero);
@@ -416,12 +552,12 @@ LogicalResult dtensor::launchSkinnyMatmul(Launcher &launcher,
   blocks = host.select(hasTooMany, zero, blocks);
   launcher.work = shape.describe(*op.getBody());
   launcher.launch(shape.variants, [&](DeviceBuilder &builder) {
-    builder.forEachThreadGroup(
-        SkinnyTile::getGroups(shape.depth.getCount()), Size(blocks), 1,
-        [&](const GroupLane &lane) {
-          BlockBuilder(builder, launcher.context, shape, lane)
-              .build(blocks, hasWork);
-        });
+    builder.forEachThreadGroup(SkinnyTile::getGroups(shape.depth.getCount()),
+                               Size(blocks), 1, [&](const GroupLane &lane) {
+                                 BlockBuilder(builder, launcher.context, shape,
+                                              lane)
+                                     .build(blocks, hasWork);
+                               });
   });
   return success();
 }

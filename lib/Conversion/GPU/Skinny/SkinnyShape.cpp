@@ -157,10 +157,10 @@ void SkinnyShape::chooseVariants(CodeBuilder &host) {
           chunks.requireVectors(getWeights(read), getWeightIndices(read),
                                 numDims + depth.dims.size() - 1, chunkLength);
     const SkinnyPlan::Read &read = part.reads.front();
-    pairs.isPossible &= part.reads.size() == 1 && numDims > 0 &&
-                        pairs.requireVectors(getWeights(read),
-                                             getWeightIndices(read),
-                                             numDims - 1, 2);
+    pairs.isPossible &=
+        part.reads.size() == 1 && numDims > 0 &&
+        pairs.requireVectors(getWeights(read), getWeightIndices(read),
+                             numDims - 1, 2);
     if (pairs.isPossible)
       pairs.requireMultiple(columns.extents.back(), 2);
   }
@@ -174,6 +174,14 @@ void SkinnyShape::chooseVariants(CodeBuilder &host) {
     return;
   variants.fast = {chunkLength, variants.general.has32BitIndices};
   variants.isFast = check.holds();
+  // With two blocks on a multiprocessor, one loads while the other computes, as
+  // in the kernels that were timed. More work than RMSNorm's would then spill.
+  int64_t loads = 0;
+  forEachLoad(plan.activations, [&](const Element &) { ++loads; });
+  if (access == WeightAccess::Chunks && loads <= 2 &&
+      plan.reductions.size() <= 1 &&
+      SkinnyTile::countGroups(tokens.getCount()) == 1)
+    variants.fast.minBlocks = 2;
 }
 
 /// A longer name would be cut off in a profile's table.
@@ -202,6 +210,8 @@ static std::string getName(const SkinnyPlan &plan, Block &body, Type element) {
   llvm::raw_string_ostream stream(name);
   if (plan.matmuls.size() > 1)
     stream << plan.matmuls.size();
+  if (!plan.headReductions.empty())
+    stream << "_norm";
   for (StringRef word : words)
     stream << '_' << word;
   stream << (scatters ? "_scatter_" : "_") << element;
@@ -235,8 +245,10 @@ Launch SkinnyShape::describe(Block &body) const {
           std::multiplies<>()));
   };
   addStores(plan.plainStores);
-  for (const SkinnyPlan::Part &part : plan.parts)
+  for (const SkinnyPlan::Part &part : plan.parts) {
     addStores(part.stores);
+    addStores(part.headStores);
+  }
   launch.details = {
       {"M", {tokens.getCount()}}, {"N", columns}, {"K", {depth.getCount()}}};
   return launch;

@@ -42,6 +42,8 @@ public:
   Axis tokens, depth;
   /// For each part, the number of the tile after its last.
   Values tileEnds;
+  /// The counters of the blocks that have arrived, if the plan has heads.
+  Value arrivals;
   KernelVariants variants;
   /// How the fast variant loads its weights.
   WeightRows::Access access = WeightRows::Access::Elements;

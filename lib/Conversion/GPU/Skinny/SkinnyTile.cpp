@@ -229,28 +229,38 @@ Value SkinnyTile::getSumAddress(Value ofWarp, Value token, Value row) {
       builder.add(builder.mul(line, builder.i64(paddedRows)), row));
 }
 
-void SkinnyTile::multiply(
-    function_ref<Value(int64_t, const Chunk &)> activations) {
-  int64_t groups = countGroups(tokens), numSums = groups * sumsPerGroup;
+void SkinnyTile::multiply(Activations activations) {
+  int64_t groups = countGroups(tokens);
+  Value needsAll = builder.less(builder.i64((groups - 1) * tokensPerGroup),
+                                builder.i64(tokens));
+  if (groups == 1 || tokens.getConstant()) {
+    multiplyGroups(groups, activations);
+  } else {
+    // A branch inside the loop would keep its loads from being issued together.
+    builder.when(needsAll, [&] { multiplyGroups(groups, activations); });
+    builder.when(builder.negate(needsAll),
+                 [&] { multiplyGroups(1, activations); });
+  }
+  builder.barrier();
+}
+
+void SkinnyTile::multiplyGroups(int64_t groups, Activations activations) {
+  int64_t numSums = groups * sumsPerGroup;
   Values state(numSums, builder.zero(builder.getF32Type()));
   state.append(firstWeights);
   state = forEachRound(depth, state, [&](Value begin, ValueRange current) {
     ValueRange loaded = current.drop_front(numSums);
-    Values next;
-    for (int64_t group : llvm::seq(groups)) {
-      auto step = [&](int64_t index, const Chunk &chunk, ValueRange sums) {
-        Values weights = loadsAhead() ? Values(loaded.slice(2 * index, 2))
-                                      : loadChunk(chunk);
-        return accumulate(chunk, weights, activations(group, chunk), sums);
-      };
-      ValueRange sums = current.slice(group * sumsPerGroup, sumsPerGroup);
-      next.append(builder.when(builder.less(builder.i64(group * tokensPerGroup),
-                                            builder.i64(tokens)),
-                               sums, [&] {
-                                 return forEachStep(depth, begin, loadsAhead(),
-                                                    sums, step);
-                               }));
-    }
+    auto step = [&](int64_t index, const Chunk &chunk, ValueRange sums) {
+      Values weights =
+          loadsAhead() ? Values(loaded.slice(2 * index, 2)) : loadChunk(chunk);
+      Values next;
+      for (int64_t group : llvm::seq(groups))
+        next.append(accumulate(chunk, weights, activations(group, chunk),
+                               sums.slice(group * sumsPerGroup, sumsPerGroup)));
+      return next;
+    };
+    Values next = forEachStep(depth, begin, loadsAhead(),
+                              current.take_front(numSums), step);
     next.append(
         loadRound(builder.add(begin, builder.i64(warps * roundLength))));
     return next;
@@ -265,7 +275,6 @@ void SkinnyTile::multiply(
     builder.store(state[index], getSumAddress(warp, token, row),
                   builder.getF32Type());
   }
-  builder.barrier();
 }
 
 Value SkinnyTile::getSum(Value token, Value ofSlot, Value isHigh) {

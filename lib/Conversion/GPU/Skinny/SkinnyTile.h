@@ -66,6 +66,8 @@ struct Chunk {
 
 class SkinnyTile {
 public:
+  using Activations = function_ref<Value(int64_t group, const Chunk &)>;
+
   /// The block for a tile.
   static ThreadGroups getGroups(const Size &depth);
   /// Tokens go through the tensor cores in groups of 8. A dynamic count must be
@@ -87,7 +89,7 @@ public:
   void loadFirstWeights(const WeightRows &weights);
   /// All threads of the block must call this. `activations` returns a
   /// vector of 8 f32, which are already rounded to `element`.
-  void multiply(function_ref<Value(int64_t group, const Chunk &)> activations);
+  void multiply(Activations activations);
   /// Runs `body` once in the block for each token and each of `columns`.
   /// After `multiply`, it may call `getSum`. All threads must call this.
   void forEachSum(int64_t columns,
@@ -111,6 +113,7 @@ private:
   Values loadRound(Value begin);
   Values accumulate(const Chunk &chunk, ValueRange weights, Value activations,
                     ValueRange sums);
+  void multiplyGroups(int64_t groups, Activations activations);
   Value getSumAddress(Value ofWarp, Value token, Value row);
   bool loadsAhead() const {
     return rows.access != WeightRows::Access::Elements;

@@ -138,6 +138,9 @@ def FormSkinnyMatmulsPass : KernelPass<"dtensor-form-skinny-matmuls"> {
       reductions of each token's row, as in a norm;
     - an epilogue: elementwise ops, reshapes, slices, concatenations and
       scatters. Each element may need two rows of weights, as in RoPE or SwiGLU.
+      It may also reduce *heads* of adjacent columns, whose width is a multiple
+      of 16 up to 256. The matmul's sums are then a result of the dispatch too,
+      since blocks pass them to each other in memory.
 
     Nothing moves across a collective. A missed remark in the category
     `dtensor-fusion` says why a matmul is not skinny, or why an op did not join.

@@ -9,6 +9,11 @@
 // of 128, the stores of q[h, d] and q[h, d + 64] both read the rows
 // 128 * h + d and 128 * h + d + 64, so they are one *part* with two *reads*.
 //
+// A reduction of sums, such as the norm of q[h, :], needs more rows than a
+// block takes. Those adjacent columns are a *head*. The blocks then store their
+// sums, and the one that is the last of its head goes on with the *head
+// stores*.
+//
 // The pass that forms these dispatches asks for a plan to learn whether a set
 // of ops can be one kernel, and the kernel's generator follows the same plan.
 //
@@ -27,6 +32,10 @@ namespace mlir::dtensor {
 /// With more tokens, cuBLASLt is faster, since each block of a skinny kernel
 /// reads all the activations.
 inline constexpr int64_t maxSkinnyTokens = 16;
+
+/// One block finishes a whole head, so a wider reduction is left to the next
+/// kernel. A head has whole tiles, and a tile has at most 16 columns.
+inline constexpr int64_t maxHeadWidth = 256, headWidthUnit = 16;
 
 using Dims = SmallVector<unsigned, 4>;
 
@@ -73,6 +82,8 @@ struct SkinnyPlan {
       Compute,
       /// It is the result of `reductions[number]`.
       Reduced,
+      /// It is the result of `headReductions[number]`.
+      HeadReduced,
       /// It is the result of `matmuls[number]`.
       Sum
     };
@@ -90,6 +101,13 @@ struct SkinnyPlan {
     AffineMap row;
   };
 
+  /// The elements that some element needs, and that need the matmuls.
+  struct Sources {
+    bool empty() const { return sums.empty() && headReduced.empty(); }
+
+    SmallVector<Element *> sums, headReduced;
+  };
+
   /// A reduction of each of a few rows, such as a norm's. Its space is the
   /// loops of its generic.
   struct Reduction {
@@ -100,6 +118,7 @@ struct SkinnyPlan {
     Dims rowLoops, termLoops;
     /// Computes the term that `combiner` adds.
     const Element *term = nullptr;
+    Sources sources;
   };
 
   /// A box of the elements of a result, or of a scatter's updates.
@@ -114,7 +133,10 @@ struct SkinnyPlan {
     const Element *target = nullptr;
     /// If it reads no sum, all its dimensions are columns.
     Dims tokenDims, columnDims;
-    SmallVector<const Element *> sums;
+    Sources sources;
+    /// In a head store, these dimensions count the heads from `firstHead` on.
+    Dims headDims;
+    int64_t firstHead = 0;
   };
 
   /// A row of weights for each column. The results of `row` index the matmul's
@@ -130,6 +152,9 @@ struct SkinnyPlan {
   struct Part {
     SmallVector<Read, 2> reads;
     SmallVector<Store, 2> stores;
+    /// Each reads sums of one head, which `stores` have left in memory.
+    SmallVector<Store, 0> headStores;
+    int64_t headWidth = 0;
   };
 
   /// Why a set of ops cannot be one kernel.
@@ -152,10 +177,18 @@ struct SkinnyPlan {
   const Element *activations = nullptr;
   /// Each comes after those that it reads.
   SmallVector<Reduction, 2> reductions;
-  SmallVector<Part, 3> parts;
+  SmallVector<Reduction, 0> headReductions;
+  /// The results of the matmuls that head stores read. They are stored even if
+  /// they are not among the `results`.
+  SetVector<Value> storedSums;
+  SmallVector<Part, 0> parts;
   /// The stores that read no sum, such as that of a residual before a norm.
   SmallVector<Store, 2> plainStores;
   std::deque<Element> elements;
+
+private:
+  std::optional<Obstacle> addToParts(SmallVector<Store, 0> stores);
+  std::optional<Obstacle> addHeadStore(Store store);
 };
 
 /// The value of the body that `element` stands for, unless it is a load or a

@@ -93,6 +93,14 @@ def Program_ScratchOp : Program_ValueOp<"scratch", Program_Pointer> {
   let summary = "GPU memory that kernels may use between two library calls";
 }
 
+def Program_ArrivalsOp : Program_ValueOp<"arrivals", Program_Pointer, []> {
+  let summary = "Counters with which a kernel's blocks learn which of them is the last";
+  let description = [{
+    There are 8192 of 32 bits. They are zero once a kernel has waited for its
+    inputs, and it must leave them so. The op must come before that launch.
+  }];
+}
+
 def Program_FailedSiteOp : Program_ValueOp<"failed_site", Program_Pointer> {
   let summary = "Where code on the CPU stores the site of a failed check";
 }

@@ -209,11 +209,28 @@ kernel::DispatchOp DispatchBuilder::build() {
     addSideInputs(op);
   SmallVector<Operation *> ordered = makeRoom();
   OpBuilder builder(ordered.back()->getNextNode());
+  // A use outside the dispatch makes a value one of its results.
+  auto use = UnrealizedConversionCastOp::create(
+      builder, ordered.back()->getLoc(), TypeRange(),
+      group.storedSums.getArrayRef());
+  builder.setInsertionPoint(use);
   kernel::DispatchOp dispatch = kernel::wrapInDispatch(builder, ordered);
+  use.erase();
   dispatch->setLoc(group.matmuls.front().op.getLoc());
   dispatch.setStrategyAttr(kernel::StrategyAttr::get(
       builder.getContext(), kernel::StrategyKind::SkinnyMatmul, 0, 0));
   return dispatch;
+}
+
+/// Moves the updates that need only arguments to the end of `function`. There
+/// the lengths of all layers' caches can be advanced in one launch.
+static void sinkUpdatesOfArguments(func::FuncOp function) {
+  Operation *terminator = function.front().getTerminator();
+  for (Value result : terminator->getOperands())
+    if (auto op = result.getDefiningOp<GenericOp>();
+        op && isUpdateOfArgument(op) &&
+        llvm::all_of(op.getInputs(), llvm::IsaPred<BlockArgument>))
+      op->moveBefore(terminator);
 }
 
 static void remarkOnMiss(Operation *op, StringRef what, StringRef reason) {
@@ -258,6 +275,8 @@ struct FormSkinnyMatmuls
         matmul.mark(isConstant(matmul.weights->get(), written));
       DispatchBuilder(group, sizes.shapes).build();
     }
+    if (!function.getOps<kernel::DispatchOp>().empty())
+      sinkUpdatesOfArguments(function);
   }
 };
 } // namespace

@@ -15,6 +15,9 @@ using linalg::GenericOp;
 /// One block walks the whole depth, so a library that splits it among blocks
 /// is faster for longer sums.
 static constexpr int64_t maxDepth = 1 << 17;
+/// A kernel with heads needs a counter for each tile. Half of the counters are
+/// spare, since each part rounds its tiles up.
+static constexpr int64_t maxColumnsWithHeads = 1 << 15;
 /// Limits on code size, and on the ops that are searched for each matmul.
 static constexpr size_t maxMatmuls = 6, maxOpsBefore = 96, maxOpsAfter = 256;
 /// Every block repeats the prologue, so it must cost less than the wait for the
@@ -33,9 +36,9 @@ AffineExpr SkinnySizes::getMaxCount(GenericOp op, ArrayRef<unsigned> loops) {
     op.mapIterationSpaceDimToAllOperandDims(loop, dims);
     AffineExpr extent;
     for (auto [tensor, dim] : dims)
-      if (!extent || !isa<AffineConstantExpr>(extent))
-        if (AffineExpr bound = bounds.getMaxSize(tensor, dim))
-          extent = bound;
+      if (AffineExpr bound = bounds.getMaxSize(tensor, dim);
+          bound && (!extent || isAtMost(bound, extent)))
+        extent = bound;
     if (!extent)
       return nullptr;
     count = count * extent;
@@ -57,8 +60,8 @@ bool SkinnySizes::canTrace(Operation *op) {
       return true;
     AffineExpr size = shapes.lift(each.value());
     AffineExpr all = shapes.getSize(whole, static_cast<int64_t>(each.index()));
-    return size == all ||
-           (Shapes::dependsOnlyOnSizes(size - all) && shapes.areEqual(size, all));
+    return size == all || (Shapes::dependsOnlyOnSizes(size - all) &&
+                           shapes.areEqual(size, all));
   });
 }
 
@@ -69,6 +72,12 @@ static GenericOp getOwnFill(Value init) {
                  fill.getOutputs()[0].getDefiningOp<tensor::EmptyOp>()
              ? fill
              : nullptr;
+}
+
+static bool hasOwnFills(GenericOp op) {
+  return llvm::all_of(op.getDpsInitsMutable(), [&](OpOperand &init) {
+    return !op.payloadUsesValueFromOperand(&init) || getOwnFill(init.get());
+  });
 }
 
 std::optional<SkinnyMatmul>
@@ -121,6 +130,16 @@ SkinnyGroup::SkinnyGroup(const SkinnyMatmul &first, SkinnySizes &sizes)
     window.insert(op);
 }
 
+/// A reduction comes with the fills that it starts from.
+void SkinnyGroup::addMember(Operation *op) {
+  members.insert(op);
+  if (auto generic = dyn_cast<GenericOp>(op))
+    for (auto [total, init] :
+         llvm::zip(generic.getRegionOutputArgs(), generic.getOutputs()))
+      if (!total.use_empty())
+        members.insert(init.getDefiningOp());
+}
+
 void SkinnyGroup::addMatmuls() {
   matmuls = {first};
   // An earlier sibling has had its own turn.
@@ -137,8 +156,7 @@ void SkinnyGroup::addMatmuls() {
   }
   for (SkinnyMatmul &matmul : matmuls) {
     epilogue.insert(matmul.op);
-    members.insert(matmul.op);
-    members.insert(matmul.op.getOutputs()[0].getDefiningOp());
+    addMember(matmul.op);
   }
 }
 
@@ -155,18 +173,17 @@ bool SkinnyGroup::chargeFor(GenericOp op) {
   if (!sizes.isAtMost(getMaxOfAll(op),
                       sizes.getMaxCount(first.op, activations)))
     return false;
-  int64_t cost = 0;
-  for (auto [total, init] : llvm::zip(op.getRegionOutputArgs(), op.getOutputs())) {
-    if (total.use_empty())
-      continue;
-    if (!getOwnFill(init) ||
-        !sizes.isAtMost(sizes.getMaxCount(op, rows), maxSkinnyTokens))
-      return false;
-    cost += reductionCost;
-  }
+  int64_t cost = reductionCost * llvm::count_if(op.getRegionOutputArgs(),
+                                                [](BlockArgument total) {
+                                                  return !total.use_empty();
+                                                });
+  if (cost > 0 &&
+      !(hasOwnFills(op) &&
+        sizes.isAtMost(sizes.getMaxCount(op, rows), maxSkinnyTokens)))
+    return false;
   if (!sizes.isAtMost(getMaxOfAll(op), maxSkinnyTokens))
     for (Operation &each : op.getBody()->without_terminator())
-      cost += isa<math::MathDialect>(each.getDialect()) ? mathCost
+      cost += isa<math::MathDialect>(each.getDialect())   ? mathCost
               : isa<arith::ExtFOp, arith::TruncFOp>(each) ? 0
                                                           : 1;
   if (prologueCost + cost > maxPrologueCost)
@@ -186,14 +203,30 @@ bool SkinnyGroup::addProducer(Value tensor) {
            addProducer(op->getOperand(0)) && members.insert(op).second;
   if (isMatmul(generic) || !isTraceable(generic) || !chargeFor(generic))
     return false;
-  members.insert(op);
-  for (auto [total, init] :
-       llvm::zip(generic.getRegionOutputArgs(), generic.getOutputs()))
-    if (!total.use_empty())
-      members.insert(init.getDefiningOp());
+  addMember(op);
   for (Value input : generic.getInputs())
     addProducer(input);
   return true;
+}
+
+/// Whether the reduction `op` has the size of a head. The norm of a lone
+/// matmul's whole rows is left to the next matmul's prologue, where it waits
+/// for no other block.
+bool SkinnyGroup::reducesHeads(GenericOp op) {
+  Dims terms;
+  op.getReductionDims(terms);
+  auto width =
+      dyn_cast_if_present<AffineConstantExpr>(sizes.getMaxCount(op, terms));
+  AffineExpr columns = sizes.shapes.constant(0);
+  for (const SkinnyMatmul &matmul : matmuls) {
+    AffineExpr own = sizes.getMaxCount(matmul.op, matmul.columnLoops);
+    if (!own)
+      return false;
+    columns = columns + own;
+  }
+  return width && width.getValue() <= maxHeadWidth &&
+         width.getValue() % headWidthUnit == 0 && columns != width &&
+         sizes.isAtMost(columns, maxColumnsWithHeads) && hasOwnFills(op);
 }
 
 bool SkinnyGroup::joinsEpilogue(Operation *op) {
@@ -202,8 +235,9 @@ bool SkinnyGroup::joinsEpilogue(Operation *op) {
            !tensor.getDefiningOp<compute::ScatterOp>();
   };
   if (auto generic = dyn_cast<GenericOp>(op))
-    return llvm::any_of(generic.getInputs(), follows) &&
-           generic.getNumReductionLoops() == 0 && isTraceable(generic);
+    return llvm::any_of(generic.getInputs(), follows) && !isMatmul(generic) &&
+           isTraceable(generic) &&
+           (generic.getNumReductionLoops() == 0 || reducesHeads(generic));
   if (auto scatter = dyn_cast<compute::ScatterOp>(op))
     return follows(scatter.getInputs()[1]);
   return op->getNumOperands() > 0 && follows(op->getOperand(0)) &&
@@ -222,10 +256,11 @@ void SkinnyGroup::findResults() {
   for (Operation *op : llvm::make_filter_range(
            window, [&](Operation *each) { return members.contains(each); })) {
     for (Value value : op->getResults()) {
-      if (value.use_empty() ? isPlainView(op)
-                            : llvm::all_of(value.getUsers(), [&](Operation *user) {
-                                return members.contains(user);
-                              }))
+      if (value.use_empty()
+              ? isPlainView(op)
+              : llvm::all_of(value.getUsers(), [&](Operation *user) {
+                  return members.contains(user);
+                }))
         continue;
       Value base = value, slice;
       for (; isPlainView(base.getDefiningOp());
@@ -298,8 +333,10 @@ bool SkinnyGroup::choose(function_ref<void(const Obstacle &)> onLeftOut) {
     addMatmuls();
     addProducer(first.activations->get());
     for (Operation *op : window)
-      if (isAvailable(op) && joinsEpilogue(op) && members.insert(op).second)
+      if (isAvailable(op) && !members.contains(op) && joinsEpilogue(op)) {
+        addMember(op);
         epilogue.insert(op);
+      }
     findResults();
 
     std::optional<Obstacle> obstacle = findCycle();
@@ -309,6 +346,7 @@ bool SkinnyGroup::choose(function_ref<void(const Obstacle &)> onLeftOut) {
       SkinnyPlan plan;
       plan.matmuls = matmuls;
       obstacle = plan.build(members, results.getArrayRef());
+      storedSums = plan.storedSums;
     }
     if (!obstacle)
       return true;

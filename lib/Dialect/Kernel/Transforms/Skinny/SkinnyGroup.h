@@ -60,11 +60,15 @@ public:
   DenseSet<Operation *> epilogue;
   /// The values that the kernel stores. One that is a slice needs a copy.
   SetVector<Value> results;
+  /// The results of matmuls that it stores only to read them itself.
+  SetVector<Value> storedSums;
 
 private:
   void addMatmuls();
   bool addProducer(Value tensor);
   bool chargeFor(linalg::GenericOp op);
+  void addMember(Operation *op);
+  bool reducesHeads(linalg::GenericOp op);
   bool joinsEpilogue(Operation *op);
   void findResults();
   std::optional<Obstacle> findCycle();

@@ -198,11 +198,12 @@ public:
   Operation *blocked = nullptr;
   /// If set, tracing may succeed on the two halves of the box.
   std::optional<Cut> cut;
-  SmallVector<Element *> sums;
+  SkinnyPlan::Sources sources;
 
 private:
   Element *compute(OpResult result, const Indices &loops);
-  std::optional<size_t> addReduction(OpResult result);
+  /// Returns the kind and the number for elements of `result`.
+  std::optional<std::pair<Element::Kind, size_t>> addReduction(OpResult result);
 
   SkinnyPlan &plan;
   const DenseSet<Operation *> &members;
@@ -225,7 +226,8 @@ Value Tracer::lookThrough(Value tensor, Indices &indices) {
   while (tensor && members.contains(tensor.getDefiningOp()) &&
          !isa<GenericOp, tensor::EmptyOp>(tensor.getDefiningOp())) {
     Operation *op = tensor.getDefiningOp();
-    tensor = isTraceableView(op) ? followView(op, indices, sizes, cut) : nullptr;
+    tensor =
+        isTraceableView(op) ? followView(op, indices, sizes, cut) : nullptr;
     if (!tensor)
       blocked = op;
   }
@@ -256,16 +258,21 @@ Element *Tracer::compute(OpResult result, const Indices &loops) {
   return &element;
 }
 
-std::optional<size_t> Tracer::addReduction(OpResult result) {
+std::optional<std::pair<Element::Kind, size_t>>
+Tracer::addReduction(OpResult result) {
   for (auto [number, reduction] : llvm::enumerate(plan.reductions))
     if (reduction.result == result)
-      return number;
+      return {{Element::Kind::Reduced, number}};
+  for (auto [number, reduction] : llvm::enumerate(plan.headReductions))
+    if (reduction.result == result)
+      return {{Element::Kind::HeadReduced, number}};
   auto op = cast<GenericOp>(result.getOwner());
   SmallVector<int64_t> extents = op.getStaticLoopRanges();
   Tracer terms(plan, members, extents);
   SkinnyPlan::Reduction reduction{
-      result, findCombiner(result), getInitial(result), {}, {}, nullptr};
+      result, findCombiner(result), getInitial(result), {}, {}, nullptr, {}};
   reduction.term = terms.compute(result, terms.getIndices(op.getContext()));
+  reduction.sources = terms.sources;
   AffineMap map = op.getIndexingMapMatchingResult(result);
   int64_t rows = 1;
   for (auto [loop, extent] : llvm::enumerate(extents)) {
@@ -275,12 +282,16 @@ std::optional<size_t> Tracer::addReduction(OpResult result) {
     if (isRow && extent > 0)
       rows = std::min(rows * extent, maxSkinnyTokens + 1);
   }
-  if (terms.blocked || !terms.sums.empty() || rows > maxSkinnyTokens) {
+  if (terms.blocked || (terms.sources.empty() && rows > maxSkinnyTokens)) {
     blocked = op;
     return std::nullopt;
   }
+  if (!terms.sources.empty()) {
+    plan.headReductions.push_back(reduction);
+    return {{Element::Kind::HeadReduced, plan.headReductions.size() - 1}};
+  }
   plan.reductions.push_back(reduction);
-  return plan.reductions.size() - 1;
+  return {{Element::Kind::Reduced, plan.reductions.size() - 1}};
 }
 
 const Element *Tracer::trace(Value tensor, Indices indices) {
@@ -316,11 +327,16 @@ const Element *Tracer::trace(Value tensor, Indices indices) {
     if (size != 1 && isa<AffineDimExpr>(loop))
       loops[cast<AffineDimExpr>(loop).getPosition()] = index;
   if (matmul != plan.matmuls.end())
-    return sums.emplace_back(
+    return sources.sums.emplace_back(
         add(Element::Kind::Sum, loops, matmul - plan.matmuls.begin()));
   if (isReduced(result)) {
-    std::optional<size_t> number = addReduction(result);
-    return number ? add(Element::Kind::Reduced, loops, *number) : nullptr;
+    auto reduction = addReduction(result);
+    if (!reduction)
+      return nullptr;
+    Element *reduced = add(reduction->first, loops, reduction->second);
+    if (reduced->kind == Element::Kind::HeadReduced)
+      sources.headReduced.push_back(reduced);
+    return reduced;
   }
   const Element *computed = compute(result, loops);
   return known[key] = computed;
@@ -354,20 +370,36 @@ static SmallVector<int64_t> getSteps(AffineMap indices, unsigned dim) {
   return steps;
 }
 
-/// Divides the dimensions of `store` into tokens and columns, and gives each of
-/// its `sums` a row. Returns false if they do not divide so.
-static bool classifyDims(const SkinnyPlan &plan, Store &store,
-                         ArrayRef<Element *> sums) {
-  MLIRContext *context = store.result.getContext();
+/// Gives each dimension of `store` that does not count heads to the tokens or
+/// to the columns.
+static void divideDims(const SkinnyPlan &plan, Store &store) {
   for (auto [dim, size] : llvm::enumerate(store.sizes)) {
-    auto selectsToken = [&](const Element *sum) {
+    auto selectsToken = [&](const Element *source) {
+      if (source->kind == Element::Kind::HeadReduced)
+        return source->dependsOn(dim);
       return anyDependsOn(
-          pick(sum->indices, plan.matmuls[sum->number].tokenLoops), dim);
+          pick(source->indices, plan.matmuls[source->number].tokenLoops), dim);
     };
-    if (size != 1)
-      (llvm::any_of(sums, selectsToken) ? store.tokenDims : store.columnDims)
-          .push_back(dim);
+    bool isToken = llvm::any_of(store.sources.sums, selectsToken) ||
+                   llvm::any_of(store.sources.headReduced, selectsToken);
+    if (size != 1 && !llvm::is_contained(store.headDims, dim))
+      (isToken ? store.tokenDims : store.columnDims).push_back(dim);
   }
+}
+
+/// A scatter's thread looks at all later updates of its element, so there must
+/// be few.
+static bool scattersOnlyTokens(const Store &store) {
+  auto scatter = store.result.getDefiningOp<compute::ScatterOp>();
+  return !scatter || store.sizes[scatter.getDim()] == 1 ||
+         llvm::is_contained(store.tokenDims, scatter.getDim());
+}
+
+/// Gives each of the sums of `store` a row. Returns false unless it has one
+/// element for each token and column.
+static bool findRows(const SkinnyPlan &plan, Store &store) {
+  MLIRContext *context = store.result.getContext();
+  ArrayRef<Element *> sums = store.sources.sums;
   if (sums.empty())
     return true;
   SkinnyMatmul first = plan.matmuls.front();
@@ -383,7 +415,7 @@ static bool classifyDims(const SkinnyPlan &plan, Store &store,
         pick(sum->indices, plan.matmuls[sum->number].columnLoops), context);
   };
   AffineMap leading = getRow(sums.front());
-  llvm::stable_sort(store.columnDims, [&](unsigned a, unsigned b) {
+  llvm::sort(store.columnDims, [&](unsigned a, unsigned b) {
     return getSteps(leading, a) > getSteps(leading, b);
   });
   Indices renamed(store.sizes.size());
@@ -396,7 +428,6 @@ static bool classifyDims(const SkinnyPlan &plan, Store &store,
         return false;
     sum->row = simplifyAffineMap(
         row.replaceDimsAndSymbols(renamed, {}, store.columnDims.size(), 0));
-    store.sums.push_back(sum);
   }
   return true;
 }
@@ -425,7 +456,7 @@ addStores(SkinnyPlan &plan, const DenseSet<Operation *> &members, Value result,
     Indices indices = tracer.getIndices(result.getContext(), store.offsets);
     if (scatter)
       store.target = tracer.trace(scatter.getInputs()[0], indices);
-    if (scatter && (scatter.getAccumulate() || !tracer.sums.empty()))
+    if (scatter && (scatter.getAccumulate() || !tracer.sources.empty()))
       return {{op, "a scatter adds, or its indices depend on a matmul"}};
     if (Value source = tracer.lookThrough(store.domain, indices)) {
       // An insertion leaves the rest of its destination as it is.
@@ -444,10 +475,7 @@ addStores(SkinnyPlan &plan, const DenseSet<Operation *> &members, Value result,
     }
     if (tracer.blocked)
       return {{op, "its elements cannot be traced to a matmul's"}};
-    if (!classifyDims(plan, store, tracer.sums) ||
-        (scatter && store.sizes[scatter.getDim()] != 1 &&
-         !llvm::is_contained(store.tokenDims, scatter.getDim())))
-      return {{op, "its elements are not one for each token and column"}};
+    store.sources = tracer.sources;
     stores.push_back(store);
   }
   return std::nullopt;
@@ -455,7 +483,7 @@ addStores(SkinnyPlan &plan, const DenseSet<Operation *> &members, Value result,
 
 static SmallVector<SkinnyPlan::Read, 2> getReads(const Store &store) {
   SmallVector<SkinnyPlan::Read, 2> reads;
-  for (const Element *sum : store.sums)
+  for (const Element *sum : store.sources.sums)
     if (SkinnyPlan::Read read{sum->number, sum->row};
         !llvm::is_contained(reads, read))
       reads.push_back(read);
@@ -466,21 +494,184 @@ static SmallVector<int64_t> getColumns(const Store &store) {
   return pick(store.sizes, store.columnDims);
 }
 
+//===----------------------------------------------------------------------===//
+// Heads
+//===----------------------------------------------------------------------===//
+
+namespace {
+
+/// Finds all the sums that the elements of a store need, also through
+/// reductions.
+class ColumnFinder {
+public:
+  ColumnFinder(const SkinnyPlan &plan, const Store &store)
+      : box(store.sizes), plan(plan) {
+    visit(store.sources, {});
+  }
+
+  /// The store's sizes, and then those of the reductions' terms.
+  SmallVector<int64_t> box;
+  /// Each sum, with the number of its column as a function of `box`.
+  SmallVector<std::pair<const Element *, AffineExpr>> columns;
+  /// The number of terms in the widest reduction.
+  int64_t width = 0;
+  /// False if the columns have no static strides, or if the terms of one
+  /// reduction need different results of another.
+  bool isRegular = true;
+
+private:
+  void visit(const SkinnyPlan::Sources &sources, const Indices &point);
+
+  const SkinnyPlan &plan;
+};
+
+} // namespace
+
+void ColumnFinder::visit(const SkinnyPlan::Sources &sources,
+                         const Indices &point) {
+  for (const Element *sum : sources.sums) {
+    SkinnyMatmul matmul = plan.matmuls[sum->number];
+    SmallVector<int64_t> extents = matmul.op.getStaticLoopRanges();
+    AffineExpr column = getAffineConstantExpr(0, sum->tensor.getContext());
+    for (unsigned loop : matmul.columnLoops) {
+      if (ShapedType::isStatic(extents[loop]))
+        column = column * extents[loop];
+      else
+        isRegular &= loop == matmul.columnLoops.front();
+      column = column + sum->indices[loop].replaceDims(point);
+    }
+    columns.emplace_back(sum, column);
+  }
+  for (const Element *reduced : sources.headReduced) {
+    const SkinnyPlan::Reduction &reduction =
+        plan.headReductions[reduced->number];
+    auto op = cast<GenericOp>(reduction.result.getOwner());
+    SmallVector<int64_t> extents = op.getStaticLoopRanges();
+    Indices loops =
+        llvm::map_to_vector(reduced->indices, [&](AffineExpr index) {
+          return index.replaceDims(point);
+        });
+    for (unsigned loop : reduction.termLoops) {
+      loops[loop] = getAffineDimExpr(box.size(), op.getContext());
+      box.push_back(extents[loop]);
+      for (const Element *inner : reduction.sources.headReduced)
+        isRegular &= !inner->dependsOn(loop);
+    }
+    width = std::max(width, count(pick(extents, reduction.termLoops)).first);
+    visit(reduction.sources, loops);
+  }
+}
+
+/// Finds the dimensions of `store` that count its heads. Returns false unless
+/// each element needs the columns of one head.
+static bool findHeads(const ColumnFinder &found, int64_t width, Store &store) {
+  std::optional<int64_t> first;
+  for (auto [sum, column] : found.columns) {
+    AffineExpr head = divideIndex(column, width, found.box).first;
+    if (!first)
+      for (unsigned dim : llvm::seq(store.sizes.size()))
+        if (head.isFunctionOfDim(dim))
+          store.headDims.push_back(dim);
+    int64_t stride = 1;
+    for (unsigned dim : llvm::reverse(store.headDims)) {
+      head = head - getAffineDimExpr(dim, head.getContext()) * stride;
+      if (ShapedType::isStatic(store.sizes[dim]))
+        stride *= store.sizes[dim];
+      else if (dim != store.headDims.front())
+        return false;
+    }
+    auto rest = dyn_cast<AffineConstantExpr>(
+        simplifyAffineExpr(head, found.box.size(), 0));
+    if (!rest || first.value_or(rest.getValue()) != rest.getValue())
+      return false;
+    first = store.firstHead = rest.getValue();
+  }
+  return true;
+}
+
+std::optional<SkinnyPlan::Obstacle> SkinnyPlan::addHeadStore(Store store) {
+  Obstacle obstacle{store.result.getDefiningOp(),
+                    "its elements need more than one head of a matmul"};
+  ColumnFinder found(*this, store);
+  Value sums = found.columns.front().first->tensor;
+  auto *part = llvm::find_if(parts, [&](const Part &each) {
+    return llvm::is_contained(
+        llvm::map_range(each.stores,
+                        [](const Store &own) { return own.result; }),
+        sums);
+  });
+  if (!found.isRegular || llvm::any_of(found.columns, [&](const auto &column) {
+        return column.first->tensor != sums;
+      }))
+    return obstacle;
+  if (part->headWidth == 0)
+    part->headWidth = found.width;
+  if (part->headWidth == 0 || part->headWidth % headWidthUnit != 0 ||
+      !findHeads(found, part->headWidth, store))
+    return obstacle;
+  divideDims(*this, store);
+  if (!scattersOnlyTokens(store))
+    return {{obstacle.op, "it scatters along the columns"}};
+  part->headStores.push_back(store);
+  return std::nullopt;
+}
+
+//===----------------------------------------------------------------------===//
+// The whole plan
+//===----------------------------------------------------------------------===//
+
 std::optional<SkinnyPlan::Obstacle>
 SkinnyPlan::build(const DenseSet<Operation *> &members, ValueRange results) {
   Value input = matmuls.front().activations->get();
   Tracer prologue(*this, members, getShape(input));
   activations = prologue.trace(input, prologue.getIndices(input.getContext()));
-  if (!activations || !prologue.sums.empty())
+  if (!activations || !prologue.sources.empty())
     return {{prologue.blocked, "its elements cannot be traced"}};
 
   SmallVector<Store, 0> stores;
   for (Value result : results)
     if (auto obstacle = addStores(*this, members, result, stores))
       return obstacle;
-  llvm::stable_sort(stores, [](const Store &a, const Store &b) {
-    return getReads(a).size() > getReads(b).size();
-  });
+
+  // Once a matmul's sums are in memory, all stores read them there.
+  SmallVector<Store, 0> headStores, others;
+  for (const Store &store : stores) {
+    if (store.sources.headReduced.empty())
+      continue;
+    headStores.push_back(store);
+    ColumnFinder found(*this, store);
+    storedSums.insert(found.columns.front().first->tensor);
+  }
+  for (const Store &store : stores) {
+    bool readsStored = llvm::any_of(store.sources.sums, [&](Element *sum) {
+      return sum->tensor != store.result && storedSums.contains(sum->tensor);
+    });
+    if (store.sources.headReduced.empty())
+      (readsStored ? headStores : others).push_back(store);
+  }
+  for (Value sums : storedSums)
+    if (!llvm::is_contained(results, sums))
+      if (auto obstacle = addStores(*this, members, sums, others))
+        return obstacle;
+  if (auto obstacle = addToParts(std::move(others)))
+    return obstacle;
+  for (const Store &store : headStores)
+    if (auto obstacle = addHeadStore(store))
+      return obstacle;
+  return std::nullopt;
+}
+
+std::optional<SkinnyPlan::Obstacle>
+SkinnyPlan::addToParts(SmallVector<Store, 0> stores) {
+  for (Store &store : stores) {
+    divideDims(*this, store);
+    if (!findRows(*this, store) || !scattersOnlyTokens(store))
+      return {{store.result.getDefiningOp(),
+               "its elements are not one for each token and column"}};
+  }
+  // A store with one read can then join a part that has two.
+  llvm::partition(
+      stores, [](const Store &store) { return getReads(store).size() > 1; });
 
   // The last op among the stores that need a matmul's weights is blamed if the
   // kernel would read them twice.
@@ -491,7 +682,8 @@ SkinnyPlan::build(const DenseSet<Operation *> &members, ValueRange results) {
     Operation *op = store.result.getDefiningOp();
     if (reads.empty()) {
       // The grid is sized for the weights, and has no threads for much else.
-      auto [most, mostDynamic] = count(getShape(input));
+      auto [most, mostDynamic] =
+          count(getShape(matmuls.front().activations->get()));
       auto [size, numDynamic] = count(store.sizes);
       if (size > most || numDynamic > mostDynamic)
         return {{op, "too much of it does not depend on a matmul"}};
@@ -511,7 +703,7 @@ SkinnyPlan::build(const DenseSet<Operation *> &members, ValueRange results) {
              });
     });
     if (part == parts.end()) {
-      part = &parts.emplace_back(Part{reads, {}});
+      part = &parts.emplace_back(Part{reads, {}, {}, 0});
       for (const Read &read : reads)
         rowsRead[read.matmul] += count(getColumns(store)).first;
     }

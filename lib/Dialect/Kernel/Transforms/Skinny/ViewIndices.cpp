@@ -41,7 +41,8 @@ bool dtensor::isTraceableView(Operation *op) {
                        getShape(op->getOperand(inserts ? 1 : 0)))) {
     bool isStatic = ShapedType::isStaticShape({offset, size, step, whole});
     bool isWhole = offset == 0 && step == 1 && size == whole;
-    if (!isWhole && (!isStatic || size == 0 || step < 1 || (inserts && step > 1)))
+    if (!isWhole &&
+        (!isStatic || size == 0 || step < 1 || (inserts && step > 1)))
       return false;
   }
   return true;
@@ -61,10 +62,8 @@ getRange(AffineExpr index, ArrayRef<int64_t> box) {
   return low && high ? std::optional(std::pair(*low, *high)) : std::nullopt;
 }
 
-/// The quotient and the remainder of `index`. Terms that are multiples of
-/// `size` come out, so that `(8 * i + j) / 8` is `i` if `j` is below 8.
-static std::pair<AffineExpr, AffineExpr> divide(AffineExpr index, int64_t size,
-                                                ArrayRef<int64_t> box) {
+std::pair<AffineExpr, AffineExpr>
+dtensor::divideIndex(AffineExpr index, int64_t size, ArrayRef<int64_t> box) {
   AffineExpr quotient = index * 0, rest = quotient;
   for (Indices terms = {index}; !terms.empty();) {
     AffineExpr term = terms.pop_back_val();
@@ -90,8 +89,9 @@ static Indices followExpand(tensor::ExpandShapeOp op, const Indices &indices) {
     // Only dimensions of size 1 come before a dynamic one.
     for (int64_t dim : group)
       if (shape[dim] != 1)
-        flat = ShapedType::isStatic(shape[dim]) ? flat * shape[dim] + indices[dim]
-                                                : indices[dim];
+        flat = ShapedType::isStatic(shape[dim])
+                   ? flat * shape[dim] + indices[dim]
+                   : indices[dim];
     source.push_back(flat);
   }
   return source;
@@ -108,7 +108,7 @@ static Indices followCollapse(tensor::CollapseShapeOp op,
       continue;
     AffineExpr flat = index;
     for (int64_t dim : llvm::reverse(llvm::drop_begin(dims)))
-      std::tie(flat, source[dim]) = divide(flat, shape[dim], box);
+      std::tie(flat, source[dim]) = divideIndex(flat, shape[dim], box);
     source[dims.front()] = flat;
   }
   return source;

@@ -24,6 +24,11 @@ inline ArrayRef<int64_t> getShape(Value tensor) {
 /// Whether `op`, which may be null, is a reshape or an `extract_slice`.
 bool isPlainView(Operation *op);
 
+/// The quotient and the remainder of `index`. Terms that are multiples of
+/// `size` come out, so that `(8 * i + j) / 8` is `i` if `j` is below 8.
+std::pair<AffineExpr, AffineExpr> divideIndex(AffineExpr index, int64_t size,
+                                              ArrayRef<int64_t> box);
+
 /// Divides a box before the coordinate `at` of dimension `dim`.
 struct Cut {
   unsigned dim;
