@@ -101,6 +101,20 @@ static SmallVector<Factor> getFactors(DispatchOp dispatch) {
   return factors;
 }
 
+/// Whether two matmuls read different slices of one tensor, as the chunks of a
+/// loss do. Those have been split so that their results need not coexist.
+static bool areChunks(DispatchOp a, DispatchOp b) {
+  return llvm::any_of(
+      llvm::zip(getFactors(a), getFactors(b)), [](const auto &pair) {
+        auto [ours, theirs] = pair;
+        Value lhs = ours.first, rhs = theirs.first;
+        auto first = lhs.getDefiningOp<tensor::ExtractSliceOp>();
+        auto second = rhs.getDefiningOp<tensor::ExtractSliceOp>();
+        return first && second && first != second &&
+               first.getSource() == second.getSource();
+      });
+}
+
 /// Returns the gap around `members` and `next`, if no member needs another.
 static std::optional<Gap> findIndependent(SmallVector<Operation *> members,
                                           Operation *next) {
@@ -142,6 +156,9 @@ void Grouper::groupMatmuls(DispatchOp first) {
         });
     std::optional<Gap> grown =
         common.empty() ? std::nullopt : findIndependent(gap.ordered, op);
+    if (grown && llvm::any_of(grown->deferred, isLaunch) &&
+        areChunks(first, cast<DispatchOp>(op)))
+      continue;
     double total = bytes + countBytes(op->getResults());
     if (!grown ||
         (gap.ordered.size() >= fewMatmuls && total > maxBytesKeptAlive &&

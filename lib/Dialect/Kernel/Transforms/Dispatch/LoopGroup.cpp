@@ -100,6 +100,18 @@ const Member *LoopGroup::findMember(Operation *op) const {
   return found == members.end() ? nullptr : found;
 }
 
+/// Joining two pieces saves only a launch. That does not pay for keeping the
+/// inputs of the first alive while matmuls run, as a loss's chunks would be.
+static bool hasMatmulBetween(Operation *a, Operation *b) {
+  if (b->isBeforeInBlock(a))
+    std::swap(a, b);
+  return std::any_of(a->getIterator(), b->getIterator(), [](Operation &op) {
+    auto dispatch = dyn_cast<kernel::DispatchOp>(op);
+    return dispatch &&
+           llvm::any_of(dispatch.getBody()->getOps<GenericOp>(), isMatmul);
+  });
+}
+
 SmallVector<const Member *> LoopGroup::findNeighbours(GenericOp op) const {
   SmallVector<const Member *> neighbours;
   std::optional<Piece> piece = Piece::match(op);
@@ -107,7 +119,8 @@ SmallVector<const Member *> LoopGroup::findNeighbours(GenericOp op) const {
     return neighbours;
   for (const Member &member : members)
     if (std::optional<Piece> other = Piece::match(member.op))
-      if (piece->getPrevious() == member.op || other->getPrevious() == op)
+      if ((piece->getPrevious() == member.op || other->getPrevious() == op) &&
+          !hasMatmulBetween(member.op, op))
         neighbours.push_back(&member);
   return neighbours;
 }
