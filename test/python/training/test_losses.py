@@ -245,7 +245,7 @@ ARCHITECTURES = {
 
 
 @pytest.mark.no_gpu
-@pytest.mark.parametrize("ranks", [long(1), 4])
+@pytest.mark.parametrize("ranks", [1, long(4)])
 @pytest.mark.parametrize("kind", [n if "Gemma" in n else long(n) for n in ARCHITECTURES])
 def test_a_model_never_has_room_for_its_logits(kind, ranks):
     model_class = getattr(transformers, kind)
