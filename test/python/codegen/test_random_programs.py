@@ -124,18 +124,74 @@ class Generator:
         steps += [self.sum, self.matmul, self.extract, self.insert, self.concat, self.all_reduce]
         return steps
 
+    def new_shape(self):
+        return [self.extent() for _ in range(self.random.randint(1, 3))]
+
     def generate(self, count):
         steps = self.steps()
         while len(self.pool) < count:
             usable = [pair for pair in self.pool[-6:] if pair[1].ndim > 0]
             if not usable or self.random.random() < 0.1:
-                usable = [self.shaped([self.extent() for _ in range(self.random.randint(1, 3))])]
+                usable = [self.shaped(self.new_shape())]
             pair = self.random.choice(steps)(*self.random.choice(usable))
             # Integers this small have exact sums of products.
             if pair and pair[1].numel() < 20_000 and (pair[1].abs() < 2**20).all():
                 self.pool.append(pair)
         for value, tensor in self.random.sample(self.pool, count // 4):
             self.program.expect(value, tensor)
+
+
+class RowGenerator(Generator):
+    """Its tensors have the same rows, so that most steps can share a dispatch."""
+
+    def __init__(self, program, seed):
+        super().__init__(program, seed)
+        self.rows = self.random.choice([(131,), (2, 67), (37, 4), (3,)])
+        self.columns = self.random.choice([32, 36, 64])
+
+    def new_shape(self):
+        return [*self.rows, self.columns]
+
+    def with_row_or_column(self, value, x):
+        indices = INDICES[: x.ndim]
+        kept = self.random.choice([indices[:-1], indices[:-1], indices[-1], indices])
+        if kept == indices:
+            other, y = self.shaped(x.shape)
+        else:
+            equation = f"{indices}->{kept}"
+            other = reduce(self.program, equation, value, "arith.addf", "1.0")
+            y = torch.einsum(equation, x) + 1
+            self.pool.append((other, y))
+            if kept == indices[-1]:
+                other, y = self.shaped(y.shape)
+            elif kept:
+                y = y[..., None]
+        dim = self.random.randrange(x.ndim)
+        body = f"""%i = linalg.index {dim} : index
+            %j = arith.index_cast %i : index to i64
+            %k = arith.sitofp %j : i64 to f64
+            %d = arith.subf %k, %b : f64
+            %r = arith.minimumf %a, %d : f64
+            linalg.yield %r : f64"""
+        places = torch.arange(x.shape[dim]).reshape(-1, *[1] * (x.ndim - dim - 1))
+        result = self.program.generic(f"{indices},{kept}->{indices}", [value, other], ["f64"], body)
+        return result, torch.minimum(x, places - y)
+
+    def swap_halves(self, value, x):
+        if x.shape[-1] % 2:
+            return None
+        halves = x.chunk(2, -1)
+        starts = [[0] * (x.ndim - 1) + [start] for start in (0, x.shape[-1] // 2)]
+        rest = f"{list(halves[0].shape)} {[1] * x.ndim} : $source to $type"
+        low, high = (
+            self.viewed(f"tensor.extract_slice {value}{start} {rest}", value, halves[0])[0]
+            for start in starts
+        )
+        text = f"tensor.concat dim({x.ndim - 1}) {high}, {low} : ($source, $source) -> $type"
+        return self.viewed(text, low, torch.cat(halves[::-1], -1))
+
+    def steps(self):
+        return [self.with_row_or_column] * 8 + [self.swap_halves] * 2 + [self.arithmetic]
 
 
 class SkinnyGenerator(Generator):
@@ -198,3 +254,11 @@ def test_random_program(tmp_path, seed):
     program = Program(tmp_path, ranks=2)
     Generator(program, seed).generate(60)
     program.check()
+
+
+@pytest.mark.also_on_double
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 3])
+def test_random_work_on_rows(tmp_path, seed):
+    program = Program(tmp_path)
+    RowGenerator(program, seed).generate(24)
+    program.check(shifts=(0, 1))

@@ -16,7 +16,12 @@ pytestmark = pytest.mark.also_on_double
 # A function, the shapes of its image and weight, and the length of its bias.
 CASES = {
     "1d": (partial(F.conv1d, padding=3, groups=4), (2, 4, 9), (4, 1, 4), 4),
-    "2d": (partial(F.conv2d, stride=(2, 1), padding=1, dilation=(1, 2)), (3, 3, 7, 6), (5, 3, 3, 2), 5),
+    "2d": (
+        partial(F.conv2d, stride=(2, 1), padding=1, dilation=(1, 2)),
+        (3, 3, 7, 6),
+        (5, 3, 3, 2),
+        5,
+    ),
     "3d": (partial(F.conv3d, padding=(1, 0, 1), groups=2), (1, 4, 3, 4, 5), (6, 2, 2, 3, 3), 6),
     "transposed": (
         partial(F.conv_transpose2d, stride=(2, 1), dilation=(1, 3), output_padding=(1, 2)),
@@ -47,7 +52,9 @@ def assert_right(compiled, inputs):
     assert_close((actual, torch.autograd.grad(actual, leaves, tangents)), wanted)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, pytest.param(torch.float32, marks=pytest.mark.long)]
+)
 def test_each_kind_and_its_gradients(dtype):
     compiled = dtm.compile(convolve)
     assert_right(compiled, make_inputs(CASES, dtype))
@@ -59,7 +66,9 @@ def test_each_kind_and_its_gradients(dtype):
 @pytest.mark.parametrize("dim", [0, 1])
 def test_uneven_and_empty_shards(dim):
     def sharded(inputs):
-        placed = {name: [dtm.redistribute(x, Shard(dim)), *rest] for name, (x, *rest) in inputs.items()}
+        placed = {
+            name: [dtm.redistribute(x, Shard(dim)), *rest] for name, (x, *rest) in inputs.items()
+        }
         return [y.full_tensor() for y in convolve(placed)]
 
     torch.manual_seed(0)

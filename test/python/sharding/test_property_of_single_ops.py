@@ -174,7 +174,9 @@ def test_convolutions_and_their_gradients(seed):
     rank, groups, dtype = rng.randint(1, 3), rng.choice([1, 1, 2, 3]), rng.choice(FLOATS)
     window, strides, dilations = ([rng.randint(1, 3) for _ in range(rank)] for _ in range(3))
     padding, is_transposed = [rng.randint(0, 2) for _ in range(rank)], rng.random() < 0.3
-    extra = [rng.randrange(max(pair)) * is_transposed for pair in zip(strides, dilations, strict=True)]
+    extra = [
+        rng.randrange(max(pair)) * is_transposed for pair in zip(strides, dilations, strict=True)
+    ]
     inner, outer, batch = rng.randint(1, 3), rng.randint(1, 3), rng.choice([0, *[1, 2, 3] * 4])
     channels = (groups * inner, outer) if is_transposed else (groups * outer, inner)
     least = [

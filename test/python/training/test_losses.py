@@ -99,7 +99,9 @@ def compare_step(model, reference, *inputs, **tolerances):
 
 
 @pytest.mark.also_on_double
-@pytest.mark.parametrize("name", [n if n == "everything" else long(n) for n in CHUNKED | LEFT_ALONE])
+@pytest.mark.parametrize(
+    "name", [n if n == "everything" else long(n) for n in CHUNKED | LEFT_ALONE]
+)
 @on("two_ranks")
 @small_chunks()
 def test_a_loss_matches_one_device(name):

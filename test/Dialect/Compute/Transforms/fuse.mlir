@@ -28,16 +28,27 @@ func.func @a_broadcast_value_is_computed_once(%x: !matrix, %v: tensor<8xf32>) ->
   return %y : !matrix
 }
 
-// CHECK-LABEL: @a_reduction_stores_what_others_need
-// CHECK:       %[[BOTH:.*]]:2 = linalg.generic {{.*}} ["parallel", "reduction"]
-// CHECK-NEXT:  ^bb0
-// CHECK-NEXT:  math.exp
-// CHECK:       return %[[BOTH]]#0, %[[BOTH]]#1
-func.func @a_reduction_stores_what_others_need(%x: !matrix, %init: tensor<8xf32>)
-    -> (!matrix, tensor<8xf32>) {
-  %e = math.exp %x : !matrix
-  %s = linalg.reduce { arith.addf } ins(%e : !matrix) outs(%init : tensor<8xf32>) dimensions = [1]
-  return %e, %s : !matrix, tensor<8xf32>
+// One input is read twice, in place of a result that is written once and read twice.
+// CHECK-LABEL: @a_cheap_op_on_one_tensor_is_repeated
+// CHECK-COUNT-2: arith.mulf
+// CHECK-NOT:   linalg.generic
+// CHECK:       return
+func.func @a_cheap_op_on_one_tensor_is_repeated(%x: !matrix) -> (!matrix, !matrix) {
+  %square = arith.mulf %x, %x : !matrix
+  %a = math.exp %square : !matrix
+  %b = math.tanh %square : !matrix
+  return %a, %b : !matrix, !matrix
+}
+
+// CHECK-LABEL: @a_cheap_op_on_two_tensors_is_stored
+// CHECK:       arith.mulf
+// CHECK-NOT:   arith.mulf
+// CHECK:       return
+func.func @a_cheap_op_on_two_tensors_is_stored(%x: !matrix, %y: !matrix) -> (!matrix, !matrix) {
+  %product = arith.mulf %x, %y : !matrix
+  %a = math.exp %product : !matrix
+  %b = math.tanh %product : !matrix
+  return %a, %b : !matrix, !matrix
 }
 
 // CHECK-LABEL: @a_pattern_is_never_stored

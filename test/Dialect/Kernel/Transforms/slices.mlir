@@ -1,5 +1,5 @@
-// RUN: dtensor-opt %s --dtensor-sink-concats --dtensor-decompose --dtensor-fuse --dtensor-bufferize \
-// RUN:   --dtensor-fuse-pieces | dtensor-opt | FileCheck %s
+// RUN: dtensor-opt %s --dtensor-sink-concats --dtensor-decompose --dtensor-fuse --dtensor-form-dispatches \
+// RUN:   --dtensor-bufferize | dtensor-opt | FileCheck %s
 
 !whole = tensor<4x16xf32>
 !half = tensor<4x8xf32>

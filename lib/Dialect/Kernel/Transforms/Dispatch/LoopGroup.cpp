@@ -138,7 +138,10 @@ SmallVector<Operation *> LoopGroup::getOps() const {
 
 LoopGroup::Axis LoopGroup::describeLoop(GenericOp op, unsigned loop) const {
   SmallVector<std::pair<Value, unsigned>> dims;
-  cast<linalg::LinalgOp>(*op).mapIterationSpaceDimToAllOperandDims(loop, dims);
+  AffineExpr index = getAffineDimExpr(loop, op.getContext());
+  for (OpOperand &operand : op->getOpOperands())
+    if (auto dim = op.getMatchingIndexingMap(&operand).getResultPosition(index))
+      dims.emplace_back(operand.get(), *dim);
   for (auto [tensor, dim] : dims)
     if (int64_t size = cast<ShapedType>(tensor.getType()).getDimSize(dim);
         ShapedType::isStatic(size))

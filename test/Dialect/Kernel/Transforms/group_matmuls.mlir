@@ -1,14 +1,12 @@
-// RUN: dtensor-opt %s --dtensor-decompose --dtensor-fuse --dtensor-bufferize --dtensor-group-products \
-// RUN:   | dtensor-opt | FileCheck %s
+// RUN: dtensor-opt %s --dtensor-decompose --dtensor-fuse --dtensor-form-dispatches \
+// RUN:   --dtensor-choose-strategies --dtensor-group-dispatches | dtensor-opt | FileCheck %s
 
 !matrix = tensor<8x8xf32>
 
 // CHECK-LABEL: func.func @users_go_behind_the_group
-// CHECK:       kernel.products {
-// CHECK:         ins(%arg0, %arg1 :
+// CHECK:       kernel.dispatch as <side_by_side> ins(%arg0, %arg1, %arg2 :
 // CHECK-NOT:     math.tanh
-// CHECK:         ins(%arg0, %arg2 :
-// CHECK:       {{^    }}}
+// CHECK:       kernel.dispatch as <elementwise>
 // CHECK:       math.tanh
 func.func @users_go_behind_the_group(%x: !matrix, %v: !matrix, %w: !matrix) -> (!matrix, !matrix) {
   %zero = arith.constant dense<0.0> : !matrix
@@ -19,7 +17,7 @@ func.func @users_go_behind_the_group(%x: !matrix, %v: !matrix, %w: !matrix) -> (
 }
 
 // CHECK-LABEL: func.func @one_needs_the_other
-// CHECK-NOT:   kernel.products
+// CHECK-NOT:   side_by_side
 // CHECK:       return
 func.func @one_needs_the_other(%x: !matrix, %w: !matrix) -> !matrix {
   %zero = arith.constant dense<0.0> : !matrix
@@ -31,7 +29,7 @@ func.func @one_needs_the_other(%x: !matrix, %w: !matrix) -> !matrix {
 
 // One matmul reduces over the columns of the shared input, and the other over its rows.
 // CHECK-LABEL: func.func @an_operand_in_two_roles
-// CHECK-NOT:   kernel.products
+// CHECK-NOT:   side_by_side
 // CHECK:       return
 func.func @an_operand_in_two_roles(%x: !matrix, %v: !matrix, %w: !matrix) -> (!matrix, !matrix) {
   %zero = arith.constant dense<0.0> : !matrix
@@ -41,7 +39,7 @@ func.func @an_operand_in_two_roles(%x: !matrix, %v: !matrix, %w: !matrix) -> (!m
 }
 
 // CHECK-LABEL: func.func @a_collective_starts_on_time
-// CHECK-NOT:   kernel.products
+// CHECK-NOT:   side_by_side
 // CHECK:       return
 func.func @a_collective_starts_on_time(%x: !matrix, %v: !matrix, %w: !matrix) -> (!matrix, !matrix)
     attributes {dtensor.mesh = #dtensor.mesh<tp = 2>} {
@@ -56,7 +54,7 @@ func.func @a_collective_starts_on_time(%x: !matrix, %v: !matrix, %w: !matrix) ->
 !large = tensor<512x512xf32>
 
 // CHECK-LABEL: func.func @large_results_are_not_all_kept_alive
-// CHECK:       kernel.products {
+// CHECK:       side_by_side
 // CHECK-COUNT-3: arith.mulf
 // CHECK-NOT:     arith.mulf
 // CHECK:       math.tanh
