@@ -2,6 +2,7 @@
 
 #include "PassDetail.h"
 #include "dtensor/Analysis/Shapes.h"
+#include "dtensor/Dialect/Utils/LocalSizes.h"
 #include "mlir/IR/TypeUtilities.h"
 
 namespace mlir::dtensor {
@@ -277,18 +278,25 @@ struct SinkConcats : dtensor::impl::SinkConcatsPassBase<SinkConcats> {
     if (failed(verifyStraightLine(function)))
       return signalPassFailure();
     normalizeLinalgOps(function);
-    Shapes shapes(function);
-    for (auto op :
-         llvm::make_early_inc_range(function.getOps<tensor::InsertSliceOp>()))
-      concatenateWithFills(op, shapes);
+    {
+      Shapes shapes(function);
+      for (auto op :
+           llvm::make_early_inc_range(function.getOps<tensor::InsertSliceOp>()))
+        concatenateWithFills(op, shapes);
+    }
     for (Operation &op : llvm::make_early_inc_range(function.front()))
       if (GenericOp elementwise = matchElementwise(&op))
         sinkConcatBelow(elementwise);
+    // Equal slices must have the same values for their dynamic sizes.
+    if (failed(resolveSizes(function)))
+      return signalPassFailure();
     for (GenericOp op :
          llvm::to_vector(llvm::reverse(function.front().getOps<GenericOp>())))
       if (matchElementwise(op) && !(keepsEpilogues && roundsMatmul(op)))
         hoistSlicesAbove(op);
     eraseDeadOps(function);
+    if (failed(resolveSizes(function)))
+      signalPassFailure();
   }
 };
 } // namespace

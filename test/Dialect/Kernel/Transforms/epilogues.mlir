@@ -22,7 +22,7 @@ func.func @rounding_is_taken_out(%a: !A, %b: !B) -> !Narrow {
 
 // CHECK-LABEL: func.func @so_is_a_bias
 // CHECK:       kernel.dispatch rank 2 ins(%arg0, %arg1, %arg2 : {{.*}} : tensor<4x8xbf16>)
-// CHECK:       kernel.dispatch ins(%{{[0-9]+}} : tensor<4x8xbf16>)
+// CHECK:       kernel.dispatch ins(%{{.*}} : tensor<4x8xbf16>
 func.func @so_is_a_bias(%a: !A, %b: !B, %bias: tensor<8xbf16>, %init: !Narrow) -> !Narrow {
   %zeros = arith.constant dense<0.0> : !Wide
   %sums = linalg.matmul ins(%a, %b : !A, !B) outs(%zeros : !Wide) -> !Wide

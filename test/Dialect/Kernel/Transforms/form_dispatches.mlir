@@ -91,21 +91,38 @@ func.func @a_matmul_lies_between(%x: !Square) -> !Square {
   return %y : !Square
 }
 
-// CHECK-LABEL: func.func @nothing_moves_across_a_collective
+// CHECK-LABEL: func.func @a_matmul_keeps_overlapping_its_collective
 // CHECK:       math.exp
-// CHECK:       collective.all_reduce
+// CHECK:       arith.mulf
+// CHECK:       collective.wait
 // CHECK:       math.tanh
-func.func @nothing_moves_across_a_collective(%x: !X, %z: !X) -> (!X, !X, !X)
+func.func @a_matmul_keeps_overlapping_its_collective(%x: !Square, %z: !Square) -> (!Square, !Square, !Square)
     attributes {dtensor.mesh = #dtensor.mesh<tp = 2>} {
-  %a = math.exp %x : !X
-  %f = collective.all_reduce <sum> %z over ["tp"] : !X -> !X
-  // WHY: form_dispatches.mlir:[[@LINE+1]]:{{.*}}a collective runs between them
-  %b = math.tanh %x : !X
-  %s = collective.wait %f : !X
-  return %a, %b, %s : !X, !X, !X
+  %zeros = arith.constant dense<0.0> : !Square
+  %f = collective.all_reduce <sum> %z over ["tp"] : !Square -> !Square
+  %a = math.exp %x : !Square
+  %m = linalg.matmul ins(%a, %z : !Square, !Square) outs(%zeros : !Square) -> !Square
+  %s = collective.wait %f : !Square
+  // WHY: form_dispatches.mlir:[[@LINE+1]]:{{.*}}would hold up work that overlaps a collective
+  %b = math.tanh %x : !Square
+  return %m, %b, %s : !Square, !Square, !Square
 }
 
-// The update would need a copy of the cache if the first read moved past it.
+// CHECK-LABEL: func.func @a_reduction_moves_ahead_of_a_collective
+// CHECK:       math.exp
+// CHECK-NEXT:  arith.addf
+// CHECK:       collective.all_reduce
+func.func @a_reduction_moves_ahead_of_a_collective(%x: !X) -> (!X, !Rows)
+    attributes {dtensor.mesh = #dtensor.mesh<tp = 2>} {
+  %zeros = arith.constant dense<0.0> : !Rows
+  %a = math.exp %x : !X
+  %f = collective.all_reduce <sum> %a over ["tp"] : !X -> !X
+  %sums = linalg.reduce { arith.addf } ins(%x : !X) outs(%zeros : !Rows) dimensions = [1]
+  %s = collective.wait %f : !X
+  return %s, %sums : !X, !Rows
+}
+
+// The update would need a copy of %x if the read of it moved past it.
 // CHECK-LABEL: func.func @an_update_stays_after_the_reads
 // CHECK:       math.exp
 // CHECK:       math.tanh

@@ -81,8 +81,8 @@ def FormDispatchesPass : KernelPass<"dtensor-form-dispatches"> {
     - On a GPU, a matmul takes what a library can apply to its result: a bias or
       an earlier result to add to, ReLU or GELU, and rounding.
 
-    Nothing moves across a collective. A missed remark in the category
-    `dtensor-fusion` says why two ops are not fused.
+    No collective moves, and no other launch moves across one. A missed remark in
+    the category `dtensor-fusion` says why two ops are not fused.
   }];
   let options = [
     Option<"isForGpu", "gpu", "bool", "false", "Form them for a GPU">,

@@ -119,6 +119,32 @@ bool Gap::areIndependent(ArrayRef<Operation *> earlier, Operation *next) {
                        [&](Operation *op) { return ofNext.precedes(op); });
 }
 
+bool Gap::hoist(Operation *op) const {
+  DenseSet<Operation *> needed{op};
+  SmallVector<Operation *> moved;
+  for (Operation *each = op; each != ordered.back();
+       each = each->getPrevNode()) {
+    if (!each)
+      return false;
+    if (!needed.contains(each))
+      continue;
+    if (each != op && (isLaunch(each) || !isMemoryEffectFree(each) ||
+                       isa<tensor::InsertSliceOp>(each)))
+      return false;
+    moved.push_back(each);
+    each->walk([&](Operation *nested) {
+      for (Value operand : nested->getOperands())
+        needed.insert(operand.getDefiningOp());
+    });
+  }
+  if (llvm::any_of(deferred,
+                   [&](Operation *each) { return needed.contains(each); }))
+    return false;
+  for (Operation *each : moved)
+    each->moveAfter(ordered.back());
+  return true;
+}
+
 Operation *Gap::makeRoom() const {
   Operation *last = ordered.back();
   for (Operation *op : llvm::reverse(deferred))

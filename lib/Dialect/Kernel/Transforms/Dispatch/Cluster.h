@@ -39,6 +39,10 @@ public:
   /// their own operands and results say.
   static bool areIndependent(ArrayRef<Operation *> earlier, Operation *next);
 
+  /// Moves the later `op`, which must overwrite nothing, up to the last member.
+  /// Returns false if it needs a launch, or a deferred op, that it would pass.
+  bool hoist(Operation *op) const;
+
   /// Moves the deferred ops, and returns the op before which the members go.
   Operation *makeRoom() const;
 

@@ -77,10 +77,15 @@ const char *Grower::add(GenericOp op) {
   if (const char *reason = grown.add(op))
     return reason;
   Gap between(first, grown.getOps());
+  // The schedule may have put a reduction behind a collective to overlap it. It
+  // costs less in a kernel that reads its input anyway.
+  if (between.crossesCollective && op.getNumReductionLoops() > 0 &&
+      op.getNumResults() == 1 && gap.hoist(op))
+    between = Gap(first, grown.getOps());
   if (between.obstacle)
     return between.obstacle;
-  if (between.crossesCollective)
-    return "a collective runs between them";
+  if (between.crossesCollective && llvm::any_of(between.deferred, isLaunch))
+    return "that would hold up work that overlaps a collective";
   group = std::move(grown);
   gap = std::move(between);
   return nullptr;
