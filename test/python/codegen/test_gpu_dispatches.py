@@ -56,9 +56,7 @@ def test_a_heads_norm_goes_with_its_rope():
         return x * angles[0] + torch.cat([-high, low], -1) * angles[1]
 
     angles = torch.randn(2, 35, 1, 64)
-    launches = check(
-        dtm.compile(rotate), rotate, [(35, 4, 64), (64,)], constants=[angles]
-    )
+    launches = check(dtm.compile(rotate), rotate, [(35, 4, 64), (64,)], constants=[angles])
     assert count(launches, "forward") == 1
 
 

@@ -51,7 +51,7 @@ static bool suitsMatmul(GenericOp reindex, OpOperand *use) {
       reindex.getMatchingIndexingMap(source)
           .compose(inversePermutation(reindex.getIndexingMapsArray().back()))
           .compose(matmul.getMatchingIndexingMap(use));
-  if (!map.isProjectedPermutation(/*allowZeroInResults=*/true))
+  if (!map.dropZeroResults().isProjectedPermutation())
     return false;
 
   // The new order of the dimensions must not take more GEMM calls.

@@ -49,7 +49,7 @@ static GenericOp matchElementwise(Operation *op) {
   SmallVector<AffineMap> maps = found.getIndexingMapsArray();
   bool isSimple =
       maps.back().isPermutation() && llvm::all_of(maps, [](AffineMap map) {
-        return map.isProjectedPermutation(/*allowZeroInResults=*/true);
+        return map.dropZeroResults().isProjectedPermutation();
       });
   bool checks = llvm::any_of(*found.getBlock(), [](Operation &nested) {
     return !isMemoryEffectFree(&nested);
@@ -269,6 +269,16 @@ static void hoistSlicesAbove(GenericOp op) {
     op.erase();
 }
 
+/// Replaces the slices that take all of a tensor with dynamic sizes.
+static void bypassWholeSlices(func::FuncOp function) {
+  Shapes shapes(function);
+  for (auto slice : function.getOps<tensor::ExtractSliceOp>())
+    if (slice.getType() == slice.getSourceType() && slice.hasUnitStride() &&
+        slice.hasZeroOffset() &&
+        shapes.getShape(slice) == shapes.getShape(slice.getSource()))
+      slice.replaceAllUsesWith(slice.getSource());
+}
+
 namespace {
 struct SinkConcats : dtensor::impl::SinkConcatsPassBase<SinkConcats> {
   using Base::Base;
@@ -294,6 +304,7 @@ struct SinkConcats : dtensor::impl::SinkConcatsPassBase<SinkConcats> {
          llvm::to_vector(llvm::reverse(function.front().getOps<GenericOp>())))
       if (matchElementwise(op) && !(keepsEpilogues && roundsMatmul(op)))
         hoistSlicesAbove(op);
+    bypassWholeSlices(function);
     eraseDeadOps(function);
     if (failed(resolveSizes(function)))
       signalPassFailure();

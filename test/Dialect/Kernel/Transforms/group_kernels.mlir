@@ -35,10 +35,10 @@ func.func @a_large_kernel_does_not_wait(%x: !Large, %w: !Large) -> (!Large, !Lar
   return %a, %b : !Large, !Large
 }
 
-// CHECK-LABEL: func.func @no_launch_is_held_up
-// CHECK-NOT:   side_by_side
-// CHECK:       return
-func.func @no_launch_is_held_up(%x: !Small, %y: !Small) -> (!Small, !Small) {
+// CHECK-LABEL: func.func @a_small_kernel_joins_an_earlier_one
+// CHECK:       kernel.dispatch as <side_by_side, threads = 256> ins(%arg0, %arg1 :
+// CHECK:       kernel.dispatch as <library>
+func.func @a_small_kernel_joins_an_earlier_one(%x: !Small, %y: !Small) -> (!Small, !Small) {
   %zeros = arith.constant dense<0.0> : !Small
   %a = math.exp %x : !Small
   %m = linalg.matmul ins(%a, %a : !Small, !Small) outs(%zeros : !Small) -> !Small

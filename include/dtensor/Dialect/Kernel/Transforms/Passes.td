@@ -117,7 +117,7 @@ def GroupDispatchesPass : KernelPass<"dtensor-group-dispatches"> {
 
     With `kernels`, so do adjacent generated kernels, such as RoPE on queries and
     on keys. A small kernel also waits for a later one, if no launch before that
-    needs its result.
+    needs its result. A kernel joins an earlier one if that takes little memory.
   }];
   let options = [
     Option<"groupsMatmuls", "matmuls", "bool", "true", "Group library calls">,

@@ -94,6 +94,7 @@ Gap::Gap(Operation *first, ArrayRef<Operation *> members) {
       continue;
     }
     crossesCollective |= isCollective(op);
+    changesOverlap |= isCollective(op) && llvm::any_of(deferred, isLaunch);
     numCrossed += isLaunch(op);
     if (!ofMembers.precedes(op) && !ofDeferred.precedes(op))
       continue;

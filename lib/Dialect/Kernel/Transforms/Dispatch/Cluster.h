@@ -55,6 +55,8 @@ public:
   /// The launches between the members, deferred or not.
   size_t numCrossed = 0;
   bool crossesCollective = false;
+  /// Whether some deferred launch would move across a collective.
+  bool changesOverlap = false;
 };
 
 /// Emits a missed remark, which says why `op` is not fused with `other`.

@@ -84,7 +84,7 @@ const char *Grower::add(GenericOp op) {
     between = Gap(first, grown.getOps());
   if (between.obstacle)
     return between.obstacle;
-  if (between.crossesCollective && llvm::any_of(between.deferred, isLaunch))
+  if (between.changesOverlap)
     return "that would hold up work that overlaps a collective";
   group = std::move(grown);
   gap = std::move(between);

@@ -59,6 +59,7 @@ public:
 
 private:
   double countBytes(ValueRange tensors);
+  bool mayRunEarly(DispatchOp op);
 
   Shapes shapes;
 };
@@ -172,27 +173,61 @@ void Grouper::groupMatmuls(DispatchOp first) {
   wrapSideBySide(gap);
 }
 
+/// Whether running `op` earlier takes little memory: its results are new, and
+/// are small or no larger than the inputs that only it reads.
+bool Grouper::mayRunEarly(DispatchOp op) {
+  std::function<bool(Value)> isOnlyForOp = [&](Value tensor) {
+    return llvm::all_of(tensor.getUsers(), [&](Operation *user) {
+      return user == op || (isa<tensor::ExtractSliceOp>(user) &&
+                            isOnlyForOp(user->getResult(0)));
+    });
+  };
+  SetVector<Value> freed;
+  for (Value input : op.getInputs()) {
+    while (auto slice = input.getDefiningOp<tensor::ExtractSliceOp>())
+      input = slice.getSource();
+    if (input.getDefiningOp() && isOnlyForOp(input))
+      freed.insert(input);
+  }
+  return llvm::all_of(op.getOutputs(),
+                      [](Value output) {
+                        return output.getDefiningOp<tensor::EmptyOp>();
+                      }) &&
+         countBytes(op.getResults()) <=
+             std::max(countBytes(freed.getArrayRef()), maxBytesKeptAlive);
+}
+
 void Grouper::groupKernels(DispatchOp first) {
   Gap gap(first, {first});
   size_t numOperands = first->getNumOperands(), crossed = 0;
   bool mayWait = countBytes(first->getOperands()) <= smallBytes;
-  for (Operation *op = first->getNextNode();
+  bool isAdjacent = true;
+  for (Operation *op = first->getNextNode(), *next = nullptr;
        op && crossed < maxLaunchesCrossed && gap.ordered.size() < maxKernels;
-       op = op->getNextNode()) {
+       op = next) {
+    next = op->getNextNode();
     if (!isLaunch(op) && !isCollective(op))
       continue;
     std::optional<Gap> grown;
     if (isKernel(op) && numOperands + op->getNumOperands() <= maxOperands)
       grown = findIndependent(gap.ordered, op);
-    if (grown && llvm::none_of(grown->deferred, isLaunch)) {
-      gap = *grown;
-      numOperands += op->getNumOperands();
-      mayWait &= countBytes(op->getOperands()) <= smallBytes;
-    } else if (grown || !mayWait) {
-      break;
-    } else {
+    // The group moves down to `op` if it can, and otherwise `op` moves up.
+    if (grown && (mayWait || isAdjacent) &&
+        llvm::none_of(grown->deferred, isLaunch))
+      isAdjacent = true;
+    else if (grown && !grown->crossesCollective &&
+             mayRunEarly(cast<DispatchOp>(op)) && gap.hoist(op))
+      grown = findIndependent(gap.ordered, op);
+    else
+      grown.reset();
+    if (!grown) {
+      isAdjacent = false;
       ++crossed;
+      continue;
     }
+    gap = *grown;
+    numOperands += op->getNumOperands();
+    mayWait &= countBytes(op->getOperands()) <= smallBytes;
   }
   wrapSideBySide(gap);
 }
