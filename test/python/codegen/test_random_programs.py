@@ -236,6 +236,12 @@ class SkinnyGenerator(Generator):
     def steps(self):
         return super().steps() + [self.project] * 5 + [self.normalize] * 2
 
+    def generate(self, count):
+        """The first matmul is always a result, since all later ones may be unused."""
+        self.pool.append(self.project(*self.shaped([self.random.randint(1, 16), self.extent()])))
+        self.program.expect(*self.pool[-1])
+        super().generate(count)
+
 
 @pytest.mark.parametrize(
     "seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed > 0)) for seed in SEEDS]

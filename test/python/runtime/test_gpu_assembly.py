@@ -109,7 +109,7 @@ def test_skinny_matmuls_have_no_spills(tmp_path, family, batch):
     import transformers
 
     # At these widths a block has all its 16 warps, which leaves a thread the fewest registers.
-    sizes = {"hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 2048}
+    sizes = {"hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 7168}
     config = getattr(transformers, f"{family}Config")(**SIZES | sizes)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config).bfloat16().eval()

@@ -175,11 +175,10 @@ void SkinnyShape::chooseVariants(CodeBuilder &host) {
   variants.fast = {chunkLength, variants.general.has32BitIndices};
   variants.isFast = check.holds();
   // With two blocks on a multiprocessor, one loads while the other computes, as
-  // in the kernels that were timed. More work than RMSNorm's would then spill.
-  int64_t loads = 0;
-  forEachLoad(plan.activations, [&](const Element &) { ++loads; });
-  if (access == WeightAccess::Chunks && loads <= 2 &&
-      plan.reductions.size() <= 1 &&
+  // in the kernels that were timed. That leaves a thread 64 registers, which is
+  // too few for a prologue: RMSNorm spills once a warp takes several rounds.
+  if (access == WeightAccess::Chunks && plan.reductions.empty() &&
+      plan.activations->kind == Element::Kind::Load &&
       SkinnyTile::countGroups(tokens.getCount()) == 1)
     variants.fast.minBlocks = 2;
 }
