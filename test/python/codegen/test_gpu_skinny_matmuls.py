@@ -115,6 +115,10 @@ def layer_norm_bias_gelu(x, gain, shift, weight, bias):
     return F.gelu(torch.addmm(bias, x, weight), approximate="tanh")
 
 
+def head_of_the_last_token(x, gain, weight):
+    return F.linear(F.rms_norm(x[:, -1], gain.shape, gain, 1e-5), weight)
+
+
 def slices_of_weights(x, weight, residual):
     return residual + F.linear(x, weight[1::2, 3:43]), F.linear(x, weight[:5, :80:2])
 
@@ -157,6 +161,7 @@ CASES = [
         lambda: [noise(13, 72), noise(72), noise(72), weights(72, 50), noise(50)],
         [long],
     ),
+    (head_of_the_last_token, lambda: [noise(3, 1, 40), noise(40), weights(21, 40)], [long]),
     (slices_of_weights, lambda: [noise(4, 40), weights(38, 81), noise(4, 19)], [long]),
 ]
 
@@ -178,6 +183,16 @@ def test_the_ops_around_matmuls_share_their_launch(function, arguments):
             assert_rounds_alike(actual, expected)
     (launch,) = dtm.explain(compiled).launches
     assert is_skinny(launch)
+
+
+@torch.no_grad()
+def test_a_prologue_does_not_write_over_what_other_blocks_still_read():
+    def block(x, up, down):
+        x = x.cumsum(0) + x.cumsum(1)
+        return x + F.linear(F.linear(x, up), down)
+
+    arguments = noise(2, 24), weights(80, 24), weights(24, 80)
+    assert_rounds_alike(dtm.compile(block)(*arguments), block(*arguments))
 
 
 @long
@@ -232,9 +247,7 @@ def decode(model, reference, cache, batch):
     for length in (3, 1, 1):
         tokens = torch.randint(VOCABULARY, (batch, length))
         expected = reference(tokens, past_key_values=theirs).logits
-        # A dozen roundings to 8 bits lie between the ends of the model.
-        error = 12 * 2**-8 * expected.abs().max().item()
-        assert_close(model(tokens, past_key_values=ours).logits, expected, rtol=0, atol=error)
+        assert_rounds_alike(model(tokens, past_key_values=ours).logits, expected)
     return ["skinny" if is_skinny(each) else each.kind for each in dtm.explain(model).launches]
 
 

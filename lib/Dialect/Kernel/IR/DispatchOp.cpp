@@ -74,8 +74,12 @@ bool kernel::areAccessedElementwise(ArrayRef<OpOperand *> operands) {
     for (OpOperand *operand : operands)
       llvm::append_range(inner, llvm::make_pointer_range(
                                     dispatch.getArgument(*operand).getUses()));
-    // A kernel may run a sweep more than once.
-    return !dispatch.getRank() && areAccessedElementwise(inner);
+    // A kernel may run a sweep more than once, and each block of a skinny
+    // matmul computes again what it needs.
+    StrategyAttr strategy = dispatch.getStrategyAttr();
+    return !dispatch.getRank() &&
+           !(strategy && strategy.getKind() == StrategyKind::SkinnyMatmul) &&
+           areAccessedElementwise(inner);
   }
   auto generic = dyn_cast<GenericOp>(owner);
   return generic && generic.getNumReductionLoops() == 0 &&

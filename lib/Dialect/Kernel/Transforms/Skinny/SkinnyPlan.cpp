@@ -24,7 +24,7 @@ static constexpr size_t maxBoxes = 8;
 static bool hasPlainMaps(GenericOp op) {
   return op.hasPureTensorSemantics() &&
          llvm::all_of(op.getIndexingMapsArray(), [](AffineMap map) {
-           return map.isProjectedPermutation(/*allowZeroInResults=*/true);
+           return map.dropZeroResults().isProjectedPermutation();
          });
 }
 
