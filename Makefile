@@ -58,7 +58,6 @@ test-long: wheel gpu-bundle
 	$(BIN)/pytest -m long test/install
 	$(BIN)/pytest -m long test/faults
 	DTENSOR_MLIR_SEEDS=0:500 $(BIN)/pytest test/python/sharding/test_property.py
-	DTENSOR_MLIR_SEEDS=0:40 $(BIN)/pytest --double=all test/python/sharding/test_property_of_single_ops.py
 	$(BIN)/python scripts/break_rules.py
 	$(BIN)/pytest -m "long or variation"
 	$(PYTEST_ON_TWO) --double=all

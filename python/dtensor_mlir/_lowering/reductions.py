@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from .._core import sizes
 from .._ir.builder import Builder, Indexed
 from .._ir.graph import Value
 from .._ir.scalars import Body, Scalar
@@ -14,10 +13,6 @@ from .._ir.types import Number, compute_type
 from .registry import Context, Unsupported, aten, lowers
 
 Dims = Sequence[int] | int | None
-
-_MAX_I32 = torch.iinfo(torch.int32).max
-# A row of up to this many elements stays in a GPU's registers, where a second pass costs little.
-_LONG_ROW = 8192
 
 
 def reduced_dims(x: Value, dims: Dims) -> list[int]:
@@ -141,48 +136,16 @@ def vector_norm(
     return as_result(b, total)
 
 
-def _position(ops: Body, x: Value, dims: Sequence[int]) -> Scalar:
-    """The row-major index of the current element among `dims`."""
-    position = ops.position(dims[0]) if dims else ops.constant(0, torch.int64)
-    for dim in dims[1:]:
-        position = position * x.shape[dim] + ops.position(dim)
-    return position
-
-
-def _ordered_key(value: Scalar, reduction: str) -> Scalar:
-    """An i32 that is larger for a value that `reduction` prefers. NaN beats every number."""
-    if not value.is_float:
-        key = value.to(torch.int32)
-        return key if reduction == "max" else ~key
-    value = value.to(torch.float32)
-    # Both zeros give +0. A negative float's bits then fall as it grows, so they are flipped.
-    bits = (value + 0.0 if reduction == "max" else 0.0 - value).convert("bitcast", torch.int32)
-    return value.is_nan().where(_MAX_I32, bits ^ (bits.apply("arith.shrsi", 31) & _MAX_I32))
-
-
-def _index_in_one_pass(b: Builder, x: Value, dims: Sequence[int], reduction: str) -> Value:
-    """Takes the maximum of words that have an element's key above its inverted position.
-
-    That is one plain reduction, so threads and ranks can share a row and read it once.
-    """
-
-    def word(ops: Body, value: Scalar) -> Scalar:
-        key = _ordered_key(value, reduction).to(torch.int64)
-        return key.apply("arith.shli", 32) | (_position(ops, x, dims) ^ _MAX_I32)
-
-    best = b.reduce(b.generic(x.shape, torch.int64, [(x, range(x.rank))], word), dims, "max")
-    return b.map(lambda best: ~best & _MAX_I32, torch.int64, best)
-
-
 def extremum(b: Builder, x: Value, dims: Sequence[int], reduction: str) -> tuple[Value, Value]:
     """The maximum or minimum over `dims`, and the row-major index of its first occurrence."""
-    best, count = b.reduce(x, dims, reduction), _count(x, dims)
-    if x.dtype.itemsize <= 4 and not sizes.is_symbolic(count) and _LONG_ROW < count <= _MAX_I32:
-        return best, _index_in_one_pass(b, x, dims, reduction)
+    best = b.reduce(x, dims, reduction)
 
     def candidate(ops: Body, value: Scalar, best: Scalar) -> Scalar:
+        position = ops.position(dims[0]) if dims else ops.constant(0, torch.int64)
+        for dim in dims[1:]:
+            position = position * x.shape[dim] + ops.position(dim)
         value = value.to(best.dtype)
-        return (value.eq(best) | value.is_nan()).where(_position(ops, x, dims), count)
+        return (value.eq(best) | value.is_nan()).where(position, _count(x, dims))
 
     inputs: list[Indexed] = [(x, range(x.rank)), (best, _kept(x, dims))]
     return best, b.reduce(b.generic(x.shape, torch.int64, inputs, candidate), dims, "min")

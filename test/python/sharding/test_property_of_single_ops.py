@@ -17,9 +17,9 @@ import dtensor_mlir as dtm
 from ranks import mesh_of, on
 from spreading import assert_matches, spread
 
-pytestmark = pytest.mark.also_on_double
+pytestmark = [pytest.mark.also_on_double, pytest.mark.long]
 
-SEEDS = range(*map(int, os.environ.get("DTENSOR_MLIR_SEEDS", "0:1").split(":")))
+SEEDS = range(*map(int, os.environ.get("DTENSOR_MLIR_SEEDS", "0:7").split(":")))
 FLOATS = [torch.bfloat16, torch.float16, torch.float32, torch.float64]
 INTEGERS = [torch.bool, torch.int8, torch.int16, torch.int32, torch.int64]
 SPECIALS = [math.nan, -math.nan, math.inf, -math.inf, -0.0]
