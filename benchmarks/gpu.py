@@ -113,7 +113,11 @@ def _measure_all(
                     yield workload, system, {"not_run": "the time was up"}
                 else:
                     seconds = min(left, MAX_SECONDS_EACH)
-                    yield workload, system, worker.measure(gpu_measure.measure, workload, system, seconds)
+                    yield (
+                        workload,
+                        system,
+                        worker.measure(gpu_measure.measure, workload, system, seconds),
+                    )
             worker.stop()
         finally:
             worker.kill()
@@ -205,7 +209,9 @@ def _print_sweep(ops: Results, caveat: str) -> None:
         (OURS, f"Microseconds on the device for single ops, worst first{caveat}", "eager"),
         (ESTIMATE, "Estimates, not measurements: an H100's microseconds, worst first", "floor"),
     ):
-        done = {name: each[system] for name, each in ops.items() if "seconds" in each.get(system, {})}
+        done = {
+            name: each[system] for name, each in ops.items() if "seconds" in each.get(system, {})
+        }
         ratios = {name: each["seconds"] / each[f"{peer}_seconds"] for name, each in done.items()}
         rows = [
             [

@@ -38,7 +38,9 @@ class Input(NamedTuple):
 class Op:
     """With `backward`, a step also takes the gradients of the float inputs."""
 
-    def __init__(self, function: Callable[..., Any], *inputs: Input, backward: bool = False) -> None:
+    def __init__(
+        self, function: Callable[..., Any], *inputs: Input, backward: bool = False
+    ) -> None:
         self.function, self.inputs, self.backward = function, inputs, backward
 
     def describe(self) -> str:
@@ -63,8 +65,8 @@ def indices(limit: int, *shape: int) -> Input:
     return Input(shape, torch.int64, limit)
 
 
-def _top(k: int) -> Callable[[Tensor], Any]:
-    return lambda x: x.topk(min(k, x.shape[-1]))
+def _top(k: int, x: Tensor) -> Any:
+    return x.topk(min(k, x.shape[-1]))
 
 
 def _permuted(*dims: int) -> Callable[[Tensor], Tensor]:
@@ -92,9 +94,9 @@ OPS = {
     "max/long": Op(lambda x: x.max(1), bf16(4096, 32000)),
     "max/columns": Op(lambda x: x.max(0), bf16(4096, 4096)),
     "argmax/one-row": Op(lambda x: x.argmax(1), f32(1, _WORDS)),
-    "topk/routing": Op(_top(8), f32(4096, 128)),
-    "topk/long": Op(_top(50), bf16(32, _WORDS)),
-    "topk/one-row": Op(_top(50), f32(1, _WORDS)),
+    "topk/routing": Op(functools.partial(_top, 8), f32(4096, 128)),
+    "topk/long": Op(functools.partial(_top, 50), bf16(32, _WORDS)),
+    "topk/one-row": Op(functools.partial(_top, 50), f32(1, _WORDS)),
     "sort/short": Op(lambda x: x.sort(stable=True), f32(4096, 512)),
     "sort/indices": Op(lambda x: x.sort(stable=True), indices(128, 32768)),
     "sort/long": Op(lambda x: x.sort(stable=True), bf16(32, _WORDS)),
@@ -137,10 +139,11 @@ def _step(op: Op, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Seq
 
 def _results(op: Op, function: Callable[..., Any], inputs: Sequence[Tensor]) -> Results:
     results = [each.detach() for each in _step(op, function, inputs)]
-    if len(results) == 2 and results[0].shape == results[1].shape and not op.backward:
+    if getattr(op.function, "func", None) is _top:
         # Eager's `topk` breaks ties in its own way. So compare the elements that the indices name.
-        if results[1].shape[:-1] == inputs[0].shape[:-1] and results[1].ndim == inputs[0].ndim:
-            results[1] = inputs[0].gather(-1, results[1])
+        results[1] = inputs[0].gather(-1, results[1])
+    # Indices count from 1 here, since a relative error needs a result that is not zero.
+    results = [each if each.is_floating_point() else each + 1 for each in results]
     return {f"result {index}": each.float() for index, each in enumerate(results)}
 
 

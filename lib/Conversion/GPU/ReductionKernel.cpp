@@ -17,12 +17,13 @@
 using namespace mlir;
 using namespace mlir::dtensor;
 
-/// A reduction is split until there are `wantedBlocks` blocks, or until a
-/// thread would have fewer than `minSteps` steps.
-static constexpr int64_t wantedBlocks = 1024, minSteps = 16;
+/// A reduction in which each thread has `longSteps` steps pays for a second
+/// launch. It is split until there are `wantedBlocks` blocks, or until a thread
+/// would have fewer than `minSteps` steps.
+static constexpr int64_t longSteps = 32, wantedBlocks = 1024, minSteps = 4;
 /// A reduction stays in a launch that it shares with others, and so is not
 /// split, up to this many steps for each thread.
-static constexpr int64_t maxSharedSteps = 8 * minSteps;
+static constexpr int64_t maxSharedSteps = 4 * longSteps;
 static constexpr int64_t partBytes = 8;
 
 namespace {
@@ -92,10 +93,12 @@ Size GroupReduction::chooseParts() {
   Value one = host.i64(1), count = host.max(host.i64(results), one);
   Value tiles = host.ceilDiv(count, host.i64(groups.perBlock * resultWidth));
   int64_t bytes = partBytes * std::max<int64_t>(numAccumulators, 1);
+  Value steps = host.div(host.i64(countIterations(nest.carried)),
+                         host.i64(termWidth * groups.size));
   Value limits[] = {
       host.div(host.i64(wantedBlocks), tiles),
-      host.div(host.i64(countIterations(nest.carried)),
-               host.i64(termWidth * groups.size * minSteps)),
+      host.select(host.less(steps, host.i64(longSteps)), one,
+                  host.div(steps, host.i64(minSteps))),
       host.div(host.i64(DTENSOR_MIN_BLAS_WORKSPACE / bytes), count)};
   return countParts(host, limits);
 }

@@ -154,8 +154,7 @@ TopK::TopK(Launcher &launcher, compute::TopKOp op)
       k(getView(op.getOutputs()[0]).sizes[op.getDim()]),
       element(getView(op.getInputs()[0]).element),
       keyBits(8 * getElementBytes(element)),
-      indexBits(host.log2Ceil(host.i64(length))),
-      scratch(host.getScratch()) {}
+      indexBits(host.log2Ceil(host.i64(length))), scratch(host.getScratch()) {}
 
 //===----------------------------------------------------------------------===//
 // Words

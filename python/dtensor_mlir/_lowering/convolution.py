@@ -31,7 +31,11 @@ class _Convolution:
         _, strides, paddings, dilations, _ = zip(*slides, strict=True)
         self.steps = " ".join(
             f"{name} {[int(each) for each in values]}"
-            for name, values in (("strides", strides), ("padding", paddings), ("dilations", dilations))
+            for name, values in (
+                ("strides", strides),
+                ("padding", paddings),
+                ("dilations", dilations),
+            )
         )
         # The output padding of a transposed convolution can make room for more stops than it has.
         self.stops = [

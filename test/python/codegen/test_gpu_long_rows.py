@@ -1,4 +1,4 @@
-"""Sorts, scans and transposes on the test double for CUDA, with each way to share out their work."""
+"""Sorts, scans and transposes on the test double for CUDA, in each way that threads share them."""
 
 import math
 

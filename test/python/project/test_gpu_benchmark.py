@@ -37,7 +37,7 @@ def test_with_no_gpu_it_runs_on_the_double_and_says_so(tmp_path):
 
 @pytest.mark.example
 def test_the_sweep_checks_each_op_and_lists_the_worst_first(tmp_path):
-    names = "transpose", "sort/long", "conv3x3/backward"
+    names = "argmax/one-row", "topk/long", "conv3x3/backward"
     run, workloads = bench(tmp_path, "--ops", *names)
     assert run.returncode == 0 and "6 done" in run.stdout and not workloads, run.stdout + run.stderr
     measured, estimated = run.stdout.split("worst first")[1:]
