@@ -23,6 +23,7 @@ dtensor_library(DTensorConversion
   GPU/Dispatches.cpp
   GPU/Launcher.cpp
   GPU/NestKernel.cpp
+  GPU/OnlineReduction.cpp
   GPU/OutlineGpu.cpp
   GPU/ReductionKernel.cpp
   GPU/RowsKernel.cpp

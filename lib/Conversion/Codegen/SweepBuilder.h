@@ -45,6 +45,8 @@ public:
   Values getIdentities(const RowNest::Sweep &sweep);
   /// Completes the reductions of `sweep`, given their `totals` over the row.
   void finish(const RowNest::Sweep &sweep, ValueRange totals);
+  /// The value in this row of an access with no columns, once it is known.
+  Value &getScalar(size_t access) { return scalars[access]; }
 
   NestBuilder accesses;
 

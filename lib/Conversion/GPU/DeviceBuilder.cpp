@@ -326,7 +326,8 @@ SmallVector<Loop> DeviceBuilder::makeChunks(ArrayRef<Loop> loops,
 
 Values DeviceBuilder::emitChunkLoop(ArrayRef<Loop> loops, int64_t width,
                                     const Position &start, Value first,
-                                    Value step, ValueRange state, Step body) {
+                                    Value step, ValueRange state, Step body,
+                                    Value end) {
   SmallVector<Loop> chunks = makeChunks(loops, width);
   const Loop &last = loops.back();
   auto runChunk = [&](Value flat, ValueRange current) {
@@ -343,7 +344,8 @@ Values DeviceBuilder::emitChunkLoop(ArrayRef<Loop> loops, int64_t width,
                   return body(advance(*this, position, last, lane), {}, inner);
                 });
   };
-  return stride(first, i64(countIterations(chunks)), step, state, runChunk);
+  return stride(first, end ? end : i64(countIterations(chunks)), step, state,
+                runChunk);
 }
 
 //===----------------------------------------------------------------------===//

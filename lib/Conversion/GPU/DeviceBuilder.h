@@ -152,11 +152,12 @@ public:
   /// Returns `loops` with the last one taking a chunk of `width` iterations at
   /// a time.
   SmallVector<Loop> makeChunks(ArrayRef<Loop> loops, int64_t width);
-  /// Runs `body` on the chunks `first`, `first + step`, and so on. A chunk is
-  /// one vector if the variant has `width` lanes, and otherwise a scalar loop.
+  /// Runs `body` on the chunks `first`, `first + step`, and so on, up to `end`
+  /// or else to the last. A chunk is one vector if the variant has `width`
+  /// lanes, and otherwise a scalar loop.
   Values emitChunkLoop(ArrayRef<Loop> loops, int64_t width,
                        const Position &start, Value first, Value step,
-                       ValueRange state, Step body);
+                       ValueRange state, Step body, Value end = {});
 
   /// Returns the address of `bytes` of shared memory. Calls with equal sizes
   /// return the same memory.

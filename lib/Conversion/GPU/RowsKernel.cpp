@@ -6,7 +6,8 @@
 //
 // A row that fits in registers is resident: it is read from memory once. A
 // longer row is streamed: each sweep reads its inputs from memory, and computes
-// the private values of earlier sweeps again.
+// the private values of earlier sweeps again. A sweep that needs only the
+// extremum of the one before shares its pass; see OnlineReduction.h.
 //
 // If there are column sums, a group takes a tile of rows, one after the other.
 //
@@ -15,6 +16,7 @@
 #include "Codegen/LongSums.h"
 #include "Codegen/SweepBuilder.h"
 #include "GPU/Kernels.h"
+#include "GPU/OnlineReduction.h"
 #include "Outline/LaunchWork.h"
 
 using namespace mlir;
@@ -32,6 +34,9 @@ static constexpr int64_t maxHeldInLargeBlock = 64;
 static constexpr int64_t minAdjacent = 8;
 /// Fewer blocks than this leave some multiprocessors idle.
 static constexpr int64_t fewBlocks = 128;
+/// The two sweeps of an online reduction take turns after this many chunks for
+/// each thread, which the second then finds in the L1 cache.
+static constexpr int64_t chunksInTurn = 4;
 
 static size_t countOps(const RowNest &rows, size_t nest) {
   size_t total = 0;
@@ -88,8 +93,9 @@ struct Chunk {
 class RowsKernel {
 public:
   RowsKernel(DeviceBuilder &builder, KernelContext &context,
-             const RowNest &rows, int64_t width)
-      : builder(builder), context(context), rows(rows),
+             const RowNest &rows, ArrayRef<OnlineReduction> online,
+             int64_t width)
+      : builder(builder), context(context), rows(rows), online(online),
         steps(builder, context, rows), width(width) {}
 
   void emit();
@@ -112,8 +118,17 @@ private:
       function_ref<void(size_t access, size_t nest, Chunk &)> visit);
   void emitTile(const RowNest::Tile &tile);
   void emitRow();
-  void runOnColumns(const Sweep &sweep, size_t nest);
+  /// These three return this thread's share of each reduction of `sweep`.
+  Values runOnColumns(const Sweep &sweep, size_t nest);
+  Values runOnStream(const Sweep &sweep, size_t nest, Values state);
   Values runOnChunks(const Sweep &sweep, size_t nest, Values state);
+  /// Streams a row through both sweeps of `pair`. Returns this thread's
+  /// extremum, and its total against that.
+  Values runOnline(const OnlineReduction &pair, size_t nest);
+  Value countChunks(size_t nest) {
+    return builder.i64(
+        countIterations(builder.makeChunks(rows.nests[nest].carried, width)));
+  }
   /// Runs `body` on the columns of a streamed row that this thread takes.
   Values stream(size_t nest, ValueRange state, DeviceBuilder::Step body) {
     return builder.emitChunkLoop(rows.nests[nest].carried, width, row,
@@ -132,6 +147,7 @@ private:
   DeviceBuilder &builder;
   KernelContext &context;
   const RowNest &rows;
+  ArrayRef<OnlineReduction> online;
   SweepBuilder steps;
   /// The columns in a chunk.
   int64_t width;
@@ -142,6 +158,8 @@ private:
   /// so that its scalars can be loaded.
   Position row;
   Value isActive;
+  /// The last result of `runOnline`.
+  Values provisional;
   /// This thread's chunks of each nest.
   SmallVector<SmallVector<Chunk, 0>, 0> chunks;
 };
@@ -258,10 +276,9 @@ Values RowsKernel::runOnChunks(const Sweep &sweep, size_t nest, Values state) {
   return state;
 }
 
-void RowsKernel::runOnColumns(const Sweep &sweep, size_t nest) {
+Values RowsKernel::runOnStream(const Sweep &sweep, size_t nest, Values state) {
   auto combiners = llvm::map_to_vector(
       sweep.getReduced(), [](const Use &output) { return output.combiner; });
-  Values state = steps.getIdentities(sweep);
   LongSums sums(builder, combiners, countIterations(rows.nests[nest].carried),
                 groups.size, width);
   auto streamChunk = [&](const Position &position, const Lanes &lanes,
@@ -274,27 +291,85 @@ void RowsKernel::runOnColumns(const Sweep &sweep, size_t nest) {
         },
         lanes.count);
   };
-  if (isResident())
-    state = runOnChunks(sweep, nest, state);
-  else
-    state = builder.when(isActive, state, [&] {
-      return sums.run(state, [&](ValueRange initial) {
-        return stream(nest, initial, streamChunk);
-      });
+  return builder.when(isActive, state, [&] {
+    return sums.run(state, [&](ValueRange initial) {
+      return stream(nest, initial, streamChunk);
     });
-  steps.finish(sweep,
-               builder.combineLanes(state, [&](size_t index, Value a, Value b) {
-                 return applyCombiner(builder, context, combiners[index], a, b);
-               }));
+  });
+}
+
+Values RowsKernel::runOnline(const OnlineReduction &pair, size_t nest) {
+  Value count = countChunks(nest),
+        turn = builder.i64(chunksInTurn * groups.size);
+  Use sum = pair.second->getReduced().front();
+  Value identity = getIdentity(builder, sum.combiner);
+  // As in LongSums.h, each turn is added in f32, and the turns in f64.
+  Type type = identity.getType(),
+       wide = type.isF32() ? builder.getF64Type() : type;
+  auto runTurn = [&](Value first, ValueRange state) {
+    auto run = [&](const Sweep &sweep, Value initial) {
+      return builder.emitChunkLoop(
+          rows.nests[nest].carried, width, row, first, builder.i64(groups.size),
+          initial,
+          [&](const Position &position, const Lanes &lanes, ValueRange own) {
+            Registers none(rows.roles.size());
+            return step(sweep, position, lanes, own, none);
+          },
+          builder.min(builder.add(first, turn), count))[0];
+    };
+    Value extremum = run(*pair.first, state[0]);
+    Value reference = pair.getReference(builder, extremum);
+    steps.getScalar(pair.reference) = reference;
+    Value own = convertFloat(builder, run(*pair.second, identity), wide);
+    Value earlier =
+        pair.rebase(builder, context, state[1], state[0], reference);
+    Value total = type == wide ? applyCombiner(builder, context, sum.combiner,
+                                               earlier, own)
+                               : arith::AddFOp::create(builder, earlier, own);
+    return Values{extremum,
+                  builder.select(builder.equal(first, lane.index), own, total)};
+  };
+  Values state = steps.getIdentities(*pair.first);
+  state.push_back(convertFloat(builder, identity, wide));
+  state =
+      builder.loop(lane.index, builder.select(isActive, count, builder.i64(0)),
+                   turn, state, runTurn);
+  return {state[0], convertFloat(builder, state[1], type)};
+}
+
+Values RowsKernel::runOnColumns(const Sweep &sweep, size_t nest) {
+  Values identities = steps.getIdentities(sweep);
+  if (isResident())
+    return runOnChunks(sweep, nest, identities);
+  for (const OnlineReduction &pair : online) {
+    if (pair.first == &sweep) {
+      provisional = runOnline(pair, nest);
+      return {provisional[0]};
+    }
+    if (pair.second == &sweep)
+      return {builder.select(builder.less(lane.index, countChunks(nest)),
+                             pair.rebase(builder, context, provisional[1],
+                                         provisional[0],
+                                         steps.getScalar(pair.reference)),
+                             identities[0])};
+  }
+  return runOnStream(sweep, nest, identities);
 }
 
 void RowsKernel::emitRow() {
   steps.beginRow(row);
-  for (const Sweep &sweep : rows.sweeps)
-    if (sweep.nest)
-      runOnColumns(sweep, *sweep.nest);
-    else
+  for (const Sweep &sweep : rows.sweeps) {
+    if (!sweep.nest) {
       steps.runOnRow(sweep, isActive);
+      continue;
+    }
+    auto combine = [&](size_t index, Value a, Value b) {
+      return applyCombiner(builder, context, sweep.getReduced()[index].combiner,
+                           a, b);
+    };
+    steps.finish(
+        sweep, builder.combineLanes(runOnColumns(sweep, *sweep.nest), combine));
+  }
   Value isFirst = builder.equal(lane.index, builder.i64(0));
   builder.when(builder.both(isActive, isFirst), [&] { steps.endRow(row); });
 }
@@ -399,10 +474,15 @@ void dtensor::launchRows(Launcher &launcher, const RowNest &rows) {
   const HostValues &values = launcher.context.getHostValues();
   launcher.work = describeRows(rows, values);
   SizeSum residentBytes = launcher.work.bytes;
+  SmallVector<OnlineReduction> online = findOnlineReductions(rows);
+  auto joined = llvm::map_to_vector(
+      online, [](const OnlineReduction &pair) { return pair.second; });
   launcher.launch(variants, [&](DeviceBuilder &builder) {
-    RowsKernel kernel(builder, launcher.context, rows, variants.fast.lanes);
+    RowsKernel kernel(builder, launcher.context, rows, online,
+                      variants.fast.lanes);
     kernel.emit();
-    launcher.work.bytes =
-        kernel.isResident() ? residentBytes : countStreamedBytes(rows, values);
+    launcher.work.bytes = kernel.isResident()
+                              ? residentBytes
+                              : countStreamedBytes(rows, values, joined);
   });
 }

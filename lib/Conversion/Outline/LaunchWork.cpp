@@ -186,14 +186,18 @@ static void findStreamed(const RowNest &rows, const RowNest::Sweep &sweep,
 }
 
 SizeSum dtensor::countStreamedBytes(const RowNest &rows,
-                                    const HostValues &values) {
+                                    const HostValues &values,
+                                    ArrayRef<const RowNest::Sweep *> joined) {
   SizeSum bytes = summarize(rows, values).gathered;
+  SetVector<size_t> accesses;
   for (const RowNest::Sweep &sweep : rows.sweeps) {
-    SetVector<size_t> accesses;
+    if (sweep.nest && !llvm::is_contained(joined, &sweep))
+      accesses.clear();
+    size_t counted = accesses.size();
     findStreamed(rows, sweep, accesses);
     for (const RowNest::Use &output : sweep.outputs)
       accesses.insert(output.access);
-    for (size_t access : accesses)
+    for (size_t access : llvm::drop_begin(accesses, counted))
       bytes.push_back(countBytes(rows.getNestOf(access), access));
   }
   return bytes;

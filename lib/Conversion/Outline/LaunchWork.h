@@ -26,8 +26,10 @@ Launch describeNest(const LoopNest &nest, const HostValues &values);
 /// The count of bytes assumes that each row stays in registers.
 Launch describeRows(const RowNest &rows, const HostValues &values);
 /// The bytes that a row kernel moves if its rows do not fit in registers, so
-/// that each sweep reads its inputs from memory.
-SizeSum countStreamedBytes(const RowNest &rows, const HostValues &values);
+/// that each sweep reads its inputs from memory. The sweeps in `joined` share
+/// the pass of the sweep before them.
+SizeSum countStreamedBytes(const RowNest &rows, const HostValues &values,
+                           ArrayRef<const RowNest::Sweep *> joined);
 
 Launch describeGemm(const Gemm &gemm);
 

@@ -1,4 +1,4 @@
-"""Sorts, scans and transposes on the test double for CUDA, in each way that threads share them."""
+"""Sorts, scans, softmax and transposes on the test double, in each way that threads share them."""
 
 import math
 
@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import cuda_double
+import dtensor_mlir as dtm
 from per_rank import Program, sample
 
 pytestmark = pytest.mark.no_gpu
@@ -121,6 +122,30 @@ def test_a_scan_of_one_long_row_takes_two_launches(tmp_path):
     program = Program(tmp_path)
     expect_scan(program, sample((20_001,)), "sum", 0)
     assert count_launches(program) == (2, 0)
+
+
+def against_the_extremum(x, y, z):
+    return x.softmax(1), y.logsumexp(1), *z.max(1), z.clamp(-2, 2).nan_to_num().int().argmin(1)
+
+
+@pytest.mark.parametrize("length", [20_000, pytest.param(20_001, marks=pytest.mark.long)])
+def test_what_needs_the_extremum_of_a_streamed_row_is_corrected_as_it_changes(length):
+    x = noise(9, length).round()
+    x[0], x[1] = torch.linspace(-60, 60, length), torch.linspace(60, -60, length)
+    x[2:6, :-9], x[3], x[6] = -math.inf, -math.inf, x[6] - 1000
+    x[4, -1], x[5, 3], x[7, [9000, 19_000]], x[8, 17_000] = math.inf, math.inf, math.nan, 1000
+    actual = dtm.compile(against_the_extremum)(x, x.clone(), x.clone())
+    exact = against_the_extremum(*[x.double()] * 3)
+    expected = [each.float() if each.is_floating_point() else each for each in exact]
+    torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-37, equal_nan=True)
+
+
+def test_an_extremum_and_what_needs_it_read_a_long_row_once():
+    x = torch.empty(4096, 50_257, device="meta")
+    for function, passes in (torch.softmax, 3), (torch.logsumexp, 1), (torch.max, 1):
+        graph = dtm.export(lambda x, function=function: function(x, 1), (x,), mesh={"tp": 1})
+        (launch,) = dtm.explain(graph, target="gpu").launches
+        assert launch.bytes // x.nbytes == passes
 
 
 @pytest.mark.parametrize("element", ["i1", "bf16", "f64"])
