@@ -11,7 +11,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import dtensor_mlir as dtm
 from ranks import mesh_of, on
@@ -72,7 +72,8 @@ def compare(rng, function, calls, reference=None, rtol=0, atol=0):
         if leaves:
             ours, theirs = zip(*leaves, strict=True)
             tangent = torch.randint_like(expected[0], -1, 2)
-            actual += torch.autograd.grad(actual[0].full_tensor(), ours, tangent)
+            whole = actual[0].full_tensor() if isinstance(actual[0], DTensor) else actual[0]
+            actual += torch.autograd.grad(whole, ours, tangent)
             expected += torch.autograd.grad(expected[0], theirs, tangent)
         for ours, theirs in zip(actual, expected, strict=True):
             assert_matches(ours, theirs.detach(), equal_nan=True, rtol=rtol, atol=atol)
