@@ -30,6 +30,7 @@ dtensor_library(DTensorConversion
   GPU/ScanKernel.cpp
   GPU/ScatterKernel.cpp
   GPU/Skinny/ElementBuilder.cpp
+  GPU/Skinny/GroupedKernel.cpp
   GPU/Skinny/SkinnyKernel.cpp
   GPU/Skinny/SkinnyShape.cpp
   GPU/Skinny/SkinnyTile.cpp

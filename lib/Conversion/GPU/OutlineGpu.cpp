@@ -3,6 +3,7 @@
 #include "Codegen/RowKernels.h"
 #include "GPU/Dispatches.h"
 #include "GPU/Kernels.h"
+#include "GPU/Skinny/GroupedKernel.h"
 #include "Outline/LaunchWork.h"
 #include "dtensor/Conversion/Passes.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
@@ -71,11 +72,10 @@ public:
     addRowPattern<kernel::SortedScatterOp>([this](kernel::SortedScatterOp op) {
       launchSortedScatter(launcher, op);
     });
-    addPattern<AttentionOp, AttentionBackwardOp, ConvolutionOp,
-               GroupedMatmulOp>([this](Operation *op) {
-      if (launches.isEnabled())
-        launches.add(describeLibraryOp(op, values, host));
-      keep(op);
+    addPattern<AttentionOp, AttentionBackwardOp, ConvolutionOp>(
+        [this](Operation *op) { callLibrary(op); });
+    addPattern<GroupedMatmulOp>([this](GroupedMatmulOp op) {
+      return launchGroupedMatmul(launcher, op, [&] { callLibrary(op); });
     });
     addPattern<collective::WaitOp>([this](collective::WaitOp op) {
       collective::WaitOp::create(host, values.getScalar(op.getFuture()));
@@ -90,6 +90,12 @@ private:
       launcher.work = describeRowOp(op, values);
       pattern(op);
     });
+  }
+
+  void callLibrary(Operation *op) {
+    if (launches.isEnabled())
+      launches.add(describeLibraryOp(op, values, host));
+    keep(op);
   }
 
   void launchRowByRow(Operation *op) {

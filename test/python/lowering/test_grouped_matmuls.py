@@ -78,6 +78,56 @@ def test_the_number_of_rows_becomes_symbolic():
     assert dtm.explain(compiled).compilations == 2
 
 
+def is_generated(compiled):
+    """Whether the grouped matmuls of the forward run as our kernel, and not in CUTLASS."""
+    launches = dtm.explain(compiled, target="gpu").launches
+    names = [each.name for each in launches if (each.kind, each.phase) == ("matmul", "forward")]
+    return bool(names) and all(name.startswith("grouped_matmul_") for name in names)
+
+
+def random_offsets(groups, rows):
+    """Uneven groups, some of them empty, and maybe rows after the last."""
+    return torch.randint(rows + 1, (groups,)).sort().values.int()
+
+
+@pytest.mark.also_on_double
+@pytest.mark.parametrize(
+    ("groups", "rows", "depth", "columns", "dtype"),
+    [
+        (3, 37, 264, 18, torch.bfloat16),
+        pytest.param(70, 5, 40, 16, torch.float16, marks=pytest.mark.long),
+        pytest.param(40, 40, 13, 35, torch.bfloat16, marks=pytest.mark.long),
+    ],
+)
+def test_a_few_rows_read_only_the_weights_of_their_groups(groups, rows, depth, columns, dtype):
+    def both_layouts(multiply, x, w, transposed, offs):
+        return multiply(x, w, offs=offs), multiply(x, transposed.mT, offs=offs)
+
+    compiled = dtm.compile(lambda *operands: both_layouts(grouped_mm, *operands))
+    x = torch.randint(-2, 3, (rows, depth)).to(dtype)
+    in_one = [offsets(*[0] * at, *[rows] * (groups - at)) for at in (0, groups - 1, groups)]
+    for offs in *in_one, random_offsets(groups, rows), random_offsets(groups, rows - 2):
+        w = torch.randint(-1, 2, (groups, depth, columns)).to(dtype)
+        w[offs.diff(prepend=offsets(0)) == 0] = torch.nan
+        operands = x, w, w.mT.contiguous(), offs
+        assert_close(compiled(*operands), both_layouts(looped, *operands), rtol=0, atol=0)
+    assert is_generated(compiled)
+    for last in rows + 1, -1:
+        with pytest.raises(dtm.Error, match=r"test_grouped_matmuls\.py:\d+.*offsets"):
+            compiled(*operands[:3], offsets(*offs[:-1], last))
+
+
+@pytest.mark.long
+@pytest.mark.also_on_double
+def test_a_symbolic_number_of_rows_chooses_between_our_kernel_and_the_library():
+    compiled = dtm.compile(lambda x, w, offs: grouped_mm(x, w.mT, offs=offs))
+    w = small_integers(4, 24, 16, dtype=torch.bfloat16).detach()
+    for rows in 9, 7, 2, 48, 49, 300:
+        x, offs = torch.randint(-2, 3, (rows, 16)).bfloat16(), random_offsets(4, rows)
+        assert_close(compiled(x, w, offs), looped(x, w.mT, offs), rtol=0, atol=0)
+    assert dtm.explain(compiled).compilations == 2
+
+
 def test_the_loop_is_what_pytorch_computes():
     x, y, w, offs = torch.randn(8, 4), torch.randn(8, 12), torch.randn(3, 4, 12), offsets(1, 1, 8)
     for a, b in [(x, w), (x.T, y), (w, y.T)]:
@@ -119,14 +169,18 @@ def experts(multiply, x, up, down, offs):
 
 @pytest.mark.also_on_double
 @pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.long)]
+)
+@pytest.mark.parametrize(
     ("count", "up", "down"),
     [(3, Shard(1), Shard(2)), (3, Shard(0), Shard(0)), (1, Shard(0), Shard(0))],
     ids=["columns and terms", "uneven experts", "a rank with no expert"],
 )
 @on("two_ranks")
-def test_sharded_weights_and_their_gradients_never_move(count, up, down):
+def test_sharded_weights_and_their_gradients_never_move(count, up, down, dtype):
     torch.manual_seed(0)
-    wholes = [small_integers(*shape) for shape in ((9, 4), (count, 5, 4), (count, 4, 5))]
+    shapes = (9, 4), (count, 5, 4), (count, 4, 5)
+    wholes = [small_integers(*shape, dtype=dtype) for shape in shapes]
     offs, placements = offsets(2, 3, 8)[-count:], [Replicate(), up, down]
     leaves = [
         dtm.redistribute(whole.detach(), placement, mesh_of(tp=2)).requires_grad_()

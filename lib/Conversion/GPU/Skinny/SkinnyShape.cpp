@@ -2,6 +2,7 @@
 
 #include "GPU/Skinny/SkinnyShape.h"
 
+#include "GPU/Skinny/AlignmentCheck.h"
 #include "Outline/LaunchWork.h"
 #include "dtensor/Dialect/Utils/Generics.h"
 #include "dtensor/Support/ElementBytes.h"
@@ -86,44 +87,6 @@ static void forEachLoad(const Element *element,
     }
   }
 }
-
-namespace {
-
-/// Collects what the host must check before it launches the fast variant.
-class AlignmentCheck {
-public:
-  explicit AlignmentCheck(CodeBuilder &host)
-      : host(&host), remainders(host.i64(0)) {}
-
-  void requireMultiple(const Size &size, int64_t of) {
-    isPossible &= size.getConstant().value_or(0) % of == 0;
-    remainders = host->either(remainders,
-                              host->both(host->i64(size), host->i64(of - 1)));
-  }
-
-  /// Returns false, and requires nothing, if there can be no such vectors.
-  bool requireVectors(const View &view, ArrayRef<AffineExpr> indices,
-                      unsigned dim, int64_t count) {
-    auto multiples = getMultiplesForVectors(view, indices, dim, count);
-    if (!multiples)
-      return false;
-    for (const Size &size : *multiples)
-      requireMultiple(size, count);
-    requireMultiple(
-        Size(LLVM::PtrToIntOp::create(*host, host->getI64Type(), view.pointer)),
-        std::min(count * getElementBytes(view.element), vectorBytes));
-    return true;
-  }
-
-  Value holds() const { return host->equal(remainders, host->i64(0)); }
-  bool isPossible = true;
-
-private:
-  CodeBuilder *host;
-  Value remainders;
-};
-
-} // namespace
 
 void SkinnyShape::chooseVariants(CodeBuilder &host) {
   AlignmentCheck check(host);

@@ -122,7 +122,8 @@ struct ComputeModel
                              : copyToDense(rewriter, loc, *buffer));
     }
     OpT::create(rewriter, loc, TypeRange(), operands,
-                cast<OpT>(op).getProperties());
+                cast<OpT>(op).getProperties())
+        ->setDiscardableAttrs(op->getDiscardableAttrDictionary());
 
     size_t numResults = op->getNumResults();
     ArrayRef<Value> results = ArrayRef(buffers).take_back(numResults);

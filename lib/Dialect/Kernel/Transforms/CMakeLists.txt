@@ -13,6 +13,7 @@ dtensor_library(DTensorKernelTransforms
   SinkConcats.cpp
   SinkScalars.cpp
   Skinny/FormSkinnyMatmuls.cpp
+  Skinny/SkinnyExperts.cpp
   Skinny/SkinnyGroup.cpp
   Skinny/SkinnyPlan.cpp
   Skinny/ViewIndices.cpp

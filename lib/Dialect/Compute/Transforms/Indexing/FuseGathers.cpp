@@ -10,6 +10,7 @@
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/Utils/Generics.h"
 #include "dtensor/Dialect/Utils/LocalSizes.h"
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/IRMapping.h"
@@ -70,6 +71,19 @@ static bool hasNestedRegions(GenericOp op) {
   return llvm::any_of(*op.getBody(), [](Operation &inner) {
     return inner.getNumRegions() > 0;
   });
+}
+
+/// Elementwise fusion passes each `linalg.index` through an `affine.apply`,
+/// which would hide that an extract follows a loop.
+static void foldIndexMaps(GenericOp op) {
+  for (Operation &inner : llvm::make_early_inc_range(*op.getBody())) {
+    auto apply = dyn_cast<affine::AffineApplyOp>(inner);
+    if (auto dim = apply ? dyn_cast<AffineDimExpr>(apply.getMap().getResult(0))
+                         : nullptr) {
+      apply.replaceAllUsesWith(apply.getOperand(dim.getPosition()));
+      apply.erase();
+    }
+  }
 }
 
 //===----------------------------------------------------------------------===//
@@ -319,6 +333,7 @@ struct FuseGathers : dtensor::impl::FuseGathersPassBase<FuseGathers> {
     if (gathers.empty() && scatters.empty())
       return markAllAnalysesPreserved();
 
+    llvm::for_each(gathers, foldIndexMaps);
     Shapes shapes(function);
     for (GenericOp gather : gathers) {
       if (!hasSimpleMaps(gather))

@@ -5,6 +5,7 @@
 #include "dtensor/Analysis/Buffers.h"
 #include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "dtensor/Dialect/Kernel/Transforms/Passes.h"
+#include "dtensor/Dialect/Kernel/Transforms/SkinnyExperts.h"
 #include "dtensor/Dialect/Utils/Elementwise.h"
 #include "dtensor/Dialect/Utils/Generics.h"
 #include "dtensor/Dialect/Utils/Remarks.h"
@@ -251,6 +252,9 @@ struct FormSkinnyMatmuls
       written.insert(getWrittenArgument(use));
 
     SkinnySizes sizes(function);
+    for (auto op : function.getOps<compute::GroupedMatmulOp>())
+      SkinnyExperts::mark(op, sizes.shapes,
+                          isConstant(op.getInputs()[1], written));
     for (GenericOp op : llvm::filter_to_vector(function.getOps<GenericOp>(),
                                                needsMatmulKernel)) {
       if (op->getParentOp() != function)
