@@ -32,6 +32,7 @@ static void buildBufferPipeline(OpPassManager &pm,
   pm.addNestedPass<func::FuncOp>(createCanonicalizerPass(
       {}, /*disabledPatterns=*/{"(anonymous namespace)::FoldConcatsOfFill"}));
   pm.addNestedPass<func::FuncOp>(createCSEPass());
+  pm.addNestedPass<func::FuncOp>(createShrinkScattersPass());
   if (options.isForGpu())
     pm.addNestedPass<func::FuncOp>(createNarrowResultsPass());
   if (options.isForGpu() && options.isEnabled(Switch::Indexing))
@@ -56,6 +57,8 @@ static void buildBufferPipeline(OpPassManager &pm,
     pm.addNestedPass<func::FuncOp>(createFusePass({options.isForGpu()}));
   if (options.isEnabled(Switch::Fuse) && options.isEnabled(Switch::Indexing))
     pm.addNestedPass<func::FuncOp>(createFuseGathersPass());
+  // Fusion reveals more indices that repeat.
+  pm.addNestedPass<func::FuncOp>(createShrinkScattersPass());
   if (options.isEnabled(Switch::SkinnyMatmuls) && hasSkinnyMatmuls(options))
     pm.addNestedPass<func::FuncOp>(createFormSkinnyMatmulsPass());
   pm.addNestedPass<func::FuncOp>(createFormDispatchesPass(

@@ -50,10 +50,10 @@ static void scatterRun(CodeBuilder &builder, KernelContext &context,
     Values sum = builder.loop(
         slot, builder.add(last, one), one, output.load(target),
         [&](Value next, ValueRange state) {
-          return Values{addElements(builder, output.element, state[0],
+          return Values{addElements(builder, updates.element, state[0],
                                     updates.load(order.load(next)))};
         });
-    output.store(target, sum[0]);
+    output.store(target, builder.roundTo(sum[0], output.element));
   });
 }
 

@@ -70,9 +70,8 @@ GroupedShape::GroupedShape(CodeBuilder &host, ArrayRef<View> views)
       hasPlacePerRow(host.less(host.i64(rows), host.i64(groups))),
       places(host.min(host.i64(rows), host.i64(groups))),
       variants(KernelVariants::withoutVectors({depth, rows * columns})) {
-  auto indices = llvm::map_to_vector(llvm::seq(3U), [&](unsigned dim) {
-    return host.getAffineDimExpr(dim);
-  });
+  auto indices = llvm::map_to_vector(
+      llvm::seq(3U), [&](unsigned dim) { return host.getAffineDimExpr(dim); });
   bool isAlongDepth = b.strides[1] == 1;
   AlignmentCheck check(host);
   check.requireMultiple(depth, chunkLength);
@@ -231,12 +230,12 @@ LogicalResult dtensor::launchGroupedMatmul(Launcher &launcher,
     launcher.work.name = "grouped_matmul_";
     llvm::raw_string_ostream(launcher.work.name) << shape.a.element;
     launcher.launch(shape.variants, [&](DeviceBuilder &builder) {
-      builder.forEachThreadGroup(
-          SkinnyTile::getGroups(shape.depth), Size(blocks), 1,
-          [&](const GroupLane &lane) {
-            GroupBuilder(builder, shape, lane)
-                .build(launcher.context, op, skinny->areWeightsConstant);
-          });
+      builder.forEachThreadGroup(SkinnyTile::getGroups(shape.depth),
+                                 Size(blocks), 1, [&](const GroupLane &lane) {
+                                   GroupBuilder(builder, shape, lane)
+                                       .build(launcher.context, op,
+                                              skinny->areWeightsConstant);
+                                 });
     });
   });
   return success();

@@ -1,6 +1,6 @@
 //===- ComputeOps.cpp - Ops that linalg cannot express --------------------===//
 
-#include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/Compute/IR/LibraryOps.h"
 
 #include "dtensor/Dialect/DTensor/IR/GraphFile.h"
 #include "mlir/IR/Builders.h"
@@ -115,10 +115,12 @@ LogicalResult ScatterOp::verify() {
   if (failed(verifyCompatibleShape(getFullShape(*this, 0, getDim()),
                                    typeOf(updates).getShape())))
     return verifySameShape(*this, indices, updates);
+  Type element = getElementTypeOrSelf(getOutputs()[0]);
+  if (getAccumulate() && getElementTypeOrSelf(updates) != element)
+    element = getWideType(element);
   return failure(
       failed(verifyElements(*this, indices, Builder(*this).getI64Type())) ||
-      failed(verifyElements(*this, updates,
-                            getElementTypeOrSelf(getOutputs()[0]))));
+      failed(verifyElements(*this, updates, element)));
 }
 
 LogicalResult FallbackOp::verify() {

@@ -60,8 +60,10 @@ LogicalResult SortedScatterOp::verify() {
            << " does not have";
   SmallVector<int64_t> rows(updates.getShape()), sorted(updates.getShape());
   rows[getDim()] = ShapedType::kDynamic;
+  bool rounds = getAccumulate() && updates.getElementType().isF32() &&
+                isa<Float16Type, BFloat16Type>(output.getElementType());
   if (failed(verifyCompatibleShape(rows, output.getShape())) ||
-      updates.getElementType() != output.getElementType())
+      (updates.getElementType() != output.getElementType() && !rounds))
     return emitOpError("cannot scatter ") << updates << " into " << output;
   for (auto [dim, size] : llvm::enumerate(targets.getShape()))
     if (size == 1 && dim != getDim() && dim < sorted.size())

@@ -2,6 +2,7 @@
 
 #include "PassDetail.h"
 #include "dtensor/Dialect/Utils/LocalSizes.h"
+#include "mlir/IR/TypeUtilities.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_SORTSCATTERSPASS
@@ -38,8 +39,11 @@ struct SortScatters : dtensor::impl::SortScattersPassBase<SortScatters> {
         function.getOps<compute::ScatterOp>(), [](compute::ScatterOp op) {
           auto type = cast<ShapedType>(op.getInputs().front().getType());
           int64_t count = type.getDimSize(op.getDim());
+          // Only a run of sorted updates can be added before it is rounded.
+          bool rounds = getElementTypeOrSelf(op.getInputs()[1]) !=
+                        getElementTypeOrSelf(op.getOutputs()[0]);
           return op.hasPureBufferSemantics() && !op.getUnique() &&
-                 (ShapedType::isDynamic(count) || count > fewUpdates);
+                 (ShapedType::isDynamic(count) || count > fewUpdates || rounds);
         });
     if (scatters.empty())
       return;

@@ -1,4 +1,4 @@
-// RUN: dtensor-opt %s --dtensor-decompose --dtensor-fuse --dtensor-fuse-gathers --dtensor-bufferize --dtensor-sort-scatters \
+// RUN: dtensor-opt %s --dtensor-decompose --dtensor-fuse --dtensor-shrink-scatters --dtensor-bufferize --dtensor-sort-scatters \
 // RUN:   | dtensor-opt | FileCheck %s
 
 // CHECK-LABEL: func.func @repeated_indices_are_sorted_once

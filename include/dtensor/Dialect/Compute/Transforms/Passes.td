@@ -100,19 +100,32 @@ def FuseGathersPass : Pass<"dtensor-fuse-gathers", "::mlir::func::FuncOp"> {
 
     A sum of a few gathered rows is unrolled. It is then elementwise, so it can
     be fused into the op that uses it.
-
-    A scatter's indices that are the same for many rows, as in an embedding's
-    gradient, are computed once and broadcast.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect",
                            "::mlir::tensor::TensorDialect"];
 }
 
+def ShrinkScattersPass
+    : Pass<"dtensor-shrink-scatters", "::mlir::func::FuncOp"> {
+  let summary = "Makes the indices and the result of a scatter smaller";
+  let description = [{
+    Indices that are the same for many rows, as in an embedding's gradient, are
+    computed once and broadcast.
+
+    If a scatter adds to zeros, and only a slice of static size is used, it
+    computes only that slice. So a rank makes only its shard of that gradient.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::linalg::LinalgDialect",
+                           "::mlir::tensor::TensorDialect"];
+}
+
 def NarrowResultsPass : Pass<"dtensor-narrow-results", "::mlir::func::FuncOp"> {
-  let summary = "Lets attention and grouped matmuls round their own results";
+  let summary = "Lets library calls and scatters round their own results";
   let description = [{
     If an `f32` result is only rounded to the operands' type, the op produces
-    that type directly. This saves a buffer and a kernel.
+    that type directly. This saves a buffer and a kernel. The same holds for a
+    scatter that adds to zeros, or to a tensor of the rounded type.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect",
                            "::mlir::tensor::TensorDialect"];

@@ -32,13 +32,6 @@ static size_t countOps(GenericOp op) {
   return op.getBody()->getOperations().size();
 }
 
-static bool hasSimpleMaps(GenericOp op) {
-  return op.hasPureTensorSemantics() && op.getNumResults() == 1 &&
-         llvm::all_of(op.getIndexingMapsArray(), [](AffineMap map) {
-           return map.isProjectedPermutation(/*allowZeroInResults=*/true);
-         });
-}
-
 /// Copies the body of `op` for the iteration `loops`, and returns what it
 /// yields. The operands that `elements` lacks are read with `tensor.extract`.
 static Value cloneIteration(ImplicitLocOpBuilder &b, GenericOp op,
@@ -53,10 +46,9 @@ static Value cloneIteration(ImplicitLocOpBuilder &b, GenericOp op,
       indices.push_back(loop ? loops[loop.getPosition()]
                              : arith::ConstantIndexOp::create(b, 0));
     }
-    elements.map(argument,
-                 op.isScalar(input)
-                     ? input->get()
-                     : tensor::ExtractOp::create(b, input->get(), indices));
+    elements.map(argument, op.isScalar(input) ? input->get()
+                                              : tensor::ExtractOp::create(
+                                                    b, input->get(), indices));
   }
   for (Operation &inner : op.getBody()->without_terminator()) {
     if (auto index = dyn_cast<linalg::IndexOp>(inner))
@@ -182,7 +174,8 @@ static Value zeroOutOfBounds(ImplicitLocOpBuilder &b, tensor::ExtractOp extract,
         OpBuilder(gather).createOrFold<tensor::DimOp>(b.getLoc(), table, dim);
     element = arith::SelectOp::create(
         b, arith::CmpIOp::create(b, arith::CmpIPredicate::ult, index, size),
-        element, arith::ConstantOp::create(b, b.getZeroAttr(element.getType())));
+        element,
+        arith::ConstantOp::create(b, b.getZeroAttr(element.getType())));
   }
   return element;
 }
@@ -228,13 +221,15 @@ static void unrollReduction(GenericOp op, Shapes &shapes) {
   Value first = fill ? getFillValue(fill) : nullptr;
   AffineMap resultMap = op.getIndexingMapsArray().back();
   auto readsRows = [&](tensor::ExtractOp extract) {
-    auto loop = extract.getIndices().empty()
-                    ? nullptr
-                    : extract.getIndices().back().getDefiningOp<linalg::IndexOp>();
+    auto loop =
+        extract.getIndices().empty()
+            ? nullptr
+            : extract.getIndices().back().getDefiningOp<linalg::IndexOp>();
     return loop && loop.getDim() != termLoop;
   };
   if (!first || terms < 1 || terms > maxTerms ||
-      countOps(op) * terms > maxBodyOps || !resultMap.isProjectedPermutation() ||
+      countOps(op) * terms > maxBodyOps ||
+      !resultMap.isProjectedPermutation() ||
       resultMap.getNumResults() + 1 != op.getNumLoops() ||
       llvm::none_of(op.getOps<tensor::ExtractOp>(), readsRows))
     return;
@@ -277,60 +272,18 @@ static void unrollReduction(GenericOp op, Shapes &shapes) {
   shapes.erase(op);
 }
 
-//===----------------------------------------------------------------------===//
-// Scatters
-//===----------------------------------------------------------------------===//
-
-/// If a generic computes the indices of `scatter`, shrinks them to size 1 in
-/// the dimensions along which they repeat.
-static void shrinkIndices(compute::ScatterOp scatter) {
-  OpOperand &indices = scatter->getOpOperand(0);
-  auto maker = indices.get().getDefiningOp<GenericOp>();
-  if (!maker || !hasSimpleMaps(maker))
-    return;
-  OpOperand *init = maker.getDpsInitOperand(0);
-  AffineMap map = maker.getMatchingIndexingMap(init);
-  if (!map.isPermutation() || maker.payloadUsesValueFromOperand(init))
-    return;
-  auto repeats = [&](unsigned dim) {
-    unsigned loop = map.getDimPosition(dim);
-    return dim != scatter.getDim() && !readsIndex(maker, loop) &&
-           llvm::none_of(maker.getDpsInputOperands(), [&](OpOperand *input) {
-             return maker.getMatchingIndexingMap(input).isFunctionOfDim(loop);
-           });
-  };
-  auto dims = llvm::filter_to_vector(llvm::seq(map.getNumResults()), repeats);
-  if (dims.empty())
-    return;
-
-  ImplicitLocOpBuilder b(maker.getLoc(), maker);
-  SmallVector<OpFoldResult> sizes =
-      tensor::getMixedSizes(b, b.getLoc(), init->get());
-  for (unsigned dim : dims)
-    sizes[dim] = b.getIndexAttr(1);
-  Value empty = tensor::EmptyOp::create(b, sizes, b.getI64Type());
-  auto small = cast<GenericOp>(b.clone(*maker));
-  small.getDpsInitOperand(0)->set(empty);
-  small.getResult(0).setType(cast<RankedTensorType>(empty.getType()));
-  indices.set(small.getResult(0));
-  if (maker->use_empty())
-    maker.erase();
-}
-
 namespace {
 struct FuseGathers : dtensor::impl::FuseGathersPassBase<FuseGathers> {
   void runOnOperation() override {
     func::FuncOp function = getOperation();
     if (failed(verifyStraightLine(function)))
       return signalPassFailure();
-    auto scatters = llvm::to_vector(function.getOps<compute::ScatterOp>());
-    llvm::for_each(scatters, shrinkIndices);
     auto gathers =
         llvm::filter_to_vector(function.getOps<GenericOp>(), [](GenericOp op) {
           return op.hasPureTensorSemantics() &&
                  !op.getOps<tensor::ExtractOp>().empty();
         });
-    if (gathers.empty() && scatters.empty())
+    if (gathers.empty())
       return markAllAnalysesPreserved();
 
     llvm::for_each(gathers, foldIndexMaps);

@@ -3,6 +3,8 @@
 #include "Indexing/Permutations.h"
 
 #include "dtensor/Dialect/Utils/Elementwise.h"
+#include "dtensor/Dialect/Utils/Generics.h"
+#include "mlir/IR/Matchers.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
@@ -24,6 +26,22 @@ bool dtensor::isInversion(compute::ScatterOp op, Shapes &shapes,
   ScalarFacts update = analysis.analyzeElement(updates, positions);
   return update.number &&
          analysis.areEqual(*update.number, positions[op.getDim()]);
+}
+
+bool dtensor::hasSimpleMaps(linalg::GenericOp op) {
+  return op.hasPureTensorSemantics() && op.getNumResults() == 1 &&
+         llvm::all_of(op.getIndexingMapsArray(), [](AffineMap map) {
+           return map.isProjectedPermutation(/*allowZeroInResults=*/true);
+         });
+}
+
+bool dtensor::isFloatZeros(Value tensor) {
+  Value scalar;
+  if (auto fill = tensor.getDefiningOp<linalg::FillOp>())
+    scalar = fill.value();
+  else if (auto generic = tensor.getDefiningOp<linalg::GenericOp>())
+    scalar = getFillValue(generic);
+  return scalar && matchPattern(scalar, m_PosZeroFloat());
 }
 
 bool dtensor::readsIndex(linalg::GenericOp op, unsigned loop) {

@@ -20,6 +20,12 @@ bool isSort(compute::TopKOp op, Shapes &shapes);
 bool isInversion(compute::ScatterOp op, Shapes &shapes,
                  IndexAnalysis &analysis);
 
+/// Whether `op` has one result, and indexes its tensors only by loops and 0.
+bool hasSimpleMaps(linalg::GenericOp op);
+
+/// Whether `tensor` is filled with +0.0.
+bool isFloatZeros(Value tensor);
+
 /// Whether the body of `op` reads the index of `loop`.
 bool readsIndex(linalg::GenericOp op, unsigned loop);
 

@@ -221,10 +221,12 @@ void Simplifier::simplify(ScatterOp op) {
   if (indices->divisor == 1)
     op.setUnique(true);
   if (!distinct.at(indices->source).isPermutation ||
-      llvm::any_of(llvm::enumerate(indices->dims), [&](auto each) {
-        return !shapes.areEqual(shapes.getSize(indices->source, each.index()),
-                                shapes.getSize(updates, each.value()));
-      }) ||
+      llvm::any_of(llvm::enumerate(indices->dims),
+                   [&](auto each) {
+                     return !shapes.areEqual(
+                         shapes.getSize(indices->source, each.index()),
+                         shapes.getSize(updates, each.value()));
+                   }) ||
       !shapes.areEqual(shapes.getSize(updates, op.getDim()),
                        shapes.getSize(result, op.getDim()) * indices->divisor))
     return;
@@ -269,7 +271,8 @@ struct SimplifyIndexing
     : dtensor::impl::SimplifyIndexingPassBase<SimplifyIndexing> {
   void runOnOperation() override {
     func::FuncOp function = getOperation();
-    if (!function.getBody().hasOneBlock() || function.getOps<TopKOp>().empty() ||
+    if (!function.getBody().hasOneBlock() ||
+        function.getOps<TopKOp>().empty() ||
         !llvm::all_of(function.getOps<DestinationStyleOpInterface>(),
                       [](auto op) { return op.hasPureTensorSemantics(); }))
       return markAllAnalysesPreserved();

@@ -86,12 +86,11 @@ Value CountingSort::count(ValueRange inputs, ArrayRef<OpFoldResult> shape,
                           ArrayRef<SmallVector<unsigned>> dims,
                           function_ref<Value(ValueRange)> holds) {
   Type i64 = b.getI64Type();
-  return buildGeneric(b, inputs, buildZeros(b, shape, i64), dims,
-                      [&](ValueRange elements) {
-                        Value one =
-                            arith::ExtUIOp::create(b, i64, holds(elements));
-                        return arith::AddIOp::create(b, elements.back(), one);
-                      });
+  return buildGeneric(
+      b, inputs, buildZeros(b, shape, i64), dims, [&](ValueRange elements) {
+        Value one = arith::ExtUIOp::create(b, i64, holds(elements));
+        return arith::AddIOp::create(b, elements.back(), one);
+      });
 }
 
 /// The place of each key within its row, which is the last dimension.
@@ -122,9 +121,9 @@ Value CountingSort::buildBlocks(ArrayRef<OpFoldResult> shape) {
   return buildFromIndices(b, shape, i32, [&](ValueRange at) {
     Value flat = arith::AddIOp::create(
         b, arith::MulIOp::create(b, at[0], index(blockSize)), at[1]);
-    Value key = arith::SelectOp::create(
-        b, compare(CmpIPredicate::slt, flat, end), toIndex(extract(keys, flat)),
-        index(numKeys));
+    Value key =
+        arith::SelectOp::create(b, compare(CmpIPredicate::slt, flat, end),
+                                toIndex(extract(keys, flat)), index(numKeys));
     return arith::IndexCastOp::create(b, i32, key);
   });
 }
@@ -202,7 +201,8 @@ static bool ignoresOrder(OpOperand &use, unsigned dim) {
   auto varies = [&](OpOperand *input) {
     return op.getMatchingIndexingMap(input).isFunctionOfDim(loop.getPosition());
   };
-  if (readsIndex(op, loop.getPosition()) || !resultMap.isProjectedPermutation() ||
+  if (readsIndex(op, loop.getPosition()) ||
+      !resultMap.isProjectedPermutation() ||
       !op.getMatchingIndexingMap(&use).isProjectedPermutation() ||
       llvm::count_if(op.getDpsInputOperands(), varies) != 1)
     return false;

@@ -113,10 +113,11 @@ static void widenLinalgOp(LinalgOp op) {
 
 static void widenScatter(compute::ScatterOp op) {
   OpOperand &updates = op->getOpOperand(1);
-  if (!op.getAccumulate() || !isNarrowTensor(updates.get()))
+  if (!op.getAccumulate() || !isNarrowTensor(op->getOperand(2)))
     return;
   ImplicitLocOpBuilder b(op.getLoc(), op);
-  updates.set(extendTensor(b, updates.get()));
+  if (isNarrowTensor(updates.get()))
+    updates.set(extendTensor(b, updates.get()));
   widenDestination(op, op->getOpOperand(2));
 }
 
