@@ -71,7 +71,8 @@ def _matmul(name: str, element: str, counts: Counts) -> float:
 
 
 def _skinny(counts: Counts) -> float:
-    share = _SKINNY_SHARE - _SKINNY_SHARE_PER_TOKEN * (counts["M"] - 1)
+    # A grouped matmul has no "M". Most of its groups that have rows have only one.
+    share = _SKINNY_SHARE - _SKINNY_SHARE_PER_TOKEN * (counts.get("M", 1) - 1)
     return _SKINNY_LAUNCH + counts["Bytes"] / (share * _BYTES_PER_SECOND)
 
 

@@ -1,13 +1,16 @@
 """The routing of a mixture of experts: its results, and its launches and memory on a GPU."""
 
+import copy
+
 import pytest
 import torch
-import transformers
 from torch.distributed.tensor import Replicate, Shard
 from torch.nn import functional as F
 from torch.testing import assert_close
 
 import dtensor_mlir as dtm
+from experts import Experts
+from hugging_face import VOCABULARY, small
 from ranks import mesh_of, on
 
 pytestmark = pytest.mark.gpu_first
@@ -131,3 +134,84 @@ def test_no_rows_are_scattered_and_nothing_is_sorted(unsort):
     launches = dtm.explain(graph, target="gpu").launches
     assert sum("top_k" in each.name or "sort" in each.name for each in launches) == 1
     assert all(each.bytes < 700 * 1024 for each in launches if "scatter" in each.name)
+
+
+@pytest.mark.long
+@pytest.mark.also_on_double
+@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral"])
+@on("two_ranks")
+def test_sharded_experts_of_transformers_with_skewed_routing_and_changing_lengths(name):
+    reference = small(name)
+    router = reference.model.layers[0].mlp.gate
+    with torch.no_grad():
+        # All hidden states point one way, so every token chooses expert 0, and none the last.
+        reference.model.embed_tokens.weight.abs_().add_(0.1)
+        router.weight[0].add_(0.05)
+        router.weight[-1].sub_(0.05)
+    model = copy.deepcopy(reference)
+    dtm.parallelize_module(model, mesh_of(tp=2), dtm.transformers_plan(model))
+    for length in 5, 9, 70:
+        tokens = torch.randint(VOCABULARY, (2, length))
+        losses = [each(tokens, labels=tokens).loss for each in (model, reference)]
+        assert_close(*losses)
+        sum(losses).backward()
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+        assert_close(ours.grad.full_tensor(), theirs.grad)
+    assert not reference.model.layers[0].mlp.experts.down_proj.grad[-1].any()
+    assert dtm.explain(model).compilations == 2
+
+
+@pytest.mark.long
+@pytest.mark.also_on_double
+def test_a_gate_that_scatters_its_weights_to_all_experts():
+    model, x = Experts(5, 8, 12), torch.randn(2, 7, 8)
+    compiled = dtm.compile(model)
+    actual, expected = compiled(x), model(x)
+    assert_close(actual, expected)
+    leaves = list(model.parameters())
+    assert_close(*(torch.autograd.grad(each.square().sum(), leaves) for each in (actual, expected)))
+
+
+WIDTH, HIDDEN = 1536, 640
+
+
+def explain_layer(name, experts, k, tokens, backward):
+    """The report on one layer of experts in bf16, with its router."""
+    sizes = {"hidden_size": WIDTH, "num_experts_per_tok": k}
+    if name == "mixtral":
+        sizes |= {"num_local_experts": experts, "intermediate_size": HIDDEN}
+    else:
+        sizes |= {"num_experts": experts, "moe_intermediate_size": HIDDEN, "norm_topk_prob": True}
+    with torch.device("meta"), torch.set_grad_enabled(backward):
+        layer = small(name, **sizes).model.layers[0].mlp.bfloat16()
+        x = torch.empty(1, tokens, WIDTH, dtype=torch.bfloat16, requires_grad=backward)
+        graph = dtm.export(layer, (x,), mesh={"tp": 1}, backward=backward)
+    return dtm.explain(graph, target="gpu")
+
+
+LAYERS = [("qwen3_moe", 60, 6), pytest.param("mixtral", 10, 2, marks=pytest.mark.long)]
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(("name", "experts", "k"), LAYERS)
+def test_training_takes_a_few_passes_over_the_rows(name, experts, k):
+    report = explain_layer(name, experts, k, 3000, backward=True)
+    rows = 2 * 3000 * k * WIDTH
+    # Reading or writing a row for each token counts 1 / k.
+    for phase, most in ("forward", 3.5 + 2 / k), ("backward", 7 + 5 / k):
+        kernels = [e for e in report.launches if e.phase == phase and e.kind != "matmul"]
+        assert sum(each.bytes for each in kernels) < most * rows
+        assert not any("sort" in each.name for each in kernels)
+    forward, backward = (each.parts for each in report.memory)
+    # The results of the two matmuls are saved, but not the gathered rows.
+    assert forward["saved"] < (1.1 + 2 * HIDDEN / WIDTH) * rows
+    assert max(forward["workspace"], backward["workspace"]) < 3.5 * rows
+
+
+@pytest.mark.no_gpu
+@pytest.mark.parametrize(("name", "experts", "k"), LAYERS)
+def test_decoding_takes_few_launches_and_reads_only_the_chosen_experts(name, experts, k):
+    launches = explain_layer(name, experts, k, 3, backward=False).launches
+    assert len(launches) <= 11
+    assert sum(each.name.startswith("grouped_matmul_bf16x8") for each in launches) == 2
+    assert sum(each.bytes for each in launches) < 1.02 * 3 * k * (2 * 3 * WIDTH * HIDDEN)

@@ -122,6 +122,22 @@ def test_skinny_matmuls_have_no_spills(tmp_path, family, batch):
     assert "mma.sync" in program.with_suffix(".ptx").read_text()
 
 
+@pytest.mark.long
+def test_the_kernel_of_decoding_experts_has_no_spills(tmp_path):
+    def experts(x, w, offs):
+        return torch._grouped_mm(torch._grouped_mm(x, w.mT, offs), w, offs)
+
+    with torch.device("meta"):
+        args = torch.empty(64, 4096).bfloat16(), torch.empty(128, 1536, 4096).bfloat16()
+        args += (torch.empty(128, dtype=torch.int32),)
+    graph, program = tmp_path / "graph.mlir", tmp_path / "forward.so"
+    dtm.export(experts, args, mesh={"tp": 1}).save(graph)
+    flags = "--target=gpu", "--device-code=ptx"
+    output_of(native.find("bin/dtensor-compile"), graph, *flags, "-o", program)
+    assert_no_spills(program)
+    assert ".entry grouped_matmul_bf16x8" in program.with_suffix(".ptx").read_text()
+
+
 def test_every_function_of_the_double_is_in_the_real_libraries():
     """Then every call that works on the double also resolves in NVIDIA's libraries."""
     names = output_of("llvm-nm-22", "-DUj", native.find("lib/libCudaDouble.so")).split()

@@ -31,3 +31,31 @@ func.func @only_what_is_just_rounded(%q: !Q, %lse: !L, %w: !Wide) -> (!Q, !Q, !W
   } -> !Q
   return %dq, %dk, %d#1, %dv : !Q, !Q, !Wide, !Q
 }
+
+#row = affine_map<(i) -> (i)>
+#rows = {indexing_maps = [#row, #row], iterator_types = ["parallel"]}
+
+// The second destination may have values that bf16 lacks.
+// CHECK-LABEL: @only_a_scatter_to_an_exact_destination
+// CHECK: compute.scatter {{.*}} tensor<9xf32>) {{.*}} -> tensor<4xbf16>
+// CHECK: compute.scatter {{.*}} -> tensor<4xf32>
+func.func @only_a_scatter_to_an_exact_destination(%at: tensor<9xi64>, %terms: tensor<9xf32>,
+    %wide: tensor<4xf32>, %e: tensor<4xbf16>) -> (tensor<4xbf16>, tensor<4xbf16>) {
+  %zero = arith.constant 0.0 : f32
+  %zeros = linalg.fill ins(%zero : f32) outs(%wide : tensor<4xf32>) -> tensor<4xf32>
+  %a = compute.scatter accumulate dim 0 ins(%at, %terms : tensor<9xi64>, tensor<9xf32>)
+      outs(%zeros : tensor<4xf32>) -> tensor<4xf32>
+  %b = compute.scatter accumulate dim 0 ins(%at, %terms : tensor<9xi64>, tensor<9xf32>)
+      outs(%wide : tensor<4xf32>) -> tensor<4xf32>
+  %c = linalg.generic #rows ins(%a : tensor<4xf32>) outs(%e : tensor<4xbf16>) {
+  ^bb0(%x: f32, %out: bf16):
+    %y = arith.truncf %x : f32 to bf16
+    linalg.yield %y : bf16
+  } -> tensor<4xbf16>
+  %d = linalg.generic #rows ins(%b : tensor<4xf32>) outs(%e : tensor<4xbf16>) {
+  ^bb0(%x: f32, %out: bf16):
+    %y = arith.truncf %x : f32 to bf16
+    linalg.yield %y : bf16
+  } -> tensor<4xbf16>
+  return %c, %d : tensor<4xbf16>, tensor<4xbf16>
+}
