@@ -181,23 +181,29 @@ void GroupBuilder::build(KernelContext &context, Operation *op,
   Value group = findGroup(context, op);
   builder.when(builder.inRange(group, builder.i64(shape.groups)), [&] {
     GroupRows rows = loadRows(group);
-    Value step = builder.i64(maxSkinnyTokens), two = builder.i64(2);
-    builder.loop(rows.begin, rows.end, step, {}, [&](Value from, ValueRange) {
+    Value two = builder.i64(2), last = builder.sub(rows.end, builder.i64(1));
+    auto multiplyFrom = [&](Value from, ValueRange) {
       SkinnyTile tile(builder, thread, shape.a.element, shape.depth,
-                      Size(builder.min(builder.sub(rows.end, from), step)));
+                      SkinnyExperts::rowsPerPass);
       WeightRows weights = getWeights(group, tile.getSlot());
       weights.areConstant = areWeightsConstant;
       tile.loadFirstWeights(weights);
-      tile.multiply([&](int64_t tokens, const Chunk &chunk) {
-        return loadActivations(builder.add(from, tile.getToken(tokens)), chunk);
+      Value own = builder.min(builder.add(from, tile.getToken(0)), last);
+      tile.multiply([&](int64_t, const Chunk &chunk) {
+        return loadActivations(own, chunk);
       });
       tile.forEachSum(tileWidth, [&](Value token, Value offset) {
-        store(tile.getSum(token, builder.div(offset, two),
-                          builder.rem(offset, two)),
-              builder.add(from, token), offset);
+        Value row = builder.add(from, token);
+        builder.when(builder.less(row, rows.end), [&] {
+          store(tile.getSum(token, builder.div(offset, two),
+                            builder.rem(offset, two)),
+                row, offset);
+        });
       });
       return Values();
-    });
+    };
+    builder.loop(rows.begin, rows.end, builder.i64(SkinnyExperts::rowsPerPass),
+                 {}, multiplyFrom);
     zeroRows(rows.first, rows.begin);
     zeroRows(rows.end, rows.last);
   });

@@ -374,7 +374,7 @@ IndexAnalysis::Scalars IndexAnalysis::analyzeBody(linalg::LinalgOp op,
     if (op.isScalar(operand)) {
       facts = lookUp(operand->get(), scalars);
     } else if (op.isDpsInput(operand) &&
-               map.isProjectedPermutation(/*allowZeroInResults=*/true)) {
+               map.dropZeroResults().isProjectedPermutation()) {
       Indices indices;
       for (AffineExpr expr : map.getResults()) {
         auto loop = dyn_cast<AffineDimExpr>(expr);

@@ -15,6 +15,10 @@ namespace mlir::dtensor {
 class Shapes;
 
 struct SkinnyExperts {
+  /// A block reads its weights again for each so many rows of its group. With
+  /// 16, the kernel would spill registers.
+  static constexpr int64_t rowsPerPass = 8;
+
   /// Sets `kernel.skinny_rows` on `op`, unless the library is always faster.
   static void mark(compute::GroupedMatmulOp op, Shapes &shapes,
                    bool areWeightsConstant);

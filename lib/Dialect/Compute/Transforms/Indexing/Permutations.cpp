@@ -31,7 +31,7 @@ bool dtensor::isInversion(compute::ScatterOp op, Shapes &shapes,
 bool dtensor::hasSimpleMaps(linalg::GenericOp op) {
   return op.hasPureTensorSemantics() && op.getNumResults() == 1 &&
          llvm::all_of(op.getIndexingMapsArray(), [](AffineMap map) {
-           return map.isProjectedPermutation(/*allowZeroInResults=*/true);
+           return map.dropZeroResults().isProjectedPermutation();
          });
 }
 

@@ -14,10 +14,9 @@ using compute::GroupedMatmulOp;
 static constexpr StringLiteral rowsAttrName = "kernel.skinny_rows";
 static constexpr StringLiteral constantAttrName = "kernel.constant_weights";
 
-/// A block reads its weights again for each `maxSkinnyTokens` rows of its
-/// group. So the groups should mostly have fewer, and the rows are limited in
-/// case they all choose one expert.
-static constexpr int64_t rowsPerGroup = maxSkinnyTokens / 2, rowLimit = 256;
+/// The kernel suits groups that take about one pass on average. The rows are
+/// also limited in case they all choose one expert.
+static constexpr int64_t rowLimit = 256;
 
 static bool suitsKernel(GroupedMatmulOp op) {
   Type element = getElementTypeOrSelf(op.getInputs().front());
@@ -31,7 +30,7 @@ void SkinnyExperts::mark(GroupedMatmulOp op, Shapes &shapes,
   int64_t groups = shapes.evaluate(shapes.getSize(op.getInputs()[2], 0),
                                    Sizes::Sample::Typical);
   int64_t maxRows = std::min(
-      maxSkinnyTokens + rowsPerGroup * std::clamp<int64_t>(groups, 0, rowLimit),
+      maxSkinnyTokens + rowsPerPass * std::clamp<int64_t>(groups, 0, rowLimit),
       rowLimit);
   OpOperand &left = op->getOpOperand(0);
   int64_t rows = compute::toDescribedOrder(
