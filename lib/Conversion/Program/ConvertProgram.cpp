@@ -141,7 +141,7 @@ static LogicalResult verifyFits(Operation *op, DictionaryAttr entries,
                        {"arguments", "results"});
   if (auto size = dyn_cast<SizeOp>(op))
     return verifyIndex(size.getPosition(), "sizes", {"sizes"});
-  if (auto coordinate = dyn_cast<CoordinateOp>(op))
+  if (auto coordinate = dyn_cast<program::CoordinateOp>(op))
     return verifyIndex(coordinate.getAxis(), "mesh axes", {"mesh"});
   if (auto view = dyn_cast<ViewOp>(op)) {
     if (!isSupportedElement(view.getType().getElementType()))
