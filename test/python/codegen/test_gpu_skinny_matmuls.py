@@ -74,6 +74,16 @@ def test_tokens_columns_and_terms_may_differ_between_ranks_or_be_absent(tmp_path
     assert not uses_library(program.check(shifts=(0, 1)))
 
 
+def test_the_targets_of_a_scatter_are_broadcast(tmp_path):
+    program, x, weight = Program(tmp_path), sample((3, 16), "bf16"), sample((20, 16), "bf16")
+    rows, cache = torch.tensor([[4], [0], [4]]), sample((5, 20))
+    result = contract(program, "mk,nk->mn", program.argument(x), program.argument(weight))
+    inputs, expected = [program.argument(rows), result], cache.clone()
+    expected[[0, 4]] = x[1:].float() @ weight.float().T  # The last update of a row wins.
+    program.expect(*program.compute("scatter dim 0", inputs, [program.argument(cache)]), expected)
+    assert any("matmul_scatter" in name for name in program.check()["kernels"])
+
+
 def test_a_chip_without_the_instruction_uses_the_library(tmp_path):
     program, x, weight = Program(tmp_path), sample((2, 16), "f16"), sample((8, 16), "f16")
     result = contract(program, "mk,nk->mn", program.argument(x), program.argument(weight))

@@ -125,7 +125,8 @@ void DispatchBuilder::separateViews() {
 }
 
 /// Takes the elementwise producers that only the epilogue needs, such as the
-/// position in a cache. A broadcast is taken even if others need it too.
+/// position in a cache. A broadcast, or a few integers, are computed again if
+/// others need them too, or if a collective lies in between.
 void DispatchBuilder::addSideInputs(Operation *consumer) {
   auto styled = dyn_cast<DestinationStyleOpInterface>(consumer);
   if (!isa<GenericOp, compute::ScatterOp>(consumer))
@@ -148,7 +149,11 @@ void DispatchBuilder::addSideInputs(Operation *consumer) {
                             producer.getResult(0));
              });
     };
-    if (llvm::hasSingleElement(*producer.getBody())) {
+    auto type = cast<ShapedType>(input->get().getType());
+    if (llvm::hasSingleElement(*producer.getBody()) ||
+        (type.getElementType().isInteger() && type.hasStaticShape() &&
+         type.getNumElements() <= maxSkinnyTokens &&
+         producer.getNumDpsInputs() <= 1)) {
       GenericOp original = producer;
       producer = cast<GenericOp>(OpBuilder(consumer).clone(*original));
       input->set(producer.getResult(0));

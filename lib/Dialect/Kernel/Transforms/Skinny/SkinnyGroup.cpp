@@ -32,13 +32,16 @@ static constexpr int64_t maxPrologueCost = 40, reductionCost = 6, mathCost = 16;
 AffineExpr SkinnySizes::getMaxCount(GenericOp op, ArrayRef<unsigned> loops) {
   AffineExpr count = shapes.constant(1);
   for (unsigned loop : loops) {
-    SmallVector<std::pair<Value, unsigned>> dims;
-    op.mapIterationSpaceDimToAllOperandDims(loop, dims);
+    // Upstream's search for a loop's dimensions skips maps with a constant.
     AffineExpr extent;
-    for (auto [tensor, dim] : dims)
-      if (AffineExpr bound = bounds.getMaxSize(tensor, dim);
-          bound && (!extent || isAtMost(bound, extent)))
+    for (OpOperand &operand : op->getOpOperands()) {
+      std::optional<unsigned> dim =
+          op.getMatchingIndexingMap(&operand).getResultPosition(
+              getAffineDimExpr(loop, op.getContext()));
+      AffineExpr bound = dim ? bounds.getMaxSize(operand.get(), *dim) : nullptr;
+      if (bound && (!extent || isAtMost(bound, extent)))
         extent = bound;
+    }
     if (!extent)
       return nullptr;
     count = count * extent;

@@ -454,8 +454,15 @@ addStores(SkinnyPlan &plan, const DenseSet<Operation *> &members, Value result,
     Store store = boxes.pop_back_val();
     Tracer tracer(plan, members, store.sizes);
     Indices indices = tracer.getIndices(result.getContext(), store.offsets);
-    if (scatter)
-      store.target = tracer.trace(scatter.getInputs()[0], indices);
+    if (scatter) {
+      // A dimension of size 1 of the targets is broadcast.
+      Value targets = scatter.getInputs()[0];
+      Indices at = indices;
+      for (auto [index, size] : llvm::zip_equal(at, getShape(targets)))
+        if (size == 1)
+          index = index * 0;
+      store.target = tracer.trace(targets, at);
+    }
     if (scatter && (scatter.getAccumulate() || !tracer.sources.empty()))
       return {{op, "a scatter adds, or its indices depend on a matmul"}};
     if (Value source = tracer.lookThrough(store.domain, indices)) {
