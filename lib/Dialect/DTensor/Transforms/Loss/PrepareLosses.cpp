@@ -251,8 +251,8 @@ struct PrepareLossesPass
     matmul->setAttr(chunksAttrName, Builder(matmul).getI64IntegerAttr(count));
     eraseDeadOps(shapes);
     if (signature.numTangents > 0 && llvm::is_contained(getMatmuls(), matmul))
-      if ((head = findHead(matmul, shapes)))
-        avoidSavingLogits(getOperation(), signature, *head, shapes);
+      if (std::optional<Head> sharded = findHead(matmul, shapes))
+        avoidSavingLogits(getOperation(), signature, *sharded, shapes);
     eraseDeadOps(shapes);
     return true;
   }
