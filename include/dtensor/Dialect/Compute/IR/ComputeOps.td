@@ -105,9 +105,9 @@ def Compute_ScatterOp : Compute_RowOp<"scatter",
         outs(%x : tensor<4x8xf32>) -> tensor<4x8xf32>
     ```
 
-    The updates have the output's shape except along `dim`. The indices are `i64`
-    and have the updates' shape, but a static 1 outside `dim` broadcasts. `unique`
-    promises that no row has an index twice, so the updates may go in any order.
+    The updates have the output's shape except along `dim`. The `i64` indices have theirs, but a
+    static 1 outside `dim` broadcasts. `unique` promises that no row has an index twice. With
+    `accumulate`, `f32` updates may go to a `bf16` or `f16` output. Each sum is then rounded once.
   }];
 }
 

@@ -142,6 +142,9 @@ def FormSkinnyMatmulsPass : KernelPass<"dtensor-form-skinny-matmuls"> {
       of 16 up to 256. The matmul's sums are then a result of the dispatch too,
       since blocks pass them to each other in memory.
 
+    A grouped matmul that may have only a few rows gets `kernel.skinny_rows`. Up
+    to so many, it runs as a generated kernel instead of calling the library.
+
     Nothing moves across a collective. A missed remark in the category
     `dtensor-fusion` says why a matmul is not skinny, or why an op did not join.
   }];
@@ -152,7 +155,8 @@ def SortScattersPass : KernelPass<"dtensor-sort-scatters"> {
       "Sorts the indices of scatters that have many updates in each row";
   let description = [{
     With sorted indices, many threads can share a row and still apply the
-    updates of each element in order. A `unique` scatter needs no sorting.
+    updates of each element in order. A `unique` scatter needs no sorting. One
+    that rounds its sums is sorted however few updates it has.
   }];
 }
 
