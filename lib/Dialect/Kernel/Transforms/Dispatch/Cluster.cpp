@@ -5,7 +5,9 @@
 #include "../PassDetail.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
+#include "dtensor/Support/ElementBytes.h"
 #include "mlir/IR/Remarks.h"
+#include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
@@ -19,6 +21,36 @@ bool dtensor::isLaunch(Operation *op) {
 
 bool dtensor::isCollective(Operation *op) {
   return isa<collective::StartOpInterface, collective::WaitOp>(op);
+}
+
+bool dtensor::isMatmulDispatch(Operation *op) {
+  auto dispatch = dyn_cast_if_present<kernel::DispatchOp>(op);
+  return dispatch &&
+         llvm::any_of(dispatch.getBody()->getOps<linalg::GenericOp>(),
+                      isMatmul);
+}
+
+bool dtensor::hasMatmulBetween(Operation *a, Operation *b) {
+  if (b->isBeforeInBlock(a))
+    std::swap(a, b);
+  return std::any_of(a->getIterator(), b->getIterator(),
+                     [](Operation &op) { return isMatmulDispatch(&op); });
+}
+
+double dtensor::countBytes(ValueRange tensors, Shapes &shapes) {
+  double total = 0;
+  for (Value tensor : tensors) {
+    auto bytes =
+        static_cast<double>(getElementBytes(getElementTypeOrSelf(tensor)));
+    for (AffineExpr size : shapes.getShape(tensor)) {
+      if (!Shapes::dependsOnlyOnSizes(size))
+        return std::numeric_limits<double>::infinity();
+      bytes *=
+          static_cast<double>(shapes.evaluate(size, Sizes::Sample::Typical));
+    }
+    total += bytes;
+  }
+  return total;
 }
 
 /// Looks through slices and reshapes.

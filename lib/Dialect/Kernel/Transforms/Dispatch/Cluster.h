@@ -13,6 +13,7 @@
 #ifndef DTENSOR_LIB_DIALECT_KERNEL_TRANSFORMS_DISPATCH_CLUSTER_H
 #define DTENSOR_LIB_DIALECT_KERNEL_TRANSFORMS_DISPATCH_CLUSTER_H
 
+#include "dtensor/Analysis/Shapes.h"
 #include "mlir/IR/Operation.h"
 #include "llvm/ADT/SetVector.h"
 
@@ -28,6 +29,16 @@ bool isLaunch(Operation *op);
 
 /// Whether `op` starts a collective or waits for one.
 bool isCollective(Operation *op);
+
+/// Whether `op` is a dispatch that has a matmul.
+bool isMatmulDispatch(Operation *op);
+
+/// Whether such a dispatch lies between two ops of a block.
+bool hasMatmulBetween(Operation *a, Operation *b);
+
+/// The bytes of `tensors` at the typical sizes. It is infinite if a size
+/// differs between ranks.
+double countBytes(ValueRange tensors, Shapes &shapes);
 
 /// What lies between the members of a cluster.
 class Gap {

@@ -12,6 +12,9 @@ using namespace mlir;
 using namespace mlir::dtensor;
 using linalg::GenericOp;
 
+/// How many bytes a fusion may keep alive for each byte that it saves.
+static constexpr double maxHeldPerSavedByte = 64;
+
 static void wrapAlone(GenericOp op) {
   SmallVector<Operation *> ops;
   for (OpOperand &init : op.getDpsInitsMutable())
@@ -27,8 +30,9 @@ namespace {
 /// Grows a group from its first member, by the op that saves most each time.
 class Grower {
 public:
-  Grower(GenericOp first, LoopGroup group)
-      : first(first), group(std::move(group)), gap(first, {first}) {}
+  Grower(GenericOp first, LoopGroup group, Shapes &shapes)
+      : first(first), group(std::move(group)), gap(first, {first}),
+        shapes(shapes) {}
 
   /// Adds one member. If none fits, it says why in remarks and returns false.
   bool grow();
@@ -42,11 +46,13 @@ public:
 private:
   /// The nearby generics that share something with the group, best first.
   SmallVector<GenericOp> findCandidates() const;
+  bool holdsTooMuch(GenericOp op, const Gap &between);
   const char *add(GenericOp op);
 
   GenericOp first;
   LoopGroup group;
   Gap gap;
+  Shapes &shapes;
 };
 
 } // namespace
@@ -72,6 +78,22 @@ SmallVector<GenericOp> Grower::findCandidates() const {
       found, [](const auto &candidate) { return std::get<2>(candidate); });
 }
 
+/// Whether adding `op` makes the reader of a large matmul's result wait for a
+/// later matmul. Joining the ops on the labels of a loss's chunks would do so,
+/// and keep all their logits alive.
+bool Grower::holdsTooMuch(GenericOp op, const Gap &between) {
+  SetVector<Value> held;
+  for (Operation *reader : between.deferred)
+    for (Value input : reader->getOperands())
+      if (Operation *source = input.getDefiningOp();
+          isMatmulDispatch(source) &&
+          !llvm::is_contained(between.deferred, source) &&
+          hasMatmulBetween(reader, between.ordered.back()))
+        held.insert(input);
+  return countBytes(held.getArrayRef(), shapes) >
+         maxHeldPerSavedByte * group.getSavedBytes(op).value_or(0);
+}
+
 const char *Grower::add(GenericOp op) {
   LoopGroup grown = group;
   if (const char *reason = grown.add(op))
@@ -86,6 +108,8 @@ const char *Grower::add(GenericOp op) {
     return between.obstacle;
   if (between.changesOverlap)
     return "that would hold up work that overlaps a collective";
+  if (holdsTooMuch(op, between))
+    return "that would keep a much larger tensor alive";
   group = std::move(grown);
   gap = std::move(between);
   return nullptr;
@@ -108,7 +132,7 @@ namespace {
 struct FormDispatches : dtensor::impl::FormDispatchesPassBase<FormDispatches> {
   using Base::Base;
 
-  void form(GenericOp first, LoopGroup group) {
+  void form(GenericOp first, LoopGroup group, Shapes &shapes) {
     const char *reason = joinsGenerics ? group.add(first) : "fusion is off";
     if (reason) {
       for (Operation *user : first->getUsers())
@@ -116,7 +140,7 @@ struct FormDispatches : dtensor::impl::FormDispatchesPassBase<FormDispatches> {
           remarkOnMissedFusion(first, user, reason);
       return wrapAlone(first);
     }
-    Grower grower(first, std::move(group));
+    Grower grower(first, std::move(group), shapes);
     while (grower.grow())
       ;
     grower.finish();
@@ -151,7 +175,7 @@ struct FormDispatches : dtensor::impl::FormDispatchesPassBase<FormDispatches> {
     while (Operation *next = cursor->getNextNode()) {
       auto op = dyn_cast<GenericOp>(next);
       if (op && isOnTensors(op) && isLaunch(op))
-        form(op, none);
+        form(op, none, shapes);
       else if (next->hasTrait<OpTrait::IsTerminator>())
         break;
       else

@@ -3,9 +3,7 @@
 #include "../PassDetail.h"
 #include "Cluster.h"
 #include "dtensor/Analysis/Shapes.h"
-#include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Linalg/Utils/Utils.h"
-#include "mlir/IR/TypeUtilities.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_GROUPDISPATCHESPASS
@@ -58,29 +56,15 @@ public:
   void groupKernels(DispatchOp first);
 
 private:
-  double countBytes(ValueRange tensors);
+  double countBytes(ValueRange tensors) {
+    return dtensor::countBytes(tensors, shapes);
+  }
   bool mayRunEarly(DispatchOp op);
 
   Shapes shapes;
 };
 
 } // namespace
-
-double Grouper::countBytes(ValueRange tensors) {
-  double total = 0;
-  for (Value tensor : tensors) {
-    auto bytes =
-        static_cast<double>(getElementBytes(getElementTypeOrSelf(tensor)));
-    for (AffineExpr size : shapes.getShape(tensor)) {
-      if (!Shapes::dependsOnlyOnSizes(size))
-        return std::numeric_limits<double>::infinity();
-      bytes *=
-          static_cast<double>(shapes.evaluate(size, Sizes::Sample::Typical));
-    }
-    total += bytes;
-  }
-  return total;
-}
 
 static SmallVector<Factor> getFactors(DispatchOp dispatch) {
   SmallVector<Factor> factors;

@@ -100,23 +100,13 @@ const Member *LoopGroup::findMember(Operation *op) const {
   return found == members.end() ? nullptr : found;
 }
 
-/// Joining two pieces saves only a launch. That does not pay for keeping the
-/// inputs of the first alive while matmuls run, as a loss's chunks would be.
-static bool hasMatmulBetween(Operation *a, Operation *b) {
-  if (b->isBeforeInBlock(a))
-    std::swap(a, b);
-  return std::any_of(a->getIterator(), b->getIterator(), [](Operation &op) {
-    auto dispatch = dyn_cast<kernel::DispatchOp>(op);
-    return dispatch &&
-           llvm::any_of(dispatch.getBody()->getOps<GenericOp>(), isMatmul);
-  });
-}
-
 SmallVector<const Member *> LoopGroup::findNeighbours(GenericOp op) const {
   SmallVector<const Member *> neighbours;
   std::optional<Piece> piece = Piece::match(op);
   if (!piece || !options->joinsPieces)
     return neighbours;
+  // Joining two pieces saves only a launch. That does not pay for keeping the
+  // inputs of the first alive while matmuls run, as a loss's chunks would be.
   for (const Member &member : members)
     if (std::optional<Piece> other = Piece::match(member.op))
       if ((piece->getPrevious() == member.op || other->getPrevious() == op) &&
