@@ -45,23 +45,23 @@ add_library(DTensorRuntimeInternals STATIC
   CPU/Workspace.cpp
   CUDA/CommandGraph.cpp
   CUDA/Commands.cpp
-  CUDA/Convolution.cpp
+  CUDA/Libraries/Convolution.cpp
   CUDA/Cuda.cpp
-  CUDA/CudnnAttention.cpp
+  CUDA/Libraries/CudnnAttention.cpp
   CUDA/Device.cpp
-  CUDA/ExternalCommunicator.cpp
-  CUDA/GpuAttention.cpp
+  CUDA/Nccl/ExternalCommunicator.cpp
+  CUDA/Libraries/GpuAttention.cpp
   CUDA/GpuImports.cpp
   CUDA/GpuInstance.cpp
   CUDA/GpuReplicas.cpp
-  CUDA/GroupedMatmul.cpp
-  CUDA/GuardedNccl.cpp
-  CUDA/Libraries.cpp
-  CUDA/Matmul.cpp
-  CUDA/MatmulGroup.cpp
-  CUDA/NcclCommunicators.cpp
+  CUDA/Libraries/GroupedMatmul.cpp
+  CUDA/Nccl/GuardedNccl.cpp
+  CUDA/Libraries/Libraries.cpp
+  CUDA/Libraries/Matmul.cpp
+  CUDA/Libraries/MatmulGroup.cpp
+  CUDA/Nccl/NcclCommunicators.cpp
   CUDA/Queue.cpp
-  CUDA/RadixSort.cpp
+  CUDA/Libraries/RadixSort.cpp
   CUDA/Replay.cpp)
 target_include_directories(DTensorRuntimeInternals
   PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})

@@ -4,9 +4,9 @@
 
 #include "CPU/CpuImports.h"
 #include "CPU/CpuInstance.h"
-#include "CUDA/ExternalCommunicator.h"
 #include "CUDA/GpuImports.h"
 #include "CUDA/GpuInstance.h"
+#include "CUDA/Nccl/ExternalCommunicator.h"
 #include "Observer.h"
 #include "Support/Error.h"
 #include "Support/Process.h"

@@ -2,7 +2,7 @@
 
 #include "CUDA/CommandGraph.h"
 
-#include "CUDA/GuardedNccl.h"
+#include "CUDA/Nccl/GuardedNccl.h"
 
 #include <algorithm>
 

@@ -13,8 +13,8 @@
 
 #include "CUDA/CommandGraph.h"
 #include "CUDA/GpuReplicas.h"
-#include "CUDA/Libraries.h"
-#include "CUDA/NcclCommunicators.h"
+#include "CUDA/Libraries/Libraries.h"
+#include "CUDA/Nccl/NcclCommunicators.h"
 #include "Core/Program.h"
 
 #include <list>

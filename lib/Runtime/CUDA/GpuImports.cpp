@@ -2,11 +2,11 @@
 
 #include "CUDA/GpuImports.h"
 
-#include "CUDA/Convolution.h"
-#include "CUDA/GpuAttention.h"
-#include "CUDA/GuardedNccl.h"
-#include "CUDA/Matmul.h"
-#include "CUDA/RadixSort.h"
+#include "CUDA/Libraries/Convolution.h"
+#include "CUDA/Libraries/GpuAttention.h"
+#include "CUDA/Libraries/Matmul.h"
+#include "CUDA/Libraries/RadixSort.h"
+#include "CUDA/Nccl/GuardedNccl.h"
 #include "Core/ImportTable.h"
 #include "Core/Instance.h"
 

@@ -10,7 +10,7 @@
 #ifndef DTENSOR_LIB_RUNTIME_CUDA_GPUREPLICAS_H
 #define DTENSOR_LIB_RUNTIME_CUDA_GPUREPLICAS_H
 
-#include "CUDA/Libraries.h"
+#include "CUDA/Libraries/Libraries.h"
 #include "Core/Replicas.h"
 
 #include <deque>

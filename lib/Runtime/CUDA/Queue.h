@@ -10,7 +10,7 @@
 #define DTENSOR_LIB_RUNTIME_CUDA_QUEUE_H
 
 #include "CUDA/CommandIssuer.h"
-#include "CUDA/Libraries.h"
+#include "CUDA/Libraries/Libraries.h"
 
 namespace dtensor::runtime {
 

@@ -2,7 +2,7 @@
 
 #include "CUDA/Replay.h"
 
-#include "CUDA/GuardedNccl.h"
+#include "CUDA/Nccl/GuardedNccl.h"
 
 #include <algorithm>
 #include <cstdio>

@@ -250,11 +250,12 @@ def test_cublaslt_writes_what_is_sent(reason):
         return buffer_of(dict(views)[name]) if name in dict(views) else name
 
     def written_in(text):
-        return {buffer_of(name) for name in re.findall(r"outs\((%\w+)", text)}
+        lists = re.findall(r"outs\(([^:]*): memref", text)
+        return {buffer_of(name) for name in re.findall(r"%\w+", " ".join(lists))}
 
     # A matmul and its epilogue are one call.
-    matmul = re.compile(r"^    kernel\.rows.*?^    }", re.MULTILINE | re.DOTALL)
+    matmul = re.compile(r"kernel\.dispatch as <(?:library|skinny_matmul|side_by_side)>.*")
     inputs = set(map(buffer_of, re.findall(r"<sum> (%\w+) into .*xbf16", program)))
     assert inputs
-    assert inputs <= written_in("".join(matmul.findall(program)))
+    assert inputs <= written_in("\n".join(matmul.findall(program)))
     assert not inputs & written_in(matmul.sub("", program))

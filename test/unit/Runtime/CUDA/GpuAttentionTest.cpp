@@ -1,6 +1,6 @@
 //===- GpuAttentionTest.cpp - cuDNN and our kernels, on the double --------===//
 
-#include "CUDA/GpuAttention.h"
+#include "CUDA/Libraries/GpuAttention.h"
 #include "Helpers/GpuLibraries.h"
 
 using namespace dtensor::runtime;

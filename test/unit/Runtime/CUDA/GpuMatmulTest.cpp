@@ -1,6 +1,6 @@
 //===- GpuMatmulTest.cpp - cuBLASLt and CUTLASS, on the double ------------===//
 
-#include "CUDA/Matmul.h"
+#include "CUDA/Libraries/Matmul.h"
 #include "Helpers/GpuLibraries.h"
 
 using namespace dtensor::runtime;

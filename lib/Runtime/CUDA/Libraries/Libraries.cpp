@@ -1,6 +1,6 @@
 //===- Libraries.cpp - One device's kernels, handles and plans ------------===//
 
-#include "CUDA/Libraries.h"
+#include "CUDA/Libraries/Libraries.h"
 
 #include <bit>
 #include <cstdio>

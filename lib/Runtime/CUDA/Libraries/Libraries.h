@@ -6,8 +6,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_H
-#define DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_H
+#ifndef DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_LIBRARIES_H
+#define DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_LIBRARIES_H
 
 #include "CUDA/Commands.h"
 #include "CUDA/Cuda.h"
@@ -145,4 +145,4 @@ struct CudnnCall {
 
 } // namespace dtensor::runtime
 
-#endif // DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_H
+#endif // DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_LIBRARIES_H

@@ -6,7 +6,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "CUDA/Matmul.h"
+#include "CUDA/Libraries/Matmul.h"
 #include "CUDA/Plugins/Cutlass.h"
 
 using namespace dtensor::runtime;

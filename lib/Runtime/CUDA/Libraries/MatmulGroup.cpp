@@ -13,7 +13,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "CUDA/CommandGraph.h"
-#include "CUDA/Matmul.h"
+#include "CUDA/Libraries/Matmul.h"
 
 using namespace dtensor::runtime;
 using kernels::AddressList;

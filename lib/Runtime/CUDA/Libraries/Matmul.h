@@ -5,8 +5,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_RUNTIME_CUDA_MATMUL_H
-#define DTENSOR_LIB_RUNTIME_CUDA_MATMUL_H
+#ifndef DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_MATMUL_H
+#define DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_MATMUL_H
 
 #include "CUDA/Queue.h"
 
@@ -53,4 +53,4 @@ describeOwnMatmul(const DTensorMatmul &call, const kernels::GroupTable &table,
 
 } // namespace dtensor::runtime
 
-#endif // DTENSOR_LIB_RUNTIME_CUDA_MATMUL_H
+#endif // DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_MATMUL_H

@@ -9,7 +9,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "CUDA/GpuAttention.h"
+#include "CUDA/Libraries/GpuAttention.h"
 
 using namespace dtensor::runtime;
 using namespace dtensor::runtime::cudnn;

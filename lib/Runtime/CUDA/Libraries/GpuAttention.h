@@ -5,8 +5,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_RUNTIME_CUDA_GPUATTENTION_H
-#define DTENSOR_LIB_RUNTIME_CUDA_GPUATTENTION_H
+#ifndef DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_GPUATTENTION_H
+#define DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_GPUATTENTION_H
 
 #include "CUDA/Queue.h"
 
@@ -29,4 +29,4 @@ CudnnOutcome attendWithCudnn(Queue &queue, const DTensorAttention &call);
 
 } // namespace dtensor::runtime
 
-#endif // DTENSOR_LIB_RUNTIME_CUDA_GPUATTENTION_H
+#endif // DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_GPUATTENTION_H

@@ -1,6 +1,6 @@
 //===- NcclCommunicators.cpp - A world's NCCL communicators ---------------===//
 
-#include "CUDA/NcclCommunicators.h"
+#include "CUDA/Nccl/NcclCommunicators.h"
 
 #include "Support/Process.h"
 

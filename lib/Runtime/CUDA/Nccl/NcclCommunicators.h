@@ -12,11 +12,11 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_RUNTIME_CUDA_NCCLCOMMUNICATORS_H
-#define DTENSOR_LIB_RUNTIME_CUDA_NCCLCOMMUNICATORS_H
+#ifndef DTENSOR_LIB_RUNTIME_CUDA_NCCL_NCCLCOMMUNICATORS_H
+#define DTENSOR_LIB_RUNTIME_CUDA_NCCL_NCCLCOMMUNICATORS_H
 
 #include "CUDA/Cuda.h"
-#include "CUDA/GuardedNccl.h"
+#include "CUDA/Nccl/GuardedNccl.h"
 #include "Core/Manifest.h"
 #include "Core/World.h"
 
@@ -139,4 +139,4 @@ private:
 
 } // namespace dtensor::runtime
 
-#endif // DTENSOR_LIB_RUNTIME_CUDA_NCCLCOMMUNICATORS_H
+#endif // DTENSOR_LIB_RUNTIME_CUDA_NCCL_NCCLCOMMUNICATORS_H

@@ -1,6 +1,6 @@
 //===- GuardedNccl.cpp - NCCL's calls, safe from an abort -----------------===//
 
-#include "CUDA/GuardedNccl.h"
+#include "CUDA/Nccl/GuardedNccl.h"
 
 #include <algorithm>
 #include <cstdlib>

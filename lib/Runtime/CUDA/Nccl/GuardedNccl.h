@@ -10,8 +10,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_RUNTIME_CUDA_GUARDEDNCCL_H
-#define DTENSOR_LIB_RUNTIME_CUDA_GUARDEDNCCL_H
+#ifndef DTENSOR_LIB_RUNTIME_CUDA_NCCL_GUARDEDNCCL_H
+#define DTENSOR_LIB_RUNTIME_CUDA_NCCL_GUARDEDNCCL_H
 
 #include "CUDA/Cuda.h"
 
@@ -97,4 +97,4 @@ void endOpenGroups();
 } // namespace guarded
 } // namespace dtensor::runtime
 
-#endif // DTENSOR_LIB_RUNTIME_CUDA_GUARDEDNCCL_H
+#endif // DTENSOR_LIB_RUNTIME_CUDA_NCCL_GUARDEDNCCL_H

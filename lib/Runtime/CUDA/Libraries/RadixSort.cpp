@@ -1,6 +1,6 @@
 //===- RadixSort.cpp - Large sorts through CUB ----------------------------===//
 
-#include "CUDA/RadixSort.h"
+#include "CUDA/Libraries/RadixSort.h"
 
 #include "CUDA/Plugins/Cub.h"
 

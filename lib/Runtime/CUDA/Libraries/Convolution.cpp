@@ -6,7 +6,7 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "CUDA/Convolution.h"
+#include "CUDA/Libraries/Convolution.h"
 
 using namespace dtensor::runtime;
 

@@ -5,8 +5,8 @@
 //
 //===----------------------------------------------------------------------===//
 
-#ifndef DTENSOR_LIB_RUNTIME_CUDA_EXTERNALCOMMUNICATOR_H
-#define DTENSOR_LIB_RUNTIME_CUDA_EXTERNALCOMMUNICATOR_H
+#ifndef DTENSOR_LIB_RUNTIME_CUDA_NCCL_EXTERNALCOMMUNICATOR_H
+#define DTENSOR_LIB_RUNTIME_CUDA_NCCL_EXTERNALCOMMUNICATOR_H
 
 #include "dtensor/Runtime/Nccl.h"
 
@@ -21,4 +21,4 @@ void adoptCommunicator(World &world, const DTensorLoan &external);
 
 } // namespace dtensor::runtime
 
-#endif // DTENSOR_LIB_RUNTIME_CUDA_EXTERNALCOMMUNICATOR_H
+#endif // DTENSOR_LIB_RUNTIME_CUDA_NCCL_EXTERNALCOMMUNICATOR_H

@@ -1,6 +1,6 @@
 //===- ExternalCommunicator.cpp - Adopting an NCCL communicator -----------===//
 
-#include "CUDA/ExternalCommunicator.h"
+#include "CUDA/Nccl/ExternalCommunicator.h"
 
 #include "CUDA/Device.h"
 

@@ -1,6 +1,6 @@
 //===- GpuAttention.cpp - Attention on a GPU ------------------------------===//
 
-#include "CUDA/GpuAttention.h"
+#include "CUDA/Libraries/GpuAttention.h"
 
 using namespace dtensor::runtime;
 using kernels::tileSize;

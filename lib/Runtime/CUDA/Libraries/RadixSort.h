@@ -1,7 +1,7 @@
 //===- RadixSort.h - Large sorts through CUB --------------------*- C++ -*-===//
 
-#ifndef DTENSOR_LIB_RUNTIME_CUDA_RADIXSORT_H
-#define DTENSOR_LIB_RUNTIME_CUDA_RADIXSORT_H
+#ifndef DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_RADIXSORT_H
+#define DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_RADIXSORT_H
 
 #include "CUDA/Queue.h"
 
@@ -13,4 +13,4 @@ void sortScratch(Queue &queue, int64_t count, int64_t wordBytes,
 
 } // namespace dtensor::runtime
 
-#endif // DTENSOR_LIB_RUNTIME_CUDA_RADIXSORT_H
+#endif // DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_RADIXSORT_H

@@ -1,7 +1,7 @@
 //===- Convolution.h - Convolutions through cuDNN ---------------*- C++ -*-===//
 
-#ifndef DTENSOR_LIB_RUNTIME_CUDA_CONVOLUTION_H
-#define DTENSOR_LIB_RUNTIME_CUDA_CONVOLUTION_H
+#ifndef DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_CONVOLUTION_H
+#define DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_CONVOLUTION_H
 
 #include "CUDA/Queue.h"
 
@@ -12,4 +12,4 @@ void convolve(Queue &queue, const DTensorConvolution &call);
 
 } // namespace dtensor::runtime
 
-#endif // DTENSOR_LIB_RUNTIME_CUDA_CONVOLUTION_H
+#endif // DTENSOR_LIB_RUNTIME_CUDA_LIBRARIES_CONVOLUTION_H
