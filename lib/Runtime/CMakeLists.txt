@@ -45,23 +45,23 @@ add_library(DTensorRuntimeInternals STATIC
   CPU/Workspace.cpp
   CUDA/CommandGraph.cpp
   CUDA/Commands.cpp
-  CUDA/Libraries/Convolution.cpp
   CUDA/Cuda.cpp
-  CUDA/Libraries/CudnnAttention.cpp
   CUDA/Device.cpp
-  CUDA/Nccl/ExternalCommunicator.cpp
-  CUDA/Libraries/GpuAttention.cpp
   CUDA/GpuImports.cpp
   CUDA/GpuInstance.cpp
   CUDA/GpuReplicas.cpp
+  CUDA/Libraries/Convolution.cpp
+  CUDA/Libraries/CudnnAttention.cpp
+  CUDA/Libraries/GpuAttention.cpp
   CUDA/Libraries/GroupedMatmul.cpp
-  CUDA/Nccl/GuardedNccl.cpp
   CUDA/Libraries/Libraries.cpp
   CUDA/Libraries/Matmul.cpp
   CUDA/Libraries/MatmulGroup.cpp
+  CUDA/Libraries/RadixSort.cpp
+  CUDA/Nccl/ExternalCommunicator.cpp
+  CUDA/Nccl/GuardedNccl.cpp
   CUDA/Nccl/NcclCommunicators.cpp
   CUDA/Queue.cpp
-  CUDA/Libraries/RadixSort.cpp
   CUDA/Replay.cpp)
 target_include_directories(DTensorRuntimeInternals
   PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
