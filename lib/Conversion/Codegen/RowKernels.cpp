@@ -166,12 +166,14 @@ void dtensor::emitUpdate(CodeBuilder &builder, KernelContext &context,
                          Operation *scatter, ArrayRef<Row> rows, Value slot) {
   const Row &indices = rows[0], &updates = rows[1], &output = rows[2];
   Value target = indices.load(slot);
-  builder.when(checkTarget(builder, context, scatter, target, output.length), [&] {
-    Value value = updates.load(slot);
-    if (cast<compute::ScatterOp>(scatter).getAccumulate())
-      value = addElements(builder, output.element, output.load(target), value);
-    output.store(target, value);
-  });
+  builder.when(
+      checkTarget(builder, context, scatter, target, output.length), [&] {
+        Value value = updates.load(slot);
+        if (cast<compute::ScatterOp>(scatter).getAccumulate())
+          value =
+              addElements(builder, output.element, output.load(target), value);
+        output.store(target, value);
+      });
 }
 
 static size_t getRowDim(Operation *op) {
