@@ -62,11 +62,15 @@ void dtensor::callSweepKernel(KernelCaller &caller, KernelContext &context,
       return Values();
     });
   };
-  // The work is counted for the first columns, of which any others are a part.
+  // The work is counted for the longest columns.
   int64_t work = 0;
   for (const Sweep &sweep : rows.sweeps)
     work += sweep.nest ? estimateWork(*sweep.body) : 0;
-  const LoopNest &nest = rows.getRows();
+  const LoopNest &nest =
+      *llvm::max_element(rows.nests, [](const LoopNest &a, const LoopNest &b) {
+        return countIterations(a.carried).estimate() <
+               countIterations(b.carried).estimate();
+      });
   caller.call(nest.parallel, nest.accesses.size(),
               countIterations(nest.parallel) * countIterations(nest.carried) *
                   work,

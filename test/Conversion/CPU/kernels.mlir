@@ -97,3 +97,23 @@ func.func @shared(%x: !matrix {dtensor.global = !placed}, %w: !matrix {dtensor.g
   %b = linalg.matmul ins(%x, %x : !matrix, !matrix) outs(%zero : !matrix) -> !matrix
   return %a, %b : !matrix, !matrix
 }
+
+// -----
+
+// Threads share the rows, though the first sweep alone would be too little work.
+// CHECK-LABEL: func.func @dtensor_main
+// CHECK:       program.parallel_call @kernel_0(
+// CHECK-NOT:   @kernel_1
+#whole = #dtensor.layout<#dtensor.mesh<tp = 1>, [replicate]>
+!short = tensor<64x16xf32>
+!long = tensor<64x8192xf32>
+!placed = tensor<64x8192xf32, #whole>
+func.func @scale(%x: !short {dtensor.global = tensor<64x16xf32, #whole>}, %y: !long {dtensor.global = !placed})
+    -> (!long {dtensor.global = !placed})
+    attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp = 1>} {
+  %zero = arith.constant dense<0.0> : tensor<64xf32>
+  %sum = linalg.reduce { arith.addf } ins(%x : !short) outs(%zero : tensor<64xf32>) dimensions = [1]
+  %wide = linalg.broadcast ins(%sum : tensor<64xf32>) outs(%y : !long) dimensions = [1]
+  %z = arith.mulf %y, %wide : !long
+  return %z : !long
+}

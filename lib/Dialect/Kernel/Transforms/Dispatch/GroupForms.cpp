@@ -120,7 +120,6 @@ const char *LoopGroup::checkRowsPay(AxisSet candidate) const {
                         [&](unsigned axis) { return axes[axis].isStatic; });
   };
   double numRows = count(candidate);
-  bool reduces = llvm::any_of(members, std::mem_fn(&Member::getReduced));
   for (const Member &member : members) {
     AxisSet columns = member.axes & ~candidate;
     if (!columns)
@@ -129,6 +128,10 @@ const char *LoopGroup::checkRowsPay(AxisSet candidate) const {
     bool isLong = isStatic(columns) ? length > longRow : numRows < veryFewRows;
     if (isStatic(candidate) && numRows < fewRows && isLong)
       return "there are few rows, and they are long";
+    // Columns that no member reduces could be spread over the whole machine.
+    bool reduces = llvm::any_of(members, [&](const Member &other) {
+      return other.axes == member.axes && other.getReduced();
+    });
     if (!reduces && (!isStatic(columns) || length > maxResidentColumns))
       return "the rows are long";
     // Distant columns are only for a reduction across rows, with what follows
