@@ -123,3 +123,27 @@ func.func @a_generic_side_by_side(%x: memref<4x4xf32> {dtensor.global = !Placed}
   }
   return
 }
+
+// -----
+
+!X = tensor<4x4xf32>
+!Placed = tensor<4x4xf32, #dtensor.layout<<tp = 1>, [replicate]>>
+#each = affine_map<(i, j) -> (i, j)>
+func.func @a_value_in_an_input(%x: memref<4x4xf32> {dtensor.global = !Placed}, %y: memref<4x4xf32> {dtensor.global = !Placed})
+    attributes {dtensor.per_rank, dtensor.mesh = #dtensor.mesh<tp = 1>} {
+  kernel.dispatch as <rows> rank 1 ins(%x : memref<4x4xf32>) outs(%y : memref<4x4xf32>) {
+  ^bb0(%in: !X, %out: !X):
+    // expected-error @below {{must not write one of the dispatch's ins}}
+    %negated = linalg.generic {indexing_maps = [#each, #each], iterator_types = ["parallel", "parallel"]} ins(%in : !X) outs(%in : !X) {
+    ^bb0(%a: f32, %old: f32):
+      %b = arith.negf %a : f32
+      linalg.yield %b : f32
+    } -> !X
+    %copied = linalg.generic {indexing_maps = [#each, #each], iterator_types = ["parallel", "parallel"]} ins(%negated : !X) outs(%out : !X) {
+    ^bb0(%a: f32, %old: f32):
+      linalg.yield %a : f32
+    } -> !X
+    kernel.yield %copied : !X
+  }
+  return
+}

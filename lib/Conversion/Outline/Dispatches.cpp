@@ -39,18 +39,33 @@ DispatchOutliner::unlessInPlace(Operation *op,
   return result;
 }
 
+/// The tensor in whose memory `value` is computed.
+static Value findRoot(Value value) {
+  while (OpOperand *source = kernel::getDestination(value))
+    value = source->get();
+  return value;
+}
+
 /// Fails with a message unless each result of `op` is computed in its out.
 static LogicalResult verifyInPlace(DispatchOp op) {
   Operation *yield = op.getBody()->getTerminator();
   for (auto [value, output] :
-       llvm::zip_equal(yield->getOperands(), op.getOutputsMutable())) {
-    Value root = value;
-    while (OpOperand *source = kernel::getDestination(root))
-      root = source->get();
-    if (root != op.getArgument(output))
+       llvm::zip_equal(yield->getOperands(), op.getOutputsMutable()))
+    if (findRoot(value) != op.getArgument(output))
       return yield->emitOpError("must yield values that are computed in the "
                                 "outs, in their order");
-  }
+  return success();
+}
+
+/// Fails with a message if a generic of `op` would write over one of its ins.
+static LogicalResult verifyInsAreKept(DispatchOp op) {
+  for (GenericOp generic : op.getOps<GenericOp>())
+    for (Value init : generic.getOutputs())
+      if (auto root = dyn_cast<BlockArgument>(findRoot(init));
+          root && root.getArgNumber() < op.getInputs().size())
+        return generic.emitOpError(
+            "must not write one of the dispatch's ins; --dtensor-decompose "
+            "replaces the inits that are not read");
   return success();
 }
 
@@ -69,6 +84,8 @@ LogicalResult DispatchOutliner::emitDispatch(DispatchOp op) {
   for (auto other : op.getOps<DestinationStyleOpInterface>())
     if (!isa<GenericOp, tensor::InsertSliceOp>(*other))
       return other->emitOpError("cannot be in a dispatch with this strategy");
+  if (failed(verifyInsAreKept(op)))
+    return failure();
 
   SmallVector<GenericOp> sweeps = getSweeps(*op.getBody());
   if (!op.getRank()) {

@@ -162,7 +162,10 @@ void BodyCloser::addInputs() {
         auto empty = tensor.getDefiningOp<tensor::EmptyOp>();
         auto styled = dyn_cast<DestinationStyleOpInterface>(op);
         if (empty && styled && styled.isDpsInit(&use)) {
-          use.set(OpBuilder(&member).clone(*empty)->getResult(0));
+          // The mark keeps CSE from replacing the clone by the original.
+          Operation *clone = OpBuilder(&member).clone(*empty);
+          clone->setAttr("kernel.private", UnitAttr::get(op->getContext()));
+          use.set(clone->getResult(0));
           continue;
         }
         Value &argument = arguments[tensor];

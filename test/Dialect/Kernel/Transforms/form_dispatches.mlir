@@ -2,6 +2,7 @@
 // RUN: %{form} --dtensor-form-dispatches 2> %t.cpu | dtensor-opt | FileCheck %s --check-prefixes=CHECK,CPU
 // RUN: %{form} --dtensor-form-dispatches=gpu 2> %t.gpu | dtensor-opt | FileCheck %s --check-prefixes=CHECK,GPU
 // RUN: FileCheck %s --check-prefix=WHY < %t.gpu
+// RUN: %{form} --dtensor-form-dispatches=gpu --cse 2> %t.cse | FileCheck %s --check-prefix=CSE
 
 !X = tensor<256x32xf32>
 !Rows = tensor<256xf32>
@@ -66,6 +67,31 @@ func.func @a_few_long_rows(%x: tensor<4x99999xf32>) -> tensor<4xf32> {
   // WHY: form_dispatches.mlir:[[@LINE+1]]:{{.*}} [Missed] {{.*}}there are few rows, and they are long
   %y = math.sqrt %sums : tensor<4xf32>
   return %y : tensor<4xf32>
+}
+
+// A thread group for each row would leave most of a GPU idle in the product.
+// CHECK-LABEL: func.func @long_rows_that_nothing_reduces
+// CHECK-COUNT-2: kernel.dispatch ins(
+func.func @long_rows_that_nothing_reduces(%x: !X, %long: tensor<256x99999xf32>) -> tensor<256x99999xf32> {
+  %zeros = arith.constant dense<0.0> : !Rows
+  %sums = linalg.reduce { arith.addf } ins(%x : !X) outs(%zeros : !Rows) dimensions = [1]
+  %wide = linalg.broadcast ins(%sums : !Rows) outs(%long : tensor<256x99999xf32>) dimensions = [1]
+  // WHY: form_dispatches.mlir:[[@LINE+1]]:{{.*}} [Missed] {{.*}}the rows are long
+  %y = arith.mulf %long, %wide : tensor<256x99999xf32>
+  return %y : tensor<256x99999xf32>
+}
+
+// CSE-LABEL: func.func @cse_leaves_private_values_in_the_body
+// CSE:       tensor.empty() : tensor<256x32xf32>
+// CSE:       kernel.dispatch rank 1
+// CSE:         tensor.empty() {kernel.private} : tensor<256x32xf32>
+func.func @cse_leaves_private_values_in_the_body(%x: !X) -> !X {
+  %zeros = arith.constant dense<0.0> : !Rows
+  %e = math.tanh %x : !X
+  %s = linalg.reduce { arith.addf } ins(%e : !X) outs(%zeros : !Rows) dimensions = [1]
+  %wide = linalg.broadcast ins(%s : !Rows) outs(%x : !X) dimensions = [1]
+  %y = arith.subf %e, %wide : !X
+  return %y : !X
 }
 
 !Square = tensor<32x32xf32>

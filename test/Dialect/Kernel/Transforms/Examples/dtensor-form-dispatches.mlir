@@ -11,7 +11,7 @@ func.func @divide_by_row_sums(%x: !X) -> !X {
 
 // The sum and the division are two sweeps over each row, and the sums take no memory.
 // CHECK:      kernel.dispatch rank 1 ins(%arg0 : tensor<4x32xf32>) outs(%{{.*}} : tensor<4x32xf32>)
-// CHECK:        tensor.empty() : tensor<4xf32>
+// CHECK:        tensor.empty() {kernel.private} : tensor<4xf32>
 // CHECK:        arith.addf
 // CHECK:        arith.divf
 // CHECK:        kernel.yield
