@@ -205,6 +205,30 @@ def test_a_prologue_does_not_write_over_what_other_blocks_still_read():
     assert_rounds_alike(dtm.compile(block)(*arguments), block(*arguments))
 
 
+def read_between_writes(x, first, second, buffer):
+    buffer[:, :16] = F.linear(x, first)
+    seen = buffer * 2
+    buffer[:, 16:] = F.linear(x, second)
+    return seen
+
+
+def write_over_an_operand(x, first, second, buffer):
+    buffer[:, :16] = F.linear(x, first)
+    buffer[:, 8:24] = buffer[:, 16:] + F.linear(x, second)
+    return buffer
+
+
+@pytest.mark.parametrize(
+    "function", [read_between_writes, pytest.param(write_over_an_operand, marks=long)]
+)
+@torch.no_grad()
+def test_a_read_does_not_see_a_later_write_to_a_slice(function):
+    ours = [noise(2, 64), weights(16, 64), weights(16, 64), noise(2, 32)]
+    theirs = copy.deepcopy(ours)
+    assert_rounds_alike(dtm.compile(function)(*ours), function(*theirs))
+    assert_rounds_alike(ours[-1], theirs[-1])
+
+
 @long
 @torch.no_grad()
 def test_weights_that_the_program_writes_are_read_after_that():

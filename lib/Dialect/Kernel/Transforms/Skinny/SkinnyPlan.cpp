@@ -432,6 +432,32 @@ static bool findRows(const SkinnyPlan &plan, Store &store) {
   return true;
 }
 
+/// The tensor that the members insert into to make `result`, or else `result`.
+static Value skipInsertions(Value result,
+                            const DenseSet<Operation *> &members) {
+  while (auto insert = result.getDefiningOp<tensor::InsertSliceOp>()) {
+    if (!members.contains(insert))
+      break;
+    result = insert.getDest();
+  }
+  return result;
+}
+
+/// Whether `plan` may load what `result` overwrites. A read between two
+/// insertions loads from their destination, and no thread waits for it before
+/// it stores the second.
+static bool overwritesLoads(const SkinnyPlan &plan,
+                            const DenseSet<Operation *> &members,
+                            Value result) {
+  auto last = result.getDefiningOp<tensor::InsertSliceOp>();
+  Value destination = skipInsertions(result, members);
+  return last && last.getDest() != destination &&
+         llvm::any_of(plan.elements, [&](const Element &element) {
+           return element.kind == Element::Kind::Load &&
+                  element.tensor == destination;
+         });
+}
+
 /// Appends the stores for `result`. A box is cut wherever it spans more than
 /// one operand of a concatenation.
 static std::optional<SkinnyPlan::Obstacle>
@@ -439,12 +465,7 @@ addStores(SkinnyPlan &plan, const DenseSet<Operation *> &members, Value result,
           SmallVectorImpl<Store> &stores) {
   Operation *op = result.getDefiningOp();
   auto scatter = dyn_cast_if_present<compute::ScatterOp>(op);
-  Value destination = result;
-  while (auto insert = destination.getDefiningOp<tensor::InsertSliceOp>()) {
-    if (!members.contains(insert))
-      break;
-    destination = insert.getDest();
-  }
+  Value destination = skipInsertions(result, members);
   SmallVector<Store, 0> boxes(1);
   boxes[0].result = result;
   boxes[0].domain = scatter ? scatter.getInputs()[1] : result;
@@ -639,6 +660,9 @@ SkinnyPlan::build(const DenseSet<Operation *> &members, ValueRange results) {
   for (Value result : results)
     if (auto obstacle = addStores(*this, members, result, stores))
       return obstacle;
+  for (Value result : results)
+    if (overwritesLoads(*this, members, result))
+      return {{result.getDefiningOp(), "it writes over what another op reads"}};
 
   // Once a matmul's sums are in memory, all stores read them there.
   SmallVector<Store, 0> headStores, others;
