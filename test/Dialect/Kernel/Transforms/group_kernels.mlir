@@ -45,3 +45,16 @@ func.func @a_small_kernel_joins_an_earlier_one(%x: !Small, %y: !Small) -> (!Smal
   %b = math.exp %y : !Small
   return %m, %b : !Small, !Small
 }
+
+// CHECK-LABEL: func.func @results_leave_their_bucket_in_one_launch
+// CHECK:       collective.wait
+// CHECK:       %[[BOTH:.*]]:2 = kernel.dispatch as <side_by_side, threads = 256>
+// CHECK:       return %[[BOTH]]#0, %[[BOTH]]#1
+func.func @results_leave_their_bucket_in_one_launch(%x: tensor<96xf32>) -> (tensor<32xf32>, tensor<64xf32>)
+    attributes {dtensor.mesh = #dtensor.mesh<tp = 2>} {
+  %f = collective.all_reduce <sum> %x over ["tp"] : tensor<96xf32> -> tensor<96xf32>
+  %bucket = collective.wait %f : tensor<96xf32>
+  %a = tensor.extract_slice %bucket[0] [32] [1] : tensor<96xf32> to tensor<32xf32>
+  %b = tensor.extract_slice %bucket[32] [64] [1] : tensor<96xf32> to tensor<64xf32>
+  return %a, %b : tensor<32xf32>, tensor<64xf32>
+}

@@ -2,6 +2,7 @@
 
 #include "LibraryMatmuls.h"
 #include "LoopGroup.h"
+#include "dtensor/Dialect/Utils/Elementwise.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_FORMDISPATCHESPASS
@@ -14,6 +15,35 @@ using linalg::GenericOp;
 
 /// How many bytes a fusion may keep alive for each byte that it saves.
 static constexpr double maxHeldPerSavedByte = 64;
+
+/// Whether `tensor` is only returned, perhaps in another shape.
+static bool isOnlyReturned(Value tensor) {
+  if (!tensor.hasOneUse())
+    return false;
+  Operation *user = *tensor.user_begin();
+  return isa<func::ReturnOp>(user) ||
+         (isa<tensor::ExpandShapeOp, tensor::CollapseShapeOp>(user) &&
+          isOnlyReturned(user->getResult(0)));
+}
+
+/// A result needs memory of its own, so bufferization would copy each slice of
+/// a bucket in a launch of its own. Copies that are made here can share one.
+static void copyResultsOutOfBuckets(func::FuncOp function) {
+  for (auto slice : function.getOps<tensor::ExtractSliceOp>()) {
+    Operation *source = slice.getSource().getDefiningOp();
+    if (!source || !isCollective(source) || !slice.getType().hasStaticShape() ||
+        !isOnlyReturned(slice))
+      continue;
+    ImplicitLocOpBuilder builder(slice.getLoc(), slice->getNextNode());
+    GenericOp copy = buildElementwise(
+        builder, slice.getResult(),
+        tensor::EmptyOp::create(builder, slice.getType(), ValueRange()),
+        [](ImplicitLocOpBuilder &, ValueRange elements) {
+          return elements.front();
+        });
+    slice.getResult().replaceAllUsesExcept(copy.getResult(0), copy);
+  }
+}
 
 static void wrapAlone(GenericOp op) {
   SmallVector<Operation *> ops;
@@ -152,6 +182,8 @@ struct FormDispatches : dtensor::impl::FormDispatchesPassBase<FormDispatches> {
       return signalPassFailure();
     normalizeLinalgOps(function);
     eraseDeadOps(function);
+    if (isForGpu)
+      copyResultsOutOfBuckets(function);
     auto isOnTensors = [](GenericOp op) {
       return llvm::none_of(op->getOperandTypes(), llvm::IsaPred<MemRefType>);
     };

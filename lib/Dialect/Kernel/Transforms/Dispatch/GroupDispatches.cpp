@@ -37,10 +37,13 @@ static bool hasKind(Operation *op, ArrayRef<StrategyKind> kinds) {
 }
 
 /// A copy stays by itself, since a later pass may find that it is not needed.
+/// That cannot happen to a copy of a slice into a new tensor.
 static bool isKernel(Operation *op) {
   return hasKind(op, {StrategyKind::Elementwise, StrategyKind::Reduction,
                       StrategyKind::Rows}) &&
-         !kernel::isCopy(op);
+         (!kernel::isCopy(op) ||
+          (op->getOperand(0).getDefiningOp<tensor::ExtractSliceOp>() &&
+           op->getOperand(1).getDefiningOp<tensor::EmptyOp>()));
 }
 
 namespace {
