@@ -121,6 +121,14 @@ def test_a_gather_of_sorted_indices_from_too_few_rows_is_still_an_error():
         compiled(torch.randn(8), torch.randn(3, 4))
 
 
+def test_a_sum_of_the_rows_that_each_first_choice_selects():
+    x, chosen = torch.arange(12.0).view(6, 2), torch.tensor([[5, 1], [0, 2], [-1, 3]])
+    assert dtm.compile(lambda x, chosen: (x + 1)[chosen[:, 0]].sum(0))(x, chosen).tolist() == [
+        23,
+        26,
+    ]
+
+
 @pytest.mark.no_gpu
 @pytest.mark.parametrize("unsort", UNSORTS)
 def test_no_rows_are_scattered_and_nothing_is_sorted(unsort):

@@ -45,3 +45,18 @@ func.func @a_sum_of_two_rows_is_unrolled(%rows: tensor<6x4xf32>, %ids: tensor<3x
   } -> tensor<3x4xf32>
   return %y : tensor<3x4xf32>
 }
+
+// CHECK-LABEL: func.func @only_a_map_with_a_zero_has_the_size_of_a_loop
+// CHECK:       %[[ELEMENT:.*]] = tensor.extract %arg0
+// CHECK:       math.exp %[[ELEMENT]]
+func.func @only_a_map_with_a_zero_has_the_size_of_a_loop(%x: tensor<9xf32>, %ids: tensor<4x1xindex>, %init: tensor<f32>) -> tensor<f32> {
+  %table = math.exp %x : tensor<9xf32>
+  %y = linalg.generic {indexing_maps = [affine_map<(i) -> (i, 0)>, affine_map<(i) -> ()>],
+      iterator_types = ["reduction"]} ins(%ids : tensor<4x1xindex>) outs(%init : tensor<f32>) {
+  ^bb0(%id: index, %total: f32):
+    %term = tensor.extract %table[%id] : tensor<9xf32>
+    %next = arith.addf %total, %term : f32
+    linalg.yield %next : f32
+  } -> tensor<f32>
+  return %y : tensor<f32>
+}

@@ -108,14 +108,15 @@ static bool computesRows(GenericOp op) {
 }
 
 static SmallVector<AffineExpr> getLoopSizes(GenericOp op, Shapes &shapes) {
-  SmallVector<AffineExpr> sizes;
-  for (unsigned loop : llvm::seq(op.getNumLoops())) {
-    Value operand;
-    unsigned dim = 0;
-    std::ignore = op.mapIterationSpaceDimToOperandDim(loop, operand, dim);
-    sizes.push_back(shapes.getSize(operand, dim));
-  }
-  return sizes;
+  // `mapIterationSpaceDimToOperandDim` would skip any map that has a 0.
+  SmallVector<AffineExpr> operandSizes;
+  for (OpOperand &operand : op->getOpOperands())
+    if (!op.isScalar(&operand))
+      llvm::append_range(operandSizes, shapes.getShape(operand.get()));
+  AffineMap toLoops = op.getShapesToLoopsMap();
+  return llvm::map_to_vector(llvm::seq(op.getNumLoops()), [&](unsigned loop) {
+    return operandSizes[toLoops.getDimPosition(loop)];
+  });
 }
 
 /// Whether `op` has no more iterations than `other`.
