@@ -28,7 +28,15 @@ class _Convolution:
         window = [int(size) for size in self.weight[2:]]
         self.weight = (*self.weight[:2], *window)
         slides = slides_of(self.output, len(window), window, *steps)
-        _, strides, paddings, dilations, _ = zip(*slides, strict=True)
+        # The output padding of a transposed convolution can make room for more stops than it has.
+        # Along such a dimension, the op sees only the span of the padded image that they cover.
+        self.trimmed = {
+            dim: s
+            for dim, s in enumerate(slides, 2)
+            if s.dilation > s.stride and self.image[dim] + 2 * s.padding >= s.span + s.stride
+        }
+        _, strides, _, dilations, _ = zip(*slides, strict=True)
+        paddings = [0 if dim in self.trimmed else s.padding for dim, s in enumerate(slides, 2)]
         self.steps = " ".join(
             f"{name} {[int(each) for each in values]}"
             for name, values in (
@@ -37,13 +45,6 @@ class _Convolution:
                 ("dilations", dilations),
             )
         )
-        # The output padding of a transposed convolution can make room for more stops than it has.
-        self.stops = [
-            max(s.stops, (size + 2 * s.padding - (s.size - 1) * s.dilation - 1) // s.stride + 1)
-            if s.dilation > s.stride
-            else s.stops
-            for s, size in zip(slides, self.image[2:], strict=True)
-        ]
 
     def _grouped(self, shape: Shape, dim: int) -> Shape:
         return (*shape[:dim], self.groups, shape[dim] // self.groups, *shape[dim + 1 :])
@@ -51,10 +52,17 @@ class _Convolution:
     def _operand(self, x: Value, dim: int) -> Value:
         return self.b.reshape(x, self._grouped(x.shape, dim))
 
-    def _with_stops(self, output: Value, stops: Sequence[int]) -> Value:
-        for dim, count in enumerate(stops, 2):
-            output = pad(self.b, output, dim, 0, count - output.shape[dim], 0)
-        return output
+    def _trim(self, image: Value) -> Value:
+        for dim, s in self.trimmed.items():
+            image = pad(self.b, image, dim, s.padding, 0, 0)
+            image = pad(self.b, image, dim, 0, s.span - image.shape[dim], 0)
+        return image
+
+    def _untrim(self, image: Value) -> Value:
+        for dim, s in self.trimmed.items():
+            image = pad(self.b, image, dim, 0, s.padding + self.image[dim] - s.span, 0)
+            image = pad(self.b, image, dim, -s.padding, 0, 0)
+        return image
 
     def _compute(self, kind: str, operands: Sequence[Value], shape: Shape, dim: int) -> Value:
         """`dim` is the dimension of the result's `shape` that the groups divide."""
@@ -68,17 +76,20 @@ class _Convolution:
         return self.b.reshape(sums, shape)
 
     def output_of(self, image: Value, weight: Value) -> Value:
-        operands = self._operand(image, 1), self._operand(weight, 0)
-        output = self._compute("", operands, (*self.output[:2], *self.stops), 1)
-        return self._with_stops(output, self.output[2:])
+        operands = self._operand(self._trim(image), 1), self._operand(weight, 0)
+        return self._compute("", operands, self.output, 1)
 
     def weight_of(self, image: Value, output: Value) -> Value:
-        operands = self._operand(image, 1), self._operand(self._with_stops(output, self.stops), 1)
+        operands = self._operand(self._trim(image), 1), self._operand(output, 1)
         return self._compute("for_weight", operands, self.weight, 0)
 
     def image_of(self, output: Value, weight: Value) -> Value:
-        operands = self._operand(weight, 0), self._operand(self._with_stops(output, self.stops), 1)
-        return self._compute("for_image", operands, self.image, 1)
+        operands = self._operand(weight, 0), self._operand(output, 1)
+        shape = tuple(
+            self.trimmed[dim].span if dim in self.trimmed else size
+            for dim, size in enumerate(self.image)
+        )
+        return self._untrim(self._compute("for_image", operands, shape, 1))
 
 
 @lowers(aten.convolution)

@@ -82,6 +82,12 @@ def test_symbolic_batches_and_lengths_and_a_misaligned_image():
         assert_close(compiled(x, weight), F.conv1d(x, weight, stride=2, padding=1))
 
 
+def test_an_infinite_weight_does_not_reach_the_output_padding():
+    spread = partial(F.conv_transpose1d, padding=1, dilation=3, output_padding=2)
+    x, weight = torch.ones(1, 1, 3), torch.tensor([[[torch.inf, 2]]])
+    assert dtm.compile(spread)(x, weight).tolist() == [[[torch.inf, torch.inf, 2, 2, 2, 0]]]
+
+
 @pytest.mark.no_gpu
 def test_no_transpose_is_left_between_two_convolutions():
     def block(x, weight, bias):
