@@ -17,13 +17,13 @@ from .._core.view_internals import version_of
 from .._guards.snapshots import Snapshot
 from .._ranks.agreement import Callee
 from .._ranks.world import World
-from .._runtime.native import Disagreement
 from .._tracing.results import Capture
 from .._tracing.symbols import Sizes
 from ..errors import Error, user_source
 from ..options import DISABLE
 from . import tensors
 from .backward import Variant
+from .deferral_internals import is_freed_after_forward
 from .deferred_tensor import DeferredTensor
 from .outputs import Output, ResultSpec
 from .program import Program
@@ -52,6 +52,10 @@ class DeferralPolicy:
         snapshot.poll(self.holds)
 
 
+class _Changed(Error):
+    """What a deferred result is computed from has changed."""
+
+
 class _Argument:
     """An argument of a call, which its owner may change before a deferred result is read."""
 
@@ -60,13 +64,18 @@ class _Argument:
         self._versions = self._read_versions()
         # Fused optimizers and writes through `.data` leave the version as it was.
         self._checksums = self._read_checksums()
+        # A bias or a tensor of ids is small, and its sums would miss many changes.
+        is_small = self.data.ndim < 2 or not self.data.is_floating_point()
+        if is_small or is_freed_after_forward(tensor):
+            self.make_private()
 
     def _read_versions(self) -> tuple[int, int]:
         return version_of(self._tensor), version_of(self.data)
 
     def _read_checksums(self) -> torch.Tensor:
         """The sum of each row, as bytes, so that a NaN equals itself."""
-        return as_bytes(self.data.sum(-1))
+        # Without a dtype, CUDA's autocast would choose another than a later read outside it.
+        return as_bytes(self.data.sum(-1, dtype=self.data.dtype))
 
     def _is_known_to_have_changed(self) -> bool:
         # FSDP frees a parameter by resizing its storage.
@@ -146,7 +155,7 @@ class Pending:
             return self._saved[record["saved"]]
         argument = self._arguments[record["primal"]]
         if argument.has_changed():
-            raise Error(
+            raise _Changed(
                 f"{user_source()}: the result {name!r} is computed when it is first read, but "
                 f"{record['name']!r} has changed since the call; read the result before that, as "
                 f"with clone(), or set {DISABLE}={SWITCH}"
@@ -167,8 +176,11 @@ class Pending:
         callee.name = f"the deferred result {name!r} of {callee.name}"
         try:
             return callee.call(run)
-        except Disagreement as error:
-            raise Disagreement(
+        except _Changed:
+            raise
+        except Error as error:
+            # The other ranks may have made another call, be waiting in a barrier, or have exited.
+            raise type(error)(
                 f"{error}\nnote: {name!r} is computed when it is first read, so all ranks must "
                 f"read it, as with clone(); or set {DISABLE}={SWITCH}"
             ) from None

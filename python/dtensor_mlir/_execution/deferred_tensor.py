@@ -9,8 +9,14 @@ import torch
 from .._core import strides, torch_internals, trees
 from .._core.growing_internals import unobserved
 from .._core.layouts import Shape
+from .deferral_internals import DATA, refuse_data_pointer
 
 aten = torch.ops.aten
+
+_HAS_NO_MEMORY = (
+    "this tensor has no memory yet, since dtensor-mlir computes it when an op first reads it; "
+    "call clone() on it before giving it to an extension, to to_dlpack() or to another's .data"
+)
 
 
 @dataclass(slots=True)
@@ -41,7 +47,22 @@ class DeferredTensor(torch.Tensor):
         steps = strides.dense(shape)
         tensor = torch_internals.make_wrapper(DeferredTensor, shape, steps, 0, dtype, device)
         tensor._contents = _Contents(compute)
+        refuse_data_pointer(tensor, _HAS_NO_MEMORY)
         return tensor
+
+    @property
+    def data(self) -> torch.Tensor:
+        self._fill()
+        data: torch.Tensor = DATA.__get__(self)
+        return data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if isinstance(value, DeferredTensor):
+            value._fill()
+        with unobserved():
+            DATA.__set__(self, value)
+        self._contents = None
 
     def _fill(self) -> None:
         if (contents := self._contents) is None:
@@ -49,16 +70,16 @@ class DeferredTensor(torch.Tensor):
         with torch.inference_mode(False), torch.no_grad():
             if callable(contents.source):
                 contents.source = contents.source()
-            with unobserved():
-                self.data = contents.source
-        self._contents = None
+            self.data = contents.source
 
     def _without_reading(self, op: Any, kwargs: dict[str, Any]) -> "DeferredTensor | None":
         """The result of `op` on this tensor, if that can be deferred too."""
         if self._contents is None or not callable(compute := self._contents.source):
             return None
         if op is aten.detach.default:
-            alias = DeferredTensor.of(compute, self.shape, self.dtype, self.device)
+            # An alias shares the version counter, which an inference tensor would lack.
+            with torch.inference_mode(self.is_inference()):
+                alias = DeferredTensor.of(compute, self.shape, self.dtype, self.device)
             alias._contents = self._contents
             return alias
         same = {"dtype": kwargs.get("dtype"), "device": self.device, "layout": torch.strided}

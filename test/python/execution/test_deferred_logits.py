@@ -8,11 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.distributed.fsdp import fully_shard
 
 import dtensor_mlir as dtm
 import hugging_face
 from allocations import allocations
+from dtensor_mlir._execution import deferral
 from heads import (
     BATCH,
     LENGTH,
@@ -172,7 +174,33 @@ def all_reduced(logits):
     return alias
 
 
+def with_new_data(logits):
+    logits.data = logits.data / 2
+    return logits
+
+
+def with_data_of_another_shape(logits):
+    logits.data = torch.ones(3, device=logits.device)
+    return logits
+
+
+def as_data_of_another(logits):
+    other = torch.empty(0, device=logits.device)
+    other.data = logits.data
+    return other
+
+
+def detached_in_inference_mode(logits):
+    with torch.inference_mode():
+        alias, converted = logits.detach(), logits.double().detach()
+        return (alias + converted + logits[0]).tolist()
+
+
 USES = [
+    with_new_data,
+    with_data_of_another_shape,
+    as_data_of_another,
+    lambda x: torch.tensor(detached_in_inference_mode(x)),
     lambda x: x[:, -1].argmax(-1),
     lambda x: torch.cat([x, x]),
     lambda x: torch.tensor(x.tolist()),
@@ -205,6 +233,47 @@ def test_unread_logits_act_as_an_ordinary_tensor():
         actual, expected = use(logits), use(reference(*inputs)[1])
         assert_close(actual, expected)
         assert actual.requires_grad == expected.requires_grad
+
+
+@pytest.mark.long
+@on("two_ranks")
+@small_chunks()
+def test_native_code_gets_an_error_in_place_of_a_null_pointer():
+    (model, reference), inputs = models(), batch()
+    logits = model(*inputs)[1].detach()
+    other = torch.empty(0, device=logits.device)
+    other.data = logits
+    for use in other.sum, lambda: torch.utils.dlpack.to_dlpack(logits):
+        with pytest.raises(RuntimeError, match="has no memory yet"):
+            use()
+    logits.clone()
+    assert_close(torch.from_dlpack(torch.utils.dlpack.to_dlpack(logits)), reference(*inputs)[1])
+
+
+@pytest.mark.long
+@on("two_ranks")
+@small_chunks()
+def test_a_bias_may_change_even_if_its_sum_stays():
+    model, inputs = LanguageModel(with_logits, bias=True), batch()
+    model.head.bias.data[[0, -1]] = -torch.inf
+    model, reference = planned_and_reference(model)
+    logits = model(*inputs)[1]
+    model.head.bias.data.add_(1)
+    assert is_deferred(logits)
+    assert_close(logits, reference(*inputs)[1])
+
+
+@pytest.mark.long
+def test_autocast_on_a_gpu_does_not_change_the_checksums():
+    with FakeTensorMode():
+        argument = deferral._Argument(torch.empty(3, 4, dtype=torch.bfloat16, device="cuda"))
+        # Without a GPU, `torch.autocast` would turn itself off.
+        torch.set_autocast_enabled("cuda", True)
+        try:
+            assert argument.data.sum().dtype == torch.float32
+            assert argument._read_checksums().shape == argument._checksums.shape
+        finally:
+            torch.set_autocast_enabled("cuda", False)
 
 
 @pytest.mark.long
@@ -296,17 +365,20 @@ def test_one_rank_cannot_read_the_logits_alone():
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("reshards", [None, True])
 @on("four_ranks")
 @small_chunks()
-def test_logits_outlive_the_parameters_that_fsdp_frees():
+def test_logits_outlive_the_parameters_that_fsdp_frees(reshards):
     mesh, model, inputs = mesh_of(dp=2, tp=2), LanguageModel(with_logits), batch()
     expected = model(*inputs)[1]
     dtm.parallelize_module(model, mesh["tp"], {"head": "colwise_gather_output"})
-    fully_shard(model, mesh=mesh["dp"])
-    loss, logits = model(*inputs)
-    loss.backward()
-    assert is_deferred(logits)
-    assert_close(logits, expected)
+    fully_shard(model, mesh=mesh["dp"], reshard_after_forward=reshards)
+    for reads_first in False, True:
+        loss, logits = model(*inputs)
+        if not reads_first:
+            loss.backward()
+        assert is_deferred(logits)
+        assert_close(logits, expected)
 
 
 @pytest.mark.long
