@@ -30,10 +30,8 @@ bool dtensor::isMatmulDispatch(Operation *op) {
                       isMatmul);
 }
 
-bool dtensor::hasMatmulBetween(Operation *a, Operation *b) {
-  if (b->isBeforeInBlock(a))
-    std::swap(a, b);
-  return std::any_of(a->getIterator(), b->getIterator(),
+bool dtensor::hasMatmulBetween(Operation *first, Operation *last) {
+  return std::any_of(first->getIterator(), last->getIterator(),
                      [](Operation &op) { return isMatmulDispatch(&op); });
 }
 

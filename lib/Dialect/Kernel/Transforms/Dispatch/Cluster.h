@@ -33,8 +33,8 @@ bool isCollective(Operation *op);
 /// Whether `op` is a dispatch that has a matmul.
 bool isMatmulDispatch(Operation *op);
 
-/// Whether such a dispatch lies between two ops of a block.
-bool hasMatmulBetween(Operation *a, Operation *b);
+/// Whether such a dispatch lies between two ops of a block, given in order.
+bool hasMatmulBetween(Operation *first, Operation *last);
 
 /// The bytes of `tensors` at the typical sizes. It is infinite if a size
 /// differs between ranks.

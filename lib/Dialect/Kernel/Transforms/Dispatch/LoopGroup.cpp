@@ -109,8 +109,9 @@ SmallVector<const Member *> LoopGroup::findNeighbours(GenericOp op) const {
   // inputs of the first alive while matmuls run, as a loss's chunks would be.
   for (const Member &member : members)
     if (std::optional<Piece> other = Piece::match(member.op))
-      if ((piece->getPrevious() == member.op || other->getPrevious() == op) &&
-          !hasMatmulBetween(member.op, op))
+      if ((piece->getPrevious() == member.op &&
+           !hasMatmulBetween(member.op, op)) ||
+          (other->getPrevious() == op && !hasMatmulBetween(op, member.op)))
         neighbours.push_back(&member);
   return neighbours;
 }
