@@ -231,6 +231,12 @@ Value *Retargeter::replaceIntrinsic(StringRef name, CallInst &op) {
   return nullptr;
 }
 
+/// Empty unless `call` is inline assembly.
+static StringRef getAssembly(const CallInst &call) {
+  auto *assembly = dyn_cast<InlineAsm>(call.getCalledOperand());
+  return assembly ? assembly->getAsmString() : StringRef();
+}
+
 void Retargeter::rewrite(Instruction &op) {
   SetInsertPoint(&op);
   if (auto *load = dyn_cast<LoadInst>(&op))
@@ -264,13 +270,10 @@ void Retargeter::rewrite(Instruction &op) {
     if (void *function = findMathFunction(rest))
       replacement =
           call(function, op.getType(), SmallVector<Value *>(called->args()));
-  } else if (called && called->isInlineAsm() &&
-             cast<InlineAsm>(called->getCalledOperand())
-                 ->getAsmString()
-                 .starts_with("ld.global.nc.")) {
+  } else if (called && getAssembly(*called).starts_with("ld.global.")) {
     Align whole(module.getDataLayout().getTypeStoreSize(op.getType()));
     checkAccess(called->getArgOperand(0), op.getType(), whole, false);
-    kernel.sites.back().ignoresWait = true;
+    kernel.sites.back().ignoresWait = getAssembly(*called).contains(".nc.");
     replacement = CreateLoad(op.getType(), called->getArgOperand(0));
   } else if (name == "__assertfail" || name == "llvm.trap") {
     replacement = call(hooks::trap, getVoidTy(), {});

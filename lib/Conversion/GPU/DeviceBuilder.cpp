@@ -112,10 +112,11 @@ Value DeviceBuilder::loadConstantOnce(Value address) {
           getContext(), static_cast<unsigned>(NVVM::NVVMMemorySpace::Global)),
       address);
   // LLVM has no other way to give these hints. The side effect keeps the load
-  // ahead of the wait for the kernel's inputs.
+  // ahead of the wait for the kernel's inputs. With `.nc`, ptxas would move it
+  // past that wait unless a branch lay in between.
   auto load = LLVM::InlineAsmOp::create(
       *this, type, global,
-      "ld.global.nc.L1::no_allocate.L2::256B.v4.u32 {$0,$1,$2,$3}, [$4];",
+      "ld.global.L1::no_allocate.L2::256B.v4.u32 {$0,$1,$2,$3}, [$4];",
       "=r,=r,=r,=r,l", /*has_side_effects=*/true, /*is_align_stack=*/false,
       LLVM::TailCallKind::None, LLVM::AsmDialectAttr(), ArrayAttr());
   return pack(unpack(*this, load.getRes(), count));

@@ -2,8 +2,9 @@
 // RUN:   | FileCheck %s
 
 // The weights are on their way before the kernel waits, and the activations only after that.
+// ptxas would move an `ld.global.nc` past the wait.
 // CHECK:         gpu.func @matmul_bf16x8
-// CHECK-COUNT-8: llvm.inline_asm {{.*}}ld.global.nc
+// CHECK-COUNT-8: llvm.inline_asm {{.*}}ld.global.L1::no_allocate
 // CHECK-NOT:     llvm.load
 // CHECK:         nvvm.griddepcontrol wait
 // CHECK:         llvm.load {{.*}} -> vector<8xi16>
