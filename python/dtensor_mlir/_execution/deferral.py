@@ -16,6 +16,7 @@ from .._core.local_shards import as_bytes
 from .._core.view_internals import version_of
 from .._guards.snapshots import Snapshot
 from .._ranks.agreement import Callee
+from .._ranks.dtensors.internals import is_freed_after_forward
 from .._ranks.world import World
 from .._tracing.results import Capture
 from .._tracing.symbols import Sizes
@@ -23,7 +24,6 @@ from ..errors import Error, user_source
 from ..options import DISABLE
 from . import tensors
 from .backward import Variant
-from .deferral_internals import is_freed_after_forward
 from .deferred_tensor import DeferredTensor
 from .outputs import Output, ResultSpec
 from .program import Program

@@ -9,7 +9,8 @@ import torch
 from .._core import strides, torch_internals, trees
 from .._core.growing_internals import unobserved
 from .._core.layouts import Shape
-from .deferral_internals import DATA, refuse_data_pointer
+from .._ranks.dtensors.internals import DATA
+from .deferral_internals import refuse_data_pointer
 
 aten = torch.ops.aten
 

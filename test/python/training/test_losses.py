@@ -110,6 +110,19 @@ def test_a_loss_matches_one_device(name):
     assert holds_all_logits(model) == (name in LEFT_ALONE)
 
 
+@on("two_ranks")
+@small_chunks()
+def test_ignored_labels_have_no_gradient_even_if_the_loss_is_divided_by_zero():
+    model, reference = planned_and_reference(LanguageModel(**CHUNKED["sum"]))
+    *inputs, labels = batch()
+    for each in model, reference:
+        (each(*inputs, torch.full_like(labels, -100)) / 0).backward()
+    assert_same_gradients(model, reference)
+    assert not holds_all_logits(model)
+    (model(*inputs, labels) / 0).backward()
+    assert not any(p.grad.full_tensor().isfinite().all() for p in model.parameters())
+
+
 @pytest.mark.long
 @pytest.mark.also_on_double
 @pytest.mark.parametrize("finish", [cross_entropy, shifted])

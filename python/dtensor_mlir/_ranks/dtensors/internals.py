@@ -15,7 +15,8 @@ from ..._core.patching import LastingPatches, wrapping
 DTENSOR = "torch.distributed.tensor:DTensor"
 _DISPATCHER = "torch.distributed.tensor._dispatch:OpDispatcher"
 _LOCAL = vars(DTensor)["_local_tensor"]
-_DATA = vars(torch._C.TensorBase)["data"]
+# The property behind `tensor.data`.
+DATA = vars(torch._C.TensorBase)["data"]
 
 
 def stored_local(tensor: DTensor) -> torch.Tensor:
@@ -80,17 +81,31 @@ def share_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
 def set_data(tensor: DTensor, value: DTensor) -> None:
     """Gives `tensor` the data, type and placements of `value`, and keeps its place in autograd."""
     local, spec = torch_internals.local_of(value).detach(), torch_internals.spec_of(value)
-    _DATA.__set__(tensor, torch_internals.make_dtensor(local, spec))
+    DATA.__set__(tensor, torch_internals.make_dtensor(local, spec))
     tensor._local_tensor, tensor._spec = local, spec
     placed_parameters.note_replaced(tensor)
 
 
-def _fsdp_parameters() -> Iterator[Any]:
+def _fsdp_groups() -> Iterator[Any]:
     for reference in list(_composable_state._module_state_mapping.values()):
         state = reference()
+        # Older versions have one group.
         groups = getattr(state, "_fsdp_param_groups", None)
-        for group in groups or [getattr(state, "_fsdp_param_group", None)]:
-            yield from getattr(group, "fsdp_params", ())
+        yield from filter(None, groups or [getattr(state, "_fsdp_param_group", None)])
+
+
+def _fsdp_parameters() -> Iterator[Any]:
+    return (each for group in _fsdp_groups() for each in group.fsdp_params)
+
+
+def is_freed_after_forward(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is a parameter that FSDP has gathered, and frees when the forward ends."""
+    return any(
+        tensor is each._unsharded_param
+        for group in _fsdp_groups()
+        if group.is_unsharded and group._reshard_after_forward
+        for each in group.fsdp_params
+    )
 
 
 def is_managed_by_fsdp(tensor: torch.Tensor) -> bool:

@@ -129,6 +129,29 @@ static ScaledOps findScaledOps(Block &body, const Head &head,
   return found;
 }
 
+/// Multiplies `value` by `factor`, but keeps a 0 even if `factor` is not
+/// finite. The gradients of ignored labels are 0 whatever the loss is divided
+/// by.
+///
+/// Such a factor is replaced by two huge ones, which make any other value
+/// overflow. Unlike a test of `value`, that is still linear in it.
+static Value scaleUnlessZero(ImplicitLocOpBuilder &b, Value value,
+                             Value factor) {
+  auto type = cast<FloatType>(value.getType());
+  auto constant = [&](const APFloat &number) {
+    return arith::ConstantOp::create(b, b.getFloatAttr(type, number));
+  };
+  Value huge = constant(APFloat::getLargest(type.getFloatSemantics()));
+  Value one = constant(APFloat::getOne(type.getFloatSemantics()));
+  Value isFinite =
+      arith::CmpFOp::create(b, arith::CmpFPredicate::ORD,
+                            arith::SubFOp::create(b, factor, factor), one);
+  for (Value usual : {factor, one})
+    value = arith::MulFOp::create(
+        b, value, arith::SelectOp::create(b, isFinite, usual, huge));
+  return value;
+}
+
 /// Builds `factor * tensor` in the layout of `tensor`, with one rounding.
 static linalg::GenericOp buildScaled(ImplicitLocOpBuilder &b, Value factor,
                                      Value tensor, Shapes &shapes) {
@@ -149,7 +172,7 @@ static linalg::GenericOp buildScaled(ImplicitLocOpBuilder &b, Value factor,
       [&](ImplicitLocOpBuilder &body, ValueRange elements) {
         Value lhs = convert(body, elements[0], wide);
         Value rhs = convert(body, elements[1], wide);
-        return convert(body, arith::MulFOp::create(body, lhs, rhs), element);
+        return convert(body, scaleUnlessZero(body, lhs, rhs), element);
       });
   SmallVector<AffineMap> maps = scaled.getIndexingMapsArray();
   maps[1] = maps[1].getSubMap({});
