@@ -101,6 +101,10 @@ public:
   void emit();
   /// After `emit`, whether the rows stay in registers.
   bool isResident() const { return !chunks.empty(); }
+  /// After `emit`, the sweeps that share their pass with an earlier one.
+  SmallVector<const Sweep *> getJoined() const {
+    return llvm::map_to_vector(online, std::mem_fn(&OnlineReduction::second));
+  }
 
 private:
   ThreadGroups chooseGroups(int64_t numRows) const;
@@ -179,8 +183,6 @@ ThreadGroups RowsKernel::chooseGroups(int64_t numRows) const {
 }
 
 void RowsKernel::makeChunks() {
-  if (builder.getLanes() != width)
-    return;
   SmallVector<int64_t> totals;
   int64_t held = 0, ops = 0;
   for (auto [index, nest] : llvm::enumerate(rows.nests)) {
@@ -198,6 +200,11 @@ void RowsKernel::makeChunks() {
   if (ops > maxOps ||
       held > (builder.getThreads() > usualThreads ? maxHeldInLargeBlock
                                                   : maxHeldValues))
+    return;
+  // The general variant streams even these rows. It must round as the fast one
+  // does, which makes no online reduction.
+  online = {};
+  if (builder.getLanes() != width)
     return;
   for (int64_t total : totals) {
     auto &own = chunks.emplace_back();
@@ -475,14 +482,13 @@ void dtensor::launchRows(Launcher &launcher, const RowNest &rows) {
   launcher.work = describeRows(rows, values);
   SizeSum residentBytes = launcher.work.bytes;
   SmallVector<OnlineReduction> online = findOnlineReductions(rows);
-  auto joined = llvm::map_to_vector(
-      online, [](const OnlineReduction &pair) { return pair.second; });
   launcher.launch(variants, [&](DeviceBuilder &builder) {
     RowsKernel kernel(builder, launcher.context, rows, online,
                       variants.fast.lanes);
     kernel.emit();
-    launcher.work.bytes = kernel.isResident()
-                              ? residentBytes
-                              : countStreamedBytes(rows, values, joined);
+    launcher.work.bytes =
+        kernel.isResident()
+            ? residentBytes
+            : countStreamedBytes(rows, values, kernel.getJoined());
   });
 }

@@ -310,8 +310,8 @@ def test_a_bias_and_an_activation_are_the_librarys(tmp_path, element, name):
     program, (body, function) = Program(tmp_path), ACTIVATIONS[name]
     x, weight, bias = (
         sample((19, 13), element) / 16,
-        sample((11, 13), element),
-        sample((11,), element),
+        sample((21, 13), element),
+        sample((21,), element),
     )
     expected = function(x.double() @ weight.double().T + bias).to(x.dtype)
     tolerances = {"rtol": max(torch.finfo(x.dtype).eps, 1e-5), "atol": 1e-6}
