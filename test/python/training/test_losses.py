@@ -282,9 +282,11 @@ def test_a_model_never_has_room_for_its_logits(kind, ranks):
 
 @pytest.mark.long
 @pytest.mark.no_gpu
-@pytest.mark.parametrize(("name", "gibibytes"), [("train", 2.0), ("hf-train", 7.5 / 2)])
+@pytest.mark.parametrize(
+    ("name", "gibibytes"), [("train", 2.0), ("train/8", 2.7), ("hf-train", 7.5 / 2)]
+)
 def test_a_step_peaks_below_what_torch_compile_took_on_an_h100(name, gibibytes):
     (report,) = gpu_estimates.explain_calls(WORKLOADS[name].build("meta", False), trains=True)
     assert gpu_estimates.extra_bytes(report) <= gibibytes * 2**30
-    # Both have at least 4,096 tokens and 128,256 words.
+    # The logits of 4,096 tokens and 128,256 words.
     assert report.memory[0].parts["workspace"] < 4096 * 128_256 * torch.bfloat16.itemsize

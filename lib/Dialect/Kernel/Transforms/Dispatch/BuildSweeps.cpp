@@ -23,8 +23,8 @@ using linalg::GenericOp;
 using AxisSet = LoopGroup::AxisSet;
 using Member = LoopGroup::Member;
 
-/// Tiles are as small as gives `wantedTiles`, which keep a GPU busy. With fewer
-/// than `minTileRows` rows, partial sums would move more than fusion saves.
+/// Up to `wantedTiles` tiles keep a GPU busy, and more would only add partial
+/// sums. With fewer than `minTileRows` rows, those move more than fusion saves.
 static constexpr int64_t wantedTiles = 512, minTileRows = 4, maxTileRows = 32;
 
 /// Marks the loops that some of `outputs` does not tell apart as reductions.
@@ -129,10 +129,10 @@ std::pair<Value, AffineMap> SweepsBuilder::prepareTiles(const Member &member,
   unsigned tiled = *llvm::max_element(order, [&](unsigned a, unsigned b) {
     return group.axes[a].typical < group.axes[b].typical;
   });
-  int64_t tileRows = std::clamp<int64_t>(
-      llvm::bit_floor(static_cast<uint64_t>(
-          std::min(group.count(rows), 0x1p40) / wantedTiles)),
-      minTileRows, maxTileRows);
+  int64_t tileRows = minTileRows;
+  while (tileRows < maxTileRows &&
+         group.count(rows) > static_cast<double>(tileRows * wantedTiles))
+    tileRows *= 2;
   llvm::append_range(order, group.sort(member.axes & ~rows));
 
   ImplicitLocOpBuilder builder(member.op.getLoc(), end);
