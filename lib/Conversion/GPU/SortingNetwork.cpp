@@ -112,7 +112,7 @@ Values SortingNetwork::keepSmallest(const Values &words, const Values &others) {
   return prune(words, others, builder.i64(0));
 }
 
-Values SortingNetwork::keepSmallestOfGroup(Values words) {
+Values SortingNetwork::keepSmallestOfGroup(const Values &words) {
   Value one = builder.i64(1);
   return builder.loop(builder.i64(llvm::Log2_64(runThreads)),
                       builder.i64(llvm::Log2_64(groupSize)), one, words,

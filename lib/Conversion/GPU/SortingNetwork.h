@@ -35,7 +35,7 @@ public:
   /// Returns the smaller half of two sorted runs of the same threads, sorted.
   Values keepSmallest(const Values &words, const Values &others);
   /// Gives each run the smallest words of all the group's sorted runs, sorted.
-  Values keepSmallestOfGroup(Values words);
+  Values keepSmallestOfGroup(const Values &words);
 
 private:
   /// Returns the words of the thread whose index differs in the bits of `mask`.

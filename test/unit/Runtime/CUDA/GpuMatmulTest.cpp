@@ -106,6 +106,7 @@ int64_t checkTogether(FakeRun &run, const std::vector<int64_t> &widths,
                       bool hasBias = false) {
   std::vector<Matmul> matmuls;
   std::vector<DTensorMatmul> calls;
+  calls.reserve(widths.size());
   for (int64_t width : widths)
     calls.push_back(
         matmuls.emplace_back(DTENSOR_BF16, 1, 9, width, 16, hasBias).call);

@@ -5,6 +5,7 @@
 #include "ViewIndices.h"
 #include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "dtensor/Dialect/Utils/Generics.h"
+#include "mlir/Dialect/Linalg/Utils/Utils.h"
 #include "mlir/IR/Matchers.h"
 #include "mlir/IR/TypeUtilities.h"
 
