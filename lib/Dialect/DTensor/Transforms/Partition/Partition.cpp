@@ -192,11 +192,13 @@ Operation *Partitioner::cloneOnShards(Operation *op) {
 /// that the loop indexes.
 std::pair<DimSplit, OpFoldResult> Partitioner::getLoopSplit(linalg::LinalgOp op,
                                                             unsigned loop) {
-  Value operand;
-  unsigned dim = 0;
-  if (failed(op.mapIterationSpaceDimToOperandDim(loop, operand, dim)))
-    return {};
-  return {getLayout(operand.getType()).dims[dim], globalShape(operand)[dim]};
+  // `mapIterationSpaceDimToOperandDim` would skip any map that has a 0.
+  AffineExpr index = getAffineDimExpr(loop, op.getContext());
+  for (OpOperand &operand : op->getOpOperands())
+    if (auto dim = op.getMatchingIndexingMap(&operand).getResultPosition(index))
+      return {getLayout(operand.get().getType()).dims[*dim],
+              globalShape(operand.get())[*dim]};
+  return {};
 }
 
 /// Makes each `linalg.index` in the clone of `op` give the global index.
