@@ -147,7 +147,8 @@ def settled():
     step = dtm.compile(model)
 
     def advance():
-        x = torch.randn(4, 4)
+        # Sums of small integers are exact in any order, which matters once a buffer is f64.
+        x = torch.randint(-9, 10, (4, 4)).float()
         torch.testing.assert_close(step(x), reference(x))
         torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
