@@ -53,15 +53,10 @@ public:
         launcher(module, targets, host, *this, launches),
         dispatches(addGpuDispatchPatterns(*this, launcher)) {
     using namespace compute;
-    // These two may take several launches, which pass on the scratch memory.
-    addRowPattern<TopKOp>([this](TopKOp op) {
-      launcher.inOrder([&] { launchTopK(launcher, op); });
-    });
+    addRowPattern<TopKOp>([this](TopKOp op) { launchTopK(launcher, op); });
     addRowPattern<ScanOp>([this](ScanOp op) {
-      launcher.inOrder([&] {
-        if (!launchScan(launcher, op))
-          launchRowByRow(op);
-      });
+      if (!launchScan(launcher, op))
+        launchRowByRow(op);
     });
     addRowPattern<ScatterOp>([this](ScatterOp op) {
       if (op.getUnique())

@@ -144,13 +144,12 @@ void Grouper::groupMatmuls(DispatchOp first) {
         });
     std::optional<Gap> grown =
         common.empty() ? std::nullopt : findIndependent(gap.ordered, op);
-    if (grown && llvm::any_of(grown->deferred, isLaunch) &&
-        areChunks(first, cast<DispatchOp>(op)))
+    if (!grown)
       continue;
     double total = bytes + countBytes(op->getResults());
-    if (!grown ||
-        (gap.ordered.size() >= fewMatmuls && total > maxBytesKeptAlive &&
-         llvm::any_of(grown->deferred, isLaunch)))
+    if (llvm::any_of(grown->deferred, isLaunch) &&
+        (areChunks(first, cast<DispatchOp>(op)) ||
+         (gap.ordered.size() >= fewMatmuls && total > maxBytesKeptAlive)))
       continue;
     shared = common;
     gap = *grown;

@@ -215,13 +215,8 @@ kernel::DispatchOp DispatchBuilder::build() {
     addSideInputs(op);
   SmallVector<Operation *> ordered = makeRoom();
   OpBuilder builder(ordered.back()->getNextNode());
-  // A use outside the dispatch makes a value one of its results.
-  auto use = UnrealizedConversionCastOp::create(
-      builder, ordered.back()->getLoc(), TypeRange(),
-      group.storedSums.getArrayRef());
-  builder.setInsertionPoint(use);
-  kernel::DispatchOp dispatch = kernel::wrapInDispatch(builder, ordered);
-  use.erase();
+  kernel::DispatchOp dispatch =
+      kernel::wrapInDispatch(builder, ordered, group.storedSums.getArrayRef());
   dispatch->setLoc(group.matmuls.front().op.getLoc());
   dispatch.setStrategyAttr(kernel::StrategyAttr::get(
       builder.getContext(), kernel::StrategyKind::SkinnyMatmul, 0, 0));
