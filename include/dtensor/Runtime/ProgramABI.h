@@ -104,6 +104,11 @@ typedef struct DTensorFrame {
   /// The index in "sites" of the call that the program is making. Programs of
   /// format 1 do not set it.
   int64_t currentSite;
+
+  /// For each of the manifest's "groups", the device address of its
+  /// DTensorPeers. It is null, on all ranks of the group alike, unless the
+  /// group is in "peer_groups" and the world has proved its peer memory.
+  void *const *peers;
 } DTensorFrame;
 
 /// A batch of strided matrices. Strides count elements. Either `rowStride` or

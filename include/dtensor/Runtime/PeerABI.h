@@ -1,0 +1,51 @@
+//===- PeerABI.h - Collectives over peer memory -------------------*- C -*-===//
+//
+// The device memory through which a group's kernels exchange small tensors. The
+// runtime sets it up, and generated kernels follow the protocol of
+// docs/internals/peers.md on it.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef DTENSOR_RUNTIME_PEERABI_H
+#define DTENSOR_RUNTIME_PEERABI_H
+
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/// The most ranks in a group, and the most words that one sends to another in a
+/// round. A word's low half is data, and its high half is the round's number.
+enum { DTENSOR_MAX_PEERS = 8, DTENSOR_SLOT_WORDS = 1 << 16 };
+
+/// One rank's view of a group, in its own device's memory.
+typedef struct DTensorPeers {
+  /// Each rank's inbox, this rank's included. In round `r`, `sender` writes the
+  /// slot that starts at word
+  /// `((r % 2) * ranks + sender) * DTENSOR_SLOT_WORDS`. At first, every word
+  /// has the number of the round before the first.
+  uint64_t *inboxes[DTENSOR_MAX_PEERS];
+  /// This rank's position in the group.
+  int64_t rank;
+  /// How long a kernel waits for a word.
+  uint64_t timeoutNanoseconds;
+  /// In mapped host memory. Every wait ends once this is not 0. The host stores
+  /// -1 to abort. A kernel whose time is up stores
+  /// `1 + site * DTENSOR_MAX_PEERS + sender`, where `site` is the collective's
+  /// index in "sites".
+  int64_t *stop;
+  /// The high half is the number of the next round to be received. The low half
+  /// counts the tickets with which a kernel's blocks share out that round's
+  /// words, and is 0 between kernels.
+  uint64_t tickets;
+  /// Entry `r % 2` counts the tickets of round `r` whose work is done. It is 0
+  /// when that round begins.
+  uint32_t finished[2];
+} DTensorPeers;
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif // DTENSOR_RUNTIME_PEERABI_H
