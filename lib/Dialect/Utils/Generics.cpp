@@ -75,6 +75,15 @@ bool dtensor::needsMatmulKernel(linalg::GenericOp op) {
          });
 }
 
+std::pair<Value, unsigned> dtensor::getIndexedDim(linalg::LinalgOp op,
+                                                  unsigned loop) {
+  AffineExpr index = getAffineDimExpr(loop, op.getContext());
+  for (OpOperand &operand : op->getOpOperands())
+    if (auto dim = op.getMatchingIndexingMap(&operand).getResultPosition(index))
+      return {operand.get(), *dim};
+  llvm_unreachable("a loop indexes no operand");
+}
+
 bool dtensor::writesWhole(linalg::GenericOp op, OpOperand &operand) {
   AffineMap map = op.getMatchingIndexingMap(&operand);
   for (auto [index, size] :

@@ -38,6 +38,11 @@ Value getFillValue(linalg::GenericOp op);
 /// Builds a generic that fills `init` with `scalar`, and returns its result.
 Value buildFill(OpBuilder &builder, Value scalar, Value init);
 
+/// The first operand that `loop` indexes by itself, and that dimension of it,
+/// whose size is the loop's. The verifier ensures that there is one. Upstream's
+/// `mapIterationSpaceDimToOperandDim` skips any map that has a constant 0.
+std::pair<Value, unsigned> getIndexedDim(linalg::LinalgOp op, unsigned loop);
+
 /// Whether `op` visits each element of `operand` once.
 bool coversOnce(linalg::GenericOp op, OpOperand *operand);
 

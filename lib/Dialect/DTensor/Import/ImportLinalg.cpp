@@ -2,6 +2,7 @@
 
 #include "dtensor/Analysis/Shapes.h"
 #include "dtensor/Dialect/DTensor/Import/Passes.h"
+#include "dtensor/Dialect/Utils/Generics.h"
 #include "mlir/Dialect/Affine/Utils.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
@@ -158,15 +159,13 @@ static LogicalResult splitReshape(tensor::ReshapeOp op, Shapes &shapes) {
 static void dropBroadcast(arith::SelectOp op, Shapes &shapes) {
   auto compare = op.getCondition().getDefiningOp<arith::CmpIOp>();
   auto loop = op.getFalseValue().getDefiningOp<linalg::IndexOp>();
-  Value operand;
-  unsigned dim = 0;
-  if (compare && loop && compare.getPredicate() == arith::CmpIPredicate::eq &&
-      matchPattern(compare.getRhs(), m_One()) &&
-      matchPattern(op.getTrueValue(), m_Zero()) &&
-      succeeded(
-          loop->getParentOfType<linalg::LinalgOp>()
-              .mapIterationSpaceDimToOperandDim(loop.getDim(), operand, dim)) &&
-      shapes.areEqual(shapes.lift(compare.getLhs()),
+  if (!compare || !loop || compare.getPredicate() != arith::CmpIPredicate::eq ||
+      !matchPattern(compare.getRhs(), m_One()) ||
+      !matchPattern(op.getTrueValue(), m_Zero()))
+    return;
+  auto [operand, dim] =
+      getIndexedDim(loop->getParentOfType<linalg::LinalgOp>(), loop.getDim());
+  if (shapes.areEqual(shapes.lift(compare.getLhs()),
                       shapes.getSize(operand, dim)))
     op.replaceAllUsesWith(loop.getResult());
 }

@@ -203,11 +203,9 @@ ReshapeFolder::buildSplits(GenericOp op) {
   SizeBuilder sizes(builder, op.getLoc(), shapes);
   SmallVector<SmallVector<OpFoldResult>> splits(op.getNumLoops());
   for (auto [loop, cuts] : llvm::enumerate(loopCuts.at(op))) {
-    Value operand;
-    unsigned dim = 0;
-    if (cuts.all.empty() ||
-        failed(op.mapIterationSpaceDimToOperandDim(loop, operand, dim)))
+    if (cuts.all.empty())
       continue;
+    auto [operand, dim] = getIndexedDim(op, loop);
     // Each operand states the extent in its own way, so it may not divide.
     Extent outer = Extent::of(shapes.getSize(operand, dim));
     if (!outer.divide(cuts.all.back()) ||

@@ -108,14 +108,9 @@ static bool computesRows(GenericOp op) {
 }
 
 static SmallVector<AffineExpr> getLoopSizes(GenericOp op, Shapes &shapes) {
-  // `mapIterationSpaceDimToOperandDim` would skip any map that has a 0.
-  SmallVector<AffineExpr> operandSizes;
-  for (OpOperand &operand : op->getOpOperands())
-    if (!op.isScalar(&operand))
-      llvm::append_range(operandSizes, shapes.getShape(operand.get()));
-  AffineMap toLoops = op.getShapesToLoopsMap();
   return llvm::map_to_vector(llvm::seq(op.getNumLoops()), [&](unsigned loop) {
-    return operandSizes[toLoops.getDimPosition(loop)];
+    auto [operand, dim] = getIndexedDim(op, loop);
+    return shapes.getSize(operand, dim);
   });
 }
 

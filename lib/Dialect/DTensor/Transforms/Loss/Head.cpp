@@ -90,7 +90,7 @@ FailureOr<Head::Found> Head::followLoops(linalg::LinalgOp op) {
       accesses, [&](const Access &each) { return rows.contains(each.tensor); });
   if (known == accesses.end() ||
       !llvm::all_of(op.getIndexingMapsArray(), [](AffineMap map) {
-        return map.isProjectedPermutation(/*allowZeroInResults=*/true);
+        return map.dropZeroResults().isProjectedPermutation();
       }))
     return failure();
   TokenRows seed = rows.at(known->tensor);

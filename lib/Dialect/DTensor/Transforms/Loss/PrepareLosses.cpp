@@ -10,6 +10,7 @@
 #include "PlacedGraph.h"
 #include "dtensor/Dialect/DTensor/IR/DeferralAttrs.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/Dialect/Utils/Generics.h"
 #include "mlir/IR/TypeUtilities.h"
 
 namespace mlir::dtensor {
@@ -44,13 +45,11 @@ static int64_t countChunks(linalg::GenericOp matmul, int64_t tokensPerChunk,
   if (getLayout(type).isPartial())
     return 0;
   SmallVector<int64_t> shape = shapes.getTypicalShape(logits);
-  int64_t words = shape.back(), width = 0;
+  int64_t words = shape.back();
   SmallVector<unsigned> summed;
   matmul.getReductionDims(summed);
-  Value operand;
-  if (unsigned dim = 0; succeeded(matmul.mapIterationSpaceDimToOperandDim(
-          summed.front(), operand, dim)))
-    width = shapes.getTypicalShape(operand)[dim];
+  auto [operand, dim] = getIndexedDim(matmul, summed.front());
+  int64_t width = shapes.getTypicalShape(operand)[dim];
   shape = llvm::to_vector(getLayout(type).maxShardShape(
       shape, getLayoutAttr(type).getMesh().getShape()));
   int64_t tokens = llvm::product_of(ArrayRef(shape).drop_back());

@@ -16,6 +16,7 @@
 #include "SignatureAttrs.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/Dialect/Utils/Generics.h"
 #include "dtensor/Dialect/Utils/ShardBuilder.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -192,13 +193,8 @@ Operation *Partitioner::cloneOnShards(Operation *op) {
 /// that the loop indexes.
 std::pair<DimSplit, OpFoldResult> Partitioner::getLoopSplit(linalg::LinalgOp op,
                                                             unsigned loop) {
-  // `mapIterationSpaceDimToOperandDim` would skip any map that has a 0.
-  AffineExpr index = getAffineDimExpr(loop, op.getContext());
-  for (OpOperand &operand : op->getOpOperands())
-    if (auto dim = op.getMatchingIndexingMap(&operand).getResultPosition(index))
-      return {getLayout(operand.get().getType()).dims[*dim],
-              globalShape(operand.get())[*dim]};
-  return {};
+  auto [operand, dim] = getIndexedDim(op, loop);
+  return {getLayout(operand.getType()).dims[dim], globalShape(operand)[dim]};
 }
 
 /// Makes each `linalg.index` in the clone of `op` give the global index.
