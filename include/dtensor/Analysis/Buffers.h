@@ -18,6 +18,10 @@ namespace mlir::dtensor {
 /// --dtensor-alias-results.
 inline constexpr StringLiteral inPlaceAttrName = "compute.in_place";
 
+/// Marks the allocation of a region that the runtime registers with NCCL. See
+/// --dtensor-plan-memory.
+inline constexpr StringLiteral registeredAttrName = "compute.registered";
+
 /// Emits an error unless `function` is partitioned and is one block of
 /// well-formed ops, with no call, and no tensor or buffer made inside a nested
 /// region other than a dispatch's.

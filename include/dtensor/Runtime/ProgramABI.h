@@ -16,9 +16,10 @@
 //
 // Only a program that has symbolic "sizes" exports `dtensor_measure`. Given
 // their values, it writes to `extents` the global extent for each null in the
-// shapes of the arguments and then of the results. It returns the bytes of
-// workspace that are enough for every rank. It returns -1 if that workspace is
-// too large to address, and -2 - i if the sizes fail entry i of "size_checks".
+// shapes of the arguments and then of the results, and after those the bytes of
+// each of the "regions". It returns the bytes of workspace that are enough for
+// every rank. It returns -1 if that memory is too large to address, and -2 - i
+// if the sizes fail entry i of "size_checks".
 //
 //===----------------------------------------------------------------------===//
 
@@ -109,6 +110,9 @@ typedef struct DTensorFrame {
   /// DTensorPeers. It is null, on all ranks of the group alike, unless the
   /// group is in "peer_groups" and the world has proved its peer memory.
   void *const *peers;
+  /// The address of each of the manifest's "regions": scratch memory that lies
+  /// apart from the workspace, and is aligned like it.
+  void *const *regions;
 } DTensorFrame;
 
 /// A batch of strided matrices. Strides count elements. Either `rowStride` or

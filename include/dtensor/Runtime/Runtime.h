@@ -258,6 +258,19 @@ void dtensorInstanceSetStageHandler(DTensorInstance *instance,
                                     DTensorStageHandler handler,
                                     void *userData);
 
+/// Returns the bytes of entry `index` of the manifest's "regions" for the
+/// current sizes. On failure, returns -1 and sets dtensorLastError.
+int64_t dtensorInstanceRegionBytes(const DTensorInstance *instance,
+                                   int64_t index);
+
+/// Gives the next run the memory for entry `index` of "regions", which must
+/// have a "stage". The stage handler may free it when that stage begins, as it
+/// may an argument. It has `bytes` bytes, and is aligned like a workspace. The
+/// run's workspace then needs no room for the region, so call this before
+/// dtensorInstanceWorkspaceBytes, and after dtensorInstanceSetSizes.
+int dtensorInstanceProvideRegion(DTensorInstance *instance, int64_t index,
+                                 void *memory, int64_t bytes);
+
 /// Sets the value of each of the manifest's "sizes" for the runs that follow. A
 /// program that has symbolic sizes cannot run before this call. All ranks must
 /// set the same values, or the next run gives DTENSOR_DISAGREEMENT.

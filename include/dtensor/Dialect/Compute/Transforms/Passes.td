@@ -275,13 +275,23 @@ def PlanMemoryPass : Pass<"dtensor-plan-memory", "::mlir::func::FuncOp"> {
     size differs between ranks gets room for the largest. With symbolic sizes, a
     prologue computes the offsets and the size of the workspace.
 
-    The allocations that remain, the workspace and the results, stand for memory
-    that the program's caller provides.
+    Some buffers go into *regions*, which lie apart from the workspace:
+
+    - If it lowers the peak of a backward, the buffers that only its earlier
+      stages use get a region that is released when the next stage begins.
+    - The buffers of large all-gathers, and of large sums of floats, get a region
+      marked `compute.registered`. NCCL's symmetric kernels need such a region,
+      and the same offsets in it on every rank.
+
+    The allocations that remain, which are the workspace, the regions and the
+    results, stand for memory that the program's caller or the runtime provides.
   }];
   let options = [
     Option<"isForGpu", "gpu", "bool", "false",
            "Grow buffers in steps of 64 KiB, so that offsets seldom change and "
-           "runs of nearby sizes can be replayed">
+           "runs of nearby sizes can be replayed">,
+    Option<"minRegisteredBytes", "min-registered-bytes", "int64_t", "0",
+           "The smallest collective that gets registered buffers; 0 for none">
   ];
   let dependentDialects = ["::mlir::arith::ArithDialect",
                            "::mlir::memref::MemRefDialect"];

@@ -85,6 +85,16 @@ def Program_WorkspaceOp : Program_ValueOp<"workspace", Program_Pointer> {
   let summary = "The memory that holds the planned buffers";
 }
 
+def Program_RegionOp : Program_ValueOp<"region", Program_Pointer> {
+  let summary = "Planned buffers that lie apart from the workspace";
+  let description = [{
+    The position is an index into the manifest's `regions`. A region is either
+    released when a stage begins, or registered with NCCL.
+  }];
+  let arguments = (ins Program_Count:$position);
+  let assemblyFormat = "$position attr-dict";
+}
+
 def Program_ConstantsOp : Program_ValueOp<"constants", Program_Pointer> {
   let summary = "The bytes of `@dtensor_constants`, on the device that runs";
 }
