@@ -74,7 +74,7 @@ func.func @stray_future(%f: !collective.future<tensor<8xf32>>) attributes {dtens
 
 func.func @returned_future(%x: tensor<8xf32>) -> !collective.future<tensor<8xf32>>
     attributes {dtensor.mesh = #dtensor.mesh<dp = 2, tp = 2>} {
-  // expected-error @+1 {{gives its future to 'func.return', but only a wait can take it}}
+  // expected-error @+1 {{gives its future to 'func.return', which cannot take it}}
   %0 = collective.all_reduce <sum> %x over ["tp"] : tensor<8xf32> -> tensor<8xf32>
   return %0 : !collective.future<tensor<8xf32>>
 }

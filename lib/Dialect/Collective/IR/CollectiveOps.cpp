@@ -116,9 +116,9 @@ static LogicalResult verifyStart(StartOpInterface op, Stacked stacked) {
   if (llvm::adjacent_find(axes, std::greater_equal<>()) != axes.end())
     return op.emitOpError("must list its axes once each, in the mesh's order");
   for (Operation *user : op->getUsers())
-    if (!isa<WaitOp>(user))
+    if (!isa<WaitOp, ExchangeOp, SkipOp>(user))
       return op.emitOpError("gives its future to '")
-             << user->getName() << "', but only a wait can take it";
+             << user->getName() << "', which cannot take it";
 
   ShapedType input = op.getInput().getType();
   ShapedType result = op.getFuture().getType().getValueType();
@@ -254,6 +254,51 @@ LogicalResult WaitOp::canonicalize(WaitOp op, PatternRewriter &rewriter) {
   if (start->use_empty())
     rewriter.eraseOp(start);
   return success();
+}
+
+//===----------------------------------------------------------------------===//
+// ExchangeOp
+//===----------------------------------------------------------------------===//
+
+ExchangeOp ExchangeOp::find(StartOpInterface start) {
+  auto user = llvm::find_if(start->getUsers(), llvm::IsaPred<ExchangeOp>);
+  return user == start->user_end() ? nullptr : cast<ExchangeOp>(*user);
+}
+
+SmallVector<StartOpInterface> ExchangeOp::getStarts() {
+  return llvm::map_to_vector(getFutures(), [](Value future) {
+    return future.getDefiningOp<StartOpInterface>();
+  });
+}
+
+LogicalResult ExchangeOp::verify() {
+  if (getFutures().empty())
+    return emitOpError("needs at least one collective");
+  Block *block = (*this)->getBlock();
+  StartOpInterface previous;
+  for (StartOpInterface start : getStarts()) {
+    if (!start || start->getBlock() != block || !start.getOutput() ||
+        isa<PermuteOp>(*start))
+      return emitOpError("takes only collectives of its own block that work on "
+                         "memrefs, and no permute");
+    if (previous && (previous.getAxes() != start.getAxes() ||
+                     !previous->isBeforeInBlock(start)))
+      return emitOpError("needs collectives over the same axes, in the order "
+                         "in which they start");
+    for (Operation *user : start->getUsers())
+      if (user != *this && (!isa<WaitOp>(user) || user->getBlock() != block ||
+                            user->isBeforeInBlock(*this)))
+        return emitOpError("must be a collective's only exchange, and come "
+                           "before its wait");
+    previous = start;
+  }
+  return success();
+}
+
+void ExchangeOp::getEffects(Effects &effects) {
+  effects.emplace_back(MemoryEffects::Write::get(), Peers::get());
+  effects.emplace_back(MemoryEffects::Read::get());
+  effects.emplace_back(MemoryEffects::Write::get());
 }
 
 //===----------------------------------------------------------------------===//

@@ -4,5 +4,6 @@ dtensor_library(DTensorCollectiveTransforms
   Chunking.cpp
   Estimates.cpp
   FinishSchedule.cpp
+  FormExchanges.cpp
   Overlap.cpp
   LINK DTensorDialectUtils)

@@ -167,6 +167,55 @@ def Collective_WaitOp : Collective_Op<"wait", [
   }];
 }
 
+def Collective_ExchangeOp : Collective_Op<"exchange", [
+    DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
+  let summary = "Carries out small collectives together, over peer memory";
+  let description = [{
+    The GPUs of the group write to each other's memory, from kernels that run
+    anyway: the one that makes an input, or the one that follows this op. A
+    reduction combines its terms in rank order, with bf16 and f16 in f32.
+
+    ```mlir
+    %f = collective.all_reduce <sum> %x into %y over ["tp"] : memref<8xf32> -> memref<8xf32>
+    %g = collective.all_gather %a into %b over ["tp"] : memref<4xi64> -> memref<2x4xi64>
+    collective.exchange %f, %g up_to 65536 : !collective.future<memref<8xf32>>, !collective.future<memref<2x4xi64>>
+    collective.wait %f keeping(%x, %y : memref<8xf32>, memref<8xf32>) : memref<8xf32>
+    ```
+
+    A rank sends each peer at most `up_to` bytes. A collective that does not fit
+    beside those before it goes through NCCL, and so do all where the GPUs cannot
+    reach each other. Both are decided when the program runs.
+
+    The collectives work on memrefs, have the same axes, and are listed in the
+    order in which they start. None is a permute, is in another exchange, or has
+    been waited for. All ranks must have the same exchanges in the same order.
+  }];
+  let arguments = (ins Variadic<Collective_FutureType>:$futures,
+                       ConfinedAttr<I64Attr, [IntNonNegative]>:$limit);
+  let assemblyFormat = "$futures `up_to` $limit attr-dict `:` type($futures)";
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    /// The exchange that carries out `start`, or null.
+    static ExchangeOp find(StartOpInterface start);
+    ::llvm::SmallVector<StartOpInterface> getStarts();
+  }];
+}
+
+def Collective_SkipOp : Collective_Op<"skip"> {
+  let summary = "Leaves a collective out if kernels do its work";
+  let description = [{
+    Outlining turns an exchange into code in kernels, and puts this op straight
+    after each of its collectives. If the condition holds, neither the collective
+    nor its wait does anything.
+
+    ```mlir
+    collective.skip %f if %over_peers : !collective.future<memref<8xf32>>
+    ```
+  }];
+  let arguments = (ins Collective_FutureType:$future, I1:$condition);
+  let assemblyFormat = "$future `if` $condition attr-dict `:` qualified(type($future))";
+}
+
 def Collective_LocalOp : Collective_Op<"local", [IsolatedFromAbove,
     SingleBlockImplicitTerminator<"YieldOp">]> {
   let summary = "Code that may differ from rank to rank";

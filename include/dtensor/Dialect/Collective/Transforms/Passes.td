@@ -54,4 +54,18 @@ def FinishSchedulePass
   }];
 }
 
+def FormExchangesPass
+    : Pass<"collective-form-exchanges", "::mlir::func::FuncOp"> {
+  let summary = "Sends a GPU program's small collectives over peer memory";
+  let description = [{
+    A collective joins a `collective.exchange` if the cost model says that peer
+    memory is faster than NCCL at its typical size. The exchange comes before the
+    first wait, and takes all such collectives of the group that have started by
+    then.
+
+    The pass runs on buffers. It leaves alone a function that the compiler has not
+    scheduled, since its ranks might wait in different places.
+  }];
+}
+
 #endif // DTENSOR_DIALECT_COLLECTIVE_TRANSFORMS_PASSES_TD

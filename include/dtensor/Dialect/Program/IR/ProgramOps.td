@@ -111,6 +111,15 @@ def Program_ArrivalsOp : Program_ValueOp<"arrivals", Program_Pointer, []> {
   }];
 }
 
+def Program_PeersOp : Program_ValueOp<"peers", Program_Pointer> {
+  let summary = "The peer memory of the group along the mesh axes with these indices";
+  let description = [{
+    It is a `DTensorPeers` on the device, or null if the group must use NCCL.
+  }];
+  let arguments = (ins DenseI64ArrayAttr:$axes);
+  let assemblyFormat = "$axes attr-dict";
+}
+
 def Program_FailedSiteOp : Program_ValueOp<"failed_site", Program_Pointer> {
   let summary = "Where code on the CPU stores the site of a failed check";
 }
