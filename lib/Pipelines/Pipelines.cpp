@@ -47,6 +47,11 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
   if (options.explains)
     pm.addNestedPass<func::FuncOp>(createPrepareRemarksPass());
   pm.addPass(createInsertBoundariesPass());
+  pm.addPass(createSetCostsPass(
+      {.isForGpu = options.isForGpu(),
+       .hasPeers = options.isEnabled(Switch::Peers),
+       .file = options.costFile,
+       .links = {options.links.begin(), options.links.end()}}));
   if (!options.isForGpu())
     pm.addNestedPass<func::FuncOp>(
         createDecomposeAttentionPass({.onlyDropout = true}));

@@ -1,5 +1,6 @@
 dtensor_library(DTensorSharding
   Checker.cpp
+  CostModel.cpp
   Layout.cpp
   Planner.cpp
   Step.cpp)

@@ -272,8 +272,8 @@ void Search::relax(StepKind kind, ArrayRef<unsigned> group, State next) {
   // shorter wins.
   constexpr double tieBreak = 1e-15;
   double bytes = block * static_cast<double>(tensor.elementBytes);
-  double seconds = nodes[currentNode].seconds + tieBreak +
-                   model.seconds(kind, group, tensor.mesh, bytes);
+  double seconds =
+      nodes[currentNode].seconds + tieBreak + model.seconds(kind, group, bytes);
   if (found == nodeOf.end()) {
     found = nodeOf.try_emplace(next.key(), nodes.size()).first;
     nodes.push_back({next, unlimited, 0});

@@ -255,34 +255,4 @@ SmallVector<int64_t> getBlockShape(const Layout &from, const Step &step,
   return block;
 }
 
-double CostModel::seconds(StepKind kind, ArrayRef<unsigned> axes,
-                          MeshShape mesh, double blockBytes) const {
-  if (kind == StepKind::Local)
-    return 0;
-  double start = 0, secondsPerByte = 0;
-  for (unsigned axis : axes) {
-    double hop = latency.empty() ? defaultLatency : latency[axis];
-    start = kind == StepKind::Permute ? std::max(start, hop) : start + hop;
-    secondsPerByte =
-        std::max(secondsPerByte,
-                 1 / (bandwidth.empty() ? defaultBandwidth : bandwidth[axis]));
-  }
-  auto ranks = static_cast<double>(groupSize(mesh, axes));
-  double blocks = ranks - 1;
-  if (kind == StepKind::AllReduce)
-    blocks = 2 * (ranks - 1) / ranks;
-  else if (kind == StepKind::Permute)
-    blocks = 1;
-  return start + blocks * blockBytes * secondsPerByte;
-}
-
-double CostModel::seconds(const Layout &from, const Step &step,
-                          TensorOnMesh tensor) const {
-  auto bytes = static_cast<double>(tensor.elementBytes);
-  tensor.shape = tensor.getTypicalShape();
-  for (int64_t extent : getBlockShape(from, step, tensor))
-    bytes *= static_cast<double>(extent);
-  return seconds(step.kind, step.axes, tensor.mesh, bytes);
-}
-
 } // namespace mlir::dtensor

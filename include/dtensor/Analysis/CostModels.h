@@ -3,8 +3,9 @@
 #ifndef DTENSOR_ANALYSIS_COSTMODELS_H
 #define DTENSOR_ANALYSIS_COSTMODELS_H
 
+#include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
-#include "dtensor/Sharding/Step.h"
+#include "dtensor/Sharding/CostModel.h"
 
 namespace mlir::dtensor {
 
@@ -12,10 +13,14 @@ namespace mlir::dtensor {
 /// null.
 CostModelAttr findCostModel(Operation *function);
 
-/// Returns `defaults`, overridden by the latencies, bandwidths and memory limit
-/// of the attribute that `findCostModel` finds. Emits an error if the attribute
-/// does not have one number for each mesh axis.
-FailureOr<CostModel> getCostModel(Operation *function, CostModel defaults = {});
+/// The target's defaults for the mesh of `function`, overridden by the
+/// attribute that `findCostModel` finds. The target is a GPU if `isForGpu`, or
+/// if --dtensor-set-costs has said so. Emits an error if the attribute does not
+/// have one entry for each mesh axis.
+FailureOr<CostModel> getCostModel(Operation *function, bool isForGpu = false);
+
+/// The kind of step as which the cost model prices `start`.
+StepKind getStepKind(collective::StartOpInterface start);
 
 } // namespace mlir::dtensor
 

@@ -29,6 +29,9 @@ struct PipelineOptions {
   bool explains = false;
   /// The tokens in a chunk of any head and its loss, or 0 to choose by size.
   unsigned lossChunk = 0;
+  /// What replaces fields of the graph's cost model; see --dtensor-set-costs.
+  std::string costFile = {};
+  std::vector<std::string> links = {};
 
   /// The CPU's vector width, or 0 for that of the host.
   int64_t vectorBits = 0;

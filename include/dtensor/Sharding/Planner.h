@@ -17,7 +17,7 @@
 #ifndef DTENSOR_SHARDING_PLANNER_H
 #define DTENSOR_SHARDING_PLANNER_H
 
-#include "dtensor/Sharding/Step.h"
+#include "dtensor/Sharding/CostModel.h"
 
 namespace mlir::dtensor {
 

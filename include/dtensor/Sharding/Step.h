@@ -1,7 +1,7 @@
 //===- Step.h - One collective between two layouts --------------*- C++ -*-===//
 //
 // A step is a change of layout that takes a single collective or none. This
-// file recognizes steps and estimates what they cost. Planner.h chains them
+// file recognizes steps, CostModel.h prices them, and Planner.h chains them
 // into a resharding between any two layouts.
 //
 //===----------------------------------------------------------------------===//
@@ -77,29 +77,6 @@ llvm::SmallVector<int64_t> getPermuteSources(const Layout &from,
 
 /// For a rebalance, the dimension whose shard boundaries shift.
 unsigned getRebalanceDim(const Layout &from, const Step &step);
-
-/// The latency and bandwidth of each mesh axis. A collective over several axes
-/// has the lowest of their bandwidths and the sum of their latencies. A permute
-/// is a single hop, so it has the highest of their latencies.
-struct CostModel {
-  static constexpr double defaultLatency = 1e-5;
-  static constexpr double defaultBandwidth = 1e10;
-
-  /// The seconds that a collective of `kind` over `axes` takes with a ring
-  /// algorithm. `blockBytes` is the size of one block; see `getBlockShape`.
-  double seconds(StepKind kind, llvm::ArrayRef<unsigned> axes, MeshShape mesh,
-                 double blockBytes) const;
-  double seconds(const Layout &from, const Step &step,
-                 TensorOnMesh tensor) const;
-
-  /// For each mesh axis, in seconds and in bytes a second. If empty, the
-  /// defaults apply.
-  llvm::SmallVector<double> latency;
-  llvm::SmallVector<double> bandwidth;
-  /// The most bytes that any buffer of a resharding may have. The source and
-  /// target shards themselves are exempt.
-  std::optional<int64_t> memoryLimit;
-};
 
 /// The shape of one block of `step`: the smaller of what a rank sends and what
 /// it receives, or for an all-to-all what it sends to one other rank. Uneven

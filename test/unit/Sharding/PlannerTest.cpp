@@ -20,14 +20,18 @@ static Layout layoutOf(llvm::ArrayRef<Placement> placements, size_t rank = 2) {
 
 /// Plans the resharding, and expects the checker to accept the plan.
 static ReshardPlan checkedPlan(const Layout &from, const Layout &to,
-                               TensorOnMesh tensor,
-                               const CostModel &model = {}) {
+                               TensorOnMesh tensor, const CostModel &model) {
   std::optional<ReshardPlan> plan = planReshard(from, to, tensor, model);
   std::string problem =
       plan ? toString(checkReshard(from, to, plan->steps, tensor)) : "no plan";
   EXPECT_EQ(problem, "") << show(from) << " to " << show(to) << " of "
                          << testing::PrintToString(tensor.shape.vec());
   return plan.value_or(ReshardPlan());
+}
+
+static ReshardPlan checkedPlan(const Layout &from, const Layout &to,
+                               TensorOnMesh tensor) {
+  return checkedPlan(from, to, tensor, CostModel(tensor.mesh));
 }
 
 /// The steps, as in "all_gather 0 1".
@@ -155,8 +159,9 @@ TEST(Planner, UsesOneCollectiveOverSeveralAxes) {
 
 TEST(Planner, SendsFewBytesOverASlowAxis) {
   const Sizes shape = {1024, 1024}, mesh = {2, 4};
-  CostModel model;
-  model.bandwidth = {1e9, 1e11};
+  CostModel model(mesh);
+  model.axes[0].bandwidth = 1e9;
+  model.axes[1].bandwidth = 1e11;
   EXPECT_THAT(describe(checkedPlan(layoutOf({sum, sum}),
                                    layoutOf({replicate, replicate}),
                                    {shape, mesh}, model)),
@@ -165,7 +170,7 @@ TEST(Planner, SendsFewBytesOverASlowAxis) {
 
 TEST(Planner, KeepsToAMemoryLimitOrSaysThatItCannot) {
   const Sizes mesh = {2, 3}, matrix = {12, 12}, vector = {10};
-  CostModel model;
+  CostModel model(mesh);
   model.memoryLimit = 0;
   Layout from = layoutOf({shard(0), replicate});
   for (const Step &step :

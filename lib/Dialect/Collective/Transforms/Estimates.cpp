@@ -8,12 +8,10 @@
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Transforms/RegionUtils.h"
-#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace mlir::collective;
 using dtensor::Shapes;
-using dtensor::StepKind;
 
 bool collective::isUniform(func::FuncOp function) {
   return function->hasAttr(attr_names::uniform) &&
@@ -58,65 +56,23 @@ static Value skipViews(Value value) {
   return value;
 }
 
-Estimates::Estimates(func::FuncOp function)
-    : function(function), shapes(function) {
+Estimates::Estimates(func::FuncOp function, dtensor::CostModel model)
+    : function(function), shapes(function), model(std::move(model)) {
   for (Value result : function.front().getTerminator()->getOperands())
     results.insert(skipViews(result));
 }
 
 FailureOr<Estimates> Estimates::create(func::FuncOp function, bool isForGpu) {
-  // On a CPU a collective is complete when its call returns, so nothing
-  // overlaps.
-  constexpr Machine cpu = {.latency = 2e-6,
-                           .bandwidth = 1e10,
-                           .flops = 1e11,
-                           .memoryBandwidth = 2e10,
-                           .budget = 1 << 20,
-                           .overlaps = false};
-  constexpr Machine gpu = {.latency = 1e-5,
-                           .bandwidth = 2e11,
-                           .flops = 4e14,
-                           .memoryBandwidth = 2e12,
-                           .budget = 1 << 29,
-                           .overlaps = true};
-  Estimates estimates(function);
-  Machine &machine = estimates.machine = isForGpu ? gpu : cpu;
-  size_t numAxes = dtensor::getEnclosingMesh(function).getNumAxes();
-  estimates.links.latency.assign(numAxes, machine.latency);
-  estimates.links.bandwidth.assign(numAxes, machine.bandwidth);
-  FailureOr<dtensor::CostModel> links =
-      dtensor::getCostModel(function, estimates.links);
-  if (failed(links))
+  FailureOr<dtensor::CostModel> model =
+      dtensor::getCostModel(function, isForGpu);
+  if (failed(model))
     return failure();
-  estimates.links = std::move(*links);
-
-  if (dtensor::CostModelAttr given = dtensor::findCostModel(function)) {
-    if (FloatAttr flops = given.getFlops())
-      machine.flops = flops.getValueAsDouble();
-    if (BoolAttr overlap = given.getOverlap())
-      machine.overlaps = overlap.getValue();
-    if (std::optional<int64_t> budget = given.getScheduleMemory())
-      machine.budget = static_cast<double>(*budget);
-  }
-  return estimates;
+  return Estimates(function, std::move(*model));
 }
 
 Delay Estimates::getDelay(StartOpInterface start) {
-  StepKind kind =
-      TypeSwitch<Operation *, StepKind>(start)
-          .Case([](AllReduceOp) { return StepKind::AllReduce; })
-          .Case([](AllGatherOp) { return StepKind::AllGather; })
-          .Case([](ReduceScatterOp) { return StepKind::ReduceScatter; })
-          .Case([](AllToAllOp) { return StepKind::AllToAll; })
-          .Default(StepKind::Permute);
-  double blockBytes = getBytes(start.getInput());
-  if (isa<ReduceScatterOp, AllToAllOp>(*start))
-    blockBytes /= static_cast<double>(getGroupSize(start));
-  auto seconds = [&](double bytes) {
-    return links.seconds(kind, getGroupAxes(start),
-                         dtensor::getEnclosingMesh(start).getShape(), bytes);
-  };
-  return {seconds(0), seconds(blockBytes) - seconds(0)};
+  return model.getDelay(dtensor::getStepKind(start), getGroupAxes(start),
+                        getBytes(start.getInput()));
 }
 
 double Estimates::countFlops(Operation *op) {
@@ -158,8 +114,9 @@ double Estimates::getSeconds(Operation *op) {
   double bytes = 0;
   for (Value operand : op->getOperands())
     bytes += getBytes(operand);
-  return std::max(countFlops(op) / machine.flops,
-                  bytes / machine.memoryBandwidth);
+  return model.getMatmulSeconds(
+      countFlops(op), bytes,
+      dtensor::getElementBytes(getElementTypeOrSelf(op->getOperand(0))));
 }
 
 //===----------------------------------------------------------------------===//

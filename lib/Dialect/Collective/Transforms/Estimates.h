@@ -12,7 +12,7 @@
 
 #include "dtensor/Analysis/Shapes.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
-#include "dtensor/Sharding/Step.h"
+#include "dtensor/Sharding/CostModel.h"
 
 namespace mlir::collective {
 
@@ -31,12 +31,7 @@ bool isHeavy(Operation *op);
 /// The operands of `op`, and the values that its regions use from above.
 SmallVector<Value> getValuesUsed(Operation *op);
 
-/// The estimated seconds of a collective.
-struct Delay {
-  double total() const { return latency + transfer; }
-
-  double latency, transfer;
-};
+using dtensor::Delay;
 
 /// Estimates at the typical sizes. They use the function's cost model, and the
 /// target's defaults for what that leaves out.
@@ -45,14 +40,17 @@ public:
   /// Fails if the `dtensor.cost_model` in force does not suit the mesh.
   static FailureOr<Estimates> create(func::FuncOp function, bool isForGpu);
 
-  bool canOverlap() const { return machine.overlaps; }
-  double getMemoryBudget() const { return machine.budget; }
+  const dtensor::CostModel &getModel() const { return model; }
+  bool canOverlap() const { return model.overlaps; }
+  double getMemoryBudget() const {
+    return static_cast<double>(model.scheduleMemory);
+  }
 
   Delay getDelay(StartOpInterface start);
   /// The time of a heavy op, or zero for a light one.
   double getSeconds(Operation *op);
   double getCopySeconds(double bytes) const {
-    return 2 * bytes / machine.memoryBandwidth;
+    return model.getMemorySeconds(2 * bytes);
   }
   /// The bytes of `tensor` on the rank where it is largest. A size that is
   /// known only inside a `collective.local` counts as 1.
@@ -67,12 +65,7 @@ public:
   double getMostBytes(Value tensor);
 
 private:
-  struct Machine {
-    double latency, bandwidth, flops, memoryBandwidth, budget;
-    bool overlaps;
-  };
-
-  explicit Estimates(func::FuncOp function);
+  Estimates(func::FuncOp function, dtensor::CostModel model);
   std::optional<ConstantIntRanges> findRange(Value index);
   std::optional<int64_t> findArgumentExtent(BlockArgument argument,
                                             int64_t dim);
@@ -84,8 +77,7 @@ private:
   func::FuncOp function;
   dtensor::Shapes shapes;
   DenseMap<Value, std::optional<ConstantIntRanges>> ranges;
-  dtensor::CostModel links;
-  Machine machine = {};
+  dtensor::CostModel model;
   /// The function's results. They live until it returns, however its ops are
   /// ordered.
   DenseSet<Value> results;

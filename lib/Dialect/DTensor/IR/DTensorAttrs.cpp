@@ -3,7 +3,7 @@
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
 
 #include "dtensor/Dialect/DTensor/IR/Limits.h"
-#include "mlir/IR/Builders.h"
+#include "dtensor/Sharding/CostModel.h"
 #include "mlir/IR/DialectImplementation.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/ADT/TypeSwitch.h"
@@ -285,21 +285,33 @@ void LeafAttr::print(AsmPrinter &printer) const {
 // CostModelAttr
 //===----------------------------------------------------------------------===//
 
-LogicalResult CostModelAttr::verify(ErrorEmitter emitError,
-                                    DenseF64ArrayAttr latency,
-                                    DenseF64ArrayAttr bandwidth,
-                                    std::optional<int64_t> memoryLimit,
-                                    FloatAttr flops, BoolAttr,
-                                    std::optional<int64_t> scheduleMemory) {
+LogicalResult
+CostModelAttr::verify(ErrorEmitter emitError, DenseF64ArrayAttr latency,
+                      DenseF64ArrayAttr bandwidth,
+                      std::optional<int64_t> memoryLimit, FloatAttr flops,
+                      BoolAttr, std::optional<int64_t> scheduleMemory,
+                      ArrayAttr links, FloatAttr peerLatency,
+                      FloatAttr f32Flops, FloatAttr memoryBandwidth) {
+  for (Attribute link : links ? links.getValue() : ArrayRef<Attribute>())
+    if (auto name = dyn_cast<StringAttr>(link);
+        !name || !symbolizeLink(name.getValue()))
+      return emitError() << "a link cannot be " << link << "; the links are "
+                         << llvm::join(getLinkNames(), ", ");
+  if (double seconds = peerLatency ? peerLatency.getValueAsDouble() : 0;
+      !std::isfinite(seconds) || seconds < 0)
+    return emitError() << "a latency cannot be " << seconds;
   for (double seconds : latency ? latency.asArrayRef() : ArrayRef<double>())
     if (!std::isfinite(seconds) || seconds < 0)
       return emitError() << "a latency cannot be " << seconds;
   for (double rate : bandwidth ? bandwidth.asArrayRef() : ArrayRef<double>())
     if (!std::isnormal(rate) || rate < 0)
       return emitError() << "a bandwidth cannot be " << rate;
-  if (double rate = flops ? flops.getValueAsDouble() : 1;
-      !std::isnormal(rate) || rate < 0)
-    return emitError() << "flops cannot be " << rate;
+  for (auto [name, given] :
+       {std::pair("flops", flops), std::pair("f32_flops", f32Flops),
+        std::pair("memory_bandwidth", memoryBandwidth)})
+    if (double rate = given ? given.getValueAsDouble() : 1;
+        !std::isnormal(rate) || rate < 0)
+      return emitError() << name << " cannot be " << rate;
   for (std::optional<int64_t> bytes : {memoryLimit, scheduleMemory})
     if (bytes && *bytes < 0)
       return emitError() << "a memory limit cannot be " << *bytes;

@@ -8,6 +8,7 @@
 #include "dtensor/Dialect/DTensor/IR/ModuleAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/ReduceType.h"
 #include "dtensor/Dialect/DTensor/IR/ShardingRule.h"
+#include "mlir/IR/BuiltinOps.h"
 #include "mlir/IR/TypeUtilities.h"
 #include "mlir/Interfaces/FunctionInterfaces.h"
 #include "mlir/Transforms/InliningUtils.h"
@@ -122,6 +123,12 @@ LogicalResult DTensorDialect::verifyOperationAttribute(Operation *op,
     return verifyGraphFormat(op, attr.getValue());
   if (name == attr_names::reduceType)
     return verifyReduceType(op, attr.getValue());
+  if (name == attr_names::gpu || name == attr_names::noPeers) {
+    if (!isa<ModuleOp>(op) || !isa<UnitAttr>(attr.getValue()))
+      return op->emitOpError("has '")
+             << name << "', which goes on a module and takes no value";
+    return success();
+  }
   if (name == attr_names::costModel) {
     if (!isa<CostModelAttr>(attr.getValue()))
       return op->emitOpError("needs a #dtensor.cost_model in '") << name << "'";

@@ -7,6 +7,7 @@ dtensor_library(DTensorTransforms
   Plan/PlanFile.cpp
   Plan/PlanIndex.cpp
   Plan/Remesh.cpp
+  Plan/SetCosts.cpp
   Plan/StripPlan.cpp
   Plan/StyleNames.cpp
   Rules/Accumulators.cpp

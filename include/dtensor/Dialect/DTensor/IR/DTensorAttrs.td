@@ -124,14 +124,19 @@ def DTensor_CostModelAttr : DTensor_Attr<"CostModel", "cost_model"> {
   let description = [{
     | Field | Meaning | Default |
     | --- | --- | --- |
-    | `latency` | Seconds to start a collective, for each mesh axis | 1e-5 |
-    | `bandwidth` | Bytes a second, for each mesh axis | 1e10 |
-    | `memory_limit` | The most bytes in a buffer of a resharding, unless its source or target shard is larger | Less than the whole tensor |
+    | `links` | What joins the ranks of each mesh axis: `nvlink`, `pcie`, `network`, `shared_memory` or `tcp` | Hosts of 8 GPUs on NVLink, or one host of CPU ranks |
+    | `latency` | Seconds to start a collective, for each mesh axis | The link's |
+    | `bandwidth` | Bytes a second, for each mesh axis | The link's |
+    | `peer_latency` | Seconds to start a collective over the peer memory of GPUs | 3e-6 |
     | `flops` | Arithmetic operations a second, in matmuls | The target's |
+    | `f32_flops` | The same for inputs of more than 16 bits | `flops` if that is given, or else the target's |
+    | `memory_bandwidth` | Bytes a second that a rank reads or writes in its own memory | The target's |
     | `overlap` | Whether a rank computes while its collectives run | The target's |
+    | `memory_limit` | The most bytes in a buffer of a resharding, unless its source or target shard is larger | Less than the whole tensor |
     | `schedule_memory` | The most bytes that reordering may keep alive for longer | The target's |
 
-    It goes on a function or its module, as `dtensor.cost_model`.
+    It goes on a function or its module, as `dtensor.cost_model`. The target is
+    the CPU, unless `--dtensor-set-costs` has marked the module `dtensor.gpu`.
 
     ```mlir
     #dtensor.cost_model<latency = [2.0e-5, 5.0e-6], bandwidth = [2.5e10, 4.0e11]>
@@ -144,7 +149,11 @@ def DTensor_CostModelAttr : DTensor_Attr<"CostModel", "cost_model"> {
       OptionalParameter<"std::optional<int64_t>">:$memory_limit,
       OptionalParameter<"::mlir::FloatAttr">:$flops,
       OptionalParameter<"::mlir::BoolAttr">:$overlap,
-      OptionalParameter<"std::optional<int64_t>">:$schedule_memory);
+      OptionalParameter<"std::optional<int64_t>">:$schedule_memory,
+      OptionalParameter<"::mlir::ArrayAttr">:$links,
+      OptionalParameter<"::mlir::FloatAttr">:$peer_latency,
+      OptionalParameter<"::mlir::FloatAttr">:$f32_flops,
+      OptionalParameter<"::mlir::FloatAttr">:$memory_bandwidth);
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;
 }

@@ -36,6 +36,28 @@ def InsertBoundariesPass : Pass<"dtensor-insert-boundaries", "::mlir::ModuleOp">
                            "::mlir::tensor::TensorDialect"];
 }
 
+def SetCostsPass : Pass<"dtensor-set-costs", "::mlir::ModuleOp"> {
+  let summary = "Tells the cost model which machine the graph will run on";
+  let description = [{
+    Marks the module `dtensor.gpu` if it is compiled for a GPU, and
+    `dtensor.no_peers` if its collectives may not use peer memory. All later
+    passes take their default costs from those marks.
+
+    The fields in `file`, and then `links`, replace those of the
+    `dtensor.cost_model` of each function that has a mesh.
+  }];
+  let options = [
+    Option<"isForGpu", "gpu", "bool", "false", "The target is a GPU">,
+    Option<"hasPeers", "peers", "bool", "true",
+           "Small collectives may use the peer memory of GPUs">,
+    Option<"file", "file", "std::string", "\"\"",
+           "A cost model in JSON, as 'python -m dtensor_mlir measure' writes it">,
+    ListOption<"links", "links", "std::string",
+               "The link of each mesh axis, or one link for all">,
+  ];
+  let dependentDialects = ["::mlir::dtensor::DTensorDialect"];
+}
+
 def NormalizePass : Pass<"dtensor-normalize", "::mlir::func::FuncOp"> {
   let summary = "Rewrites tensor ops into ones that have sharding rules";
   let description = [{

@@ -34,9 +34,16 @@ FailureOr<ReshardPlanner> ReshardPlanner::create(Operation *function,
   FailureOr<CostModel> model = getCostModel(function);
   if (failed(model))
     return failure();
-  ReshardPlanner planner(function, shapes);
-  planner.model = std::move(*model);
-  return planner;
+  return ReshardPlanner(function, shapes, std::move(*model));
+}
+
+double ReshardPlanner::getShardBytes(Value value, Type placed) {
+  TensorOnMesh tensor = getTensorOnMesh(cast<RankedTensorType>(placed));
+  auto bytes = static_cast<double>(tensor.elementBytes);
+  for (int64_t extent : getLayout(placed).maxShardShape(
+           shapes->getTypicalShape(value), tensor.mesh))
+    bytes *= static_cast<double>(extent);
+  return bytes;
 }
 
 const ReshardPlan *ReshardPlanner::plan(Value value, Type from, Type to) {

@@ -37,10 +37,14 @@ public:
   double seconds(Value tensor, Type from, Type to);
   /// The cost of completing the reductions that are pending in `placed`.
   double secondsToReduce(Value tensor, Type placed);
+  /// The bytes of the largest shard of `tensor` under `placed`, at the typical
+  /// sizes.
+  double getShardBytes(Value tensor, Type placed);
+  const CostModel &getModel() const { return model; }
 
 private:
-  ReshardPlanner(Operation *function, Shapes &shapes)
-      : function(function), shapes(&shapes) {}
+  ReshardPlanner(Operation *function, Shapes &shapes, CostModel model)
+      : function(function), shapes(&shapes), model(std::move(model)) {}
 
   Operation *function;
   Shapes *shapes;
