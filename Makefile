@@ -102,7 +102,7 @@ bench-parts: build python
 	@$(BIN)/python benchmarks/gpu_host.py
 
 bench-gpu: build python
-	@$(BIN)/python benchmarks/gpu.py --json build/bench-gpu.json $(ARGS)
+	@$(BIN)/python benchmarks/bench_gpu.py --json build/bench-gpu.json $(ARGS)
 
 gpu-bundle: build python
 	cmake --build build --target dtensor-compile-static

@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 import dtensor_mlir as dtm
 from decoder import decoder_plan
 from dtensor_mlir._runtime import devices
-from gpu_workloads import transformers_model
+from gpu.workloads import transformers_model
 from language_model import LanguageModel, Sizes
 
 LAYERS, CALLS = 32, 200

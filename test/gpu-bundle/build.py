@@ -29,7 +29,7 @@ SOURCES = (
 )
 # What the tests and the benchmark need beyond PyTorch. These and their own needs are pure Python.
 CARRIED_PACKAGES = "pytest", "tabulate"
-COMMANDS = {"test-gpu": "test/python/gpu_suite.py", "bench-gpu": "benchmarks/gpu.py"}
+COMMANDS = {"test-gpu": "test/python/gpu_suite.py", "bench-gpu": "benchmarks/bench_gpu.py"}
 
 
 def copy(source: Path, target: Path) -> None:

@@ -12,11 +12,11 @@ from torch.nn import functional as F
 
 import cuda_double
 import dtensor_mlir as dtm
-import gpu_estimates
 from dtensor_mlir._core.child import run_compiler
 from dtensor_mlir._explain.estimates import launch_seconds
 from dtensor_mlir._runtime import native
-from gpu_workloads import WORKLOADS
+from gpu import estimates
+from gpu.workloads import WORKLOADS
 from language_model import LanguageModel, Sizes
 from ranks import mesh_of, on
 
@@ -282,7 +282,7 @@ def test_estimates_are_within_a_quarter_of_the_steps_that_were_timed(workload):
 
 
 def test_a_training_step_of_llama_has_the_flops_that_its_sizes_imply():
-    launches = gpu_estimates.list_launches(WORKLOADS["train"])
+    launches = estimates.list_launches(WORKLOADS["train"])
     layer, head = 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336), 4096 * 128256
     matmuls = sum(each.flops for each in launches if each.kind == "matmul")
     assert matmuls == 6 * 4096 * (4 * layer + head)

@@ -9,15 +9,15 @@ import sys
 import pytest
 import torch
 
-import gpu
-import gpu_measure
-import gpu_ops
+import bench_gpu
+from gpu import measure as gpu_measure
+from gpu import ops as gpu_ops
 
 pytestmark = pytest.mark.cpu_only
 
 
 def bench(folder, *options, **settings):
-    command = [sys.executable, gpu.__file__, "--device=double", *options]
+    command = [sys.executable, bench_gpu.__file__, "--device=double", *options]
     settings = os.environ | settings
     run = subprocess.run(command, cwd=folder, env=settings, capture_output=True, text=True)
     return run, json.loads((folder / "bench-gpu.json").read_text())["workloads"]
@@ -27,8 +27,8 @@ def bench(folder, *options, **settings):
 def test_with_no_gpu_it_runs_on_the_double_and_says_so(tmp_path):
     run, results = bench(tmp_path, "--only", "decode/8", "train/8", "--systems", "dtensor-mlir")
     assert run.returncode == 0, run.stdout + run.stderr
-    titles = [line for line in run.stdout.splitlines() if line.startswith(tuple(gpu.TABLES))]
-    assert len(titles) == len(gpu.TABLES) and all("NO GPU FIGURES" in each for each in titles)
+    titles = [line for line in run.stdout.splitlines() if line.startswith(tuple(bench_gpu.TABLES))]
+    assert len(titles) == len(bench_gpu.TABLES) and all("NO GPU FIGURES" in each for each in titles)
     for workload in ("decode/8", "train/8"):
         figures = results[workload]["dtensor-mlir"]
         assert 0 < figures["error"] < 0.03

@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn import functional as F
 
 import dtensor_mlir as dtm
-import gpu_estimates
-from gpu_workloads import WORKLOADS, Case
+from gpu import estimates
+from gpu.workloads import WORKLOADS, Case
 from heads import (
     BATCH,
     GATHERED,
@@ -270,8 +270,8 @@ def test_a_model_never_has_room_for_its_logits(kind, ranks):
         tokens = torch.empty(7, 1900, dtype=torch.int64)
 
     def peak(case):
-        (report,) = gpu_estimates.explain_calls(case, trains=True, ranks=ranks)
-        return gpu_estimates.extra_bytes(report)
+        (report,) = estimates.explain_calls(case, trains=True, ranks=ranks)
+        return estimates.extra_bytes(report)
 
     # The layers' own activations do not count.
     layers = peak(Case(model.base_model, {"input_ids": tokens}, "last_hidden_state"))
@@ -286,7 +286,7 @@ def test_a_model_never_has_room_for_its_logits(kind, ranks):
     ("name", "gibibytes"), [("train", 2.0), ("train/8", 2.7), ("hf-train", 7.5 / 2)]
 )
 def test_a_step_peaks_below_what_torch_compile_took_on_an_h100(name, gibibytes):
-    (report,) = gpu_estimates.explain_calls(WORKLOADS[name].build("meta", False), trains=True)
-    assert gpu_estimates.extra_bytes(report) <= gibibytes * 2**30
+    (report,) = estimates.explain_calls(WORKLOADS[name].build("meta", False), trains=True)
+    assert estimates.extra_bytes(report) <= gibibytes * 2**30
     # The logits of 4,096 tokens and 128,256 words.
     assert report.memory[0].parts["workspace"] < 4096 * 128_256 * torch.bfloat16.itemsize

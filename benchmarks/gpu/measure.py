@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-import gpu_estimates
-import gpu_systems
-from gpu_systems import SYSTEMS, Runner
-from gpu_workloads import WORKLOADS
+from gpu import estimates as gpu_estimates
+from gpu import systems as gpu_systems
+from gpu.systems import SYSTEMS, Runner
+from gpu.workloads import WORKLOADS
 from systems import Results
 from timing import ROUND_SECONDS, Spread
 

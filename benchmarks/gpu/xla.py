@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from gpu_workloads import Case
+from gpu.workloads import Case
 from xla_models import Weights, layer, norm
 
 Results = dict[str, torch.Tensor]

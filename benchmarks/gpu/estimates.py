@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 import dtensor_mlir as dtm
 from dtensor_mlir.report import Launch, Report
-from gpu_workloads import Case, Workload
+from gpu.workloads import Case, Workload
 
 PARTS = "matmuls", "attention", "all else"
 

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 import dtensor_mlir as dtm
-from gpu_workloads import Case, Workload
+from gpu.workloads import Case, Workload
 from systems import OURS, Results
 
 OURS_REPLAYED, EAGER, INDUCTOR, XLA = "ours in a graph", "eager", "torch.compile", "XLA"
@@ -151,7 +151,7 @@ def inductor(workload: Workload, case: Case) -> Runner:
 
 
 def xla(workload: Workload, case: Case) -> Runner:
-    import xla_language_model
+    from gpu import xla as xla_language_model
 
     return Runner(*xla_language_model.prepare(case))
 

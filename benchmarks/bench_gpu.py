@@ -26,12 +26,12 @@ import torch
 from tabulate import tabulate
 
 import dtensor_mlir_tools
-import gpu_measure
-import gpu_ops
-from gpu_estimates import PARTS
-from gpu_measure import ESTIMATE, Figures
-from gpu_systems import OURS_REPLAYED, SYSTEMS, XLA
-from gpu_workloads import WORKLOADS
+from gpu import measure as gpu_measure
+from gpu import ops as gpu_ops
+from gpu.estimates import PARTS
+from gpu.measure import ESTIMATE, Figures
+from gpu.systems import OURS_REPLAYED, SYSTEMS, XLA
+from gpu.workloads import WORKLOADS
 from systems import OURS
 from timing import positive
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import dtensor_mlir as dtm
-from gpu_measure import ESTIMATE, Figures, check, profile_step, relative_errors
-from gpu_systems import Runner
+from gpu.measure import ESTIMATE, Figures, check, profile_step, relative_errors
+from gpu.systems import Runner
 from systems import Results
 
 # With no GPU, no dimension is longer than this.
