@@ -12,6 +12,7 @@ dtensor_library(DTensorKernelTransforms
   OrderFloats.cpp
   SinkConcats.cpp
   SinkScalars.cpp
+  Skinny/FormScatters.cpp
   Skinny/FormSkinnyMatmuls.cpp
   Skinny/SkinnyExperts.cpp
   Skinny/SkinnyGroup.cpp

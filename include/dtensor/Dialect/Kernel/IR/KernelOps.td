@@ -25,7 +25,8 @@ def Kernel_StrategyKind : I32Enum<"StrategyKind", "a kind of kernel", [
     I32EnumCase<"Rows", 2, "rows">,
     I32EnumCase<"Library", 3, "library">,
     I32EnumCase<"SkinnyMatmul", 4, "skinny_matmul">,
-    I32EnumCase<"SideBySide", 5, "side_by_side">]> {
+    I32EnumCase<"SideBySide", 5, "side_by_side">,
+    I32EnumCase<"Scatter", 6, "scatter">]> {
   let cppNamespace = "::mlir::kernel";
 }
 
@@ -39,7 +40,8 @@ def Kernel_StrategyAttr : AttrDef<Kernel_Dialect, "Strategy"> {
     | `reduction` | One generic that reduces | Threads or lanes that share each result |
     | `rows` | Generics that have their rows in common | Each row goes through all of them at once |
     | `library` | A matmul and its epilogue | A library call, or a generated kernel if no library takes its strides |
-    | `skinny_matmul` | Matmuls of a few tokens, with a prologue and epilogues | One kernel on tensor cores |
+    | `skinny_matmul` | Matmuls of a few tokens, or a grouped matmul of a few rows, with a prologue and epilogues | One kernel on tensor cores |
+    | `scatter` | A scatter of a few updates in each row, and what computes them | A GPU thread for each update |
     | `side_by_side` | Independent dispatches | One kernel that gives each its own blocks, or one group of library calls |
 
     `threads` is the size of a GPU's block. `lanes` is the most elements that a

@@ -139,14 +139,30 @@ def FormSkinnyMatmulsPass : KernelPass<"dtensor-form-skinny-matmuls"> {
     - an epilogue: elementwise ops, reshapes, slices, concatenations and
       scatters. Each element may need two rows of weights, as in RoPE or SwiGLU.
       It may also reduce *heads* of adjacent columns, whose width is a multiple
-      of 16 up to 256. The matmul's sums are then a result of the dispatch too,
-      since blocks pass them to each other in memory.
+      of 16 up to 256, or short rows that no matmul reads. The matmul's sums are
+      then a result of the dispatch too, since blocks pass them to each other in
+      memory.
 
-    A grouped matmul that may have only a few rows gets `kernel.skinny_rows`. Up
-    to so many, it runs as a generated kernel instead of calling the library.
+    A grouped matmul that always has only a few rows becomes such a dispatch too.
+    Its prologue may gather its rows, and compute its bounds. Its epilogue has no
+    heads, but may gather rows of what it has stored, as the weighted sum of a
+    token's experts does.
+
+    One that has a few rows only for some sizes gets `kernel.skinny_rows`. Up to
+    so many, it runs as a generated kernel instead of calling the library.
 
     Nothing moves across a collective. A missed remark in the category
     `dtensor-fusion` says why a matmul is not skinny, or why an op did not join.
+  }];
+}
+
+def FormScattersPass : KernelPass<"dtensor-form-scatters"> {
+  let summary = "Makes one GPU kernel of a short scatter and the ops before it";
+  let description = [{
+    A scatter that overwrites, and has at most 32 updates in each row, becomes a
+    `scatter` dispatch. It takes the elementwise ops, views and concatenations
+    that only it needs, such as RoPE on the keys that go into a cache. Unlike a
+    bare scatter, the dispatch can share a launch with others.
   }];
 }
 
