@@ -28,12 +28,13 @@ typedef struct DTensorPeers {
   uint64_t *inboxes[DTENSOR_MAX_PEERS];
   /// This rank's position in the group.
   int64_t rank;
-  /// How long a kernel waits for a word.
-  uint64_t timeoutNanoseconds;
-  /// In mapped host memory. Every wait ends once this is not 0. The host stores
-  /// -1 to abort. A kernel whose time is up stores
-  /// `1 + site * DTENSOR_MAX_PEERS + sender`, where `site` is the collective's
-  /// index in "sites".
+  /// In mapped host memory. Now and then, a thread that polls in vain stores
+  /// `round << 32 | (1 + site * DTENSOR_MAX_PEERS + sender)` here, where `site`
+  /// is the collective's index in "sites" plus the frame's `firstSite`.
+  uint64_t *waiting;
+  /// In mapped host memory. Every wait ends once this is not 0. Only the host
+  /// stores to it, after an abort or a timeout, because it must first keep the
+  /// caller from using unreduced results.
   int64_t *stop;
   /// The high half is the number of the next round to be received. The low half
   /// counts the tickets with which a kernel's blocks share out that round's

@@ -110,6 +110,8 @@ typedef struct DTensorFrame {
   /// DTensorPeers. It is null, on all ranks of the group alike, unless the
   /// group is in "peer_groups" and the world has proved its peer memory.
   void *const *peers;
+  /// What tells this program's sites from others' in DTensorPeers::waiting.
+  int64_t firstSite;
   /// The address of each of the manifest's "regions": scratch memory that lies
   /// apart from the workspace, and is aligned like it.
   void *const *regions;

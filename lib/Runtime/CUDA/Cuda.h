@@ -78,7 +78,11 @@ private:
       decltype(static_cast<cudaError_t (*)(__VA_ARGS__)>(::name))>>            \
       name(#name)
 
+DTENSOR_FUNCTION(cudaDeviceCanAccessPeer);
+DTENSOR_FUNCTION(cudaDeviceEnablePeerAccess);
 DTENSOR_FUNCTION(cudaDeviceGetAttribute);
+DTENSOR_FUNCTION(cudaDeviceGetByPCIBusId);
+DTENSOR_FUNCTION(cudaDeviceGetPCIBusId);
 DTENSOR_FUNCTION(cudaDeviceGetStreamPriorityRange);
 DTENSOR_FUNCTION(cudaDeviceSynchronize);
 DTENSOR_FUNCTION(cudaEventCreateWithFlags);
@@ -100,6 +104,9 @@ DTENSOR_FUNCTION(cudaGraphInstantiateWithFlags);
 DTENSOR_FUNCTION(cudaGraphLaunch);
 DTENSOR_FUNCTION(cudaGraphNodeSetEnabled);
 DTENSOR_OVERLOAD(cudaHostAlloc, void **, size_t, unsigned);
+DTENSOR_FUNCTION(cudaIpcCloseMemHandle);
+DTENSOR_FUNCTION(cudaIpcGetMemHandle);
+DTENSOR_FUNCTION(cudaIpcOpenMemHandle);
 DTENSOR_FUNCTION(cudaLaunchKernelExC);
 DTENSOR_FUNCTION(cudaLibraryGetKernel);
 DTENSOR_FUNCTION(cudaLibraryLoadData);
@@ -159,6 +166,7 @@ using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 using Graph = Owned<cudaGraph_t, cudaGraphDestroy>;
 using GraphExec = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 using HostMemory = Owned<void *, cudaFreeHost>;
+using ImportedMemory = Owned<void *, cudaIpcCloseMemHandle>;
 using Library = Owned<cudaLibrary_t, cudaLibraryUnload>;
 using Memory = Owned<void *, cudaFree>;
 using Stream = Owned<cudaStream_t, cudaStreamDestroy>;

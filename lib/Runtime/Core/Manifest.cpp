@@ -179,6 +179,11 @@ static Manifest read(const json &root) {
   root.at("imports").get_to(manifest.imports);
   for (const json &group : root.at("groups").get_ref<const json::array_t &>())
     manifest.groups.push_back(readGroup(group, manifest.mesh.size()));
+  for (const json &index : root.value("peer_groups", json::array()))
+    if (manifest.peerGroups.emplace_back(toSize(index, "a peer group")) >=
+        manifest.groups.size())
+      fail("its peer group ", index, " is not one of its ",
+           manifest.groups.size(), " groups");
   for (const json &each : root.value("collectives", json::array()))
     manifest.collectives.push_back(
         {{each.at("kind"), each.at("module"), each.at("source")},

@@ -98,6 +98,8 @@ struct Manifest {
   size_t workspaceBytes = 0, constantBytes = 0, numEvents = 0;
   /// For each communicator that the program needs, the mesh axes that it spans.
   std::vector<std::vector<size_t>> groups;
+  /// The indices of the groups whose small collectives may use peer memory.
+  std::vector<size_t> peerGroups;
   std::vector<std::string> imports, kernels;
   std::vector<CollectiveRecord> collectives;
   std::vector<Site> sites;

@@ -5,6 +5,7 @@
 #include "Decode.cuh"
 #include "Fingerprints.cuh"
 #include "Matmul.cuh"
+#include "PeerProof.cuh"
 
 using namespace dtensor::runtime::kernels;
 

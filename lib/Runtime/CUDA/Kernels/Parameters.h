@@ -11,12 +11,13 @@
 #include "../../Support/Fingerprint.h"
 #include "dtensor/Runtime/AttentionABI.h"
 #include "dtensor/Runtime/GpuABI.h"
+#include "dtensor/Runtime/PeerABI.h"
 
 namespace dtensor::runtime::kernels {
 
 /// The threads in a block, for every kernel but that of `Decode`. Each kernel
-/// but that of `Fingerprints` loops until all of its work is done, so it may be
-/// launched with any number of blocks.
+/// but those of `Fingerprints` and `PeerProof` loops until all of its work is
+/// done, so it may be launched with any number of blocks.
 constexpr int blockThreads = 256, decodeThreads = 128, warpLanes = 32;
 /// A block multiplies tiles of `tileSize` rows and columns.
 constexpr int tileSize = 64;
@@ -131,6 +132,17 @@ struct Fingerprints {
   Fingerprint *parts;
   Elements tensors[maxTensors];
   int64_t endBlocks[maxTensors];
+};
+
+/// The kernel, which has one block, sums `terms` over the group's ranks. Round
+/// `i` sends the terms from `offsets[i]` up to `offsets[i + 1]`, each of which
+/// fits in 32 bits. It leaves `*peers` as it is.
+struct PeerProof {
+  const DTensorPeers *peers;
+  int64_t ranks, numRounds;
+  const int64_t *offsets;
+  const uint64_t *terms;
+  uint64_t *sums;
 };
 
 } // namespace dtensor::runtime::kernels
