@@ -35,11 +35,6 @@ static __device__ T __ldcg(const T *address) {
 }
 static __device__ void __threadfence() { __nvvm_membar_gl(); }
 static __device__ void __threadfence_system() { __threadfence(); }
-#define __NV_ATOMIC_RELAXED __ATOMIC_RELAXED
-#define __nv_atomic_load_n(address, order, scope)                              \
-  __atomic_load_n(address, order)
-#define __nv_atomic_store_n(address, value, order, scope)                      \
-  __atomic_store_n(address, value, order)
 static __device__ unsigned atomicInc(unsigned *address, unsigned last) {
   return __nvvm_atom_inc_gen_ui(address, last);
 }

@@ -135,8 +135,8 @@ struct Fingerprints {
 };
 
 /// The kernel, which has one block, sums `terms` over the group's ranks. Round
-/// `i` sends the terms from `offsets[i]` up to `offsets[i + 1]`, each of which
-/// fits in 32 bits. It leaves `*peers` as it is.
+/// `i` sends the terms from `offsets[i]` up to `offsets[i + 1]`: a positive,
+/// even number of them, which each fit in 32 bits. It leaves `*peers` as it is.
 struct PeerProof {
   const DTensorPeers *peers;
   int64_t ranks, numRounds;
