@@ -22,6 +22,10 @@ inline constexpr StringLiteral inPlaceAttrName = "compute.in_place";
 /// --dtensor-plan-memory.
 inline constexpr StringLiteral registeredAttrName = "compute.registered";
 
+/// The Python package keeps a GPU's workspace of up to this size between calls,
+/// with all its regions, so releasing one of those would free nothing.
+inline constexpr int64_t maxKeptWorkspaceBytes = 256 << 20;
+
 /// Emits an error unless `function` is partitioned and is one block of
 /// well-formed ops, with no call, and no tensor or buffer made inside a nested
 /// region other than a dispatch's.

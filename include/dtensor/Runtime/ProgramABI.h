@@ -37,6 +37,8 @@ enum { DTENSOR_PROGRAM_FORMAT = 2, DTENSOR_WORKSPACE_ALIGNMENT = 256 };
 /// Every GPU program has at least this much `blasWorkspace`, aligned like the
 /// workspace. Kernels may use it between library calls.
 enum { DTENSOR_MIN_BLAS_WORKSPACE = 4 << 20 };
+/// Smaller collectives, and smaller regions, get no registered memory.
+enum { DTENSOR_MIN_REGISTERED_BYTES = 256 << 10 };
 
 /// The type of a tensor's elements. A boolean takes one byte, which is 0 or 1.
 typedef enum DTensorElementType {

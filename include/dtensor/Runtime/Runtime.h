@@ -326,8 +326,8 @@ typedef struct DTensorLaunch {
   /// into a CUDA graph, provided that all ranks do.
   void *stream;
   /// Scratch memory on the device, aligned to DTENSOR_WORKSPACE_ALIGNMENT, of
-  /// at least dtensorInstanceWorkspaceBytes. Nothing else may use it until the
-  /// stream has finished the run.
+  /// at least dtensorInstanceWorkspaceBytes or its Next variant. Nothing else
+  /// may use it until the stream has finished the run.
   void *workspace;
   int64_t workspaceBytes;
   /// Nonzero if f32 matmuls may round their operands to TF32.
@@ -343,6 +343,11 @@ typedef struct DTensorLaunch {
 /// failure, as for a CPU program, returns -1 and sets dtensorLastError. New
 /// sizes may need new cuDNN plans, which take up to a second each.
 int64_t dtensorInstanceWorkspaceBytes(const DTensorInstance *instance);
+/// Like dtensorInstanceWorkspaceBytes, but only for the next launch, which is
+/// on the cudaStream_t `stream`. It leaves out the room for a "registered"
+/// region if the world's own memory will hold that.
+int64_t dtensorInstanceNextWorkspaceBytes(const DTensorInstance *instance,
+                                          void *stream);
 
 /// Enqueues a run on `launch->stream`, and returns without waiting for the
 /// device. Collective. `buffers` is as for dtensorInstanceRun.

@@ -279,11 +279,13 @@ def PlanMemoryPass : Pass<"dtensor-plan-memory", "::mlir::func::FuncOp"> {
 
     Some buffers go into *regions*, which lie apart from the workspace:
 
-    - If it lowers the peak of a backward, the buffers that only its earlier
-      stages use get a region that is released when the next stage begins.
+    - A GPU's backward may need more than the 256 MiB that are kept between
+      calls. If it lowers the peak, the buffers that only its earlier stages use
+      then get a region that is released when the next stage begins.
     - The buffers of large all-gathers, and of large sums of floats, get a region
-      marked `compute.registered`. NCCL's symmetric kernels need such a region,
-      and the same offsets in it on every rank.
+      marked `compute.registered`, for NCCL's symmetric kernels. Such a
+      collective works in place where that saves memory. Nothing is copied, so
+      one that reads an argument or writes a result stays outside the region.
 
     The allocations that remain, which are the workspace, the regions and the
     results, stand for memory that the program's caller or the runtime provides.
