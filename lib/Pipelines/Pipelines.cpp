@@ -60,6 +60,10 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
     pm.addNestedPass<func::FuncOp>(createRecognizeMasksPass());
   if (options.isEnabled(Switch::Indexing))
     pm.addNestedPass<func::FuncOp>(createSimplifyIndexingPass());
+  if (options.isEnabled(Switch::ReshardWeights))
+    pm.addNestedPass<func::FuncOp>(createReshardWeightsPass(
+        {.keep = options.keepsWeights && options.isEnabled(Switch::KeepWeights),
+         .isForGpu = options.isForGpu()}));
   pm.addNestedPass<func::FuncOp>(createPropagatePass());
   if (options.explains)
     pm.addPass(createCountUnoptimizedPass({options.entry}));

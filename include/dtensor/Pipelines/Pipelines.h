@@ -29,6 +29,8 @@ struct PipelineOptions {
   bool explains = false;
   /// The tokens in a chunk of any head and its loss, or 0 to choose by size.
   unsigned lossChunk = 0;
+  /// Whether the caller can keep redistributed weights; see `dtensor.kept`.
+  bool keepsWeights = false;
   /// What replaces fields of the graph's cost model; see --dtensor-set-costs.
   std::string costFile = {};
   std::vector<std::string> links = {};

@@ -251,7 +251,7 @@ static std::string checkArgumentAttribute(FunctionOpInterface function,
   if (name == attr_names::tangentOf || name == attr_names::primal ||
       name == attr_names::saved)
     return getIndex(value) ? "" : "must be an index";
-  if (name == attr_names::absent)
+  if (name == attr_names::absent || name == attr_names::kept)
     return isa<UnitAttr>(value) ? "" : "takes no value";
   if (name == attr_names::range) {
     auto range = dyn_cast<DenseI64ArrayAttr>(value);

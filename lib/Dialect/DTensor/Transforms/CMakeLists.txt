@@ -27,6 +27,7 @@ dtensor_library(DTensorTransforms
   Propagation/Propagate.cpp
   Propagation/RunnersUp.cpp
   Propagation/SignatureLayouts.cpp
+  Weights/ReshardWeights.cpp
   Autodiff/AbsentTangents.cpp
   Autodiff/Recomputation.cpp
   Autodiff/SplitBackward.cpp

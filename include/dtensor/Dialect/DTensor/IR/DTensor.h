@@ -40,6 +40,7 @@ inline constexpr StringLiteral gpu = "dtensor.gpu";
 inline constexpr StringLiteral noPeers = "dtensor.no_peers";
 inline constexpr StringLiteral name = "dtensor.name";
 inline constexpr StringLiteral parameter = "dtensor.parameter";
+inline constexpr StringLiteral kept = "dtensor.kept";
 inline constexpr StringLiteral layout = "dtensor.layout";
 inline constexpr StringLiteral distributed = "dtensor.distributed";
 inline constexpr StringLiteral range = "dtensor.range";

@@ -74,6 +74,37 @@ def NormalizePass : Pass<"dtensor-normalize", "::mlir::func::FuncOp"> {
       "::mlir::math::MathDialect", "::mlir::tensor::TensorDialect"];
 }
 
+def ReshardWeightsPass : Pass<"dtensor-reshard-weights", "::mlir::func::FuncOp"> {
+  let summary = "Redistributes weights whose shards would cut through heads";
+  let description = [{
+    The pass follows each parameter's sharded dimension through the ops that
+    share it. If an op cannot take those shards, as when a shard ends inside an
+    attention head, it looks for a layout that all of the ops can take:
+
+    - Other shard boundaries, such as whole heads for each rank.
+    - A replicated weight, such as that of a single key head.
+    - Key heads that are repeated, so that there is one for each rank. Their
+      gradients are summed.
+
+    It redistributes the parameters to that layout, and changes the plan's
+    boundaries between them to match, if the cost model finds that cheaper than
+    redistributing activations. Arguments and gradients keep their layouts.
+
+    With `keep`, a graph that has no backward instead takes those parameters in
+    the new layouts, marked `dtensor.kept`. Its caller must redistribute them,
+    and do so again whenever they change.
+  }];
+  let options = [
+    Option<"keep", "keep", "bool", "false",
+           "Let the caller keep the redistributed weights between runs">,
+    Option<"isForGpu", "gpu", "bool", "false", "Estimate times for the GPU">,
+  ];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+      "::mlir::collective::CollectiveDialect",
+      "::mlir::dtensor::DTensorDialect", "::mlir::linalg::LinalgDialect",
+      "::mlir::tensor::TensorDialect"];
+}
+
 def PropagatePass : Pass<"dtensor-propagate", "::mlir::func::FuncOp"> {
   let summary =
       "Infers a layout for every tensor, and checks the declared ones";
