@@ -73,14 +73,18 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
     pm.addNestedPass<func::FuncOp>(createPrepareLossesPass(
         {.defer = options.isEnabled(Switch::DeferLogits),
          .tokensPerChunk = options.lossChunk}));
+  SimplifyPassOptions simplify = {
+      .postpone = options.isEnabled(Switch::MergeReductions),
+      .widen = options.isEnabled(Switch::WidenSums),
+      .hoist = options.isEnabled(Switch::HoistSlices),
+      .share = options.isEnabled(Switch::ShareMoves)};
+  if (options.isEnabled(Switch::SequenceParallel))
+    pm.addNestedPass<func::FuncOp>(createShardSequencesPass(
+        {simplify.postpone, simplify.widen, simplify.hoist, simplify.share}));
   pm.addPass(createSplitBackwardPass(
       {options.entry, options.isEnabled(Switch::Recompute)}));
   OpPassManager &graph = pm.nest<func::FuncOp>();
-  graph.addPass(createSimplifyPass(
-      {.postpone = options.isEnabled(Switch::MergeReductions),
-       .widen = options.isEnabled(Switch::WidenSums),
-       .hoist = options.isEnabled(Switch::HoistSlices),
-       .share = options.isEnabled(Switch::ShareMoves)}));
+  graph.addPass(createSimplifyPass(simplify));
   graph.addPass(createPlanMovesPass());
   graph.addPass(createPartitionPass());
   graph.addPass(createCSEPass());

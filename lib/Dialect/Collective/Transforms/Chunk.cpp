@@ -21,6 +21,7 @@
 #include "Estimates.h"
 #include "dtensor/Dialect/Collective/Transforms/Passes.h"
 #include "dtensor/Dialect/Utils/Remarks.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/ADT/MapVector.h"

@@ -39,6 +39,7 @@ dtensor_library(DTensorTransforms
   Optimize/PostponeReductions.cpp
   Optimize/Simplify.cpp
   Optimize/WidenSums.cpp
+  Sequence/ShardSequences.cpp
   Partition/LowerStep.cpp
   Partition/Partition.cpp
   Partition/PlanMoves.cpp

@@ -29,6 +29,9 @@ def OverlapPass : SchedulePass<"collective-overlap"> {
     Ops that are independent of a collective are moved between its start and its
     wait, until they hide its time or the cost model's `schedule_memory` is used
     up. Collectives keep their order.
+
+    A matmul that only the function's results need, such as a weight's gradient,
+    may also be postponed to a later collective that nothing else hides.
   }];
 }
 
@@ -39,8 +42,12 @@ def ChunkPass : SchedulePass<"collective-chunk"> {
     that no other work hides. The collective and the matmuls are split into 2, 4
     or 8 chunks if the cost model says that it is faster. One chunk is sent
     while another is multiplied.
+
+    Sizes may be symbolic. The chunks of an all-gather are rows of each rank's
+    shard, and the matmuls write them in place into their results.
   }];
-  let dependentDialects = ["::mlir::linalg::LinalgDialect",
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::linalg::LinalgDialect",
                            "::mlir::tensor::TensorDialect"];
 }
 

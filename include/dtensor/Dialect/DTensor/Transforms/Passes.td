@@ -167,6 +167,37 @@ def PrepareLossesPass : Pass<"dtensor-prepare-losses", "::mlir::func::FuncOp"> {
       "::mlir::tensor::TensorDialect"];
 }
 
+def ShardSequencesPass
+    : Pass<"dtensor-shard-sequences", "::mlir::func::FuncOp"> {
+  let summary = "Runs the ops between two sharded matmuls on a rank's own rows";
+  let description = [{
+    This is sequence parallelism. After an all-reduce, every rank repeats the
+    same norms, residuals and dropouts. Where the cost model says that it is
+    faster, the all-reduce becomes a reduce-scatter, those ops run on a shard of
+    the rows, and an all-gather serves the ops that need all rows. A sum over
+    the rows, such as a norm's weight gradient, gets an all-reduce.
+
+    The rows are all dimensions of the reduced tensor but the last. They are
+    flattened into one, so that each rank's shard is contiguous for any batch.
+    Arguments, results and the operands of a `local_map` keep their layouts.
+
+    The pass runs on the joint graph, so the forward saves only shards. If it
+    finds anything to shard, it first runs `--dtensor-simplify` with the options
+    below, to see which all-reduces remain.
+  }];
+  let options = [
+    Option<"postpone", "postpone-reductions", "bool", "true",
+           "As for --dtensor-simplify">,
+    Option<"widen", "widen-sums", "bool", "true", "As for --dtensor-simplify">,
+    Option<"hoist", "hoist-slices", "bool", "true",
+           "As for --dtensor-simplify">,
+    Option<"share", "share-moves", "bool", "true", "As for --dtensor-simplify">,
+  ];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+      "::mlir::dtensor::DTensorDialect", "::mlir::linalg::LinalgDialect",
+      "::mlir::tensor::TensorDialect"];
+}
+
 def ChunkLossesPass : Pass<"dtensor-chunk-losses", "::mlir::func::FuncOp"> {
   let summary = "Runs a head and its loss on some of the tokens at a time";
   let description = [{
