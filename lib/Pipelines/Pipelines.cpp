@@ -62,8 +62,7 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
     pm.addNestedPass<func::FuncOp>(createSimplifyIndexingPass());
   if (options.isEnabled(Switch::ReshardWeights))
     pm.addNestedPass<func::FuncOp>(createReshardWeightsPass(
-        {.keep = options.keepsWeights && options.isEnabled(Switch::KeepWeights),
-         .isForGpu = options.isForGpu()}));
+        {options.keepsWeights && options.isEnabled(Switch::KeepWeights)}));
   pm.addNestedPass<func::FuncOp>(createPropagatePass());
   if (options.explains)
     pm.addPass(createCountUnoptimizedPass({options.entry}));

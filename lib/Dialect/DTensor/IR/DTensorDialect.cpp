@@ -180,6 +180,13 @@ std::optional<unsigned> dtensor::getIndex(Attribute attr) {
   return index.getValue().getZExtValue();
 }
 
+static std::string checkFit(LayoutAttr layout, RankedTensorType tensor) {
+  ArrayRef<Placement> placements = layout.getPlacements().getValue();
+  auto misfit =
+      explainMisfit(placements, tensor.getShape(), tensor.getElementType());
+  return misfit ? "cannot be " + toString(placements) + ": " + *misfit : "";
+}
+
 /// Checks an attribute that both arguments and results may carry.
 static std::string checkValueAttribute(FunctionOpInterface function,
                                        StringRef name, Attribute value,
@@ -198,10 +205,7 @@ static std::string checkValueAttribute(FunctionOpInterface function,
     if (function->hasAttr(attr_names::perRank))
       return "is for a global graph; a per-rank function has 'dtensor.global'";
     auto tensor = cast<RankedTensorType>(type);
-    ArrayRef<Placement> placements = layout.getPlacements().getValue();
-    auto misfit =
-        explainMisfit(placements, tensor.getShape(), tensor.getElementType());
-    return misfit ? "cannot be " + toString(placements) + ": " + *misfit : "";
+    return checkFit(layout, tensor);
   }
   if (name == attr_names::global) {
     if (!function->hasAttr(attr_names::perRank))
@@ -236,6 +240,18 @@ static std::string checkTypical(FunctionOpInterface function, unsigned index,
   return "";
 }
 
+static std::string checkKept(FunctionOpInterface function, unsigned index,
+                             Attribute value) {
+  auto global = function.getArgAttrOfType<TypeAttr>(index, attr_names::global);
+  auto tensor = dyn_cast<RankedTensorType>(
+      global ? global.getValue() : function.getArgumentTypes()[index]);
+  auto layout = dyn_cast<LayoutAttr>(value);
+  if (!layout || !tensor || !tensor.hasStaticShape() ||
+      !function.getArgAttr(index, attr_names::parameter))
+    return "must be a #dtensor.layout on a parameter of static shape";
+  return checkFit(layout, tensor);
+}
+
 static std::string checkArgumentAttribute(FunctionOpInterface function,
                                           unsigned index, StringRef name,
                                           Attribute value) {
@@ -251,7 +267,9 @@ static std::string checkArgumentAttribute(FunctionOpInterface function,
   if (name == attr_names::tangentOf || name == attr_names::primal ||
       name == attr_names::saved)
     return getIndex(value) ? "" : "must be an index";
-  if (name == attr_names::absent || name == attr_names::kept)
+  if (name == attr_names::kept)
+    return checkKept(function, index, value);
+  if (name == attr_names::absent)
     return isa<UnitAttr>(value) ? "" : "takes no value";
   if (name == attr_names::range) {
     auto range = dyn_cast<DenseI64ArrayAttr>(value);

@@ -28,7 +28,7 @@ def DTensor_Dialect : Dialect {
     | `dtensor.name = "x"` | both | Its name in messages and manifests |
     | `dtensor.parameter = ["head.weight"]` | argument | A parameter, with each of its paths if it is tied |
     | `dtensor.layout = #dtensor.layout<...>` | both | The layout in which the argument arrives, or in which the result must be returned |
-    | `dtensor.kept` | argument | The caller passes a copy of the parameter, which it has redistributed to the argument's layout |
+    | `dtensor.kept = #dtensor.layout<...>` | argument | The parameter has this layout, and the caller passes a copy of it in the argument's |
     | `dtensor.distributed` | both | The caller sees a DTensor, not a plain tensor |
     | `dtensor.range = array<i64: 0, 100>` | argument | The range of its valid integers, used to generate test inputs |
     | `dtensor.writes = 2` | result | It is the new value of that argument, and has the argument's layout |

@@ -97,7 +97,6 @@ def ReshardWeightsPass : Pass<"dtensor-reshard-weights", "::mlir::func::FuncOp">
   let options = [
     Option<"keep", "keep", "bool", "false",
            "Let the caller keep the redistributed weights between runs">,
-    Option<"isForGpu", "gpu", "bool", "false", "Estimate times for the GPU">,
   ];
   let dependentDialects = ["::mlir::arith::ArithDialect",
       "::mlir::collective::CollectiveDialect",
