@@ -22,6 +22,8 @@ config.substitutions += [
     ("%run-on-double", "%with-double dtensor-run --target=gpu --device-code=llvm"),
     ("%with-double", f"env DTENSOR_CUDA_LIBRARY_PATH={build / 'lib' / 'cuda-double'}"),
 ]
+# A round over peer memory is slow on the double.
+config.environment["DTENSOR_CUDA_PEER_ROUNDS"] = "8"
 config.environment["PATH"] = os.pathsep.join(
     [str(build / "bin"), config.llvm_tools_dir, os.environ["PATH"]]
 )

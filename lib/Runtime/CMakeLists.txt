@@ -61,6 +61,12 @@ add_library(DTensorRuntimeInternals STATIC
   CUDA/Nccl/ExternalCommunicator.cpp
   CUDA/Nccl/GuardedNccl.cpp
   CUDA/Nccl/NcclCommunicators.cpp
+  CUDA/Peers/Inboxes.cpp
+  CUDA/Peers/PeerGroups.cpp
+  CUDA/Peers/PeerProof.cpp
+  CUDA/Peers/PeerWaits.cpp
+  CUDA/Peers/Reach.cpp
+  CUDA/Peers/RoundOrder.cpp
   CUDA/Queue.cpp
   CUDA/Replay.cpp)
 target_include_directories(DTensorRuntimeInternals

@@ -11,6 +11,7 @@
 #include "Support/Error.h"
 #include "Support/Process.h"
 #include "dtensor/Runtime/Replicas.h"
+#include "dtensor/Runtime/Transports.h"
 
 #include <dlfcn.h>
 
@@ -320,6 +321,22 @@ int64_t dtensorInstanceNumReplays(const DTensorInstance *instance) {
   int64_t count = 0;
   statusOf([&] { count = onGpu(instance).getNumReplays(); });
   return count;
+}
+
+int dtensorInstanceGetTransport(const DTensorInstance *instance, int64_t group,
+                                DTensorTransport *transport) {
+  return statusOf([&] {
+    const Manifest &manifest = use(instance).getManifest();
+    if (group < 0 || group >= std::ssize(manifest.groups))
+      fail("the program has ", manifest.groups.size(), " groups, so no group ",
+           group);
+    *required(transport, "transport") = {"host", ""};
+    if (!manifest.isForGpu)
+      return;
+    const PeerProgram &peers = onGpu(instance).getPeers();
+    *transport = {peers.table[group] ? "peer" : "nccl",
+                  peers.reasons[group].c_str()};
+  });
 }
 
 int dtensorWorldSetFailureHandler(DTensorWorld *world,

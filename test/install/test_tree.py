@@ -59,6 +59,7 @@ def test_c_runs_a_program_on_the_cpu_and_on_the_double(follow, prefix):
     flags = "--target=gpu", "--device-code=llvm"
     run(prefix / "bin/dtensor-compile", "examples/c-runtime/layer.mlir", *flags, "-o", "gpu.so")
     settings = os.environ | {"LD_LIBRARY_PATH": str(ROOT / "build/lib/cuda-double")}
+    settings["DTENSOR_CUDA_PEER_ROUNDS"] = "8"
     command = "layer/layer-gpu", "./gpu.so", uuid.uuid4().hex
     with subprocess.Popen([*command, "1"], stdout=subprocess.PIPE, text=True, env=settings) as peer:
         output = run(*command, "0", env=settings, timeout=300) + peer.communicate(timeout=300)[0]

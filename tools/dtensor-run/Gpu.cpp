@@ -2,7 +2,9 @@
 
 #include "Gpu.h"
 
+#include "dtensor/Runtime/Transports.h"
 #include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/WithColor.h"
 
 #include <cuda_runtime_api.h>
 
@@ -37,6 +39,16 @@ Error mlir::dtensor::selectGpu(int64_t rank, int64_t numRanks) {
         "the mesh has {0} ranks, but there are {1} GPUs", numRanks, count));
   RETURN_IF_FAILS(cudaSetDevice, rank);
   return Error::success();
+}
+
+void mlir::dtensor::noteTransports(const DTensorInstance *instance) {
+  DTensorTransport transport;
+  for (int64_t group = 0;
+       dtensorInstanceGetTransport(instance, group, &transport) == 0; ++group)
+    if (*transport.reason)
+      WithColor::note() << "group " << group
+                        << " uses NCCL and not peer memory: "
+                        << transport.reason << '\n';
 }
 
 // Device memory is not freed here, since the rank's process exits afterwards.

@@ -17,6 +17,9 @@ namespace mlir::dtensor {
 /// Makes the GPU of `rank` current.
 llvm::Error selectGpu(int64_t rank, int64_t numRanks);
 
+/// Says why, for each group that could have used peer memory and does not.
+void noteTransports(const DTensorInstance *instance);
+
 /// Copies all `buffers` to the GPU, runs, and copies them back.
 llvm::Error runOnGpu(DTensorInstance *instance,
                      llvm::ArrayRef<llvm::MutableArrayRef<std::byte>> buffers);

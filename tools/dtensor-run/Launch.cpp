@@ -140,6 +140,8 @@ mlir::dtensor::launch(const DTensorProgram *program, const Signature &signature,
         dtensorInstanceCreate(program, world, &instance) ||
         dtensorInstanceSetSizes(instance, sizes.data(), std::ssize(sizes)))
       return createStringError(Twine(dtensorLastError()));
+    if (rank == 0)
+      noteTransports(instance);
 
     std::vector<Tensor> arguments;
     std::vector<MutableArrayRef<std::byte>> buffers;

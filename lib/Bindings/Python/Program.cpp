@@ -8,6 +8,7 @@
 #include "dtensor/Runtime/Observer.h"
 #include "dtensor/Runtime/Replicas.h"
 #include "dtensor/Runtime/Runtime.h"
+#include "dtensor/Runtime/Transports.h"
 
 using namespace dtensor;
 using namespace dtensor::python;
@@ -233,6 +234,14 @@ static PyObject *synchronize(Instance &self, void *stream) {
                      stream);
 }
 
+static PyObject *getTransport(Instance &self, int64_t group) {
+  DTensorTransport transport = {};
+  if (!checkStatus(dtensorInstanceGetTransport(self.handle.use().get(), group,
+                                               &transport)))
+    return nullptr;
+  return Py_BuildValue("ss", transport.name, transport.reason);
+}
+
 static PyObject *closeInstance(Instance &self) { return self.handle.close(); }
 
 bool python::addProgram(PyObject *module) {
@@ -252,6 +261,7 @@ bool python::addProgram(PyObject *module) {
       method<getWorkspaceBytes>("workspace_bytes"),
       method<enqueue>("enqueue"),
       method<synchronize>("synchronize"),
+      method<getTransport>("transport"),
       method<closeInstance>("close"),
       {}};
   return PyModule_AddFunctions(module, functions) == 0 &&

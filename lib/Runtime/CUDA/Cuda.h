@@ -120,6 +120,7 @@ DTENSOR_FUNCTION(cudaStreamDestroy);
 DTENSOR_FUNCTION(cudaStreamEndCapture);
 DTENSOR_FUNCTION(cudaStreamGetCaptureInfo);
 DTENSOR_FUNCTION(cudaStreamIsCapturing);
+DTENSOR_FUNCTION(cudaStreamQuery);
 DTENSOR_FUNCTION(cudaStreamSynchronize);
 DTENSOR_FUNCTION(cudaStreamUpdateCaptureDependencies);
 DTENSOR_FUNCTION(cudaStreamWaitEvent);

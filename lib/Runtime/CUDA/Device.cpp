@@ -24,6 +24,8 @@ void DeviceProgram::describe(DTensorFrame &frame) const {
   frame.blas = blas;
   frame.blasWorkspaceBytes = blasWorkspaceBytes;
   frame.failedCheck = static_cast<int64_t *>(failedCheck.get());
+  frame.peers = peers.table.data();
+  frame.firstSite = peers.firstSite;
 }
 
 /// Waits for the device. CUDA refuses such a wait during a capture, so other
@@ -58,10 +60,11 @@ Device::Device(World &world)
 }
 
 Device::~Device() {
-  statusOf([&] {
-    cuda::DeviceScope scope(ordinal);
-    awaitDevice();
-  });
+  if (statusOf([&] {
+        cuda::DeviceScope scope(ordinal);
+        awaitDevice();
+      }))
+    peerGroups.keep();
 }
 
 void Device::checkChip(const Manifest &manifest) const {
@@ -143,7 +146,9 @@ DeviceProgram &Device::load(const Program &program) {
 }
 
 NcclCommunicators &Device::getCommunicators() {
-  return communicators ? *communicators : communicators.emplace(world, ordinal);
+  return communicators
+             ? *communicators
+             : communicators.emplace(world, ordinal, peerGroups.getWaits());
 }
 
 void Device::checkNotAborted() {

@@ -15,6 +15,7 @@
 #include "CUDA/GpuReplicas.h"
 #include "CUDA/Libraries/Libraries.h"
 #include "CUDA/Nccl/NcclCommunicators.h"
+#include "CUDA/Peers/PeerGroups.h"
 #include "Core/Program.h"
 
 #include <list>
@@ -42,6 +43,7 @@ struct DeviceProgram {
   /// indexes. Both are empty if the program has no checks.
   cuda::HostMemory failedCheck;
   std::vector<Site> sites;
+  PeerProgram peers;
 
   /// The program stays loaded while it has an instance, and for ever once the
   /// caller has captured it into a CUDA graph, which may be launched at any
@@ -70,6 +72,7 @@ public:
 
   Libraries &getLibraries() { return libraries; }
   NcclCommunicators &getCommunicators();
+  PeerGroups &getPeerGroups() { return peerGroups; }
   void checkNotAborted();
 
   GpuReplicas &getReplicas() { return replicas; }
@@ -102,6 +105,8 @@ private:
   Streams streams;
   cuda::Event event;
   std::list<DeviceProgram> programs;
+  /// Declared before the communicators, whose watchdog uses it.
+  PeerGroups peerGroups{world, libraries};
   std::optional<NcclCommunicators> communicators;
   /// Declared last, so that it is destroyed first: NCCL cannot destroy a
   /// communicator while a graph holds one of its calls.

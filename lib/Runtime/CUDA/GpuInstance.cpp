@@ -37,8 +37,12 @@ GpuInstance::GpuInstance(const Program &program, World *givenWorld)
              ", but GPU ", current, " is current");
       loaded = &device->load(program);
     });
-    if (!getManifest().groups.empty())
-      communicators = device->getCommunicators().getTable(getManifest());
+    if (getManifest().groups.empty())
+      return;
+    NcclCommunicators &nccl = device->getCommunicators();
+    communicators = nccl.getTable(getManifest());
+    loaded->peers = device->getPeerGroups().prepare(
+        getManifest(), nccl, device->getStreams().collective.get());
   } catch (...) {
     if (loaded)
       loaded->hasInstance = false;
@@ -160,7 +164,7 @@ void GpuInstance::watch(cudaStream_t stream, bool publishes,
     // been enqueued.
     if (hasStageHandler())
       nccl.publishResults();
-    body();
+    device->getPeerGroups().runInTurn(loaded->peers, stream, body);
     if (publishes)
       nccl.publishResults();
   });

@@ -25,6 +25,7 @@ public:
 
   size_t getLaunchWorkspaceBytes();
   int64_t getNumReplays() const { return cache.getNumReplays(); }
+  const PeerProgram &getPeers() const { return loaded->peers; }
 
   /// `publishes` says that the caller may use the results before `synchronize`
   /// has confirmed them; see NcclCommunicators::publishResults.

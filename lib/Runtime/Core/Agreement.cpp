@@ -53,4 +53,10 @@ void dtensor::runtime::requireSameCollectives(World &world,
                               world.getPeers().nameOf(0), ", but ", other,
                               " on ", world.getPeers().nameOf(rank)));
   }
+
+  // A rank that calls NCCL would never meet one that polls its inbox.
+  std::string groups;
+  for (size_t group : manifest.peerGroups)
+    groups += concat(groups.empty() ? "" : ", ", group);
+  agree(world, concat("starts a program whose peer groups are [", groups, "]"));
 }

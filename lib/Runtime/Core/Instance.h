@@ -24,6 +24,8 @@ public:
   Instance &operator=(const Instance &) = delete;
   virtual ~Instance() = default;
 
+  const Manifest &getManifest() const { return program.getManifest(); }
+
   void setFallbackHandler(DTensorFallbackHandler newHandler, void *data) {
     handler = newHandler;
     handlerData = data;
@@ -51,7 +53,6 @@ protected:
   /// `world` may be null if the program has one rank.
   Instance(const Program &program, World *world);
 
-  const Manifest &getManifest() const { return program.getManifest(); }
   std::recursive_mutex &getMutex() { return world ? world->getMutex() : mutex; }
 
   /// Whether the caller gives some results their addresses during the run.

@@ -36,6 +36,11 @@ class Instance:
     ) -> None:
         """All ranks call this together. `fall_back` runs the fallback op that has a given id."""
         self.handle = extension.create_instance(self._program, world, fall_back)
+        # For the axes of each group, its transport and the reason; see DTensorTransport.
+        self.transports = {
+            tuple(axes): self.handle.transport(index)
+            for index, axes in enumerate(self.manifest["groups"])
+        }
 
     def set_stage_handler(self, begin: Callable[[int], None] | None) -> None:
         """A backward calls `begin` with the number of each stage; see dtensorBeginStage."""

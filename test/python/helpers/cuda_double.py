@@ -162,6 +162,8 @@ def select(on_double, ordinal=0):
     """Chooses whether code compiled from here on, for "cpu" tensors, runs on the double."""
     devices._KINDS["cpu"] = DoubleGpu if on_double else devices.Device
     if on_double:
+        # A round over peer memory is slow on the double.
+        os.environ.setdefault("DTENSOR_CUDA_PEER_ROUNDS", "8")
         # The runtime looks for each library once, so the variables are needed only here. Child
         # processes then still get the real libraries.
         with mock.patch.dict(os.environ, environment()):

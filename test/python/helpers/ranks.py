@@ -78,6 +78,7 @@ def _join_on_gpu(rank, size, store, timeout):
     if gpus < size:
         # NCCL refuses two ranks on one GPU, unless it takes them for separate hosts.
         os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        os.environ.setdefault("DTENSOR_CUDA_PEERS", "shared")
     torch.cuda.set_device(rank % gpus)
     dist.init_process_group("cpu:gloo,cuda:nccl", store, timeout, size, rank)
     use_gpu(rank % gpus)

@@ -38,8 +38,10 @@ static void prepareThread(int ordinal) {
   cuda::cudaThreadExchangeStreamCaptureMode(&mode);
 }
 
-NcclCommunicators::NcclCommunicators(World &world, int ordinal)
-    : world(world), ordinal(ordinal), watchdog([this] { watch(); }) {}
+NcclCommunicators::NcclCommunicators(World &world, int ordinal,
+                                     PeerWaits &peerWaits)
+    : world(world), ordinal(ordinal), peerWaits(peerWaits),
+      watchdog([this] { watch(); }) {}
 
 NcclCommunicators::~NcclCommunicators() {
   {
@@ -252,6 +254,7 @@ std::string NcclCommunicators::findAbsentRank() const {
 }
 
 void NcclCommunicators::poll() {
+  peerWaits.poll();
   gate.whenQuiet([&] {
     for (ncclComm_t communicator : std::views::values(communicators)) {
       ncclResult_t status = ncclSuccess;
@@ -363,7 +366,7 @@ void NcclCommunicators::watch() {
       }) == 0)
     return;
 
-  failure = lastError;
+  failure = peerWaits.explain(lastError);
   gate.close();
   statusOf([&] { world.getPeers().abort(failure); });
   statusOf([&] { retireFinishedRuns(); });
@@ -374,6 +377,8 @@ void NcclCommunicators::watch() {
   // ranks must have protected their results first.
   if (hasKernels)
     std::this_thread::sleep_for(noticePeriod);
+  // NCCL's kernels may be queued behind one that waits for a peer.
+  peerWaits.stop();
   evictCaller();
   ended = endAll();
 }

@@ -3,7 +3,8 @@
 // Creates a world's NCCL communicators, and watches the runs that use them.
 // NCCL's kernels wait for ever for a rank that never comes, and so does a
 // caller that waits for them. A watchdog thread therefore polls for
-// asynchronous errors, lost ranks and timeouts.
+// asynchronous errors, lost ranks and timeouts. It does the same for kernels
+// that wait for peer memory; see PeerWaits.h.
 //
 // Aborting the communicators releases the streams, and whatever follows a
 // collective then runs on unreduced data: an optimizer step, say, and the copy
@@ -17,6 +18,7 @@
 
 #include "CUDA/Cuda.h"
 #include "CUDA/Nccl/GuardedNccl.h"
+#include "CUDA/Peers/PeerWaits.h"
 #include "Core/Manifest.h"
 #include "Core/World.h"
 
@@ -29,7 +31,7 @@ namespace dtensor::runtime {
 
 class NcclCommunicators {
 public:
-  NcclCommunicators(World &world, int ordinal);
+  NcclCommunicators(World &world, int ordinal, PeerWaits &peerWaits);
   /// NCCL cannot destroy a communicator while a CUDA graph holds one of its
   /// calls, so destroy such graphs first. If one lives on, as the caller's may,
   /// this stops waiting, and the communicator is destroyed after the graph.
@@ -107,6 +109,7 @@ private:
 
   World &world;
   int ordinal;
+  PeerWaits &peerWaits;
   cudaStream_t lastStream = nullptr;
   cudaEvent_t lastEnd = nullptr;
   /// Recorded at the end of each run that the caller has captured in a graph.

@@ -17,6 +17,8 @@ protected:
   /// Unless it has "sites", each import gets one, at the same index.
   explicit GpuProgram(const char *ownKeys) {
     setenv("DTENSOR_CUDA_LIBRARY_PATH", CUDA_DOUBLE, /*overwrite=*/1);
+    // A round over peer memory is slow on the double.
+    setenv("DTENSOR_CUDA_PEER_ROUNDS", "8", /*overwrite=*/1);
     manifest = json::parse(R"({
       "target": "gpu", "chip": "sm_80", "kernels": [], "mesh": [],
       "arguments": [{}, {}, {}], "results": [{}], "groups": [[1]],
