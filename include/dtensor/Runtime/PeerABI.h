@@ -30,7 +30,7 @@ typedef struct DTensorPeers {
   int64_t rank;
   /// In mapped host memory. Now and then, a thread that polls in vain stores
   /// `round << 32 | (1 + site * DTENSOR_MAX_PEERS + sender)` here, where `site`
-  /// is the collective's index in "sites" plus the frame's `firstSite`.
+  /// is the index in "collectives" plus the frame's `firstSite`.
   uint64_t *waiting;
   /// In mapped host memory. Every wait ends once this is not 0. Only the host
   /// stores to it, after an abort or a timeout, because it must first keep the

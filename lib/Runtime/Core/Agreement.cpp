@@ -33,9 +33,13 @@ std::span<const std::string> dtensor::runtime::agree(World &world,
 void dtensor::runtime::requireSameCollectives(World &world,
                                               const Manifest &manifest) {
   std::string list;
-  for (const CollectiveRecord &collective : manifest.collectives)
+  for (const CollectiveRecord &collective : manifest.collectives) {
     list += concat(collective.site.what, " of ", collective.bytes,
-                   " bytes along ", collective.axes, "\n");
+                   " bytes along ", collective.axes);
+    if (collective.peerLimit)
+      list += concat(" over peer memory up to ", *collective.peerLimit);
+    list += "\n";
+  }
   std::span<const std::string> all = agree(world, "starts a program", list);
 
   for (int rank = 1; rank < world.getSize(); ++rank) {
@@ -53,10 +57,4 @@ void dtensor::runtime::requireSameCollectives(World &world,
                               world.getPeers().nameOf(0), ", but ", other,
                               " on ", world.getPeers().nameOf(rank)));
   }
-
-  // A rank that calls NCCL would never meet one that polls its inbox.
-  std::string groups;
-  for (size_t group : manifest.peerGroups)
-    groups += concat(groups.empty() ? "" : ", ", group);
-  agree(world, concat("starts a program whose peer groups are [", groups, "]"));
 }

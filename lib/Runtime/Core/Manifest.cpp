@@ -184,11 +184,15 @@ static Manifest read(const json &root) {
         manifest.groups.size())
       fail("its peer group ", index, " is not one of its ",
            manifest.groups.size(), " groups");
-  for (const json &each : root.value("collectives", json::array()))
+  for (const json &each : root.value("collectives", json::array())) {
     manifest.collectives.push_back(
         {{each.at("kind"), each.at("module"), each.at("source")},
          each.at("axes").dump(),
          toSize(each.at("bytes"), "the size of a collective")});
+    if (each.contains("peer_limit"))
+      manifest.collectives.back().peerLimit =
+          toSize(each.at("peer_limit"), "the limit of an exchange");
+  }
   manifest.sites = readSites(root.at("sites"));
   manifest.sizeChecks = readSites(root.value("size_checks", json::array()));
   return manifest;

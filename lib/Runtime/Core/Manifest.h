@@ -68,6 +68,8 @@ struct CollectiveRecord {
   Site site;
   std::string axes;
   size_t bytes;
+  /// If it may go over peer memory, the most bytes that its exchange sends.
+  std::optional<size_t> peerLimit = std::nullopt;
 };
 
 struct Manifest {

@@ -109,14 +109,16 @@ PeerProgram PeerGroups::prepare(const Manifest &manifest,
                    static_cast<ncclComm_t>(communicators[group]), stream);
     const Verdict &verdict = verdicts[key];
     program.reasons[group] = verdict.reason;
-    if (!verdict.inboxes)
-      continue;
-    program.table[group] = verdict.inboxes->getDeviceView();
-    if (!program.sites) {
-      program.sites = std::make_shared<std::vector<Site>>(manifest.sites);
-      program.firstSite = waits.add(program.sites);
-    }
+    if (verdict.inboxes)
+      program.table[group] = verdict.inboxes->getDeviceView();
   }
+  if (std::ranges::all_of(program.table, std::logical_not()))
+    return program;
+  std::vector<Site> sites;
+  std::ranges::transform(manifest.collectives, std::back_inserter(sites),
+                         &CollectiveRecord::site);
+  program.sites = std::make_shared<std::vector<Site>>(std::move(sites));
+  program.firstSite = waits.add(program.sites);
   return program;
 }
 

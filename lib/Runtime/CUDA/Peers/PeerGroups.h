@@ -26,7 +26,7 @@ struct PeerProgram {
   /// DTensorTransport::reason.
   std::vector<void *> table;
   std::vector<std::string> reasons;
-  /// Null unless some group uses peer memory.
+  /// The site of each collective. Null unless some group uses peer memory.
   std::shared_ptr<const std::vector<Site>> sites;
   int64_t firstSite = 0;
 };
