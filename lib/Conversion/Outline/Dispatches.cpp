@@ -39,19 +39,12 @@ DispatchOutliner::unlessInPlace(Operation *op,
   return result;
 }
 
-/// The tensor in whose memory `value` is computed.
-static Value findRoot(Value value) {
-  while (OpOperand *source = kernel::getDestination(value))
-    value = source->get();
-  return value;
-}
-
 /// Fails with a message unless each result of `op` is computed in its out.
 static LogicalResult verifyInPlace(DispatchOp op) {
   Operation *yield = op.getBody()->getTerminator();
   for (auto [value, output] :
        llvm::zip_equal(yield->getOperands(), op.getOutputsMutable()))
-    if (findRoot(value) != op.getArgument(output))
+    if (kernel::getRoot(value) != op.getArgument(output))
       return yield->emitOpError("must yield values that are computed in the "
                                 "outs, in their order");
   return success();
@@ -61,7 +54,7 @@ static LogicalResult verifyInPlace(DispatchOp op) {
 static LogicalResult verifyInsAreKept(DispatchOp op) {
   for (GenericOp generic : op.getOps<GenericOp>())
     for (Value init : generic.getOutputs())
-      if (auto root = dyn_cast<BlockArgument>(findRoot(init));
+      if (auto root = dyn_cast<BlockArgument>(kernel::getRoot(init));
           root && root.getArgNumber() < op.getInputs().size())
         return generic.emitOpError(
             "must not write one of the dispatch's ins; --dtensor-decompose "

@@ -478,13 +478,6 @@ void BlockBuilder::build(Value blocks, Value hasWork) {
     builder.barrier();
 }
 
-/// The argument or the empty tensor in which `value` is computed.
-static Value getRoot(Value value) {
-  while (OpOperand *destination = kernel::getDestination(value))
-    value = destination->get();
-  return value;
-}
-
 static LogicalResult buildPlan(kernel::DispatchOp op, SkinnyPlan &plan) {
   auto refuse = [&](StringRef reason) {
     return op.emitOpError("cannot run as a skinny matmul: ") << reason;
@@ -509,7 +502,7 @@ static LogicalResult buildPlan(kernel::DispatchOp op, SkinnyPlan &plan) {
   size_t numInputs = op.getInputs().size();
   for (auto [number, result] : llvm::enumerate(results))
     if (!isa<OpResult>(result) ||
-        getRoot(result) != body->getArgument(numInputs + number))
+        kernel::getRoot(result) != body->getArgument(numInputs + number))
       return refuse("each result must be computed in one of its outs");
   if (auto obstacle = plan.build(members, results))
     return refuse(obstacle->reason);

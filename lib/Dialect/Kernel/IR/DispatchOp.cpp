@@ -103,6 +103,12 @@ OpOperand *kernel::getDestination(Value value) {
   return nullptr;
 }
 
+Value kernel::getRoot(Value value) {
+  while (OpOperand *destination = getDestination(value))
+    value = destination->get();
+  return value;
+}
+
 namespace {
 
 /// Replaces the tensors that a new body takes from outside by its arguments.

@@ -48,6 +48,8 @@ bool areAccessedElementwise(ArrayRef<OpOperand *> operands);
 /// If `value` is the result of a destination-style op or of a view, returns the
 /// operand in whose memory it lies. Otherwise returns null.
 OpOperand *getDestination(Value value);
+/// Follows `getDestination` to the tensor in whose memory `value` is computed.
+Value getRoot(Value value);
 
 } // namespace mlir::kernel
 
