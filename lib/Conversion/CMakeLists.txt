@@ -25,6 +25,8 @@ dtensor_library(DTensorConversion
   GPU/NestKernel.cpp
   GPU/OnlineReduction.cpp
   GPU/OutlineGpu.cpp
+  GPU/Peers/Exchanges.cpp
+  GPU/Peers/Protocol.cpp
   GPU/ReductionKernel.cpp
   GPU/RowsKernel.cpp
   GPU/ScanKernel.cpp

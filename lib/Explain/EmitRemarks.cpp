@@ -70,6 +70,8 @@ static LogicalResult remarkOnCollectives(func::FuncOp function,
     for (StringRef axis : start.getAxes().getAsValueRange<StringAttr>())
       remark << metric("Axis", axis);
     remark << metric("Bytes", *bytes)
+           << metric("OverPeers",
+                     collective::ExchangeOp::find(start) != nullptr)
            << metric("Element", start.getInput().getType().getElementType())
            << metric("Module", getModulePath(start.getLoc()).value_or(""))
            << metric("Reason", start.getReason().value_or(""));

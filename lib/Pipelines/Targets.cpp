@@ -3,6 +3,7 @@
 #include "dtensor/Pipelines/Targets.h"
 
 #include "dtensor/Conversion/Passes.h"
+#include "dtensor/Dialect/Collective/Transforms/Passes.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/Kernel/Transforms/Passes.h"
 #include "dtensor/Explain/Passes.h"
@@ -86,6 +87,8 @@ static void buildBufferPipeline(OpPassManager &pm,
     pm.addNestedPass<func::FuncOp>(
         createReleaseSavedPass({/*maxStages=*/options.isForGpu() ? 4U : 0U}));
   pm.addNestedPass<func::FuncOp>(createPlanMemoryPass({options.isForGpu()}));
+  if (options.isForGpu() && options.isEnabled(Switch::Peers))
+    pm.addNestedPass<func::FuncOp>(collective::createFormExchangesPass());
 }
 
 /// Builds all the passes that come before code generation.

@@ -134,9 +134,14 @@ class Report:
         manifest: dict[str, Any], compilations: int, tracing: float, compiling: float
     ) -> "Report":
         """Returns the report on the compiled program that has `manifest`."""
-        names = [field.name for field in fields(Collective)]
+        names = [field.name for field in fields(Collective) if field.name != "transport"]
+
+        def collective(record: dict[str, Any]) -> Collective:
+            transport = manifest["graph"].transport(record["axes"], "peer_limit" in record)
+            return Collective(**{name: record[name] for name in names}, transport=transport)
+
         return Report(
-            [Collective(*(record[name] for name in names)) for record in manifest["collectives"]],
+            list(map(collective, manifest["collectives"])),
             list(dict.fromkeys(manifest["fallbacks"])),
             [_located(each["source"], each["message"]) for each in manifest["warnings"]],
             compilations,

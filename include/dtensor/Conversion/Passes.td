@@ -80,9 +80,11 @@ def AssignStreamsPass : Pass<"dtensor-assign-streams", "::mlir::ModuleOp"> {
     kernels before it, and each `collective.wait` becomes a wait for an event.
     So the kernels in between overlap the collective. Events are used again once
     their waits are past. Adjacent collectives form one NCCL group, unless the
-    compiler has scheduled them.
+    compiler has scheduled them. A `collective.skip` becomes a branch around its
+    collective, and another around the wait.
   }];
-  let dependentDialects = ["::mlir::program::ProgramDialect"];
+  let dependentDialects = ["::mlir::program::ProgramDialect",
+                           "::mlir::scf::SCFDialect"];
 }
 
 def ConvertProgramPass : Pass<"dtensor-convert-program", "::mlir::ModuleOp"> {

@@ -18,6 +18,8 @@ extern "C" {
 /// The most ranks in a group, and the most words that one sends to another in a
 /// round. A word's low half is data, and its high half is the round's number.
 enum { DTENSOR_MAX_PEERS = 8, DTENSOR_SLOT_WORDS = 1 << 16 };
+/// Words travel in pairs, called lines, which hold this much data.
+enum { DTENSOR_LINE_BYTES = 8 };
 
 /// One rank's view of a group, in its own device's memory.
 typedef struct DTensorPeers {

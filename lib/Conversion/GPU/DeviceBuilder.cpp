@@ -55,17 +55,18 @@ DeviceBuilder::DeviceBuilder(
     function_ref<LLVM::GlobalOp(int64_t bytes)> getSharedMemory,
     std::optional<GridShare> share)
     : CodeBuilder(kernel), host(host), variant(variant),
-      getSharedMemory(getSharedMemory), share(share) {
+      getSharedMemory(getSharedMemory), share(share) {}
+
+void DeviceBuilder::beginKernel() {
   NVVM::GriddepcontrolOp::create(*this,
                                  NVVM::GridDepActionKind::launch_dependents);
-  firstWait =
-      NVVM::GriddepcontrolOp::create(*this, NVVM::GridDepActionKind::wait);
+  waitForInputs();
 }
 
 void DeviceBuilder::waitForInputs() {
-  if (firstWait)
-    std::exchange(firstWait, nullptr)->erase();
-  NVVM::GriddepcontrolOp::create(*this, NVVM::GridDepActionKind::wait);
+  if (wait)
+    wait->erase();
+  wait = NVVM::GriddepcontrolOp::create(*this, NVVM::GridDepActionKind::wait);
 }
 
 //===----------------------------------------------------------------------===//

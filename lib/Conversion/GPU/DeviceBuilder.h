@@ -101,11 +101,14 @@ public:
                 function_ref<LLVM::GlobalOp(int64_t bytes)> getSharedMemory,
                 std::optional<GridShare> share);
 
-  /// A kernel may start while earlier ones are still running, so it begins by
-  /// waiting for them. This moves that wait to the insertion point, which every
-  /// thread must reach. The code before it must not store to device memory, and
-  /// may only load what the program never writes.
+  /// Lets the next kernel start, and waits for the earlier ones, which may
+  /// still be running.
+  void beginKernel();
+  /// Moves that wait to the insertion point, which every thread must reach. The
+  /// code before it must not store to device memory, and may only load what the
+  /// program never writes.
   void waitForInputs();
+  Operation *getWait() const { return wait; }
 
   Value roundTo(Value value, Type element) override;
   Value load(Value address, Type element, int64_t lanes = 1,
@@ -143,6 +146,8 @@ public:
     return share && getThreads() == share->threads &&
            (!hasOwnSharedMemory || groups.getThreads() == share->threads);
   }
+  /// The thread's index in its block, as an i64.
+  Value getThread();
   int64_t getLanes() const { return variant.lanes; }
   int64_t getMaxThreads() const { return variant.maxThreads; }
 
@@ -181,7 +186,6 @@ public:
   Value shuffle(Value value, int64_t distance);
 
 private:
-  Value getThread();
   Value narrow(Value index);
   Value widen(Value index);
   /// The quotient and the remainder.
@@ -200,8 +204,7 @@ private:
   bool hasOwnSharedMemory = false;
   ThreadGroups groups;
   Value blocks;
-  /// The wait at the top of the kernel, until `waitForInputs` replaces it.
-  Operation *firstWait;
+  Operation *wait = nullptr;
 };
 
 } // namespace mlir::dtensor

@@ -13,8 +13,9 @@ namespace {
 
 class GpuDispatches final : public DispatchOutliner {
 public:
-  GpuDispatches(Outliner &outliner, Launcher &launcher)
-      : DispatchOutliner(outliner, /*hasEpilogues=*/true), launcher(launcher) {}
+  GpuDispatches(Outliner &outliner, Launcher &launcher, Exchanges &exchanges)
+      : DispatchOutliner(outliner, /*hasEpilogues=*/true), launcher(launcher),
+        exchanges(exchanges) {}
 
 private:
   void emitNest(const LoopNest &nest) override {
@@ -33,7 +34,7 @@ private:
   }
 
   LogicalResult emitSkinnyMatmul(kernel::DispatchOp op) override {
-    return launchSkinnyMatmul(launcher, op);
+    return launchSkinnyMatmul(launcher, exchanges, op);
   }
 
   void sideBySide(int64_t threads, function_ref<void()> emit) override {
@@ -42,11 +43,13 @@ private:
   void inOrder(function_ref<void()> emit) override { launcher.inOrder(emit); }
 
   Launcher &launcher;
+  Exchanges &exchanges;
 };
 
 } // namespace
 
 std::unique_ptr<DispatchOutliner>
-dtensor::addGpuDispatchPatterns(Outliner &outliner, Launcher &launcher) {
-  return std::make_unique<GpuDispatches>(outliner, launcher);
+dtensor::addGpuDispatchPatterns(Outliner &outliner, Launcher &launcher,
+                                Exchanges &exchanges) {
+  return std::make_unique<GpuDispatches>(outliner, launcher, exchanges);
 }

@@ -3,7 +3,7 @@
 #ifndef DTENSOR_LIB_CONVERSION_GPU_DISPATCHES_H
 #define DTENSOR_LIB_CONVERSION_GPU_DISPATCHES_H
 
-#include "GPU/Launcher.h"
+#include "GPU/Peers/Exchanges.h"
 #include "Outline/Dispatches.h"
 
 namespace mlir::dtensor {
@@ -11,7 +11,8 @@ namespace mlir::dtensor {
 /// Adds the patterns for dispatches and generics to `outliner`. They
 /// work for as long as the result lives.
 std::unique_ptr<DispatchOutliner> addGpuDispatchPatterns(Outliner &outliner,
-                                                         Launcher &launcher);
+                                                         Launcher &launcher,
+                                                         Exchanges &exchanges);
 
 } // namespace mlir::dtensor
 

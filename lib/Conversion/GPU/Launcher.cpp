@@ -6,6 +6,7 @@
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Utils/StaticValueUtils.h"
 #include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
@@ -54,6 +55,7 @@ Launcher::Part Launcher::build(KernelVariant variant, Body body,
   CodeBuilder start(host.getLoc(), host.getContext());
   start.setInsertionPointToEnd(code.get());
   DeviceBuilder builder(start, host, variant, getShared, share);
+  builder.beginKernel();
   body(builder);
   Value blocks = builder.getBlocks();
   return {std::move(code),
@@ -64,7 +66,16 @@ Launcher::Part Launcher::build(KernelVariant variant, Body body,
           variant,
           builder.fitsShare(),
           work,
-          sharedBytes};
+          sharedBytes,
+          builder.getWait()};
+}
+
+int64_t Launcher::countSharedBytes(const Parts &parts, ArrayRef<int64_t> more) {
+  // Parts that ask for the same number of bytes get the same memory.
+  SetVector<int64_t> sizes(llvm::from_range, more);
+  for (const Part &part : parts)
+    sizes.insert_range(part.sharedBytes);
+  return llvm::sum_of(sizes);
 }
 
 /// Describes a launch that does all of `works`.
@@ -95,7 +106,8 @@ static Launch addUp(ArrayRef<const Launch *> works) {
   return total;
 }
 
-Operation *Launcher::emitVariant(Parts &parts, Value isChosen) {
+Operation *Launcher::emitVariant(Parts &parts, Value isChosen,
+                                 const Prelude *first) {
   Launch total = addUp(
       llvm::map_to_vector(parts, [](const Part &part) { return &part.work; }));
   int64_t threads = parts.front().threads, lanes = 1;
@@ -105,7 +117,21 @@ Operation *Launcher::emitVariant(Parts &parts, Value isChosen) {
     grid = host.add(grid, part.grid);
     blocks = host.add(blocks, part.blocks);
   }
+  if (first) {
+    total.name += (total.name.empty() ? "" : "_after_") + first->work.name;
+    total.details.append(first->work.details);
+  }
   auto buildKernel = [&](CodeBuilder &builder) {
+    if (first) {
+      auto getShared = std::bind_front(&Launcher::getSharedMemory, this);
+      DeviceBuilder device(builder, host, {}, getShared, {});
+      // A body that has the kernel to itself may load weights before its wait.
+      if (parts.size() == 1)
+        device.setInsertionPointAfter(parts.front().wait);
+      else
+        device.beginKernel();
+      first->build(device, first->items, grid, threads);
+    }
     for (Part &part : parts) {
       auto place = [&] {
         builder.getInsertionBlock()->getOperations().splice(
@@ -130,7 +156,8 @@ Operation *Launcher::emitVariant(Parts &parts, Value isChosen) {
                     host.getDenseI32ArrayAttr(std::max(
                         static_cast<int32_t>(threads), bound ? bound[0] : 0)));
   // Without this limit, ptxas would spill registers to fit more blocks.
-  int32_t minBlocks = parts.size() == 1 ? parts.front().variant.minBlocks : 1;
+  int32_t minBlocks =
+      parts.size() == 1 && !first ? parts.front().variant.minBlocks : 1;
   function->setAttr(NVVMDialect::getMinctasmAttrName(),
                     host.getI32IntegerAttr(minBlocks));
 
@@ -150,11 +177,13 @@ Operation *Launcher::emitVariant(Parts &parts, Value isChosen) {
 
 void Launcher::emitLaunch(Choice &choice) {
   Value isFast = choice.isFast;
-  Operation *general =
-      emitVariant(choice.general, isFast ? host.negate(isFast) : nullptr);
+  std::optional<Prelude> taken = takePrelude(choice);
+  const Prelude *first = taken ? &*taken : nullptr;
+  Operation *general = emitVariant(
+      choice.general, isFast ? host.negate(isFast) : nullptr, first);
   if (!isFast)
     return;
-  Operation *fast = emitVariant(choice.fast, isFast);
+  Operation *fast = emitVariant(choice.fast, isFast, first);
   auto branch = scf::IfOp::create(host, isFast, /*withElseRegion=*/true);
   fast->moveBefore(branch.thenYield());
   general->moveBefore(branch.elseYield());
@@ -180,6 +209,91 @@ program::MatmulOp Launcher::matmul(const Gemm &gemm, Value bias,
 }
 
 //===----------------------------------------------------------------------===//
+// Preludes
+//===----------------------------------------------------------------------===//
+
+void Launcher::addPrelude(Prelude work) {
+  flushPrelude();
+  // Nothing uses this op, so it is erased in the end.
+  prelude = {std::move(work), host.i64(0).getDefiningOp()};
+}
+
+bool Launcher::hasPrelude() {
+  auto isHarmless = [&](Operation &op) {
+    return isMemoryEffectFree(&op) ||
+           isa<program::BufferOp, program::SiteOp, program::ArrivalsOp,
+               program::LaunchInfoOp>(op) ||
+           prelude->mayFollow(&op);
+  };
+  if (prelude && (host.getInsertionBlock() != prelude->place->getBlock() ||
+                  !std::all_of(prelude->place->getIterator(),
+                               host.getInsertionPoint(), isHarmless)))
+    flushPrelude();
+  return prelude.has_value();
+}
+
+void Launcher::flushPrelude() {
+  if (!prelude)
+    return;
+  PendingPrelude pending = *std::exchange(prelude, std::nullopt);
+  OpBuilder::InsertionGuard guard(host);
+  Location loc = host.getLoc();
+  // It comes after the same ops as if a kernel had taken it.
+  Operation *last = pending.place;
+  while (pending.mayFollow(last->getNextNode()))
+    last = last->getNextNode();
+  host.setInsertionPointAfter(last);
+  host.setLoc(pending.place->getLoc());
+  launchAlone(pending);
+  host.setLoc(loc);
+}
+
+void Launcher::launchAlone(const Prelude &work) {
+  Parts parts;
+  parts.push_back(build({}, [&](DeviceBuilder &builder) {
+    builder.forEachThread(Size(work.items), [](Value) {});
+  }));
+  parts.front().work = work.work;
+  parts.front().work.name.clear();
+  parts.front().work.details.clear();
+  emitVariant(parts, nullptr, &work);
+}
+
+Value Launcher::canHost(const Parts &parts, const Prelude &work) {
+  // With more items for each thread, a launch of their own is quicker.
+  constexpr int64_t maxItemsPerThread = 4;
+  int64_t threads = parts.front().threads;
+  if (countSharedBytes(parts, work.sharedBytes) > maxSharedBytes)
+    return host.integer(host.getI1Type(), 0);
+  Value blocks = host.i64(0);
+  for (const Part &part : parts)
+    blocks = host.add(blocks, part.blocks);
+  Value room = host.mul(blocks, host.i64(threads * maxItemsPerThread));
+  // In a larger grid, a block could come to its wait more than once.
+  return host.negate(host.either(host.less(room, work.mostItems),
+                                 host.less(host.i64(maxBlocks), blocks)));
+}
+
+std::optional<Launcher::Prelude> Launcher::takePrelude(const Choice &choice) {
+  if (!hasPrelude())
+    return std::nullopt;
+  Value isFit = canHost(choice.general, *prelude);
+  if (choice.isFast)
+    isFit = host.select(choice.isFast, canHost(choice.fast, *prelude), isFit);
+  if (isZeroInteger(isFit)) {
+    flushPrelude();
+    return std::nullopt;
+  }
+  // If the sizes decide, both kernels have the prelude, and one has no items.
+  Prelude hosted = *std::exchange(prelude, std::nullopt), alone = hosted;
+  hosted.items = host.select(isFit, hosted.items, host.i64(0));
+  alone.items = host.select(isFit, host.i64(0), alone.items);
+  if (!isZeroInteger(alone.items))
+    launchAlone(alone);
+  return hosted;
+}
+
+//===----------------------------------------------------------------------===//
 // Side by side
 //===----------------------------------------------------------------------===//
 
@@ -192,11 +306,8 @@ bool Launcher::join(const KernelVariants &variants, Body body) {
                                   : host.add(earlier.back().firstBlock,
                                              earlier.back().grid);
     Part part = build(variant, body, GridShare{shared->threads, first});
-    // Parts that ask for the same number of bytes get the same memory.
-    SetVector<int64_t> sizes(llvm::from_range, part.sharedBytes);
-    for (const Part &other : earlier)
-      sizes.insert_range(other.sharedBytes);
-    if (!part.canShare || llvm::sum_of(sizes) > maxSharedBytes)
+    if (!part.canShare ||
+        countSharedBytes(earlier, part.sharedBytes) > maxSharedBytes)
       return std::nullopt;
     return part;
   };

@@ -29,6 +29,29 @@ public:
   /// the applicable one on the compute stream, unless it has no work.
   void launch(const KernelVariants &variants, Body body);
 
+  /// Work for all the blocks of a kernel, whichever kernel that is.
+  struct Prelude {
+    /// Builds the work for a `grid` of blocks of `threads`. `items` is the
+    /// host's count of what is to be done, which may be 0.
+    std::function<void(DeviceBuilder &, Value items, Value grid,
+                       int64_t threads)>
+        build;
+    /// The host's values for that count, and for a bound on it.
+    Value items, mostItems;
+    int64_t sharedBytes;
+    Launch work;
+    /// Whether the work may be done after `op`, which has effects on the host.
+    std::function<bool(Operation *op)> mayFollow;
+  };
+  /// Has `work` done at this point of the program. It goes into the next
+  /// kernel, between its wait for its inputs and its body. If that is too late
+  /// or the kernel is too small, it gets a launch of its own.
+  void addPrelude(Prelude work);
+  /// Whether the next launch may get a prelude.
+  bool hasPrelude();
+  /// Gives the last prelude its own launch, unless a kernel has taken it.
+  void flushPrelude();
+
   /// Calls the library for `gemm`, and notes that in the log.
   program::MatmulOp matmul(const Gemm &gemm, Value bias = {},
                            Activation activation = Activation::None);
@@ -69,6 +92,8 @@ private:
     Launch work;
     /// The sizes of the shared memories that it uses.
     SmallVector<int64_t> sharedBytes;
+    /// The op in `code` that waits for its inputs.
+    Operation *wait;
   };
   using Parts = SmallVector<Part, 1>;
 
@@ -84,14 +109,26 @@ private:
     Block *place;
   };
 
+  /// A prelude that no kernel has taken yet, and the host's op before it.
+  struct PendingPrelude : Prelude {
+    Operation *place;
+  };
+
   Part build(KernelVariant variant, Body body,
              std::optional<GridShare> share = {});
   /// Appends `body` to the shared launch, or returns false if it does not fit.
   bool join(const KernelVariants &variants, Body body);
+  /// The shared memory that a kernel of `parts` has, if it also needs `more`.
+  static int64_t countSharedBytes(const Parts &parts, ArrayRef<int64_t> more);
+  /// The host's condition for `parts` to be fit to run `work` first.
+  Value canHost(const Parts &parts, const Prelude &work);
+  void launchAlone(const Prelude &work);
+  /// Returns the prelude that the launch of `choice` is to run, if any.
+  std::optional<Prelude> takePrelude(const Choice &choice);
   void emitLaunch(Choice &choice);
   /// Makes the kernel for `parts`, and returns a launch of it. `isChosen` is
   /// the host's condition for that launch, or null if there is no other.
-  Operation *emitVariant(Parts &parts, Value isChosen);
+  Operation *emitVariant(Parts &parts, Value isChosen, const Prelude *first);
   Block *getDeviceCode();
   LLVM::GlobalOp getSharedMemory(int64_t bytes);
 
@@ -102,6 +139,7 @@ private:
   /// The globals for shared memory, by their size in bytes.
   DenseMap<int64_t, LLVM::GlobalOp> sharedMemories;
   SharedLaunch *shared = nullptr;
+  std::optional<PendingPrelude> prelude;
 };
 
 } // namespace mlir::dtensor

@@ -51,7 +51,8 @@ public:
               ArrayRef<Attribute> targets)
       : Outliner(function, "gpu", chip),
         launcher(module, targets, host, *this, launches),
-        dispatches(addGpuDispatchPatterns(*this, launcher)) {
+        exchanges(*this, launcher),
+        dispatches(addGpuDispatchPatterns(*this, launcher, exchanges)) {
     using namespace compute;
     addRowPattern<TopKOp>([this](TopKOp op) { launchTopK(launcher, op); });
     addRowPattern<ScanOp>([this](ScanOp op) {
@@ -71,9 +72,6 @@ public:
         [this](Operation *op) { callLibrary(op); });
     addPattern<GroupedMatmulOp>([this](GroupedMatmulOp op) {
       return launchGroupedMatmul(launcher, op, [&] { callLibrary(op); });
-    });
-    addPattern<collective::WaitOp>([this](collective::WaitOp op) {
-      collective::WaitOp::create(host, values.getScalar(op.getFuture()));
     });
   }
 
@@ -130,7 +128,10 @@ private:
         "run --dtensor-sink-scalars before --dtensor-bufferize");
   }
 
+  void finishBody() override { launcher.flushPrelude(); }
+
   Launcher launcher;
+  Exchanges exchanges;
   std::unique_ptr<DispatchOutliner> dispatches;
 };
 

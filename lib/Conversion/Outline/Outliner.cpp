@@ -54,7 +54,7 @@ Outliner::Outliner(func::FuncOp function, StringRef target, StringRef chip)
       std::bind_front(&Outliner::outlineRelease, this));
   addPattern<CoordinateOp>(std::bind_front(&Outliner::bindCoordinate, this));
   addPattern<AllReduceOp, AllGatherOp, ReduceScatterOp, AllToAllOp, PermuteOp>(
-      std::bind_front(&Outliner::outlineCollective, this));
+      [this](StartOpInterface start) { return outlineCollective(start); });
   addPattern<compute::FallbackOp>([this](compute::FallbackOp op) {
     Launch launch = describeByOperands(op, values);
     launch.name = op.getCallee();
@@ -83,6 +83,7 @@ LogicalResult Outliner::run() {
     if (failed(outline(&op)))
       return failure();
   }
+  finishBody();
   eraseTriviallyDeadOps(host.getFunction().getBody());
   // Each launch has computed its own sizes, most of which it shares.
   IRRewriter rewriter(module.getContext());
@@ -275,7 +276,8 @@ LogicalResult Outliner::outlineRelease(memref::DeallocOp op) {
   return success();
 }
 
-LogicalResult Outliner::outlineCollective(collective::StartOpInterface start) {
+LogicalResult Outliner::outlineCollective(collective::StartOpInterface start,
+                                          Value isCalled) {
   if (!isDense(cast<MemRefType>(start.getInput().getType())) ||
       !isDense(start.getOutput().getType()))
     return start.emitError("a collective needs dense buffers");
@@ -283,10 +285,11 @@ LogicalResult Outliner::outlineCollective(collective::StartOpInterface start) {
   if (failed(bytes))
     return failure();
   manifest.addCollective(start, *bytes);
+  ++collectives;
   Launch launch = describeByOperands(start, values);
   launch.kind = "collective";
   launch.details = {{"Ranks", {getGroupSize(start)}}, {"Buffer", {*bytes}}};
-  launches.add(launch);
+  launches.add(launch, isCalled);
   values.bindScalar(start.getFuture(), keep(start)->getResult(0));
   return success();
 }

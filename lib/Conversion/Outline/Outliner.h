@@ -52,6 +52,13 @@ public:
   /// from `program.view` ops there.
   Operation *keep(Operation *op);
 
+  /// Keeps `start` as a call of NCCL, which is made if `isCalled` is null or
+  /// true.
+  LogicalResult outlineCollective(collective::StartOpInterface start,
+                                  Value isCalled = {});
+  /// How many collectives have been outlined so far.
+  int64_t countCollectives() const { return collectives; }
+
   const HostValues &getHostValues() const final { return values; }
   LogicalResult bindBody(kernel::DispatchOp op) { return values.bindBody(op); }
 
@@ -62,6 +69,8 @@ public:
 protected:
   /// Fails with a message if the host cannot run `op`, which is scalar code.
   virtual LogicalResult verifyHostAccess(Operation *op) = 0;
+  /// Called after the function's last op has been outlined.
+  virtual void finishBody() {}
 
   HostValues values;
 
@@ -76,7 +85,6 @@ private:
   LogicalResult bindAllocation(memref::AllocOp alloc);
   LogicalResult bindConstant(memref::GetGlobalOp op);
   void bindCoordinate(collective::CoordinateOp op);
-  LogicalResult outlineCollective(collective::StartOpInterface start);
   LogicalResult outlineRelease(memref::DeallocOp op);
   LogicalResult outlineScalar(Operation *op);
 
@@ -97,6 +105,7 @@ private:
   bool hasWorkspace = false;
   /// How many stages have begun so far.
   int64_t stage = 0;
+  int64_t collectives = 0;
   std::string constants;
 };
 

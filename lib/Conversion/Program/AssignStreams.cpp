@@ -10,6 +10,9 @@
 // already bucketed, chunks must finish one by one, and the ops between two
 // starts may differ by rank, while NCCL needs the same groups on all ranks.
 //
+// A collective that may be skipped is in no group. Its call and its wait are
+// made only if it is not.
+//
 // Every collective has a wait, so the streams are joined at the end, as the
 // capture of a CUDA graph requires.
 //
@@ -18,6 +21,7 @@
 #include "Program/Symbols.h"
 #include "dtensor/Conversion/Passes.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_ASSIGNSTREAMSPASS
@@ -28,14 +32,15 @@ using namespace mlir;
 using namespace mlir::dtensor;
 using collective::StartOpInterface;
 
-static bool isGroupedWithNext(Operation *op) {
+/// The collective that could share an NCCL group with `op`, or null.
+static Operation *getNextInGroup(Operation *op) {
   if (op->getParentOp()->hasAttr(collective::attr_names::scheduled))
-    return false;
+    return nullptr;
   do
     op = op->getNextNode();
   while (op && (isa<program::BufferOp, program::LaunchInfoOp>(op) ||
                 isMemoryEffectFree(op)));
-  return isa_and_nonnull<StartOpInterface>(op);
+  return isa_and_nonnull<StartOpInterface>(op) ? op : nullptr;
 }
 
 namespace {
@@ -50,6 +55,8 @@ private:
   void wait(collective::WaitOp op);
 
   DenseMap<Operation *, size_t> events;
+  /// The condition under which a collective is skipped, if it may be.
+  DenseMap<Operation *, Value> skips;
   /// For each event, the number of its waits that are still to come. An event
   /// with none is free.
   SmallVector<size_t> pendingWaits;
@@ -57,12 +64,22 @@ private:
 
 } // namespace
 
+/// Moves `builder` into a new branch that runs unless `isSkipped`, if that is
+/// not null.
+static void enterUnless(ImplicitLocOpBuilder &builder, Value isSkipped) {
+  if (isSkipped)
+    builder.setInsertionPointToStart(
+        scf::IfOp::create(builder, isSkipped, /*withElseRegion=*/true)
+            .elseBlock());
+}
+
 void StreamAssigner::start(ArrayRef<Operation *> group) {
   size_t event = llvm::find(pendingWaits, 0) - pendingWaits.begin();
   pendingWaits.resize(std::max(pendingWaits.size(), event + 1));
   pendingWaits[event] = group.size();
 
   ImplicitLocOpBuilder builder(group.front()->getLoc(), group.back());
+  enterUnless(builder, skips.lookup(group.front()));
   program::RecordEventOp::create(builder, event, "compute");
   program::WaitEventOp::create(builder, event, "collective");
   builder.setLoc(group.back()->getLoc());
@@ -79,22 +96,34 @@ void StreamAssigner::start(ArrayRef<Operation *> group) {
 void StreamAssigner::wait(collective::WaitOp op) {
   size_t event = events.at(op.getStart());
   --pendingWaits[event];
-  OpBuilder builder(op);
-  program::WaitEventOp::create(builder, op.getLoc(), event, "compute");
+  ImplicitLocOpBuilder builder(op.getLoc(), op);
+  enterUnless(builder, skips.lookup(op.getStart()));
+  program::WaitEventOp::create(builder, event, "compute");
   op.erase();
 }
 
 LogicalResult StreamAssigner::run(Block &body) {
+  for (auto skip :
+       llvm::make_early_inc_range(body.getOps<collective::SkipOp>())) {
+    Operation *start = skip.getFuture().getDefiningOp();
+    if (start != skip->getPrevNode())
+      return skip.emitOpError("must come straight after its collective");
+    if (!skips.try_emplace(start, skip.getCondition()).second)
+      return skip.emitOpError("must be its collective's only one");
+    skip.erase();
+  }
   SmallVector<Operation *> group;
   for (Operation &op : llvm::make_early_inc_range(body)) {
     if (auto completion = dyn_cast<collective::WaitOp>(op)) {
       wait(completion);
     } else if (auto collective = dyn_cast<StartOpInterface>(op)) {
       if (!collective.getOutput() || !op.hasOneUse() ||
+          !isa<collective::WaitOp>(*op.user_begin()) ||
           op.user_begin()->getBlock() != &body)
         return op.emitError("a collective needs buffers and exactly one wait");
       group.push_back(&op);
-      if (!isGroupedWithNext(&op))
+      Operation *next = getNextInGroup(&op);
+      if (!next || skips.contains(&op) || skips.contains(next))
         start(std::exchange(group, {}));
     }
   }

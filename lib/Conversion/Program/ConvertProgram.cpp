@@ -58,6 +58,11 @@ static Value convertCoordinate(AbiBuilder &host, program::CoordinateOp op) {
                           op.getAxisAttr().getInt(), op.getType());
 }
 
+static Value convertFirstSite(AbiBuilder &host, program::FirstSiteOp op) {
+  return host.load(host.fieldAddress(offsetof(DTensorFrame, firstSite)),
+                   op.getType());
+}
+
 static Value convertSite(AbiBuilder &host, program::SiteOp op) {
   return host.i64(host.manifest.addSite(op.getLoc(), op.getMessage()));
 }
@@ -108,6 +113,7 @@ static RewritePatternSet collectPatterns(AbiBuilder &host) {
   patterns.add(convertSize);
   patterns.add(convertCoordinate);
   patterns.add(convertSite);
+  patterns.add(convertFirstSite);
   patterns.add(convertBeginStage);
   patterns.add(dropLaunchInfo);
   patterns.add(convertFallback);
@@ -143,6 +149,14 @@ static LogicalResult verifyFits(Operation *op, DictionaryAttr entries,
     return verifyIndex(size.getPosition(), "sizes", {"sizes"});
   if (auto coordinate = dyn_cast<program::CoordinateOp>(op))
     return verifyIndex(coordinate.getAxis(), "mesh axes", {"mesh"});
+  if (auto peers = dyn_cast<PeersOp>(op)) {
+    ArrayRef<int64_t> axes = peers.getAxes();
+    if (axes.empty() || axes.front() < 0 ||
+        llvm::adjacent_find(axes, std::greater_equal<>()) != axes.end())
+      return op->emitOpError("needs the indices of mesh axes, in order");
+    if (failed(verifyIndex(axes.back(), "mesh axes", {"mesh"})))
+      return failure();
+  }
   if (auto view = dyn_cast<ViewOp>(op)) {
     if (!isSupportedElement(view.getType().getElementType()))
       return op->emitOpError("has elements that a program cannot hold");
@@ -152,7 +166,8 @@ static LogicalResult verifyFits(Operation *op, DictionaryAttr entries,
   }
   if (isForGpu ? isa<ParallelCallOp>(op)
                : isa<gpu::LaunchFuncOp, ScratchOp, ArrivalsOp, FailedCheckOp,
-                     RecordEventOp, WaitEventOp, OnCollectiveStreamOp>(op))
+                     PeersOp, FirstSiteOp, RecordEventOp, WaitEventOp,
+                     OnCollectiveStreamOp>(op))
     return op->emitOpError("cannot be in a program for ")
            << (isForGpu ? "a GPU" : "the CPU");
   return success();

@@ -287,6 +287,8 @@ void Manifest::addCollective(collective::StartOpInterface start,
   record["axes"] = json::Array(
       llvm::map_range(start.getAxes().getAsValueRange<StringAttr>(), text));
   record["bytes"] = bytes;
+  if (auto exchange = collective::ExchangeOp::find(start))
+    record["peer_limit"] = exchange.getLimitAttr().getInt();
   record["dtype"] =
       describeElement(start.getInput().getType().getElementType());
   record["reason"] = text(start.getReason().value_or(""));

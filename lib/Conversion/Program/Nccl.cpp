@@ -165,6 +165,13 @@ static LogicalResult convertPermute(AbiBuilder &host, PermuteOp op) {
   return success();
 }
 
+static Value convertPeers(AbiBuilder &host, program::PeersOp op) {
+  int64_t group =
+      host.manifest.intern("groups", llvm::json::Array(op.getAxes()));
+  host.manifest.intern("peer_groups", group);
+  return host.loadElement(offsetof(DTensorFrame, peers), group, op.getType());
+}
+
 //===----------------------------------------------------------------------===//
 // Streams and events
 //===----------------------------------------------------------------------===//
@@ -206,6 +213,7 @@ void dtensor::addNcclPatterns(ProgramPatterns &patterns) {
   patterns.add(convertAllGather);
   patterns.add(convertAllToAll);
   patterns.add(convertPermute);
+  patterns.add(convertPeers);
   patterns.add(convertStream);
   patterns.add(convertRecord);
   patterns.add(convertWait);

@@ -54,5 +54,6 @@ class Reporter:
         self.compiling.seconds += seconds
         new = [warning for warning in backward["warnings"] if warning not in forward["warnings"]]
         both = {key: forward[key] + backward[key] for key in ("collectives", "fallbacks")}
-        graph = backward["graph"].with_both_halves()
+        without_peers = forward["graph"].without_peers | backward["graph"].without_peers
+        graph = backward["graph"].with_both_halves()._replace(without_peers=without_peers)
         self._publish({**both, "warnings": forward["warnings"] + new, "graph": graph}, new)

@@ -101,8 +101,6 @@ class Program(Instance):
             require_same("settings", {DISABLE: repr(self.disabled)}, world)
             graph = Graph(code.text, (*flags, *world.device.compile_flags()))
             super().__init__(_binary(code, world, graph.flags), world.device)
-            # A Report runs the compiler on the graph again, for what the manifest does not say.
-            self.manifest["graph"] = graph
             world.gather(None, "the end of loading")
             self.number = world.num_exchanges
             try:
@@ -110,6 +108,8 @@ class Program(Instance):
             except native.Disagreement as found:
                 world.settle("starts a program", str(found))
             world.instances.add(self)
+        # A Report runs the compiler on the graph again, for what the manifest does not say.
+        self.manifest["graph"] = graph._replace(without_peers=self.groups_without_peers())
         is_compared = entry == "backward" and world.size > 1
         self._gradients = GradientReplicas(self, world) if is_compared else None
         if (call := this_thread.call) and entry == "forward" and self.manifest["collectives"]:

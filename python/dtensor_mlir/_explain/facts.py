@@ -28,10 +28,18 @@ class Graph(NamedTuple):
     module: str = ""
     # "forward" or "backward" if the graph does not say which, as with those from torch.compile.
     phase: str = ""
+    # The axes of each group that turned out to have no peer memory when the program was started.
+    without_peers: frozenset[tuple[str, ...]] = frozenset()
 
     @property
     def target(self) -> str:
         return "gpu" if "--target=gpu" in self.flags else "cpu"
+
+    def transport(self, axes: Iterable[str], is_in_exchange: bool) -> str:
+        """What carries a collective over `axes`."""
+        if self.target == "cpu":
+            return "host"
+        return "peer" if is_in_exchange and tuple(axes) not in self.without_peers else "nccl"
 
     def with_both_halves(self) -> "Graph":
         """Drops `--entry`, so that both the forward and the backward are explained."""
@@ -118,7 +126,8 @@ class Facts:
                 where = module, source, said["Reason"], phase
                 what = said["Kind"], axes, int(said["Bytes"])
                 dtype = "bool" if said["Element"] == "i1" else said["Element"]
-                self.collectives.append(Collective(*what, *where, dtype))
+                transport = graph.transport(axes, said["OverPeers"] == "true")
+                self.collectives.append(Collective(*what, *where, dtype, transport))
                 self.next_best.append(_alternative(said))
             case "unoptimized":
                 self.unoptimized += int(said["Collectives"])

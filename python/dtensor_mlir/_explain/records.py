@@ -18,6 +18,8 @@ class Collective:
         reason: why it is needed, in words.
         phase: "forward" or "backward".
         dtype: the type of the elements that are sent, such as "bf16", "f32" or "bool".
+        transport: "peer" if GPU kernels do it over each other's memory, "nccl" if NCCL does, and
+            "host" between CPU ranks.
 
     Example::
 
@@ -33,6 +35,7 @@ class Collective:
     reason: str
     phase: str
     dtype: str
+    transport: str
 
 
 @dataclass(frozen=True)

@@ -61,15 +61,15 @@ def _collectives(facts: Facts) -> Iterator[str]:
     rows = folding.collectives(facts)
     if not rows:
         return
-    cells = [["phase", "times", "collective", "axes", "dtype", "bytes", "module", "source"]]
+    cells = [["phase", "times", "collective", "axes", "via", "dtype", "bytes", "module", "source"]]
     for times, each, _ in rows:
         where = each.module or "(root)", wording.position(each.source)
-        what = each.kind, ",".join(each.axes), each.dtype, wording.size(each.bytes)
+        what = each.kind, ",".join(each.axes), each.transport, each.dtype, wording.size(each.bytes)
         cells.append([each.phase, str(times), *what, *where])
     if all(row.collective.phase == "forward" for row in rows):
-        head, *lines = _aligned([row[1:] for row in cells], right=(0, 4))
+        head, *lines = _aligned([row[1:] for row in cells], right=(0, 5))
     else:
-        head, *lines = _aligned(cells, right=(1, 5))
+        head, *lines = _aligned(cells, right=(1, 6))
     yield head
     indent = " " * (head.index("collective") + 2)
     for line, (_, each, next_best) in zip(lines, rows, strict=True):

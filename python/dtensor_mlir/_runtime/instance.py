@@ -42,6 +42,15 @@ class Instance:
             for index, axes in enumerate(self.manifest["groups"])
         }
 
+    def groups_without_peers(self) -> frozenset[tuple[str, ...]]:
+        """The names of the axes of each group that does not use peer memory, once started."""
+        names = [axis["name"] for axis in self.manifest["mesh"]]
+        return frozenset(
+            tuple(names[axis] for axis in axes)
+            for axes, (transport, _) in self.transports.items()
+            if transport != "peer"
+        )
+
     def set_stage_handler(self, begin: Callable[[int], None] | None) -> None:
         """A backward calls `begin` with the number of each stage; see dtensorBeginStage."""
         self.handle.set_stage_handler(begin)

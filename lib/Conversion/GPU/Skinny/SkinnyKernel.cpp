@@ -6,6 +6,7 @@
 #include "GPU/Skinny/SkinnyShape.h"
 #include "dtensor/Dialect/Utils/Generics.h"
 #include "dtensor/Runtime/GpuABI.h"
+#include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
 
@@ -512,7 +513,63 @@ static LogicalResult buildPlan(kernel::DispatchOp op, SkinnyPlan &plan) {
   return success();
 }
 
+/// Whether all that `op` does is to store a dense matrix of tokens by columns,
+/// of which each block has whole lines.
+static bool storesWholeLines(kernel::DispatchOp op, const SkinnyShape &shape) {
+  const SkinnyPlan &plan = shape.plan;
+  if (op.getOutputs().size() != 1 || plan.parts.size() != 1 ||
+      !plan.plainStores.empty() || !plan.storedSums.empty() ||
+      plan.parts.front().stores.size() != 1)
+    return false;
+  const Store &store = plan.parts.front().stores.front();
+  const View &view = shape.values.getView(op.getOutputs().front());
+  SmallVector<Size> sizes = shape.getSizes(store);
+  // Dimensions of size 1 may be anywhere.
+  auto order = llvm::filter_to_vector(
+      llvm::concat<const unsigned>(store.tokenDims, store.columnDims),
+      [&](unsigned dim) { return sizes[dim] != 1; });
+  Size columns = shape.getColumns(plan.parts.front()).getCount();
+  return !store.target && llvm::is_sorted(order) &&
+         isDense(cast<MemRefType>(op.getOutputs().front().getType())) &&
+         shape.values.getView(store.result).strides ==
+             View::dense(view.pointer, view.element, sizes).strides &&
+         view.getNumElements() == shape.tokens.getCount() * columns &&
+         columns.getConstant().value_or(1) * getElementBytes(view.element) %
+                 lineBytes ==
+             0;
+}
+
+/// Sends what the block has stored before its last barrier to the peers.
+static void sendTile(DeviceBuilder &builder, const SkinnyShape &shape,
+                     const Exchanges::EarlySend &send, const GroupLane &lane) {
+  const Part &part = shape.plan.parts.front();
+  int64_t perLine = lineBytes / getElementBytes(send.message.element);
+  Value perTile = builder.i64(SkinnyShape::getTileWidth(part) / perLine);
+  Value perToken = builder.div(builder.i64(shape.getColumns(part).getCount()),
+                               builder.i64(perLine));
+  Value ranks = builder.i64(send.group.ranks);
+  Value count = builder.select(
+      builder.less(builder.i64(0), send.message.lines),
+      builder.mul(builder.mul(builder.i64(shape.tokens.getCount()), ranks),
+                  perTile),
+      builder.i64(0));
+  builder.loop(lane.index, count, builder.i64(builder.getThreads()), {},
+               [&](Value index, ValueRange) {
+                 Value inRow = builder.add(builder.mul(lane.item, perTile),
+                                           builder.rem(index, perTile));
+                 Value rest = builder.div(index, perTile);
+                 builder.when(builder.less(inRow, perToken), [&] {
+                   Value token = builder.div(rest, ranks);
+                   emitSend(builder, send.group, send.message,
+                            builder.add(builder.mul(token, perToken), inRow),
+                            builder.rem(rest, ranks));
+                 });
+                 return Values();
+               });
+}
+
 LogicalResult dtensor::launchSkinnyMatmul(Launcher &launcher,
+                                          Exchanges &exchanges,
                                           kernel::DispatchOp op) {
   SkinnyPlan plan;
   if (failed(buildPlan(op, plan)))
@@ -544,12 +601,18 @@ LogicalResult dtensor::launchSkinnyMatmul(Launcher &launcher,
   }
   blocks = host.select(hasTooMany, zero, blocks);
   launcher.work = shape.describe(*op.getBody());
+  std::optional<Exchanges::EarlySend> send;
+  if (storesWholeLines(op, shape))
+    send = exchanges.sendEarly(op, op.getOutputs().front(),
+                               host.negate(hasTooMany));
   launcher.launch(shape.variants, [&](DeviceBuilder &builder) {
     builder.forEachThreadGroup(SkinnyTile::getGroups(shape.depth.getCount()),
                                Size(blocks), 1, [&](const GroupLane &lane) {
                                  BlockBuilder(builder, launcher.context, shape,
                                               lane)
                                      .build(blocks, hasWork);
+                                 if (send)
+                                   sendTile(builder, shape, *send, lane);
                                });
   });
   return success();

@@ -15,14 +15,15 @@
 #ifndef DTENSOR_LIB_CONVERSION_GPU_SKINNY_SKINNYKERNEL_H
 #define DTENSOR_LIB_CONVERSION_GPU_SKINNY_SKINNYKERNEL_H
 
-#include "GPU/Launcher.h"
+#include "GPU/Peers/Exchanges.h"
 #include "dtensor/Dialect/Kernel/IR/Kernel.h"
 
 namespace mlir::dtensor {
 
 /// The tensors of the body must be bound. Fails with a message if the body is
 /// not one that --dtensor-form-skinny-matmuls could have made.
-LogicalResult launchSkinnyMatmul(Launcher &launcher, kernel::DispatchOp op);
+LogicalResult launchSkinnyMatmul(Launcher &launcher, Exchanges &exchanges,
+                                 kernel::DispatchOp op);
 
 } // namespace mlir::dtensor
 

@@ -120,6 +120,10 @@ def Program_PeersOp : Program_ValueOp<"peers", Program_Pointer> {
   let assemblyFormat = "$axes attr-dict";
 }
 
+def Program_FirstSiteOp : Program_ValueOp<"first_site", I64> {
+  let summary = "What kernels add to a collective's index to say that they wait for it";
+}
+
 def Program_FailedSiteOp : Program_ValueOp<"failed_site", Program_Pointer> {
   let summary = "Where code on the CPU stores the site of a failed check";
 }
