@@ -77,7 +77,7 @@ static void buildBufferPipeline(OpPassManager &pm,
   if (options.isForGpu())
     pm.addNestedPass<func::FuncOp>(createSortScattersPass());
   pm.addNestedPass<func::FuncOp>(createLowerAffinePass());
-  // The last three passes rely on the order of the ops, so no pass may change
+  // The remaining passes rely on the order of the ops, so no pass may change
   // it from here on.
   if (options.isEnabled(Switch::InPlace))
     pm.addNestedPass<func::FuncOp>(createAliasResultsPass());
@@ -86,9 +86,9 @@ static void buildBufferPipeline(OpPassManager &pm,
   if (options.isEnabled(Switch::ReleaseSaved))
     pm.addNestedPass<func::FuncOp>(
         createReleaseSavedPass({/*maxStages=*/options.isForGpu() ? 4U : 0U}));
-  pm.addNestedPass<func::FuncOp>(createPlanMemoryPass({options.isForGpu()}));
   if (options.isForGpu() && options.isEnabled(Switch::Peers))
     pm.addNestedPass<func::FuncOp>(collective::createFormExchangesPass());
+  pm.addNestedPass<func::FuncOp>(createPlanMemoryPass({options.isForGpu()}));
 }
 
 /// Builds all the passes that come before code generation.

@@ -525,9 +525,9 @@ static bool storesWholeLines(kernel::DispatchOp op, const SkinnyShape &shape) {
   const View &view = shape.values.getView(op.getOutputs().front());
   SmallVector<Size> sizes = shape.getSizes(store);
   // Dimensions of size 1 may be anywhere.
-  auto order = llvm::filter_to_vector(
-      llvm::concat<const unsigned>(store.tokenDims, store.columnDims),
-      [&](unsigned dim) { return sizes[dim] != 1; });
+  Dims order = store.tokenDims;
+  order.append(store.columnDims);
+  llvm::erase_if(order, [&](unsigned dim) { return sizes[dim] == 1; });
   Size columns = shape.getColumns(plan.parts.front()).getCount();
   return !store.target && llvm::is_sorted(order) &&
          isDense(cast<MemRefType>(op.getOutputs().front().getType())) &&
