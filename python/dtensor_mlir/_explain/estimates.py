@@ -135,7 +135,7 @@ def launch_seconds(remark: Mapping[str, str], previous: Mapping[str, str] | None
             return _matmul(name, element, counts)
         case "attention":
             return _attention(name, element, counts) - saved
-        case "collective":
+        case "collective" if "Ranks" in counts:
             return _collective(name, counts)
         case _:
             return _kernel(name, element, counts)
