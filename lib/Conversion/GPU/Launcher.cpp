@@ -117,6 +117,8 @@ Operation *Launcher::emitVariant(Parts &parts, Value isChosen,
     grid = host.add(grid, part.grid);
     blocks = host.add(blocks, part.blocks);
   }
+  if (lanes > 1)
+    total.name += "x" + std::to_string(lanes);
   if (first) {
     total.name += (total.name.empty() ? "" : "_after_") + first->work.name;
     total.details.append(first->work.details);
@@ -145,9 +147,8 @@ Operation *Launcher::emitVariant(Parts &parts, Value isChosen,
             place);
     }
   };
-  KernelCall kernel = kernels.getOrCreate(
-      getDeviceCode(), host.getLoc(), buildKernel,
-      total.name + (lanes > 1 ? "x" + std::to_string(lanes) : ""));
+  KernelCall kernel = kernels.getOrCreate(getDeviceCode(), host.getLoc(),
+                                          buildKernel, total.name);
 
   auto function = cast<gpu::GPUFuncOp>(*kernel.function);
   auto bound = function->getAttrOfType<DenseI32ArrayAttr>(
@@ -279,7 +280,7 @@ std::optional<Launcher::Prelude> Launcher::takePrelude(const Choice &choice) {
     return std::nullopt;
   Value isFit = canHost(choice.general, *prelude);
   if (choice.isFast)
-    isFit = host.select(choice.isFast, canHost(choice.fast, *prelude), isFit);
+    isFit = host.both(isFit, canHost(choice.fast, *prelude));
   if (isZeroInteger(isFit)) {
     flushPrelude();
     return std::nullopt;

@@ -78,3 +78,32 @@ func.func @returned_future(%x: tensor<8xf32>) -> !collective.future<tensor<8xf32
   %0 = collective.all_reduce <sum> %x over ["tp"] : tensor<8xf32> -> tensor<8xf32>
   return %0 : !collective.future<tensor<8xf32>>
 }
+
+// -----
+
+func.func @exchange_on_tensors(%x: tensor<8xf32>) attributes {dtensor.mesh = #dtensor.mesh<tp = 2>} {
+  %0 = collective.all_reduce <sum> %x over ["tp"] : tensor<8xf32> -> tensor<8xf32>
+  // expected-error @+1 {{takes only collectives of its own block that work on memrefs, and no permute}}
+  collective.exchange %0 up_to 64 : !collective.future<tensor<8xf32>>
+  return
+}
+
+// -----
+
+func.func @exchange_of_two_groups(%x: memref<8xf32>) attributes {dtensor.mesh = #dtensor.mesh<dp = 2, tp = 2>} {
+  %0 = collective.all_reduce <sum> %x into %x over ["tp"] : memref<8xf32> -> memref<8xf32>
+  %1 = collective.all_reduce <sum> %x into %x over ["dp"] : memref<8xf32> -> memref<8xf32>
+  // expected-error @+1 {{needs collectives over the same axes, in the order in which they start}}
+  collective.exchange %0, %1 up_to 64 : !collective.future<memref<8xf32>>, !collective.future<memref<8xf32>>
+  return
+}
+
+// -----
+
+func.func @exchange_after_wait(%x: memref<8xf32>) attributes {dtensor.mesh = #dtensor.mesh<tp = 2>} {
+  %0 = collective.all_reduce <sum> %x into %x over ["tp"] : memref<8xf32> -> memref<8xf32>
+  collective.wait %0 : memref<8xf32>
+  // expected-error @+1 {{must be a collective's only exchange, and come before its wait}}
+  collective.exchange %0 up_to 64 : !collective.future<memref<8xf32>>
+  return
+}

@@ -311,9 +311,9 @@ def decode_on_two_ranks(reference, cache):
 @long
 @on("two_doubles")
 @torch.no_grad()
-def test_sharding_adds_only_the_all_reduces():
+def test_sharding_adds_no_launch():
     launches = second_layer(decode_on_two_ranks(decoder("qwen3"), StaticCache))
-    assert launches == ["attention", *["skinny", "collective", "skinny"] * 2]
+    assert launches == ["attention", *["skinny"] * 4]
 
 
 @long

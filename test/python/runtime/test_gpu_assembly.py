@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.tensor import Replicate, Shard
 
 import dtensor_mlir as dtm
 from dtensor_mlir._runtime import native
@@ -105,21 +106,27 @@ def test_single_ops_have_no_spills_and_their_calls_resolve(tmp_path, dtype, symb
 @pytest.mark.parametrize(
     ("family", "batch"), [("Llama", 1), ("Qwen3", 8), ("Gemma3Text", 16), ("GPT2", 9)]
 )
-def test_skinny_matmuls_have_no_spills(tmp_path, family, batch):
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_skinny_matmuls_have_no_spills(tmp_path, family, batch, ranks):
     import transformers
 
     # At these widths a block has all its 16 warps, which leaves a thread the fewest registers.
     sizes = {"hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 7168}
+    sizes["num_key_value_heads"] = 8
     config = getattr(transformers, f"{family}Config")(**SIZES | sizes)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config).bfloat16().eval()
         ids = torch.zeros(batch, 1, dtype=torch.int64)
     graph, program = tmp_path / "graph.mlir", tmp_path / "program.so"
-    dtm.export(model, (ids,), mesh={"tp": 1}).save(graph)
+    # On several ranks these kernels also carry the all-reduces.
+    plan = {"transformer.h.*.mlp.c_proj": dtm.Boundary({"weight": Shard(0)}, outputs=Replicate())}
+    plan = plan if family == "GPT2" else dtm.transformers_plan(model)
+    dtm.export(model, (ids,), mesh={"tp": ranks}, plan=plan).save(graph)
     flags = "--target=gpu", "--device-code=ptx"
     output_of(native.find("bin/dtensor-compile"), graph, *flags, "-o", program)
     assert_no_spills(program)
-    assert "mma.sync" in program.with_suffix(".ptx").read_text()
+    ptx = program.with_suffix(".ptx").read_text()
+    assert "mma.sync" in ptx and ("_after_all_reduce" in ptx) == (ranks > 1)
 
 
 @pytest.mark.long
