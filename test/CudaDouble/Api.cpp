@@ -19,6 +19,13 @@ int64_t cuda_double::getSetting(const char *name, int64_t otherwise) {
 static const int capability = getSetting("CUDA_DOUBLE_CHIP", 90);
 int cuda_double::getCapability() { return capability; }
 
+int cuda_double::countDevices() { return getSetting("CUDA_DOUBLE_DEVICES", 8); }
+
+void cuda_double::checkDevice(int device) {
+  require(device >= 0 && device < countDevices(), cudaErrorInvalidDevice,
+          "there is no device ", device);
+}
+
 std::mt19937_64 &cuda_double::getRandom() {
   static std::mt19937_64 random(getSetting("CUDA_DOUBLE_SEED", 0));
   return random;

@@ -53,6 +53,8 @@ int64_t getSetting(const char *name, int64_t otherwise);
 /// Returns the compute capability that the double reports, such as 90 for
 /// sm_90.
 int getCapability();
+int countDevices();
+void checkDevice(int device);
 /// Seeded by CUDA_DOUBLE_SEED.
 std::mt19937_64 &getRandom();
 

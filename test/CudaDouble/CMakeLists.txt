@@ -26,9 +26,14 @@ add_library(CudaDouble SHARED
   Kernels.cpp
   Memory.cpp
   OwnKernels.c
+  Peers/Access.cpp
+  Peers/Links.cpp
+  Peers/Turns.cpp
+  Peers/Watch.cpp
   Scheduler.cpp
   Streams.cpp)
 target_link_libraries(CudaDouble PRIVATE DTensorRuntimeInternals LLVM)
+target_include_directories(CudaDouble PRIVATE .)
 target_include_directories(CudaDouble SYSTEM PRIVATE ${DTENSOR_CUDNN_INCLUDE_DIR})
 # The real frontend runs on the double's cuDNN.
 add_dependencies(CudaDouble DTensorCudnn)

@@ -220,7 +220,7 @@ static Work::Poll takeOff(const std::vector<Call> &calls,
     footprint.add(earlier.emplace_back(std::move(own)));
   }
   std::thread([flight] { fly(*flight); }).detach();
-  return [flight] { return land(*flight); };
+  return [flight] { return land(*flight) ? Progress::Ends : Progress::Waits; };
 }
 
 static void launch(Group ended) {

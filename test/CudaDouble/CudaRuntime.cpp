@@ -7,13 +7,6 @@
 
 using namespace cuda_double;
 
-static int countDevices() { return getSetting("CUDA_DOUBLE_DEVICES", 8); }
-
-static void checkDevice(int device) {
-  require(device >= 0 && device < countDevices(), cudaErrorInvalidDevice,
-          "there is no device ", device);
-}
-
 const char *cudaGetErrorString(cudaError_t status) {
   return status == cudaSuccess ? "no error" : lastRefusal.c_str();
 }
@@ -101,6 +94,13 @@ cudaError_t cudaHostAlloc(void **data, size_t bytes, unsigned) {
 
 cudaError_t cudaFreeHost(void *data) {
   CUDA_DOUBLE_SERVE(cudaError_t, { release(data, Memory::Kind::Pinned); });
+}
+
+cudaError_t cudaHostGetDevicePointer(void **mapped, void *data, unsigned) {
+  CUDA_DOUBLE_SERVE(cudaError_t, {
+    getGlobal<Memory>().find({data, 1}, "cudaHostGetDevicePointer");
+    *mapped = data;
+  });
 }
 
 cudaError_t cudaHostRegister(void *data, size_t bytes, unsigned) {
@@ -224,11 +224,10 @@ static Work prepareLaunch(const void *function, dim3 grid, dim3 block,
     std::memcpy(&values[at], *arguments++, bytes);
   }
   kernel->compile();
-  auto run = [=](Footprint &footprint) {
+  auto run = [=, device = currentDevice](Footprint &footprint) {
     if (startsEarly)
       footprint.beforeWait = std::make_unique<Footprint>();
-    runGrid(*handle.get(), grid, block, values.data(), footprint);
-    return nullptr;
+    return startGrid({handle.get(), grid, block, values, device}, footprint);
   };
   return {.name = kernel->name,
           .start = run,

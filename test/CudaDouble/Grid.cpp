@@ -2,10 +2,14 @@
 
 #include "Grid.h"
 
+#include "Peers/Links.h"
+#include "Peers/Turns.h"
+#include "Peers/Watch.h"
 #include "Support/Numbers.h"
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <memory>
 #include <numeric>
 #include <optional>
@@ -13,6 +17,13 @@
 using namespace cuda_double;
 
 static constexpr size_t warpSize = 32, sharedBytes = 64 << 10;
+/// One for each multiprocessor that the double reports.
+static constexpr size_t maxResidentBlocks = 4;
+/// A thread that polls in vain is not run, so it would never give up. So this
+/// often, one of them spins: until it reads the host's memory, or for at most
+/// `maxSpins` loads.
+static constexpr std::chrono::milliseconds spinPeriod(4);
+static constexpr int maxSpins = 1 << 16;
 
 /// Saves this fiber at `from` and resumes the one at `to`. swapcontext would
 /// make a system call each time.
@@ -34,7 +45,7 @@ struct alignas(16) Stack {
 };
 
 struct Thread {
-  enum class State { Runnable, AtBarrier, AtShuffle, Exited };
+  enum class State { Runnable, AtBarrier, AtShuffle, Polling, Exited };
   State state = State::Runnable;
   std::unique_ptr<Stack> stack;
   void *fiber = nullptr;
@@ -43,6 +54,7 @@ struct Thread {
   bool isEarly = false;
   /// The operands and the result of the shuffle that this thread is waiting in.
   uint32_t mask = 0, sourceLane = 0, sent = 0, received = 0;
+  std::unique_ptr<Watch> watch;
 };
 using State = Thread::State;
 
@@ -56,24 +68,57 @@ struct SharedUse {
 /// The range that one load or store in the code has touched, within one
 /// allocation.
 struct SiteReach {
+  void include(Range range) {
+    touched.begin = std::min(touched.begin, range.begin);
+    touched.end = std::max(touched.end, range.end);
+  }
+
   Range allocation, touched;
 };
 
-class Launch {
-public:
-  Launch(const HostKernel &kernel, dim3 grid, dim3 block,
-         const uint64_t *arguments, Footprint &footprint)
-      : kernel(kernel), grid(grid), block(block), arguments(arguments),
-        footprint(footprint), reaches(2 * kernel.sites.size()),
-        threads(block.x * block.y * block.z) {}
+/// The same for all system atomics of one kind, whose sites often go round the
+/// memory of several ranks.
+struct AtomicReach : SiteReach {
+  bool isWrite, isEarly;
+  bool isOnPeer, isOnHost;
+};
 
-  void run();
+struct Block {
+  uint64_t index;
+  std::vector<Thread> threads;
+  /// The value of `numPhases` at its start or its last barrier.
+  int64_t phase;
+  /// Its shared variables, while another block runs.
+  std::vector<std::byte> saved = {};
+};
+
+/// [0, count) from a random start, in a random direction.
+class SeededOrder {
+public:
+  explicit SeededOrder(uint64_t count) : count(count), draw(getRandom()()) {}
+  uint64_t operator[](uint64_t i) const {
+    return (draw / 2 % count + (draw % 2 ? i : count - i)) % count;
+  }
+  uint64_t size() const { return count; }
+
+private:
+  uint64_t count, draw;
+};
+
+class Launch : LaunchConfig {
+public:
+  Launch(LaunchConfig config, Footprint &footprint);
+
+  Progress advance();
 
   // These run on a thread's fiber.
   [[noreturn]] static void enter();
   uint32_t readRegister(hooks::Register which, uint32_t dimension) const;
   void access(uint32_t index, const void *address);
-  Thread &getThread() { return threads[current]; }
+  void observe(uint32_t index, const void *address);
+  void store(Store store);
+  void fence() { links.deliverAll(); }
+  Thread &getThread() { return running->threads[current]; }
   uint32_t getLane() const { return current % warpSize; }
   void suspend(State state);
   void waitForInputs() {
@@ -85,30 +130,47 @@ public:
   [[noreturn]] void abandon(const Refusal &refusal);
 
 private:
-  void runBlock();
-  void runWarp(size_t first);
-  void resume(size_t index);
+  bool admitBlock();
+  bool runBlocks();
+  bool spinOneThread();
+  void finish();
+  /// Runs `body` with the shared memory of `block` in place.
+  template <typename Body>
+  bool within(Block &block, Body body);
+  // These three return whether any thread has run.
+  bool runBlock();
+  bool runWarp(size_t first);
+  bool resume(size_t index);
   bool completeShuffles(std::span<Thread> warp);
   void accessElsewhere(uint32_t index, Range range);
   void accessShared(Range range, bool isWrite);
   SiteReach &getReach(uint32_t index, bool isEarly) {
     return reaches[2 * index + isEarly];
   }
+  AtomicReach *findAtomicReach(Range range, bool isWrite);
   void flush(uint32_t index, bool isEarly);
   std::string describeThread() const {
-    return concat("thread ", current, " of block ", blockIndex, " of ",
-                  kernel.name);
+    return concat("thread ", current, " of block ", running->index, " of ",
+                  kernel->name);
   }
 
-  const HostKernel &kernel;
-  dim3 grid, block;
-  const uint64_t *arguments;
   Footprint &footprint;
   /// Two for each site, since accesses before a thread's wait are kept apart.
   std::vector<SiteReach> reaches;
+  std::vector<AtomicReach> atomicReaches;
   bool hasWaited = false;
-  std::vector<Thread> threads;
-  uint64_t blockIndex = 0;
+  /// Only a kernel with atomics can tell how its threads are interleaved.
+  bool interleaves;
+  Links links;
+  SeededOrder order;
+  uint64_t numAdmitted = 0;
+  size_t maxResidents;
+  std::vector<Block> residents;
+  /// When a thread last advanced or spun, and how many more loads it may spin.
+  std::chrono::steady_clock::time_point lastRun;
+  int spinsLeft = 0;
+
+  Block *running = nullptr;
   size_t current = 0;
   void *scheduler = nullptr;
   std::optional<Refusal> fault;
@@ -120,7 +182,7 @@ private:
 static Launch *launch = nullptr;
 /// Counts blocks and barriers, so that older uses of shared memory can be told
 /// from those that may race.
-static int64_t phase = 0;
+static int64_t numPhases = 0;
 
 static std::vector<std::unique_ptr<Stack>> &getSpareStacks() {
   return getGlobal<std::vector<std::unique_ptr<Stack>>>();
@@ -131,62 +193,191 @@ std::span<std::byte> cuda_double::getSharedMemory() {
   return memory;
 }
 
-/// Visits [0, count) from a random start, in a random direction.
 template <typename Body>
 static void inSeededOrder(uint64_t count, Body body) {
-  uint64_t draw = getRandom()(), start = draw / 2 % count;
+  SeededOrder order(count);
   for (uint64_t i = 0; i < count; ++i)
-    body((start + (draw % 2 ? i : count - i)) % count);
+    body(order[i]);
 }
 
-void Launch::run() {
-  inSeededOrder(uint64_t{grid.x} * grid.y * grid.z, [&](uint64_t index) {
-    blockIndex = index;
-    runBlock();
+static bool hasEnded(const Block &block) {
+  return std::ranges::all_of(block.threads, [](const Thread &thread) {
+    return thread.state == State::Exited;
   });
-  for (uint32_t index = 0; index < kernel.sites.size(); ++index)
+}
+
+/// Whether the thread will go on without the others of its block.
+static bool isUnderway(const Thread &thread) {
+  return thread.state == State::Runnable || thread.state == State::Polling;
+}
+
+Launch::Launch(LaunchConfig config, Footprint &footprint)
+    : LaunchConfig(std::move(config)), footprint(footprint),
+      reaches(2 * kernel->sites.size()),
+      interleaves(getGlobal<Turns>().isActive() &&
+                  std::ranges::any_of(kernel->sites, &AccessSite::isAtomic)),
+      links(interleaves), order(uint64_t{grid.x} * grid.y * grid.z),
+      maxResidents(interleaves ? 1 + getRandom()() % maxResidentBlocks
+                               : maxResidentBlocks) {}
+
+Progress Launch::advance() {
+  launch = this;
+  // The host may have freed memory since the kernel last ran.
+  for (const AtomicReach &reach : atomicReaches)
+    getGlobal<Memory>().find(reach.touched, kernel->name);
+  bool hasAdvanced = false;
+  if (interleaves) {
+    while (admitBlock())
+      continue;
+    hasAdvanced = runBlocks();
+    if (!links.isEmpty() && (!hasAdvanced || getRandom()() % 4 == 0)) {
+      links.deliverSome();
+      hasAdvanced = true;
+    }
+  } else {
+    while (runBlocks() || admitBlock())
+      hasAdvanced = true;
+  }
+  if (residents.empty() && numAdmitted == order.size() && links.isEmpty()) {
+    finish();
+    return Progress::Ends;
+  }
+  auto now = std::chrono::steady_clock::now();
+  if (hasAdvanced) {
+    lastRun = now;
+    return Progress::Advances;
+  }
+  if (!interleaves && now - lastRun < spinPeriod)
+    return Progress::Polls;
+  // If one thread gives up, the others need not wait to do so too.
+  if (spinOneThread()) {
+    while (runBlocks() || admitBlock() || spinOneThread())
+      continue;
+    return Progress::Advances;
+  }
+  lastRun = now;
+  return Progress::Polls;
+}
+
+bool Launch::admitBlock() {
+  if (numAdmitted == order.size() || residents.size() == maxResidents)
+    return false;
+  residents.push_back({order[numAdmitted++],
+                       std::vector<Thread>(size_t{block.x} * block.y * block.z),
+                       ++numPhases});
+  for (Thread &thread : residents.back().threads)
+    thread.isEarly = footprint.beforeWait != nullptr;
+  return true;
+}
+
+template <typename Body>
+bool Launch::within(Block &block, Body body) {
+  running = &block;
+  const std::byte *saved = block.saved.data();
+  for (Range variable : kernel->sharedVariables) {
+    size_t bytes = variable.end - variable.begin;
+    if (block.saved.empty())
+      std::fill_n(variable.as<uint8_t>(), bytes, 0xff);
+    else
+      std::copy_n(std::exchange(saved, saved + bytes), bytes,
+                  variable.as<std::byte>());
+  }
+  bool result = body();
+  block.saved.clear();
+  if (hasEnded(block))
+    residents.erase(residents.begin() + (&block - residents.data()));
+  else
+    for (Range variable : kernel->sharedVariables)
+      block.saved.insert(block.saved.end(), variable.as<std::byte>(),
+                         variable.as<std::byte>() +
+                             (variable.end - variable.begin));
+  return result;
+}
+
+/// Runs one of the resident blocks, and returns false if none can go on.
+bool Launch::runBlocks() {
+  SeededOrder blocks(residents.size());
+  for (uint64_t i = 0; i < blocks.size(); ++i)
+    if (within(residents[blocks[i]], [&] { return runBlock(); }))
+      return true;
+  return false;
+}
+
+/// Returns whether the thread has stopped waiting for what it polled.
+bool Launch::spinOneThread() {
+  if (residents.empty())
+    return false;
+  return within(residents[getRandom()() % residents.size()], [&] {
+    SeededOrder threads(running->threads.size());
+    for (uint64_t i = 0; i < threads.size(); ++i) {
+      Thread &thread = running->threads[threads[i]];
+      if (thread.state != State::Polling)
+        continue;
+      Range polled = thread.watch->getFirst();
+      thread.state = State::Runnable;
+      spinsLeft = maxSpins;
+      // Its loop may have a barrier or a shuffle.
+      while (runBlock())
+        continue;
+      spinsLeft = 0;
+      return thread.state != State::Polling || !thread.watch->includes(polled);
+    }
+    return false;
+  });
+}
+
+void Launch::finish() {
+  count("peerStores", links.getNumSent());
+  for (uint32_t index = 0; index < kernel->sites.size(); ++index)
     for (bool isEarly : {false, true})
       flush(index, isEarly);
+  for (const AtomicReach &reach : atomicReaches) {
+    footprint.add(reach.touched, reach.isWrite, kernel->name,
+                  /*isSystemAtomic=*/true);
+    if (reach.isEarly)
+      footprint.beforeWait->add(reach.touched, reach.isWrite, kernel->name,
+                                /*isSystemAtomic=*/true);
+  }
   // The next kernel waits only for this one, which must pass the wait on.
   require(hasWaited || !footprint.beforeWait, cudaErrorLaunchFailure,
-          kernel.name, " starts early, but never waits for its inputs");
+          kernel->name, " starts early, but never waits for its inputs");
 }
 
-void Launch::runBlock() {
-  for (Range variable : kernel.sharedVariables)
-    std::fill_n(variable.as<uint8_t>(), variable.end - variable.begin, 0xff);
-  for (Thread &thread : threads)
-    thread.isEarly = footprint.beforeWait != nullptr;
+bool Launch::runBlock() {
+  std::vector<Thread> &threads = running->threads;
+  bool hasRun = false;
   while (true) {
-    ++phase;
-    for (Thread &thread : threads)
-      thread.state = State::Runnable;
     inSeededOrder((threads.size() + warpSize - 1) / warpSize,
-                  [&](uint64_t warp) { runWarp(warp * warpSize); });
+                  [&](uint64_t warp) { hasRun |= runWarp(warp * warpSize); });
     auto waiting = std::ranges::find(threads, State::AtBarrier, &Thread::state);
-    if (waiting == threads.end())
-      return;
+    if (waiting == threads.end() || std::ranges::any_of(threads, isUnderway))
+      return hasRun;
     for (current = 0; current < threads.size(); ++current)
       if (getThread().state != State::AtBarrier ||
           getThread().barrierSite != waiting->barrierSite)
         refuse(cudaErrorLaunchFailure, describeThread(),
                " diverges: it does not reach the barrier that thread ",
                waiting - threads.begin(), " waits at");
+    running->phase = ++numPhases;
+    for (Thread &thread : threads)
+      thread.state = State::Runnable;
+    if (interleaves)
+      return true;
   }
 }
 
-void Launch::runWarp(size_t first) {
+bool Launch::runWarp(size_t first) {
+  std::vector<Thread> &threads = running->threads;
   std::span<Thread> warp(&threads[first],
                          std::min(warpSize, threads.size() - first));
+  bool hasRun = false;
   do
-    inSeededOrder(warp.size(), [&](uint64_t lane) {
-      if (warp[lane].state == State::Runnable)
-        resume(first + lane);
-    });
+    inSeededOrder(warp.size(),
+                  [&](uint64_t lane) { hasRun |= resume(first + lane); });
   while (completeShuffles(warp));
   auto stuck = std::ranges::find(warp, State::AtShuffle, &Thread::state);
-  if (stuck == warp.end())
-    return;
+  if (stuck == warp.end() || std::ranges::any_of(warp, isUnderway))
+    return hasRun;
   current = first + (stuck - warp.begin());
   refuse(cudaErrorLaunchFailure, describeThread(),
          " diverges: a lane that its shuffle names does not take part");
@@ -214,9 +405,12 @@ bool Launch::completeShuffles(std::span<Thread> warp) {
   return false;
 }
 
-void Launch::resume(size_t index) {
+bool Launch::resume(size_t index) {
   current = index;
   Thread &thread = getThread();
+  if (thread.state != State::Runnable &&
+      !(thread.state == State::Polling && thread.watch->hasChanged()))
+    return false;
   auto &spare = getSpareStacks();
   if (!thread.stack) {
     if (spare.empty())
@@ -230,10 +424,11 @@ void Launch::resume(size_t index) {
     throw Refusal(fault->status, concat(describeThread(), fault->what()));
   if (thread.state == State::Exited)
     spare.push_back(std::move(thread.stack));
+  return true;
 }
 
 void Launch::enter() {
-  launch->kernel.entry(launch->arguments);
+  launch->kernel->entry(launch->arguments.data());
   launch->suspend(State::Exited);
   std::abort();
 }
@@ -255,25 +450,25 @@ uint32_t Launch::readRegister(hooks::Register which, uint32_t dimension) const {
   std::array<uint32_t, 3> sizes = {shape.x, shape.y, shape.z};
   if (which == BlockSize || which == GridSize)
     return sizes[dimension];
-  uint64_t flat = which == ThreadId ? current : blockIndex;
+  uint64_t flat = which == ThreadId ? current : running->index;
   for (uint32_t earlier = 0; earlier < dimension; ++earlier)
     flat /= sizes[earlier];
   return flat % sizes[dimension];
 }
 
 void Launch::access(uint32_t index, const void *address) {
-  const AccessSite &site = kernel.sites[index];
+  const AccessSite &site = kernel->sites[index];
   Range range(address, site.bytes);
   if (range.begin & (site.alignment - 1))
     abandon({cudaErrorMisalignedAddress,
              concat(" touches ", range, ", which is not aligned to ",
                     site.alignment)});
-  auto &[allocation, touched] = getReach(index, getThread().isEarly);
-  if (allocation.contains(range)) {
-    touched.begin = std::min(touched.begin, range.begin);
-    touched.end = std::max(touched.end, range.end);
-    return;
-  }
+  if (SiteReach &reach = getReach(index, getThread().isEarly);
+      reach.allocation.contains(range))
+    return reach.include(range);
+  if (AtomicReach *reach =
+          site.isSystemAtomic ? findAtomicReach(range, site.isWrite) : nullptr)
+    return reach->include(range);
   std::optional<Refusal> refusal;
   try {
     return accessElsewhere(index, range);
@@ -283,17 +478,67 @@ void Launch::access(uint32_t index, const void *address) {
   abandon(*refusal);
 }
 
+AtomicReach *Launch::findAtomicReach(Range range, bool isWrite) {
+  for (AtomicReach &reach : atomicReaches)
+    if (reach.allocation.contains(range) && reach.isWrite == isWrite &&
+        reach.isEarly == getThread().isEarly)
+      return &reach;
+  return nullptr;
+}
+
+void Launch::observe(uint32_t index, const void *address) {
+  const AccessSite &site = kernel->sites[index];
+  Range range(address, site.bytes);
+  if (spinsLeft > 0) {
+    const AtomicReach *reach = findAtomicReach(range, site.isWrite);
+    spinsLeft = reach && reach->isOnHost ? 0 : spinsLeft - 1;
+  }
+  std::unique_ptr<Watch> &watch = getThread().watch;
+  if (!watch)
+    watch = std::make_unique<Watch>();
+  if (watch->isRepeated(range)) {
+    if (spinsLeft > 0)
+      return;
+    suspend(State::Polling);
+    if (watch->hasChanged())
+      watch->noteChange();
+  } else if (interleaves && spinsLeft == 0 && !watch->isGoingRound() &&
+             getRandom()() % 4 == 0) {
+    suspend(State::Runnable);
+  }
+}
+
+void Launch::store(Store store) {
+  const AtomicReach *reach = findAtomicReach(store.range, /*isWrite=*/true);
+  if (reach && reach->isOnPeer)
+    links.send(store);
+  else
+    store.perform();
+}
+
 void Launch::accessElsewhere(uint32_t index, Range range) {
-  for (Range variable : kernel.sharedVariables)
+  const AccessSite &site = kernel->sites[index];
+  for (Range variable : kernel->sharedVariables)
     if (variable.contains(range))
-      return accessShared(range, kernel.sites[index].isWrite);
+      return site.isAtomic ? void() : accessShared(range, site.isWrite);
   if (Range(getThread().stack.get(), sizeof(Stack)).contains(range))
     return;
   require(!Range(getSharedMemory().data(), sharedBytes).overlaps(range),
           cudaErrorIllegalAddress, " goes out of bounds in shared memory");
-  flush(index, getThread().isEarly);
-  getReach(index, getThread().isEarly) = {getGlobal<Memory>().find(range, ""),
-                                          range};
+  const Memory::Allocation &found =
+      getGlobal<Memory>().findFrom(device, range, "");
+  bool isEarly = getThread().isEarly;
+  if (site.isSystemAtomic) {
+    bool isOnPeer = found.kind == Memory::Kind::Opened ||
+                    (found.isOnDevice() && found.device != device);
+    return atomicReaches.push_back({{found.range, range},
+                                    site.isWrite,
+                                    isEarly,
+                                    isOnPeer,
+                                    found.kind == Memory::Kind::Pinned});
+  }
+  flush(index, isEarly);
+  getReach(index, isEarly) = {found.range, range};
 }
 
 void Launch::accessShared(Range range, bool isWrite) {
@@ -305,8 +550,8 @@ void Launch::accessShared(Range range, bool isWrite) {
   };
   for (uintptr_t at = range.begin; at < range.end; ++at) {
     SharedUse &use = uses[at - base];
-    if (use.phase != phase)
-      use = {phase};
+    if (use.phase != running->phase)
+      use = {running->phase};
     require(!isOther(use.writer) && !(isWrite && isOther(use.reader)),
             cudaErrorLaunchFailure,
             " races in shared memory: another thread uses the same bytes, "
@@ -320,18 +565,15 @@ void Launch::accessShared(Range range, bool isWrite) {
 
 void Launch::flush(uint32_t index, bool isEarly) {
   Range touched = getReach(index, isEarly).touched;
-  footprint.add(touched, kernel.sites[index].isWrite, kernel.name);
-  if ((isEarly || kernel.sites[index].ignoresWait) && footprint.beforeWait)
-    footprint.beforeWait->add(touched, kernel.sites[index].isWrite,
-                              kernel.name);
+  footprint.add(touched, kernel->sites[index].isWrite, kernel->name);
+  if ((isEarly || kernel->sites[index].ignoresWait) && footprint.beforeWait)
+    footprint.beforeWait->add(touched, kernel->sites[index].isWrite,
+                              kernel->name);
 }
 
-void cuda_double::runGrid(const HostKernel &kernel, dim3 grid, dim3 block,
-                          const uint64_t *arguments, Footprint &footprint) {
-  auto running =
-      std::make_unique<Launch>(kernel, grid, block, arguments, footprint);
-  launch = running.get();
-  launch->run();
+Work::Poll cuda_double::startGrid(LaunchConfig config, Footprint &footprint) {
+  auto started = std::make_shared<Launch>(std::move(config), footprint);
+  return [started] { return started->advance(); };
 }
 
 uint32_t hooks::readRegister(Register which, uint32_t dimension) {
@@ -341,6 +583,16 @@ uint32_t hooks::readRegister(Register which, uint32_t dimension) {
 void hooks::access(uint32_t site, const void *address) {
   launch->access(site, address);
 }
+
+void hooks::observe(uint32_t site, const void *address) {
+  launch->observe(site, address);
+}
+
+void hooks::store(void *address, uint32_t bytes, uint64_t value) {
+  launch->store({{address, bytes}, value});
+}
+
+void hooks::fence() { launch->fence(); }
 
 void hooks::barrier(uint32_t site) {
   launch->getThread().barrierSite = site;

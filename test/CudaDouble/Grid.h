@@ -1,9 +1,13 @@
 //===- Grid.h - A kernel's threads, as fibers -------------------*- C++ -*-===//
 //
-// Runs a kernel on the host, with a fiber for each thread of a block. Blocks
-// run one after another, and each thread runs until it reaches a barrier or a
-// shuffle, all in orders drawn from a seed. Every access to memory is checked
-// for bounds and alignment, and accesses to shared memory also for races.
+// Runs a kernel on the host, with a fiber for each thread of a block. Each
+// thread runs until it reaches a barrier or a shuffle, or polls in vain, all in
+// orders drawn from a seed. Every access to memory is checked for bounds and
+// alignment, and accesses to shared memory also for races.
+//
+// The next block starts when those before have ended or poll, but only a few
+// are resident at once. While ranks take turns, resident blocks are interleaved
+// and a thread may stop at any atomic access.
 //
 //===----------------------------------------------------------------------===//
 
@@ -11,6 +15,7 @@
 #define DTENSOR_TEST_CUDADOUBLE_GRID_H
 
 #include "Memory.h"
+#include "Scheduler.h"
 
 #include <span>
 
@@ -22,6 +27,8 @@ struct AccessSite {
   bool isWrite;
   /// ptxas may move a non-coherent load ahead of `griddepcontrol.wait`.
   bool ignoresWait = false;
+  /// Whether it is atomic or volatile, and whether that holds across devices.
+  bool isAtomic = false, isSystemAtomic = false;
 };
 
 /// A kernel that has been retargeted to the host.
@@ -39,10 +46,16 @@ struct HostKernel {
 /// than the real one, so that gaps between variables catch overruns.
 std::span<std::byte> getSharedMemory();
 
-/// If `footprint` has a `beforeWait`, the kernel has started early, and must
-/// wait.
-void runGrid(const HostKernel &kernel, dim3 grid, dim3 block,
-             const uint64_t *arguments, Footprint &footprint);
+struct LaunchConfig {
+  std::shared_ptr<const HostKernel> kernel;
+  dim3 grid, block;
+  std::vector<uint64_t> arguments;
+  int device;
+};
+
+/// Returns the function that runs the kernel as far as it can go. If
+/// `footprint` has a `beforeWait`, the kernel has started early, and must wait.
+Work::Poll startGrid(LaunchConfig config, Footprint &footprint);
 
 /// What a kernel calls in place of NVVM's intrinsics.
 namespace hooks {
@@ -52,6 +65,12 @@ enum class Shuffle : uint32_t { Index, Up, Down, Butterfly };
 
 uint32_t readRegister(Register which, uint32_t dimension);
 void access(uint32_t site, const void *address);
+/// Comes after `access` and before an atomic load or update.
+void observe(uint32_t site, const void *address);
+/// Comes after `access`, in place of an atomic store.
+void store(void *address, uint32_t bytes, uint64_t value);
+/// As PTX's fence.sys.
+void fence();
 /// `site` tells one barrier in the code from another.
 void barrier(uint32_t site);
 /// As PTX's shfl.sync, whose operands are named mask, a, b and c.

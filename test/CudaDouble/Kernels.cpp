@@ -133,6 +133,8 @@ private:
 
   void placeSharedVariables();
   void checkAccess(Value *pointer, Type *type, Align align, bool isWrite);
+  void rewriteAtomic(Instruction &op, Value *pointer, Type *type, Align align);
+  Value *replaceFence(bool isSystemWide);
   Value *replaceIntrinsic(StringRef name, CallInst &op);
   Value *replaceMma(CallInst &op, bool isBFloat);
   void rewrite(Instruction &op);
@@ -185,6 +187,54 @@ void Retargeter::checkAccess(Value *pointer, Type *type, Align align,
       {bytes, static_cast<uint32_t>(align.value()), isWrite});
 }
 
+/// Volatile accesses count as relaxed ones at system scope, as in PTX. Threads
+/// run in turn, so the host's atomic instructions do what the device's would.
+void Retargeter::rewriteAtomic(Instruction &op, Value *pointer, Type *type,
+                               Align align) {
+  if (isa<AllocaInst>(getUnderlyingObject(pointer)))
+    return;
+  const DataLayout &layout = module.getDataLayout();
+  bool isSystemWide = getAtomicSyncScopeID(&op).value_or(SyncScope::System) ==
+                      SyncScope::System;
+  Value *site = getInt32(kernel.sites.size());
+  kernel.sites.push_back(
+      {.bytes = static_cast<uint32_t>(layout.getTypeStoreSize(type)),
+       .alignment = static_cast<uint32_t>(align.value()),
+       .isWrite = !isa<LoadInst>(op),
+       .isAtomic = true,
+       .isSystemAtomic = isSystemWide});
+  call(hooks::access, getVoidTy(), {site, pointer});
+  auto *store = dyn_cast<StoreInst>(&op);
+  if (!store) {
+    if (auto *update = dyn_cast<AtomicRMWInst>(&op))
+      replaceFence(isSystemWide && isReleaseOrStronger(update->getOrdering()));
+    call(hooks::observe, getVoidTy(), {site, pointer});
+    return;
+  }
+  replaceFence(isSystemWide && isReleaseOrStronger(store->getOrdering()));
+  // Each element of a vector is a store of its own.
+  auto *vector = dyn_cast<FixedVectorType>(type);
+  Type *element = type->getScalarType();
+  uint64_t bytes = layout.getTypeStoreSize(element);
+  require(bytes <= sizeof(uint64_t), cudaErrorNotSupported,
+          "the double has no atomic store of ", bytes, " bytes");
+  for (unsigned i = 0; i < (vector ? vector->getNumElements() : 1); ++i) {
+    Value *value = store->getValueOperand();
+    value = CreateBitOrPointerCast(
+        vector ? CreateExtractElement(value, i) : value, getIntNTy(8 * bytes));
+    call(hooks::store, getVoidTy(),
+         {CreateConstGEP1_64(element, pointer, i), getInt32(bytes),
+          CreateZExt(value, getInt64Ty())});
+  }
+  store->eraseFromParent();
+}
+
+/// A device's own threads see each store at once.
+Value *Retargeter::replaceFence(bool isSystemWide) {
+  return isSystemWide ? call(hooks::fence, getVoidTy(), {})
+                      : CreateIntrinsic(Intrinsic::donothing, {});
+}
+
 Value *Retargeter::replaceMma(CallInst &op, bool isBFloat) {
   constexpr unsigned firstSum = 6;
   Value *words = IRBuilder<>(&op.getFunction()->front().front())
@@ -211,10 +261,11 @@ Value *Retargeter::replaceIntrinsic(StringRef name, CallInst &op) {
   } else if (name == "griddepcontrol.wait") {
     return call(hooks::waitForInputs, getVoidTy(), {});
   } else if (name == "griddepcontrol.launch.dependents" ||
-             name == "membar.gl") {
-    // Kernels are taken to let the next one start at once, and blocks run in
-    // turn.
+             name == "nanosleep") {
+    // Kernels are taken to let the next one start at once.
     return CreateIntrinsic(Intrinsic::donothing, {});
+  } else if (name.starts_with("membar.")) {
+    return replaceFence(name == "membar.sys");
   } else if (name == "barrier.cta.sync.aligned.all") {
     return call(hooks::barrier, getVoidTy(), getInt32(numBarriers++));
   } else if (name.consume_front("mma.m16n8k16.row.col.")) {
@@ -239,17 +290,16 @@ static StringRef getAssembly(const CallInst &call) {
 
 void Retargeter::rewrite(Instruction &op) {
   SetInsertPoint(&op);
-  if (auto *load = dyn_cast<LoadInst>(&op))
-    return checkAccess(load->getPointerOperand(), load->getType(),
-                       load->getAlign(), false);
-  if (auto *store = dyn_cast<StoreInst>(&op))
-    return checkAccess(store->getPointerOperand(),
-                       store->getValueOperand()->getType(), store->getAlign(),
-                       true);
-  // Threads run in turn, so the host's atomic instruction does the same.
   if (auto *update = dyn_cast<AtomicRMWInst>(&op))
-    return checkAccess(update->getPointerOperand(), update->getType(),
-                       update->getAlign(), true);
+    return rewriteAtomic(op, update->getPointerOperand(), update->getType(),
+                         update->getAlign());
+  if (Value *pointer = getLoadStorePointerOperand(&op)) {
+    Type *type = getLoadStoreType(&op);
+    Align align = getLoadStoreAlignment(&op);
+    if (op.isAtomic() || op.isVolatile())
+      return rewriteAtomic(op, pointer, type, align);
+    return checkAccess(pointer, type, align, isa<StoreInst>(op));
+  }
   if (auto *fill = dyn_cast<MemIntrinsic>(&op);
       fill && isa<ConstantInt>(fill->getLength())) {
     Type *bytes = ArrayType::get(
@@ -275,6 +325,8 @@ void Retargeter::rewrite(Instruction &op) {
     checkAccess(called->getArgOperand(0), op.getType(), whole, false);
     kernel.sites.back().ignoresWait = getAssembly(*called).contains(".nc.");
     replacement = CreateLoad(op.getType(), called->getArgOperand(0));
+  } else if (auto *fence = dyn_cast<FenceInst>(&op)) {
+    replacement = replaceFence(fence->getSyncScopeID() == SyncScope::System);
   } else if (name == "__assertfail" || name == "llvm.trap") {
     replacement = call(hooks::trap, getVoidTy(), {});
   } else if (!op.mayReadOrWriteMemory() ||

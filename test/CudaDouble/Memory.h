@@ -8,9 +8,11 @@
 #define DTENSOR_TEST_CUDADOUBLE_MEMORY_H
 
 #include "Api.h"
+#include "Support/Handles.h"
 
 #include <map>
 #include <memory>
+#include <set>
 #include <vector>
 
 namespace cuda_double {
@@ -38,25 +40,61 @@ std::ostream &operator<<(std::ostream &os, Range range);
 
 class Memory {
 public:
-  enum class Kind { Device, Pinned, Registered };
+  /// `Opened` is device memory of another process.
+  enum class Kind { Device, Pinned, Registered, Opened };
+  struct Allocation {
+    bool isOnDevice() const {
+      return kind == Kind::Device || kind == Kind::Opened;
+    }
+
+    Range range;
+    Kind kind;
+    int device = currentDevice;
+    /// The pages that hold it, unless the caller owns them.
+    dtensor::runtime::Mapping pages = {};
+    /// The file behind those pages, once it has been shared.
+    dtensor::runtime::Descriptor file{-1};
+  };
+  /// What an IPC handle holds.
+  struct Export {
+    int process, file, device;
+    size_t bytes;
+  };
 
   /// New memory has every bit set, which is NaN to floats and -1 to integers.
   void *allocate(size_t bytes, Kind kind);
   void add(Range range, Kind kind);
   void remove(void *data, Kind kind);
 
+  Export share(void *data);
+  void *open(const Export &exported);
+  /// Returns false if it was enabled already.
+  bool enablePeerAccess(int device, int peer) {
+    return peers.emplace(device, peer).second;
+  }
+
   /// The allocation that holds all of `range`. Refuses if there is none.
-  Range find(Range range, std::string_view user) const;
+  Range find(Range range, std::string_view user) const {
+    return getAllocation(range, user).range;
+  }
+  /// Like `find`, but also refuses memory that `device` has no access to.
+  const Allocation &findFrom(int device, Range range,
+                             std::string_view user) const;
 
 private:
-  std::map<uintptr_t, std::pair<Range, Kind>> allocations;
+  const Allocation &getAllocation(Range range, std::string_view user) const;
+
+  std::map<uintptr_t, Allocation> allocations;
+  std::set<std::pair<int, int>> peers;
 };
 
 /// The memory that one kernel, copy or library call has read and written.
 class Footprint {
 public:
   /// Refuses a range that is not device memory.
-  void add(Range range, bool isWrite, std::string_view user);
+  /// Two accesses that are both atomic across devices do not conflict.
+  void add(Range range, bool isWrite, std::string_view user,
+           bool isSystemAtomic = false);
   void add(const Footprint &other) {
     accesses.insert(accesses.end(), other.accesses.begin(),
                     other.accesses.end());
@@ -69,7 +107,11 @@ public:
   std::unique_ptr<Footprint> beforeWait;
 
 private:
-  std::vector<std::pair<Range, bool>> accesses;
+  struct Access {
+    Range range;
+    bool isWrite, isSystemAtomic;
+  };
+  std::vector<Access> accesses;
 };
 
 } // namespace cuda_double

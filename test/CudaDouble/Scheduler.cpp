@@ -2,6 +2,9 @@
 
 #include "Scheduler.h"
 
+#include "Peers/Turns.h"
+#include "llvm/ADT/ScopeExit.h"
+
 #include <algorithm>
 
 using namespace cuda_double;
@@ -60,6 +63,8 @@ void Scheduler::checkRaces(const Task &task, const Footprint &footprint,
                            const char *reason) const {
   llvm::BitVector unordered = started;
   for (unsigned other : unordered.reset(ordered).set_bits()) {
+    if (&tasks[other] == &task)
+      continue;
     Range shared = footprint.findConflict(tasks[other].footprint);
     require(shared.begin == shared.end, cudaErrorLaunchFailure, task.work.name,
             " races with ", tasks[other].work.name, ": ", reason,
@@ -67,20 +72,25 @@ void Scheduler::checkRaces(const Task &task, const Footprint &footprint,
   }
 }
 
-bool Scheduler::advance(unsigned index) {
+Progress Scheduler::advance(unsigned index) {
   Task &task = tasks[index];
-  if (started[index]) {
-    done[index] = task.poll();
-    return done[index];
-  }
-  task.poll = std::exchange(task.work.start, {})(task.footprint);
-  checkRaces(task, task.footprint, task.before, "no event orders them");
-  if (const std::unique_ptr<Footprint> &early = task.footprint.beforeWait)
-    checkRaces(task, *early, task.endedAtStart,
-               "it has not yet waited for its inputs");
+  bool starts = !started[index];
+  if (starts)
+    task.poll = std::exchange(task.work.start, {})(task.footprint);
   started[index] = true;
-  done[index] = !task.poll;
-  return true;
+  Progress made = task.poll ? task.poll() : Progress::Ends;
+  // A kernel's footprint is known only once it ends.
+  if (task.work.isKernel ? made == Progress::Ends : starts) {
+    checkRaces(task, task.footprint, task.before, "no event orders them");
+    if (const std::unique_ptr<Footprint> &early = task.footprint.beforeWait)
+      checkRaces(task, *early, task.endedAtStart,
+                 "it has not yet waited for its inputs");
+  }
+  if (made == Progress::Ends) {
+    done[index] = true;
+    task.poll = nullptr;
+  }
+  return made;
 }
 
 bool Scheduler::step() {
@@ -88,13 +98,24 @@ bool Scheduler::step() {
   for (int i = done.find_first_unset(); i >= 0; i = done.find_next_unset(i))
     if (isReady(tasks[i]))
       ready.push_back(i);
-  std::ranges::shuffle(ready, getRandom());
+  Turns &turns = getGlobal<Turns>();
+  Progress most = Progress::Polls;
   try {
-    return std::ranges::any_of(ready, [&](unsigned i) { return advance(i); });
+    if (!turns.beginStep())
+      return false;
+    llvm::scope_exit endStep([&] { turns.endStep(most, !done.all()); });
+    std::ranges::shuffle(ready, getRandom());
+    for (unsigned index : ready)
+      if ((most = std::max(most, advance(index))) >= Progress::Advances)
+        break;
   } catch (const Refusal &refusal) {
     fault = refusal;
     throw;
   }
+  if (most < Progress::Advances)
+    return false;
+  numVainSleeps = 0;
+  return true;
 }
 
 void Scheduler::learn(const Past &past) {
@@ -133,5 +154,8 @@ void Scheduler::makeRoom(Ticket oldest) {
 }
 
 void Scheduler::sleep() {
-  progress.wait_for(getGlobal<std::mutex>(), std::chrono::milliseconds(1));
+  // Nothing wakes this thread when another process stores what a kernel polls.
+  numVainSleeps = std::min(numVainSleeps + 1, 20);
+  progress.wait_for(getGlobal<std::mutex>(),
+                    std::chrono::microseconds(50 * numVainSleeps));
 }

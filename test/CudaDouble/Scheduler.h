@@ -18,6 +18,7 @@
 #include "llvm/ADT/BitVector.h"
 
 #include <condition_variable>
+#include <deque>
 #include <optional>
 
 namespace cuda_double {
@@ -32,9 +33,19 @@ struct Past {
   llvm::BitVector ended = {};
 };
 
+/// What came of trying to go on with unfinished work.
+enum class Progress {
+  /// A kernel waits for memory to change.
+  Polls,
+  /// The work waits for a thread of the host.
+  Waits,
+  Advances,
+  Ends,
+};
+
 struct Work {
-  /// Says whether work that waits for other processes has finished.
-  using Poll = std::function<bool()>;
+  /// Goes on with work that could not finish at once.
+  using Poll = std::function<Progress()>;
 
   std::string name;
   /// Starts the work, and returns null if that has finished it. A graph calls
@@ -50,6 +61,9 @@ struct Work {
   /// too, so a chain of them may all run together.
   enum class Overlap { None, LetsNextStart, StartsEarly };
   Overlap overlap = Overlap::None;
+  /// Gives what else the work waits for, when a graph that holds it is
+  /// launched.
+  std::function<Past()> getExternalPast = nullptr;
 };
 
 /// Refers to one enqueued Work. A ticket of an earlier era refers to finished
@@ -93,18 +107,21 @@ private:
   void sleep();
   bool isReady(Task &task) const;
   bool step();
-  bool advance(unsigned index);
-  /// Refuses if `footprint`, of `task`, conflicts with a task that has started
-  /// and is not in `ordered`.
+  Progress advance(unsigned index);
+  /// Refuses if `footprint`, of `task`, conflicts with another task that has
+  /// started and is not in `ordered`.
   void checkRaces(const Task &task, const Footprint &footprint,
                   const llvm::BitVector &ordered, const char *reason) const;
   void learn(const Past &past);
 
   int64_t era = 0;
-  std::vector<Task> tasks;
+  /// A running kernel refers to its footprint, so tasks must not move.
+  std::deque<Task> tasks;
   llvm::BitVector started, done;
   /// What the host has waited for, which comes before all that it enqueues.
   llvm::BitVector awaited;
+  /// How often the host has slept since any work advanced.
+  int numVainSleeps = 0;
   std::optional<Refusal> fault;
   std::condition_variable_any progress;
 };

@@ -29,6 +29,7 @@ struct Capture {
   std::thread::id thread = std::this_thread::get_id();
   Nodes nodes = {};
   bool isValid = true, hasEnded = false;
+  uint64_t id = 0;
 };
 
 /// How far a stream has got, or had got when an event was recorded.
@@ -82,8 +83,9 @@ static bool isLegacy(cudaStream_t stream) {
 
 static CUstream_st &getStream(cudaStream_t stream) {
   getScheduler().checkNoFault();
-  return isLegacy(stream) ? getGlobal<CUstream_st>()
-                          : *getHandles<CUstream_st>().get(stream);
+  return isLegacy(stream)
+             ? getGlobal<std::map<int, CUstream_st>>()[currentDevice]
+             : *getHandles<CUstream_st>().get(stream);
 }
 
 static CUevent_st &getEvent(cudaEvent_t event) {
@@ -265,11 +267,23 @@ static void waitForEvent(cudaStream_t handle, const Position &event) {
   stream.captured |= event.captured;
 }
 
+/// Each launch of the graph waits for the event's latest record.
+static void captureExternalWait(cudaStream_t stream, cudaEvent_t handle) {
+  require(isCapturing(stream), cudaErrorIllegalState,
+          "an external event is waited for only in a capture");
+  submit(stream, {.name = "cudaStreamWaitEvent",
+                  .start = [](Footprint &) { return nullptr; },
+                  .getExternalPast =
+                      [event = getHandles<CUevent_st>().get(handle)] {
+                        return event->recorded ? event->recorded->past : Past();
+                      }});
+}
+
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event,
                                 unsigned flags) {
   CUDA_DOUBLE_SERVE(cudaError_t, {
-    require(flags == cudaEventWaitDefault, cudaErrorNotSupported,
-            "the double has no external events");
+    if (flags == cudaEventWaitExternal)
+      return captureExternalWait(stream, event);
     if (const std::optional<Position> &recorded = getEvent(event).recorded)
       waitForEvent(stream, *recorded);
   });
@@ -287,7 +301,9 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t handle,
     Position &stream = getStream(handle);
     require(!stream.isCapturing(), cudaErrorIllegalState,
             "the stream is capturing already");
+    static uint64_t numCaptures = 0;
     stream.capture = std::make_shared<Capture>(Capture{handle, mode});
+    stream.capture->id = ++numCaptures;
     stream.captured.clear();
     getOpenCaptures().insert(stream.capture);
   });
@@ -313,12 +329,14 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t handle,
                                      const cudaGraphEdgeData **edgeData,
                                      size_t *count) {
   CUDA_DOUBLE_SERVE(cudaError_t, {
-    require(!id && !graph, cudaErrorNotSupported,
-            "the double gives only a capture's status and dependencies");
+    require(!graph, cudaErrorNotSupported,
+            "the double does not give a capture's graph");
     CUstream_st &stream = getStream(handle);
     *status = getCaptureStatus(stream);
     if (*status != cudaStreamCaptureStatusActive)
       return;
+    if (id)
+      *id = stream.capture->id;
     const Nodes &nodes = stream.capture->nodes;
     llvm::BitVector last = stream.captured;
     for (unsigned i : stream.captured.set_bits())
@@ -450,6 +468,8 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t handle) {
       auto &[work, before, node, isEnabled] = graph.nodes[i];
       for (unsigned earlier : before.set_bits())
         scheduler.join(pasts[i], pasts[earlier]);
+      if (work.getExternalPast)
+        scheduler.join(pasts[i], work.getExternalPast());
       if (isEnabled)
         scheduler.enqueue(work, pasts[i]);
       if (work.onGraphLaunch)

@@ -169,5 +169,6 @@ def select(on_double, ordinal=0):
         with mock.patch.dict(os.environ, environment()):
             for name in _ONE_OF_EACH_LIBRARY:
                 _find(name)
+        call("cudaSetDevice", ordinal)
         DoubleGpu.ordinal, Instance.run = ordinal, _run
         Instance.set_stage_handler = _set_stage_handler

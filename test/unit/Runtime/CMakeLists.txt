@@ -33,6 +33,7 @@ dtensor_unit_test(GpuLibraryTests CUDA/GpuAttentionTest.cpp CUDA/GpuMatmulTest.c
 target_compile_definitions(GpuLibraryTests PRIVATE
   CUDA_DOUBLE="$<TARGET_FILE_DIR:CudaDouble>/cuda-double:$<TARGET_FILE_DIR:DTensorCudnn>")
 
-dtensor_unit_test(CudaDoubleTests CUDA/CudaDoubleTest.cpp LINK CudaDouble dtensor-cuda-headers)
+dtensor_unit_test(CudaDoubleTests CUDA/CudaDoublePeersTest.cpp CUDA/CudaDoubleTest.cpp
+  LINK CudaDouble dtensor-cuda-headers)
 
 add_subdirectory(Races)
