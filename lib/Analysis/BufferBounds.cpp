@@ -9,6 +9,8 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 
+#include <limits>
+
 using namespace mlir;
 using namespace mlir::dtensor;
 
@@ -76,23 +78,31 @@ BufferBounds::Bounds BufferBounds::bound(Value index) {
   return known[index] = bounds ? *bounds : boundByConstants(index);
 }
 
-/// If `shard` is an argument of `function`, returns the size of the whole
-/// tensor along `dim`. Otherwise returns null.
-static AffineExpr getGlobalSize(func::FuncOp function, Value shard,
-                                int64_t dim) {
+/// If `shard` is an argument of `function`, returns the size along `dim` of the
+/// largest shard of its tensor. Otherwise returns null.
+static AffineExpr getLargestShard(func::FuncOp function, Value shard,
+                                  int64_t dim) {
   auto argument = dyn_cast<BlockArgument>(shard);
   if (!argument || argument.getOwner() != &function.front())
     return nullptr;
   unsigned index = argument.getArgNumber();
-  if (auto shape =
-          function.getArgAttrOfType<AffineMapAttr>(index, attr_names::shape))
-    return shape.getValue().getResult(dim);
   auto global = function.getArgAttrOfType<TypeAttr>(index, attr_names::global);
-  int64_t size = global ? cast<ShapedType>(global.getValue()).getDimSize(dim)
-                        : ShapedType::kDynamic;
-  return ShapedType::isStatic(size)
-             ? getAffineConstantExpr(size, function.getContext())
-             : nullptr;
+  if (!global)
+    return nullptr;
+  auto type = cast<ShapedType>(global.getValue());
+  auto shape =
+      function.getArgAttrOfType<AffineMapAttr>(index, attr_names::shape);
+  if (!shape && type.isDynamicDim(dim))
+    return nullptr;
+  AffineExpr size = shape ? shape.getValue().getResult(dim)
+                          : getAffineConstantExpr(type.getDimSize(dim),
+                                                  function.getContext());
+  // This is `maxExtent`, for an expression.
+  DimSplit split = getLayout(type).dims[dim];
+  int64_t block = split.outer * split.unit;
+  int64_t shards =
+      groupSize(getLayoutAttr(type).getMesh().getShape(), split.axes);
+  return size.floorDiv(block).ceilDiv(shards) * block;
 }
 
 AffineExpr BufferBounds::getMaxSize(Value shaped, int64_t dim) {
@@ -104,13 +114,25 @@ AffineExpr BufferBounds::getMaxSize(Value shaped, int64_t dim) {
     if (!identifier)
       return WalkResult::advance();
     Shapes::Unknown unknown = shapes.getUnknown(identifier);
-    AffineExpr high = unknown.dim
-                          ? getGlobalSize(function, unknown.value, *unknown.dim)
-                          : bound(unknown.value).high;
+    AffineExpr high =
+        unknown.dim ? getLargestShard(function, unknown.value, *unknown.dim)
+                    : bound(unknown.value).high;
     highs[part] = high;
     return high ? WalkResult::advance() : WalkResult::interrupt();
   });
   return walked.wasInterrupted() ? nullptr : size.replace(highs);
+}
+
+std::optional<int64_t> BufferBounds::getTypicalMaxSize(Value shaped,
+                                                       int64_t dim) {
+  AffineExpr size = getMaxSize(shaped, dim);
+  int64_t typical =
+      size ? shapes.evaluate(size, Sizes::Sample::Typical) : maxBufferBytes;
+  // A bound that is made from the stand-in for "no bound" is still huge.
+  if (typical >= std::numeric_limits<int32_t>::max() &&
+      !Shapes::dependsOnlyOnSizes(shapes.getSize(shaped, dim)))
+    return std::nullopt;
+  return std::max<int64_t>(typical, 0);
 }
 
 FailureOr<AffineExpr> BufferBounds::getMaxBytes(Value buffer) {

@@ -3,6 +3,7 @@
 #include "MemoryUse.h"
 #include "dtensor/Analysis/BufferBounds.h"
 #include "dtensor/Analysis/Buffers.h"
+#include "dtensor/Analysis/CostModels.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
@@ -18,14 +19,23 @@ using namespace mlir;
 using namespace mlir::dtensor;
 using remark::metric;
 
-static void remarkOnMesh(func::FuncOp function, Sizes &sizes) {
-  MeshAttr mesh = getEnclosingMesh(function);
-  for (auto [name, size] : llvm::zip_equal(mesh.getNames(), mesh.getShape()))
+static LogicalResult remarkOnMesh(func::FuncOp function, Sizes &sizes) {
+  FailureOr<CostModel> model = getCostModel(function);
+  if (failed(model))
+    return failure();
+  CostModelAttr given = findCostModel(function);
+  for (auto [name, axis] :
+       llvm::zip_equal(getEnclosingMesh(function).getNames(), model->axes))
     startRemark("dtensor-axis", function.getLoc(), function)
-        << metric("Name", name.getValue()) << metric("Ranks", size);
+        << metric("Name", name.getValue()) << metric("Ranks", axis.ranks)
+        << metric("Link", stringifyLink(axis.link))
+        << metric("Assumed", !given || !given.getLinks())
+        << metric("Latency", axis.latency)
+        << metric("Bandwidth", axis.bandwidth);
   for (const SymbolicSize &size : sizes.getDeclared())
     startRemark("dtensor-size", function.getLoc(), function)
         << metric("Name", size.name) << metric("Typical", size.typical);
+  return success();
 }
 
 static void remarkOnSignature(func::FuncOp function, Sizes &sizes) {
@@ -117,8 +127,8 @@ struct EmitRemarks : dtensor::impl::EmitRemarksPassBase<EmitRemarks> {
       return failure();
     Shapes shapes(function);
     bool isBackward = function->hasAttr(attr_names::backward);
-    if (!isBackward || !forward)
-      remarkOnMesh(function, shapes);
+    if ((!isBackward || !forward) && failed(remarkOnMesh(function, shapes)))
+      return failure();
     if (!isBackward) {
       forward.reset();
       remarkOnSignature(function, shapes);

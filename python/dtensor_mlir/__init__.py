@@ -13,7 +13,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 from . import backend
-from ._plans.files import load_plan
+from ._plans.files import load_cost_model, load_plan
 from ._tracing.symbols import Size
 from ._training.clipping import clip_grad_norm_
 from ._training.initialization import single_device_rng
@@ -26,7 +26,7 @@ from .integrations.transformers.loading import from_pretrained, load_pretrained
 from .integrations.transformers.plans import transformers_plan
 from .options import CostModel
 from .parallelize import parallelize_module
-from .report import Collective, EagerModule, Launch, Report
+from .report import Collective, EagerModule, Estimate, Launch, Report
 from .stateful import register_stateful
 from .styles import Boundary, Leaf, NoParallel
 
@@ -37,6 +37,7 @@ __all__ = [
     "CostModel",
     "EagerModule",
     "Error",
+    "Estimate",
     "Exported",
     "Launch",
     "Leaf",
@@ -56,6 +57,7 @@ __all__ = [
     "export",
     "export_program",
     "from_pretrained",
+    "load_cost_model",
     "load_plan",
     "load_pretrained",
     "local_map",

@@ -1,19 +1,22 @@
-"""The `export` and `explain` commands of `python -m dtensor_mlir`.
+"""The `export`, `explain` and `measure` commands of `python -m dtensor_mlir`.
 
-Both take a plan file and a model: a torch.export program, a Hugging Face config or a graph.
+The first two take a plan file and a model: a torch.export program, a Hugging Face config or a
+graph.
 """
 
 import argparse
+import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ._plans.files import load_plan
+from . import _measuring
+from ._plans.files import load_cost_model, load_plan
 from .errors import Error, Source, run_at
 from .exporting import Exported, run_opt
 from .functions import explain
@@ -53,6 +56,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--mesh", type=_mesh, default=None, help="such as tp=2, or dp=2,tp=4; styles split over tp")
     add("--plan", default=None, help="a JSON file (default: the model's own plan)")
     add("--strict", action="store_true", default=False, help="a wrong declared layout is an error")
+    add("--cost-model", default=None, metavar="FILE", help="a JSON file, as measure writes it")
+    add("--links", default=None, help="of each axis, as in network,pcie (default: hosts of 8 GPUs)")
     add("--backward", action="store_true", help="with the backward pass")
     add = shared.add_argument_group(f"for {_PROGRAM}").add_argument
     add("--static", action="store_true", help="fix dynamic sizes at those of the example")
@@ -79,6 +84,13 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--html", metavar="PAGE", help="also write the report as a page")
     report.add_argument("--target", choices=("cpu", "gpu"), help="default: cpu")
     report.set_defaults(run=_explain)
+    measure = commands.add_parser("measure", help="under torchrun, write the machine's cost model")
+    add = measure.add_argument
+    add("--mesh", type=_mesh, help="such as dp=2,tp=4 (default: all ranks on tp)")
+    add("--device", choices=("cpu", "cuda"), help="default: cuda, if there is a GPU")
+    add("--bytes", type=_positive, help="of the large tensors (default: 256 MiB, or 32 on a CPU)")
+    add("-o", "--output", default="-", help="written by rank 0 (default: the standard output)")
+    measure.set_defaults(run=_measure)
     return parser
 
 
@@ -105,6 +117,11 @@ def _kind_of(model: str) -> str:
     return _CONFIG
 
 
+def _pass_flag(name: str, settings: Mapping[str, str]) -> str:
+    quoted = (f"{k}='{v}'" if '"' in v else f'{k}="{v}"' for k, v in settings.items())
+    return f"--{name}={' '.join(quoted)}"
+
+
 def _replanned(options: argparse.Namespace) -> Exported:
     """Reads an MLIR graph, and gives it the plan and the mesh that the flags name, if any."""
     settings = {"strict": "true"} if options.strict else {}
@@ -112,17 +129,15 @@ def _replanned(options: argparse.Namespace) -> Exported:
         settings["plan"] = options.plan
     if options.mesh:
         settings["mesh"] = ",".join(f"{name}={size}" for name, size in options.mesh.items())
-    quoted = (f"{k}='{v}'" if '"' in v else f'{k}="{v}"' for k, v in settings.items())
-    passes = (
-        ["--dtensor-import-calls", f"--dtensor-apply-plan={' '.join(quoted)}"] if settings else []
-    )
+    replanning = ["--dtensor-import-calls", _pass_flag("dtensor-apply-plan", settings)]
+    passes = replanning if settings else []
     text = run_opt([*passes, "--mlir-print-debuginfo", "--", options.model]).decode()
     if not re.search(r"^\s*func\.func (?!private )", text, re.MULTILINE):
         raise Error(f"{options.model!r} holds no graph: it has no public func.func")
     return Exported(text)
 
 
-def _graph(options: argparse.Namespace) -> Exported:
+def _planned(options: argparse.Namespace) -> Exported:
     kind = _kind_of(options.model)
     given = {f: getattr(options, f) for fs in _FLAGS.values() for f in fs if hasattr(options, f)}
     for flag in given:
@@ -143,6 +158,21 @@ def _graph(options: argparse.Namespace) -> Exported:
     return exported
 
 
+def _graph(options: argparse.Namespace) -> Exported:
+    if options.cost_model is not None:
+        load_cost_model(options.cost_model)  # An export takes long, so find a mistake first.
+    graph, flags = _planned(options), []
+    if options.cost_model is not None:
+        flags.append(_pass_flag("dtensor-set-costs", {"file": options.cost_model}))
+    if options.links is not None:
+        if not re.fullmatch(r"\w+(,\w+)*", links := options.links.replace(" ", "")):
+            raise Error(f"{options.links!r} is not a list of links, such as network,nvlink")
+        flags.append(f"--dtensor-set-costs=links={links}")
+    if not flags:
+        return graph
+    return Exported(run_opt([*flags, "--mlir-print-debuginfo"], graph.text).decode())
+
+
 def _refuse_replacing(output: str | None, *inputs: str | None) -> None:
     if output and os.path.realpath(output) in map(os.path.realpath, filter(None, inputs)):
         raise Error(f"the output {output!r} would replace an input")
@@ -150,7 +180,9 @@ def _refuse_replacing(output: str | None, *inputs: str | None) -> None:
 
 def _export(options: argparse.Namespace) -> None:
     is_graph = _kind_of(options.model) == _GRAPH
-    _refuse_replacing(options.output, options.plan, None if is_graph else options.model)
+    _refuse_replacing(
+        options.output, options.plan, options.cost_model, None if is_graph else options.model
+    )
     graph = _graph(options)
     # The plan's settings for inputs and results are only checked when this pass applies them.
     run_opt(["--dtensor-insert-boundaries", "-o", os.devnull], graph.text)
@@ -166,11 +198,29 @@ def _export(options: argparse.Namespace) -> None:
 
 
 def _explain(options: argparse.Namespace) -> None:
-    _refuse_replacing(options.html, options.plan, options.model)
+    _refuse_replacing(options.html, options.plan, options.cost_model, options.model)
     report = explain(_graph(options), target=options.target)
     print(report)
     if options.html:
         report.html(options.html)
+
+
+def _measure(options: argparse.Namespace) -> None:
+    if options.bytes and options.bytes < _measuring.MIN_BYTES:
+        raise Error(f"--bytes must be at least {_measuring.MIN_BYTES}, not {options.bytes}")
+    device = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    output = Path(options.output)
+    with _measuring.joined(device, options.mesh) as world:
+        with world.together("checks the output"):
+            if world.rank == 0 and (output.is_dir() or not output.parent.is_dir()):
+                raise Error(
+                    f"cannot write {options.output!r}: it is no file in a folder that exists"
+                )
+        text = json.dumps(_measuring.measure(world, options.bytes), indent=2)
+    if world.rank == 0 and options.output == "-":
+        print(text)
+    elif world.rank == 0:
+        output.write_text(text + "\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -83,6 +83,7 @@ class _FirstRank:
     """The `Ranks` of an export: we are rank 0, and all the others would give the same answers."""
 
     device_mesh: DeviceMesh | None = None
+    costs: CostModel | None = None
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self.coordinates = mesh, (0,) * len(mesh.shape)

@@ -11,11 +11,19 @@ from typing import Any
 
 from ._explain import table
 from ._explain.facts import Facts, Graph
-from ._explain.records import Alternative, Collective, EagerModule, Launch, Memory, PlacedTensor
+from ._explain.records import (
+    Alternative,
+    Collective,
+    EagerModule,
+    Estimate,
+    Launch,
+    Memory,
+    PlacedTensor,
+)
 from ._plans.matching import join
 from .errors import Error
 
-__all__ = ["Collective", "EagerModule", "Launch", "Report"]
+__all__ = ["Collective", "EagerModule", "Estimate", "Launch", "Report"]
 
 
 def _located(source: str, message: str) -> str:
@@ -81,6 +89,11 @@ class Report:
     def launches(self) -> list[Launch]:
         """The GPU launches of one call whose buffers are aligned, in order. Empty for a CPU."""
         return self._facts.launches
+
+    @property
+    def estimate(self) -> Estimate | None:
+        """The time of one call on a GPU, and how much communication is exposed. None for a CPU."""
+        return self._facts.estimate
 
     @property
     def memory(self) -> list[Memory]:

@@ -9,8 +9,8 @@
 // CHECK: remark: [Analysis] unoptimized {{.*}} Function=a_reduction_names_the_sharding_that_avoids_it | Collectives=1, Phase=forward
 // CHECK: model.py:7:3: remark: [Analysis] collective | Category:dtensor-collective
 // CHECK-SAME: Axis=tp, Bytes=32, Element=f32, Kind=all_reduce, Module=down,
-// CHECK-SAME: NextBest="all_gather of 4x8, all_gather of 8x2, compute it all on each rank", NextBestSeconds=2.{{[0-9]+}}e-05,
-// CHECK-SAME: Phase=forward, Reason="result 0 of 'down'", Seconds=9.99{{[0-9]+}}e-06
+// CHECK-SAME: NextBest="all_gather of 4x8, all_gather of 8x2, compute it all on each rank", NextBestSeconds=4.{{[0-9]+}}e-06,
+// CHECK-SAME: Phase=forward, Reason="result 0 of 'down'", Seconds={{1\.99|2\.00}}{{[0-9]+}}e-06
 dtensor.plan #mesh { dtensor.boundary "down" outputs <wanted [replicate]> }
 func.func @a_reduction_names_the_sharding_that_avoids_it(%x: tensor<4x8xf32, #columns>, %w: tensor<8x2xf32, #rows>) -> tensor<4x2xf32> {
   %y = dtensor.call "down"() -> (tensor<4x2xf32>) {
@@ -29,7 +29,7 @@ func.func @a_reduction_names_the_sharding_that_avoids_it(%x: tensor<4x8xf32, #co
 
 // CHECK: remark: [Analysis] unoptimized {{.*}} Collectives=1,
 // CHECK: remark: {{.*}} Function=a_requested_redistribute_names_another_route {{.*}} Kind=all_reduce,
-// CHECK-SAME: NextBest="reduce_scatter, then all_gather", NextBestSeconds=2.000{{[0-9]+}}e-05, {{.*}} Seconds=1.000{{[0-9]+}}e-05
+// CHECK-SAME: NextBest="reduce_scatter, then all_gather", NextBestSeconds=4.00{{[0-9]+}}e-06, {{.*}} Seconds=2.00{{[0-9]+}}e-06
 func.func @a_requested_redistribute_names_another_route(%x: tensor<4xf32, #terms>) -> tensor<4xf32, #whole> {
   %0 = dtensor.redistribute %x : tensor<4xf32, #terms> to #whole
   return %0 : tensor<4xf32, #whole>
@@ -43,7 +43,7 @@ func.func @a_requested_redistribute_names_another_route(%x: tensor<4xf32, #terms
 
 // CHECK: remark: [Analysis] unoptimized {{.*}} Collectives=2,
 // CHECK: remark: {{.*}} Function=a_merged_reduction_names_the_separate_ones
-// CHECK-SAME: NextBest="reduce each term of the last sum", NextBestSeconds=2.000{{[0-9]+}}e-05, {{.*}} Seconds=1.000{{[0-9]+}}e-05
+// CHECK-SAME: NextBest="reduce each term of the last sum", NextBestSeconds=4.00{{[0-9]+}}e-06, {{.*}} Seconds=2.00{{[0-9]+}}e-06
 func.func @a_merged_reduction_names_the_separate_ones(%a: tensor<4xf32, #terms>, %b: tensor<4xf32, #terms>) -> tensor<4xf32> {
   %0 = dtensor.redistribute %a : tensor<4xf32, #terms> to #whole
   %1 = dtensor.redistribute %b : tensor<4xf32, #terms> to #whole

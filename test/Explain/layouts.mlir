@@ -34,7 +34,7 @@ dtensor.plan #dtensor.mesh<tp = 2> {
 // YAML: Name: axis
 // YAML: DebugLoc: { File: model.py, Line: 1, Column: 2 }
 // YAML: - Ranks: '2'
-// JSON: {"args":{{\[\[}}"Name","tp"],["Ranks","2"]],"name":"axis","source":"model.py:1:2"}
+// JSON: {"args":{{\[\[}}"Name","tp"],["Ranks","2"],["Link","shared_memory"],["Assumed","true"],{{.*}}],"name":"axis","source":"model.py:1:2"}
 // PROBES: attributes {explained_results = 1 : i64}
 // PROBES: tensor.cast %{{.*}} {probe = ["result", "unused"]}
 // EARLY: error: 'forward' is not a per-rank function; use --dtensor-explain

@@ -12,6 +12,7 @@ function(dtensor_unit_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 
+add_subdirectory(Analysis)
 add_subdirectory(Runtime)
 add_subdirectory(Sharding)
 add_subdirectory(Transforms)

@@ -2,6 +2,7 @@
 
 #include "PlanQuery.h"
 
+#include "dtensor/Dialect/DTensor/Transforms/Plan/CostFile.h"
 #include "dtensor/Dialect/DTensor/Transforms/Plan/PlanFile.h"
 #include "dtensor/Dialect/DTensor/Transforms/Plan/StyleNames.h"
 #include "mlir/IR/Diagnostics.h"
@@ -114,11 +115,23 @@ static llvm::Expected<std::string> readStyleAxis(StringRef input) {
   return (*names)[*axis];
 }
 
+static FailureOr<json::Value> readCosts(StringRef input, MLIRContext *context) {
+  FailureOr<std::vector<CostField>> fields = readCostFile(input, context);
+  if (failed(fields))
+    return failure();
+  json::Object costs;
+  for (const CostField &field : *fields)
+    costs[field.name] = field.value;
+  return json::Value(std::move(costs));
+}
+
 FailureOr<json::Value> dtensor::answerPlanQuery(PlanQuery query,
                                                 StringRef input,
                                                 MLIRContext *context) {
   if (query == PlanQuery::Styles)
     return encodeStyles();
+  if (query == PlanQuery::Costs)
+    return readCosts(input, context);
   if (query == PlanQuery::Axis) {
     llvm::Expected<std::string> axis = readStyleAxis(input);
     if (!axis)

@@ -32,6 +32,8 @@ enum class PlanQuery : uint8_t {
   /// The input is a JSON list of the names of a mesh's axes. The answer is the
   /// name of the one that styles apply to.
   Axis,
+  /// The input is a cost file. The answer is an object of its fields.
+  Costs,
 };
 
 /// Answers `query` for the file `input`. An error is a diagnostic in `context`.

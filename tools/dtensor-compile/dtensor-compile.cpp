@@ -78,6 +78,15 @@ struct Options {
       "loss-chunk",
       cl::desc("Run any head and its loss on about this many tokens at a time"),
       cl::value_desc("tokens"), cl::cat(category)};
+  cl::opt<std::string> costFile{
+      "cost-model",
+      cl::desc(
+          "A JSON file whose fields replace those of the graph's cost model"),
+      cl::value_desc("file"), cl::cat(category)};
+  cl::list<std::string> links{
+      "links",
+      cl::desc("What joins the ranks of each mesh axis, as in network,nvlink"),
+      cl::value_desc("names"), cl::CommaSeparated, cl::cat(category)};
   cl::opt<bool> unsharded{"unsharded",
                           cl::desc("Ignore the plan and all layouts"),
                           cl::cat(category)};
@@ -92,6 +101,7 @@ struct Options {
       cl::values(
           clEnumValN(PlanQuery::Entries, "plan", "The entries of a plan file"),
           clEnumValN(PlanQuery::Styles, "styles", "The table of named styles"),
+          clEnumValN(PlanQuery::Costs, "costs", "The fields of a cost file"),
           clEnumValN(PlanQuery::Axis, "axis",
                      "The mesh axis that styles apply to")),
       cl::Hidden, cl::cat(category)};
@@ -121,6 +131,8 @@ static LogicalResult addPasses(PassManager &pm, const Options &options) {
            .entry = keepsBoth ? "" : options.entry.getValue(),
            .disabled = {options.disabled.begin(), options.disabled.end()},
            .lossChunk = options.lossChunk,
+           .costFile = options.costFile,
+           .links = {options.links.begin(), options.links.end()},
            .vectorBits = options.vectorBits,
            .chip = options.chip,
            .deviceCode = options.deviceCode,
@@ -141,7 +153,11 @@ static LogicalResult checkOptions(const Options &options) {
     return fail("--vector-bits needs --target=cpu");
   if (options.target == Target::Gpu && options.cpu.getNumOccurrences() > 0)
     return fail("--cpu needs --target=cpu");
-  if (llvm::sys::fs::equivalent(options.input, options.output))
+  if (options.unsharded &&
+      (!options.costFile.empty() || !options.links.empty()))
+    return fail("--unsharded takes neither --cost-model nor --links");
+  if (llvm::sys::fs::equivalent(options.input, options.output) ||
+      llvm::sys::fs::equivalent(options.costFile, options.output))
     return fail("the output '" + options.output + "' is the input");
   // The program is written to a temporary file and then renamed. If the output
   // were a device or a pipe, the rename would replace it.

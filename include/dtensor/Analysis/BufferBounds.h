@@ -29,6 +29,8 @@ public:
   FailureOr<AffineExpr> getMaxBytes(Value buffer);
   /// An upper bound on dimension `dim` of a tensor or a buffer, or null.
   AffineExpr getMaxSize(Value shaped, int64_t dim);
+  /// That bound at the typical sizes, if there is one.
+  std::optional<int64_t> getTypicalMaxSize(Value shaped, int64_t dim);
   /// The larger of the bytes that a rank sends and the bytes that it receives,
   /// at the typical sizes.
   FailureOr<int64_t> getTypicalBytes(collective::StartOpInterface start);

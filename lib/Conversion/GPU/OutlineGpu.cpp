@@ -180,8 +180,7 @@ struct ListLaunches : dtensor::impl::ListLaunchesPassBase<ListLaunches> {
     outliner.launches.enable();
     if (failed(outliner.run()))
       return failure();
-    emitLaunchRemarks(outliner.host.getFunction(), planned);
-    return success();
+    return emitLaunchRemarks(outliner.host.getFunction(), planned);
   }
 
   void runOnOperation() override {

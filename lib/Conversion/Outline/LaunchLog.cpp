@@ -2,12 +2,15 @@
 
 #include "Outline/LaunchLog.h"
 
+#include "dtensor/Analysis/CostModels.h"
+#include "dtensor/Analysis/LaunchTimes.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/Program/IR/Program.h"
 #include "dtensor/Dialect/Utils/Remarks.h"
 #include "dtensor/Runtime/GpuABI.h"
+#include "dtensor/Support/ElementBytes.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
-#include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
@@ -40,12 +43,17 @@ void LaunchLog::add(const Launch &launch, Value condition) {
 namespace {
 
 /// One visit of a `program.launch_info`.
-struct Visit {
+struct Visit : CountedLaunch {
   program::LaunchInfoOp op;
-  bool launches;
-  StringRef name;
+  bool launches = true;
   std::string module;
-  llvm::SmallMapVector<StringRef, int64_t, 8> counts;
+  /// The collective that it describes, if any, and whether that is skipped in
+  /// favor of peer memory.
+  collective::StartOpInterface start;
+  bool isOverPeers = false;
+  /// The visits of the collectives that are waited for after this one.
+  SmallVector<size_t, 2> waits;
+  double seconds = 0;
 };
 
 class Interpreter {
@@ -65,8 +73,12 @@ private:
   SmallVector<int64_t> getShape(program::MatmulOp op) const;
   bool canBatch(ArrayRef<program::MatmulOp> members) const;
   void runGroup(program::MatmulGroupOp op);
+  void compare(LLVM::ICmpOp op);
+  void skip(collective::SkipOp op);
 
   DenseMap<Value, Attribute> values;
+  /// The index of each collective's visit, by its future.
+  DenseMap<Value, size_t> started;
 };
 
 } // namespace
@@ -128,15 +140,33 @@ void Interpreter::runLoop(scf::ForOp op) {
 }
 
 void Interpreter::visit(program::LaunchInfoOp op) {
-  Visit visit{op,
-              getInteger(op.getCondition()) != 0,
-              op.getLaunchName(),
-              std::string(getModulePath(op.getLoc()).value_or("")),
-              {}};
+  Visit &visit = visits.emplace_back();
+  visit.op = op;
+  visit.launches = getInteger(op.getCondition()) != 0;
+  visit.kind = op.getKind();
+  visit.name = op.getLaunchName();
+  visit.module = getModulePath(op.getLoc()).value_or("");
+  if (std::optional<Type> element = op.getElement())
+    visit.elementBytes = getElementBytes(*element);
   for (auto [key, count] :
        llvm::zip(op.getKeys().getAsValueRange<StringAttr>(), op.getCounts()))
     visit.counts[key] = getInteger(count);
-  visits.push_back(std::move(visit));
+}
+
+/// A `program.peers` is not null.
+void Interpreter::compare(LLVM::ICmpOp op) {
+  if (!op.getLhs().getDefiningOp<program::PeersOp>())
+    return evaluate(op);
+  values[op] = BoolAttr::get(op.getContext(),
+                             op.getPredicate() == LLVM::ICmpPredicate::ne);
+}
+
+void Interpreter::skip(collective::SkipOp op) {
+  if (!getInteger(op.getCondition()))
+    return;
+  Visit &visit = visits[started.at(op.getFuture())];
+  visit.launches = false;
+  visit.isOverPeers = true;
 }
 
 /// Returns the batch, m, n and k, and then the strides of rows and columns.
@@ -224,25 +254,108 @@ void Interpreter::run(Block &block) {
             [&](program::SizeOp size) { values[size] = size.getTypicalAttr(); })
         .Case([&](program::LaunchInfoOp info) { visit(info); })
         .Case([&](program::MatmulGroupOp group) { runGroup(group); })
+        .Case([&](collective::StartOpInterface start) {
+          visits.back().start = start;
+          started[start.getFuture()] = visits.size() - 1;
+        })
+        .Case([&](collective::SkipOp each) { skip(each); })
+        .Case([&](collective::WaitOp wait) {
+          visits.back().waits.push_back(started.at(wait.getFuture()));
+        })
+        .Case([&](LLVM::ICmpOp comparison) { compare(comparison); })
         .Case([&](scf::IfOp branch) { runBranch(branch); })
         .Case([&](scf::ForOp loop) { runLoop(loop); })
         .Default([&](Operation *other) { evaluate(other); });
 }
 
-void dtensor::emitLaunchRemarks(func::FuncOp outlined, func::FuncOp planned) {
+static Delay getDelay(const Visit &visit, const CostModel &model,
+                      MeshAttr mesh) {
+  collective::StartOpInterface start = visit.start;
+  Axes axes;
+  for (auto [axis, name] : llvm::enumerate(mesh.getNames()))
+    if (llvm::is_contained(start.getAxes(), name))
+      axes.push_back(axis);
+  StepKind kind = getStepKind(start);
+  // "Buffer" is the larger of the input and the output.
+  int64_t parts =
+      kind == StepKind::AllGather ? groupSize(mesh.getShape(), axes) : 1;
+  double bytes = static_cast<double>(visit.counts.lookup("Buffer")) /
+                 static_cast<double>(parts);
+  return visit.isOverPeers ? model.getDelay(kind, axes, bytes)
+                           : model.getRingDelay(kind, axes, bytes);
+}
+
+/// Sets the seconds of each launch, and plays them on the two streams. The time
+/// of a collective over peer memory is a part of the launch after its wait.
+/// Only the launch that carries out the exchange pays the latency.
+static Timeline simulate(MutableArrayRef<Visit> visits, const CostModel &model,
+                         MeshAttr mesh) {
+  Timeline timeline;
+  SmallVector<double> ends(visits.size());
+  Delay exchange;
+  const Visit *previous = nullptr;
+  for (auto [index, visit] : llvm::enumerate(visits)) {
+    if (visit.launches && visit.start) {
+      visit.seconds = getDelay(visit, model, mesh).total();
+      ends[index] = timeline.start(visit.seconds);
+      if (!model.overlaps)
+        timeline.waitUntil(ends[index]);
+    } else if (visit.launches) {
+      double work = estimateSeconds(visit, previous, model);
+      Delay received = std::exchange(exchange, {});
+      double exchanging =
+          visit.counts.contains("Peers") ? received.total() : received.transfer;
+      timeline.exchange(exchanging);
+      timeline.compute(work);
+      visit.seconds = exchanging + work;
+    }
+    if (visit.launches)
+      previous = &visit;
+    for (size_t awaited : visit.waits) {
+      timeline.waitUntil(ends[awaited]);
+      if (!visits[awaited].isOverPeers)
+        continue;
+      Delay delay = getDelay(visits[awaited], model, mesh);
+      exchange.latency = std::max(exchange.latency, delay.latency);
+      exchange.transfer += delay.transfer;
+    }
+  }
+  timeline.exchange(exchange.transfer);
+  return timeline;
+}
+
+LogicalResult dtensor::emitLaunchRemarks(func::FuncOp outlined,
+                                         func::FuncOp planned) {
+  FailureOr<CostModel> model = getCostModel(planned, /*isForGpu=*/true);
+  if (failed(model))
+    return failure();
   Interpreter interpreter;
   interpreter.run(outlined.front());
+  Timeline timeline =
+      simulate(interpreter.visits, *model, getEnclosingMesh(planned));
+
   StringRef phase =
       planned->hasAttr(attr_names::backward) ? "backward" : "forward";
-  for (auto &[op, launches, name, module, counts] : interpreter.visits) {
-    if (!launches)
+  for (Visit &visit : interpreter.visits) {
+    if (!visit.launches)
       continue;
-    auto remark = startRemark("dtensor-launch", op.getLoc(), planned);
-    remark << metric("Phase", phase) << metric("Kind", op.getKind())
-           << metric("Name", name) << metric("Module", StringRef(module));
-    if (std::optional<Type> element = op.getElement())
+    auto remark = startRemark("dtensor-launch", visit.op.getLoc(), planned);
+    remark << metric("Phase", phase) << metric("Kind", visit.kind)
+           << metric("Name", visit.name)
+           << metric("Module", StringRef(visit.module))
+           << metric("Seconds", visit.seconds);
+    if (std::optional<Type> element = visit.op.getElement())
       remark << metric("Element", *element);
-    for (auto [key, count] : counts)
+    for (auto [key, count] : visit.counts)
       remark << metric(key, count);
   }
+  CostModelAttr given = findCostModel(planned);
+  bool hasOwnSpeeds = given && (given.getFlops() || given.getF32Flops() ||
+                                given.getMemoryBandwidth());
+  startRemark("dtensor-estimate", planned.getLoc(), planned)
+      << metric("Phase", phase) << metric("Seconds", timeline.getSeconds())
+      << metric("Communication", timeline.getCommunicationSeconds())
+      << metric("Exposed", timeline.getExposedSeconds())
+      << metric("GivenSpeeds", hasOwnSpeeds);
+  return success();
 }

@@ -49,8 +49,9 @@ private:
 /// Interprets `outlined`, and emits the remarks for the function `planned` that
 /// it came from. Any value that does not follow from the typical sizes counts
 /// as 0. That models the first rank, with aligned buffers, and arguments that
-/// are updated in place wherever they may be.
-void emitLaunchRemarks(func::FuncOp outlined, func::FuncOp planned);
+/// are updated in place wherever they may be. Peer memory is taken to be there.
+/// Fails if the cost model does not suit the mesh.
+LogicalResult emitLaunchRemarks(func::FuncOp outlined, func::FuncOp planned);
 
 } // namespace mlir::dtensor
 

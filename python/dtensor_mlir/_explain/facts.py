@@ -3,17 +3,25 @@
 import functools
 import json
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._core.child import run_compiler
 from .._core.layouts import Layout, Mesh, Place
 from .._plans.matching import join
 from .._runtime import native
-from .estimates import launch_seconds
-from .records import Alternative, Collective, EagerModule, Launch, Memory, PlacedTensor
+from .records import (
+    Alternative,
+    Collective,
+    EagerModule,
+    Estimate,
+    Launch,
+    Link,
+    Memory,
+    PlacedTensor,
+)
 
 _Args = list[tuple[str, str]]
 _MEMORY_PARTS = "Parameters", "Inputs", "Results", "Saved", "Gradients", "Workspace"
@@ -75,6 +83,11 @@ class Facts:
     # How many collectives there would be with every optimization disabled.
     unoptimized: int = 0
     launches: list[Launch] = field(default_factory=list)
+    # One for each GPU program, and whether any is for other speeds than an H100's.
+    estimates: list[Estimate] = field(default_factory=list)
+    has_given_speeds: bool = False
+    # Those of the axes that have several ranks.
+    links: list[Link] = field(default_factory=list)
     memory: list[Memory] = field(default_factory=list)
     # Each is an op's name, its module's path and its source position.
     fallbacks: list[tuple[str, str, str]] = field(default_factory=list)
@@ -108,13 +121,17 @@ class Facts:
         self.programs += 1
         for remark in remarks:
             self._add(graph, mesh, remark["name"], remark["source"], remark["args"])
-        self.launches += _launches(graph, [each for each in remarks if each["name"] == "launch"])
 
     def _add(self, graph: Graph, mesh: Mesh, name: str, source: str, args: _Args) -> None:
         said = dict(args)
         module = join(graph.module, said.get("Module", ""))
         phase = graph.phase or said.get("Phase", "")
         match name:
+            case "axis":
+                figures = float(said["Latency"]), float(said["Bandwidth"])
+                link = Link(said["Name"], said["Link"], *figures, said["Assumed"] == "true")
+                if said["Ranks"] != "1" and link not in self.links:
+                    self.links.append(link)
             case "size":
                 self.sizes[said["Name"]] = int(said["Typical"])
             case "layout":
@@ -129,6 +146,15 @@ class Facts:
                 transport = graph.transport(axes, said["OverPeers"] == "true")
                 self.collectives.append(Collective(*what, *where, dtype, transport))
                 self.next_best.append(_alternative(said))
+            case "launch":
+                work = int(said["Bytes"]), int(said["Flops"]), float(said["Seconds"])
+                self.launches.append(
+                    Launch(said["Name"], said["Kind"], module, source, phase, *work)
+                )
+            case "estimate":
+                times = (float(said[key]) for key in ("Seconds", "Communication", "Exposed"))
+                self.estimates.append(Estimate(*times))
+                self.has_given_speeds |= said["GivenSpeeds"] == "true"
             case "unoptimized":
                 self.unoptimized += int(said["Collectives"])
             case "memory":
@@ -145,16 +171,11 @@ class Facts:
     def peak_bytes(self) -> int:
         return max((each.bytes for each in self.memory), default=0)
 
-
-def _launches(graph: Graph, remarks: list[dict[str, Any]]) -> Iterator[Launch]:
-    last_of_phase: dict[str, dict[str, str]] = {}
-    for remark in remarks:
-        said = dict(remark["args"])
-        seconds = launch_seconds(said, last_of_phase.get(said["Phase"]))
-        last_of_phase[said["Phase"]] = said
-        where = join(graph.module, said["Module"]), remark["source"], graph.phase or said["Phase"]
-        work = int(said["Bytes"]), int(said["Flops"]), seconds
-        yield Launch(said["Name"], said["Kind"], *where, *work)
+    @property
+    def estimate(self) -> Estimate | None:
+        """The programs run one after another, so their times add up."""
+        columns = zip(*map(astuple, self.estimates), strict=True)
+        return Estimate(*map(sum, columns)) if self.estimates else None
 
 
 def _alternative(said: dict[str, str]) -> Alternative | None:

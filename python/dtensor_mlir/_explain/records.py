@@ -72,7 +72,8 @@ class Launch:
         phase: "forward" or "backward".
         bytes: the bytes that it reads and writes.
         flops: the number of its floating-point operations.
-        seconds: an estimate of its time on an H100, not a measurement.
+        seconds: an estimate of its time, not a measurement. It is for an H100, unless the cost
+            model gives other speeds.
 
     Example::
 
@@ -88,6 +89,40 @@ class Launch:
     bytes: int
     flops: int
     seconds: float
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The estimated time of one call on a GPU, which `Report.estimate` gives.
+
+    It comes from a simulation of the launches on the compute stream and the collective stream. It
+    leaves out the host's time, and is not a measurement.
+
+    Attributes:
+        seconds: the time from the first launch to the end of the last.
+        communication_seconds: the time of all collectives, those over peer memory included.
+        exposed_seconds: the part of that time in which the GPU computes nothing.
+
+    Example::
+
+        >>> estimate = dtm.explain(graph, target="gpu").estimate
+        >>> estimate.exposed_seconds / estimate.seconds
+    """
+
+    seconds: float
+    communication_seconds: float
+    exposed_seconds: float
+
+
+@dataclass(frozen=True)
+class Link:
+    """What joins the ranks of a mesh axis, and the figures that the cost model took for it."""
+
+    axis: str
+    name: str
+    latency: float
+    bandwidth: float
+    is_assumed: bool
 
 
 @dataclass(frozen=True)

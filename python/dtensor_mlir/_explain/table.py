@@ -86,7 +86,7 @@ def _launches(facts: Facts) -> Iterator[str]:
     rows = folding.launches(facts)
     if not rows:
         return
-    yield wording.launches(facts)
+    yield from filter(None, (wording.launches(facts), wording.overlap(facts)))
     cells = [["phase", "times", "launch", "bytes", "flops", "total", "module", "source"]]
     for row in rows[:_MAX_LAUNCH_ROWS]:
         each = row.launch
@@ -130,6 +130,8 @@ def _summary(facts: Facts) -> list[str]:
         f"({facts.unoptimized:,} before optimization), {total} in total",
         f"{wording.size(facts.peak_bytes)} {wording.peak(facts)}",
     ]
+    if links := wording.links(facts):
+        lines.append(printable(links))
     if count := len(facts.eager_modules):
         lines.append(f"{wording.plural(count, 'eager module')}, whose own ops are not counted")
     return lines

@@ -43,7 +43,33 @@ def launches(facts: Facts) -> str:
         kinds[each.kind] = kinds.get(each.kind, 0) + each.seconds
     parts = (f"{kind} {duration(kinds[kind])}" for kind in sorted(kinds, key=lambda k: -kinds[k]))
     count = plural(len(facts.launches), "launch", "es")
-    return f"{count}, an estimated {duration(sum(kinds.values()))} on an H100: {', '.join(parts)}"
+    device = "at the cost model's speeds" if facts.has_given_speeds else "on an H100"
+    return f"{count}, an estimated {duration(sum(kinds.values()))} {device}: {', '.join(parts)}"
+
+
+def overlap(facts: Facts) -> str:
+    """As in "25 µs with overlap: 5 µs of the 10 µs of communication is exposed (50%)"."""
+    estimate = facts.estimate
+    if not estimate or not estimate.communication_seconds:
+        return ""
+    exposed, total = estimate.exposed_seconds, estimate.communication_seconds
+    return (
+        f"{duration(estimate.seconds)} with overlap: {duration(exposed)} of the "
+        f"{duration(total)} of communication is exposed ({exposed / total:.0%})"
+    )
+
+
+def links(facts: Facts) -> str:
+    """As in "links: tp nvlink (22 µs, 370 GB/s)". It is empty for CPU ranks on one host."""
+    shown = [each for each in facts.links if each.name != "shared_memory" or not each.is_assumed]
+    text = ", ".join(
+        f"{each.axis} {each.name} ({duration(each.latency)}, "
+        f"{_three_digits(each.bandwidth / 1e9)} GB/s)"
+        for each in shown
+    )
+    if any(each.is_assumed for each in shown):
+        text += ", assuming hosts of 8 GPUs on NVLink"
+    return f"links: {text}" if shown else ""
 
 
 def cost(next_best: Alternative) -> str:

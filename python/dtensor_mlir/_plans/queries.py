@@ -19,7 +19,9 @@ from ..errors import Error
 from ..styles import Boundary, Leaf, Leaves
 
 
-def ask(query: Literal["plan", "styles", "axis"], data: bytes = b"", name: str = "") -> Any:
+def ask(
+    query: Literal["plan", "styles", "axis", "costs"], data: bytes = b"", name: str = ""
+) -> Any:
     """Runs `dtensor-compile --query` on `data`, which errors call the file `name`."""
     try:
         tool = dtensor_mlir_tools.find("bin/dtensor-compile")

@@ -17,10 +17,12 @@ from .._runtime import devices, extension, internals, versions
 from .._runtime.instance import Instance
 from .._runtime.native import Disagreement
 from ..errors import Error, PlanWarning, user_source
+from ..options import CostModel
 from . import exits
 from .agreement import Callee, FailedElsewhere, RankState, judge, this_thread
 from .connection import connect
 from .differences import require_same
+from .links import costs_between, find_site
 
 
 def _raise_closed() -> NoReturn:
@@ -45,6 +47,8 @@ class World:
 
     Attributes:
         rank: this process's position in the mesh, in row-major order.
+        costs: what the ranks have found out about their links. It is None for a single rank, and
+            for CPU ranks that all share memory, as the compiler assumes.
         num_exchanges: how many exchanges have succeeded, which is the same on all ranks.
         num_disagreements: how many times the ranks have disagreed.
         is_inferring_shapes: whether the latest forward was a pipeline stage's call on
@@ -72,6 +76,7 @@ class World:
         self.num_exchanges, self.is_in_block = 0, False
         self.num_disagreements, self.is_inferring_shapes = 0, False
         self._numbers_taken = 0
+        self.costs: CostModel | None = None
         if device_mesh and any(
             (device_mesh.mesh.diff(dim=a) < 0).any() for a in range(device_mesh.ndim)
         ):
@@ -91,17 +96,21 @@ class World:
                 # connection.
                 exits.on_exit(self.handle.leave)
             try:
-                self._require_one_version()
+                self._get_acquainted(self.handle.spans_hosts())
             except BaseException:
                 self.handle.leave()
                 raise
 
-    def _require_one_version(self) -> None:
+    def _get_acquainted(self, spans_hosts: bool) -> None:
+        """Requires one version on all ranks, and finds the links between them."""
         # Ranks may have reached the mesh through different calls. Leave the call out of the intent,
         # since versions must be compared before anything else is.
         call, this_thread.call = this_thread.call, None
         try:
             require_same("versions", versions.installed(), self)
+            if (is_gpu := self.device.target == "gpu") or spans_hosts:
+                sites = self.gather(find_site(self.device), "finding the links")
+                self.costs = costs_between(sites, self.mesh, is_gpu, spans_hosts)
         finally:
             this_thread.call = call
 

@@ -14,6 +14,7 @@ import torch
 from .._compat.versions import require_cuda
 from ..errors import Error
 from . import device_waits, extension
+from .nvml import Neighbors, find_neighbors
 
 Buffers: TypeAlias = "ctypes.Array[ctypes.c_void_p]"
 
@@ -40,6 +41,9 @@ class Device:
     def has_skinny_matmuls(self) -> bool:
         """Whether matmuls of up to `MAX_SKINNY_TOKENS` tokens get kernels of their own."""
         return False
+
+    def neighbors(self) -> Neighbors | None:
+        return None
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cpu
@@ -101,6 +105,12 @@ class Gpu(Device):
 
     def _capability(self) -> tuple[int, int]:
         return torch.cuda.get_device_capability(self.where)
+
+    def _uuid(self) -> str:
+        return f"GPU-{torch.cuda.get_device_properties(self.where).uuid}"
+
+    def neighbors(self) -> Neighbors | None:
+        return find_neighbors(self._uuid())
 
     def _stream(self) -> int:
         return int(torch.cuda.current_stream(self.where).cuda_stream)

@@ -19,6 +19,7 @@ from .._ir.graph import Graph, Value
 from .._lowering import complex_numbers
 from .._lowering.registry import Complex, Lowered
 from ..errors import Error, error_here, user_source
+from ..options import CostModel
 from . import op_internals
 from .mode_internals import not_tracing
 from .restarts import FoundMesh
@@ -30,6 +31,7 @@ class Ranks(Protocol):
     mesh: Mesh
     device_mesh: DeviceMesh | None
     coordinates: Shape
+    costs: CostModel | None
 
     def gather(self, value: Any, topic: str) -> list[Any]:
         """Each rank's `value`, in row-major order."""

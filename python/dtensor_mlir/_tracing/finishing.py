@@ -187,7 +187,8 @@ class Finisher:
                 attributes.append(f"dtensor.extends = {arguments.index(result.extends)}")
 
         self._printer.plan = self._plan_op(arguments)
-        self._printer.attributes = self._options.function_attributes(self._context.mesh)
+        ranks = self._context.ranks
+        self._printer.attributes = self._options.function_attributes(ranks.mesh, ranks.costs)
         if exported:
             self._printer.attributes += styles.module_attributes(self._state.paths)
         return Capture(

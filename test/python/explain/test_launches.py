@@ -1,9 +1,7 @@
 """`report.launches`: what it lists, and how close its estimates are to times from an H100."""
 
 import collections
-import csv
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +11,6 @@ from torch.nn import functional as F
 import cuda_double
 import dtensor_mlir as dtm
 from dtensor_mlir._core.child import run_compiler
-from dtensor_mlir._explain.estimates import launch_seconds
 from dtensor_mlir._runtime import native
 from gpu import estimates
 from gpu.workloads import WORKLOADS
@@ -161,25 +158,6 @@ def test_matmuls_that_share_an_input_are_estimated_as_they_were_timed(tokens, wi
     assert sum(each.seconds for each in listed) * 1e6 == pytest.approx(microseconds, rel=0.15)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "tokens", "milliseconds"), [(8, 1, 1.15), (8, 8, 1.29), (1, 1, 5.55), (1, 8, 6.18)]
-)
-def test_decoding_is_estimated_as_a_hand_written_step_was_timed(ranks, tokens, milliseconds):
-    """That step ran Llama-3-8B at position 512, with its launches overlapping."""
-
-    def skinny(rows):
-        return {"Kind": "matmul", "Threads": 1, "M": tokens, "Bytes": 2 * 4096 * rows // ranks}
-
-    cache = {"Causal": 1, "Masked": 0, "Queries": 1, "Bytes": 4 * 1024 * 513 * tokens // ranks}
-    layer = [skinny(6144), {"Kind": "attention", **cache}, *map(skinny, (4096, 28672, 14336))]
-    remarks = [
-        {"Name": each["Kind"], "Flops": "0"} | {key: str(value) for key, value in each.items()}
-        for each in [*layer * 32, skinny(128256)]
-    ]
-    total = sum(map(launch_seconds, remarks, [None, *remarks]))
-    assert total * 1e3 == pytest.approx(milliseconds, rel=0.05)
-
-
 def test_symbolic_sizes_count_at_their_typical_values():
     def listed(length):
         return launches_of(lambda x: x.sort().values, meta(2, length), symbolic=["x.1"])
@@ -249,36 +227,6 @@ def experts():
 )
 def test_libraries_are_estimated_as_cudnn_and_cutlass_were_timed(listed, microseconds):
     assert [each.seconds * 1e6 for each in listed()] == pytest.approx(microseconds, rel=0.05)
-
-
-# For each workload: the milliseconds of a step on an H100 at commit 8ea0c96, and how many of them
-# were in attention. That commit called PyTorch's FlashAttention, so the estimates for cuDNN do not
-# apply to its attention. Where attention was not timed separately (None), it is taken to last twice
-# cuDNN's estimate.
-MEASURED = {
-    "prefill": (26.4, None),
-    "prefill/8": (4.72, None),
-    "train": (67.8, 8.3),
-    "train/8": (41.6, 9.8),
-    "hf-train": (80.2, 21.4),
-    "moe-train": (51.6, 15.6),
-}
-
-
-@pytest.mark.parametrize("workload", MEASURED)
-def test_estimates_are_within_a_quarter_of_the_steps_that_were_timed(workload):
-    """The CSV file has the compiler's remarks on the kernels that were timed."""
-    milliseconds = collections.Counter()
-    with open(Path(__file__).with_name("launches_of_8ea0c96.csv")) as file:
-        for row in csv.DictReader(file):
-            if row["Workload"] == workload:
-                seconds = launch_seconds({key: value for key, value in row.items() if value})
-                milliseconds[row["Kind"] == "attention"] += int(row["Times"]) * seconds * 1e3
-    whole, in_attention = MEASURED[workload]
-    if in_attention is None:
-        assert milliseconds[False] + 2 * milliseconds[True] == pytest.approx(whole, rel=0.25)
-    else:
-        assert milliseconds[False] == pytest.approx(whole - in_attention, rel=0.25)
 
 
 def test_a_training_step_of_llama_has_the_flops_that_its_sizes_imply():

@@ -76,6 +76,9 @@ class DoubleGpu(devices.Gpu):
     def _capability(self):
         return CAPABILITY
 
+    def _uuid(self):
+        return f"GPU-double-{self.ordinal}"
+
     def _stream(self):
         return 0
 

@@ -1,1 +1,2 @@
-dtensor_unit_test(ShardingTests LayoutTest.cpp PlannerTest.cpp LINK DTensorSharding)
+dtensor_unit_test(ShardingTests CostModelTest.cpp LayoutTest.cpp PlannerTest.cpp
+  LINK DTensorSharding)

@@ -4,6 +4,7 @@
 
 #include "dtensor/Analysis/CostModels.h"
 #include "dtensor/Dialect/Compute/IR/LibraryOps.h"
+#include "dtensor/Dialect/Utils/Generics.h"
 #include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -57,7 +58,8 @@ static Value skipViews(Value value) {
 }
 
 Estimates::Estimates(func::FuncOp function, dtensor::CostModel model)
-    : function(function), shapes(function), model(std::move(model)) {
+    : shapes(std::make_unique<Shapes>(function)), bounds(function, *shapes),
+      model(std::move(model)) {
   for (Value result : function.front().getTerminator()->getOperands())
     results.insert(skipViews(result));
 }
@@ -79,11 +81,8 @@ double Estimates::countFlops(Operation *op) {
   if (auto structured = dyn_cast<linalg::LinalgOp>(op)) {
     double flops = 2;
     for (unsigned loop : llvm::seq(structured.getNumLoops())) {
-      Value operand;
-      unsigned dim = 0;
-      if (succeeded(
-              structured.mapIterationSpaceDimToOperandDim(loop, operand, dim)))
-        flops *= getExtent(operand, dim);
+      auto [operand, dim] = dtensor::getIndexedDim(structured, loop);
+      flops *= getExtent(operand, dim);
     }
     return flops;
   }
@@ -123,85 +122,8 @@ double Estimates::getSeconds(Operation *op) {
 // Memory
 //===----------------------------------------------------------------------===//
 
-/// The range of `index` over all ranks, at the typical sizes.
-std::optional<ConstantIntRanges> Estimates::findRange(Value index) {
-  if (auto known = ranges.find(index); known != ranges.end())
-    return known->second;
-  std::optional<ConstantIntRanges> range;
-  AffineExpr size = index.getType().isIndex() ? shapes.lift(index) : nullptr;
-  if (size && Shapes::dependsOnlyOnSizes(size)) {
-    range = ConstantIntRanges::constant(APInt(
-        IndexType::kInternalStorageBitWidth,
-        shapes.evaluate(size, Shapes::Sample::Typical), /*isSigned=*/true));
-  } else if (auto op = index.getDefiningOp<InferIntRangeInterface>();
-             op && llvm::all_of(op->getOperandTypes(), [](Type type) {
-               return type.isIntOrIndex();
-             })) {
-    SmallVector<ConstantIntRanges> operands;
-    for (Value operand : op->getOperands())
-      if (std::optional<ConstantIntRanges> its = findRange(operand))
-        operands.push_back(*its);
-    if (operands.size() == op->getNumOperands())
-      op.inferResultRangesFromOptional(
-          llvm::to_vector_of<IntegerValueRange>(operands),
-          [&](Value result, const IntegerValueRange &its) {
-            if (result == index && !its.isUninitialized())
-              range = its.getValue();
-          });
-  }
-  return ranges[index] = range;
-}
-
-std::optional<int64_t> Estimates::findArgumentExtent(BlockArgument argument,
-                                                     int64_t dim) {
-  unsigned index = argument.getArgNumber();
-  auto global =
-      function.getArgAttrOfType<TypeAttr>(index, dtensor::attr_names::global);
-  if (!global)
-    return std::nullopt;
-  SmallVector<int64_t> shape(cast<ShapedType>(global.getValue()).getShape());
-  if (auto symbolic = function.getArgAttrOfType<AffineMapAttr>(
-          index, dtensor::attr_names::shape))
-    for (auto [size, expr] :
-         llvm::zip_equal(shape, symbolic.getValue().getResults()))
-      size =
-          std::max<int64_t>(shapes.evaluate(expr, Shapes::Sample::Typical), 0);
-  if (ShapedType::isDynamicShape(shape))
-    return std::nullopt;
-  return dtensor::getLayout(global.getValue())
-      .maxShardShape(shape,
-                     dtensor::getEnclosingMesh(function).getShape())[dim];
-}
-
-/// The largest size that dimension `dim` of `tensor` has on any rank.
-std::optional<int64_t> Estimates::findExtent(Value tensor, int64_t dim) {
-  AffineExpr size = shapes.getSize(tensor, dim);
-  DenseMap<AffineExpr, AffineExpr> largest;
-  WalkResult walk = size.walk([&](AffineExpr part) {
-    auto identifier = dyn_cast<AffineDimExpr>(part);
-    if (!identifier)
-      return WalkResult::advance();
-    auto [value, itsDim] = shapes.getUnknown(identifier);
-    std::optional<int64_t> most;
-    if (!itsDim) {
-      if (std::optional<ConstantIntRanges> range = findRange(value))
-        most = range->smax().getSExtValue();
-    } else if (auto argument = dyn_cast<BlockArgument>(value)) {
-      most = findArgumentExtent(argument, *itsDim);
-    }
-    if (!most)
-      return WalkResult::interrupt();
-    largest[part] = shapes.constant(*most);
-    return WalkResult::advance();
-  });
-  if (walk.wasInterrupted())
-    return std::nullopt;
-  return std::max<int64_t>(
-      shapes.evaluate(size.replace(largest), Shapes::Sample::Typical), 0);
-}
-
 double Estimates::getExtent(Value tensor, int64_t dim) {
-  return static_cast<double>(findExtent(tensor, dim).value_or(1));
+  return static_cast<double>(bounds.getTypicalMaxSize(tensor, dim).value_or(1));
 }
 
 double Estimates::getElements(Value tensor) {
@@ -221,7 +143,7 @@ double Estimates::getBytes(Value tensor) {
 
 double Estimates::getMostBytes(Value tensor) {
   for (int64_t dim : llvm::seq(cast<ShapedType>(tensor.getType()).getRank()))
-    if (!findExtent(tensor, dim))
+    if (!bounds.getTypicalMaxSize(tensor, dim))
       return std::numeric_limits<double>::infinity();
   return getBytes(tensor);
 }

@@ -10,7 +10,7 @@
 #ifndef DTENSOR_LIB_DIALECT_COLLECTIVE_TRANSFORMS_ESTIMATES_H
 #define DTENSOR_LIB_DIALECT_COLLECTIVE_TRANSFORMS_ESTIMATES_H
 
-#include "dtensor/Analysis/Shapes.h"
+#include "dtensor/Analysis/BufferBounds.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Sharding/CostModel.h"
 
@@ -66,17 +66,13 @@ public:
 
 private:
   Estimates(func::FuncOp function, dtensor::CostModel model);
-  std::optional<ConstantIntRanges> findRange(Value index);
-  std::optional<int64_t> findArgumentExtent(BlockArgument argument,
-                                            int64_t dim);
-  std::optional<int64_t> findExtent(Value tensor, int64_t dim);
   double getExtent(Value tensor, int64_t dim);
   double getElements(Value tensor);
   double countFlops(Operation *op);
 
-  func::FuncOp function;
-  dtensor::Shapes shapes;
-  DenseMap<Value, std::optional<ConstantIntRanges>> ranges;
+  /// It is on the heap, since `bounds` refers to it and this object may move.
+  std::unique_ptr<dtensor::Shapes> shapes;
+  dtensor::BufferBounds bounds;
   dtensor::CostModel model;
   /// The function's results. They live until it returns, however its ops are
   /// ordered.

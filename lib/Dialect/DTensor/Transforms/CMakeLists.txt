@@ -1,8 +1,10 @@
 dtensor_library(DTensorTransforms
   Graph.cpp
   Plan/ApplyPlan.cpp
+  Plan/CostFile.cpp
   Plan/GradientClaims.cpp
   Plan/InsertBoundaries.cpp
+  Plan/JsonFile.cpp
   Plan/ModuleTree.cpp
   Plan/PlanFile.cpp
   Plan/PlanIndex.cpp

@@ -2,13 +2,9 @@
 
 #include "dtensor/Dialect/DTensor/Transforms/Plan/PlanFile.h"
 
-#include "dtensor/Dialect/DTensor/IR/GraphFile.h"
+#include "Plan/JsonFile.h"
 #include "dtensor/Dialect/DTensor/Transforms/Plan/StyleNames.h"
-#include "mlir/IR/BuiltinAttributes.h"
-#include "mlir/IR/Diagnostics.h"
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/ADT/StringSet.h"
-#include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/Regex.h"
 
@@ -20,21 +16,6 @@ namespace json = llvm::json;
 
 static constexpr StringRef leafFields[] = {"declared", "wanted", "local",
                                            "gradient"};
-
-static Error expected(StringRef what, const json::Value &found) {
-  std::string shown = found.getAsObject()  ? "an object"
-                      : found.getAsArray() ? "a list"
-                                           : llvm::formatv("{0}", found).str();
-  return createStringError("expected " + what + ", not " + shown);
-}
-
-/// Prefixes `error` with one step of the path to the bad value, so that the
-/// message ends up as "'gate': 'outputs': item 1: ...".
-static Error within(const Twine &step, Error error) {
-  if (!error)
-    return error;
-  return createStringError(step + ": " + toString(std::move(error)));
-}
 
 using MemberReader = function_ref<Error(StringRef, const json::Value &)>;
 
@@ -177,81 +158,15 @@ static Error readStyle(const json::Value &value, PlanFileEntry &entry) {
                     {"parameters", "inputs", "outputs"}, read);
 }
 
-/// Returns an entry with no style yet for each top-level key of `text`, which
-/// is valid JSON, and fails if any object repeats a key. This scans the text
-/// because llvm::json keeps neither the order nor the lines of keys, and drops
-/// repeats.
-static FailureOr<std::vector<PlanFileEntry>> findKeys(StringRef text,
-                                                      StringAttr file) {
-  std::vector<PlanFileEntry> entries;
-  SmallVector<llvm::StringSet<>> open;
-  size_t line = 1, lineStart = 0;
-  for (size_t at = 0; at < text.size(); ++at) {
-    if (text[at] == '\n') {
-      ++line;
-      lineStart = at + 1;
-    } else if (text[at] == '{') {
-      open.emplace_back();
-    } else if (text[at] == '}') {
-      open.pop_back();
-    } else if (text[at] == '"') {
-      size_t start = at++;
-      while (text[at] != '"')
-        at += text[at] == '\\' ? 2 : 1;
-      if (!text.substr(at + 1).ltrim().starts_with(":"))
-        continue;
-      auto key = cantFail(json::parse<std::string>(text.slice(start, at + 1)));
-      Location loc = FileLineColLoc::get(file, line, start - lineStart + 1);
-      if (!open.back().insert(key).second)
-        return emitError(loc) << "the key '" << key << "' appears twice";
-      if (open.size() == 1)
-        entries.push_back({key, loc, {}});
-    }
-  }
-  return entries;
-}
-
-/// Reports a syntax error at its position in `file`. llvm::json gives that only
-/// in its message, as in "[2:1, byte=23]: Expected object key".
-static LogicalResult reportSyntaxError(Error error, StringAttr file) {
-  std::string message = toString(std::move(error));
-  SmallVector<StringRef> groups;
-  unsigned line = 1, column = 1;
-  StringRef reason = message;
-  if (llvm::Regex(R"(^\[([0-9]+):([0-9]+), byte=[0-9]+\]: (.*)$)")
-          .match(message, &groups)) {
-    llvm::to_integer(groups[1], line);
-    llvm::to_integer(groups[2], column);
-    reason = groups[3];
-  }
-  return emitError(FileLineColLoc::get(file, line, std::max(column, 1U)))
-         << "invalid JSON: " << reason;
-}
-
 FailureOr<std::vector<PlanFileEntry>>
 dtensor::readPlanFile(StringRef path, MLIRContext *context) {
-  // This handles a byte order mark, and refuses nesting that is deep enough to
-  // overflow the parser's stack.
-  auto file = openGraphFile(path);
-  if (!file)
-    return emitError(UnknownLoc::get(context), toString(file.takeError()));
-  StringRef text = (*file)->getBuffer();
-  auto name = StringAttr::get(context, (*file)->getBufferIdentifier());
-  llvm::Expected<json::Value> plan = json::parse(text);
-  if (!plan)
-    return reportSyntaxError(plan.takeError(), name);
-  if (!plan->getAsObject())
-    return emitError(
-        FileLineColLoc::get(name, 1, 1),
-        toString(expected(R"(an object such as {"layers.*.up": "colwise"})",
-                          *plan)));
-
-  FailureOr<std::vector<PlanFileEntry>> entries = findKeys(text, name);
-  if (failed(entries))
+  std::vector<PlanFileEntry> entries;
+  auto read = [&](StringRef key, Location loc, const json::Value &style) {
+    entries.push_back({key.str(), loc, {}});
+    return readStyle(style, entries.back());
+  };
+  if (failed(
+          readJsonObject(path, R"({"layers.*.up": "colwise"})", context, read)))
     return failure();
-  for (PlanFileEntry &entry : *entries)
-    if (Error error = readStyle(*plan->getAsObject()->get(entry.key), entry))
-      return emitError(entry.loc)
-             << "'" << entry.key << "': " << toString(std::move(error));
   return entries;
 }

@@ -98,7 +98,7 @@ static LogicalResult verifyRemeshable(ModuleOp graph, MeshAttr from,
       return refuse(op) << "this uses the axis " << name;
   }
   auto isByAxis = [](CostModelAttr costs) {
-    return costs.getLatency() || costs.getBandwidth();
+    return costs.getLatency() || costs.getBandwidth() || costs.getLinks();
   };
   if (Operation *op =
           axesStay ? nullptr : findHolder<CostModelAttr>(graph, isByAxis))
