@@ -20,6 +20,8 @@ from ._training.initialization import single_device_rng
 from .errors import Error, PlanWarning
 from .exporting import Exported, export
 from .functions import compile, explain, local_map, redistribute
+from .integrations import accelerate as _accelerate  # noqa: F401
+from .integrations import peft as _peft  # noqa: F401
 from .integrations.torch_export.programs import export_program
 from .integrations.torchtitan import parallelize_torchtitan
 from .integrations.transformers.loading import from_pretrained, load_pretrained

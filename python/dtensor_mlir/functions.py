@@ -24,7 +24,7 @@ from ._tracing.trace import current
 from .errors import Error, error_here
 from .exporting import Exported
 from .options import CostModel, Options, disabled_by_environment
-from .parallelize import region_of
+from .parallelize import outermost_regions, report_on
 from .report import Report
 
 _P = ParamSpec("_P")
@@ -211,14 +211,16 @@ def explain(
         return Report.of_graph(source, target or "cpu", disabled_by_environment())
     if target is not None:
         raise Error("only an exported graph takes a target; a model has that of its mesh")
-    region = region_of(model_or_fn) if isinstance(model_or_fn, nn.Module) else None
-    compiled = region or getattr(model_or_fn, _COMPILED, None)
-    if compiled is None:
+    report: Report | None
+    if isinstance(model_or_fn, nn.Module) and any(outermost_regions(model_or_fn)):
+        report = report_on(model_or_fn)
+    elif (compiled := getattr(model_or_fn, _COMPILED, None)) is not None:
+        report = compiled.report
+    else:
         raise Error(
             "dtm.explain takes a module from parallelize_module, a function from compile, "
             "a graph from export, or the path of a saved one"
         )
-    report: Report | None = compiled.report
     if report is None:
         raise Error("nothing has been compiled for it yet; call it first")
     return report

@@ -59,7 +59,7 @@ class Integration(NamedTuple):
     """
 
     after_planning: Callable[[nn.Module], None]
-    specializer: Callable[[nn.Module, Callable[..., Any]], Specializer | None]
+    specializer: Callable[[nn.Module, Callable[..., Any]], Specializer | None] = lambda *_: None
 
 
 _integrations: list[Integration] = []
@@ -206,9 +206,38 @@ def _rebuild(make: Any, args: Sequence[Any], mesh: DeviceMesh, options: Options)
     return module
 
 
+def remove_region(module: nn.Module) -> None:
+    """Lets `module` run as ordinary Python around the regions below it."""
+    if region := region_of(module):
+        del vars(module)["forward"], vars(module)["__reduce_ex__"]
+        if region._own is not None:
+            vars(module)["forward"] = region._own
+
+
 def region_of(module: nn.Module) -> Region | None:
+    # A library may have wrapped it, as Accelerate does for mixed precision.
     forward = vars(module).get("forward")
+    if forward is not None and not isinstance(forward, Region):
+        forward = inspect.unwrap(forward, stop=lambda each: isinstance(each, Region))
     return forward if isinstance(forward, Region) else None
+
+
+def outermost_regions(module: nn.Module) -> Iterator[Region]:
+    """The region of `module`, or else the first ones below it."""
+    if region := region_of(module):
+        yield region
+    else:
+        for child in module.children():
+            yield from outermost_regions(child)
+
+
+def report_on(module: nn.Module) -> Report | None:
+    """What was compiled for `module`, or for the planned modules that it wraps."""
+    if region := region_of(module):
+        return region.report
+    reports = list(_reports_below(module))
+    compilations = max((each.compilations for each in reports), default=0)
+    return Report.joined(reports, compilations) if reports else None
 
 
 def _reports_below(module: nn.Module, path: str = "") -> Iterator[Report]:

@@ -20,6 +20,9 @@ Plan = Style | Mapping[str, Style] | None
 ToLayout = Callable[[Placements, Mesh], Layout]
 
 _RULES = "_dtensor_mlir_rules"
+# A library may replace a layer by a wrapper. Each of these gives the layers inside such a wrapper,
+# for which a plan's entry was written, and nothing for any other module.
+unwrappers: list[Callable[[nn.Module], Sequence[nn.Module]]] = []
 
 
 class Setting(NamedTuple):
@@ -160,18 +163,24 @@ class Targets:
         self.modules = dict(root.named_modules(remove_duplicate=False))
         self._index = PathIndex(self.modules)
 
+    def _matching(self, key: str) -> Iterator[tuple[str, nn.Module]]:
+        for path in self._index.matching(key):
+            module = self.modules[path]
+            if inside := [layer for unwrap in unwrappers for layer in unwrap(module)]:
+                yield from (each for each in module.named_modules(prefix=path) if each[1] in inside)
+            else:
+                yield path, module
+
     def of(self, key: str) -> list[Target]:
         """Returns the modules that `key` matches, or failing that, the parameters.
 
         A module that has several paths is returned once.
         """
         found: dict[tuple[int, str | None], Target] = {}
-        for path in self._index.matching(key):
-            module = self.modules[path]
+        for path, module in self._matching(key):
             found.setdefault((id(module), None), Target(path, module))
         owner, _, last = key.rpartition(".")
-        for path in () if found else self._index.matching(owner):
-            module = self.modules[path]
+        for path, module in () if found else self._matching(owner):
             for name, _ in module.named_parameters(recurse=False, remove_duplicate=False):
                 if fnmatchcase(name, last):
                     found.setdefault((id(module), name), Target(path, module, name))

@@ -11,6 +11,8 @@ from ..._compat.versions import require_transformers
 from ..._plans.matching import Targets, escape, join
 from ...errors import Error
 from ...styles import Boundary, Leaf, NoParallel, Split, Style
+from ..peft import is_wrapper
+from .masks import is_model
 
 
 def _fused(parts: int) -> Boundary:
@@ -75,7 +77,8 @@ def transformers_plan(model: nn.Module, *, expert_parallel: bool = True) -> dict
     That is the model's own `tp_plan`. GPT-2 and BERT have none, and get one of ours.
 
     Args:
-        model: a `PreTrainedModel` that is not sharded yet. Its weights may be on `meta`.
+        model: a `PreTrainedModel` that is not sharded yet, or a `PeftModel` around one. Its weights
+            may be on `meta`.
         expert_parallel: adds the model's `ep_plan`, which gives each rank some of the experts.
 
     Returns:
@@ -89,6 +92,11 @@ def transformers_plan(model: nn.Module, *, expert_parallel: bool = True) -> dict
         >>> plan["lm_head"] = "colwise_gather_output"
         >>> dtm.parallelize_module(model, mesh, plan)
     """
+    if is_wrapper(model):
+        # PEFT's wrapper passes on the attributes of the model inside, but not its paths.
+        path, inner = next(each for each in model.named_modules() if is_model(each[1]))
+        plan = transformers_plan(inner, expert_parallel=expert_parallel)
+        return {join(escape(path), key): style for key, style in plan.items()}
     kind = type(model).__name__
     if not (isinstance(model, nn.Module) and hasattr(model, "tp_plan")):
         raise Error(f"dtm.transformers_plan takes a Hugging Face PreTrainedModel, not a {kind}")
@@ -100,7 +108,7 @@ def transformers_plan(model: nn.Module, *, expert_parallel: bool = True) -> dict
                 "tp_plan or distributed_config, and plan it once, before fully_shard"
             )
     targets = Targets(model)
-    plan: dict[str, Style] = dict(_our_plan(model, targets.modules))
+    plan = dict(_our_plan(model, targets.modules))
     plan |= tensor_parallel_plan(model)
     if expert_parallel and (experts := expert_parallel_plan(model)):
         below = tuple(f"{key}." for key in experts)

@@ -13,19 +13,18 @@ from torch.distributed.tensor import DTensor
 from ..._core import torch_internals
 from ..._core.boxes import boxes_of, shard_shape
 from ..._core.layouts import Mesh
+from ..._ranks.writers import WRITER, written_by_one_rank
 from ...errors import Error
-
-# The only rank on which transformers writes files.
-_WRITER = 0
+from .masks import is_model
 
 
 def _gather(tensor: DTensor) -> torch.Tensor | None:
     """Returns the whole tensor on the writing rank, and None on the others."""
     ranks, shard = tensor.device_mesh.mesh, torch_internals.local_of(tensor).detach().contiguous()
-    if _WRITER not in ranks:
+    if WRITER not in ranks:
         return None
     rank = dist.get_rank()
-    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if rank == _WRITER else None
+    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if rank == WRITER else None
     for at in Mesh.of(tensor.device_mesh).coordinates():
         sender, shape = int(ranks[at]), shard_shape(tensor, at)
         is_replica = any(c and p.is_replicate() for c, p in zip(at, tensor.placements, strict=True))
@@ -38,11 +37,11 @@ def _gather(tensor: DTensor) -> torch.Tensor | None:
             for in_whole, in_shard in boxes_of(tensor, at):
                 whole[in_whole].copy_(received[in_shard])
         elif sender == rank:
-            dist.send(shard.view(-1).view(torch.uint8), _WRITER)
+            dist.send(shard.view(-1).view(torch.uint8), WRITER)
     return whole
 
 
-def _gather_all(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
+def gather_state(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
     """Gathers a state dict. Tied names share one tensor, so that transformers saves it once."""
     ids = {name: id(p) for name, p in model.named_parameters(remove_duplicate=False)}
     wholes: dict[int | str, torch.Tensor | None] = {}
@@ -67,22 +66,13 @@ def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
     if not any(isinstance(tensor, DTensor) for tensor in state.values()):
         save(*call.args, **call.kwargs)
         return
-    call.arguments["state_dict"] = _gather_all(model, state)
-    # The other ranks wait for the writer, so that on return the files exist or they raise too.
-    failure: list[str | None] = [None]
-    try:
-        if dist.get_rank() == _WRITER:
+    call.arguments["state_dict"] = gather_state(model, state)
+    with written_by_one_rank("save_pretrained"):
+        if dist.get_rank() == WRITER:
             save(*call.args, **call.kwargs)
-    except Exception as error:
-        failure = [repr(error)]
-        raise
-    finally:
-        dist.broadcast_object_list(failure, _WRITER)
-    if failure[0]:
-        raise Error(f"save_pretrained failed on rank {_WRITER}: {failure[0]}")
 
 
 def enable(module: nn.Module) -> None:
-    """Replaces the `save_pretrained` of `module`, if it is a Hugging Face model."""
-    if hasattr(module, "tp_plan") and hasattr(type(module), "save_pretrained"):
-        vars(module)["save_pretrained"] = functools.partial(_save_pretrained, module)
+    """Replaces the `save_pretrained` of each Hugging Face model in `module`."""
+    for model in filter(is_model, module.modules()):
+        vars(model)["save_pretrained"] = functools.partial(_save_pretrained, model)
