@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from .._core import boxes, module_internals
+from .broadcasts import from_source
 
 
 def _swap(root: nn.Module, replacements: dict[int, torch.Tensor]) -> None:
@@ -30,24 +31,25 @@ def _whole(parameter: DTensor) -> nn.Parameter:
 def whole_parameters(module: nn.Module, within: nn.Module | None = None) -> Iterator[None]:
     """Gives `module` whole plain parameters, and then its DTensors again, with the new values.
 
-    All ranks must enter this together, and make the same changes.
+    All ranks must enter this together. They all end with the first rank's values.
 
     Args:
         module: the module whose parameters to gather.
-        within: a module above it, if the code may hand the parameters to other modules there.
+        within: a module above it, in which other modules may have those parameters, or get them.
     """
     with torch.no_grad():
         pairs = [(p, _whole(p)) for p in module.parameters() if isinstance(p, DTensor)]
-    _swap(module, {id(sharded): whole for sharded, whole in pairs})
+    roots = nn.ModuleList([module] if within is None else [module, within])
+    _swap(roots, {id(sharded): whole for sharded, whole in pairs})
     try:
         yield
     finally:
-        for root in (module,) if within is None else (module, within):
-            _swap(root, {id(whole): sharded for sharded, whole in pairs})
+        _swap(roots, {id(whole): sharded for sharded, whole in pairs})
     with torch.no_grad():
         for sharded, whole in pairs:
             sharded.requires_grad_(whole.requires_grad)
-            if (whole.shape, whole.dtype) != (sharded.shape, sharded.dtype):
-                sharded.data = whole.detach()
-            elif not whole.is_meta:
-                sharded.copy_(boxes.spread_like(sharded, whole, whole.device))
+            values = from_source(whole.detach(), sharded.device_mesh, 0)
+            if (values.shape, values.dtype) != (sharded.shape, sharded.dtype):
+                sharded.data = values
+            elif not values.is_meta:
+                sharded.copy_(boxes.spread_like(sharded, values, values.device))

@@ -210,3 +210,22 @@ def test_misuse_is_an_error_on_every_rank(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(dtm.Error if dist.get_rank() else OSError, match="Not a directory"):
         model.save_pretrained(tmp_path / "file" / "below")
+
+
+@pytest.mark.variation
+@pytest.mark.parametrize("name", ["llama", "qwen3"], ids=["untied", "tied"])
+@on("two_ranks")
+def test_a_planned_model_takes_new_tokens(name):
+    reference = small(name, num_hidden_layers=1)
+    model = copy.deepcopy(reference)
+    dtm.parallelize_module(model, mesh_of(tp=2), dtm.transformers_plan(model))
+    tokens = torch.tensor([[1, 2, VOCABULARY - 1]])
+    model(tokens)
+    # The first rank draws the new rows.
+    for each, seed in (reference, 0), (model, dist.get_rank()):
+        torch.manual_seed(seed)
+        each.resize_token_embeddings(VOCABULARY + 6, mean_resizing=False)
+    assert_holds_shards_of(model, reference)
+    assert model.lm_head.weight.placements == (Shard(0),)
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == (name == "qwen3")
+    assert_close(model(tokens + 6).logits, reference(tokens + 6).logits)

@@ -6,14 +6,16 @@ transformers.
 
 from torch import nn
 
+from ..._core.late_imports import when_imported
 from ...parallelize import Integration, register_integration
-from . import masks, padding, results, sampling, saving  # noqa: F401
+from . import masks, padding, resizing, results, sampling, saving  # noqa: F401
 
 
 def _after_planning(module: nn.Module) -> None:
     saving.enable(module)
     masks.enable(module)
     sampling.enable(module)
+    when_imported("transformers.modeling_utils", resizing.PATCHES.install)
 
 
 register_integration(Integration(_after_planning, padding.specializer))
