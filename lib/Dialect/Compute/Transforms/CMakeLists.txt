@@ -11,6 +11,7 @@ dtensor_library(DTensorComputeTransforms
   LowerConvolutions.cpp
   Indexing/FuseGathers.cpp
   Indexing/Permutations.cpp
+  Indexing/RunningCounts.cpp
   Indexing/ShrinkScatters.cpp
   Indexing/SimplifyIndexing.cpp
   Indexing/SortByCounting.cpp

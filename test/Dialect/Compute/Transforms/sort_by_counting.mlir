@@ -39,3 +39,25 @@ func.func @a_sum_reads_the_unsorted_keys(%scores: tensor<8xf32>, %b: tensor<4xf3
   } -> tensor<i64>
   return %sum : tensor<i64>
 }
+
+// CHECK-LABEL: func.func @the_running_sum_of_a_histogram_counts_the_keys_up_to_each_bin
+// CHECK:       arith.cmpi ule
+// CHECK-NOT:   compute.scan
+// CHECK:       return
+func.func @the_running_sum_of_a_histogram_counts_the_keys_up_to_each_bin(%keys: tensor<6xi64>) -> !Few {
+  %zero = arith.constant 0 : i64
+  %empty = tensor.empty() : !Few
+  %zeros = linalg.fill ins(%zero : i64) outs(%empty : !Few) -> !Few
+  %counts = linalg.generic {indexing_maps = [affine_map<(b, i) -> (i)>, affine_map<(b, i) -> (b)>],
+                            iterator_types = ["parallel", "reduction"]} ins(%keys : tensor<6xi64>) outs(%zeros : !Few) {
+  ^bb0(%key: i64, %count: i64):
+    %index = linalg.index 0 : index
+    %bin = arith.index_cast %index : index to i64
+    %hit = arith.cmpi eq, %key, %bin : i64
+    %one = arith.extui %hit : i1 to i64
+    %more = arith.addi %count, %one : i64
+    linalg.yield %more : i64
+  } -> !Few
+  %ends = compute.scan <sum> dim 0 ins(%counts : !Few) outs(%zeros : !Few) -> !Few
+  return %ends : !Few
+}

@@ -86,8 +86,8 @@ def SortByCountingPass
 
     A count that does not depend on the order, such as a histogram, reads the
     unsorted vector, and so need not wait for the sort. The running sum of a
-    histogram, such as the offsets of the experts' rows, becomes a count of the
-    keys up to each bin, which needs no scan.
+    histogram of up to 1024 keys, such as the offsets of the experts' rows,
+    becomes a count of the keys up to each bin, which needs no scan.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect",
                            "::mlir::linalg::LinalgDialect",

@@ -14,6 +14,7 @@
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/IRMapping.h"
+#include "mlir/IR/TypeUtilities.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_FUSEGATHERSPASS
@@ -204,8 +205,7 @@ static void inlineProducer(GenericOp gather, tensor::ExtractOp extract,
 // Short sums
 //===----------------------------------------------------------------------===//
 
-/// Replaces `op` by an elementwise generic, if it reduces a few gathered rows
-/// into a constant.
+/// Replaces `op` by an elementwise generic, if it reduces a few gathered rows.
 static void unrollReduction(GenericOp op, Shapes &shapes) {
   SmallVector<unsigned> reduced;
   op.getReductionDims(reduced);
@@ -223,8 +223,7 @@ static void unrollReduction(GenericOp op, Shapes &shapes) {
             : extract.getIndices().back().getDefiningOp<linalg::IndexOp>();
     return loop && loop.getDim() != termLoop;
   };
-  if (!first || terms < 1 || terms > maxTerms ||
-      countOps(op) * terms > maxBodyOps ||
+  if (terms < 1 || terms > maxTerms || countOps(op) * terms > maxBodyOps ||
       !resultMap.isProjectedPermutation() ||
       resultMap.getNumResults() + 1 != op.getNumLoops() ||
       llvm::none_of(op.getOps<tensor::ExtractOp>(), readsRows))
@@ -245,14 +244,23 @@ static void unrollReduction(GenericOp op, Shapes &shapes) {
   }
   maps.push_back(resultMap.compose(toLoops));
 
+  // Unless the sums start from a constant, their start is one more input.
   ImplicitLocOpBuilder b(op.getLoc(), op);
+  Value init = first ? fill.getOutputs().front() : op.getOutputs().front();
+  if (!first) {
+    inputs.push_back(init);
+    maps.push_back(resultMap.compose(toLoops));
+    init =
+        tensor::EmptyOp::create(b, tensor::getMixedSizes(b, b.getLoc(), init),
+                                getElementTypeOrSelf(init));
+  }
   auto buildBody = [&](OpBuilder &, Location, ValueRange elements) {
     SmallVector<Value> loops(op.getNumLoops());
     for (unsigned dim : llvm::seq(resultMap.getNumResults()))
       loops[resultMap.getDimPosition(dim)] = linalg::IndexOp::create(b, dim);
     IRMapping known;
-    known.map(arguments, elements.drop_back());
-    Value total = first;
+    known.map(arguments, elements.take_front(arguments.size()));
+    Value total = first ? first : elements[arguments.size()];
     for (int64_t term : llvm::seq(terms)) {
       loops[termLoop] = arith::ConstantIndexOp::create(b, term);
       known.map(op.getRegionOutputArgs().front(), total);
@@ -261,7 +269,7 @@ static void unrollReduction(GenericOp op, Shapes &shapes) {
     linalg::YieldOp::create(b, total);
   };
   op->replaceAllUsesWith(GenericOp::create(
-      b, op.getResultTypes(), inputs, fill.getOutputs(), maps,
+      b, op.getResultTypes(), inputs, init, maps,
       SmallVector<utils::IteratorType>(resultMap.getNumResults(),
                                        utils::IteratorType::parallel),
       buildBody));

@@ -12,6 +12,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Indexing/Permutations.h"
+#include "Indexing/RunningCounts.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/Utils/Elementwise.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
@@ -40,8 +41,7 @@ public:
   CountingSort(TopKOp op, int64_t numKeys, Shapes &shapes)
       : b(op.getLoc(), op), shapes(shapes), keys(op.getInputs().front()),
         numKeys(numKeys), length(shapes.buildShape(b, op.getLoc(), keys)[0]),
-        isShort(getConstantIntValue(length).value_or(INT64_MAX) <=
-                shortLength) {}
+        isShort(shapes.isNonNegative(shortLength - shapes.getSize(keys, 0))) {}
 
   /// Where each key goes.
   Value buildPlaces() {
@@ -254,13 +254,21 @@ namespace {
 struct SortByCounting : dtensor::impl::SortByCountingPassBase<SortByCounting> {
   void runOnOperation() override {
     auto sorts = llvm::to_vector(getOperation().getOps<TopKOp>());
-    if (sorts.empty())
+    auto scans = llvm::to_vector(getOperation().getOps<compute::ScanOp>());
+    if (sorts.empty() && scans.empty())
       return markAllAnalysesPreserved();
     Shapes shapes(getOperation());
     IndexAnalysis analysis(shapes);
     SmallVector<Operation *> replaced;
     for (TopKOp op : sorts)
       sortByCounting(op, shapes, analysis, replaced);
+    for (compute::ScanOp op : scans) {
+      if (Value counts =
+              buildRunningCounts(op, shortLength, shapes, analysis)) {
+        op.getResult(0).replaceAllUsesWith(counts);
+        replaced.push_back(op);
+      }
+    }
     eraseIfUnused(replaced);
   }
 };
