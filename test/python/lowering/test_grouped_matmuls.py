@@ -1,13 +1,12 @@
 """aten._grouped_mm against a loop over its groups, with gradients, on one rank and sharded."""
 
-import itertools
-
 import pytest
 import torch
 from torch.distributed.tensor import Replicate, Shard
 from torch.testing import assert_close
 
 import dtensor_mlir as dtm
+from mixtures import looped
 from ranks import mesh_of, on
 
 pytestmark = pytest.mark.gpu_first
@@ -17,19 +16,6 @@ grouped_mm = torch.nn.functional.grouped_mm
 
 def offsets(*ends):
     return torch.tensor(ends, dtype=torch.int32)
-
-
-def looped(a, b, offs=None):
-    """Unlike PyTorch's, this takes any strides and defines what lies past the last offset."""
-    if offs is None:
-        return a @ b
-    if a.ndim == 3:
-        return looped(b.mT, a.mT, offs).mT
-    groups = [slice(*pair) for pair in itertools.pairwise([0, *offs.tolist()])]
-    if b.ndim == 2:
-        return torch.stack([a[:, terms] @ b[terms] for terms in groups])
-    rest = a.new_zeros(len(a) - groups[-1].stop, b.shape[-1])
-    return torch.cat([*(a[rows] @ matrix for rows, matrix in zip(groups, b, strict=True)), rest])
 
 
 def small_integers(*shape, dtype=torch.float32):

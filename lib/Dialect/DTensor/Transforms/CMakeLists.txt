@@ -40,6 +40,7 @@ dtensor_library(DTensorTransforms
   Optimize/KeepRowsLocal.cpp
   Optimize/PostponeReductions.cpp
   Optimize/Simplify.cpp
+  Optimize/SplitReductions.cpp
   Optimize/WidenSums.cpp
   Sequence/ShardSequences.cpp
   Partition/LowerStep.cpp

@@ -133,6 +133,11 @@ def KeepRowsLocalPass : Pass<"dtensor-keep-rows-local", "::mlir::func::FuncOp"> 
     groups, no rank reads another's rows. The reduction becomes a `local_map`
     that passes each rank's values on unchanged.
 
+    If the reduced rows have several readers that each lead to a smaller sum, as
+    the weighted sum and its gradient do, each gets a reduction of its own.
+    `--dtensor-simplify` then postpones those, so that a row is sent for each
+    token, and not for each expert that it visits.
+
     The pass runs on the joint graph, where it can see every reader of a value
     that the forward saves.
   }];

@@ -18,6 +18,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Graph.h"
+#include "Optimize/SplitReductions.h"
 #include "Rules/Expansions.h"
 #include "Rules/Resharding.h"
 #include "Rules/Rules.h"
@@ -272,6 +273,8 @@ struct KeepRowsLocalPass
       pinReaders(redistribute);
       passShardsOn(redistribute, shapes);
     }
+    if (failed(splitReductions(function, shapes)))
+      signalPassFailure();
   }
 };
 } // namespace

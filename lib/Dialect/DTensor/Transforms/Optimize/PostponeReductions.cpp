@@ -2,6 +2,7 @@
 
 #include "Optimize/PostponeReductions.h"
 
+#include "Graph.h"
 #include "Rules/FiniteFactors.h"
 #include "Rules/Rules.h"
 #include "dtensor/Dialect/Utils/Remarks.h"
@@ -71,19 +72,22 @@ static std::optional<Postponable>
 findPostponable(Operation *op, const DenseMap<Value, Postponable> &known,
                 ReshardPlanner &planner, Shapes &shapes) {
   std::optional<ShardingRule> rule;
-  if (op->getNumResults() == 1 && !isPinned(op) &&
-      llvm::any_of(op->getOperands(),
-                   [&](Value v) { return known.contains(v); }))
+  auto sources = llvm::filter_to_vector(
+      getInputs(op), [&](Value input) { return known.contains(input); });
+  if (op->getNumResults() == 1 && !isPinned(op) && !sources.empty())
     rule = getShardingRule(op, shapes);
   if (!rule)
     return std::nullopt;
 
   Value result = op->getResult(0);
   MeshAttr mesh = getLayoutAttr(result.getType()).getMesh();
+  bool trustsFactors = llvm::all_of(sources, [&](Value source) {
+    return known.at(source).first->hasAttr(forGradientAttrName);
+  });
   std::optional<Postponable> best;
   auto consider = [&](const OpSharding &sharding, Type hint) {
     if (sharding.results.front() != hint ||
-        mayChangeInfinities(op, *rule, sharding))
+        mayChangeInfinities(op, *rule, sharding, trustsFactors))
       return;
     Postponable option = {sharding.results.front(), 0, false, sharding};
     for (auto [operand, type] :
@@ -101,12 +105,11 @@ findPostponable(Operation *op, const DenseMap<Value, Postponable> &known,
     if (option.seconds > (best ? best->seconds : 0))
       best = option;
   };
-  for (Value operand : op->getOperands()) {
-    auto source = known.find(operand);
+  for (Value source : sources) {
     Layout layout = getLayout(result.getType());
-    if (source == known.end() || layout.isPartial())
+    if (layout.isPartial())
       continue;
-    layout.partials = getLayout(source->second.pending).partials;
+    layout.partials = getLayout(known.at(source).pending).partials;
     // Postponing a reduce-scatter makes the op work on the whole tensor and not
     // on a shard, which pays only for a cheap op.
     if (undoScatter(layout) && !isLight(op))

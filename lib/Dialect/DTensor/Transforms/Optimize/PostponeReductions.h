@@ -14,6 +14,10 @@
 
 namespace mlir::dtensor {
 
+/// Marks a reduction that may be postponed past any factor, because it only
+/// feeds a gradient. Where that would be infinite, it may then be NaN.
+inline constexpr StringLiteral forGradientAttrName = "for_gradient";
+
 /// The reductions whose results flow through linear ops into one value form a
 /// tree. A forward walk finds the cheapest places in each tree to reduce, and a
 /// backward walk rewrites the ops above those places to run on partial values.

@@ -243,7 +243,8 @@ Bounds BoundsAnalysis::computeArithmetic(Operation *op) {
 
 bool dtensor::mayChangeInfinities(Operation *operation,
                                   const ShardingRule &rule,
-                                  const OpSharding &sharding) {
+                                  const OpSharding &sharding,
+                                  bool trustsFactors) {
   auto op = dyn_cast<LinalgOp>(operation);
   if (!op)
     return false;
@@ -267,6 +268,8 @@ bool dtensor::mayChangeInfinities(Operation *operation,
     if (type.isF16() && !isa<arith::NegFOp, linalg::YieldOp>(inner) &&
         !mayRoundTerms(op, type))
       return true;
+    if (trustsFactors)
+      return false;
     if (isa<arith::MulFOp>(inner))
       return !ranges.get(operands[isTerm(operands[0]) ? 1 : 0]).isSmallFactor();
     return isa<arith::DivFOp>(inner) &&

@@ -25,9 +25,11 @@
 namespace mlir::dtensor {
 
 /// Whether running `op` on the terms of a pending sum, as `sharding` would, may
-/// lose an infinity or make one that the completed sum would not give.
+/// lose an infinity or make one that the completed sum would not give. With
+/// `trustsFactors`, only terms in f16 count.
 bool mayChangeInfinities(Operation *op, const ShardingRule &rule,
-                         const OpSharding &sharding);
+                         const OpSharding &sharding,
+                         bool trustsFactors = false);
 
 } // namespace mlir::dtensor
 
