@@ -31,11 +31,15 @@ dtensor_library(DTensorConversion
   GPU/RowsKernel.cpp
   GPU/ScanKernel.cpp
   GPU/ScatterKernel.cpp
+  GPU/Skinny/BlockBuilder.cpp
   GPU/Skinny/ElementBuilder.cpp
   GPU/Skinny/GroupedKernel.cpp
   GPU/Skinny/SkinnyKernel.cpp
   GPU/Skinny/SkinnyShape.cpp
   GPU/Skinny/SkinnyTile.cpp
+  GPU/Skinny/StoreBuilder.cpp
+  GPU/Skinny/TileSender.cpp
+  GPU/Skinny/UpdateKernel.cpp
   GPU/SortingNetwork.cpp
   GPU/TopKKernels.cpp
   GPU/TransposeKernel.cpp

@@ -63,6 +63,8 @@ static void buildBufferPipeline(OpPassManager &pm,
   pm.addNestedPass<func::FuncOp>(createShrinkScattersPass());
   if (options.isEnabled(Switch::SkinnyMatmuls) && hasSkinnyMatmuls(options))
     pm.addNestedPass<func::FuncOp>(createFormSkinnyMatmulsPass());
+  if (options.isForGpu() && options.isEnabled(Switch::Fuse))
+    pm.addNestedPass<func::FuncOp>(createFormScattersPass());
   pm.addNestedPass<func::FuncOp>(createFormDispatchesPass(
       {options.isForGpu(), options.isEnabled(Switch::Fuse),
        options.isEnabled(Switch::Rows), fusesSlices,

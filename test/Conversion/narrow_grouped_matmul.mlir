@@ -3,7 +3,7 @@
 
 // On a GPU the matmul writes the result itself.
 // CHECK-NOT: f32
-// CHECK:     compute.grouped_matmul {{.*}} outs(%{{.*}} : memref<9x4xbf16>)
+// CHECK:     compute.grouped_matmul {{.*}} outs(%{{.*}} : tensor<9x4xbf16>)
 // CHECK-NOT: linalg.generic
 
 // CPU: error: {{.*}}needs an f32 result on the CPU

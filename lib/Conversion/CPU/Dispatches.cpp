@@ -32,7 +32,7 @@ private:
     return host.matmul(gemm);
   }
 
-  LogicalResult emitSkinnyMatmul(kernel::DispatchOp op) override {
+  LogicalResult emitPlanned(kernel::DispatchOp op) override {
     return op.emitOpError("has a strategy that only a GPU has");
   }
 

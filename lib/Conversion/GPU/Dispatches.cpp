@@ -4,6 +4,7 @@
 
 #include "GPU/Kernels.h"
 #include "GPU/Skinny/SkinnyKernel.h"
+#include "GPU/Skinny/UpdateKernel.h"
 #include "Outline/LaunchWork.h"
 
 using namespace mlir;
@@ -33,7 +34,9 @@ private:
     return launcher.matmul(gemm, bias, activation);
   }
 
-  LogicalResult emitSkinnyMatmul(kernel::DispatchOp op) override {
+  LogicalResult emitPlanned(kernel::DispatchOp op) override {
+    if (op.getStrategyAttr().getKind() == kernel::StrategyKind::Scatter)
+      return launchShortScatter(launcher, op);
     return launchSkinnyMatmul(launcher, exchanges, op);
   }
 

@@ -70,8 +70,8 @@ LogicalResult DispatchOutliner::emitDispatch(DispatchOp op) {
     return failure();
   host.setLoc(op.getLoc());
   StrategyKind kind = strategy.getKind();
-  if (kind == StrategyKind::SkinnyMatmul)
-    return emitSkinnyMatmul(op);
+  if (kind == StrategyKind::SkinnyMatmul || kind == StrategyKind::Scatter)
+    return emitPlanned(op);
   if (kind == StrategyKind::SideBySide)
     return emitSideBySide(op);
   for (auto other : op.getOps<DestinationStyleOpInterface>())

@@ -27,7 +27,8 @@ protected:
   virtual LogicalResult emitRows(const RowNest &rows) = 0;
   virtual program::MatmulOp emitGemm(const Gemm &gemm, Value bias,
                                      Activation activation) = 0;
-  virtual LogicalResult emitSkinnyMatmul(kernel::DispatchOp op) = 0;
+  /// For the strategies `skinny_matmul` and `scatter`, which follow a plan.
+  virtual LogicalResult emitPlanned(kernel::DispatchOp op) = 0;
   /// The kernels of `emit` are independent, and may share a launch.
   virtual void sideBySide(int64_t /*threads*/, function_ref<void()> emit) {
     emit();

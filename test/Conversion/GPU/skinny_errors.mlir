@@ -83,3 +83,17 @@ func.func @main(%x: memref<2x64xbf16> {dtensor.global = tensor<2x64xbf16, #whole
   }
   return %y : memref<2xf32>
 }
+
+// -----
+
+#mesh = #dtensor.mesh<tp = 1>
+#whole = #dtensor.layout<#mesh, [replicate]>
+func.func @main() -> (memref<2xf32> {dtensor.global = tensor<2xf32, #whole>}) attributes {dtensor.per_rank, dtensor.mesh = #mesh} {
+  %y = memref.alloc() : memref<2xf32>
+  // expected-error @+1 {{cannot run as a scatter: it must yield the result of one scatter}}
+  kernel.dispatch as <scatter> outs(%y : memref<2xf32>) {
+  ^bb0(%out: tensor<2xf32>):
+    kernel.yield %out : tensor<2xf32>
+  }
+  return %y : memref<2xf32>
+}

@@ -125,6 +125,10 @@ def layer_norm_bias_gelu(x, gain, shift, weight, bias):
     return F.gelu(torch.addmm(bias, x, weight), approximate="tanh")
 
 
+def softmax_of_a_router(x, weight):
+    return F.linear(x, weight).float().softmax(-1)
+
+
 def head_of_the_last_token(x, gain, weight):
     return F.linear(F.rms_norm(x[:, -1], gain.shape, gain, 1e-5), weight)
 
@@ -171,6 +175,7 @@ CASES = [
         lambda: [noise(13, 72), noise(72), noise(72), weights(72, 50), noise(50)],
         [long],
     ),
+    (softmax_of_a_router, lambda: [noise(3, 40), weights(21, 40)], [long]),
     (head_of_the_last_token, lambda: [noise(3, 1, 40), noise(40), weights(21, 40)], [long]),
     (slices_of_weights, lambda: [noise(4, 40), weights(38, 81), noise(4, 19)], [long]),
 ]
@@ -193,6 +198,18 @@ def test_the_ops_around_matmuls_share_their_launch(function, arguments):
             assert_rounds_alike(actual, expected)
     (launch,) = dtm.explain(compiled).launches
     assert is_skinny(launch)
+
+
+@pytest.mark.parametrize("position", [[5], pytest.param([2, 6, 2], marks=long)])
+@torch.no_grad()
+def test_after_a_librarys_matmuls_rope_and_both_cache_writes_are_one_launch(position):
+    ours = attention_arguments(17, position, 2, 1, 32, width=8)
+    theirs = copy.deepcopy(ours)
+    compiled = dtm.compile(attention_inputs)
+    for pair in (compiled(*ours), attention_inputs(*theirs)), *zip(ours, theirs, strict=True):
+        assert_rounds_alike(*pair)
+    kinds = [each.kind for each in dtm.explain(compiled).launches]
+    assert kinds[kinds.index("matmul") :] == [*["matmul"] * 3, "kernel"]
 
 
 @torch.no_grad()

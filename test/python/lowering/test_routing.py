@@ -220,6 +220,6 @@ def test_training_takes_a_few_passes_over_the_rows(name, experts, k):
 @pytest.mark.parametrize(("name", "experts", "k"), LAYERS)
 def test_decoding_takes_few_launches_and_reads_only_the_chosen_experts(name, experts, k):
     launches = explain_layer(name, experts, k, 3, backward=False).launches
-    assert len(launches) <= 11
-    assert sum(each.name.startswith("grouped_matmul_bf16x8") for each in launches) == 2
+    assert len(launches) <= 5
+    assert sum(each.name.startswith("grouped_matmul_") for each in launches) == 2
     assert sum(each.bytes for each in launches) < 1.02 * 3 * k * (2 * 3 * WIDTH * HIDDEN)

@@ -134,18 +134,32 @@ def chain_of_skinny_matmuls():
     return nn.Sequential(nn.Linear(64, 32), nn.SiLU(), nn.Linear(32, 64)).bfloat16()
 
 
+class ChainOfExperts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(2, 16, 16).bfloat16())
+
+    def forward(self, x):
+        offs = torch.tensor([1, 4], dtype=torch.int32)
+        return torch._grouped_mm(torch._grouped_mm(x, self.weight.mT, offs), self.weight.mT, offs)
+
+
 WAIT = rb"call void @llvm\.nvvm\.griddepcontrol\.wait\(\)[^\n]*\n"
 
 
-@pytest.mark.parametrize("kernels", ["plain", "skinny"])
+@pytest.mark.parametrize("kernels", ["plain", "skinny", "grouped"])
 def test_a_missing_or_late_wait_for_the_kernel_before_is_caught(tmp_path, kernels):
     if kernels == "plain":
         mutants = Mutants(tmp_path, chain_of_kernels, torch.ones(8, 40), None)
+    elif kernels == "grouped":
+        mutants = Mutants(tmp_path, ChainOfExperts(), torch.ones(4, 16).bfloat16(), None)
     else:
         mutants = Mutants(tmp_path, chain_of_skinny_matmuls(), torch.ones(2, 64).bfloat16(), None)
-    late = mutants.replacing(rb"(?s)(%s)(.*?)(?=ret void)" % WAIT, lambda m: m[2] + m[1])
+    # Only the grouped kernels lose their waits, and not those that make their offsets.
+    start = rb"(?s)(define ptx_kernel void @%s.*?)" % (b"grouped" if kernels == "grouped" else b"")
+    late = mutants.replacing(start + rb"(%s)(.*?)(?=ret void)" % WAIT, lambda m: m[1] + m[3] + m[2])
     assert "it has not yet waited for its inputs" in late
-    assert "never waits for its inputs" in mutants.replacing(WAIT, lambda _: b"")
+    assert "never waits for its inputs" in mutants.replacing(start + WAIT, lambda m: m[1])
     # Kernels that do not overlap need no wait.
     assert mutants.run(DTENSOR_CUDA_OVERLAP="0") == ""
 

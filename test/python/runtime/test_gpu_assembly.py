@@ -104,7 +104,8 @@ def test_single_ops_have_no_spills_and_their_calls_resolve(tmp_path, dtype, symb
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("family", "batch"), [("Llama", 1), ("Qwen3", 8), ("Gemma3Text", 16), ("GPT2", 9)]
+    ("family", "batch"),
+    [("Llama", 1), ("Qwen3", 8), ("Gemma3Text", 16), ("GPT2", 9), ("Qwen3Moe", 8), ("Mixtral", 16)],
 )
 @pytest.mark.parametrize("ranks", [1, 8])
 def test_skinny_matmuls_have_no_spills(tmp_path, family, batch, ranks):

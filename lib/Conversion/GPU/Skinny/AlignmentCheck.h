@@ -20,6 +20,12 @@ public:
                               host->both(host->i64(size), host->i64(of - 1)));
   }
 
+  void requireNonZero(const Size &size) {
+    isPossible &= size != 0;
+    remainders = host->select(host->equal(host->i64(size), host->i64(0)),
+                              host->i64(1), remainders);
+  }
+
   /// Returns false, and requires nothing, if there can be no such vectors.
   bool requireVectors(const View &view, ArrayRef<AffineExpr> indices,
                       unsigned dim, int64_t count) {

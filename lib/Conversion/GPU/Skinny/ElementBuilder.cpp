@@ -2,6 +2,8 @@
 
 #include "GPU/Skinny/ElementBuilder.h"
 
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+
 using namespace mlir;
 using namespace mlir::dtensor;
 
@@ -114,19 +116,50 @@ Value ElementBuilder::buildEach(const Element &element,
   return builder.pack(llvm::map_to_vector(points, buildAt));
 }
 
+bool ElementBuilder::loadsVectors(const Element &element) const {
+  return !varying.empty() && builder.getLanes() == chunkLength &&
+         getMultiplesForVectors(context.getHostValues().getView(element.tensor),
+                                element.indices, varying.back(), chunkLength);
+}
+
 Value ElementBuilder::load(const Element &element) {
   const View &view = context.getHostValues().getView(element.tensor);
   auto loadAt = [&](ValueRange indices, int64_t lanes) {
     return builder.load(getElementAddress(builder, view, indices), view.element,
                         lanes);
   };
-  if (!varying.empty() && builder.getLanes() == chunkLength &&
-      getMultiplesForVectors(view, element.indices, varying.back(),
-                             chunkLength))
+  if (loadsVectors(element))
     return loadAt(evaluateIndices(builder, element.indices, points.front()),
                   chunkLength);
   return buildEach(element,
                    [&](ValueRange indices) { return loadAt(indices, 1); });
+}
+
+/// Indices are clamped instead of guarded, so that no branch keeps several
+/// gathers from being issued together.
+Value ElementBuilder::gather(const Element &element, ValueRange indices) {
+  bool isVector = variesAlong(element, varying);
+  if (builder.getLanes() != chunkLength || (isVector && !loadsVectors(element)))
+    return nullptr;
+  const View &view = context.getHostValues().getView(element.tensor);
+  Value exists = builder.integer(builder.getI1Type(), 1);
+  Values clamped;
+  for (auto [index, computed, size] :
+       llvm::zip_equal(element.indices, indices, view.sizes)) {
+    if (!isa<AffineSymbolExpr>(index)) {
+      clamped.push_back(evaluate(builder, index, points.front()));
+      continue;
+    }
+    if (isa<VectorType>(computed.getType()))
+      return nullptr;
+    Value frozen = LLVM::FreezeOp::create(builder, computed);
+    Value isInside = builder.inRange(frozen, builder.i64(size));
+    clamped.push_back(builder.select(isInside, frozen, builder.i64(0)));
+    exists = builder.both(exists, isInside);
+  }
+  Value loaded = builder.load(getElementAddress(builder, view, clamped),
+                              view.element, isVector ? chunkLength : 1);
+  return builder.select(exists, loaded, builder.zero(loaded.getType()));
 }
 
 Value ElementBuilder::compute(const Element &element) {
@@ -137,11 +170,21 @@ Value ElementBuilder::compute(const Element &element) {
     if (input)
       body.bind(argument, build(input));
   Value value = getBodyValue(element);
+  const Element *const *nextGather = element.gathers.begin();
   for (Operation *each : getOpsFor(value, op.getBody())) {
-    if (auto index = dyn_cast<linalg::IndexOp>(each))
-      body.bind(index, buildEach(element, [&](ValueRange loops) {
-                  return loops[index.getDim()];
-                }));
+    Value result;
+    if (auto index = dyn_cast<linalg::IndexOp>(each)) {
+      Element loop;
+      loop.indices = {element.indices[index.getDim()]};
+      result = buildEach(loop, [](ValueRange loops) { return loops.front(); });
+    } else if (auto extract = dyn_cast<tensor::ExtractOp>(each)) {
+      result = gather(**nextGather++,
+                      llvm::map_to_vector(extract.getIndices(), [&](Value at) {
+                        return body.lookup(at);
+                      }));
+    }
+    if (result)
+      body.bind(each->getResult(0), result);
     else
       body.translate(each);
   }

@@ -51,7 +51,8 @@ public:
       : builder(builder), context(context), lookup(std::move(lookup)),
         points{std::move(point)} {}
 
-  /// Returns a scalar if the element is the same at all points.
+  /// Returns a scalar if the element is the same at all points. In a variant
+  /// with 8 lanes, the host must have checked that no gather's table is empty.
   Value build(const Element *element);
 
   /// Builds the parts of `element` that do not vary along `axis`, so that a
@@ -63,6 +64,10 @@ public:
   ElementBuilder atChunk(const Axis &axis, const Chunk &chunk) const;
   /// A builder for the one point `number` along `axis`.
   ElementBuilder atIndex(const Axis &axis, Value number) const;
+  /// A builder for another point, which has built nothing yet.
+  ElementBuilder atPoint(Values point) const {
+    return {builder, context, lookup, std::move(point)};
+  }
   const Values &getPoint() const { return points.front(); }
 
 private:
@@ -70,6 +75,10 @@ private:
   Value buildEach(const Element &element,
                   function_ref<Value(ValueRange indices)> body);
   Value load(const Element &element);
+  bool loadsVectors(const Element &element) const;
+  /// `indices` are the operands of the `tensor.extract`. Returns null if this
+  /// variant has no better code for it than BodyTranslator's.
+  Value gather(const Element &element, ValueRange indices);
   Value compute(const Element &element);
 
   DeviceBuilder &builder;

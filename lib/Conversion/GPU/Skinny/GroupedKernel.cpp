@@ -3,107 +3,78 @@
 #include "GPU/Skinny/GroupedKernel.h"
 
 #include "Codegen/LibraryOperands.h"
-#include "GPU/Skinny/AlignmentCheck.h"
-#include "Outline/LaunchWork.h"
+#include "GPU/Skinny/BlockBuilder.h"
 #include "dtensor/Dialect/Kernel/Transforms/SkinnyExperts.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
-using WeightAccess = WeightRows::Access;
-
-static constexpr int64_t tileWidth = 2 * tileSlots;
 
 namespace {
 
-/// What the host knows of `c[begin:end] = a[begin:end] b[group]`.
-struct GroupedShape {
-  GroupedShape(CodeBuilder &host, ArrayRef<View> views);
-
-  const View &a, &b, &bounds, &c;
-  Size rows, depth, columns, groups;
-  /// The grid has a *place* for each group, or for each row if those are fewer.
-  /// A group then goes to the place of the first row that it writes.
-  Value hasPlacePerRow, places;
-  KernelVariants variants;
-  /// How the fast variant loads its weights.
-  WeightAccess access = WeightAccess::Elements;
-};
-
-/// A group multiplies the rows [`begin`, `end`). It also zeroes the rest of
+/// A group multiplies the rows [`begin`, `end`). It also stores the rest of
 /// [`first`, `last`): the gap before it, and the gap after the last group.
 struct GroupRows {
   Value first, begin, end, last;
 };
 
-/// Builds the code of one block.
-class GroupBuilder {
+/// Builds the code of one block. For each tile, the grid has a *place* for each
+/// group, or for each row if those are fewer. A group then goes to the place of
+/// the first row that it writes.
+class GroupBuilder final : BlockBuilder {
 public:
-  GroupBuilder(DeviceBuilder &builder, const GroupedShape &shape,
-               const GroupLane &lane)
-      : builder(builder), shape(shape), thread(lane.index),
-        place(builder.rem(lane.item, shape.places)),
-        firstColumn(builder.mul(builder.div(lane.item, shape.places),
-                                builder.i64(tileWidth))) {}
+  GroupBuilder(DeviceBuilder &builder, KernelContext &context,
+               const SkinnyShape &shape, const GroupLane &lane, Value places)
+      : BlockBuilder(builder, context, shape, builder.div(lane.item, places),
+                     lane.index, SkinnyExperts::rowsPerPass),
+        places(places), place(builder.rem(lane.item, places)),
+        numRows(builder.i64(shape.tokens.getCount())),
+        groups(builder.i64(shape.groups)) {}
 
-  void build(KernelContext &context, Operation *op, bool areWeightsConstant);
+  void build();
 
 private:
   GroupRows loadRows(Value group);
   /// The group of this block's place. It is out of range if there is none, or
   /// if any bounds are wrong. All threads get the same.
-  Value findGroup(KernelContext &context, Operation *op);
-  WeightRows getWeights(Value group, Value slot);
-  Value loadActivations(Value row, const Chunk &chunk);
-  void store(Value value, Value row, Value offset);
-  void zeroRows(Value begin, Value end);
+  Value findGroup();
 
-  DeviceBuilder &builder;
-  const GroupedShape &shape;
-  Value thread, place, firstColumn;
+  Value getRowValueAddress(const Element *element, Value rowInPass);
+  void reduceRows(Value from, Value end);
+  Value getReduced(const Element &element, ValueRange loops) override;
+  void runPass(Value group, Value from, Value end);
+
+  /// Runs `body` once in the block for each of `rows` and each column of a
+  /// tile of `part`.
+  void forEachInTile(const Part &part, Value rows,
+                     function_ref<void(Value row, Value offset)> body);
+  void storeGaps(size_t number, const GroupRows &rows);
+  void finishColumns(size_t number);
+
+  Value places, place, numRows, groups;
+  /// The row of the current pass whose activations this thread provides.
+  Value ownInPass;
 };
 
 } // namespace
 
-GroupedShape::GroupedShape(CodeBuilder &host, ArrayRef<View> views)
-    : a(views[0]), b(views[1]), bounds(views[2]), c(views[3]), rows(a.sizes[0]),
-      depth(a.sizes[1]), columns(b.sizes[2]), groups(bounds.sizes[0]),
-      hasPlacePerRow(host.less(host.i64(rows), host.i64(groups))),
-      places(host.min(host.i64(rows), host.i64(groups))),
-      variants(KernelVariants::withoutVectors({depth, rows * columns})) {
-  auto indices = llvm::map_to_vector(
-      llvm::seq(3U), [&](unsigned dim) { return host.getAffineDimExpr(dim); });
-  bool isAlongDepth = b.strides[1] == 1;
-  AlignmentCheck check(host);
-  check.requireMultiple(depth, chunkLength);
-  if (!isAlongDepth)
-    check.requireMultiple(columns, 2);
-  if (!check.requireVectors(a, ArrayRef(indices).drop_back(), 1, chunkLength) ||
-      !(isAlongDepth ? check.requireVectors(b, indices, 1, chunkLength)
-                     : check.requireVectors(b, indices, 2, 2)) ||
-      !check.isPossible)
-    return;
-  access = isAlongDepth ? WeightAccess::Chunks : WeightAccess::Pairs;
-  variants.fast = {chunkLength, variants.general.has32BitIndices};
-  variants.isFast = check.holds();
-}
+//===----------------------------------------------------------------------===//
+// Finding the group
+//===----------------------------------------------------------------------===//
 
 GroupRows GroupBuilder::loadRows(Value group) {
   Value zero = builder.i64(0), one = builder.i64(1);
   auto load = [&](Value row, Value column) {
-    return builder.load(getElementAddress(builder, shape.bounds, {row, column}),
-                        shape.bounds.element);
+    return at({row, column}).build(plan.bounds);
   };
   Value previousEnd = load(builder.max(builder.sub(group, one), zero), one);
   Value end = load(group, one);
-  Value isLast =
-      builder.equal(builder.add(group, one), builder.i64(shape.groups));
+  Value isLast = builder.equal(builder.add(group, one), groups);
   return {builder.select(builder.equal(group, zero), zero, previousEnd),
-          load(group, zero), end,
-          builder.select(isLast, builder.i64(shape.rows), end)};
+          load(group, zero), end, builder.select(isLast, numRows, end)};
 }
 
-Value GroupBuilder::findGroup(KernelContext &context, Operation *op) {
-  Value groups = builder.i64(shape.groups);
+Value GroupBuilder::findGroup() {
+  Value hasPlacePerRow = builder.less(numRows, groups);
   auto examine = [&](Value group, ValueRange found) {
     auto [first, begin, end, last] = loadRows(group);
     Value isWrong = builder.either(
@@ -111,138 +82,189 @@ Value GroupBuilder::findGroup(KernelContext &context, Operation *op) {
         builder.less(last, end));
     Value isHere = builder.both(
         builder.less(first, last),
-        builder.equal(builder.select(shape.hasPlacePerRow, first, group),
-                      place));
+        builder.equal(builder.select(hasPlacePerRow, first, group), place));
     return Values{builder.max(
         found[0], builder.select(isWrong, groups,
                                  builder.select(isHere, group, found[0])))};
   };
   Values found = builder.loop(thread, groups, builder.i64(builder.getThreads()),
                               builder.i64(-1), examine);
-  context.reportIf(builder, builder.equal(found[0], groups), op,
-                   badBoundsMessage);
+  context.reportIf(builder, builder.equal(found[0], groups),
+                   plan.matmuls.front().op, badBoundsMessage);
   return builder.combineLanes(found, [&](size_t, Value one, Value other) {
     return builder.max(one, other);
   })[0];
 }
 
-WeightRows GroupBuilder::getWeights(Value group, Value slot) {
-  WeightRows weights;
-  if (builder.getLanes() == chunkLength)
-    weights.access = shape.access;
-  // A pair is loaded from the low row, which must not be the last column.
-  Value limit =
-      builder.sub(builder.i64(shape.columns),
-                  builder.i64(weights.access == WeightAccess::Pairs ? 2 : 1));
-  auto getRow = [&](Value column) {
-    return getElementAddress(
-        builder, shape.b, {group, builder.i64(0), builder.min(column, limit)});
+//===----------------------------------------------------------------------===//
+// A pass over a few rows
+//===----------------------------------------------------------------------===//
+
+Value GroupBuilder::getRowValueAddress(const Element *element,
+                                       Value rowInPass) {
+  constexpr int64_t rows = SkinnyExperts::rowsPerPass;
+  int64_t number = llvm::find(plan.rowValues, element) - plan.rowValues.begin();
+  Value all = builder.getShared(std::ssize(plan.rowValues) * rows *
+                                int64_t{sizeof(double)});
+  return builder.address(all, builder.getF64Type(),
+                         builder.add(builder.i64(number * rows), rowInPass));
+}
+
+/// A warp takes a row at a time, and leaves its values in shared memory.
+void GroupBuilder::reduceRows(Value from, Value end) {
+  Value isLeader =
+      builder.equal(builder.rem(thread, builder.i64(warpSize)), builder.i64(0));
+  auto reduceRow = [&](Value rowInPass, ValueRange) {
+    Values point = atToken(builder.add(from, rowInPass)).getPoint();
+    for (const Element *element : plan.rowValues) {
+      const SkinnyPlan::Reduction &reduction = plan.reductions[element->number];
+      Value total = reduceInWarp(
+          reduction, at(evaluateIndices(builder, element->indices, point)));
+      builder.store(total, getRowValueAddress(element, rowInPass),
+                    reduction.initial.getType(), isLeader);
+    }
+    return Values();
   };
-  Value low = builder.add(firstColumn, builder.add(slot, slot));
-  weights.low = getRow(low);
-  weights.high = getRow(builder.add(low, builder.i64(1)));
-  weights.depth = {{shape.depth, {shape.b.strides[1], shape.b.strides[1]}}};
-  return weights;
+  builder.loop(tile.getWarp(), builder.sub(end, from),
+               builder.i64(builder.getThreads() / warpSize), {}, reduceRow);
+  builder.barrier();
 }
 
-Value GroupBuilder::loadActivations(Value row, const Chunk &chunk) {
-  auto load = [&](Value term, int64_t lanes) {
-    return builder.load(getElementAddress(builder, shape.a, {row, term}),
-                        shape.a.element, lanes);
-  };
-  if (builder.getLanes() == chunkLength)
-    return load(chunk.indices.front(), chunkLength);
-  return builder.pack(llvm::map_to_vector(
-      chunk.indices, [&](Value term) { return load(term, 1); }));
+Value GroupBuilder::getReduced(const Element &element, ValueRange) {
+  return builder.load(getRowValueAddress(&element, ownInPass),
+                      plan.reductions[element.number].initial.getType());
 }
 
-/// Stores the f32 `value` in column `offset` of the tile, if that exists.
-void GroupBuilder::store(Value value, Value row, Value offset) {
-  Value column = builder.add(firstColumn, offset);
-  builder.store(builder.roundTo(value, shape.c.element),
-                getElementAddress(builder, shape.c, {row, column}),
-                shape.c.element,
-                builder.less(column, builder.i64(shape.columns)));
+void GroupBuilder::runPass(Value group, Value from, Value end) {
+  tile.loadFirstWeights(selectRows(group));
+  if (!plan.rowValues.empty())
+    reduceRows(from, end);
+  Value count = builder.sub(end, from);
+  ownInPass = builder.min(tile.getToken(0), builder.sub(count, builder.i64(1)));
+  multiply(builder.add(from, ownInPass));
+  forEachPart([&](size_t number) {
+    auto storeSum = [&](Value token, Value offset) {
+      builder.when(builder.less(token, count), [&] {
+        runEpilogue(number, builder.add(from, token), offset,
+                    [&](Value, Value slot, Value isHigh) {
+                      return tile.getSum(token, slot, isHigh);
+                    });
+      });
+    };
+    tile.forEachSum(SkinnyShape::getTileWidth(plan.parts[number]), storeSum);
+  });
 }
 
-void GroupBuilder::zeroRows(Value begin, Value end) {
-  Value width = builder.i64(tileWidth);
-  builder.loop(builder.add(builder.mul(begin, width), thread),
-               builder.mul(end, width), builder.i64(builder.getThreads()), {},
+//===----------------------------------------------------------------------===//
+// The whole kernel
+//===----------------------------------------------------------------------===//
+
+void GroupBuilder::forEachInTile(const Part &part, Value rows,
+                                 function_ref<void(Value, Value)> body) {
+  Value width = builder.i64(SkinnyShape::getTileWidth(part));
+  builder.loop(thread, builder.mul(rows, width),
+               builder.i64(builder.getThreads()), {},
                [&](Value item, ValueRange) {
-                 store(builder.zero(builder.getF32Type()),
-                       builder.div(item, width), builder.rem(item, width));
+                 body(builder.div(item, width), builder.rem(item, width));
                  return Values();
                });
 }
 
-void GroupBuilder::build(KernelContext &context, Operation *op,
-                         bool areWeightsConstant) {
-  Value group = findGroup(context, op);
-  builder.when(builder.inRange(group, builder.i64(shape.groups)), [&] {
-    GroupRows rows = loadRows(group);
-    Value two = builder.i64(2), last = builder.sub(rows.end, builder.i64(1));
-    auto multiplyFrom = [&](Value from, ValueRange) {
-      SkinnyTile tile(builder, thread, shape.a.element, shape.depth,
-                      SkinnyExperts::rowsPerPass);
-      WeightRows weights = getWeights(group, tile.getSlot());
-      weights.areConstant = areWeightsConstant;
-      tile.loadFirstWeights(weights);
-      Value own = builder.min(builder.add(from, tile.getToken(0)), last);
-      tile.multiply([&](int64_t, const Chunk &chunk) {
-        return loadActivations(own, chunk);
+void GroupBuilder::storeGaps(size_t number, const GroupRows &rows) {
+  Value skipped = builder.sub(rows.end, rows.begin);
+  Value count = builder.sub(builder.sub(rows.last, rows.first), skipped);
+  forEachInTile(plan.parts[number], count, [&](Value index, Value offset) {
+    Value row = builder.add(rows.first, index);
+    row = builder.select(builder.less(row, rows.begin), row,
+                         builder.add(row, skipped));
+    runEpilogue(number, row, offset, [&](Value, Value, Value) {
+      return builder.zero(builder.getF32Type());
+    });
+  });
+}
+
+void GroupBuilder::finishColumns(size_t number) {
+  const Part &part = plan.parts[number];
+  builder.barrier();
+  builder.when(isLastToArrive(block, places), [&] {
+    for (const Store &store : part.columnStores) {
+      SmallVector<Size> sizes = shape.getSizes(store);
+      Axis rows(store.tokenDims, sizes), columns(store.columnDims, sizes);
+      auto storeElement = [&](Value row, Value offset) {
+        Value column = builder.add(getFirstColumn(number), offset);
+        builder.when(
+            builder.less(column, builder.i64(columns.getCount())), [&] {
+              stores.commit(
+                  stores.prepare(store, at(getOrigin(sizes.size()))
+                                            .atIndex(rows, row)
+                                            .atIndex(columns, column)));
+            });
+      };
+      forEachInTile(part, builder.i64(rows.getCount()), storeElement);
+    }
+  });
+}
+
+void GroupBuilder::build() {
+  Value group = findGroup(), zero = builder.i64(0);
+  // With no groups there is one place, and all rows are its gap.
+  Value none = builder.select(builder.equal(groups, zero), numRows, zero);
+  Values found = builder.when(
+      builder.inRange(group, groups), {zero, zero, zero, none}, [&] {
+        auto [first, begin, end, last] = loadRows(group);
+        return Values{first, begin, end, last};
       });
-      tile.forEachSum(tileWidth, [&](Value token, Value offset) {
-        Value row = builder.add(from, token);
-        builder.when(builder.less(row, rows.end), [&] {
-          store(tile.getSum(token, builder.div(offset, two),
-                            builder.rem(offset, two)),
-                row, offset);
-        });
-      });
-      return Values();
-    };
-    builder.loop(rows.begin, rows.end, builder.i64(SkinnyExperts::rowsPerPass),
-                 {}, multiplyFrom);
-    zeroRows(rows.first, rows.begin);
-    zeroRows(rows.end, rows.last);
+  GroupRows rows{found[0], found[1], found[2], found[3]};
+  Value step = builder.i64(SkinnyExperts::rowsPerPass);
+  builder.loop(rows.begin, rows.end, step, {}, [&](Value from, ValueRange) {
+    runPass(group, from, builder.min(builder.add(from, step), rows.end));
+    return Values();
+  });
+  forEachPart([&](size_t number) {
+    storeGaps(number, rows);
+    if (!plan.parts[number].columnStores.empty())
+      finishColumns(number);
+  });
+}
+
+void dtensor::launchGroups(Launcher &launcher, const SkinnyShape &shape,
+                           Value tiles) {
+  CodeBuilder &host = launcher.host;
+  Value places = host.max(host.i64(shape.usedGroups), host.i64(1));
+  Size blocks(host.mul(tiles, places));
+  // A block loads no weights until it has found its group, so another must keep
+  // the memory busy meanwhile. Two fit a multiprocessor only with 8 warps each.
+  ThreadGroups threads = SkinnyTile::getGroups(shape.depth.getCount());
+  threads.size = std::min(threads.size, usualThreads);
+  KernelVariants variants = shape.variants;
+  variants.fast.minBlocks = 2;
+  launcher.launch(variants, [&](DeviceBuilder &builder) {
+    builder.forEachThreadGroup(threads, blocks, 1, [&](const GroupLane &lane) {
+      GroupBuilder(builder, launcher.context, shape, lane, places).build();
+    });
   });
 }
 
 LogicalResult dtensor::launchGroupedMatmul(Launcher &launcher,
                                            compute::GroupedMatmulOp op,
                                            function_ref<void()> callLibrary) {
-  std::optional<SkinnyExperts> skinny = SkinnyExperts::get(op);
-  if (!skinny) {
+  std::optional<int64_t> maxRows = SkinnyExperts::getMarkedRows(op);
+  std::optional<SkinnyMatmul> matmul = SkinnyMatmul::match(op);
+  SkinnyPlan plan;
+  if (matmul)
+    plan.matmuls = {*matmul};
+  if (!maxRows || !matmul || plan.build({}, matmul->result)) {
     callLibrary();
     return success();
   }
-  const HostValues &values = launcher.context.getHostValues();
-  auto views = getDescribedViews(
-      op, [&](Value memref) { return values.getView(memref); });
-  if (failed(views))
-    return failure();
   CodeBuilder &host = launcher.host;
-  GroupedShape shape(host, *views);
-  Value tiles = host.ceilDiv(host.i64(shape.columns), host.i64(tileWidth));
-  Value blocks = host.mul(tiles, shape.places);
-  // With no block, nothing would check the bounds or zero the result.
-  Value isSkinny = host.both(
-      host.less(host.i64(0), blocks),
-      host.negate(host.less(host.i64(skinny->maxRows), host.i64(shape.rows))));
-  host.when(host.negate(isSkinny), callLibrary);
-  host.when(isSkinny, [&] {
-    launcher.work = describeLibraryOp(op, values, host);
-    launcher.work.name = "grouped_matmul_";
-    llvm::raw_string_ostream(launcher.work.name) << shape.a.element;
-    launcher.launch(shape.variants, [&](DeviceBuilder &builder) {
-      builder.forEachThreadGroup(SkinnyTile::getGroups(shape.depth),
-                                 Size(blocks), 1, [&](const GroupLane &lane) {
-                                   GroupBuilder(builder, shape, lane)
-                                       .build(launcher.context, op,
-                                              skinny->areWeightsConstant);
-                                 });
-    });
+  SkinnyShape shape(plan, launcher.context.getHostValues(), host);
+  Value hasMany =
+      host.less(host.i64(*maxRows), host.i64(shape.tokens.getCount()));
+  host.when(hasMany, callLibrary);
+  host.when(host.negate(hasMany), [&] {
+    launcher.work = shape.describe(nullptr);
+    launchGroups(launcher, shape, shape.tileEnds.back());
   });
   return success();
 }

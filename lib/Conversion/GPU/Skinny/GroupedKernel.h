@@ -6,6 +6,7 @@
 //
 // Here a block takes one SkinnyTile of one group, and finds that group's rows
 // in the bounds by itself. The weights of an empty group are never read.
+// Rows in no group have sums of zero, and go through the epilogue like others.
 //
 //===----------------------------------------------------------------------===//
 
@@ -13,12 +14,15 @@
 #define DTENSOR_LIB_CONVERSION_GPU_SKINNY_GROUPEDKERNEL_H
 
 #include "GPU/Launcher.h"
-#include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "GPU/Skinny/SkinnyShape.h"
 
 namespace mlir::dtensor {
 
-/// Launches that kernel if `op` has no more rows than its SkinnyExperts allow.
-/// For all other sizes, `callLibrary` emits the host's code.
+/// Launches that kernel for the first `tiles` of a plan with groups.
+void launchGroups(Launcher &launcher, const SkinnyShape &shape, Value tiles);
+
+/// Launches it for the bare `op`, if that has no more rows than its mark
+/// allows. For all other sizes, `callLibrary` emits the host's code.
 LogicalResult launchGroupedMatmul(Launcher &launcher,
                                   compute::GroupedMatmulOp op,
                                   function_ref<void()> callLibrary);

@@ -8,6 +8,8 @@
 // 3. It multiplies, and computes each activation where it is needed.
 // 4. It runs the epilogue, with a thread for each token and column.
 //
+// A dispatch with grouped matmuls goes to GroupedKernel.h instead.
+//
 // Every op of the graph rounds as it would in a kernel of its own.
 //
 //===----------------------------------------------------------------------===//

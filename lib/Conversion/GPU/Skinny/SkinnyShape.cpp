@@ -30,15 +30,11 @@ SkinnyShape::SkinnyShape(const SkinnyPlan &plan, const HostValues &values,
                                      host.i64(getTileWidth(part))));
     tileEnds.push_back(end);
   }
+  if (plan.isGrouped()) {
+    groups = values.getView(plan.matmuls.front().bounds->get()).sizes.front();
+    usedGroups = Size(host.min(host.i64(groups), host.i64(tokens.getCount())));
+  }
   chooseVariants(host);
-}
-
-SmallVector<Size> SkinnyShape::getSizes(const SkinnyPlan::Store &store) const {
-  SmallVector<Size, 4> sizes(values.getView(store.domain).sizes);
-  for (auto [size, known] : llvm::zip_equal(sizes, store.sizes))
-    if (ShapedType::isStatic(known))
-      size = known;
-  return sizes;
 }
 
 SmallVector<Size> SkinnyShape::getExtents(Value result) const {
@@ -60,21 +56,24 @@ const View &SkinnyShape::getWeights(const SkinnyPlan::Read &read) const {
 
 SmallVector<AffineExpr>
 SkinnyShape::getWeightIndices(const SkinnyPlan::Read &read) const {
-  SkinnyMatmul matmul = plan.matmuls[read.matmul];
+  const SkinnyMatmul &matmul = plan.matmuls[read.matmul];
   MLIRContext *context = element.getContext();
-  SmallVector<AffineExpr> loops(matmul.op.getNumLoops(),
+  SmallVector<AffineExpr> loops(matmul.extents.size(),
                                 getAffineConstantExpr(0, context));
   for (auto [loop, index] :
        llvm::zip_equal(matmul.columnLoops, read.row.getResults()))
     loops[loop] = index;
   for (auto [number, loop] : llvm::enumerate(matmul.depthLoops))
     loops[loop] = getAffineDimExpr(read.row.getNumDims() + number, context);
+  if (matmul.bounds)
+    loops[SkinnyMatmul::groupLoop] = getAffineDimExpr(
+        read.row.getNumDims() + matmul.depthLoops.size(), context);
   return llvm::map_to_vector(
-      matmul.op.getMatchingIndexingMap(matmul.weights).getResults(),
+      matmul.weightsMap.getResults(),
       [&](AffineExpr index) { return index.replaceDims(loops); });
 }
 
-/// Calls `body` for each load that `element` depends on.
+/// Calls `body` for each load and gather that `element` depends on.
 static void forEachLoad(const Element *element,
                         function_ref<void(const Element &)> body) {
   SetVector<const Element *> found;
@@ -82,7 +81,9 @@ static void forEachLoad(const Element *element,
   for (size_t done = 0; done < found.size(); ++done) {
     if (const Element *next = found[done]) {
       found.insert_range(next->inputs);
-      if (next->kind == Element::Kind::Load)
+      found.insert_range(next->gathers);
+      if (next->kind == Element::Kind::Load ||
+          next->kind == Element::Kind::Gathered)
         body(*next);
     }
   }
@@ -101,10 +102,14 @@ void SkinnyShape::chooseVariants(CodeBuilder &host) {
     });
   };
   requireChunks(plan.activations, depth);
+  for (const Element &each : plan.elements)
+    if (each.kind == Element::Kind::Gathered)
+      check.requireNonZero(values.getView(each.tensor).getNumElements());
   SmallVector<Size> counts = {depth.getCount()};
   for (const SkinnyPlan::Reduction &reduction : plan.reductions) {
     Axis terms(reduction.termLoops, getExtents(reduction.result));
-    requireChunks(reduction.term, terms);
+    if (!plan.isGrouped())
+      requireChunks(reduction.term, terms);
     counts.push_back(terms.getCount());
   }
   for (const SkinnyPlan::Store &store : plan.plainStores)
@@ -113,7 +118,11 @@ void SkinnyShape::chooseVariants(CodeBuilder &host) {
   AlignmentCheck chunks = check, pairs = check;
   for (const SkinnyPlan::Part &part : plan.parts) {
     Axis columns = getColumns(part);
-    counts.push_back(columns.getCount());
+    counts.push_back(plan.isGrouped() ? columns.getCount() * tokens.getCount() *
+                                            std::ssize(plan.parts)
+                                      : columns.getCount());
+    for (const SkinnyPlan::Store &store : part.columnStores)
+      counts.push_back(Axis(store.tokenDims, getSizes(store)).getCount());
     size_t numDims = columns.dims.size();
     for (const SkinnyPlan::Read &read : part.reads)
       chunks.isPossible &=
@@ -150,25 +159,32 @@ void SkinnyShape::chooseVariants(CodeBuilder &host) {
 static constexpr size_t maxWords = 4;
 
 /// For example, "norm_matmul2_neg_exp_add_div_bf16" for SwiGLU.
-static std::string getName(const SkinnyPlan &plan, Block &body, Type element) {
+static std::string getName(const SkinnyPlan &plan, Block *body, Type element) {
   DenseSet<Operation *> epilogue;
+  for (const SkinnyMatmul &matmul : plan.matmuls)
+    epilogue.insert(matmul.op);
   SetVector<StringRef> words;
   bool scatters = false;
-  for (Operation &op : body) {
-    auto generic = dyn_cast<linalg::GenericOp>(op);
-    bool follows = llvm::any_of(op.getOperands(), [&](Value operand) {
-      return epilogue.contains(operand.getDefiningOp());
+  auto addWords = [&](Operation &op) {
+    bool follows = false;
+    op.walk([&](Operation *nested) {
+      for (Value operand : nested->getOperands())
+        follows |= epilogue.contains(operand.getDefiningOp());
     });
-    if (follows || (generic && isMatmul(generic)))
-      epilogue.insert(&op);
     scatters |= isa<compute::ScatterOp>(op);
-    if (follows && generic)
+    if (follows)
+      epilogue.insert(&op);
+    if (auto generic = dyn_cast<linalg::GenericOp>(op); follows && generic)
       for (Operation &each : generic.getBody()->without_terminator())
         if (StringRef word = getWordForName(&each);
             !word.empty() && words.size() < maxWords)
           words.insert(word);
-  }
-  std::string name = plan.reductions.empty() ? "matmul" : "norm_matmul";
+  };
+  if (body)
+    llvm::for_each(*body, addWords);
+  std::string name = plan.isGrouped()          ? "grouped_matmul"
+                     : plan.reductions.empty() ? "matmul"
+                                               : "norm_matmul";
   llvm::raw_string_ostream stream(name);
   if (plan.matmuls.size() > 1)
     stream << plan.matmuls.size();
@@ -180,38 +196,24 @@ static std::string getName(const SkinnyPlan &plan, Block &body, Type element) {
   return name;
 }
 
-Launch SkinnyShape::describe(Block &body) const {
-  Launch launch{"matmul", getName(plan, body, element), element, {}, {}};
+Launch SkinnyShape::describe(Block *body) const {
+  Launch launch{"matmul",
+                getName(plan, body, element),
+                element,
+                countBytes(plan, values),
+                {}};
   SizeSum columns;
   for (const SkinnyPlan::Part &part : plan.parts) {
     Size rows = getColumns(part).getCount() * std::ssize(part.reads);
     columns.push_back(rows);
-    launch.bytes.push_back(rows * depth.getCount() * getElementBytes(element));
+    launch.bytes.push_back(usedGroups * rows * depth.getCount() *
+                           getElementBytes(element));
     launch.flops.push_back(rows * depth.getCount() * tokens.getCount() * 2);
   }
-  // All blocks read the other inputs, but only the first from memory.
-  SetVector<Value> inputs;
-  for (const Element &each : plan.elements)
-    if (each.kind == Element::Kind::Load)
-      inputs.insert(each.tensor);
-  for (Value input : inputs) {
-    const View &view = values.getView(input);
-    launch.bytes.push_back(view.getNumElements() *
-                           getElementBytes(view.element));
-  }
-  auto addStores = [&](ArrayRef<SkinnyPlan::Store> stores) {
-    for (const SkinnyPlan::Store &store : stores)
-      launch.bytes.push_back(llvm::accumulate(
-          getSizes(store),
-          Size(getElementBytes(values.getView(store.result).element)),
-          std::multiplies<>()));
-  };
-  addStores(plan.plainStores);
-  for (const SkinnyPlan::Part &part : plan.parts) {
-    addStores(part.stores);
-    addStores(part.headStores);
-  }
-  launch.details = {
-      {"M", {tokens.getCount()}}, {"N", columns}, {"K", {depth.getCount()}}};
+  if (plan.isGrouped())
+    launch.details = {{"Groups", {groups}}, {"GroupsRows", {1}}};
+  else
+    launch.details = {
+        {"M", {tokens.getCount()}}, {"N", columns}, {"K", {depth.getCount()}}};
   return launch;
 }

@@ -8,9 +8,8 @@
 #ifndef DTENSOR_LIB_CONVERSION_GPU_SKINNY_SKINNYSHAPE_H
 #define DTENSOR_LIB_CONVERSION_GPU_SKINNY_SKINNYSHAPE_H
 
-#include "GPU/Skinny/ElementBuilder.h"
+#include "GPU/Skinny/StoreBuilder.h"
 #include "GPU/Variants.h"
-#include "Outline/LaunchLog.h"
 
 namespace mlir::dtensor {
 
@@ -19,8 +18,9 @@ public:
   SkinnyShape(const SkinnyPlan &plan, const HostValues &values,
               CodeBuilder &host);
 
-  /// The sizes of the space of `store`.
-  SmallVector<Size> getSizes(const SkinnyPlan::Store &store) const;
+  SmallVector<Size> getSizes(const SkinnyPlan::Store &store) const {
+    return dtensor::getSizes(store, values);
+  }
   /// The extents of the loops of the generic that makes `result`.
   SmallVector<Size> getExtents(Value result) const;
   Axis getColumns(const SkinnyPlan::Part &part) const;
@@ -30,10 +30,11 @@ public:
   }
   const View &getWeights(const SkinnyPlan::Read &read) const;
   /// The indices into the weights of `read`. Their space is the part's columns,
-  /// and then the dimensions of the depth.
+  /// then the dimensions of the depth, and then the group.
   SmallVector<AffineExpr> getWeightIndices(const SkinnyPlan::Read &read) const;
 
-  Launch describe(Block &body) const;
+  /// `body` is that of the dispatch, and null for a bare grouped matmul.
+  Launch describe(Block *body) const;
 
   const SkinnyPlan &plan;
   const HostValues &values;
@@ -42,8 +43,11 @@ public:
   Axis tokens, depth;
   /// For each part, the number of the tile after its last.
   Values tileEnds;
-  /// The counters of the blocks that have arrived, if the plan has heads.
+  /// The counters of the blocks that have arrived, if any tensor is staged.
   Value arrivals;
+  /// The number of groups, and the most of them that can have rows. Both are 1
+  /// if the matmuls are not grouped.
+  Size groups = 1, usedGroups = 1;
   KernelVariants variants;
   /// How the fast variant loads its weights.
   WeightRows::Access access = WeightRows::Access::Elements;

@@ -16,7 +16,9 @@ dtensor_library(DTensorKernelTransforms
   Skinny/FormSkinnyMatmuls.cpp
   Skinny/SkinnyExperts.cpp
   Skinny/SkinnyGroup.cpp
+  Skinny/SkinnyMatmul.cpp
   Skinny/SkinnyPlan.cpp
+  Skinny/Tracer.cpp
   Skinny/ViewIndices.cpp
   SortScatters.cpp
   LINK DTensorDialectUtils DTensorKernelDialect)

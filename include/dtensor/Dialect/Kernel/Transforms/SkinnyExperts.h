@@ -1,14 +1,15 @@
 //===- SkinnyExperts.h - Grouped matmuls that decode ------------*- C++ -*-===//
 //
-// --dtensor-form-skinny-matmuls marks the grouped matmuls that may have only a
-// few rows, and outlining generates a kernel for those.
+// When a grouped matmul has few enough rows for a generated kernel. If that
+// depends on the sizes, --dtensor-form-skinny-matmuls leaves a mark on the op,
+// and the host chooses.
 //
 //===----------------------------------------------------------------------===//
 
 #ifndef DTENSOR_DIALECT_KERNEL_TRANSFORMS_SKINNYEXPERTS_H
 #define DTENSOR_DIALECT_KERNEL_TRANSFORMS_SKINNYEXPERTS_H
 
-#include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/Kernel/Transforms/SkinnyMatmul.h"
 
 namespace mlir::dtensor {
 
@@ -19,17 +20,13 @@ struct SkinnyExperts {
   /// 16, the kernel would spill registers.
   static constexpr int64_t rowsPerPass = 8;
 
-  /// Sets `kernel.skinny_rows` on `op`, unless the library is always faster.
-  static void mark(compute::GroupedMatmulOp op, Shapes &shapes,
+  /// With more rows, the library is faster than the kernel.
+  static int64_t getMaxRows(const SkinnyMatmul &matmul, Shapes &shapes);
+  /// Sets `kernel.skinny_rows` on the op, unless the library is always faster.
+  static void mark(const SkinnyMatmul &matmul, Shapes &shapes,
                    bool areWeightsConstant);
-  /// Reads what `mark` has set. Marks on an op that the kernel cannot compute
-  /// are ignored.
-  static std::optional<SkinnyExperts> get(compute::GroupedMatmulOp op);
-
-  /// With more rows, the op calls the library.
-  int64_t maxRows;
-  /// Whether no op of the program writes the weights.
-  bool areWeightsConstant;
+  /// Reads the limit on the rows that `mark` has set.
+  static std::optional<int64_t> getMarkedRows(Operation *op);
 };
 
 } // namespace mlir::dtensor

@@ -14,6 +14,13 @@
 // sums, and the one that is the last of its head goes on with the *head
 // stores*.
 //
+// The rows of a grouped matmul are in different blocks, and an op may gather
+// them, as the weighted sum of a token's experts does. The blocks then store
+// what it gathers from, and the last one of each tile of columns goes on with
+// the *column stores*.
+//
+// A plan with no matmul has only plain stores, such as a scatter's.
+//
 // The pass that forms these dispatches asks for a plan to learn whether a set
 // of ops can be one kernel, and the kernel's generator follows the same plan.
 //
@@ -22,52 +29,22 @@
 #ifndef DTENSOR_DIALECT_KERNEL_TRANSFORMS_SKINNYPLAN_H
 #define DTENSOR_DIALECT_KERNEL_TRANSFORMS_SKINNYPLAN_H
 
-#include "dtensor/Dialect/Compute/IR/Compute.h"
-#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "dtensor/Dialect/Kernel/IR/Kernel.h"
+#include "dtensor/Dialect/Kernel/Transforms/SkinnyMatmul.h"
 
 #include <deque>
 
 namespace mlir::dtensor {
 
-/// With more tokens, cuBLASLt is faster, since each block of a skinny kernel
-/// reads all the activations.
-inline constexpr int64_t maxSkinnyTokens = 16;
-
 /// One block finishes a whole head, so a wider reduction is left to the next
-/// kernel. A head has whole tiles, and a tile has at most 16 columns.
+/// kernel. A head is a whole row or has whole tiles, of at most 16 columns.
 inline constexpr int64_t maxHeadWidth = 256, headWidthUnit = 16;
-
-using Dims = SmallVector<unsigned, 4>;
-
-/// A matmul of bf16 or f16 with no batch loop, seen as activations times
-/// weights. Loops that run once are in none of the lists.
-struct SkinnyMatmul {
-  /// Takes input number `side` as the activations.
-  static std::optional<SkinnyMatmul> match(linalg::GenericOp op, unsigned side);
-  /// Records on the op which input has the weights, and whether they are
-  /// constant, which means that no op of the program writes them.
-  void mark(bool areWeightsConstant);
-  /// Matches an op as `mark` has left it. Without marks, the second input has
-  /// the weights.
-  static std::optional<SkinnyMatmul> matchMarked(linalg::GenericOp op);
-  bool hasConstantWeights() const;
-  bool startsFromZero();
-  /// Whether both read the same activations in the same way.
-  bool sharesActivationsWith(const SkinnyMatmul &other) const;
-
-  linalg::GenericOp op;
-  OpOperand *activations = nullptr, *weights = nullptr;
-  /// The token and depth loops are in the order of the activations' dimensions,
-  /// and the column loops in that of the weights'.
-  Dims tokenLoops, depthLoops, columnLoops;
-  /// The dimensions of the activations that those loops index.
-  Dims tokenDims, depthDims;
-};
 
 /// Whether `op` is a generic whose elements a plan can trace: each of its
 /// results is either elementwise or reduces all its reduction loops by an
-/// associative op, and its body has only arithmetic.
-bool isTraceable(linalg::GenericOp op);
+/// associative op, and its body has only arithmetic and, if it `mayGather`,
+/// `tensor.extract`.
+bool isTraceable(linalg::GenericOp op, bool mayGather = false);
 /// Whether `op` is a reshape or a slice whose indices follow from static sizes.
 /// A plan assumes that a slice takes all of each dynamic dimension.
 bool isTraceableView(Operation *op);
@@ -78,6 +55,9 @@ struct SkinnyPlan {
     enum class Kind : uint8_t {
       /// It is in memory.
       Load,
+      /// A `tensor.extract` loads it. A symbol stands for each index that is
+      /// not a loop's, and that may be out of range.
+      Gathered,
       /// A generic's body computes it from `inputs`.
       Compute,
       /// It is the result of `reductions[number]`.
@@ -91,11 +71,13 @@ struct SkinnyPlan {
 
     Kind kind = Kind::Load;
     Value tensor;
-    /// The indices into the tensor for a load, and otherwise into the loops of
-    /// its generic.
+    /// The indices into the tensor if the element is in memory, and otherwise
+    /// into the loops of its op.
     SmallVector<AffineExpr> indices;
     /// One for each input of the generic; null if the result does not need it.
     SmallVector<const Element *> inputs;
+    /// One for each `tensor.extract` that the result needs, in order.
+    SmallVector<const Element *, 0> gathers;
     size_t number = 0;
     /// For a sum, its weights as a function of the part's columns.
     AffineMap row;
@@ -103,9 +85,11 @@ struct SkinnyPlan {
 
   /// The elements that some element needs, and that need the matmuls.
   struct Sources {
-    bool empty() const { return sums.empty() && headReduced.empty(); }
+    bool empty() const {
+      return sums.empty() && headReduced.empty() && gathered.empty();
+    }
 
-    SmallVector<Element *> sums, headReduced;
+    SmallVector<Element *> sums, headReduced, gathered;
   };
 
   /// A reduction of each of a few rows, such as a norm's. Its space is the
@@ -155,6 +139,8 @@ struct SkinnyPlan {
     /// Each reads sums of one head, which `stores` have left in memory.
     SmallVector<Store, 0> headStores;
     int64_t headWidth = 0;
+    /// Each gathers from its own column of what `stores` have left in memory.
+    SmallVector<Store, 0> columnStores;
   };
 
   /// Why a set of ops cannot be one kernel.
@@ -171,24 +157,34 @@ struct SkinnyPlan {
   /// Plans to store `results` of the ops `members`, after `matmuls` is set.
   std::optional<Obstacle> build(const DenseSet<Operation *> &members,
                                 ValueRange results);
+  /// The same for the body of `op`. Returns why it cannot, or an empty string.
+  StringRef buildFor(kernel::DispatchOp op);
+  bool isGrouped() const { return !matmuls.empty() && matmuls.front().bounds; }
 
   SmallVector<SkinnyMatmul, 3> matmuls;
   /// Its space is the activations' dimensions.
   const Element *activations = nullptr;
+  /// Null unless the matmuls are grouped. Its space is the bounds' dimensions.
+  const Element *bounds = nullptr;
+  /// With groups, the reduced elements that the activations need. Each is the
+  /// same for a whole row, and no other element needs a reduction.
+  SmallVector<const Element *, 0> rowValues;
   /// Each comes after those that it reads.
   SmallVector<Reduction, 2> reductions;
   SmallVector<Reduction, 0> headReductions;
-  /// The results of the matmuls that head stores read. They are stored even if
-  /// they are not among the `results`.
-  SetVector<Value> storedSums;
+  /// The tensors that head stores and column stores read. They are stored even
+  /// if they are not among the `results`.
+  SetVector<Value> staged;
   SmallVector<Part, 0> parts;
   /// The stores that read no sum, such as that of a residual before a norm.
   SmallVector<Store, 2> plainStores;
   std::deque<Element> elements;
 
 private:
+  std::optional<Obstacle> tracePrologue(const DenseSet<Operation *> &members);
   std::optional<Obstacle> addToParts(SmallVector<Store, 0> stores);
   std::optional<Obstacle> addHeadStore(Store store);
+  std::optional<Obstacle> addColumnStore(Store store);
 };
 
 /// The value of the body that `element` stands for, unless it is a load or a

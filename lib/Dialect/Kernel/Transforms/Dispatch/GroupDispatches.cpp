@@ -40,7 +40,7 @@ static bool hasKind(Operation *op, ArrayRef<StrategyKind> kinds) {
 /// That cannot happen to a copy of a slice into a new tensor.
 static bool isKernel(Operation *op) {
   return hasKind(op, {StrategyKind::Elementwise, StrategyKind::Reduction,
-                      StrategyKind::Rows}) &&
+                      StrategyKind::Rows, StrategyKind::Scatter}) &&
          (!kernel::isCopy(op) ||
           (op->getOperand(0).getDefiningOp<tensor::ExtractSliceOp>() &&
            op->getOperand(1).getDefiningOp<tensor::EmptyOp>()));

@@ -33,10 +33,9 @@ static bool isConstant(Value tensor, const DenseSet<Value> &written) {
   return isa<BlockArgument>(tensor) && !written.contains(tensor);
 }
 
-static Value buildEmptyLike(OpBuilder &builder, tensor::ExtractSliceOp slice) {
-  return tensor::EmptyOp::create(builder, slice.getLoc(), slice.getType(),
-                                 slice.getSizes());
-}
+/// Each block looks through all the bounds of a grouped matmul, so it computes
+/// them only if that takes at most so many ops each.
+static constexpr size_t maxOpsOfBounds = 24;
 
 namespace {
 
@@ -46,19 +45,18 @@ public:
   DispatchBuilder(SkinnyGroup &group, Shapes &shapes)
       : group(group), members(group.members), shapes(shapes) {}
 
-  kernel::DispatchOp build();
+  void build();
 
 private:
   bool isInside(OpOperand &use) const {
     return members.contains(use.getOwner());
   }
   void erase(Operation *op);
-  void giveOwnInits();
   void separateViews();
+  bool tryToAdd(Operation *op);
+  bool addCopy(GenericOp producer, ArrayRef<OpOperand *> uses);
   void addSideInputs(Operation *consumer);
-  /// Moves what must follow the members past the last of them, and returns the
-  /// members in order.
-  SmallVector<Operation *> makeRoom();
+  void addBounds();
 
   SkinnyGroup &group;
   DenseSet<Operation *> &members;
@@ -74,24 +72,6 @@ void DispatchBuilder::erase(Operation *op) {
   shapes.erase(op);
 }
 
-/// A private generic need not be computed in the slice that it is inserted at.
-void DispatchBuilder::giveOwnInits() {
-  for (Operation *op : llvm::filter_to_vector(group.window, [&](Operation *op) {
-         return isa<GenericOp>(op) && members.contains(op);
-       })) {
-    for (OpResult result : op->getResults()) {
-      OpOperand *init = kernel::getDestination(result);
-      auto slice = init->get().getDefiningOp<tensor::ExtractSliceOp>();
-      if (!slice || group.results.contains(result))
-        continue;
-      OpBuilder builder(op);
-      init->set(buildEmptyLike(builder, slice));
-      if (slice->use_empty())
-        erase(slice);
-    }
-  }
-}
-
 /// Gives the other ops their own views of what the dispatch stores, so that no
 /// view in it has a user outside.
 void DispatchBuilder::separateViews() {
@@ -104,9 +84,10 @@ void DispatchBuilder::separateViews() {
     ImplicitLocOpBuilder builder(view->getLoc(), view->getNextNode());
     Value value = view->getResult(0);
     if (group.results.contains(value)) {
+      auto slice = cast<tensor::ExtractSliceOp>(view);
       GenericOp copy = buildElementwise(
           builder, value,
-          buildEmptyLike(builder, cast<tensor::ExtractSliceOp>(view)),
+          tensor::EmptyOp::create(builder, slice.getType(), slice.getSizes()),
           [](ImplicitLocOpBuilder &, ValueRange elements) {
             return elements[0];
           });
@@ -124,6 +105,48 @@ void DispatchBuilder::separateViews() {
       erase(op);
 }
 
+/// Makes `op` a member, unless the members could then not move together.
+bool DispatchBuilder::tryToAdd(Operation *op) {
+  members.insert(op);
+  return !getGap(members).obstacle || !members.erase(op);
+}
+
+/// Makes `uses`, which are in order, read a new member that repeats `producer`.
+bool DispatchBuilder::addCopy(GenericOp producer, ArrayRef<OpOperand *> uses) {
+  Operation *copy = OpBuilder(uses.front()->getOwner()).clone(*producer);
+  if (!tryToAdd(copy)) {
+    erase(copy);
+    return false;
+  }
+  for (OpOperand *use : uses)
+    use->set(copy->getResult(0));
+  if (producer->use_empty())
+    erase(producer);
+  return true;
+}
+
+/// The generic that makes `tensor`, if it is elementwise and writes a new one.
+static GenericOp getElementwiseProducer(Value tensor, bool mayGather) {
+  auto op = tensor.getDefiningOp<GenericOp>();
+  return op && op.getNumResults() == 1 && op.getNumReductionLoops() == 0 &&
+                 op.getOutputs()[0].getDefiningOp<tensor::EmptyOp>() &&
+                 isTraceable(op, mayGather)
+             ? op
+             : nullptr;
+}
+
+/// Computes the bounds of grouped matmuls in the kernel, such as from offsets.
+void DispatchBuilder::addBounds() {
+  GenericOp producer = getElementwiseProducer(
+      group.matmuls.front().bounds->get(), /*mayGather=*/true);
+  if (producer && !members.contains(producer) &&
+      llvm::hasNItemsOrLess(*producer.getBody(), maxOpsOfBounds))
+    addCopy(producer,
+            llvm::map_to_vector(group.matmuls, [](const SkinnyMatmul &matmul) {
+              return matmul.bounds;
+            }));
+}
+
 /// Takes the elementwise producers that only the epilogue needs, such as the
 /// position in a cache. A broadcast, or a few integers, are computed again if
 /// others need them too, or if a collective lies in between.
@@ -132,11 +155,9 @@ void DispatchBuilder::addSideInputs(Operation *consumer) {
   if (!isa<GenericOp, compute::ScatterOp>(consumer))
     return;
   for (OpOperand *input : styled.getDpsInputOperands()) {
-    auto producer = input->get().getDefiningOp<GenericOp>();
-    if (!producer || members.contains(producer) ||
-        producer.getNumResults() != 1 || producer.getNumReductionLoops() > 0 ||
-        !producer.getOutputs()[0].getDefiningOp<tensor::EmptyOp>() ||
-        !isTraceable(producer))
+    GenericOp producer =
+        getElementwiseProducer(input->get(), /*mayGather=*/false);
+    if (!producer || members.contains(producer))
       continue;
     auto isOnlyForEpilogue = [&] {
       return group.window.contains(producer) &&
@@ -150,61 +171,27 @@ void DispatchBuilder::addSideInputs(Operation *consumer) {
              });
     };
     auto type = cast<ShapedType>(input->get().getType());
-    if (llvm::hasSingleElement(*producer.getBody()) ||
+    bool isCheap =
+        llvm::hasSingleElement(*producer.getBody()) ||
         (type.getElementType().isInteger() && type.hasStaticShape() &&
          type.getNumElements() <= maxSkinnyTokens &&
-         producer.getNumDpsInputs() <= 1)) {
-      GenericOp original = producer;
-      producer = cast<GenericOp>(OpBuilder(consumer).clone(*original));
-      input->set(producer.getResult(0));
-      if (original->use_empty())
-        erase(original);
-    } else if (!isOnlyForEpilogue()) {
-      continue;
+         producer.getNumDpsInputs() <= 1);
+    if (isCheap ? addCopy(producer, input)
+                : isOnlyForEpilogue() && tryToAdd(producer)) {
+      group.epilogue.insert(input->get().getDefiningOp());
+      addSideInputs(input->get().getDefiningOp());
     }
-    members.insert(producer);
-    group.epilogue.insert(producer);
-    addSideInputs(producer);
   }
 }
 
-/// Whether `op` only makes the new value of an argument. That can take the
-/// argument's buffer if it comes after the reads of the old value.
-static bool isUpdateOfArgument(Operation *op) {
-  return isa<GenericOp>(op) && op->hasOneUse() &&
-         getWrittenArgument(*op->use_begin());
-}
-
-SmallVector<Operation *> DispatchBuilder::makeRoom() {
-  Operation *op = group.matmuls.front().op;
-  size_t numBefore = llvm::count_if(
-      members, [&](Operation *member) { return member->isBeforeInBlock(op); });
-  while (numBefore > 0)
-    numBefore -= members.contains(op = op->getPrevNode());
-
-  SmallVector<Operation *> ordered;
-  SetVector<Operation *> later;
-  for (; ordered.size() < members.size(); op = op->getNextNode()) {
-    if (members.contains(op)) {
-      ordered.push_back(op);
-      continue;
-    }
-    bool follows = isUpdateOfArgument(op);
-    op->walk([&](Operation *nested) {
-      for (Value operand : nested->getOperands())
-        follows |= members.contains(operand.getDefiningOp()) ||
-                   later.contains(operand.getDefiningOp());
-    });
-    if (follows)
-      later.insert(op);
-  }
-  for (Operation *each : later)
-    each->moveBefore(op);
-  return ordered;
-}
-
-kernel::DispatchOp DispatchBuilder::build() {
-  giveOwnInits();
+void DispatchBuilder::build() {
+  for (Operation *op : llvm::filter_to_vector(group.window, [&](Operation *op) {
+         return isa<GenericOp>(op) && members.contains(op);
+       }))
+    giveOwnInits(
+        cast<GenericOp>(op),
+        [&](Value result) { return !group.results.contains(result); },
+        [&](Operation *slice) { erase(slice); });
   separateViews();
   for (Operation *op : llvm::filter_to_vector(group.window, [&](Operation *op) {
          return group.epilogue.contains(op) &&
@@ -213,14 +200,17 @@ kernel::DispatchOp DispatchBuilder::build() {
                 });
        }))
     addSideInputs(op);
-  SmallVector<Operation *> ordered = makeRoom();
-  OpBuilder builder(ordered.back()->getNextNode());
+  if (group.matmuls.front().bounds)
+    addBounds();
+  Gap gap = getGap(members);
+  if (gap.obstacle)
+    return;
+  OpBuilder builder(gap.makeRoom());
   kernel::DispatchOp dispatch =
-      kernel::wrapInDispatch(builder, ordered, group.storedSums.getArrayRef());
-  dispatch->setLoc(group.matmuls.front().op.getLoc());
+      kernel::wrapInDispatch(builder, gap.ordered, group.staged.getArrayRef());
+  dispatch->setLoc(group.matmuls.front().op->getLoc());
   dispatch.setStrategyAttr(kernel::StrategyAttr::get(
       builder.getContext(), kernel::StrategyKind::SkinnyMatmul, 0, 0));
-  return dispatch;
 }
 
 /// Moves the updates that need only arguments to the end of `function`. There
@@ -229,7 +219,7 @@ static void sinkUpdatesOfArguments(func::FuncOp function) {
   Operation *terminator = function.front().getTerminator();
   for (Value result : terminator->getOperands())
     if (auto op = result.getDefiningOp<GenericOp>();
-        op && isUpdateOfArgument(op) &&
+        op && op->hasOneUse() && getWrittenArgument(*op->use_begin()) &&
         llvm::all_of(op.getInputs(), llvm::IsaPred<BlockArgument>))
       op->moveBefore(terminator);
 }
@@ -252,11 +242,13 @@ struct FormSkinnyMatmuls
       written.insert(getWrittenArgument(use));
 
     SkinnySizes sizes(function);
-    for (auto op : function.getOps<compute::GroupedMatmulOp>())
-      SkinnyExperts::mark(op, sizes.shapes,
-                          isConstant(op.getInputs()[1], written));
-    for (GenericOp op : llvm::filter_to_vector(function.getOps<GenericOp>(),
-                                               needsMatmulKernel)) {
+    SmallVector<Operation *> matmuls;
+    for (Operation &op : function.front())
+      if (auto generic = dyn_cast<GenericOp>(op);
+          generic ? needsMatmulKernel(generic)
+                  : isa<compute::GroupedMatmulOp>(op) && op.getNumResults() > 0)
+        matmuls.push_back(&op);
+    for (Operation *op : matmuls) {
       if (op->getParentOp() != function)
         continue;
       constexpr StringRef isNotSkinny = "not a skinny matmul";
@@ -279,6 +271,10 @@ struct FormSkinnyMatmuls
         matmul.mark(isConstant(matmul.weights->get(), written));
       DispatchBuilder(group, sizes.shapes).build();
     }
+    for (auto op : function.getOps<compute::GroupedMatmulOp>())
+      if (std::optional<SkinnyMatmul> matmul = SkinnyMatmul::match(op))
+        SkinnyExperts::mark(*matmul, sizes.shapes,
+                            isConstant(matmul->weights->get(), written));
     if (!function.getOps<kernel::DispatchOp>().empty())
       sinkUpdatesOfArguments(function);
   }

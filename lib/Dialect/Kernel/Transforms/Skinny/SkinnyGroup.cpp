@@ -4,6 +4,7 @@
 
 #include "ViewIndices.h"
 #include "dtensor/Dialect/Kernel/IR/Kernel.h"
+#include "dtensor/Dialect/Kernel/Transforms/SkinnyExperts.h"
 #include "dtensor/Dialect/Utils/Generics.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -29,16 +30,16 @@ static constexpr int64_t maxPrologueCost = 40, reductionCost = 6, mathCost = 16;
 // Sizes
 //===----------------------------------------------------------------------===//
 
-AffineExpr SkinnySizes::getMaxCount(GenericOp op, ArrayRef<unsigned> loops) {
+AffineExpr SkinnySizes::getMaxCount(Operation *op, ArrayRef<unsigned> loops) {
   AffineExpr count = shapes.constant(1);
+  SmallVector<AffineMap> maps = getLoopMaps(op);
   for (unsigned loop : loops) {
-    // Upstream's search for a loop's dimensions skips maps with a constant.
+    // Each operand may give another bound, and the least is taken.
     AffineExpr extent;
-    for (OpOperand &operand : op->getOpOperands()) {
+    for (auto [operand, map] : llvm::zip_equal(op->getOperands(), maps)) {
       std::optional<unsigned> dim =
-          op.getMatchingIndexingMap(&operand).getResultPosition(
-              getAffineDimExpr(loop, op.getContext()));
-      AffineExpr bound = dim ? bounds.getMaxSize(operand.get(), *dim) : nullptr;
+          map.getResultPosition(getAffineDimExpr(loop, op->getContext()));
+      AffineExpr bound = dim ? getMaxSize(operand, *dim) : nullptr;
       if (bound && (!extent || isAtMost(bound, extent)))
         extent = bound;
     }
@@ -47,6 +48,10 @@ AffineExpr SkinnySizes::getMaxCount(GenericOp op, ArrayRef<unsigned> loops) {
     count = count * extent;
   }
   return count;
+}
+
+AffineExpr SkinnySizes::getMaxCount(GenericOp op) {
+  return getMaxCount(op, llvm::to_vector(llvm::seq(op.getNumLoops())));
 }
 
 bool SkinnySizes::isAtMost(AffineExpr count, AffineExpr limit) {
@@ -84,27 +89,35 @@ static bool hasOwnFills(GenericOp op) {
 }
 
 std::optional<SkinnyMatmul>
-dtensor::matchSkinny(GenericOp op, SkinnySizes &sizes, StringRef &reason) {
+dtensor::matchSkinny(Operation *op, SkinnySizes &sizes, StringRef &reason) {
   auto refuse = [&](StringRef why) {
     reason = why;
     return std::nullopt;
   };
-  std::optional<SkinnyMatmul> matmul = SkinnyMatmul::match(op, 0);
+  auto generic = dyn_cast<GenericOp>(op);
+  std::optional<SkinnyMatmul> matmul =
+      generic ? SkinnyMatmul::match(generic, 0)
+              : SkinnyMatmul::match(cast<compute::GroupedMatmulOp>(op));
   if (!matmul)
     return refuse("it is batched or empty, or is not in bf16 or f16");
-  auto isFew = [&](ArrayRef<unsigned> loops) {
-    return sizes.isAtMost(sizes.getMaxCount(op, loops), maxSkinnyTokens);
+  auto hasAtMost = [&](int64_t tokens) {
+    return sizes.isAtMost(sizes.getMaxCount(op, matmul->tokenLoops), tokens);
   };
-  if (!isFew(matmul->tokenLoops))
-    matmul = SkinnyMatmul::match(op, 1);
-  if (!matmul || !isFew(matmul->tokenLoops))
+  if (!generic) {
+    if (!hasAtMost(SkinnyExperts::getMaxRows(*matmul, sizes.shapes)))
+      return refuse("it may have too many rows for its number of groups");
+    return matmul;
+  }
+  if (!hasAtMost(maxSkinnyTokens))
+    matmul = SkinnyMatmul::match(generic, 1);
+  if (!matmul || !hasAtMost(maxSkinnyTokens))
     return refuse("it may have more than 16 tokens");
   if (!matmul->tokenDims.empty() &&
       matmul->tokenDims.back() > matmul->depthDims.back())
     return refuse("its activations are transposed");
   if (!sizes.isAtMost(sizes.getMaxCount(op, matmul->depthLoops), maxDepth))
     return refuse("its sums may be too long for one block");
-  if (!getOwnFill(op.getOutputs()[0]) || !matmul->startsFromZero())
+  if (!getOwnFill(generic.getOutputs()[0]) || !matmul->startsFromZero())
     return refuse("it adds to another tensor");
   return matmul;
 }
@@ -112,6 +125,27 @@ dtensor::matchSkinny(GenericOp op, SkinnySizes &sizes, StringRef &reason) {
 //===----------------------------------------------------------------------===//
 // Taking ops
 //===----------------------------------------------------------------------===//
+
+Gap dtensor::getGap(const DenseSet<Operation *> &members) {
+  SmallVector<Operation *> all(members.begin(), members.end());
+  return {*llvm::min_element(all, std::mem_fn(&Operation::isBeforeInBlock)),
+          all};
+}
+
+void dtensor::giveOwnInits(GenericOp op, function_ref<bool(Value)> isPrivate,
+                           function_ref<void(Operation *)> erase) {
+  for (OpResult result : op->getResults()) {
+    OpOperand *init = kernel::getDestination(result);
+    auto slice = init->get().getDefiningOp<tensor::ExtractSliceOp>();
+    if (!slice || !isPrivate(result))
+      continue;
+    OpBuilder builder(op);
+    init->set(tensor::EmptyOp::create(builder, slice.getLoc(), slice.getType(),
+                                      slice.getSizes()));
+    if (slice->use_empty())
+      erase(slice);
+  }
+}
 
 /// No work moves across a collective, which must stay where the schedule put
 /// it, or across an op with effects other than the checks of a kernel.
@@ -146,14 +180,14 @@ void SkinnyGroup::addMember(Operation *op) {
 void SkinnyGroup::addMatmuls() {
   matmuls = {first};
   // An earlier sibling has had its own turn.
-  for (Operation *op : llvm::drop_begin(llvm::make_range(
-           llvm::find(window, first.op.getOperation()), window.end()))) {
-    auto generic = dyn_cast<GenericOp>(op);
-    if (!generic || !isAvailable(op) || matmuls.size() == maxMatmuls ||
+  for (Operation *op : llvm::drop_begin(
+           llvm::make_range(llvm::find(window, first.op), window.end()))) {
+    if (op->getName() != first.op->getName() || !isAvailable(op) ||
+        matmuls.size() == maxMatmuls ||
         !llvm::is_contained(op->getOperands(), first.activations->get()))
       continue;
     StringRef reason;
-    std::optional<SkinnyMatmul> other = matchSkinny(generic, sizes, reason);
+    std::optional<SkinnyMatmul> other = matchSkinny(op, sizes, reason);
     if (other && other->sharesActivationsWith(first))
       matmuls.push_back(*other);
   }
@@ -166,25 +200,23 @@ void SkinnyGroup::addMatmuls() {
 /// Adds the cost of `op` to the prologue's, unless every block cannot afford to
 /// compute it.
 bool SkinnyGroup::chargeFor(GenericOp op) {
-  auto getMaxOfAll = [&](GenericOp generic) {
-    return sizes.getMaxCount(generic,
-                             llvm::to_vector(llvm::seq(generic.getNumLoops())));
-  };
   Dims rows, activations = first.tokenLoops;
   activations.append(first.depthLoops);
   op.getParallelDims(rows);
-  if (!sizes.isAtMost(getMaxOfAll(op),
+  if (!sizes.isAtMost(sizes.getMaxCount(op),
                       sizes.getMaxCount(first.op, activations)))
     return false;
   int64_t cost = reductionCost * llvm::count_if(op.getRegionOutputArgs(),
                                                 [](BlockArgument total) {
                                                   return !total.use_empty();
                                                 });
-  if (cost > 0 &&
-      !(hasOwnFills(op) &&
-        sizes.isAtMost(sizes.getMaxCount(op, rows), maxSkinnyTokens)))
+  AffineExpr maxRows = first.bounds
+                           ? sizes.getMaxCount(first.op, first.tokenLoops)
+                           : sizes.shapes.constant(maxSkinnyTokens);
+  if (cost > 0 && !(hasOwnFills(op) &&
+                    sizes.isAtMost(sizes.getMaxCount(op, rows), maxRows)))
     return false;
-  if (!sizes.isAtMost(getMaxOfAll(op), maxSkinnyTokens))
+  if (!sizes.isAtMost(sizes.getMaxCount(op), maxSkinnyTokens))
     for (Operation &each : op.getBody()->without_terminator())
       cost += isa<math::MathDialect>(each.getDialect())   ? mathCost
               : isa<arith::ExtFOp, arith::TruncFOp>(each) ? 0
@@ -204,17 +236,36 @@ bool SkinnyGroup::addProducer(Value tensor) {
   if (!generic)
     return !isa<tensor::InsertSliceOp>(op) && sizes.canTrace(op) &&
            addProducer(op->getOperand(0)) && members.insert(op).second;
-  if (isMatmul(generic) || !isTraceable(generic) || !chargeFor(generic))
+  if (isMatmul(generic) || !isTraceable(generic, first.bounds) ||
+      !chargeFor(generic))
     return false;
   addMember(op);
+  // The terms of a row's reduction may come from the rows of other groups.
+  if (first.bounds && generic.getNumReductionLoops() > 0)
+    return true;
   for (Value input : generic.getInputs())
     addProducer(input);
   return true;
 }
 
+/// Whether a matmul's prologue might take `op`, with the ops between the two.
+bool SkinnyGroup::leadsToMatmul(Operation *op) {
+  SetVector<Operation *> reached;
+  reached.insert(op);
+  for (size_t done = 0; done < reached.size(); ++done) {
+    auto generic = dyn_cast<GenericOp>(reached[done]);
+    if (generic && isMatmul(generic))
+      return true;
+    if (window.contains(reached[done]) &&
+        (generic || isPlainView(reached[done])))
+      reached.insert_range(reached[done]->getUsers());
+  }
+  return false;
+}
+
 /// Whether the reduction `op` has the size of a head. The norm of a lone
-/// matmul's whole rows is left to the next matmul's prologue, where it waits
-/// for no other block.
+/// matmul's whole rows is left to the next matmul's prologue, if there is one,
+/// since it waits for no other block there.
 bool SkinnyGroup::reducesHeads(GenericOp op) {
   Dims terms;
   op.getReductionDims(terms);
@@ -228,8 +279,20 @@ bool SkinnyGroup::reducesHeads(GenericOp op) {
     columns = columns + own;
   }
   return width && width.getValue() <= maxHeadWidth &&
-         width.getValue() % headWidthUnit == 0 && columns != width &&
+         (columns == width ? !leadsToMatmul(op)
+                           : width.getValue() % headWidthUnit == 0) &&
          sizes.isAtMost(columns, maxColumnsWithHeads) && hasOwnFills(op);
+}
+
+/// The last block of each tile of columns computes all that is gathered from
+/// that tile, so `op` must be no larger than the grouped matmul's result.
+bool SkinnyGroup::fitsGroups(GenericOp op) {
+  AffineExpr columns = sizes.getMaxCount(first.op, first.columnLoops);
+  return op.getNumReductionLoops() == 0 &&
+         sizes.isAtMost(columns, maxColumnsWithHeads / std::ssize(matmuls)) &&
+         sizes.isAtMost(sizes.getMaxCount(op),
+                        sizes.getMaxCount(first.op, first.tokenLoops) *
+                            columns);
 }
 
 bool SkinnyGroup::joinsEpilogue(Operation *op) {
@@ -237,10 +300,17 @@ bool SkinnyGroup::joinsEpilogue(Operation *op) {
     return epilogue.contains(tensor.getDefiningOp()) &&
            !tensor.getDefiningOp<compute::ScatterOp>();
   };
-  if (auto generic = dyn_cast<GenericOp>(op))
-    return llvm::any_of(generic.getInputs(), follows) && !isMatmul(generic) &&
-           isTraceable(generic) &&
-           (generic.getNumReductionLoops() == 0 || reducesHeads(generic));
+  if (auto generic = dyn_cast<GenericOp>(op)) {
+    bool gathers = llvm::any_of(
+        generic.getOps<tensor::ExtractOp>(),
+        [&](tensor::ExtractOp each) { return follows(each.getTensor()); });
+    if (!(gathers || llvm::any_of(generic.getInputs(), follows)) ||
+        isMatmul(generic) || !isTraceable(generic, first.bounds))
+      return false;
+    if (first.bounds)
+      return fitsGroups(generic);
+    return generic.getNumReductionLoops() == 0 || reducesHeads(generic);
+  }
   if (auto scatter = dyn_cast<compute::ScatterOp>(op))
     return follows(scatter.getInputs()[1]);
   return op->getNumOperands() > 0 && follows(op->getOperand(0)) &&
@@ -262,7 +332,8 @@ void SkinnyGroup::findResults() {
       if (value.use_empty()
               ? isPlainView(op)
               : llvm::all_of(value.getUsers(), [&](Operation *user) {
-                  return members.contains(user);
+                  return members.contains(
+                      op->getBlock()->findAncestorOpInBlock(*user));
                 }))
         continue;
       Value base = value, slice;
@@ -328,6 +399,23 @@ std::optional<SkinnyGroup::Obstacle> SkinnyGroup::findSharedDestination() {
   return std::nullopt;
 }
 
+/// Finds a member that the others cannot move down to.
+std::optional<SkinnyGroup::Obstacle> SkinnyGroup::findFixedOp() {
+  Gap gap = getGap(members);
+  if (!gap.obstacle)
+    return std::nullopt;
+  Operation *op = gap.ordered.back();
+  if (op->isBeforeInBlock(gap.deferred.back()))
+    for (op = gap.deferred.back(); !members.contains(op);)
+      op = op->getNextNode();
+  // A matmul's fill goes with it, and the first matmul can do without the ops
+  // before it.
+  if (auto fill = dyn_cast<GenericOp>(op);
+      fill && getOwnFill(fill.getResult(0)))
+    op = op->getBlock()->findAncestorOpInBlock(**op->user_begin());
+  return {{op == first.op ? gap.ordered.front() : op, gap.obstacle}};
+}
+
 bool SkinnyGroup::choose(function_ref<void(const Obstacle &)> onLeftOut) {
   while (true) {
     members.clear();
@@ -345,11 +433,13 @@ bool SkinnyGroup::choose(function_ref<void(const Obstacle &)> onLeftOut) {
     std::optional<Obstacle> obstacle = findCycle();
     if (!obstacle)
       obstacle = findSharedDestination();
+    if (!obstacle)
+      obstacle = findFixedOp();
     if (!obstacle) {
       SkinnyPlan plan;
       plan.matmuls = matmuls;
       obstacle = plan.build(members, results.getArrayRef());
-      storedSums = plan.storedSums;
+      staged = plan.staged;
     }
     if (!obstacle)
       return true;

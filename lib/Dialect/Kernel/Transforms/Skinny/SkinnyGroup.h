@@ -9,6 +9,7 @@
 #ifndef DTENSOR_LIB_DIALECT_KERNEL_TRANSFORMS_SKINNY_SKINNYGROUP_H
 #define DTENSOR_LIB_DIALECT_KERNEL_TRANSFORMS_SKINNY_SKINNYGROUP_H
 
+#include "../Dispatch/Cluster.h"
 #include "dtensor/Analysis/BufferBounds.h"
 #include "dtensor/Dialect/Kernel/Transforms/SkinnyPlan.h"
 
@@ -20,8 +21,14 @@ public:
   explicit SkinnySizes(func::FuncOp function)
       : shapes(function), bounds(function, shapes) {}
 
-  /// An upper bound on the iterations of `loops` of `op`, or null.
-  AffineExpr getMaxCount(linalg::GenericOp op, ArrayRef<unsigned> loops);
+  /// An upper bound on the iterations of `loops` of `op`, or null. The loops
+  /// are those of `getLoopMaps`.
+  AffineExpr getMaxCount(Operation *op, ArrayRef<unsigned> loops);
+  /// The same for all its loops.
+  AffineExpr getMaxCount(linalg::GenericOp op);
+  AffineExpr getMaxSize(Value tensor, int64_t dim) {
+    return bounds.getMaxSize(tensor, dim);
+  }
   /// False if either is null, or if there is no proof.
   bool isAtMost(AffineExpr count, AffineExpr limit);
   bool isAtMost(AffineExpr count, int64_t limit) {
@@ -37,9 +44,19 @@ private:
   BufferBounds bounds;
 };
 
-/// Returns `op` as a skinny matmul. Otherwise sets `reason`.
-std::optional<SkinnyMatmul> matchSkinny(linalg::GenericOp op,
-                                        SkinnySizes &sizes, StringRef &reason);
+/// Returns the generic or grouped matmul `op` as a skinny one. Otherwise sets
+/// `reason`.
+std::optional<SkinnyMatmul> matchSkinny(Operation *op, SkinnySizes &sizes,
+                                        StringRef &reason);
+
+/// What lies between `members`, which are in one block.
+Gap getGap(const DenseSet<Operation *> &members);
+
+/// Gives `op` new inits in place of slices, for the results that `isPrivate`.
+/// Such a result need not be computed in the slice that it is inserted at.
+/// Calls `erase` on each slice that is then unused.
+void giveOwnInits(linalg::GenericOp op, function_ref<bool(Value)> isPrivate,
+                  function_ref<void(Operation *)> erase);
 
 class SkinnyGroup {
 public:
@@ -60,19 +77,22 @@ public:
   DenseSet<Operation *> epilogue;
   /// The values that the kernel stores. One that is a slice needs a copy.
   SetVector<Value> results;
-  /// The results of matmuls that it stores only to read them itself.
-  SetVector<Value> storedSums;
+  /// The values that it stores to read them itself.
+  SetVector<Value> staged;
 
 private:
   void addMatmuls();
   bool addProducer(Value tensor);
   bool chargeFor(linalg::GenericOp op);
   void addMember(Operation *op);
+  bool leadsToMatmul(Operation *op);
   bool reducesHeads(linalg::GenericOp op);
+  bool fitsGroups(linalg::GenericOp op);
   bool joinsEpilogue(Operation *op);
   void findResults();
   std::optional<Obstacle> findCycle();
   std::optional<Obstacle> findSharedDestination();
+  std::optional<Obstacle> findFixedOp();
   bool isAvailable(Operation *op) const {
     return window.contains(op) && !leftOut.contains(op);
   }

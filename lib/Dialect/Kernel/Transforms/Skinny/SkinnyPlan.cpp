@@ -2,12 +2,7 @@
 
 #include "dtensor/Dialect/Kernel/Transforms/SkinnyPlan.h"
 
-#include "ViewIndices.h"
-#include "dtensor/Dialect/Kernel/IR/Kernel.h"
-#include "dtensor/Dialect/Utils/Generics.h"
-#include "mlir/Dialect/Linalg/Utils/Utils.h"
-#include "mlir/IR/Matchers.h"
-#include "mlir/IR/TypeUtilities.h"
+#include "Tracer.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
@@ -17,331 +12,6 @@ using Store = SkinnyPlan::Store;
 
 /// A limit on code size, since each box of a result is computed separately.
 static constexpr size_t maxBoxes = 8;
-
-//===----------------------------------------------------------------------===//
-// Single ops
-//===----------------------------------------------------------------------===//
-
-static bool hasPlainMaps(GenericOp op) {
-  return op.hasPureTensorSemantics() &&
-         llvm::all_of(op.getIndexingMapsArray(), [](AffineMap map) {
-           return map.dropZeroResults().isProjectedPermutation();
-         });
-}
-
-std::optional<SkinnyMatmul> SkinnyMatmul::match(GenericOp op, unsigned side) {
-  if (!isMatmul(op) || !hasPlainMaps(op) ||
-      getElementTypeOrSelf(op.getInputs()[0]).getIntOrFloatBitWidth() != 16)
-    return std::nullopt;
-  SkinnyMatmul matmul;
-  matmul.op = op;
-  matmul.activations = op.getDpsInputOperand(side);
-  matmul.weights = op.getDpsInputOperand(1 - side);
-  SmallVector<int64_t> extents = op.getStaticLoopRanges();
-  AffineMap result = op.getIndexingMapsArray().back();
-  for (OpOperand *input : {matmul.activations, matmul.weights}) {
-    AffineMap other = op.getIndexingMapsArray()[1 - input->getOperandNumber()];
-    for (auto [dim, index] :
-         llvm::enumerate(op.getMatchingIndexingMap(input).getResults())) {
-      auto indexed = dyn_cast<AffineDimExpr>(index);
-      if (!indexed || extents[indexed.getPosition()] == 1)
-        continue;
-      unsigned loop = indexed.getPosition();
-      bool isKept = result.isFunctionOfDim(loop);
-      if (isKept == other.isFunctionOfDim(loop) || extents[loop] == 0)
-        return std::nullopt;
-      if (input == matmul.activations) {
-        (isKept ? matmul.tokenLoops : matmul.depthLoops).push_back(loop);
-        (isKept ? matmul.tokenDims : matmul.depthDims).push_back(dim);
-      } else if (isKept) {
-        matmul.columnLoops.push_back(loop);
-      }
-    }
-  }
-  size_t numLoops = matmul.tokenLoops.size() + matmul.depthLoops.size() +
-                    matmul.columnLoops.size();
-  if (matmul.depthLoops.empty() ||
-      numLoops + llvm::count(extents, 1) != extents.size())
-    return std::nullopt;
-  return matmul;
-}
-
-static constexpr StringLiteral weightsFirstAttrName = "weights_first";
-static constexpr StringLiteral constantWeightsAttrName = "constant_weights";
-
-void SkinnyMatmul::mark(bool areWeightsConstant) {
-  auto unit = UnitAttr::get(op.getContext());
-  if (weights->getOperandNumber() == 0)
-    op->setAttr(weightsFirstAttrName, unit);
-  if (areWeightsConstant)
-    op->setAttr(constantWeightsAttrName, unit);
-}
-
-std::optional<SkinnyMatmul> SkinnyMatmul::matchMarked(GenericOp op) {
-  return match(op, op->hasAttr(weightsFirstAttrName) ? 1 : 0);
-}
-
-bool SkinnyMatmul::hasConstantWeights() const {
-  return op->hasAttr(constantWeightsAttrName);
-}
-
-bool SkinnyMatmul::sharesActivationsWith(const SkinnyMatmul &other) const {
-  return activations->get() == other.activations->get() &&
-         tokenDims == other.tokenDims && depthDims == other.depthDims;
-}
-
-/// The op that reduces into `result` of a generic, or null.
-static Operation *findCombiner(OpResult result) {
-  auto op = cast<GenericOp>(result.getOwner());
-  unsigned number = result.getResultNumber();
-  return kernel::findCombiner(
-      op.getRegionOutputArgs()[number],
-      op.getBody()->getTerminator()->getOperand(number));
-}
-
-/// The scalar that the init of `result` is filled with, or null.
-static Value getInitial(OpResult result) {
-  auto fill = kernel::getDestination(result)->get().getDefiningOp<GenericOp>();
-  return fill ? getFillValue(fill) : nullptr;
-}
-
-bool SkinnyMatmul::startsFromZero() {
-  Value initial = getInitial(op->getResult(0));
-  return initial && matchPattern(initial, m_AnyZeroFloat());
-}
-
-static bool isReduced(OpResult result) {
-  auto op = cast<GenericOp>(result.getOwner());
-  return !op.getRegionOutputArgs()[result.getResultNumber()].use_empty();
-}
-
-bool dtensor::isTraceable(GenericOp op) {
-  auto isArithmetic = [](Operation &each) {
-    return each.getNumRegions() == 0 && isMemoryEffectFree(&each) &&
-           llvm::none_of(each.getOperandTypes(), llvm::IsaPred<ShapedType>);
-  };
-  if (!hasPlainMaps(op) || op.getNumResults() == 0 ||
-      !llvm::all_of(*op.getBody(), isArithmetic))
-    return false;
-  SmallVector<int64_t> extents = op.getStaticLoopRanges();
-  SmallVector<utils::IteratorType> kinds = op.getIteratorTypesArray();
-  return llvm::all_of(op.getResults(), [&](OpResult result) {
-    AffineMap map = op.getIndexingMapMatchingResult(result);
-    bool reduces = isReduced(result);
-    for (auto [loop, extent] : llvm::enumerate(extents)) {
-      bool isKept = !reduces || linalg::isParallelIterator(kinds[loop]);
-      if (extent == 0 || (extent != 1 && map.isFunctionOfDim(loop) != isKept))
-        return false;
-    }
-    for (auto [index, size] : llvm::zip(map.getResults(), getShape(result)))
-      if (!isa<AffineDimExpr>(index) && size != 1)
-        return false;
-    return !reduces || (op.getNumReductionLoops() > 0 && findCombiner(result) &&
-                        getInitial(result));
-  });
-}
-
-Value dtensor::getBodyValue(const Element &element) {
-  auto result = cast<OpResult>(element.tensor);
-  auto op = cast<GenericOp>(result.getOwner());
-  if (!isReduced(result))
-    return op.getBody()->getTerminator()->getOperand(result.getResultNumber());
-  Operation *combiner = findCombiner(result);
-  Value total = op.getRegionOutputArgs()[result.getResultNumber()];
-  return combiner->getOperand(combiner->getOperand(0) == total ? 1 : 0);
-}
-
-SmallVector<Operation *> dtensor::getOpsFor(Value value, Block *body) {
-  DenseSet<Value> needed = {value};
-  SmallVector<Operation *> ops;
-  for (Operation &op : llvm::reverse(*body)) {
-    if (llvm::none_of(op.getResults(),
-                      [&](Value result) { return needed.contains(result); }))
-      continue;
-    ops.push_back(&op);
-    needed.insert_range(op.getOperands());
-  }
-  std::ranges::reverse(ops);
-  return ops;
-}
-
-static bool anyDependsOn(ArrayRef<AffineExpr> indices, unsigned dim) {
-  return llvm::any_of(
-      indices, [&](AffineExpr index) { return index.isFunctionOfDim(dim); });
-}
-
-bool Element::dependsOn(unsigned dim) const {
-  return anyDependsOn(indices, dim);
-}
-
-//===----------------------------------------------------------------------===//
-// Tracing elements
-//===----------------------------------------------------------------------===//
-
-namespace {
-
-/// Traces elements as functions of the points of one box.
-class Tracer {
-public:
-  Tracer(SkinnyPlan &plan, const DenseSet<Operation *> &members,
-         ArrayRef<int64_t> sizes)
-      : plan(plan), members(members), sizes(sizes) {}
-
-  /// The indices of the box's points, if it starts at `offsets`.
-  Indices getIndices(MLIRContext *context, ArrayRef<int64_t> offsets = {});
-  /// Follows views and insertions, to a generic's result or a tensor from
-  /// outside. Returns null if it cannot.
-  Value lookThrough(Value tensor, Indices &indices);
-  /// Returns null if `blocked` is set.
-  const Element *trace(Value tensor, Indices indices);
-
-  /// The op at which tracing failed.
-  Operation *blocked = nullptr;
-  /// If set, tracing may succeed on the two halves of the box.
-  std::optional<Cut> cut;
-  SkinnyPlan::Sources sources;
-
-private:
-  Element *compute(OpResult result, const Indices &loops);
-  /// Returns the kind and the number for elements of `result`.
-  std::optional<std::pair<Element::Kind, size_t>> addReduction(OpResult result);
-
-  SkinnyPlan &plan;
-  const DenseSet<Operation *> &members;
-  ArrayRef<int64_t> sizes;
-  DenseMap<std::pair<Value, AffineMap>, const Element *> known;
-};
-
-} // namespace
-
-Indices Tracer::getIndices(MLIRContext *context, ArrayRef<int64_t> offsets) {
-  Indices indices;
-  for (auto [dim, size] : llvm::enumerate(sizes))
-    indices.push_back((size == 1 ? getAffineConstantExpr(0, context)
-                                 : getAffineDimExpr(dim, context)) +
-                      (offsets.empty() ? 0 : offsets[dim]));
-  return indices;
-}
-
-Value Tracer::lookThrough(Value tensor, Indices &indices) {
-  while (tensor && members.contains(tensor.getDefiningOp()) &&
-         !isa<GenericOp, tensor::EmptyOp>(tensor.getDefiningOp())) {
-    Operation *op = tensor.getDefiningOp();
-    tensor =
-        isTraceableView(op) ? followView(op, indices, sizes, cut) : nullptr;
-    if (!tensor)
-      blocked = op;
-  }
-  return tensor;
-}
-
-Element *Tracer::compute(OpResult result, const Indices &loops) {
-  auto op = cast<GenericOp>(result.getOwner());
-  Element &element = plan.elements.emplace_back();
-  element.kind = Element::Kind::Compute;
-  element.tensor = result;
-  element.indices = loops;
-  Value value = getBodyValue(element);
-  DenseSet<Value> used = {value};
-  for (Operation *each : getOpsFor(value, op.getBody()))
-    used.insert_range(each->getOperands());
-  for (OpOperand *input : op.getDpsInputOperands()) {
-    element.inputs.push_back(nullptr);
-    if (!used.contains(op.getMatchingBlockArgument(input)))
-      continue;
-    Indices indices = llvm::map_to_vector(
-        op.getMatchingIndexingMap(input).getResults(),
-        [&](AffineExpr index) { return index.replaceDims(loops); });
-    element.inputs.back() = trace(input->get(), indices);
-    if (blocked)
-      return nullptr;
-  }
-  return &element;
-}
-
-std::optional<std::pair<Element::Kind, size_t>>
-Tracer::addReduction(OpResult result) {
-  for (auto [number, reduction] : llvm::enumerate(plan.reductions))
-    if (reduction.result == result)
-      return {{Element::Kind::Reduced, number}};
-  for (auto [number, reduction] : llvm::enumerate(plan.headReductions))
-    if (reduction.result == result)
-      return {{Element::Kind::HeadReduced, number}};
-  auto op = cast<GenericOp>(result.getOwner());
-  SmallVector<int64_t> extents = op.getStaticLoopRanges();
-  Tracer terms(plan, members, extents);
-  SkinnyPlan::Reduction reduction{
-      result, findCombiner(result), getInitial(result), {}, {}, nullptr, {}};
-  reduction.term = terms.compute(result, terms.getIndices(op.getContext()));
-  reduction.sources = terms.sources;
-  AffineMap map = op.getIndexingMapMatchingResult(result);
-  int64_t rows = 1;
-  for (auto [loop, extent] : llvm::enumerate(extents)) {
-    bool isRow = map.isFunctionOfDim(loop);
-    if (extent != 1)
-      (isRow ? reduction.rowLoops : reduction.termLoops).push_back(loop);
-    if (isRow && extent > 0)
-      rows = std::min(rows * extent, maxSkinnyTokens + 1);
-  }
-  if (terms.blocked || (terms.sources.empty() && rows > maxSkinnyTokens)) {
-    blocked = op;
-    return std::nullopt;
-  }
-  if (!terms.sources.empty()) {
-    plan.headReductions.push_back(reduction);
-    return {{Element::Kind::HeadReduced, plan.headReductions.size() - 1}};
-  }
-  plan.reductions.push_back(reduction);
-  return {{Element::Kind::Reduced, plan.reductions.size() - 1}};
-}
-
-const Element *Tracer::trace(Value tensor, Indices indices) {
-  tensor = lookThrough(tensor, indices);
-  if (!tensor)
-    return nullptr;
-  MLIRContext *context = tensor.getContext();
-  std::pair key(tensor, AffineMap::get(sizes.size(), 0, indices, context));
-  if (const Element *found = known.lookup(key))
-    return found;
-  auto add = [&](Element::Kind kind, const Indices &at, size_t number) {
-    Element *element = &plan.elements.emplace_back(
-        Element{kind, tensor, at, {}, number, AffineMap()});
-    known[key] = element;
-    return element;
-  };
-  Operation *source = tensor.getDefiningOp();
-  if (!members.contains(source))
-    return add(Element::Kind::Load, indices, 0);
-  auto op = dyn_cast<GenericOp>(source);
-  auto *matmul = llvm::find_if(
-      plan.matmuls, [&](const SkinnyMatmul &each) { return each.op == op; });
-  if (matmul == plan.matmuls.end() && (!op || !isTraceable(op))) {
-    blocked = source;
-    return nullptr;
-  }
-
-  auto result = cast<OpResult>(tensor);
-  Indices loops(op.getNumLoops(), getAffineConstantExpr(0, context));
-  for (auto [loop, index, size] :
-       llvm::zip_equal(op.getIndexingMapMatchingResult(result).getResults(),
-                       indices, getShape(result)))
-    if (size != 1 && isa<AffineDimExpr>(loop))
-      loops[cast<AffineDimExpr>(loop).getPosition()] = index;
-  if (matmul != plan.matmuls.end())
-    return sources.sums.emplace_back(
-        add(Element::Kind::Sum, loops, matmul - plan.matmuls.begin()));
-  if (isReduced(result)) {
-    auto reduction = addReduction(result);
-    if (!reduction)
-      return nullptr;
-    Element *reduced = add(reduction->first, loops, reduction->second);
-    if (reduced->kind == Element::Kind::HeadReduced)
-      sources.headReduced.push_back(reduced);
-    return reduced;
-  }
-  const Element *computed = compute(result, loops);
-  return known[key] = computed;
-}
 
 //===----------------------------------------------------------------------===//
 // Stores and parts
@@ -396,6 +66,26 @@ static bool scattersOnlyTokens(const Store &store) {
          llvm::is_contained(store.tokenDims, scatter.getDim());
 }
 
+/// Whether each sum of `store` is that of the token whose number the store's
+/// `tokenDims` give. A block of a grouped matmul has no others.
+static bool readsOwnTokens(const SkinnyPlan &plan, const Store &store) {
+  AffineExpr token = getAffineConstantExpr(0, store.result.getContext());
+  for (unsigned dim : store.tokenDims) {
+    if (ShapedType::isStatic(store.sizes[dim]))
+      token = token * store.sizes[dim];
+    else if (dim != store.tokenDims.front())
+      return false;
+    token = token + getAffineDimExpr(dim, token.getContext());
+  }
+  return llvm::all_of(store.sources.sums, [&](const Element *sum) {
+    return llvm::all_of(
+        pick(sum->indices, plan.matmuls[sum->number].tokenLoops),
+        [&](AffineExpr own) {
+          return simplifyAffineExpr(own - token, store.sizes.size(), 0) == 0;
+        });
+  });
+}
+
 /// Gives each of the sums of `store` a row. Returns false unless it has one
 /// element for each token and column.
 static bool findRows(const SkinnyPlan &plan, Store &store) {
@@ -403,9 +93,10 @@ static bool findRows(const SkinnyPlan &plan, Store &store) {
   ArrayRef<Element *> sums = store.sources.sums;
   if (sums.empty())
     return true;
-  SkinnyMatmul first = plan.matmuls.front();
+  const SkinnyMatmul &first = plan.matmuls.front();
   if (count(pick(store.sizes, store.tokenDims)) !=
-      count(pick(first.op.getStaticLoopRanges(), first.tokenLoops)))
+          count(pick(first.extents, first.tokenLoops)) ||
+      (plan.isGrouped() && !readsOwnTokens(plan, store)))
     return false;
 
   // Order the columns as the weights' rows are, so that a transposed store has
@@ -454,8 +145,9 @@ static bool overwritesLoads(const SkinnyPlan &plan,
   Value destination = skipInsertions(result, members);
   return last && last.getDest() != destination &&
          llvm::any_of(plan.elements, [&](const Element &element) {
-           return element.kind == Element::Kind::Load &&
-                  element.tensor == destination;
+           return element.tensor == destination &&
+                  (element.kind == Element::Kind::Load ||
+                   element.kind == Element::Kind::Gathered);
          });
 }
 
@@ -504,6 +196,9 @@ addStores(SkinnyPlan &plan, const DenseSet<Operation *> &members, Value result,
     }
     if (tracer.blocked)
       return {{op, "its elements cannot be traced to a matmul's"}};
+    if (plan.isGrouped() && !tracer.reduced.empty())
+      return {{tracer.reduced.front()->tensor.getDefiningOp(),
+               "more than the activations need its result"}};
     store.sources = tracer.sources;
     stores.push_back(store);
   }
@@ -559,8 +254,8 @@ private:
 void ColumnFinder::visit(const SkinnyPlan::Sources &sources,
                          const Indices &point) {
   for (const Element *sum : sources.sums) {
-    SkinnyMatmul matmul = plan.matmuls[sum->number];
-    SmallVector<int64_t> extents = matmul.op.getStaticLoopRanges();
+    const SkinnyMatmul &matmul = plan.matmuls[sum->number];
+    ArrayRef<int64_t> extents = matmul.extents;
     AffineExpr column = getAffineConstantExpr(0, sum->tensor.getContext());
     for (unsigned loop : matmul.columnLoops) {
       if (ShapedType::isStatic(extents[loop]))
@@ -618,24 +313,34 @@ static bool findHeads(const ColumnFinder &found, int64_t width, Store &store) {
   return true;
 }
 
+/// The part that stores all of `tensor` at once, and that store.
+static std::pair<SkinnyPlan::Part *, const Store *> findStore(SkinnyPlan &plan,
+                                                              Value tensor) {
+  for (SkinnyPlan::Part &part : plan.parts)
+    for (const Store &store : part.stores)
+      if (store.result == tensor && store.domain == tensor &&
+          getShape(tensor).equals(store.sizes))
+        return {&part, &store};
+  return {};
+}
+
 std::optional<SkinnyPlan::Obstacle> SkinnyPlan::addHeadStore(Store store) {
   Obstacle obstacle{store.result.getDefiningOp(),
                     "its elements need more than one head of a matmul"};
   ColumnFinder found(*this, store);
   Value sums = found.columns.front().first->tensor;
-  auto *part = llvm::find_if(parts, [&](const Part &each) {
-    return llvm::is_contained(
-        llvm::map_range(each.stores,
-                        [](const Store &own) { return own.result; }),
-        sums);
-  });
-  if (!found.isRegular || llvm::any_of(found.columns, [&](const auto &column) {
+  auto [part, ofSums] = findStore(*this, sums);
+  if (!part || !found.isRegular ||
+      llvm::any_of(found.columns, [&](const auto &column) {
         return column.first->tensor != sums;
       }))
     return obstacle;
   if (part->headWidth == 0)
     part->headWidth = found.width;
-  if (part->headWidth == 0 || part->headWidth % headWidthUnit != 0 ||
+  bool isWholeRow =
+      count(getColumns(*ofSums)) == std::pair(part->headWidth, int64_t{0});
+  if (part->headWidth == 0 ||
+      (part->headWidth % headWidthUnit != 0 && !isWholeRow) ||
       !findHeads(found, part->headWidth, store))
     return obstacle;
   divideDims(*this, store);
@@ -646,16 +351,70 @@ std::optional<SkinnyPlan::Obstacle> SkinnyPlan::addHeadStore(Store store) {
 }
 
 //===----------------------------------------------------------------------===//
+// Gathered rows
+//===----------------------------------------------------------------------===//
+
+std::optional<SkinnyPlan::Obstacle> SkinnyPlan::addColumnStore(Store store) {
+  Obstacle obstacle{store.result.getDefiningOp(),
+                    "its elements need more than their own column of a matmul"};
+  Part *owner = nullptr;
+  for (const Element *element : store.sources.gathered) {
+    auto [part, ofTable] = findStore(*this, element->tensor);
+    if (!part || (owner && owner != part) || ofTable->columnDims.size() != 1)
+      return obstacle;
+    unsigned along = ofTable->columnDims.front();
+    auto column = dyn_cast<AffineDimExpr>(element->indices[along]);
+    if (!column || store.sizes[column.getPosition()] != ofTable->sizes[along] ||
+        (owner && store.columnDims.front() != column.getPosition()))
+      return obstacle;
+    owner = part;
+    store.columnDims = {column.getPosition()};
+  }
+  for (auto [dim, size] : llvm::enumerate(store.sizes))
+    if (size != 1 && dim != store.columnDims.front())
+      store.tokenDims.push_back(dim);
+  if (!owner || !store.sources.sums.empty() || !scattersOnlyTokens(store))
+    return obstacle;
+  owner->columnStores.push_back(store);
+  return std::nullopt;
+}
+
+//===----------------------------------------------------------------------===//
 // The whole plan
 //===----------------------------------------------------------------------===//
 
 std::optional<SkinnyPlan::Obstacle>
+SkinnyPlan::tracePrologue(const DenseSet<Operation *> &members) {
+  const SkinnyMatmul &first = matmuls.front();
+  for (OpOperand *operand : {first.activations, first.bounds}) {
+    if (!operand)
+      continue;
+    Value input = operand->get();
+    bool isBounds = operand == first.bounds;
+    Tracer tracer(*this, members, getShape(input));
+    const Element *element =
+        tracer.trace(input, tracer.getIndices(input.getContext()));
+    if (!element || !tracer.sources.empty())
+      return {{element ? input.getDefiningOp() : tracer.blocked,
+               "its elements cannot be traced"}};
+    (isBounds ? bounds : activations) = element;
+    if (!isGrouped())
+      continue;
+    for (const Element *reduced : tracer.reduced) {
+      if (isBounds || reduced->dependsOn(first.depthDims.front()))
+        return {{reduced->tensor.getDefiningOp(),
+                 "it does not have one result for each row"}};
+      rowValues.push_back(reduced);
+    }
+  }
+  return std::nullopt;
+}
+
+std::optional<SkinnyPlan::Obstacle>
 SkinnyPlan::build(const DenseSet<Operation *> &members, ValueRange results) {
-  Value input = matmuls.front().activations->get();
-  Tracer prologue(*this, members, getShape(input));
-  activations = prologue.trace(input, prologue.getIndices(input.getContext()));
-  if (!activations || !prologue.sources.empty())
-    return {{prologue.blocked, "its elements cannot be traced"}};
+  if (!matmuls.empty())
+    if (auto obstacle = tracePrologue(members))
+      return obstacle;
 
   SmallVector<Store, 0> stores;
   for (Value result : results)
@@ -665,39 +424,75 @@ SkinnyPlan::build(const DenseSet<Operation *> &members, ValueRange results) {
     if (overwritesLoads(*this, members, result))
       return {{result.getDefiningOp(), "it writes over what another op reads"}};
 
-  // Once a matmul's sums are in memory, all stores read them there.
-  SmallVector<Store, 0> headStores, others;
   for (const Store &store : stores) {
-    if (store.sources.headReduced.empty())
-      continue;
-    headStores.push_back(store);
-    ColumnFinder found(*this, store);
-    storedSums.insert(found.columns.front().first->tensor);
+    for (const Element *element : store.sources.gathered) {
+      if (!isGrouped() || isPlainView(element->tensor.getDefiningOp()))
+        return {{store.result.getDefiningOp(),
+                 "it gathers from a tensor that the kernel does not store"}};
+      staged.insert(element->tensor);
+    }
+    if (!store.sources.headReduced.empty())
+      staged.insert(ColumnFinder(*this, store).columns.front().first->tensor);
   }
-  for (const Store &store : stores) {
-    bool readsStored = llvm::any_of(store.sources.sums, [&](Element *sum) {
-      return sum->tensor != store.result && storedSums.contains(sum->tensor);
-    });
-    if (store.sources.headReduced.empty())
-      (readsStored ? headStores : others).push_back(store);
-  }
-  for (Value sums : storedSums)
-    if (!llvm::is_contained(results, sums))
-      if (auto obstacle = addStores(*this, members, sums, others))
+  for (Value tensor : staged)
+    if (!llvm::is_contained(results, tensor))
+      if (auto obstacle = addStores(*this, members, tensor, stores))
         return obstacle;
-  if (auto obstacle = addToParts(std::move(others)))
+
+  // Once the sums of a head are in memory, all stores read them there.
+  auto isLate = [&](const Store &store) {
+    if (isGrouped())
+      return !store.sources.gathered.empty();
+    return !store.sources.headReduced.empty() ||
+           llvm::any_of(store.sources.sums, [&](Element *sum) {
+             return sum->tensor != store.result && staged.contains(sum->tensor);
+           });
+  };
+  if (auto obstacle =
+          addToParts(llvm::filter_to_vector<0>(stores, std::not_fn(isLate))))
     return obstacle;
-  for (const Store &store : headStores)
-    if (auto obstacle = addHeadStore(store))
+  for (const Store &store : llvm::make_filter_range(stores, isLate))
+    if (auto obstacle =
+            isGrouped() ? addColumnStore(store) : addHeadStore(store))
       return obstacle;
   return std::nullopt;
+}
+
+StringRef SkinnyPlan::buildFor(kernel::DispatchOp op) {
+  Block *body = op.getBody();
+  ValueRange results = body->getTerminator()->getOperands();
+  for (auto [result, output] : llvm::zip_equal(results, op.getOutputsMutable()))
+    if (!isa<OpResult>(result) ||
+        kernel::getRoot(result) != op.getArgument(output))
+      return "each result must be computed in one of its outs";
+  DenseSet<Operation *> members(llvm::from_range,
+                                llvm::make_pointer_range(*body));
+  if (auto obstacle = build(members, results))
+    return obstacle->reason;
+  for (Value tensor : staged)
+    if (!llvm::is_contained(results, tensor))
+      return isGrouped()
+                 ? "a tensor that is gathered from must be yielded too"
+                 : "a matmul whose result is reduced must be yielded too";
+  return "";
+}
+
+/// The grid is sized for the weights, and has no threads for much else.
+static bool hasThreadsFor(const SkinnyPlan &plan, const Store &plain) {
+  if (plan.matmuls.empty())
+    return true;
+  auto [most, mostDynamic] =
+      count(getShape(plan.matmuls.front().activations->get()));
+  auto [size, numDynamic] = count(plain.sizes);
+  return !plan.isGrouped() && size <= most && numDynamic <= mostDynamic;
 }
 
 std::optional<SkinnyPlan::Obstacle>
 SkinnyPlan::addToParts(SmallVector<Store, 0> stores) {
   for (Store &store : stores) {
     divideDims(*this, store);
-    if (!findRows(*this, store) || !scattersOnlyTokens(store))
+    if (!findRows(*this, store) ||
+        (!matmuls.empty() && !scattersOnlyTokens(store)))
       return {{store.result.getDefiningOp(),
                "its elements are not one for each token and column"}};
   }
@@ -713,11 +508,7 @@ SkinnyPlan::addToParts(SmallVector<Store, 0> stores) {
     SmallVector<Read, 2> reads = getReads(store);
     Operation *op = store.result.getDefiningOp();
     if (reads.empty()) {
-      // The grid is sized for the weights, and has no threads for much else.
-      auto [most, mostDynamic] =
-          count(getShape(matmuls.front().activations->get()));
-      auto [size, numDynamic] = count(store.sizes);
-      if (size > most || numDynamic > mostDynamic)
+      if (!hasThreadsFor(*this, store))
         return {{op, "too much of it does not depend on a matmul"}};
       plainStores.push_back(store);
       continue;
@@ -735,17 +526,17 @@ SkinnyPlan::addToParts(SmallVector<Store, 0> stores) {
              });
     });
     if (part == parts.end()) {
-      part = &parts.emplace_back(Part{reads, {}, {}, 0});
+      part = &parts.emplace_back();
+      part->reads = reads;
       for (const Read &read : reads)
         rowsRead[read.matmul] += count(getColumns(store)).first;
     }
     part->stores.push_back(store);
   }
   for (auto [matmul, rows, last] : llvm::zip(matmuls, rowsRead, lastReaders))
-    if (rows >
-        count(pick(matmul.op.getStaticLoopRanges(), matmul.columnLoops)).first)
+    if (rows > count(pick(matmul.extents, matmul.columnLoops)).first)
       return {{last, "the weights would be read more than once"}};
-  if (parts.empty())
+  if (parts.empty() && !matmuls.empty())
     return {{nullptr, "nothing uses its result"}};
   return std::nullopt;
 }
