@@ -33,9 +33,11 @@
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/TypeUtilities.h"
 #include "llvm/Support/FormatVariadic.h"
 
 namespace mlir::dtensor {
@@ -171,11 +173,15 @@ void Propagator::replaceByRedistribute(Operation *op, const Twine &reason) {
 }
 
 /// A rough estimate of the time of `op` if one rank did all its work, at the
-/// typical sizes.
+/// typical sizes. Each iteration counts as a multiply-add. Memory traffic does
+/// not count, since most ops will be fused.
 static double estimateSeconds(Operation *op, const ShardingRule &rule,
-                              Shapes &shapes) {
-  constexpr double secondsPerIteration = 1e-11;
-  double seconds = secondsPerIteration;
+                              Shapes &shapes, const CostModel &model) {
+  int64_t elementBytes = rule.operands.empty()
+                             ? 4
+                             : getElementBytes(getElementTypeOrSelf(
+                                   rule.operands.front().use->get()));
+  double seconds = 2 / model.getFlops(elementBytes);
   for (AffineExpr size : getFactorSizes(op, rule, shapes))
     if (size)
       seconds *=
@@ -315,7 +321,8 @@ void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
     return getLayout(operand.use->get().getType()).isPartial() &&
            roundsTerms(*operand.use);
   });
-  double seconds = isRounding ? 0 : estimateSeconds(op, rule, shapes);
+  double seconds =
+      isRounding ? 0 : estimateSeconds(op, rule, shapes, planner.getModel());
   OpSharding best;
   std::optional<std::pair<bool, Price>> lowest;
   auto consider = [&](const OpSharding &sharding) {
