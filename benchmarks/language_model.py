@@ -1,6 +1,7 @@
 """decoder.py's layers between an embedding and a head, with a cache of a fixed length."""
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -60,13 +61,14 @@ class LanguageModel(nn.Module):
         """
         x = self.embedding(tokens)
         if position is None:
+            cos, sin = self.cos[: tokens.shape[1]], self.sin[: tokens.shape[1]]
             for layer in self.layers:
-                x = layer(x, self.cos[: x.shape[1]], self.sin[: x.shape[1]])
+                x = layer(x, cos, sin)
         else:
             cos, sin = self.cos[position], self.sin[position]
             mask = torch.arange(len(self.cos), device=x.device) <= position[:, None]
             for layer in self.layers:
-                keys, values = layer.get_buffer("keys"), layer.get_buffer("values")
+                keys, values = cast(Tensor, layer.keys), cast(Tensor, layer.values)
                 x = layer(x, cos, sin, Cache(keys, values, position, mask))
         logits: Tensor = self.head(self.norm(x[:, -1] if labels is None else x))
         if labels is None:

@@ -1,16 +1,21 @@
 """A workload's launches and memory at its full size, from weights on `meta`. It needs no GPU."""
 
+import collections
+import os
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 import dtensor_mlir as dtm
 from dtensor_mlir.report import Launch, Report
+from gpu import alone
 from gpu.workloads import Case, Workload
 
-PARTS = "matmuls", "attention", "all else"
+PARTS = "matmuls", "attention", "collectives", "all else"
 
 
 class _UsedResults(nn.Module):
@@ -35,10 +40,25 @@ def explain_calls(case: Case, trains: bool, ranks: int = 1) -> Iterator[Report]:
         yield from [dtm.explain(graph, target="gpu")] * times
 
 
-def list_launches(workload: Workload, small: bool = False) -> list[Launch]:
-    """The launches of one step, on a mesh of one rank."""
-    reports = explain_calls(workload.build("meta", small), workload.trains)
-    return [launch for report in reports for launch in report.launches]
+def _explain_step(workload: Workload) -> Iterator[Report]:
+    return explain_calls(workload.build("meta", small=False), workload.trains, workload.ranks)
+
+
+def list_launches(workload: Workload) -> list[Launch]:
+    """The launches of one step on a rank that runs alone, and so without the collectives."""
+    with mock.patch.dict(os.environ, alone.environment()):
+        launches = [launch for report in _explain_step(workload) for launch in report.launches]
+    return [each for each in launches if each.kind != "collective"]
+
+
+def estimate_together(workload: Workload) -> dict[str, float]:
+    """The fields of the `Estimate` of one step on all ranks, and its number of launches."""
+    total: dict[str, float] = collections.defaultdict(int)
+    for report in _explain_step(workload):
+        assert report.estimate is not None
+        for name, value in {**asdict(report.estimate), "launches": len(report.launches)}.items():
+            total[name] += value
+    return total
 
 
 def extra_bytes(report: Report) -> int:

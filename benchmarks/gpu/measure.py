@@ -1,24 +1,20 @@
-"""Checks and measures one workload under one system, in gpu.py's worker process."""
+"""Checks and measures one workload under one system, on one rank."""
 
-import functools
 import gc
-import os
 import re
 import statistics
-import sys
 import time
-from collections.abc import Iterable
-from pathlib import Path
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from gpu import estimates as gpu_estimates
-from gpu import systems as gpu_systems
-from gpu.systems import SYSTEMS, Runner
-from gpu.workloads import WORKLOADS
-from systems import Results
+from gpu import estimates, systems
+from gpu.ranks import Ranks
+from gpu.systems import OURS_REPLAYED, SYSTEMS, Runner
+from gpu.workloads import WORKLOADS, Case, Workload
+from systems import OURS, Results
 from timing import ROUND_SECONDS, Spread
 
 ESTIMATE = "estimate"
@@ -55,23 +51,29 @@ def check(actual: Results, expected: Results, eager_errors: dict[str, float]) ->
     return max(errors.values())
 
 
-def _time(runner: Runner, steps: int, on_gpu: bool) -> tuple[float, float]:
+def _time(runner: Runner, steps: int, ranks: Ranks) -> list[float]:
     """Gives the seconds per step until the host is free, and until the device is done."""
+    ranks.slowest(0)
     start = time.perf_counter()
     for _ in range(steps):
         outcome = runner.step()
     enqueued = time.perf_counter()
     runner.wait(outcome)
-    if on_gpu:
+    if ranks.on_gpu:
         torch.cuda.synchronize()
-    return (enqueued - start) / steps, (time.perf_counter() - start) / steps
+    return ranks.slowest((enqueued - start) / steps, (time.perf_counter() - start) / steps)
 
 
-def _part_of(kernel: str) -> str:
-    if re.search("flash|fmha|sdpa|attention|attn", kernel, re.IGNORECASE):
-        return "attention"
-    is_matmul = re.search("gemm|gemv|nvjet|cutlass|cublas|splitk", kernel, re.IGNORECASE)
-    return "matmuls" if is_matmul else "all else"
+def _part_of(kernel: str, ranks: Ranks) -> str:
+    patterns = {
+        # Inductor's kernels are named after the ops around them too.
+        "all else": "^triton_",
+        "collectives": "memcpy" if ranks.is_alone else "nccl|one_shot|barrier|ptop",
+        "attention": "flash|fmha|sdpa|attention|attn",
+        "matmuls": "gemm|gemv|nvjet|cutlass|cublas|splitk|matmul",
+    }
+    found = (part for part, pattern in patterns.items() if re.search(pattern, kernel.lower()))
+    return next(found, "all else")
 
 
 def _summarize(launches: Iterable[tuple[str, str, float]]) -> list[Figures]:
@@ -84,45 +86,91 @@ def _summarize(launches: Iterable[tuple[str, str, float]]) -> list[Figures]:
     return sorted(rows.values(), key=lambda row: -row["seconds"])
 
 
-def profile_step(runner: Runner, on_gpu: bool) -> list[Figures]:
+def profile_step(runner: Runner, ranks: Ranks) -> list[Figures]:
     """The kernels of a step, or with no GPU the host's ops."""
-    activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
+    activity = ProfilerActivity.CUDA if ranks.on_gpu else ProfilerActivity.CPU
     with profile(activities=[activity], acc_events=True) as trace:
-        _time(runner, 1, on_gpu)
-    wanted = "CUDA" if on_gpu else "CPU"
+        _time(runner, 1, ranks)
     return _summarize(
-        (event.name, _part_of(event.name), event.time_range.elapsed_us() / 1e6)
+        (event.name, _part_of(event.name, ranks), event.time_range.elapsed_us() / 1e6)
         for event in trace.events() or ()
-        if event.device_type.name == wanted and not event.is_user_annotation
+        if event.device_type.name == activity.name and not event.is_user_annotation
     )
 
 
-def _measure(name: str, system: str, on_gpu: bool) -> Figures:
-    workload = WORKLOADS[name]
-    build = functools.partial(workload.build, "cuda" if on_gpu else "cpu", small=not on_gpu)
-    torch.set_grad_enabled(workload.trains)
-    expected = gpu_systems.in_f32(workload, build()).results()
-    eager_errors = relative_errors(gpu_systems.eager(workload, build()).results(), expected)
-    case = build()  # With caches that nothing has written to.
+def _free_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
 
+
+def _checker(
+    workload: Workload, build: Callable[[], Case], ranks: Ranks
+) -> Callable[[Runner], float]:
+    """Runs eager PyTorch on `ranks`, and gives a function that checks a runner against it."""
+    expected = systems.in_f32(workload, build(), ranks)
+    _free_memory()
+    eager_errors = relative_errors(systems.eager(workload, build(), ranks).results(), expected)
+    return lambda runner: check(runner.results(), expected, eager_errors)
+
+
+def _checker_of_ours_alone(workload: Workload, ranks: Ranks) -> Callable[[Runner], float]:
+    """What a lone rank computes depends on which collectives the compiler has chosen.
+
+    So the check is of a whole model that has the sizes of the rank's weights.
+    """
+
+    def build() -> Case:
+        return workload.build(ranks.device_type, not ranks.on_gpu, share=ranks.size)
+
+    one = Ranks(ranks.device)
+    error = _checker(workload, build, one)(systems.ours(workload, build(), one))
+
+    def check_finite(runner: Runner) -> float:
+        for name, tensor in runner.results().items():
+            if not (tensor.isfinite().all() and tensor.any()):
+                raise WrongResult(f"{name!r} is all zeros, or is not finite")
+        return error
+
+    return check_finite
+
+
+def _measure(workload: Workload, system: str, ranks: Ranks) -> Figures:
+    def build() -> Case:
+        case = workload.build(ranks.device_type, small=not ranks.on_gpu)
+        if ranks.is_alone:
+            # The other ranks' words would become rows of zeros, which a GPU multiplies faster.
+            words = len(case.model.get_parameter("head.weight")) // ranks.size
+            case.inputs |= {k: case.inputs[k] % words for k in case.inputs.keys() - {"position"}}
+        return case
+
+    torch.set_grad_enabled(workload.trains)
+    if ranks.is_alone and system in (OURS, OURS_REPLAYED):
+        check_results = _checker_of_ours_alone(workload, ranks)
+    else:
+        check_results = _checker(workload, build, ranks if ranks.is_alone else Ranks(ranks.device))
+    _free_memory()
+    case = build()  # With caches that nothing has written to.
+    _free_memory()
+
+    ranks.slowest(0)
     start = time.perf_counter()
-    runner = SYSTEMS[system](workload, case)
-    _time(runner, 1, on_gpu)
+    runner = SYSTEMS[system](workload, case, ranks)
+    _time(runner, 1, ranks)
     first_call = time.perf_counter() - start
     # Later calls may take another path than the first, such as a replay.
-    _, once = min(_time(runner, 1, on_gpu) for _ in range(3 if on_gpu else 1))
-    error = check(runner.results(), expected, eager_errors)
-    del expected
+    once = min(_time(runner, 1, ranks)[1] for _ in range(3 if ranks.on_gpu else 1))
+    error = check_results(runner)
+    del check_results
 
-    steps = max(round(ROUND_SECONDS / once), 1) if on_gpu else 1
-    times = Spread.of([_time(runner, steps, on_gpu)[1] for _ in range(ROUNDS if on_gpu else 1)])
+    steps = max(round(ROUND_SECONDS / once), 1) if ranks.on_gpu else 1
+    times = Spread.of(
+        [_time(runner, steps, ranks)[1] for _ in range(ROUNDS if ranks.on_gpu else 1)]
+    )
     # One step at a time, so that a full queue does not hold the host back.
-    host = [_time(runner, 1, on_gpu)[0] for _ in range(min(steps * ROUNDS, HOST_SAMPLES))]
+    host = [_time(runner, 1, ranks)[0] for _ in range(min(steps * ROUNDS, HOST_SAMPLES))]
     peak = runner.peak_bytes
-    if peak is None and on_gpu:
-        peak = gpu_systems.peak_bytes_of(runner.step)
+    if peak is None and ranks.on_gpu:
+        peak = systems.peak_bytes_of(runner.step)
     return {
         "seconds": times.median,
         "quartiles": [times.low, times.high],
@@ -130,30 +178,24 @@ def _measure(name: str, system: str, on_gpu: bool) -> Figures:
         "first_call_seconds": first_call,
         "peak_bytes": peak,
         "error": error,
-        "profile": profile_step(runner, on_gpu),
+        "note": runner.note,
+        "profile": profile_step(runner, ranks),
     }
 
 
-def _estimate(name: str) -> Figures:
-    launches = gpu_estimates.list_launches(WORKLOADS[name])
-    rows = _summarize((each.name, gpu_estimates.part_of(each), each.seconds) for each in launches)
-    return {"seconds": sum(each.seconds for each in launches), "profile": rows}
+def _estimate(workload: Workload) -> Figures:
+    launches = estimates.list_launches(workload)
+    rows = _summarize((each.name, estimates.part_of(each), each.seconds) for each in launches)
+    figures = {"seconds": sum(each.seconds for each in launches), "profile": rows}
+    if workload.ranks > 1:
+        figures["together"] = estimates.estimate_together(workload)
+    return figures
 
 
-def start_worker(device: str) -> None:
-    # So that gpu.py can end the compilers that this process starts, with it.
-    os.setpgid(0, 0)
-    if device != "cuda":
-        torch.set_num_threads(1)
-    if device == "double":
-        sys.path.append(str(Path(__file__).parents[1] / "test/python/helpers"))
-        __import__("cuda_double").select(True)
-
-
-def measure(name: str, system: str, device: str) -> tuple[Figures, bool]:
+def measure(name: str, system: str, ranks: Ranks) -> tuple[Figures, bool]:
     """Gives the figures, and whether enough GPU memory is free again for this process to go on."""
-    figures = _estimate(name) if system == ESTIMATE else _measure(name, system, device == "cuda")
+    workload = WORKLOADS[name]
+    figures = _estimate(workload) if system == ESTIMATE else _measure(workload, system, ranks)
     torch.compiler.reset()
-    gc.collect()
-    torch.cuda.empty_cache()
+    _free_memory()
     return figures, torch.cuda.memory_reserved() < 4 << 30

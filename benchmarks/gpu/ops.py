@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 import dtensor_mlir as dtm
 from gpu.measure import ESTIMATE, Figures, check, profile_step, relative_errors
+from gpu.ranks import Ranks
 from gpu.systems import Runner
 from systems import Results
 
@@ -147,8 +148,8 @@ def _results(op: Op, function: Callable[..., Any], inputs: Sequence[Tensor]) -> 
     return {f"result {index}": each.float() for index, each in enumerate(results)}
 
 
-def _measure(op: Op, on_gpu: bool) -> Figures:
-    inputs = op.make_inputs("cuda" if on_gpu else "cpu", small=not on_gpu)
+def _measure(op: Op, ranks: Ranks) -> Figures:
+    inputs = op.make_inputs(ranks.device_type, small=not ranks.on_gpu)
     wide = [x.float() if x.is_floating_point() else x for x in inputs]
     expected, compiled = _results(op, op.function, wide), dtm.compile(op.function)
     eager_errors = relative_errors(_results(op, op.function, inputs), expected)
@@ -159,9 +160,9 @@ def _measure(op: Op, on_gpu: bool) -> Figures:
             for _ in range(count):
                 _step(op, function, inputs)
 
-        calls = PROFILED_CALLS if on_gpu else 1
-        repeat(WARM_CALLS if on_gpu else 0)
-        rows = profile_step(Runner(functools.partial(repeat, calls), dict), on_gpu)
+        calls = PROFILED_CALLS if ranks.on_gpu else 1
+        repeat(WARM_CALLS if ranks.on_gpu else 0)
+        rows = profile_step(Runner(functools.partial(repeat, calls), dict), ranks)
         seconds, launches = (sum(row[key] for row in rows) for key in ("seconds", "launches"))
         return seconds / calls, launches // calls
 
@@ -186,9 +187,9 @@ def estimate(op: Op) -> Figures:
     }
 
 
-def measure(name: str, system: str, device: str) -> tuple[Figures, bool]:
-    """A job for gpu.py's worker."""
+def measure(name: str, system: str, ranks: Ranks) -> tuple[Figures, bool]:
+    """A job for the workers."""
     op = OPS[name]
-    figures = estimate(op) if system == ESTIMATE else _measure(op, device == "cuda")
+    figures = estimate(op) if system == ESTIMATE else _measure(op, ranks)
     torch.cuda.empty_cache()
     return figures, True

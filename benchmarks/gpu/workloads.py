@@ -1,7 +1,7 @@
 """What `make bench-gpu` times: each workload at its full size, and small enough for the double."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import dtensor_mlir as dtm
 from decoder import decoder_plan
+from gpu import plans
 from language_model import LanguageModel, Sizes
 
 LLAMA_3_8B = Sizes(width=4096, hidden=14336, heads=32, kv_heads=8, head_size=128, words=128256)
@@ -17,7 +18,9 @@ LLAMA_3_2_1B = Sizes(width=2048, hidden=8192, heads=32, kv_heads=8, head_size=64
 # `hidden` is that of one expert.
 QWEN3_30B_A3B = Sizes(width=2048, hidden=768, heads=32, kv_heads=4, head_size=128, words=151936)
 SMALL = Sizes(width=32, hidden=64, heads=8, kv_heads=8, head_size=8, words=128)
-SMALL_TOKENS = 8
+SMALL_TOKENS = 16
+# Eager DTensor needs a key head for each rank.
+MAX_RANKS = LLAMA_3_8B.kv_heads
 
 Inputs = dict[str, Any]
 
@@ -32,8 +35,12 @@ class Case:
     field: str | None = None
     # If not 0, a step is a call of `generate` for so many tokens.
     new_tokens: int = 0
+    # Its embedding, its head and its caches are split too.
+    is_sharded: bool = False
 
     def plan(self) -> dict[str, Any]:
+        if self.is_sharded:
+            return plans.our_plan("labels" in self.inputs, "position" in self.inputs)
         return decoder_plan() if self.field is None else dtm.transformers_plan(self.model)
 
     def read(self, output: Any) -> Tensor:
@@ -60,10 +67,10 @@ class Case:
 
 
 def _plain(
-    small: bool, layers: int, tokens: int, ranks: int = 1, batch: int = 0, labels: bool = False
+    small: bool, layers: int, tokens: int, batch: int = 0, labels: bool = False, share: int = 1
 ) -> Case:
     """With a `batch`, it decodes one token of each sequence, halfway through caches of `tokens`."""
-    sizes = (SMALL if small else LLAMA_3_8B).share(ranks)
+    sizes = (SMALL if small else LLAMA_3_8B).share(share)
     if small:
         layers, tokens, batch = 1, SMALL_TOKENS, min(batch, 2)
     model = LanguageModel(sizes, layers, tokens, batch).bfloat16()
@@ -73,6 +80,15 @@ def _plain(
     if labels:
         inputs["labels"] = torch.randint(sizes.words, (1, tokens))
     return Case(model, inputs)
+
+
+def _sharded(small: bool, **options: Any) -> Case:
+    case = _plain(small, **options)
+    # A plan can split only parameters.
+    for layer in case.model.get_submodule("layers").children():
+        for name, cache in list(layer.named_buffers()):
+            setattr(layer, name, nn.Parameter(cache, requires_grad=False))
+    return replace(case, is_sharded=True)
 
 
 def transformers_model(
@@ -125,33 +141,42 @@ def _experts(small: bool, tokens: int) -> Case:
 @dataclass(frozen=True)
 class Workload:
     description: str
-    # Builds the case, at a small size if its argument is true.
-    make: Callable[[bool], Case]
+    # Builds the case, at a small size if its first argument is true.
+    make: Callable[..., Case]
     trains: bool = False
     # Launching takes longer than the kernels, so callers replay a CUDA graph of the step.
     is_replayed: bool = False
     # Its model is also written in JAX.
     has_xla: bool = True
+    # The most ranks that it is split over.
+    ranks: int = 1
 
-    def build(self, device: str, small: bool) -> Case:
-        """The same weights and inputs on every call."""
+    def build(self, device: str, small: bool, **options: Any) -> Case:
+        """The same weights and inputs on every call and every rank."""
         torch.manual_seed(0)
         with torch.device(device):
-            case = self.make(small)
+            case = self.make(small, **options)
         case.model.train(self.trains)
         return case
 
 
-# "/8" has the weights that one of 8 ranks holds, and runs alone.
+_on_all_ranks = partial(Workload, has_xla=False, ranks=MAX_RANKS)
+
 WORKLOADS = {
-    "decode/8": Workload(
+    "train/8": _on_all_ranks(
+        "8 layers, head and loss, 8192 tokens",
+        partial(_sharded, layers=8, tokens=8192, labels=True),
+        trains=True,
+    ),
+    "prefill/8": _on_all_ranks("8 layers, 4096 tokens", partial(_sharded, layers=8, tokens=4096)),
+    "decode/8": _on_all_ranks(
         "32 layers, batch 1, position 512 of 1024",
-        partial(_plain, layers=32, tokens=1024, ranks=8, batch=1),
+        partial(_sharded, layers=32, tokens=1024, batch=1),
         is_replayed=True,
     ),
-    "decode32/8": Workload(
+    "decode32/8": _on_all_ranks(
         "the same with a batch of 32",
-        partial(_plain, layers=32, tokens=1024, ranks=8, batch=32),
+        partial(_sharded, layers=32, tokens=1024, batch=32),
         is_replayed=True,
     ),
     "decode": Workload(
@@ -161,15 +186,9 @@ WORKLOADS = {
     ),
     "generate": Workload("transformers' Llama-3.2-1B, 128 + 64 tokens", _generate, has_xla=False),
     "prefill": Workload("8 layers, 4096 tokens", partial(_plain, layers=8, tokens=4096)),
-    "prefill/8": Workload("8 layers, 4096 tokens", partial(_plain, layers=8, tokens=4096, ranks=8)),
     "train": Workload(
         "4 layers, head and loss, 4096 tokens",
         partial(_plain, layers=4, tokens=4096, labels=True),
-        trains=True,
-    ),
-    "train/8": Workload(
-        "8 layers, head and loss, 8192 tokens",
-        partial(_plain, layers=8, tokens=8192, ranks=8, labels=True),
         trains=True,
     ),
     "hf-train": Workload(

@@ -29,6 +29,8 @@ SOURCES = (
 )
 # What the tests and the benchmark need beyond PyTorch. These and their own needs are pure Python.
 CARRIED_PACKAGES = "pytest", "tabulate"
+# With this the benchmark runs one rank of 8 on one GPU.
+LONE_NCCL = "lib/lone-nccl/libnccl.so.2"
 COMMANDS = {"test-gpu": "test/python/gpu_suite.py", "bench-gpu": "benchmarks/bench_gpu.py"}
 
 
@@ -46,6 +48,7 @@ def add_binaries(folder: Path) -> None:
         command = ["cmake", "--install", str(compiler.parents[1]), "--component", part]
         subprocess.run([*command, f"--prefix={folder}"], check=True, stdout=subprocess.DEVNULL)
     copy(compiler, folder / "bin/dtensor-compile")
+    copy(dtensor_mlir_tools.find(LONE_NCCL), folder / LONE_NCCL)
 
 
 def add_package(name: str, folder: Path) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from dtensor_mlir._runtime import native
+from gpu import alone
 
 pytestmark = pytest.mark.cpu_only
 
@@ -82,3 +83,4 @@ def test_the_bundle_runs_its_benchmark(bundle):
     assert status == 0, output
     figures = json.loads((bundle.parent / "bench-gpu.json").read_text())["workloads"]["train/8"]
     assert figures["dtensor-mlir"]["error"] < 0.03 and figures["estimate"]["seconds"] > 0.0197
+    assert (bundle / "build" / alone.NCCL).is_file()

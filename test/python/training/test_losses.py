@@ -286,7 +286,9 @@ def test_a_model_never_has_room_for_its_logits(kind, ranks):
     ("name", "gibibytes"), [("train", 2.0), ("train/8", 2.7), ("hf-train", 7.5 / 2)]
 )
 def test_a_step_peaks_below_what_torch_compile_took_on_an_h100(name, gibibytes):
-    (report,) = estimates.explain_calls(WORKLOADS[name].build("meta", False), trains=True)
+    workload = WORKLOADS[name]
+    case = workload.build("meta", small=False)
+    (report,) = estimates.explain_calls(case, trains=True, ranks=workload.ranks)
     assert estimates.extra_bytes(report) <= gibibytes * 2**30
     # The logits of 4,096 tokens and 128,256 words.
     assert report.memory[0].parts["workspace"] < 4096 * 128_256 * torch.bfloat16.itemsize
