@@ -227,3 +227,23 @@ def test_lengths_become_symbolic():
             [expected, *(whole.grad for whole in wholes)],
         )
     assert dtm.explain(compiled).compilations == 2
+
+
+@pytest.mark.also_on_double
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.variation)]
+)
+def test_decoding_gives_the_same_bits_wherever_its_tensors_are(dtype):
+    """Otherwise replicas could choose different tokens."""
+
+    def shifted(x):
+        return x.new_empty(x.numel() + 1)[1:].view_as(x).copy_(x)
+
+    torch.manual_seed(0)
+    tensors = [torch.randn(2, 8, length, 64).to(dtype) for length in (1, 70, 70)]
+    compiled = dtm.compile(lambda *operands: attend(*operands))
+    expected = compiled(*tensors)
+    assert_close(expected.float(), attend(*(x.float() for x in tensors)), rtol=0.01, atol=0.01)
+    for moved in range(3):
+        operands = [shifted(x) if index == moved else x for index, x in enumerate(tensors)]
+        assert torch.equal(compiled(*operands), expected)

@@ -38,6 +38,18 @@ struct alignas(decodeColumns * sizeof(T)) Quad {
   uint32_t words[sizeof(T)];
 };
 
+template <bool IsAligned, typename T>
+DTENSOR_DEVICE Quad<T> loadQuad(const T *elements) {
+  if constexpr (IsAligned)
+    return *reinterpret_cast<const Quad<T> *>(elements);
+  Quad<T> quad;
+  const auto *halves = reinterpret_cast<const uint16_t *>(elements);
+#pragma unroll
+  for (unsigned i = 0; i < sizeof(T); ++i)
+    quad.words[i] = halves[2 * i] | uint32_t{halves[2 * i + 1]} << 16;
+  return quad;
+}
+
 /// A lane's share of the attention to some of the keys. Both `total` and `sums`
 /// are weighted by exp(score - top).
 struct Partial {
@@ -82,7 +94,7 @@ DTENSOR_DEVICE float sumTransposed(float (&values)[warpLanes], int lane) {
 }
 
 /// One query of one head, and the chunk of its output that a warp computes.
-template <typename T>
+template <typename T, bool IsAligned>
 struct DecodedRow {
   /// Loads this lane's columns of the first `count` of 32 rows of `x`. The
   /// other rows may hold anything, so they become zeros.
@@ -92,8 +104,7 @@ struct DecodedRow {
                     locate(x, sequence.batch, keyHead, firstKey) + at;
 #pragma unroll
     for (int j = 0; j < warpLanes; ++j, data += x.strides[2])
-      rows[j] =
-          j < count ? *reinterpret_cast<const Quad<T> *>(data) : Quad<T>{};
+      rows[j] = j < count ? loadQuad<IsAligned>(data) : Quad<T>{};
   }
 
   /// Returns the dot product of the query with key `firstKey + lane`.
@@ -104,7 +115,7 @@ struct DecodedRow {
 #pragma unroll 1
     for (int64_t at = lane * decodeColumns; at < call.width;
          at += columnChunk) {
-      Quad<T> left = *reinterpret_cast<const Quad<T> *>(own + at);
+      Quad<T> left = loadQuad<IsAligned>(own + at);
       Quad<T> keys[warpLanes];
       loadRows(keys, call.key, firstKey, count, at);
 #pragma unroll
@@ -204,7 +215,7 @@ DTENSOR_DEVICE bool mergeIfLast(Partial &partial, DecodePart *parts,
   return true;
 }
 
-template <typename T>
+template <typename T, bool IsAligned = true>
 DTENSOR_DEVICE void decode(const Decode &p) {
   constexpr int blockWarps = decodeThreads / warpLanes;
   const DTensorAttention &call = p.call;
@@ -220,10 +231,11 @@ DTENSOR_DEVICE void decode(const Decode &p) {
     int64_t split = peel(batch, p.splits), keyHead = peel(batch, call.keyHeads);
     if (p.isDone && p.isDone[batch])
       continue;
-    DecodedRow<T> row{call,    Sequence(call, batch),
-                      keyHead, keyHead * group + member,
-                      query,   chunk * columnChunk + lane * decodeColumns,
-                      lane};
+    DecodedRow<T, IsAligned> row{
+        call,    Sequence(call, batch),
+        keyHead, keyHead * group + member,
+        query,   chunk * columnChunk + lane * decodeColumns,
+        lane};
     // The grid is for the whole cache, of which the query may see little.
     int64_t end = row.sequence.getEnd(query);
     int64_t begin = least(row.sequence.getBegin(query), end);
@@ -241,6 +253,13 @@ DTENSOR_DEVICE void decode(const Decode &p) {
                                    p.arrivals + output, split, splits, lane))
       row.write(partial);
   }
+}
+
+/// Only the loads differ, so replicas get the same bits wherever their tensors
+/// are.
+template <typename T>
+DTENSOR_DEVICE void decodeMisaligned(const Decode &p) {
+  decode<T, /*IsAligned=*/false>(p);
 }
 
 DTENSOR_DEVICE void clearArrivals(const Arrivals &p) {

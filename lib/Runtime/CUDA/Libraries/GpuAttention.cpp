@@ -9,25 +9,32 @@ static int64_t countChunks(int64_t width) {
   return std::max<int64_t>(ceilDiv(width, kernels::columnChunk), 1);
 }
 
+/// Whether the decoding kernel can take `call`. The answer must not depend on
+/// addresses, which may differ between replicas, since the general kernel adds
+/// in another order.
+static bool canDecode(const DTensorAttention &call) {
+  return (call.width | call.valueWidth) % kernels::decodeColumns == 0;
+}
+
 /// Whether a lane can load its columns of every row of `x` at once.
 static bool hasAlignedRows(const DTensorAttention &call, const DTensorHeads &x,
-                           const std::array<int64_t, 4> &sizes) {
-  int64_t bits = sizes[3];
-  for (size_t dim = 0; dim < 3; ++dim)
+                           const std::array<int64_t, 3> &sizes) {
+  int64_t bits = 0;
+  for (size_t dim = 0; dim < sizes.size(); ++dim)
     bits |= sizes[dim] > 1 ? x.strides[dim] : 0;
   int64_t bytes = kernels::decodeColumns * getFloatBytes(call.elementType);
   return bits % kernels::decodeColumns == 0 &&
          reinterpret_cast<uintptr_t>(x.data) % bytes == 0;
 }
 
-static bool canDecode(const DTensorAttention &call) {
-  return hasAlignedRows(call, call.query,
-                        {call.batch, call.heads, call.queries, call.width}) &&
-         hasAlignedRows(call, call.key,
-                        {call.batch, call.keyHeads, call.keys, call.width}) &&
-         hasAlignedRows(
-             call, call.value,
-             {call.batch, call.keyHeads, call.keys, call.valueWidth});
+static Kernel chooseDecode(const DTensorAttention &call) {
+  std::array keys = {call.batch, call.keyHeads, call.keys};
+  bool isAligned = hasAlignedRows(call, call.query,
+                                  {call.batch, call.heads, call.queries}) &&
+                   hasAlignedRows(call, call.key, keys) &&
+                   hasAlignedRows(call, call.value, keys);
+  return forType(isAligned ? Kernel::Decode : Kernel::DecodeMisaligned,
+                 call.elementType);
 }
 
 static void runDecode(Queue &queue, const kernels::Attention &common) {
@@ -47,7 +54,7 @@ static void runDecode(Queue &queue, const kernels::Attention &common) {
     if (scratch.fits())
       parameter = {common, splits, parts, queue.getArrivals()};
   }
-  queue.launch(forType(Kernel::Decode, call.elementType),
+  queue.launch(chooseDecode(call),
                ceilDiv(outputs * parameter.splits * kernels::warpLanes,
                        kernels::decodeThreads),
                parameter, kernels::decodeThreads);
