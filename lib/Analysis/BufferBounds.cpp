@@ -42,6 +42,16 @@ BufferBounds::Bounds BufferBounds::boundByConstants(Value index) {
 std::optional<BufferBounds::Bounds>
 BufferBounds::boundArithmetic(Operation *op) {
   using namespace arith;
+  // The solver would find this too, but only after visiting the whole function.
+  if (auto coordinate = dyn_cast_if_present<collective::CoordinateOp>(op)) {
+    Bounds bounds;
+    coordinate.inferResultRanges(
+        {}, [&](Value, const ConstantIntRanges &range) {
+          bounds = {shapes.constant(range.smin().getSExtValue()),
+                    shapes.constant(range.smax().getSExtValue())};
+        });
+    return bounds;
+  }
   if (!isa_and_present<AddIOp, SubIOp, MulIOp, MinSIOp, MaxSIOp, DivUIOp,
                        DivSIOp>(op))
     return std::nullopt;

@@ -51,14 +51,14 @@ func.func @a_collective_starts_on_time(%x: !matrix, %v: !matrix, %w: !matrix) ->
   return %s, %b : !matrix, !matrix
 }
 
-!large = tensor<512x512xf32>
+!large = tensor<1024x1024xf32>
 
+// The tanh would have to wait, and its input would stay alive meanwhile.
 // CHECK-LABEL: func.func @large_results_are_not_all_kept_alive
+// CHECK-NOT:   side_by_side
+// CHECK:       math.tanh
 // CHECK:       side_by_side
 // CHECK-COUNT-3: arith.mulf
-// CHECK-NOT:     arith.mulf
-// CHECK:       math.tanh
-// CHECK:       arith.mulf
 func.func @large_results_are_not_all_kept_alive(%x: !large, %w: !large) -> (!large, !large, !large, !large) {
   %zero = arith.constant dense<0.0> : !large
   %one = arith.constant dense<1.0> : !large

@@ -3,6 +3,7 @@
 #include "Cluster.h"
 
 #include "../PassDetail.h"
+#include "dtensor/Analysis/BufferBounds.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
 #include "dtensor/Support/ElementBytes.h"
@@ -11,6 +12,10 @@
 
 using namespace mlir;
 using namespace mlir::dtensor;
+
+/// How many bytes a fusion may keep alive for each byte that it saves. This
+/// lets the kernel that adds up a column sum's 512 tiles round the sum too.
+static constexpr double maxHeldPerSavedByte = 512;
 
 bool dtensor::isLaunch(Operation *op) {
   if (auto generic = dyn_cast<linalg::GenericOp>(op))
@@ -23,25 +28,18 @@ bool dtensor::isCollective(Operation *op) {
   return isa<collective::StartOpInterface, collective::WaitOp>(op);
 }
 
-bool dtensor::isMatmulDispatch(Operation *op) {
-  auto dispatch = dyn_cast_if_present<kernel::DispatchOp>(op);
-  return dispatch &&
-         llvm::any_of(dispatch.getBody()->getOps<linalg::GenericOp>(),
-                      isMatmul);
-}
-
-bool dtensor::hasMatmulBetween(Operation *first, Operation *last) {
-  return std::any_of(first->getIterator(), last->getIterator(),
-                     [](Operation &op) { return isMatmulDispatch(&op); });
-}
-
 double dtensor::countBytes(ValueRange tensors, Shapes &shapes) {
   double total = 0;
   for (Value tensor : tensors) {
     auto bytes =
         static_cast<double>(getElementBytes(getElementTypeOrSelf(tensor)));
-    for (AffineExpr size : shapes.getShape(tensor)) {
+    for (auto [dim, size] : llvm::enumerate(shapes.getShape(tensor))) {
       if (!Shapes::dependsOnlyOnSizes(size))
+        size = BufferBounds(
+                   tensor.getParentRegion()->getParentOfType<func::FuncOp>(),
+                   shapes)
+                   .getMaxSize(tensor, static_cast<int64_t>(dim));
+      if (!size)
         return std::numeric_limits<double>::infinity();
       bytes *=
           static_cast<double>(shapes.evaluate(size, Sizes::Sample::Typical));
@@ -174,6 +172,69 @@ bool Gap::hoist(Operation *op) const {
   for (Operation *each : moved)
     each->moveAfter(ordered.back());
   return true;
+}
+
+/// Whether `op` only gives another name to its first operand, or to a part.
+static bool isView(Operation *op) {
+  return op->getNumResults() == 1 &&
+         getViewed(op->getResult(0)) != op->getResult(0);
+}
+
+/// Whether an op of `block` that satisfies `predicate` reads `tensor`, in its
+/// body or through views included.
+static bool hasReader(Value tensor, Block *block,
+                      function_ref<bool(Operation *)> predicate) {
+  return llvm::any_of(tensor.getUsers(), [&](Operation *user) {
+    if (isView(user))
+      return hasReader(user->getResult(0), block, predicate);
+    return !isa<tensor::DimOp>(user) &&
+           predicate(block->findAncestorOpInBlock(*user));
+  });
+}
+
+// This compares what is alive while the last member runs, before and after. The
+// results of the deferred ops count as alive in both, since those ops run next.
+bool Gap::holdsTooMuch(Shapes &shapes, double savedBytes) const {
+  if (numCrossed == 0)
+    return false;
+  Operation *last = ordered.back();
+  Block *block = last->getBlock();
+  SetVector<Value> tensors;
+  for (Operation *op : llvm::concat<Operation *const>(ordered, deferred))
+    op->walk([&](Operation *nested) {
+      for (Value value :
+           llvm::concat<Value>(nested->getOperands(), nested->getResults())) {
+        Operation *source = getViewed(value).getDefiningOp();
+        if (isa<RankedTensorType>(value.getType()) && source &&
+            source->getBlock() == block && source != last &&
+            !llvm::is_contained(deferred, source) &&
+            !isa<tensor::EmptyOp>(source) &&
+            !source->hasTrait<OpTrait::ConstantLike>())
+          tensors.insert(getViewed(value));
+      }
+    });
+  // Such a tensor counts as the result that replaces it.
+  for (Operation *member : ordered)
+    for (Value tensor : getOverwritten(member))
+      tensors.remove(tensor);
+
+  SmallVector<Value> held, freed;
+  for (Value tensor : tensors) {
+    Operation *source = tensor.getDefiningOp();
+    bool wasAlive = hasReader(tensor, block, [&](Operation *reader) {
+      return !reader->isBeforeInBlock(last);
+    });
+    // A result that only members read takes no memory.
+    bool isAlive = !llvm::is_contained(ordered, source) ||
+                   hasReader(tensor, block, [&](Operation *reader) {
+                     return !llvm::is_contained(ordered, reader);
+                   });
+    if (wasAlive != isAlive)
+      (isAlive ? held : freed).push_back(tensor);
+  }
+  return countBytes(held, shapes) >
+         countBytes(freed, shapes) +
+             std::max(maxBytesKeptAlive, maxHeldPerSavedByte * savedBytes);
 }
 
 Operation *Gap::makeRoom() const {

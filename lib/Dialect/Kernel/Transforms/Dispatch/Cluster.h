@@ -23,6 +23,9 @@ namespace mlir::dtensor {
 /// linear in the size of the function.
 inline constexpr size_t maxLaunchesCrossed = 32;
 
+/// How many more bytes may be alive at once for the sake of one launch less.
+inline constexpr double maxBytesKeptAlive = 2 << 20;
+
 /// Whether `op` takes a launch, unlike a view, a scalar op, or the fill that
 /// starts a reduction.
 bool isLaunch(Operation *op);
@@ -30,14 +33,8 @@ bool isLaunch(Operation *op);
 /// Whether `op` starts a collective or waits for one.
 bool isCollective(Operation *op);
 
-/// Whether `op` is a dispatch that has a matmul.
-bool isMatmulDispatch(Operation *op);
-
-/// Whether such a dispatch lies between two ops of a block, given in order.
-bool hasMatmulBetween(Operation *first, Operation *last);
-
-/// The bytes of `tensors` at the typical sizes. It is infinite if a size
-/// differs between ranks.
+/// The most bytes that `tensors` have on any rank, at the typical sizes. It is
+/// infinite if a size has no bound.
 double countBytes(ValueRange tensors, Shapes &shapes);
 
 /// What lies between the members of a cluster.
@@ -53,6 +50,11 @@ public:
   /// Moves the later `op`, which must overwrite nothing, up to the last member.
   /// Returns false if it needs a launch, or a deferred op, that it would pass.
   bool hoist(Operation *op) const;
+
+  /// Whether moving the members together keeps more memory alive than it is
+  /// worth, if it spares `savedBytes` of memory traffic. The chunks of a loss,
+  /// for one, have been split so that their logits need not coexist.
+  bool holdsTooMuch(Shapes &shapes, double savedBytes = 0) const;
 
   /// Moves the deferred ops, and returns the op before which the members go.
   Operation *makeRoom() const;

@@ -13,9 +13,6 @@ using namespace mlir;
 using namespace mlir::dtensor;
 using linalg::GenericOp;
 
-/// How many bytes a fusion may keep alive for each byte that it saves.
-static constexpr double maxHeldPerSavedByte = 64;
-
 /// Whether `tensor` is only returned, perhaps in another shape.
 static bool isOnlyReturned(Value tensor) {
   if (!tensor.hasOneUse())
@@ -76,13 +73,14 @@ public:
 private:
   /// The nearby generics that share something with the group, best first.
   SmallVector<GenericOp> findCandidates() const;
-  bool holdsTooMuch(GenericOp op, const Gap &between);
   const char *add(GenericOp op);
 
   GenericOp first;
   LoopGroup group;
   Gap gap;
   Shapes &shapes;
+  /// The memory traffic that the group saves so far.
+  double savedBytes = 0;
 };
 
 } // namespace
@@ -108,22 +106,6 @@ SmallVector<GenericOp> Grower::findCandidates() const {
       found, [](const auto &candidate) { return std::get<2>(candidate); });
 }
 
-/// Whether adding `op` makes the reader of a large matmul's result wait for a
-/// later matmul. Joining the ops on the labels of a loss's chunks would do so,
-/// and keep all their logits alive.
-bool Grower::holdsTooMuch(GenericOp op, const Gap &between) {
-  SetVector<Value> held;
-  for (Operation *reader : between.deferred)
-    for (Value input : reader->getOperands())
-      if (Operation *source = input.getDefiningOp();
-          isMatmulDispatch(source) &&
-          !llvm::is_contained(between.deferred, source) &&
-          hasMatmulBetween(reader, between.ordered.back()))
-        held.insert(input);
-  return countBytes(held.getArrayRef(), shapes) >
-         maxHeldPerSavedByte * group.getSavedBytes(op).value_or(0);
-}
-
 const char *Grower::add(GenericOp op) {
   LoopGroup grown = group;
   if (const char *reason = grown.add(op))
@@ -138,8 +120,10 @@ const char *Grower::add(GenericOp op) {
     return between.obstacle;
   if (between.changesOverlap)
     return "that would hold up work that overlaps a collective";
-  if (holdsTooMuch(op, between))
+  double saved = savedBytes + group.getSavedBytes(op).value_or(0);
+  if (between.holdsTooMuch(shapes, saved))
     return "that would keep a much larger tensor alive";
+  savedBytes = saved;
   group = std::move(grown);
   gap = std::move(between);
   return nullptr;

@@ -17,11 +17,6 @@ using kernel::StrategyKind;
 using linalg::GenericOp;
 
 static constexpr size_t maxMatmuls = 32;
-/// Grouping defers the users of a matmul's result, which keeps the result alive
-/// for longer. That is accepted for three matmuls (queries, keys and values),
-/// and for more only while their results are small.
-static constexpr size_t fewMatmuls = 3;
-static constexpr double maxBytesKeptAlive = 2 << 20;
 
 /// These keep the arguments and the code of a launch small.
 static constexpr size_t maxKernels = 8, maxOperands = 48;
@@ -89,20 +84,6 @@ static SmallVector<Factor> getFactors(DispatchOp dispatch) {
   return factors;
 }
 
-/// Whether two matmuls read different slices of one tensor, as the chunks of a
-/// loss do. Those have been split so that their results need not coexist.
-static bool areChunks(DispatchOp a, DispatchOp b) {
-  return llvm::any_of(
-      llvm::zip(getFactors(a), getFactors(b)), [](const auto &pair) {
-        auto [ours, theirs] = pair;
-        Value lhs = ours.first, rhs = theirs.first;
-        auto first = lhs.getDefiningOp<tensor::ExtractSliceOp>();
-        auto second = rhs.getDefiningOp<tensor::ExtractSliceOp>();
-        return first && second && first != second &&
-               first.getSource() == second.getSource();
-      });
-}
-
 /// Returns the gap around `members` and `next`, if no member needs another.
 static std::optional<Gap> findIndependent(SmallVector<Operation *> members,
                                           Operation *next) {
@@ -129,7 +110,6 @@ static void wrapSideBySide(const Gap &gap) {
 void Grouper::groupMatmuls(DispatchOp first) {
   SmallVector<Factor> shared = getFactors(first);
   Gap gap(first, {first});
-  double bytes = countBytes(first.getResults());
   size_t crossed = 0;
   for (Operation *op = first->getNextNode();
        op && !isCollective(op) && crossed < maxLaunchesCrossed / 2 &&
@@ -144,16 +124,10 @@ void Grouper::groupMatmuls(DispatchOp first) {
         });
     std::optional<Gap> grown =
         common.empty() ? std::nullopt : findIndependent(gap.ordered, op);
-    if (!grown)
-      continue;
-    double total = bytes + countBytes(op->getResults());
-    if (llvm::any_of(grown->deferred, isLaunch) &&
-        (areChunks(first, cast<DispatchOp>(op)) ||
-         (gap.ordered.size() >= fewMatmuls && total > maxBytesKeptAlive)))
+    if (!grown || grown->holdsTooMuch(shapes))
       continue;
     shared = common;
     gap = *grown;
-    bytes = total;
     crossed = 0;
   }
   wrapSideBySide(gap);

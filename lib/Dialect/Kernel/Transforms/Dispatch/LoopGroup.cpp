@@ -105,13 +105,9 @@ SmallVector<const Member *> LoopGroup::findNeighbours(GenericOp op) const {
   std::optional<Piece> piece = Piece::match(op);
   if (!piece || !options->joinsPieces)
     return neighbours;
-  // Joining two pieces saves only a launch. That does not pay for keeping the
-  // inputs of the first alive while matmuls run, as a loss's chunks would be.
   for (const Member &member : members)
     if (std::optional<Piece> other = Piece::match(member.op))
-      if ((piece->getPrevious() == member.op &&
-           !hasMatmulBetween(member.op, op)) ||
-          (other->getPrevious() == op && !hasMatmulBetween(op, member.op)))
+      if (piece->getPrevious() == member.op || other->getPrevious() == op)
         neighbours.push_back(&member);
   return neighbours;
 }
