@@ -9,14 +9,20 @@ QUIETLY = -- $$([ -t 1 ] || echo --quiet)
 # Ranks often wait for each other or for the compiler, so two tests run at once, each on its own
 # ranks. Idle OpenMP threads must then sleep, or they spin on the core that the other test needs.
 PYTEST_ON_TWO = OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses=2 --dist=worksteal
+# The tests start the compiler thousands of times, and loading LLVM's shared libraries is half of a
+# small compilation. Their many processes should not compile the Python sources again either.
+QUICKLY = env -u PYTHONDONTWRITEBYTECODE DTENSOR_MLIR_BUILD="$(CURDIR)/build/static"
 TWO_RANKS = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node=2
 
-.PHONY: build demo wheel test test-examples test-install test-faults test-races test-versions test-versions-short test-long test-gpu fuzz lint check-style format bench bench-parts bench-gpu gpu-bundle docs packages python
+.PHONY: build static-compiler demo wheel test test-variations test-examples test-install test-faults test-races test-versions test-versions-short test-long test-gpu fuzz lint check-style format bench bench-parts bench-gpu gpu-bundle docs packages python
 .NOTPARALLEL:
 
 build: packages
 	@$(CONFIGURE) --preset default
 	@$(BUILD) $(QUIETLY)
+
+static-compiler: build
+	@cmake --build build --target dtensor-compile-static $(QUIETLY)
 
 # This installs and builds only what the demo and the README's commands need.
 demo:
@@ -27,10 +33,13 @@ demo:
 	@$(TWO_RANKS) examples/demo.py
 
 # Several unit tests mostly wait for timeouts, so they run beside lit.
-test: build python
+test: static-compiler python
 	ctest --test-dir build --parallel 3 --output-on-failure --no-tests=error & unit=$$!; \
 	  cmake --build build --target check-dtensor-lit; lit=$$?; wait $$unit && exit $$lit
-	$(PYTEST_ON_TWO) -m "not (long or example or variation)"
+	$(QUICKLY) $(PYTEST_ON_TWO) -m "not (long or example or variation)"
+
+test-variations: static-compiler python
+	$(QUICKLY) $(PYTEST_ON_TWO) -m "variation and not (long or example)"
 
 test-examples: build python
 	$(BIN)/pytest -m example
@@ -104,8 +113,7 @@ bench-parts: build python
 bench-gpu: build python
 	@$(BIN)/python benchmarks/bench_gpu.py --json build/bench-gpu.json $(ARGS)
 
-gpu-bundle: build python
-	cmake --build build --target dtensor-compile-static
+gpu-bundle: static-compiler python
 	$(BIN)/python test/gpu-bundle/build.py build/gpu-bundle.tar.xz
 
 docs: packages

@@ -19,8 +19,9 @@ from ranks import DEVICE, Pool, use_gpu
 os.environ["DTENSOR_MLIR_CACHE_MB"] = "0"
 os.environ["DTENSOR_MLIR_REPRODUCERS"] = "none"
 
-# How many of an `also_on_double` test's parameters run on the double, which is slow.
-MAX_PARAMETERS_ON_DOUBLE = 7
+# How many of an `also_on_double` test's parameters run on the double, which is slow, and how many
+# of those are no `variation`.
+MAX_PARAMETERS_ON_DOUBLE, QUICK_PARAMETERS_ON_DOUBLE = 7, 3
 
 
 def pytest_addoption(parser):
@@ -52,6 +53,8 @@ def pytest_collection_modifyitems(config, items):
         if not (test.get_closest_marker("also_on_double") and test.callspec.params["on_double"]):
             return True
         counts[test.function] += 1
+        if counts[test.function] > QUICK_PARAMETERS_ON_DOUBLE:
+            test.add_marker("variation")
         return counts[test.function] <= MAX_PARAMETERS_ON_DOUBLE
 
     items[:] = filter(is_kept, items)

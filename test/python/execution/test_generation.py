@@ -70,6 +70,7 @@ def test_generate_keeps_the_cache_sharded_and_stops_compiling(cache):
     assert dtm.explain(models[0]).compilations == compiled <= 4
 
 
+@pytest.mark.variation
 @on("two_ranks")
 def test_a_cache_may_be_reordered_by_beam_search():
     generate_both(planned(**UNEVEN), prompt(2, 4), num_beams=3)

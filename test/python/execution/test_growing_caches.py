@@ -465,7 +465,7 @@ def test_outside_code_finds_a_sharded_cache_contiguous(write, holder):
 
 
 @pytest.mark.also_on_double
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=pytest.mark.variation), 2])
 @on("two_ranks")
 @torch.no_grad()
 def test_a_decoding_step_neither_copies_nor_allocates_for_the_cache(ranks):

@@ -59,7 +59,9 @@ def assert_within_bounds(family, width, *args, **kwargs):
     assert 0 < forward <= 4 and 0 < backward <= 8
 
 
-@pytest.mark.parametrize("family", ["Llama", "Qwen3", "Gemma", "GPT2"])
+@pytest.mark.parametrize(
+    "family", ["Llama", "Qwen3", pytest.param("Gemma", marks=pytest.mark.variation), "GPT2"]
+)
 def test_a_layer_has_four_kernels_forward_and_eight_backward(family):
     assert_within_bounds(family, 1536, (3, 1000))
 

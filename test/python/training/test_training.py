@@ -44,7 +44,9 @@ def test_llama_has_the_loss_and_every_gradient_of_one_device():
 
 
 @pytest.mark.also_on_double
-@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm"])
+@pytest.mark.parametrize(
+    "implementation", ["grouped_mm", pytest.param("batched_mm", marks=pytest.mark.variation)]
+)
 @on("two_ranks")
 def test_mixtral_with_sharded_experts_has_every_gradient_of_one_device(implementation):
     from transformers import MixtralConfig, MixtralForCausalLM
