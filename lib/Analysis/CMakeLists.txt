@@ -4,6 +4,7 @@ dtensor_library(DTensorAnalysis
   CostModels.cpp
   LaunchTimes.cpp
   Shapes.cpp
+  ShardBytes.cpp
   Sizes.cpp
   StrictVerifier.cpp
   LINK DTensorCollectiveDialect DTensorComputeDialect DTensorKernelDialect)

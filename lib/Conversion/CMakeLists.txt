@@ -53,6 +53,7 @@ dtensor_library(DTensorConversion
   Outline/Matmul.cpp
   Outline/Measure.cpp
   Outline/Outliner.cpp
+  Outline/Regions.cpp
   Program/AbiBuilder.cpp
   Program/AssignStreams.cpp
   Program/Attention.cpp

@@ -110,7 +110,7 @@ static void remarkOnMemory(func::FuncOp function, const MemoryUse &peak) {
       << bytes("Parameters", peak.parameters) << bytes("Inputs", peak.inputs)
       << bytes("Results", peak.results) << bytes("Saved", peak.saved)
       << bytes("Gradients", peak.gradients)
-      << bytes("Workspace", peak.workspace);
+      << bytes("Workspace", peak.workspace + peak.registered);
 }
 
 namespace {

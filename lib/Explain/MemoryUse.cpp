@@ -5,7 +5,6 @@
 #include "dtensor/Analysis/BufferBounds.h"
 #include "dtensor/Analysis/Buffers.h"
 #include "dtensor/Dialect/Utils/Remarks.h"
-#include "dtensor/Support/ElementBytes.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
@@ -16,41 +15,14 @@ unsigned dtensor::getNumOutputs(func::FuncOp function) {
                   getIndex(function->getAttr(explainedAttrName)).value_or(all));
 }
 
-RankedTensorType dtensor::getTypicalGlobalType(DictionaryAttr attrs,
-                                               Sizes &sizes) {
-  auto global = attrs ? attrs.getAs<TypeAttr>(attr_names::global) : nullptr;
-  if (!global)
-    return {};
-  auto placed = cast<RankedTensorType>(global.getValue());
-  auto shape = attrs.getAs<AffineMapAttr>(attr_names::shape);
-  if (placed.hasStaticShape() || !shape)
-    return placed.hasStaticShape() ? placed : nullptr;
-  return placed.clone(
-      llvm::map_to_vector(shape.getValue().getResults(), [&](AffineExpr size) {
-        return std::max<int64_t>(sizes.evaluate(size, Sizes::Sample::Typical),
-                                 0);
-      }));
-}
-
-static double getShardBytes(DictionaryAttr attrs, Sizes &sizes) {
-  RankedTensorType globalType = getTypicalGlobalType(attrs, sizes);
-  if (!globalType || !globalType.getElementType().isIntOrIndexOrFloat())
-    return 0;
-  auto bytes =
-      static_cast<double>(getElementBytes(globalType.getElementType()));
-  for (int64_t extent :
-       getLayout(globalType)
-           .maxShardShape(globalType.getShape(),
-                          getLayoutAttr(globalType).getMesh().getShape()))
-    bytes *= static_cast<double>(extent);
-  return bytes;
-}
-
 FailureOr<MemoryUse> dtensor::findPeak(func::FuncOp function, Shapes &shapes,
                                        std::optional<MemoryUse> forward) {
   MemoryUse now;
   if (forward)
-    now = {forward->parameters, forward->inputs, forward->results};
+    now = {.parameters = forward->parameters,
+           .inputs = forward->inputs,
+           .results = forward->results,
+           .registered = forward->registered};
   DenseMap<Value, double> saved;
   for (BlockArgument argument : function.getArguments()) {
     DictionaryAttr attrs = function.getArgAttrDict(argument.getArgNumber());
@@ -70,10 +42,13 @@ FailureOr<MemoryUse> dtensor::findPeak(func::FuncOp function, Shapes &shapes,
   for (OpOperand &result : function.front().getTerminator()->getOpOperands())
     results[getWholeAllocation(result.get())] = result.getOperandNumber();
   BufferBounds bounds(function, shapes);
+  DenseMap<Value, double> regions;
   MemoryUse peak = now;
   for (Operation &op : function.front()) {
     if (auto release = dyn_cast<memref::DeallocOp>(op)) {
       now.saved -= saved.lookup(release.getMemref());
+      if (now.workspace > maxKeptWorkspaceBytes)
+        now.workspace -= regions.lookup(release.getMemref());
     } else if (auto result = results.find(&op); result != results.end()) {
       DictionaryAttr attrs = function.getResultAttrDict(result->second);
       if (!attrs || attrs.contains(inPlaceAttrName))
@@ -86,8 +61,12 @@ FailureOr<MemoryUse> dtensor::findPeak(func::FuncOp function, Shapes &shapes,
       FailureOr<AffineExpr> bytes = bounds.getMaxBytes(workspace);
       if (failed(bytes))
         return failure();
-      now.workspace +=
+      auto typical =
           static_cast<double>(shapes.evaluate(*bytes, Sizes::Sample::Typical));
+      if (workspace->hasAttr(registeredAttrName))
+        now.registered = std::max(now.registered, typical);
+      else
+        now.workspace += regions[workspace] = typical;
     }
     if (now.total() > peak.total())
       peak = now;

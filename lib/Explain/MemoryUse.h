@@ -4,6 +4,7 @@
 #define DTENSOR_LIB_EXPLAIN_MEMORYUSE_H
 
 #include "dtensor/Analysis/Shapes.h"
+#include "dtensor/Analysis/ShardBytes.h"
 
 namespace mlir::dtensor {
 
@@ -15,19 +16,18 @@ inline StringRef getPhase(func::FuncOp function) {
 /// for the backward.
 unsigned getNumOutputs(func::FuncOp function);
 
-/// The global type, at the typical sizes, of an argument or result with the
-/// attributes `attrs`. Null if it is not a shard of a tensor with a known
-/// shape.
-RankedTensorType getTypicalGlobalType(DictionaryAttr attrs, Sizes &sizes);
-
 /// The bytes in use at one moment, on the rank with the largest shards.
 struct MemoryUse {
   double total() const {
-    return parameters + inputs + results + saved + gradients + workspace;
+    return parameters + inputs + results + saved + gradients + workspace +
+           registered;
   }
 
   double parameters = 0, inputs = 0, results = 0, saved = 0, gradients = 0,
          workspace = 0;
+  /// The memory that is registered with NCCL. It stays between runs, so a
+  /// backward holds at least as much as its forward.
+  double registered = 0;
 };
 
 /// The highest memory use while `function` runs. Its buffers must have been

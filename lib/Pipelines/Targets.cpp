@@ -7,6 +7,7 @@
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/Kernel/Transforms/Passes.h"
 #include "dtensor/Explain/Passes.h"
+#include "dtensor/Runtime/ProgramABI.h"
 #include "mlir/Conversion/AffineToStandard/AffineToStandard.h"
 #include "mlir/Pass/PassRegistry.h"
 #include "mlir/Transforms/Passes.h"
@@ -90,7 +91,10 @@ static void buildBufferPipeline(OpPassManager &pm,
         createReleaseSavedPass({/*maxStages=*/options.isForGpu() ? 4U : 0U}));
   if (options.isForGpu() && options.isEnabled(Switch::Peers))
     pm.addNestedPass<func::FuncOp>(collective::createFormExchangesPass());
-  pm.addNestedPass<func::FuncOp>(createPlanMemoryPass({options.isForGpu()}));
+  bool registers =
+      options.isForGpu() && options.isEnabled(Switch::RegisteredBuffers);
+  pm.addNestedPass<func::FuncOp>(createPlanMemoryPass(
+      {options.isForGpu(), registers ? DTENSOR_MIN_REGISTERED_BYTES : 0}));
 }
 
 /// Builds all the passes that come before code generation.

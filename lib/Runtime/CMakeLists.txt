@@ -30,6 +30,7 @@ add_library(DTensorRuntimeInternals STATIC
   Core/Manifest.cpp
   Core/Program.cpp
   Core/ProgramFile.cpp
+  Core/Regions.cpp
   Core/Replicas.cpp
   Core/World.cpp
   CPU/Attention.cpp
@@ -61,6 +62,7 @@ add_library(DTensorRuntimeInternals STATIC
   CUDA/Nccl/ExternalCommunicator.cpp
   CUDA/Nccl/GuardedNccl.cpp
   CUDA/Nccl/NcclCommunicators.cpp
+  CUDA/Nccl/RegisteredMemory.cpp
   CUDA/Peers/Inboxes.cpp
   CUDA/Peers/PeerGroups.cpp
   CUDA/Peers/PeerProof.cpp

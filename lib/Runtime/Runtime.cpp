@@ -260,6 +260,18 @@ void dtensorInstanceSetStageHandler(DTensorInstance *instance,
     instance->owned->setStageHandler(handler, userData);
 }
 
+int64_t dtensorInstanceRegionBytes(const DTensorInstance *instance,
+                                   int64_t index) {
+  int64_t bytes = -1;
+  statusOf([&] { bytes = use(instance).getRegionBytes(index); });
+  return bytes;
+}
+
+int dtensorInstanceProvideRegion(DTensorInstance *instance, int64_t index,
+                                 void *memory, int64_t bytes) {
+  return statusOf([&] { use(instance).provideRegion(index, memory, bytes); });
+}
+
 int dtensorInstanceSetSizes(DTensorInstance *instance, const int64_t *sizes,
                             int64_t numSizes) {
   return statusOf(
@@ -301,6 +313,16 @@ int dtensorInstanceRun(DTensorInstance *instance, void *const *buffers,
 int64_t dtensorInstanceWorkspaceBytes(const DTensorInstance *instance) {
   int64_t bytes = -1;
   statusOf([&] { bytes = onGpu(instance).getLaunchWorkspaceBytes(); });
+  return bytes;
+}
+
+int64_t dtensorInstanceNextWorkspaceBytes(const DTensorInstance *instance,
+                                          void *stream) {
+  int64_t bytes = -1;
+  statusOf([&] {
+    bytes = onGpu(instance).getLaunchWorkspaceBytes(
+        static_cast<cudaStream_t>(stream));
+  });
   return bytes;
 }
 

@@ -15,7 +15,6 @@ add_custom_command(OUTPUT OwnKernels.c DEPENDS ${kernels} DEPFILE OwnKernels.d
 add_library(CudaDouble SHARED
   Api.cpp
   Blas.cpp
-  Collectives.cpp
   Cub.cpp
   CudaRuntime.cpp
   Cudnn.cpp
@@ -25,6 +24,8 @@ add_library(CudaDouble SHARED
   Grid.cpp
   Kernels.cpp
   Memory.cpp
+  Nccl/Collectives.cpp
+  Nccl/Windows.cpp
   OwnKernels.c
   Peers/Access.cpp
   Peers/Links.cpp

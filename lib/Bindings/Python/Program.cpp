@@ -210,9 +210,23 @@ static PyObject *run(Instance &self, const BufferView &buffers) {
                      addresses.data(), std::ssize(addresses));
 }
 
-static PyObject *getWorkspaceBytes(Instance &self) {
+static PyObject *getRegionBytes(Instance &self, int64_t index) {
   int64_t bytes =
-      withoutGil(dtensorInstanceWorkspaceBytes, self.handle.use().get());
+      withoutGil(dtensorInstanceRegionBytes, self.handle.use().get(), index);
+  return checkStatus(bytes < 0 ? DTENSOR_FAILURE : 0)
+             ? PyLong_FromLongLong(bytes)
+             : nullptr;
+}
+
+static PyObject *provideRegion(Instance &self, int64_t index, void *memory,
+                               int64_t bytes) {
+  return callRuntime(dtensorInstanceProvideRegion, self.handle.use().get(),
+                     index, memory, bytes);
+}
+
+static PyObject *getWorkspaceBytes(Instance &self, void *stream) {
+  int64_t bytes = withoutGil(dtensorInstanceNextWorkspaceBytes,
+                             self.handle.use().get(), stream);
   return PyErr_Occurred() ? nullptr : PyLong_FromLongLong(bytes);
 }
 
@@ -258,6 +272,8 @@ bool python::addProgram(PyObject *module) {
       method<setSizes>("set_sizes"),
       method<setThreads>("set_threads"),
       method<run>("run"),
+      method<getRegionBytes>("region_bytes"),
+      method<provideRegion>("provide_region"),
       method<getWorkspaceBytes>("workspace_bytes"),
       method<enqueue>("enqueue"),
       method<synchronize>("synchronize"),

@@ -11,6 +11,7 @@ using namespace mlir::dtensor;
 /// The ops that compute the values in `measures`, in program order.
 static SmallVector<Operation *> findNeededOps(const Measures &measures) {
   SmallVector<Value> needed(measures.extents);
+  llvm::append_range(needed, measures.regionBytes);
   if (measures.workspaceBytes)
     needed.push_back(measures.workspaceBytes);
   for (const Measures::Check &check : measures.checks)
@@ -81,8 +82,10 @@ void dtensor::emitMeasure(ModuleOp module, const Measures &measures) {
     values.map(op->getResult(0), translate(b, op, operands, hasOverflowed));
   }
 
-  for (auto [index, extent] : llvm::enumerate(measures.extents))
-    b.store(values.lookup(extent), element(1, index), i64);
+  size_t index = 0;
+  for (Value count :
+       llvm::concat<const Value>(measures.extents, measures.regionBytes))
+    b.store(values.lookup(count), element(1, index++), i64);
   Value result = measures.workspaceBytes
                      ? values.lookup(measures.workspaceBytes)
                      : b.i64(0);

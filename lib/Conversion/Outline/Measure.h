@@ -1,9 +1,9 @@
 //===- Measure.h - The code of dtensor_measure ------------------*- C++ -*-===//
 //
-// `dtensor_measure` takes values for the symbolic sizes, and returns the size
-// of the workspace and the dynamic extents. It repeats the planned function's
-// arithmetic on sizes with overflow checks, so it rejects sizes for which
-// `dtensor_main` would overflow or access memory out of bounds.
+// `dtensor_measure` takes values for the symbolic sizes, and returns the sizes
+// of the workspace and the regions, and the dynamic extents. It repeats the
+// planned function's arithmetic on sizes with overflow checks, so it rejects
+// sizes for which `dtensor_main` would overflow or access memory out of bounds.
 //
 //===----------------------------------------------------------------------===//
 
@@ -25,7 +25,7 @@ struct Measures {
   SmallVector<Value> sizes;
   /// Null if there is no workspace.
   Value workspaceBytes;
-  SmallVector<Value> extents;
+  SmallVector<Value> extents, regionBytes;
   SmallVector<Check> checks;
 };
 

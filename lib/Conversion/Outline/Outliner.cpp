@@ -3,6 +3,7 @@
 #include "Outline/Outliner.h"
 
 #include "Outline/LaunchWork.h"
+#include "Outline/Regions.h"
 #include "Program/Symbols.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 #include "dtensor/Dialect/DTensor/IR/Limits.h"
@@ -180,15 +181,26 @@ LogicalResult Outliner::bindAllocation(memref::AllocOp alloc) {
   Value pointer;
   if (auto it = resultBuffers.find(alloc); it != resultBuffers.end()) {
     pointer = program::BufferOp::create(host, it->second);
-  } else if (!std::exchange(hasWorkspace, true) && type.getRank() == 1 &&
-             type.getElementType().isInteger(8) &&
+  } else if (type.getRank() == 1 && type.getElementType().isInteger(8) &&
              (type.hasStaticShape() || isMeasurable(alloc.getOperand(0)))) {
-    manifest.set("workspace_bytes", shapes.evaluate(shapes.getSize(alloc, 0),
-                                                    Sizes::Sample::Typical));
+    int64_t typical =
+        shapes.evaluate(shapes.getSize(alloc, 0), Sizes::Sample::Typical);
     OpBuilder builder(alloc);
-    measures.workspaceBytes = getValueOrCreateConstantIndexOp(
+    Value bytes = getValueOrCreateConstantIndexOp(
         builder, alloc.getLoc(), alloc.getMixedSizes().front());
-    pointer = program::WorkspaceOp::create(host);
+    if (isRegion(alloc)) {
+      FailureOr<llvm::json::Object> record = describeRegion(alloc);
+      if (failed(record))
+        return failure();
+      (*record)["bytes"] = typical;
+      measures.regionBytes.push_back(bytes);
+      pointer = program::RegionOp::create(
+          host, manifest.append("regions", std::move(*record)));
+    } else if (!measures.workspaceBytes) {
+      manifest.set("workspace_bytes", typical);
+      measures.workspaceBytes = bytes;
+      pointer = program::WorkspaceOp::create(host);
+    }
   }
   if (!pointer || !type.getLayout().isIdentity())
     return alloc.emitError(
@@ -269,8 +281,10 @@ void Outliner::bindCoordinate(collective::CoordinateOp op) {
 }
 
 LogicalResult Outliner::outlineRelease(memref::DeallocOp op) {
-  if (!isa<BlockArgument>(op.getMemref()))
-    return op.emitError("a program can release only its arguments");
+  auto alloc = op.getMemref().getDefiningOp<memref::AllocOp>();
+  if (alloc ? resultBuffers.contains(alloc)
+            : !isa<BlockArgument>(op.getMemref()))
+    return op.emitError("a program can release only its arguments and regions");
   if (!isa<memref::DeallocOp>(op->getNextNode()))
     program::BeginStageOp::create(host, ++stage);
   return success();

@@ -102,7 +102,6 @@ private:
   SymbolTableCollection symbols;
   /// For each allocation that is a result, its position among the buffers.
   DenseMap<Operation *, int64_t> resultBuffers;
-  bool hasWorkspace = false;
   /// How many stages have begun so far.
   int64_t stage = 0;
   int64_t collectives = 0;

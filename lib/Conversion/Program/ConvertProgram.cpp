@@ -48,6 +48,11 @@ static Value convertBuffer(AbiBuilder &host, program::BufferOp op) {
                           op.getPositionAttr().getInt(), op.getType());
 }
 
+static Value convertRegion(AbiBuilder &host, program::RegionOp op) {
+  return host.loadElement(offsetof(DTensorFrame, regions),
+                          op.getPositionAttr().getInt(), op.getType());
+}
+
 static Value convertSize(AbiBuilder &host, program::SizeOp op) {
   return host.loadElement(offsetof(DTensorFrame, sizes),
                           op.getPositionAttr().getInt(), op.getType());
@@ -110,6 +115,7 @@ static RewritePatternSet collectPatterns(AbiBuilder &host) {
       convertPointer<FailedCheckOp, offsetof(DTensorFrame, failedCheck)>);
   patterns.add(convertFailedSite);
   patterns.add(convertBuffer);
+  patterns.add(convertRegion);
   patterns.add(convertSize);
   patterns.add(convertCoordinate);
   patterns.add(convertSite);
@@ -145,6 +151,8 @@ static LogicalResult verifyFits(Operation *op, DictionaryAttr entries,
   if (auto buffer = dyn_cast<BufferOp>(op))
     return verifyIndex(buffer.getPosition(), "arguments and results",
                        {"arguments", "results"});
+  if (auto region = dyn_cast<RegionOp>(op))
+    return verifyIndex(region.getPosition(), "regions", {"regions"});
   if (auto size = dyn_cast<SizeOp>(op))
     return verifyIndex(size.getPosition(), "sizes", {"sizes"});
   if (auto coordinate = dyn_cast<program::CoordinateOp>(op))

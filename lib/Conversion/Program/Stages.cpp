@@ -17,8 +17,8 @@ Stages::Stages(func::FuncOp function) : body(function.front()) {
   }
 }
 
-int64_t Stages::getRelease(BlockArgument argument) const {
-  for (Operation *user : argument.getUsers())
+int64_t Stages::getRelease(Value buffer) const {
+  for (Operation *user : buffer.getUsers())
     if (isa<memref::DeallocOp>(user))
       return stages.lookup(user);
   return 0;

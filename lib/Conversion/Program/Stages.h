@@ -17,8 +17,8 @@ class Stages {
 public:
   explicit Stages(func::FuncOp function);
 
-  /// The stage at whose start `argument` is released.
-  int64_t getRelease(BlockArgument argument) const;
+  /// The stage at whose start `buffer`, an argument or a region, is released.
+  int64_t getRelease(Value buffer) const;
   /// The stage in which `result` is first needed.
   int64_t getAllocation(Value result) const;
   /// The first stage in which nothing reads or writes `result` any more.

@@ -22,7 +22,7 @@ CpuInstance::~CpuInstance() { Workspace::freeIdle(); }
 
 void CpuInstance::reserveWorkspace() {
   try {
-    Workspace reserved(workspaceBytes);
+    Workspace reserved(regions.getRoom(workspaceBytes, regions.getProvided()));
   } catch (...) {
     sizes.clear();
     throw;
@@ -73,12 +73,17 @@ void CpuInstance::agreeOnRun(std::span<void *const> buffers) {
 void CpuInstance::run(std::span<void *const> buffers) {
   std::lock_guard lock(getMutex());
   UsingThreads threads(numThreads);
+  Regions::Addresses addresses = regions.takeProvided();
   DTensorFrame frame = makeFrame(buffers);
   std::optional<Workspace> workspace;
-  if (statusOf([&] { workspace.emplace(workspaceBytes); }))
+  if (statusOf([&] {
+        workspace.emplace(regions.getRoom(workspaceBytes, addresses));
+      }))
     refuse(std::string(lastError));
   agreeOnRun(buffers);
   frame.workspace = workspace->get();
+  regions.place(frame.workspace, workspaceBytes, addresses);
+  frame.regions = addresses.data();
   frame.constants = program.getConstants();
   frame.communicators = communicators.data();
   if (program.call(frame) != 0)

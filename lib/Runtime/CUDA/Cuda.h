@@ -143,9 +143,13 @@ DTENSOR_FUNCTION(ncclCommDestroy);
 DTENSOR_FUNCTION(ncclCommGetAsyncError);
 DTENSOR_FUNCTION(ncclCommInitRank);
 DTENSOR_FUNCTION(ncclCommRevoke);
+DTENSOR_FUNCTION(ncclCommWindowDeregister);
+DTENSOR_FUNCTION(ncclCommWindowRegister);
 DTENSOR_FUNCTION(ncclGetErrorString);
 DTENSOR_FUNCTION(ncclGetLastError);
 DTENSOR_FUNCTION(ncclGetUniqueId);
+DTENSOR_FUNCTION(ncclMemAlloc);
+DTENSOR_FUNCTION(ncclMemFree);
 #define NCCL_FUNCTION(name, kind) DTENSOR_FUNCTION(name);
 #include "Support/NcclFunctions.def"
 
@@ -170,6 +174,7 @@ using HostMemory = Owned<void *, cudaFreeHost>;
 using ImportedMemory = Owned<void *, cudaIpcCloseMemHandle>;
 using Library = Owned<cudaLibrary_t, cudaLibraryUnload>;
 using Memory = Owned<void *, cudaFree>;
+using NcclMemory = Owned<void *, ncclMemFree>;
 using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
 
 /// Calls `create`, and returns an owner of the handle that it writes through

@@ -151,6 +151,13 @@ NcclCommunicators &Device::getCommunicators() {
              : communicators.emplace(world, ordinal, peerGroups.getWaits());
 }
 
+RegisteredMemory &Device::getRegisteredMemory() {
+  return registeredMemory
+             ? *registeredMemory
+             : registeredMemory.emplace(world, getCommunicators(), ordinal,
+                                        streams.recording.get());
+}
+
 void Device::checkNotAborted() {
   if (communicators)
     communicators->checkNotAborted();

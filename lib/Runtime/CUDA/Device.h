@@ -15,6 +15,7 @@
 #include "CUDA/GpuReplicas.h"
 #include "CUDA/Libraries/Libraries.h"
 #include "CUDA/Nccl/NcclCommunicators.h"
+#include "CUDA/Nccl/RegisteredMemory.h"
 #include "CUDA/Peers/PeerGroups.h"
 #include "Core/Program.h"
 
@@ -73,6 +74,7 @@ public:
   Libraries &getLibraries() { return libraries; }
   NcclCommunicators &getCommunicators();
   PeerGroups &getPeerGroups() { return peerGroups; }
+  RegisteredMemory &getRegisteredMemory();
   void checkNotAborted();
 
   GpuReplicas &getReplicas() { return replicas; }
@@ -108,6 +110,7 @@ private:
   /// Declared before the communicators, whose watchdog uses it.
   PeerGroups peerGroups{world, libraries};
   std::optional<NcclCommunicators> communicators;
+  std::optional<RegisteredMemory> registeredMemory;
   /// Declared last, so that it is destroyed first: NCCL cannot destroy a
   /// communicator while a graph holds one of its calls.
   std::vector<std::unique_ptr<CommandGraph>> retiredGraphs;

@@ -41,6 +41,9 @@ GpuInstance::GpuInstance(const Program &program, World *givenWorld)
       return;
     NcclCommunicators &nccl = device->getCommunicators();
     communicators = nccl.getTable(getManifest());
+    if (communicators && world->getSize() > 1)
+      registered.emplace(device->getRegisteredMemory(), getManifest(), regions,
+                         communicators);
     loaded->peers = device->getPeerGroups().prepare(
         getManifest(), nccl, device->getStreams().collective.get());
   } catch (...) {
@@ -83,6 +86,8 @@ size_t GpuInstance::getScratchBytes() {
   DTensorFrame frame = makeUncheckedFrame(buffers);
   loaded->describe(frame);
   frame.workspace = frame.blasWorkspace = aligned;
+  Regions::Addresses addresses(manifest.regions.size(), aligned);
+  frame.regions = addresses.data();
   frame.communicators = communicators;
   Queue queue(Queue::Mode::Measure, frame, 0, device->getLibraries(), commands);
   // A failure is ignored here. The real run fails in the same way, and reports
@@ -97,15 +102,25 @@ size_t GpuInstance::getScratchBytes() {
                  step);
 }
 
-size_t GpuInstance::getLaunchWorkspaceBytes() {
+size_t GpuInstance::getBytesWith(const Regions::Addresses &addresses) {
+  return getScratchBytes() + loaded->arrivalBytes +
+         regions.getRoom(workspaceBytes, addresses);
+}
+
+size_t
+GpuInstance::getLaunchWorkspaceBytes(std::optional<cudaStream_t> stream) {
   std::lock_guard lock(getMutex());
-  return getScratchBytes() + loaded->arrivalBytes + workspaceBytes;
+  Regions::Addresses addresses = regions.getProvided();
+  if (registered && stream)
+    registered->choose(*stream, addresses);
+  return getBytesWith(addresses);
 }
 
 DTensorFrame GpuInstance::makeFrame(std::span<void *const> buffers,
-                                    const DTensorLaunch &launch) {
+                                    const DTensorLaunch &launch,
+                                    Regions::Addresses &addresses) {
   DTensorFrame frame = Instance::makeFrame(buffers);
-  auto needed = static_cast<int64_t>(getLaunchWorkspaceBytes());
+  auto needed = static_cast<int64_t>(getBytesWith(addresses));
   if (launch.workspaceBytes < needed || (needed > 0 && !launch.workspace))
     refuse(concat("the launch needs a workspace of ", needed,
                   " bytes, but has ",
@@ -118,6 +133,8 @@ DTensorFrame GpuInstance::makeFrame(std::span<void *const> buffers,
   frame.blasWorkspace = launch.workspace;
   frame.workspace = static_cast<std::byte *>(launch.workspace) +
                     getScratchBytes() + loaded->arrivalBytes;
+  regions.place(frame.workspace, workspaceBytes, addresses);
+  frame.regions = addresses.data();
   frame.communicators = communicators;
   frame.computeStream = launch.stream;
   frame.allowsTf32 = launch.allowsTf32 != 0;
@@ -126,21 +143,26 @@ DTensorFrame GpuInstance::makeFrame(std::span<void *const> buffers,
 
 GpuInstance::Agreed GpuInstance::agreeOnRun(std::span<void *const> buffers,
                                             bool isCapturing,
-                                            ReplayCache::Proposal ours) {
+                                            ReplayCache::Proposal ours,
+                                            RegisteredRegion::Place place) {
   struct Heading {
     ReplayCache::Proposal proposal;
-    uint32_t isCapturing, hasFailedCheck;
-  } heading{ours, isCapturing, device->hasFailedCheck()};
+    uint16_t isCapturing, hasFailedCheck;
+    uint32_t place;
+  } heading{ours, isCapturing, device->hasFailedCheck(),
+            static_cast<uint32_t>(place)};
   note.clear();
   state<Heading>(note, {&heading, 1});
   state(note, stamps);
   bool anyHasFailedCheck = heading.hasFailedCheck, allAreAlike = true;
+  bool placesAgree = true;
   std::span<const std::string> all = handshake();
   for (size_t rank = 0; rank < all.size(); ++rank) {
     heading = Stated<Heading>(all).get(rank, 0);
     ours.combine(heading.proposal);
     anyHasFailedCheck |= heading.hasFailedCheck;
     allAreAlike &= heading.isCapturing == isCapturing;
+    placesAgree &= heading.place == static_cast<uint32_t>(place);
   }
   if (anyHasFailedCheck)
     fail(world->shareProblem(device->takeFailedCheck()),
@@ -148,6 +170,9 @@ GpuInstance::Agreed GpuInstance::agreeOnRun(std::span<void *const> buffers,
   if (!allAreAlike)
     fail("the ranks must all capture a CUDA graph, or none; this one ",
          isCapturing ? "does" : "does not");
+  if (!placesAgree)
+    fail("some ranks make this call inside a handler of another run, and some "
+         "do not");
   if (isCapturing || stamps.empty())
     return {ours, {}};
   return {ours, findSuspects(Stated<uint64_t>(all, sizeof(heading)), buffers)};
@@ -179,14 +204,18 @@ void GpuInstance::watch(cudaStream_t stream, bool publishes,
 void GpuInstance::enqueue(std::span<void *const> buffers,
                           const DTensorLaunch &options, bool publishes) {
   std::lock_guard lock(getMutex());
-  DTensorFrame frame = makeFrame(buffers, options);
+  auto *stream = static_cast<cudaStream_t>(options.stream);
+  using Place = RegisteredRegion::Place;
+  Regions::Addresses addresses = regions.takeProvided();
+  Place place =
+      registered ? registered->choose(stream, addresses) : Place::Workspace;
+  DTensorFrame frame = makeFrame(buffers, options, addresses);
   device->checkNotAborted();
   cuda::DeviceScope scope(device->getOrdinal());
-  auto *stream = static_cast<cudaStream_t>(options.stream);
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   cuda::cudaStreamIsCapturing(stream, &status);
   if (status != cudaStreamCaptureStatusNone) {
-    agreeOnRun(buffers, /*isCapturing=*/true, {});
+    agreeOnRun(buffers, /*isCapturing=*/true, {}, place);
     loaded->wasCaptured = true;
     frame.collectiveStream = device->getStreams().callersCapture.get();
     return watch(stream, publishes, [&] { launch(frame); });
@@ -196,13 +225,16 @@ void GpuInstance::enqueue(std::span<void *const> buffers,
   // First run the host code with its calls deferred, to compare them with
   // earlier runs. If that fails, `launch` fails in the same way and reports it.
   DTensorFrame deferred = frame;
-  bool isDeferred = options.allowsReplay && getManifest().format > 1 &&
-                    !hasStageHandler() && !program.isObserved() &&
-                    call(deferred, Queue::Mode::Defer) &&
-                    deferred.failedSite == -1;
-  Agreed agreed = agreeOnRun(buffers, /*isCapturing=*/false,
-                             isDeferred ? cache.propose(commands)
-                                        : ReplayCache::Proposal());
+  bool isDeferred =
+      options.allowsReplay && getManifest().format > 1 && !hasStageHandler() &&
+      !program.isObserved() && place != Place::Undecided &&
+      call(deferred, Queue::Mode::Defer) && deferred.failedSite == -1;
+  Agreed agreed = agreeOnRun(
+      buffers, /*isCapturing=*/false,
+      isDeferred ? cache.propose(commands) : ReplayCache::Proposal(), place);
+  // A graph holds NCCL's handle of the registered memory, which may change now.
+  if (place == Place::Undecided)
+    device->retire(cache.takeGraphs());
   bool compares = !agreed.suspects.empty();
   watch(stream, publishes, [&] {
     // The other ranks count on this one's fingerprints.
@@ -215,7 +247,8 @@ void GpuInstance::enqueue(std::span<void *const> buffers,
         cache.choose(agreed.proposal, *world,
                      {device->getStreams().recording.get(),
                       device->getStreams().recordingCollective.get()});
-    isDeferred ? replay(segments, frame) : launch(frame);
+    auto issue = [&] { isDeferred ? replay(segments, frame) : launch(frame); };
+    registered ? registered->use(place, stream, addresses, issue) : issue();
   });
   device->getReplicas().finish(/*waits=*/false, /*isOwn=*/compares);
 }
@@ -304,7 +337,8 @@ void GpuInstance::synchronize(cudaStream_t stream) {
 
 void GpuInstance::run(std::span<void *const> buffers) {
   std::lock_guard lock(getMutex());
-  if (size_t bytes = getLaunchWorkspaceBytes(); bytes > ownWorkspaceBytes) {
+  if (size_t bytes = getLaunchWorkspaceBytes(nullptr);
+      bytes > ownWorkspaceBytes) {
     cuda::DeviceScope scope(device->getOrdinal());
     ownWorkspace = cuda::make<cuda::Memory>(cuda::cudaMalloc, bytes);
     ownWorkspaceBytes = bytes;

@@ -23,7 +23,9 @@ public:
   GpuInstance(const Program &program, World *world);
   ~GpuInstance() override;
 
-  size_t getLaunchWorkspaceBytes();
+  /// With a `stream`, the answer holds only for the next launch, on that
+  /// stream.
+  size_t getLaunchWorkspaceBytes(std::optional<cudaStream_t> stream = {});
   int64_t getNumReplays() const { return cache.getNumReplays(); }
   const PeerProgram &getPeers() const { return loaded->peers; }
 
@@ -45,7 +47,9 @@ private:
   /// whether all of them succeeded.
   bool call(DTensorFrame &frame, Queue::Mode mode);
   DTensorFrame makeFrame(std::span<void *const> buffers,
-                         const DTensorLaunch &launch);
+                         const DTensorLaunch &launch,
+                         Regions::Addresses &addresses);
+  size_t getBytesWith(const Regions::Addresses &addresses);
   struct Agreed {
     /// All ranks' proposals for replay, combined.
     ReplayCache::Proposal proposal;
@@ -54,7 +58,7 @@ private:
   /// Does the handshake. Fails on all ranks if an earlier run has failed a
   /// check on any, or if only some are capturing.
   Agreed agreeOnRun(std::span<void *const> buffers, bool isCapturing,
-                    ReplayCache::Proposal ours);
+                    ReplayCache::Proposal ours, RegisteredRegion::Place place);
   /// Calls `body`, which enqueues or records the run, under the watchdog.
   void watch(cudaStream_t stream, bool publishes,
              const std::function<void()> &body);
@@ -70,6 +74,8 @@ private:
   Device *device = nullptr;
   DeviceProgram *loaded = nullptr;
   void *const *communicators = nullptr;
+  /// Present if the program has collectives and several ranks.
+  std::optional<RegisteredRegion> registered;
   /// 0 until it has been measured for the current sizes.
   size_t scratchBytes = 0;
   CommandList commands;

@@ -41,10 +41,20 @@ void Instance::setSizes(std::span<const int64_t> newSizes) {
   // If `measure` fails, the instance must be left with no sizes. Otherwise the
   // next run would take buffers for the new sizes to have the old ones.
   sizes.clear();
-  workspaceBytes = program.measure(newSizes, extents);
+  workspaceBytes = program.measure(newSizes, extents, regions.resize());
   bufferChecker.resize(coordinates, extents);
   sizes.assign(newSizes.begin(), newSizes.end());
   describeIntent();
+}
+
+int64_t Instance::getRegionBytes(int64_t index) {
+  std::lock_guard lock(getMutex());
+  return regions.getBytes(index);
+}
+
+void Instance::provideRegion(int64_t index, void *memory, int64_t bytes) {
+  std::lock_guard lock(getMutex());
+  regions.provide(index, memory, bytes);
 }
 
 void Instance::describeIntent() {

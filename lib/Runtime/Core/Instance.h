@@ -11,6 +11,7 @@
 
 #include "Core/BufferChecker.h"
 #include "Core/Program.h"
+#include "Core/Regions.h"
 #include "Core/Replicas.h"
 #include "Core/World.h"
 #include "Support/Error.h"
@@ -44,6 +45,10 @@ public:
   /// See dtensorInstanceCompareReplicas.
   void compareReplicas(std::span<const DTensorReplica> newReplicas,
                        std::span<const uint64_t> newStamps);
+
+  /// See dtensorInstanceRegionBytes and dtensorInstanceProvideRegion.
+  int64_t getRegionBytes(int64_t index);
+  void provideRegion(int64_t index, void *memory, int64_t bytes);
 
   virtual void setSizes(std::span<const int64_t> newSizes);
   virtual void run(std::span<void *const> buffers) = 0;
@@ -102,8 +107,9 @@ protected:
   const Program &program;
   World *world;
   std::vector<int64_t> sizes;
-  /// The workspace that the program needs for `sizes`.
+  /// The workspace that the program needs for `sizes`, without its regions.
   size_t workspaceBytes;
+  Regions regions{getManifest()};
   /// Whether the ranks must tell each other about failed checks after a run.
   /// That is so if there are several, and any rank's program checks its data.
   bool sharesChecks = false;

@@ -175,6 +175,10 @@ static Manifest read(const json &root) {
     for (const std::optional<int64_t> &extent : tensor.shape)
       manifest.numSymbolicExtents += !extent;
   manifest.workspaceBytes = toSize(root.at("workspace_bytes"), "the workspace");
+  for (const json &region : root.value("regions", json::array()))
+    manifest.regions.push_back({toExtent(region.at("bytes"), "a region's size"),
+                                region.contains("stage"),
+                                region.value("registered", "")});
   manifest.constantBytes = toSize(root.at("constant_bytes"), "the constants");
   root.at("imports").get_to(manifest.imports);
   for (const json &group : root.at("groups").get_ref<const json::array_t &>())

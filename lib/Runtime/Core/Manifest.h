@@ -63,6 +63,15 @@ struct TensorRecord {
   bool hasStage = false;
 };
 
+/// Scratch memory apart from the workspace; see Regions.h.
+struct RegionRecord {
+  int64_t bytes;
+  bool hasStage;
+  /// For a region that may be registered with NCCL, a digest of the offsets at
+  /// which collectives use it. Otherwise empty.
+  std::string offsets;
+};
+
 struct CollectiveRecord {
   /// `site.what` is the kind of collective, such as "all_reduce".
   Site site;
@@ -98,6 +107,7 @@ struct Manifest {
   /// How many extents of the arguments and results depend on `sizes`.
   size_t numSymbolicExtents = 0;
   size_t workspaceBytes = 0, constantBytes = 0, numEvents = 0;
+  std::vector<RegionRecord> regions;
   /// For each communicator that the program needs, the mesh axes that it spans.
   std::vector<std::vector<size_t>> groups;
   /// The indices of the groups whose small collectives may use peer memory.

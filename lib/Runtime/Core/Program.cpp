@@ -7,6 +7,8 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+
 using namespace dtensor::runtime;
 
 static void checkProcessor(const Manifest &manifest) {
@@ -54,7 +56,8 @@ void Program::load() {
 }
 
 size_t Program::measure(std::span<const int64_t> sizes,
-                        std::span<int64_t> extents) const {
+                        std::span<int64_t> extents,
+                        std::span<int64_t> regionBytes) const {
   if (sizes.size() != manifest.sizes.size())
     fail("the program has ", manifest.sizes.size(), " symbolic sizes, but got ",
          sizes.size());
@@ -69,13 +72,19 @@ size_t Program::measure(std::span<const int64_t> sizes,
   }
   if (!measureEntry)
     return manifest.workspaceBytes;
-  int64_t bytes = measureEntry(sizes.data(), extents.data());
+  // Static, so that new sizes allocate nothing.
+  static thread_local std::vector<int64_t> measured;
+  measured.resize(extents.size() + manifest.regions.size());
+  int64_t bytes = measureEntry(sizes.data(), measured.data());
   if (bytes < -1) {
     Site check = findSite(manifest.sizeChecks, -2 - bytes);
     fail(check.locate("for these sizes, " + check.what));
   }
   if (bytes < 0)
     fail("the workspace for these sizes is too large to address");
+  std::copy_n(measured.data(), extents.size(), extents.data());
+  std::copy_n(measured.data() + extents.size(), regionBytes.size(),
+              regionBytes.data());
   return bytes;
 }
 

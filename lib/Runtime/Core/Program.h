@@ -33,9 +33,10 @@ public:
   const void *getDeviceCode() const { return deviceCode; }
   std::span<void *const> getImports() const { return imports; }
 
-  /// Fills `extents` and returns the bytes of workspace that `sizes` need.
-  size_t measure(std::span<const int64_t> sizes,
-                 std::span<int64_t> extents) const;
+  /// Fills `extents` and returns the bytes of workspace that `sizes` need. If
+  /// `regionBytes` is not empty, sets the elements that depend on the sizes.
+  size_t measure(std::span<const int64_t> sizes, std::span<int64_t> extents,
+                 std::span<int64_t> regionBytes = {}) const;
   /// Fills the table of imports again. `isObserved` says that the new functions
   /// report to an observer, which must then see every call: no run is replayed.
   void resolveImports(ImportResolver resolve, bool isObserved);

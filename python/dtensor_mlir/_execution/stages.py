@@ -1,7 +1,8 @@
 """Runs a backward in stages, so that gradients can reuse the memory of saved activations.
 
 The compiler divides a backward into stages. Between two of them the program calls back, and we free
-the saved values that it has finished reading and allocate the gradients that it writes next.
+the saved values that it has finished reading and allocate the gradients that it writes next. Most
+of a large workspace is a region that is freed in the same way.
 """
 
 import ctypes
@@ -53,6 +54,7 @@ class _Run:
     ) -> None:
         self._outputs, self.handlers = outputs, handlers
         self.held = dict(enumerate(arguments))
+        self.regions: dict[int, torch.Tensor] = {}
         self.results: dict[int, torch.Tensor] = {}
         self._first_result = len(arguments)
         addresses = map(torch.Tensor.data_ptr, arguments)
@@ -79,6 +81,8 @@ class Stages:
         self._finished = _indices_by("stage", program.manifest["arguments"])
         self._needed = _indices_by("stage", program.manifest["results"])
         self._complete = _indices_by("complete_at", program.manifest["results"])
+        self._released = _indices_by("stage", program.manifest.get("regions", ()))
+        self._region_bytes: dict[int, int] = {}
         if program.device.target == "cpu":
             _keep_freed_pages()
         self._is_staged = False
@@ -88,7 +92,9 @@ class Stages:
         """Decides whether runs on arguments of these sizes go in stages."""
         released = (i for stage, indices in self._finished.items() if stage for i in indices)
         least = 1 if program.device.target == "cpu" else MIN_GPU_BYTES
-        if self._is_staged != (sum(argument_bytes[index] for index in released) >= least):
+        self._region_bytes = program.releasable_regions()
+        frees_enough = sum(argument_bytes[index] for index in released) >= least
+        if self._is_staged != (frees_enough or bool(self._region_bytes)):
             self._is_staged = not self._is_staged
             program.set_stage_handler(self._begin if self._is_staged else None)
 
@@ -98,6 +104,8 @@ class Stages:
             run.handlers.release()
         for index in self._finished[stage]:
             del run.held[index]
+        for index in self._released[stage]:
+            run.regions.pop(index, None)
         for index in self._complete[stage]:
             if run.handlers.take(index, run.results[index]):
                 del run.results[index]
@@ -116,6 +124,8 @@ class Stages:
         """
         run, every = _Run(arguments, outputs, handlers), range(len(outputs))
         run.allocate(self._needed[0] if self._is_staged else every)
+        for index, size in self._region_bytes.items():
+            run.regions[index] = program.provide_region(index, size)
         self._running.append(run)
         try:
             program.run(run.buffers)

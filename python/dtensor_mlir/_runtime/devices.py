@@ -20,7 +20,8 @@ Buffers: TypeAlias = "ctypes.Array[ctypes.c_void_p]"
 
 # A workspace up to this size is kept for the next run, since a CUDA graph can be replayed only with
 # the same workspace address. A step that needs more keeps the GPU busy for longer than the host
-# takes to launch it, so it gains nothing from replay.
+# takes to launch it, so it gains nothing from replay. The compiler's `maxKeptWorkspaceBytes` is the
+# same limit.
 MAX_KEPT_WORKSPACE = 256 << 20
 # The same limit as the compiler's `maxSkinnyTokens`.
 MAX_SKINNY_TOKENS = 16
@@ -73,6 +74,10 @@ class Device:
     def preparing(self) -> contextlib.AbstractContextManager[object]:
         """The context in which to create an instance."""
         return contextlib.nullcontext()
+
+    def keeps_workspace(self, instance: "extension.Instance") -> bool:
+        """Whether the whole workspace for the current sizes stays allocated between runs."""
+        return True
 
     def run(self, instance: "extension.Instance", buffers: Buffers) -> None:
         """Runs the program once. The work is ordered like that of PyTorch's own ops."""
@@ -156,19 +161,28 @@ class Gpu(Device):
             )
         return self._made_current()
 
+    def keeps_workspace(self, instance: "extension.Instance") -> bool:
+        return instance.workspace_bytes(self._stream()) <= MAX_KEPT_WORKSPACE
+
     def run(self, instance: "extension.Instance", buffers: Buffers) -> None:
-        size, stream = instance.workspace_bytes(), self._stream()
+        stream = self._stream()
+        size = instance.workspace_bytes(stream)
         # While the caller captures a CUDA graph, the workspace must come from that graph's memory
         # pool, so a kept one will not do.
         is_kept = size <= MAX_KEPT_WORKSPACE and not self._is_capturing()
         workspace = self._workspaces.pop(stream, None) if is_kept else None
-        if workspace is None or workspace.numel() < size:
+        is_new = workspace is None or workspace.numel() < size
+        if workspace is None or is_new:
             # The workspace may be freed before the run ends: the allocator reuses it only for later
             # work on the same stream. A kept workspace has room to spare, for sizes that grow.
             spare = size // 8 if is_kept else 0
             workspace = self.empty((max(size + spare, 0),), torch.uint8)
         try:
             self._enqueue(instance, buffers, stream, workspace.data_ptr(), size)
+            # The run that registers memory with NCCL needs room in case that fails. Later ones
+            # do not, so that room is not kept.
+            if is_kept and is_new and instance.workspace_bytes(stream) < size:
+                is_kept = False
         finally:
             if is_kept:
                 self._workspaces[stream] = workspace

@@ -48,8 +48,10 @@ class Instance:
     def set_threads(self, count: int, /) -> None: ...
     def run(self, buffers: ReadableBuffer, /) -> None:
         """`buffers` is an array of addresses. A stage handler may write to it during the run."""
-    def workspace_bytes(self) -> int:
-        """Returns -1 after a failure, which `enqueue` then reports on all ranks."""
+    def region_bytes(self, index: int, /) -> int: ...
+    def provide_region(self, index: int, address: int, size: int, /) -> None: ...
+    def workspace_bytes(self, stream: int, /) -> int:
+        """For the next run. Returns -1 after a failure, which `enqueue` reports on all ranks."""
     def enqueue(
         self,
         buffers: ReadableBuffer,

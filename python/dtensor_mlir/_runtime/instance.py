@@ -65,6 +65,19 @@ class Instance:
         extents = self._program.measure(sizes, self._num_extents)
         return extension.fill_shapes(self._shapes, self._symbolic, extents)
 
+    def releasable_regions(self) -> dict[int, int]:
+        """Returns by index the bytes of the regions that are worth freeing during a run."""
+        indices = [i for i, each in enumerate(self.manifest.get("regions", ())) if "stage" in each]
+        if not indices or self.device.keeps_workspace(self.handle):
+            return {}
+        return {index: size for index in indices if (size := self.handle.region_bytes(index))}
+
+    def provide_region(self, index: int, size: int) -> torch.Tensor:
+        """Allocates a region for the next run. Hold the result until the region's stage begins."""
+        memory = self.device.empty((size,), torch.uint8)
+        self.handle.provide_region(index, memory.data_ptr(), size)
+        return memory
+
     def run(self, buffers: Buffers) -> None:
         """Runs the program on the addresses of its arguments and then of its results.
 

@@ -128,18 +128,28 @@ def _bytes_of_shards(program):
 
 
 _running = []
+# The stage, the address and the bytes of each region that was provided for the next run.
+_provided = []
+
+
+def _provide_region(program, index, size, provide=Instance.provide_region):
+    memory = provide(program, index, size)
+    _provided.append((program.manifest["regions"][index]["stage"], memory.data_ptr(), size))
+    return memory
 
 
 def _run(program, buffers, run=Instance.run):
     if not isinstance(program.device, DoubleGpu):
         return run(program, buffers)
     sizes, arguments = list(_bytes_of_shards(program)), program.manifest["arguments"]
+    regions, _provided[:] = _provided[:], []
 
     def allow_only(stage):
-        """Lets the device touch only the arguments not yet released and the results allocated."""
+        """Lets the device touch only what has been allocated and not yet released."""
         allowed.close()
         gone = {i for i, each in enumerate(arguments) if each.get("stage", math.inf) <= stage}
         spans = [(at, sizes[i]) for i, at in enumerate(buffers) if at and i not in gone]
+        spans += [(at, size) for released, at, size in regions if released > stage]
         allowed.enter_context(device_memory(spans))
 
     with contextlib.ExitStack() as allowed:
@@ -174,4 +184,4 @@ def select(on_double, ordinal=0):
                 _find(name)
         call("cudaSetDevice", ordinal)
         DoubleGpu.ordinal, Instance.run = ordinal, _run
-        Instance.set_stage_handler = _set_stage_handler
+        Instance.set_stage_handler, Instance.provide_region = _set_stage_handler, _provide_region

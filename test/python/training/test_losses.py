@@ -283,7 +283,8 @@ def test_a_model_never_has_room_for_its_logits(kind, ranks):
 @pytest.mark.long
 @pytest.mark.no_gpu
 @pytest.mark.parametrize(
-    ("name", "gibibytes"), [("train", 2.0), ("train/8", 2.7), ("hf-train", 7.5 / 2)]
+    ("name", "gibibytes"),
+    [("train", 2.0), ("train/8", 2.7), ("hf-train", 7.5 / 2), ("moe-train", 0.25)],
 )
 def test_a_step_peaks_below_what_torch_compile_took_on_an_h100(name, gibibytes):
     workload = WORKLOADS[name]

@@ -22,6 +22,7 @@ target_compile_definitions(ReplicasTests PRIVATE
 add_dependencies(ReplicasTests BlankProgram)
 
 dtensor_unit_test(GpuProgramTests CUDA/GpuFailureTest.cpp CUDA/GpuProgramTest.cpp CUDA/ReplayTest.cpp
+  CUDA/RegionsTest.cpp
   LINK DTensorRuntime CudaDouble dtensor-cuda-headers nlohmann_json::nlohmann_json)
 target_compile_definitions(GpuProgramTests PRIVATE
   BLANK_PROGRAM="$<TARGET_FILE:BlankProgram>"

@@ -15,9 +15,12 @@ dtensor_library(DTensorComputeTransforms
   Indexing/ShrinkScatters.cpp
   Indexing/SimplifyIndexing.cpp
   Indexing/SortByCounting.cpp
+  Memory/Arena.cpp
+  Memory/EarlyRegion.cpp
+  Memory/PlanMemory.cpp
+  Memory/RegisteredRegion.cpp
   NarrowResults.cpp
   Overwriting.cpp
-  PlanMemory.cpp
   PrepareUpdates.cpp
   RecognizeMasks.cpp
   ReleaseSaved.cpp

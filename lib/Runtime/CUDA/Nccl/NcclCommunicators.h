@@ -45,6 +45,9 @@ public:
   bool has(const std::vector<int> &groupRanks) const {
     return communicators.contains(groupRanks);
   }
+  bool isExternal(ncclComm_t communicator) const {
+    return adopted.contains(communicator);
+  }
   /// Adopts the caller's communicator for `groupRanks`, which is never
   /// destroyed or aborted here. After a failure, `abort` is called instead,
   /// unless it is null.

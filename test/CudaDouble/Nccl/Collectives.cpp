@@ -7,12 +7,14 @@
 //===----------------------------------------------------------------------===//
 
 #include "Core/World.h"
+#include "Nccl/Windows.h"
 #include "Streams.h"
 #include "Support/Numbers.h"
 #include "Transport/HostNccl.h"
 #include "Transport/Reduce.h"
 #include "llvm/ADT/ScopeExit.h"
 
+#include <array>
 #include <csignal>
 #include <cstring>
 #include <thread>
@@ -58,9 +60,21 @@ struct Call {
   std::shared_ptr<ncclComm> communicator = {};
   /// Which of the communicator's captured calls this is, or 0.
   int64_t capture = 0;
+  /// Where the input and the output lie. In place, both have the offset of the
+  /// larger, which is the one that must be the same on all ranks.
+  std::array<WindowOffset, 2> windows = {};
+  bool isInPlace = false;
   std::vector<std::byte> input = {}, output = {};
 
   bool isPointToPoint() const { return kind >= Kind::Send; }
+  /// Whether NCCL 2.28 would run a symmetric kernel.
+  bool isSymmetric() const {
+    bool sumsFloats =
+        kind <= Kind::ReduceScatter && op == ncclSum &&
+        (type == ncclFloat16 || type == ncclBfloat16 || type == ncclFloat32);
+    return windows[0].window && windows[1].window &&
+           (sumsFloats || kind == Kind::AllGather);
+  }
   size_t getBlockBytes() const { return count * sizeOf(type); }
   size_t getBytes(Kind none, Kind whole) const {
     size_t blocks = kind == whole || kind == Kind::AllToAll
@@ -118,6 +132,10 @@ static void replaceNaNs(std::vector<std::byte> &bytes, float by) {
 }
 
 static void readInput(Call &call, Footprint &footprint) {
+  for (WindowOffset place : call.windows)
+    checkWindow(call.communicator.get(), place);
+  if (call.isSymmetric())
+    count(call.isInPlace ? "symmetricInPlace" : "symmetricOutOfPlace", 1);
   footprint.add({call.send, call.getSendBytes()}, false, call.name);
   footprint.add({call.receive, call.getReceiveBytes()}, true, call.name);
   const auto *send = static_cast<const std::byte *>(call.send);
@@ -144,6 +162,10 @@ static ncclResult_t transport(Call &call) {
     for (int64_t capture : world.gather(call.capture))
       if (capture != call.capture)
         fail("the ranks launch ", call.name, " from different captures");
+  if (!call.isPointToPoint())
+    for (const auto &windows : world.gather(call.windows))
+      if (windows != call.windows)
+        fail("the ranks call ", call.name, " at different offsets of windows");
   switch (call.kind) {
   case Kind::AllReduce:
     return host::ncclAllReduce(in, out, call.count, call.type, call.op, ranks,
@@ -285,17 +307,22 @@ static std::shared_ptr<ncclComm> getReady(ncclComm_t handle) {
   return communicator;
 }
 
-/// Buffers may overlap only in the way that NCCL calls in place.
-static void checkOverlap(const Call &call) {
+/// Finds the buffers' windows. Buffers may overlap only in the way that NCCL
+/// calls in place.
+static void locateBuffers(Call &call) {
   Range send(call.send, call.getSendBytes());
   Range receive(call.receive, call.getReceiveBytes());
   size_t own = call.communicator->world->getRank() * call.getBlockBytes();
-  bool isInPlace =
+  call.isInPlace =
       (call.kind == Kind::AllReduce && send.begin == receive.begin) ||
       (call.kind == Kind::AllGather && send.begin == receive.begin + own) ||
       (call.kind == Kind::ReduceScatter && receive.begin == send.begin + own);
-  require(isInPlace || !send.overlaps(receive), ncclInvalidArgument, call.name,
-          " has buffers that overlap, but is not in place");
+  require(call.isInPlace || !send.overlaps(receive), ncclInvalidArgument,
+          call.name, " has buffers that overlap, but is not in place");
+  if (call.isInPlace)
+    send = receive = call.kind == Kind::AllGather ? receive : send;
+  call.windows = {findWindow(call.communicator.get(), send),
+                  findWindow(call.communicator.get(), receive)};
 }
 
 static ncclResult_t add(Call call, ncclComm_t handle, cudaStream_t stream) {
@@ -315,7 +342,7 @@ static ncclResult_t add(Call call, ncclComm_t handle, cudaStream_t stream) {
          {call.send, static_cast<const void *>(call.receive)})
       require(reinterpret_cast<uintptr_t>(buffer) % sizeOf(call.type) == 0,
               ncclInvalidArgument, buffer, " is not aligned to its elements");
-    checkOverlap(call);
+    locateBuffers(call);
     require(group.calls.empty() || group.stream == stream, ncclInvalidUsage,
             "the double takes one stream for each group");
     group.stream = stream;
@@ -415,6 +442,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t *comm, int size, ncclUniqueId id,
     require(std::ranges::adjacent_find(devices) == devices.end(),
             ncclInvalidUsage, "two ranks of a communicator use the same GPU");
     *comm = getCommunicators().create(ncclComm{world});
+    openWindows(*comm, id, size, rank);
     require((*comm)->isBlocking, ncclInProgress, "the call is in progress");
   });
 }
@@ -464,6 +492,7 @@ static ncclResult_t end(const char *name, ncclComm_t handle, bool aborts) {
     }
     communicator->isAborted = aborts;
     ending.emplace_back(std::exchange(communicator->graphToken, nullptr));
+    closeWindows(handle);
     getCommunicators().destroy(handle);
   }));
 }
