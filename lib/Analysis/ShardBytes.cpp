@@ -24,7 +24,10 @@ RankedTensorType dtensor::getTypicalGlobalType(DictionaryAttr attrs,
 }
 
 double dtensor::getShardBytes(DictionaryAttr attrs, Sizes &sizes) {
-  RankedTensorType globalType = getTypicalGlobalType(attrs, sizes);
+  return getShardBytes(getTypicalGlobalType(attrs, sizes));
+}
+
+double dtensor::getShardBytes(RankedTensorType globalType) {
   if (!globalType || !globalType.getElementType().isIntOrIndexOrFloat())
     return 0;
   auto bytes =

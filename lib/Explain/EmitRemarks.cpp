@@ -48,7 +48,12 @@ static void remarkOnSignature(func::FuncOp function, Sizes &sizes) {
       for (StringRef path : paths.getAsValueRange<StringAttr>()) {
         auto [module, name] = path.contains('.') ? path.rsplit('.')
                                                  : std::pair(StringRef(), path);
-        remarkOnLayout(loc, function, module, "parameter", name, globalType);
+        Attribute own = attrs.get(attr_names::kept);
+        remarkOnLayout(loc, function, module, "parameter", name,
+                       own ? globalType.cloneWithEncoding(own) : globalType);
+        if (own)
+          remarkOnLayout(loc, function, module, "parameter",
+                         (name + " (kept copy)").str(), globalType);
       }
       return;
     }
@@ -110,7 +115,8 @@ static void remarkOnMemory(func::FuncOp function, const MemoryUse &peak) {
       << bytes("Parameters", peak.parameters) << bytes("Inputs", peak.inputs)
       << bytes("Results", peak.results) << bytes("Saved", peak.saved)
       << bytes("Gradients", peak.gradients)
-      << bytes("Workspace", peak.workspace + peak.registered);
+      << bytes("Workspace", peak.workspace + peak.registered)
+      << bytes("Kept", peak.kept);
 }
 
 namespace {

@@ -29,6 +29,11 @@ FailureOr<MemoryUse> dtensor::findPeak(func::FuncOp function, Shapes &shapes,
     double bytes = getShardBytes(attrs, shapes);
     if (bytes == 0)
       continue;
+    if (Attribute own = attrs.get(attr_names::kept)) {
+      now.kept += bytes;
+      bytes = getShardBytes(
+          getTypicalGlobalType(attrs, shapes).cloneWithEncoding(own));
+    }
     if (attrs.contains(attr_names::saved))
       now.saved += saved[argument] = bytes;
     else if (attrs.contains(attr_names::tangentOf))

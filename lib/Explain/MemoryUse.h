@@ -19,8 +19,8 @@ unsigned getNumOutputs(func::FuncOp function);
 /// The bytes in use at one moment, on the rank with the largest shards.
 struct MemoryUse {
   double total() const {
-    return parameters + inputs + results + saved + gradients + workspace +
-           registered;
+    return parameters + kept + inputs + results + saved + gradients +
+           workspace + registered;
   }
 
   double parameters = 0, inputs = 0, results = 0, saved = 0, gradients = 0,
@@ -28,6 +28,8 @@ struct MemoryUse {
   /// The memory that is registered with NCCL. It stays between runs, so a
   /// backward holds at least as much as its forward.
   double registered = 0;
+  /// The copies of parameters that the caller keeps; see `dtensor.kept`.
+  double kept = 0;
 };
 
 /// The highest memory use while `function` runs. Its buffers must have been

@@ -8,6 +8,7 @@
 #include "llvm/Support/raw_ostream.h"
 
 #include <array>
+#include <numeric>
 
 using namespace llvm;
 
@@ -111,9 +112,15 @@ DimSplit canonicalize(DimSplit split, int64_t size, MeshShape mesh) {
   if (size == unknownSize)
     return split;
   DimSplit plain = {split.axes, split.outer, 1};
-  bool sameChunks = split.axes.size() == 1 && maxExtent(split, size, mesh) ==
-                                                  maxExtent(plain, size, mesh);
-  return sameChunks || isEven(split, size, mesh) ? plain : split;
+  if (isEven(split, size, mesh))
+    return plain;
+  if (split.axes.size() > 1)
+    return split;
+  int64_t extent = maxExtent(split, size, mesh);
+  if (extent == maxExtent(plain, size, mesh))
+    return plain;
+  split.unit = std::gcd(size, extent) / split.outer;
+  return split;
 }
 
 Layout Layout::replicated(size_t rank, size_t numAxes) {

@@ -87,6 +87,11 @@ struct Options {
       "links",
       cl::desc("What joins the ranks of each mesh axis, as in network,nvlink"),
       cl::value_desc("names"), cl::CommaSeparated, cl::cat(category)};
+  cl::opt<bool> keepsWeights{
+      "keep-weights",
+      cl::desc("Let the program take weights in other layouts than the plan's, "
+               "which the manifest marks \"kept\""),
+      cl::cat(category)};
   cl::opt<bool> unsharded{"unsharded",
                           cl::desc("Ignore the plan and all layouts"),
                           cl::cat(category)};
@@ -131,6 +136,7 @@ static LogicalResult addPasses(PassManager &pm, const Options &options) {
            .entry = keepsBoth ? "" : options.entry.getValue(),
            .disabled = {options.disabled.begin(), options.disabled.end()},
            .lossChunk = options.lossChunk,
+           .keepsWeights = options.keepsWeights,
            .costFile = options.costFile,
            .links = {options.links.begin(), options.links.end()},
            .vectorBits = options.vectorBits,

@@ -17,6 +17,8 @@ RankedTensorType getTypicalGlobalType(DictionaryAttr attrs, Sizes &sizes);
 
 /// The bytes of the largest shard, or 0 if there is no global type.
 double getShardBytes(DictionaryAttr attrs, Sizes &sizes);
+/// The same for a placed type of static shape, which may be null.
+double getShardBytes(RankedTensorType globalType);
 
 } // namespace mlir::dtensor
 

@@ -126,6 +126,8 @@ static FailureOr<json::Object> describeTensor(func::FuncOp function,
       record[link.split('.').second] = *index;
   if (attributes.contains(attr_names::deferred))
     record["deferred"] = true;
+  if (attributes.contains(attr_names::kept))
+    record["kept"] = true;
   return record;
 }
 

@@ -24,7 +24,7 @@ from .records import (
 )
 
 _Args = list[tuple[str, str]]
-_MEMORY_PARTS = "Parameters", "Inputs", "Results", "Saved", "Gradients", "Workspace"
+_MEMORY_PARTS = "Parameters", "Kept", "Inputs", "Results", "Saved", "Gradients", "Workspace"
 
 
 class Graph(NamedTuple):

@@ -173,7 +173,8 @@ class Memory:
     Attributes:
         module: the path of the module that the program was compiled from.
         phase: "forward" or "backward".
-        parts: the bytes of "parameters", "inputs", "results", "saved", "gradients" and "workspace".
+        parts: the bytes of "parameters", "inputs", "results", "saved", "gradients" and "workspace",
+            and of the copies of parameters that are "kept" in other layouts.
     """
 
     module: str

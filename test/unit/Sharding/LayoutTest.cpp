@@ -40,6 +40,12 @@ TEST(Layout, AxisOfSizeOneIsReplicate) {
   EXPECT_TRUE(layout.canonical({4}, {1, 1}).isReplicated());
 }
 
+TEST(Layout, UnitsThatGiveEqualShardsHaveOneCanonicalForm) {
+  // Either way, 6 of the 8 ranks hold 128 rows.
+  EXPECT_EQ(canonicalize({{0}, 1, 64}, 768, {8}),
+            canonicalize({{0}, 1, 128}, 768, {8}));
+}
+
 TEST(Layout, CanonicalFormAndExtentsAgreeWithTheShards) {
   const std::vector<int64_t> mesh = {2, 3};
   for (const Axes &axes : {Axes{0}, Axes{1}, Axes{0, 1}, Axes{1, 0}}) {

@@ -29,7 +29,11 @@ dtensor_library(DTensorTransforms
   Propagation/Propagate.cpp
   Propagation/RunnersUp.cpp
   Propagation/SignatureLayouts.cpp
+  Weights/AlignShards.cpp
+  Weights/RepeatKeyHeads.cpp
   Weights/ReshardWeights.cpp
+  Weights/Trial.cpp
+  Weights/WeightGraph.cpp
   Autodiff/AbsentTangents.cpp
   Autodiff/Recomputation.cpp
   Autodiff/SplitBackward.cpp

@@ -17,6 +17,8 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Propagation/Propagate.h"
+
 #include "Graph.h"
 #include "Propagation/Probes.h"
 #include "Propagation/RunnersUp.h"
@@ -557,25 +559,26 @@ LogicalResult Propagator::run() {
   return success();
 }
 
+LogicalResult dtensor::propagate(func::FuncOp function) {
+  FailureOr<MeshAttr> mesh = resolveMesh(function);
+  if (failed(mesh))
+    return failure();
+  Shapes shapes(function);
+  if (failed(verifyShapes(function, shapes)) ||
+      failed(verifyBlocks(function, shapes)))
+    return failure();
+  FailureOr<ReshardPlanner> planner = ReshardPlanner::create(function, shapes);
+  FailureOr<JointSignature> signature = getJointSignature(function);
+  if (failed(planner) || failed(signature))
+    return failure();
+  return Propagator(function, *signature, *mesh, shapes, *planner).run();
+}
+
 namespace {
 struct PropagatePass : dtensor::impl::PropagatePassBase<PropagatePass> {
   void runOnOperation() override {
-    func::FuncOp function = getOperation();
-    if (!isGlobalGraph(function))
-      return;
-    FailureOr<MeshAttr> mesh = resolveMesh(function);
-    if (failed(mesh))
-      return signalPassFailure();
-    Shapes shapes(function);
-    if (failed(verifyShapes(function, shapes)) ||
-        failed(verifyBlocks(function, shapes)))
-      return signalPassFailure();
-    FailureOr<ReshardPlanner> planner =
-        ReshardPlanner::create(function, shapes);
-    FailureOr<JointSignature> signature = getJointSignature(function);
-    if (failed(planner) || failed(signature) ||
-        failed(Propagator(function, *signature, *mesh, shapes, *planner).run()))
-      return signalPassFailure();
+    if (isGlobalGraph(getOperation()) && failed(propagate(getOperation())))
+      signalPassFailure();
   }
 };
 } // namespace

@@ -14,6 +14,7 @@
 #include "Rules/Rules.h"
 
 #include "dtensor/Dialect/DTensor/IR/ReduceType.h"
+#include "dtensor/Dialect/Utils/Generics.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -229,11 +230,8 @@ static ShardingRule::Dims mapLoops(AffineMap map, ShardingRule &rule) {
 /// `tensor`.
 static bool runsOver(linalg::IndexOp loop, Value tensor, int64_t dim,
                      Shapes &shapes) {
-  Value operand;
-  unsigned operandDim = 0;
-  if (failed(loop->getParentOfType<LinalgOp>().mapIterationSpaceDimToOperandDim(
-          loop.getDim(), operand, operandDim)))
-    return false;
+  auto [operand, operandDim] =
+      getIndexedDim(loop->getParentOfType<LinalgOp>(), loop.getDim());
   return cast<ShapedType>(operand.getType()).getDimSize(operandDim) ==
              cast<ShapedType>(tensor.getType()).getDimSize(dim) &&
          shapes.areEqual(shapes.getSize(operand, operandDim),
