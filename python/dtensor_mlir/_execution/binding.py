@@ -27,6 +27,7 @@ from .bound_arguments import Inputs, find
 from .deferral import Deferral, DeferralPolicy, Pending
 from .feed import Feed
 from .growth import Extension, Growth
+from .kept_weights import KeepingPolicy, KeptWeights
 from .outputs import Extents, Output, ResultSpec
 from .program import Program
 from .replicas import ArgumentReplicas
@@ -64,7 +65,8 @@ class Binding:
     """A loaded forward program, with all that is needed to run it for a call.
 
     `compiled` is called after each backward program is compiled, with its manifest and the seconds
-    that compiling took. `redistribute` and `policy` are needed only if `capture` has a backward.
+    that compiling took. `redistribute` and `policy` are needed only if `capture` has a backward,
+    and `keeping` only if the program takes copies of weights.
     """
 
     def __init__(
@@ -77,6 +79,7 @@ class Binding:
         compiled: Callable[[dict[str, Any], float], None],
         redistribute: Redistribute | None = None,
         policy: DeferralPolicy | None = None,
+        keeping: KeepingPolicy | None = None,
     ) -> None:
         self._program, self._world = program, world
         self._arguments = arguments = capture.arguments
@@ -136,7 +139,8 @@ class Binding:
         # A copy to the CPU waits for the GPU anyway, and must not deliver a failed run's results.
         self._waits = strict or any(spec.moves_to_cpu for spec in specs)
         self._buffers = (ctypes.c_void_p * (len(arguments) + len(records)))()
-        self._feed = Feed(arguments, resizable, self._buffers, world)
+        kept = {i: a for i, a in enumerate(arguments) if "kept" in program.manifest["arguments"][i]}
+        self._feed = Feed(arguments, resizable, self._buffers, world, kept)
         extensions = [
             Extension(index, records[index]["extends"], r.extends, "in_place" in records[index])
             for index, r in results
@@ -154,6 +158,11 @@ class Binding:
         # These tell whether the modules and their tensors are still as they were traced.
         state = StateGuard(capture.snapshots, capture.names_read, resizable)
         self.guards: list[Guard] = [state, self._feed, *([policy] if policy and deferred else [])]
+        self._kept = None
+        if kept and keeping:
+            self._kept = KeptWeights(list(kept.items()), program, world, keeping)
+            self._kept.store_addresses(self._buffers)
+            self.guards.append(keeping)
 
     def check_arguments(self, inputs: Inputs, sizes: Sizes) -> None:
         """Checks that this rank holds the right shards, and has each run compare the replicas."""
@@ -190,6 +199,8 @@ class Binding:
             allocated = allocated + [each.result for each in copied if each.result not in data]
         else:
             given, data = self._feed.bind(inputs), {}
+        if self._kept:
+            self._kept.update()
         outputs, first = self._extents.outputs, len(self._arguments)
         for index in allocated:
             result = data[index] = outputs[index].allocate()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from .._core import write_barrier_internals
 from .._guards.signatures import TensorWatch, signature
 from .._guards.snapshots import Snapshot
 from .._runtime import internals
@@ -60,8 +61,11 @@ class BoundArguments:
         self._find = finder([argument for _, argument in arguments])
         self._watch = TensorWatch(())
         self._is_direct: list[bool] = []
-        self._addresses: bytes | None = None
+        self._addresses: object = None
         self._spans: list[tuple[int, int]] | None = None
+
+    def _addresses_of(self, data: Inputs) -> object:
+        return internals.addresses_of(data)
 
     def check(self, inputs: Inputs) -> bool:
         """Unbinds the group if any tensor has changed or moved.
@@ -71,7 +75,7 @@ class BoundArguments:
         data = self._watch.match(self._find(inputs))
         if data is not None and self.copied:
             data = list(itertools.compress(data, self._is_direct))
-        if data is None or internals.addresses_of(data) != self._addresses:
+        if data is None or self._addresses_of(data) != self._addresses:
             self.is_bound, self._spans = False, None
         return data is not None
 
@@ -87,7 +91,7 @@ class BoundArguments:
                 copies[index] = dense
         self._is_direct = [index not in copies for index, _ in self.arguments]
         self.copied = [each for each in self.arguments if each[0] in copies]
-        self._watch, self._addresses = TensorWatch(found), internals.addresses_of(direct)
+        self._watch, self._addresses = TensorWatch(found), self._addresses_of(direct)
         self.is_bound = True
         return copies
 
@@ -126,3 +130,10 @@ class BoundParameters(BoundState):
         # Another thread may have changed one since the guards ran.
         if not (self.holds() and self.is_bound) or self.copied:
             snapshot.poll(self.holds)
+
+
+class BoundOriginals(BoundState):
+    """Parameters for which the program takes copies. Checking them leaves their storages armed."""
+
+    def _addresses_of(self, data: Inputs) -> object:
+        return list(map(write_barrier_internals.address_of, data))

@@ -35,6 +35,7 @@ from .backward import Redistribute
 from .binding import Binding
 from .deferral import SWITCH, DeferralPolicy
 from .feed import describe_arguments
+from .kept_weights import FLAG, KeepingPolicy
 from .program import Program
 from .verdicts import Refusal, Verdict
 
@@ -91,7 +92,9 @@ def _layouts_of(tracer: Tracer) -> dict[int, Layout]:
     return {at: shard.layout or () for at, shard in tracer.shards.items()}
 
 
-def _load(capture: Capture, world: World, defers: bool) -> tuple[Capture, Program]:
+def _load(
+    capture: Capture, world: World, defers: bool, keeping: KeepingPolicy
+) -> tuple[Capture, Program]:
     """Compiles the forward that saves values for a backward, if that works on all ranks.
 
     Otherwise it compiles the forward alone, and `capture.joint` says why there is no backward.
@@ -110,7 +113,9 @@ def _load(capture: Capture, world: World, defers: bool) -> tuple[Capture, Progra
             capture.joint = str(error)
     if capture.fit and torch.is_grad_enabled() and any(r.requires_grad for r in capture.results):
         raise NotSymbolic(capture.joint)
-    return capture, Program(capture.code, capture.fallbacks, world)
+    keeps = all(world.gather(keeping.allows(capture.arguments), "choosing to keep weights"))
+    flags = [FLAG] if keeps else []
+    return capture, Program(capture.code, capture.fallbacks, world, extra_flags=flags)
 
 
 def _mesh_among(inputs: Sequence[torch.Tensor]) -> DeviceMesh | None:
@@ -139,6 +144,7 @@ class Compiler:
         # The world in which a plain argument has turned out to be a local shard, if one has.
         self.takes_shards: World | None = None
         self.reporter, self._policy = Reporter(), DeferralPolicy()
+        self._keeping = KeepingPolicy()
 
     def __call__(
         self,
@@ -233,7 +239,7 @@ class Compiler:
         with self.reporter.compiling.running():
             if not traced.fit:
                 require_same("arguments", describe_arguments(traced.arguments, inputs), world)
-            capture, program = _load(traced, world, self._policy.holds())
+            capture, program = _load(traced, world, self._policy.holds(), self._keeping)
         add_backward = functools.partial(self.reporter.add_backward, program.manifest)
         resizable = traced.fit.slots if traced.fit else ()
         binding = Binding(
@@ -245,6 +251,7 @@ class Compiler:
             add_backward,
             self._redistribute,
             self._policy,
+            self._keeping,
         )
         sizes = tuple(size["typical"] for size in program.manifest.get("sizes", ()))
         binding.check_arguments(inputs, sizes)

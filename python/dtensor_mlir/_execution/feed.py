@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
@@ -20,6 +20,7 @@ from ..errors import Error
 from . import tensors
 from .bound_arguments import (
     BoundArguments,
+    BoundOriginals,
     BoundParameters,
     BoundState,
     Chosen,
@@ -110,7 +111,7 @@ class Feed:
     """Fills the start of `buffers` with the addresses of a program's arguments.
 
     It is also the guard for the tensors that the caller does not pass, except those in `resizable`,
-    which have symbolic sizes.
+    which have symbolic sizes. It leaves the addresses at the indices `kept` to `KeptWeights`.
     """
 
     def __init__(
@@ -119,6 +120,7 @@ class Feed:
         resizable: Sequence[Slot],
         buffers: Buffers,
         world: World,
+        kept: Collection[int] = (),
     ) -> None:
         self._buffers, self._world = buffers, world
         self._seeds: list[tuple[int, Seed]] = []
@@ -132,12 +134,13 @@ class Feed:
                 self._seeds.append((index, origin))
             elif isinstance(origin, Input) or any(origin is slot for slot in resizable):
                 passed.append((index, argument))
-            else:
+            elif index not in kept:
                 (parameters if _is_parameter_like(argument) else state).append((index, argument))
         self._parameters, self._state = BoundParameters(parameters), BoundState(state)
         # A tensor that the call writes to, such as a static cache, is usually passed again.
         self._written = BoundArguments([each for each in passed if each[1].cell.writes])
-        groups = self._written, self._state, self._parameters
+        self._originals = BoundOriginals([(index, arguments[index]) for index in kept])
+        groups = self._written, self._state, self._parameters, self._originals
         self._groups = [group for group in groups if group.arguments]
         self._loose = [each for each in passed if not each[1].cell.writes]
         # The arguments that the call extends get their addresses from `Growth`.
@@ -153,13 +156,15 @@ class Feed:
 
     def holds(self) -> bool:
         """Whether the tensors that the caller does not pass still have their traced signatures."""
-        return self._state_holds() and self._parameters.holds()
+        return self._state_holds() and self._parameters.holds() and self._originals.holds()
 
     def add_to(self, snapshot: Snapshot) -> None:
         if self._state.arguments:
             snapshot.poll(self._state_holds)
         if self._parameters.arguments:
             self._parameters.add_to(snapshot)
+        if self._originals.arguments:
+            snapshot.poll(self._originals.holds)
 
     def require_passed_shards(self, inputs: Inputs, shapes: Sequence[Shape]) -> None:
         """Raises unless each passed tensor is this rank's shard of its global shape."""
@@ -226,7 +231,10 @@ class Feed:
         buffers, device, rebound = self._buffers, self._world.device, self._rebound
         data: dict[int, torch.Tensor] = {}
         for group in self._groups:
-            if not group.is_bound:
+            if group is self._originals:
+                if not group.is_bound:
+                    group.bind(inputs, type(buffers)(), device)
+            elif not group.is_bound:
                 data |= group.bind(inputs, buffers, device)
             elif group.copied:
                 rebound = rebound + group.copied

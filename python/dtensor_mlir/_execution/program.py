@@ -84,6 +84,7 @@ class Program(Instance):
         world: World,
         entry: str = "forward",
         disabled: str | None = None,
+        extra_flags: Sequence[str] = (),
     ) -> None:
         def fall_back(index: int, buffers: FallbackBuffers) -> None:
             fallback = fallbacks[index]
@@ -94,7 +95,7 @@ class Program(Instance):
 
         self.world = world
         self.disabled = disabled_by_environment() if disabled is None else disabled
-        flags = [f"--entry={entry}"]
+        flags = [f"--entry={entry}", *extra_flags]
         if self.disabled:
             flags.append(f"--disable={self.disabled}")
         with progress.step(f"compiling the {entry}"), world.device.preparing():

@@ -187,6 +187,8 @@ class ArgumentReplicas:
         for at, argument in enumerate(arguments):
             if isinstance(argument.origin, Seed) or not (argument.is_used and axes[at]):
                 continue
+            if "kept" in records[at]:  # The program that makes the copy compares the parameter.
+                continue
             is_parameter = bool(argument.paths) or isinstance(find(argument, inputs), nn.Parameter)
             is_input = isinstance(argument.origin, Input) and not is_parameter
             role = _PARAMETER if is_parameter else _DATA

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import TypeAlias
 
@@ -13,7 +13,7 @@ import torch
 
 from .._compat.versions import require_cuda
 from ..errors import Error
-from . import device_waits, extension
+from . import device_waits, extension, replays
 from .nvml import Neighbors, find_neighbors
 
 Buffers: TypeAlias = "ctypes.Array[ctypes.c_void_p]"
@@ -52,6 +52,10 @@ class Device:
     def is_capturing(self) -> bool:
         """Whether the caller is capturing the current stream into a CUDA graph."""
         return False
+
+    def epoch(self) -> Hashable:
+        """Changes if the device may have written memory unseen, or may reorder earlier work."""
+        return None
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         # `size` is a keyword, since PyTorch first tries a positional argument as an int, which is
@@ -125,6 +129,9 @@ class Gpu(Device):
 
     def is_capturing(self) -> bool:
         return self._is_capturing()
+
+    def epoch(self) -> Hashable:
+        return self._stream(), replays.count()
 
     @contextlib.contextmanager
     def _made_current(self) -> Iterator[None]:
