@@ -1,6 +1,7 @@
 """Heads that do not divide among the ranks, and fewer key heads than ranks."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -35,7 +36,9 @@ SMALL = {
 
 
 def cases(*quick):
-    return [pytest.param(name, marks=pytest.mark.variation if name in quick else long) for name in SMALL]
+    return [
+        pytest.param(name, marks=pytest.mark.variation if name in quick else long) for name in SMALL
+    ]
 
 
 def planned(case):
@@ -49,14 +52,17 @@ def planned(case):
     return dtm.parallelize_module(model, mesh_of(tp=ranks), dtm.transformers_plan(model)), reference
 
 
+def is_for_weights(collective):
+    return collective.reason.startswith(("the weight", "the gradient of"))
+
+
 def find_moved_activations(collectives):
-    """The collectives of attention, but for sums and for those of weights and their gradients."""
+    """The collectives of activations, but for those that complete a sum."""
     return [
         each
         for each in collectives
-        if each.kind not in ("all_reduce", "reduce_scatter")
-        and ("attn" in each.module and "sequence" not in each.reason)
-        and not each.reason.startswith(("the weight", "the gradient of"))
+        if not is_for_weights(each)
+        and (each.kind in ("all_to_all", "permute") or "cannot take shard" in each.reason)
     ]
 
 
@@ -152,5 +158,8 @@ def test_real_models_move_no_activations_for_their_heads(name, ranks):
         assert "all_to_all" not in {each.kind for each in collectives}
     collectives = explain((8, 1024), backward=True, use_cache=False)
     assert not find_moved_activations(collectives)
-    # That is for all layers, forward and backward.
-    assert sum(each.kind == "all_to_all" for each in collectives) <= 8
+    # The weights move before the first layer, and their gradients after the last.
+    order = [is_for_weights(each) for each in collectives]
+    assert [key for key, _ in itertools.groupby(order)] == [True, False, True]
+    if name != "Gemma-2B":  # Its key weights are too large to gain from a bucket.
+        assert sum(each.kind == "all_to_all" for each in collectives) <= 8
