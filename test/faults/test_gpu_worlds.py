@@ -1,6 +1,7 @@
 """How a world begins and ends beside PyTorch's process group. GPU worlds are on the test double."""
 
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -18,13 +19,14 @@ from torch.distributed.tensor import Shard
 import dtensor_mlir as dtm
 from dtensor_mlir._ranks.worlds import world_of
 
-is_stalling = False
+# What this rank does in the middle of a backward, before its all-reduce.
+fault = None
 
 
 @torch.library.custom_op("dtensor_mlir_test::stall", mutates_args=())
 def stall(x: torch.Tensor) -> torch.Tensor:
-    if is_stalling:
-        signal.pause()
+    if fault:
+        fault()
     return x.clone()
 
 
@@ -86,18 +88,35 @@ def test_nothing_outlives_the_process_group(on_double):
     results_of(use_after_destroying_the_group, on_double)
 
 
-def save_whatever_happens(folder):
-    global is_stalling
+def start_on(transport):
+    """Returns a model that has taken a step on the double, with all collectives on `transport`."""
+    # One rank's setting decides for all.
+    if transport == "nccl" and dist.get_rank() == 1:
+        os.environ["DTENSOR_CUDA_PEERS"] = "0"
+    double = use_double()
+    model = planned(init_device_mesh("cpu", (2,)))
+    model(torch.ones(3, 4)).sum().backward()
+    assert [each.transport for each in dtm.explain(model).collectives] == [transport] * 2
+    # Over peer memory, only the world's proof has called NCCL.
+    assert double.count_calls("ncclAllReduce") == (1 if transport == "peer" else 2)
+    return model
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def save_whatever_happens(folder, transport, rank_one_fault):
+    global fault
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    use_double()
-    model, x = planned(init_device_mesh("cpu", (2,))), torch.ones(3, 4)
-    model(x).sum().backward()
+    model = start_on(transport)
     if dist.get_rank() == 0:
-        set_timeout(2)
+        if rank_one_fault is signal.pause:
+            set_timeout(2)
         os.dup2(os.open(folder / "log", os.O_WRONLY | os.O_CREAT), sys.stderr.fileno())
-    loss = model(x).sum()
+    loss = model(torch.ones(3, 4)).sum()
     world_of(model.up.weight.device_mesh).follow_timeout()
-    is_stalling = dist.get_rank() == 1
+    fault = rank_one_fault if dist.get_rank() == 1 else None
     tell("ready")
     try:
         loss.backward()
@@ -105,15 +124,56 @@ def save_whatever_happens(folder):
         torch.save(model.first.weight.grad, folder / f"checkpoint{dist.get_rank()}")
 
 
-def test_a_rank_ends_before_it_can_save_unreduced_gradients(tmp_path):
-    with Job(save_whatever_happens, tmp_path) as job:
+@pytest.mark.parametrize(
+    ("transport", "rank_one_fault", "cause"),
+    [
+        ("nccl", signal.pause, "rank 0 timed out after 2 s"),
+        ("peer", signal.pause, "rank 0 timed out after 2 s"),
+        ("peer", die, r"rank 1 \(process \d+\) died"),
+    ],
+    ids=["nccl-stall", "peer-stall", "peer-death"],
+)
+def test_a_rank_ends_before_it_can_save_unreduced_gradients(
+    tmp_path, transport, rank_one_fault, cause
+):
+    with Job(save_whatever_happens, tmp_path, transport, rank_one_fault) as job:
         job.receive(0), job.receive(1)
         job.outcome(0)
-        job.signal(1, signal.SIGKILL)
+        if rank_one_fault is not die:
+            job.signal(1, signal.SIGKILL)
         assert job.finish()[0].status == -signal.SIGABRT
     assert [path.name for path in tmp_path.iterdir()] == ["log"]
     log = (tmp_path / "log").read_text()
-    assert "unfinished collectives: " in log and "rank 0 timed out after 2 s" in log
+    assert re.search(f"unfinished collectives: .*{cause}", log), log
+    wait = r"test_gpu_worlds.py:\d+:\d+: all_reduce was waiting for rank 1 over peer memory"
+    assert bool(re.search(wait, log)) == (transport == "peer"), log
+
+
+def raise_an_error():
+    raise ValueError("no such luck")
+
+
+def disagree_and_go_on():
+    global fault
+    model, x = start_on("peer"), torch.ones(3, 4)
+    result, gradient = model(x).detach(), model.first.weight.grad.clone()
+    loss = model(x).sum()
+    with pytest.raises(dtm.Error, match="different calls"):
+        loss.backward() if dist.get_rank() == 0 else model(x)
+    fault = raise_an_error
+    with pytest.raises(dtm.Error, match="no such luck"):
+        model(x).sum().backward()
+
+    fault = None
+    model.zero_grad()
+    after = model(x)
+    after.sum().backward()
+    assert torch.equal(after, result) and torch.equal(model.first.weight.grad, gradient)
+    assert use_double().count_calls("ncclAllReduce") == 1
+
+
+def test_peer_memory_stays_in_step_after_a_disagreement_and_a_shared_failure():
+    results_of(disagree_and_go_on)
 
 
 def test_importing_the_package_has_nccl_order_all_communicators():

@@ -21,8 +21,8 @@ target_compile_definitions(ReplicasTests PRIVATE
   BLANK_PROGRAM="$<TARGET_FILE:BlankProgram>")
 add_dependencies(ReplicasTests BlankProgram)
 
-dtensor_unit_test(GpuProgramTests CUDA/GpuFailureTest.cpp CUDA/GpuProgramTest.cpp CUDA/ReplayTest.cpp
-  CUDA/RegionsTest.cpp
+dtensor_unit_test(GpuProgramTests CUDA/GpuFailureTest.cpp CUDA/GpuProgramTest.cpp CUDA/PeersTest.cpp
+  CUDA/RegionsTest.cpp CUDA/ReplayTest.cpp
   LINK DTensorRuntime CudaDouble dtensor-cuda-headers nlohmann_json::nlohmann_json)
 target_compile_definitions(GpuProgramTests PRIVATE
   BLANK_PROGRAM="$<TARGET_FILE:BlankProgram>"
