@@ -7,7 +7,9 @@
 #include <nccl.h>
 
 #include <atomic>
+#include <vector>
 
+using dtensor::runtime::Manifest;
 using dtensor::runtime::Queue;
 using Kind = dtensor::runtime::Command::Kind;
 
@@ -18,8 +20,22 @@ struct Observation {
       observer(data, begins);
   }
 
+  /// Tells of the collectives before the site `end` that the run has left out.
+  void catchUp(int64_t end) {
+    for (; next < sites.size() && sites[next] <= end; ++next)
+      if (sites[next] < end) {
+        tell(1);
+        tell(0);
+      }
+  }
+
   DTensorObserver observer = nullptr;
   void *data = nullptr;
+  const Manifest *manifest = nullptr;
+  /// If the program may use peer memory, the site of each collective's NCCL
+  /// call, and how many of those the run has passed.
+  std::vector<int64_t> sites = {};
+  size_t next = 0;
   /// How deep this thread is in NCCL groups, and how many collectives the
   /// observer has seen begin but not end.
   int groupDepth = 0, unfinished = 0;
@@ -40,6 +56,8 @@ struct Wrapper<isForGpu, kind, ncclResult_t(Arguments...), Number> {
     if (isForGpu && Queue::getCurrent().getMode() == Queue::Mode::Measure)
       return function(arguments...);
     if (kind == Kind::Collective) {
+      if (isForGpu)
+        observation.catchUp(Queue::getCurrent().getFrame().currentSite);
       ++observation.unfinished;
       observation.tell(1);
     } else {
@@ -61,14 +79,39 @@ struct Wrapper<isForGpu, kind, ncclResult_t(Arguments...), Number> {
 };
 } // namespace
 
-void dtensor::runtime::setObserver(DTensorObserver observer, void *data) {
-  observation = {observer, data};
+/// A permute is a group of one send and one receive, and counts only once.
+static bool isIgnored(std::string_view name) { return name == "ncclRecv"; }
+
+static bool beginsCollective(std::string_view name) {
+#define NCCL_FUNCTION(import, kind)                                            \
+  if (name == #import)                                                         \
+    return Kind::kind == Kind::Collective && !isIgnored(name);
+#include "Support/NcclFunctions.def"
+  return false;
+}
+
+void dtensor::runtime::setObserver(DTensorObserver observer, void *data,
+                                   const Manifest &manifest) {
+  observation = {observer, data, &manifest};
+  if (!observer || manifest.peerGroups.empty())
+    return;
+  for (int64_t site = 0; site < std::ssize(manifest.sites); ++site)
+    if (beginsCollective(manifest.sites[site].what))
+      observation.sites.push_back(site);
+}
+
+void dtensor::runtime::observeRun(const Manifest &manifest,
+                                  const std::function<void()> &run) {
+  if (observation.manifest != &manifest)
+    return run();
+  observation.next = 0;
+  run();
+  observation.catchUp(INT64_MAX);
 }
 
 template <bool isForGpu>
 static void *findWrapper(std::string_view name, void *function) {
-  // A permute is a group of one send and one receive, and counts only once.
-  if (name == "ncclRecv")
+  if (isIgnored(name))
     return function;
 #define NCCL_FUNCTION(import, kind)                                            \
   if (name == #import)                                                         \

@@ -212,7 +212,7 @@ int dtensorProgramSetObserver(DTensorProgram *program, DTensorObserver observer,
     required(program, "program")
         ->resolveImports(observer ? findObservedImport : findImport,
                          observer != nullptr);
-    setObserver(observer, userData);
+    setObserver(observer, userData, program->getManifest());
   });
 }
 
@@ -306,7 +306,10 @@ int dtensorWorldConfirmReplicas(DTensorWorld *world) {
 int dtensorInstanceRun(DTensorInstance *instance, void *const *buffers,
                        int64_t numBuffers) {
   return statusOf([&] {
-    use(instance).run(requiredArray(buffers, numBuffers, "buffers"));
+    auto run = [&] {
+      use(instance).run(requiredArray(buffers, numBuffers, "buffers"));
+    };
+    observeRun(use(instance).getManifest(), std::cref(run));
   });
 }
 
@@ -329,8 +332,11 @@ int64_t dtensorInstanceNextWorkspaceBytes(const DTensorInstance *instance,
 int dtensorInstanceEnqueue(DTensorInstance *instance, void *const *buffers,
                            int64_t numBuffers, const DTensorLaunch *launch) {
   return statusOf([&] {
-    onGpu(instance).enqueue(requiredArray(buffers, numBuffers, "buffers"),
-                            *required(launch, "launch"));
+    auto enqueue = [&] {
+      onGpu(instance).enqueue(requiredArray(buffers, numBuffers, "buffers"),
+                              *required(launch, "launch"));
+    };
+    observeRun(use(instance).getManifest(), std::cref(enqueue));
   });
 }
 

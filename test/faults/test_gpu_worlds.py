@@ -96,7 +96,10 @@ def start_on(transport):
     double = use_double()
     model = planned(init_device_mesh("cpu", (2,)))
     model(torch.ones(3, 4)).sum().backward()
-    assert [each.transport for each in dtm.explain(model).collectives] == [transport] * 2
+    report = dtm.explain(model)
+    assert [each.transport for each in report.collectives] == [transport] * 2
+    why = "use NCCL and not peer memory: on rank 1, DTENSOR_CUDA_PEERS is 0"
+    assert (why in report.text("messages")) == (transport == "nccl")
     # Over peer memory, only the world's proof has called NCCL.
     assert double.count_calls("ncclAllReduce") == (1 if transport == "peer" else 2)
     return model

@@ -16,7 +16,8 @@ extern "C" {
 /// Called twice for each of the manifest's "collectives", in their order: with
 /// `begins` = 1 just before the NCCL call, and with 0 once that call, or the
 /// NCCL group around it, has returned. On the CPU the collective has then
-/// finished. On a GPU it has only been enqueued.
+/// finished. On a GPU it has only been enqueued. One that went over peer memory
+/// has no NCCL call, so its two calls come later, with nothing between them.
 typedef void (*DTensorObserver)(void *userData, int32_t begins);
 
 /// Has `observer` watch the runs of `program` that this thread makes, or stops

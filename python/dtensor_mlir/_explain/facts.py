@@ -36,8 +36,8 @@ class Graph(NamedTuple):
     module: str = ""
     # "forward" or "backward" if the graph does not say which, as with those from torch.compile.
     phase: str = ""
-    # The axes of each group that turned out to have no peer memory when the program was started.
-    without_peers: frozenset[tuple[str, ...]] = frozenset()
+    # The axes of each group that was denied peer memory when the program was started, and why.
+    without_peers: frozenset[tuple[tuple[str, ...], str]] = frozenset()
 
     @property
     def target(self) -> str:
@@ -47,7 +47,7 @@ class Graph(NamedTuple):
         """What carries a collective over `axes`."""
         if self.target == "cpu":
             return "host"
-        return "peer" if is_in_exchange and tuple(axes) not in self.without_peers else "nccl"
+        return "peer" if is_in_exchange and tuple(axes) not in dict(self.without_peers) else "nccl"
 
     def with_both_halves(self) -> "Graph":
         """Drops `--entry`, so that both the forward and the backward are explained."""
@@ -119,6 +119,10 @@ class Facts:
         if graph.target not in self.targets:
             self.targets.append(graph.target)
         self.programs += 1
+        for group, reason in sorted(graph.without_peers):
+            message = f"collectives over {', '.join(group)} use NCCL and not peer memory: {reason}"
+            if ("", message) not in self.notes:
+                self.notes.append(("", message))
         for remark in remarks:
             self._add(graph, mesh, remark["name"], remark["source"], remark["args"])
 

@@ -36,19 +36,15 @@ class Instance:
     ) -> None:
         """All ranks call this together. `fall_back` runs the fallback op that has a given id."""
         self.handle = extension.create_instance(self._program, world, fall_back)
-        # For the axes of each group, its transport and the reason; see DTensorTransport.
-        self.transports = {
-            tuple(axes): self.handle.transport(index)
-            for index, axes in enumerate(self.manifest["groups"])
-        }
 
-    def groups_without_peers(self) -> frozenset[tuple[str, ...]]:
-        """The names of the axes of each group that does not use peer memory, once started."""
+    def groups_without_peers(self) -> frozenset[tuple[tuple[str, ...], str]]:
+        """The names of the axes of each group that was denied peer memory, with the reason."""
         names = [axis["name"] for axis in self.manifest["mesh"]]
+        transports = map(self.handle.transport, range(len(self.manifest["groups"])))
         return frozenset(
-            tuple(names[axis] for axis in axes)
-            for axes, (transport, _) in self.transports.items()
-            if transport != "peer"
+            (tuple(names[axis] for axis in axes), reason)
+            for axes, (_, reason) in zip(self.manifest["groups"], transports, strict=True)
+            if reason
         )
 
     def set_stage_handler(self, begin: Callable[[int], None] | None) -> None:
