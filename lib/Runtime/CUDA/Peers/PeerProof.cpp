@@ -108,9 +108,23 @@ PeerProof::~PeerProof() {
     std::ignore = memory->release();
 }
 
-bool PeerProof::run(const std::function<void()> &enqueue, Seconds limit) {
-  Peers &peers = world.getPeers();
-  std::atomic<int64_t> &stop = inboxes.getSignals().stop;
+void PeerProof::awaitStream(Seconds limit) {
+  using Clock = std::chrono::steady_clock;
+  Clock::time_point begin = Clock::now(), checked = begin;
+  while (!cuda::cudaStreamQuery.unless(cudaErrorNotReady, stream)) {
+    std::this_thread::sleep_for(100us);
+    if (Clock::now() - checked < 100ms)
+      continue;
+    checked = Clock::now();
+    nccl.checkNotAborted();
+    if (isInterrupted())
+      fail(world.getPeers().nameOf(world.getRank()), " was interrupted");
+    if (checked - begin > limit)
+      inboxes.getSignals().stop = 1;
+  }
+}
+
+void PeerProof::run(const std::function<void()> &enqueue, Seconds limit) {
   isBusy = true;
   if (statusOf([&] {
         nccl.beginRun(stream);
@@ -118,20 +132,12 @@ bool PeerProof::run(const std::function<void()> &enqueue, Seconds limit) {
         nccl.endRun(stream);
         if (failed)
           fail(lastError);
-        for (auto begin = std::chrono::steady_clock::now();
-             !cuda::cudaStreamQuery.unless(cudaErrorNotReady, stream);
-             std::this_thread::sleep_for(100us)) {
-          nccl.checkNotAborted();
-          if (isInterrupted())
-            fail(peers.nameOf(world.getRank()), " was interrupted");
-          if (std::chrono::steady_clock::now() - begin > limit)
-            stop = 1;
-        }
+        awaitStream(limit);
       }))
-    peers.abort(concat(lastError, "; that was while trying peer memory, which ",
-                       "DTENSOR_CUDA_PEERS=0 turns off"));
+    world.getPeers().abort(lastError +
+                           "; that was while trying peer memory, which "
+                           "DTENSOR_CUDA_PEERS=0 turns off");
   isBusy = false;
-  return !stop;
 }
 
 void PeerProof::sumOverNccl(ncclComm_t communicator) {
@@ -166,7 +172,8 @@ void PeerProof::sumOverPeers() {
   KernelLaunch launch{kernel, /*blocks=*/1, kernels::blockThreads};
   // The watchdog would take a longer wait for a failure of the world.
   Seconds limit = std::min(timeLimit, world.getPeers().getTimeout() / 2);
-  if (!run([&] { launch.issue(asWords(parameter), stream); }, limit)) {
+  run([&] { launch.issue(asWords(parameter), stream); }, limit);
+  if (inboxes.getSignals().stop) {
     uint32_t sender = static_cast<uint32_t>(inboxes.getSignals().waiting) - 1;
     fail("after ", limit.count(), " s it was still waiting for words from ",
          sender < groupRanks.size()

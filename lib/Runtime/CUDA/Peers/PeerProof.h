@@ -35,9 +35,10 @@ public:
   void sumOverPeers();
 
 private:
-  /// Calls `enqueue` under the watchdog, and waits for the stream. Stops the
-  /// kernel's waits after `limit`, and returns false if it came to that.
-  bool run(const std::function<void()> &enqueue, Seconds limit);
+  /// Calls `enqueue` under the watchdog, and then `awaitStream`.
+  void run(const std::function<void()> &enqueue, Seconds limit);
+  /// Stops the kernel's waits if the stream takes longer than `limit`.
+  void awaitStream(Seconds limit);
   std::vector<uint64_t> download(const cuda::Memory &memory) const;
 
   World &world;

@@ -4,6 +4,7 @@
 #include "Helpers/Hosts.h"
 #include "dtensor/Runtime/GpuABI.h"
 #include "dtensor/Runtime/Nccl.h"
+#include "dtensor/Runtime/Observer.h"
 #include "dtensor/Runtime/PeerABI.h"
 #include "dtensor/Runtime/Transports.h"
 
@@ -178,11 +179,6 @@ TEST_F(PeerMemory, IsProvedAlikeByRanksThatWantDifferentProofs) {
   expectTransport("peer");
 }
 
-TEST_F(PeerMemory, ReachesAGpuThatIsHidden) {
-  settings = {{0, "CUDA_DOUBLE_DEVICES", "1"}};
-  expectTransport("peer");
-}
-
 TEST_F(PeerMemory, ServesRanksThatShareAGpuIfAllAskForIt) {
   settings = {{everyRank, "CUDA_DOUBLE_SHARED_GPU", "1"},
               {0, "DTENSOR_CUDA_PEERS", "shared"}};
@@ -277,6 +273,7 @@ TEST_F(PeerMemory, GivesWayToNcclWithoutPeerAccess) {
       "nccl: on rank 1, its GPU has no peer access to that of rank 0");
 }
 
+/// CUDA cannot be asked about a hidden GPU, so rank 0 tries its memory.
 TEST_F(PeerMemory, GivesWayToNcclIfOneRankCannotMapAnInbox) {
   settings = {{0, "CUDA_DOUBLE_DEVICES", "1"},
               {0, "CUDA_DOUBLE_PEER_ACCESS", "0"}};
@@ -314,6 +311,25 @@ TEST_F(PeerMemory, GivesWayToNcclIfALinkLosesWords) {
                   "peer memory fails its test");
 }
 
+TEST_F(PeerMemory, FailsToStartIfARankDiesDuringTheProof) {
+  ASSERT_EQ(loadWith(json::object()), "");
+  settings = {{1, "CUDA_DOUBLE_LINK", "drop"}};
+  auto start = [&](const char *id, int rank) {
+    prepareRank(rank);
+    ASSERT_EQ(dtensorWorldCreate(id, 2, rank, /*timeoutSeconds=*/4, &world), 0);
+    if (rank == 1)
+      std::thread([] {
+        while (cudaDoubleCountCalls("cudaLaunchKernel") == 0)
+          usleep(1000);
+        kill(getpid(), SIGKILL);
+      }).detach();
+    EXPECT_NE(dtensorInstanceCreate(program, world, &instance), 0);
+    EXPECT_THAT(dtensorLastError(), HasSubstr("died or exited"));
+    close();
+  };
+  onRanks(2, start, /*killed=*/1);
+}
+
 //===----------------------------------------------------------------------===//
 // Graphs and streams
 //===----------------------------------------------------------------------===//
@@ -328,6 +344,29 @@ TEST_F(PeerMemory, IsReplayedBesideRunsThatAreTooLargeForIt) {
     // Each path is direct in its first run, and is recorded in its second.
     EXPECT_EQ(dtensorInstanceNumReplays(instance), 6);
     EXPECT_EQ(cudaDoubleCountCalls("ncclAllReduce"), 1 + 2 * sumsPerRun);
+  });
+}
+
+TEST_F(PeerMemory, ShowsAnObserverTheCollectivesThatMakeNoCall) {
+  manifest["sites"] = std::vector<json>(3, manifest["sites"][AllReduce]);
+  onMesh(1, 2, [&](int) {
+    // Each notice is followed by the number of NCCL calls since the proof.
+    std::string heard;
+    auto observe = [](void *heard, int32_t begins) {
+      *static_cast<std::string *>(heard) +=
+          (begins ? "(" : ")") +
+          std::to_string(cudaDoubleCountCalls("ncclAllReduce") - 1);
+    };
+    dtensorProgramSetObserver(program, observe, &heard);
+    auto callOnlySecond = [](DTensorFrame *frame, void *const *imports) {
+      frame->currentSite = 1;
+      return static_cast<int32_t>(
+          reinterpret_cast<decltype(&ncclAllReduce)>(imports[AllReduce])(
+              frame->buffers[1], frame->buffers[1], 1, ncclInt32, ncclSum,
+              static_cast<ncclComm_t>(frame->communicators[0]), nullptr));
+    };
+    EXPECT_EQ(enqueueBody(callOnlySecond, {value}), "");
+    EXPECT_EQ(heard, "(0)0(0)1(1)1");
   });
 }
 
