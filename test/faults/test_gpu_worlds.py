@@ -92,13 +92,13 @@ def start_on(transport):
     """Returns a model that has taken a step on the double, with all collectives on `transport`."""
     # One rank's setting decides for all.
     if transport == "nccl" and dist.get_rank() == 1:
-        os.environ["DTENSOR_CUDA_PEERS"] = "0"
+        os.environ["NCCL_P2P_DISABLE"] = "1"
     double = use_double()
     model = planned(init_device_mesh("cpu", (2,)))
     model(torch.ones(3, 4)).sum().backward()
     report = dtm.explain(model)
-    assert [each.transport for each in report.collectives] == [transport] * 2
-    why = "use NCCL and not peer memory: on rank 1, DTENSOR_CUDA_PEERS is 0"
+    assert [each.transport for each in report.collectives] == [transport] * 3
+    why = "use NCCL and not peer memory: on rank 1, NCCL_P2P_DISABLE is 1"
     assert (why in report.text("messages")) == (transport == "nccl")
     # Over peer memory, only the world's proof has called NCCL.
     assert double.count_calls("ncclAllReduce") == (1 if transport == "peer" else 2)
