@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -106,6 +107,7 @@ def start_on(transport):
 
 
 def die():
+    time.sleep(1)  # By then, the other rank's kernel is waiting.
     os.kill(os.getpid(), signal.SIGKILL)
 
 
