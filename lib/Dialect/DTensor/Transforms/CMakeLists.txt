@@ -46,6 +46,8 @@ dtensor_library(DTensorTransforms
   Optimize/Simplify.cpp
   Optimize/SplitReductions.cpp
   Optimize/WidenSums.cpp
+  Sequence/MinCut.cpp
+  Sequence/Rows.cpp
   Sequence/ShardSequences.cpp
   Partition/LowerStep.cpp
   Partition/Partition.cpp
