@@ -240,7 +240,7 @@ def test_the_default_seeds_give_each_optimization_of_collectives_something_to_do
         ).stdout
 
     idle = {"merge-reductions", "widen-sums", "hoist-slices", "share-moves", "keep-rows-local"}
-    idle |= {"bucket", "overlap", "chunk"}
+    idle |= {"sequence-parallel", "bucket", "overlap", "chunk"}
     for graph, switches in default_cases():
         tested = per_rank(graph, switches)
         idle = {name for name in idle if per_rank(graph, f"{switches},{name}") == tested}

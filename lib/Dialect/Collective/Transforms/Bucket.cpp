@@ -20,9 +20,12 @@
 #include "dtensor/Dialect/Collective/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/Utils/Remarks.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/ADT/StringExtras.h"
 
+#include <cmath>
 #include <deque>
 
 namespace mlir::collective {
@@ -77,7 +80,7 @@ private:
 /// its bytes and the time to copy them into and out of a bucket.
 bool BucketFinder::isSmall(StartOpInterface start) {
   WaitOp wait = getOnlyWait(start);
-  if (!wait || !start.getInput().getType().hasStaticShape())
+  if (!wait || std::isinf(estimates.getMostBytes(start.getInput())))
     return false;
   double bytes = estimates.getBytes(start.getInput());
   Delay delay = estimates.getDelay(start);
@@ -175,16 +178,26 @@ struct Side {
                                            value, getScalarGroups());
     return b.createOrFold<tensor::CollapseShapeOp>(value, getGroups(rank));
   }
-  Value fromRow(ImplicitLocOpBuilder &b, Value row, ShapedType type) const {
+  Value fromRow(ImplicitLocOpBuilder &b, Value row, ShapedType type,
+                ArrayRef<OpFoldResult> sizes) const {
     if (type.getRank() == (isStack ? 1 : 0))
       return tensor::CollapseShapeOp::create(b, type, row, getScalarGroups());
-    return b.createOrFold<tensor::ExpandShapeOp>(type, row,
-                                                 getGroups(type.getRank()));
+    return b.createOrFold<tensor::ExpandShapeOp>(
+        type, row, getGroups(type.getRank()), sizes);
   }
 
   bool isStack;
 };
 } // namespace
+
+static OpFoldResult add(ImplicitLocOpBuilder &b, OpFoldResult lhs,
+                        OpFoldResult rhs) {
+  if (auto known = getConstantIntValues({lhs, rhs}))
+    return b.getIndexAttr(known->front() + known->back());
+  return b.createOrFold<arith::AddIOp>(
+      getValueOrCreateConstantIndexOp(b, b.getLoc(), lhs),
+      getValueOrCreateConstantIndexOp(b, b.getLoc(), rhs));
+}
 
 /// Builds one collective for the whole bucket, in front of its last one, and
 /// replaces the result of each wait by a slice of the merged result.
@@ -216,15 +229,17 @@ static void merge(Bucket &bucket) {
   auto sizes = getAsIndexOpFoldResult(b.getContext(), type.getShape());
   SmallVector<OpFoldResult> offsets(sizes.size(), b.getIndexAttr(0));
   SmallVector<OpFoldResult> strides(sizes.size(), b.getIndexAttr(1));
-  int64_t offset = 0;
   for (auto [start, row] : llvm::zip_equal(bucket.starts, rows)) {
-    int64_t length = cast<ShapedType>(row.getType()).getShape().back();
-    offsets.back() = b.getIndexAttr(std::exchange(offset, offset + length));
-    sizes.back() = b.getIndexAttr(length);
+    sizes.back() = tensor::getMixedSizes(b, b.getLoc(), row).back();
+    Value slice =
+        tensor::ExtractSliceOp::create(b, all, offsets, sizes, strides);
+    auto shape = tensor::getMixedSizes(b, b.getLoc(), start.getInput());
+    shape.erase(shape.begin(), shape.begin() + sent.isStack);
+    shape.insert(shape.begin(), received.isStack, sizes.front());
     Value result = getOnlyWait(start).getResult();
-    result.replaceAllUsesWith(received.fromRow(
-        b, tensor::ExtractSliceOp::create(b, all, offsets, sizes, strides),
-        cast<ShapedType>(result.getType())));
+    result.replaceAllUsesWith(
+        received.fromRow(b, slice, cast<ShapedType>(result.getType()), shape));
+    offsets.back() = add(b, offsets.back(), sizes.back());
   }
   for (Operation *op :
        ArrayRef(bucket.postponed).take_front(bucket.numPostponed))

@@ -27,6 +27,8 @@
 #include "llvm/ADT/MapVector.h"
 #include "llvm/Support/FormatVariadic.h"
 
+#include <cmath>
+
 namespace mlir::collective {
 #define GEN_PASS_DEF_CHUNKPASS
 #include "dtensor/Dialect/Collective/Transforms/Passes.h.inc"
@@ -39,7 +41,7 @@ static constexpr int64_t chunkCounts[] = {2, 4, 8};
 /// The most light ops allowed between a matmul and its collective.
 static constexpr size_t longestChain = 16;
 /// A pipeline must take less than this fraction of the unchunked time.
-static constexpr double worthwhile = 0.9;
+static constexpr double worthwhile = 0.95;
 
 namespace {
 /// Ops that run chunk by chunk, around one collective.
@@ -51,8 +53,6 @@ struct Pipeline {
   }
 
   StartOpInterface start;
-  /// How the input of an all-gather is chunked.
-  Chunking sent;
   /// The pipeline's ops in order, each with the chunking of its result.
   llvm::MapVector<Operation *, Chunking> chunkings = {};
   /// The op in front of which the chunks are built.
@@ -73,6 +73,7 @@ private:
                                           int64_t count);
   void addMatmuls(Pipeline &pipeline, Value gathered);
   bool addIfReady(Pipeline &pipeline, OpOperand &use);
+  bool dropsMuch(Operation *op);
   Operation *findMatmulBefore(StartOpInterface start);
   double getTimeRatio(const Pipeline &pipeline);
 
@@ -112,8 +113,8 @@ static SmallVector<Value> getValuesForChunks(Operation *op) {
 /// Adds the owner of `use` to `pipeline`, if the chunking of that operand
 /// carries over to its result.
 static bool addUser(Pipeline &pipeline, OpOperand &use) {
-  std::optional<Chunking> chunking =
-      followChunking(use, pipeline.chunkings.lookup(use.get().getDefiningOp()));
+  std::optional<Chunking> chunking = followChunking(
+      use, pipeline.chunkings.lookup(use.get().getDefiningOp()));
   return chunking &&
          pipeline.chunkings.insert({use.getOwner(), *chunking}).second;
 }
@@ -159,19 +160,31 @@ void PipelineFinder::addMatmuls(Pipeline &pipeline, Value gathered) {
   }
 }
 
+/// Whether `op` is a slice that drops more than padding. The chunks of the ops
+/// after it would compute all that it drops.
+bool PipelineFinder::dropsMuch(Operation *op) {
+  auto slice = dyn_cast<tensor::ExtractSliceOp>(op);
+  return slice && estimates.getBytes(slice.getResult()) <
+                      0.75 * estimates.getBytes(slice.getSource());
+}
+
 SmallVector<Pipeline> PipelineFinder::findAfterGather(StartOpInterface start,
                                                       int64_t count) {
   SmallVector<Pipeline> found;
   for (unsigned dim : llvm::seq(start.getInput().getType().getRank())) {
-    Pipeline pipeline = {start, {dim, 1, count}};
-    if (!pipeline.sent.fits(start.getInput().getType()))
+    // The result has the ranks' dimension in front.
+    std::optional<Chunking> chunking = Chunking::get(
+        start.getFuture().getType().getValueType(), dim + 1, 1, count);
+    if (!chunking)
       continue;
-    pipeline.chunkings[start] = {dim + 1, 1, count};
+    Pipeline pipeline = {start};
+    pipeline.chunkings.insert({start, *chunking});
     Operation *last = start;
     while (last->hasOneUse() && pipeline.chunkings.size() < longestChain &&
            last->user_begin()->getBlock() == &body &&
            !isHeavy(*last->user_begin()) &&
            !isa<StartOpInterface>(*last->user_begin()) &&
+           !dropsMuch(*last->user_begin()) &&
            addUser(pipeline, *last->use_begin()))
       last = *last->user_begin();
     addMatmuls(pipeline, last->getResult(0));
@@ -208,11 +221,12 @@ SmallVector<Pipeline> PipelineFinder::findBeforeScatter(StartOpInterface start,
     // The scattered dimension has a slab for each rank, and each chunk must
     // take a part of every slab. Any other dimension is a single slab.
     for (int64_t outer : {int64_t{1}, getGroupSize(start)}) {
-      Pipeline pipeline = {.start = start, .sent = {}, .place = start};
-      pipeline.chunkings[matmul] = {dim, outer, count};
-      Operation *last = matmul;
-      if (!pipeline.chunkings[matmul].fits(type))
+      std::optional<Chunking> chunking = Chunking::get(type, dim, outer, count);
+      if (!chunking || type.isDynamicDim(dim))
         continue;
+      Pipeline pipeline = {.start = start, .place = start};
+      pipeline.chunkings.insert({matmul, *chunking});
+      Operation *last = matmul;
       while (!isa<WaitOp>(last) && addUser(pipeline, *last->use_begin()))
         last = *last->user_begin();
       if (last == getOnlyWait(start))
@@ -228,7 +242,9 @@ double PipelineFinder::getTimeRatio(const Pipeline &pipeline) {
   double work = 0, copiedBytes = 0, rereadBytes = 0;
   for (auto [op, chunking] : pipeline.chunkings) {
     work += estimates.getSeconds(op);
-    if (pipeline.isNeededWhole(op))
+    // A generic writes its chunks in place, unless it is the matmul itself.
+    if (pipeline.isNeededWhole(op) &&
+        (isHeavy(op) || !isa<linalg::LinalgOp>(op)))
       copiedBytes += estimates.getBytes(op->getResult(0));
     if (isHeavy(op))
       for (OpOperand &operand : op->getOpOperands())
@@ -250,6 +266,8 @@ double PipelineFinder::getTimeRatio(const Pipeline &pipeline) {
 std::optional<Pipeline> PipelineFinder::find(StartOpInterface start) {
   WaitOp wait = getOnlyWait(start);
   if (!wait || !isa<AllGatherOp, ReduceScatterOp>(*start) ||
+      estimates.getDelay(start).isOverPeers ||
+      std::isinf(estimates.getMostBytes(start.getInput())) ||
       clock.lookup(wait) - clock.lookup(start) >
           estimates.getDelay(start).total() / 2)
     return std::nullopt;
@@ -298,22 +316,30 @@ static void build(const Pipeline &pipeline) {
   StartOpInterface start = pipeline.start;
   ArrayRef<std::pair<Operation *, Chunking>> ops =
       pipeline.chunkings.getArrayRef();
-  int64_t count = ops.front().second.count;
+  Chunking first = ops.front().second;
+  int64_t count = first.count;
   ImplicitLocOpBuilder b(start.getLoc(), pipeline.place);
-  SmallVector<IRMapping> chunks(count);
+  // Only an all-gather is chunked along a dynamic dimension.
+  OpFoldResult blocks = b.getIndexAttr(first.blocks);
+  if (ShapedType::isDynamic(first.blocks))
+    blocks =
+        tensor::DimOp::create(b, start.getInput(), first.dim - 1).getResult();
+  SmallVector<ChunkBuilder> chunks;
+  for (int64_t index : llvm::seq(count))
+    chunks.emplace_back(b, blocks, index, count);
+  DenseMap<Operation *, Value> joined;
   auto run = [&](ArrayRef<std::pair<Operation *, Chunking>> some,
                  int64_t index) {
     for (auto [op, chunking] : some) {
-      if (op == start && !chunks[index].contains(start.getInput()))
-        chunks[index].map(start.getInput(),
-                          takeChunk(b, start.getInput(), pipeline.sent, index));
-      Operation *clone = cloneOnChunk(b, op, chunking, index, chunks[index]);
+      Value chunk = chunks[index].clone(op, chunking);
+      if (pipeline.isNeededWhole(op))
+        joined[op] = chunks[index].insert(chunk, joined[op], chunking);
       if (op == start)
-        clone->setAttr("reason",
-                       b.getStringAttr(llvm::formatv(
-                           "{0} (chunk {1} of {2})",
-                           start.getReason().value_or("a redistribute"),
-                           index + 1, count)));
+        chunk.getDefiningOp()->setAttr(
+            "reason", b.getStringAttr(llvm::formatv(
+                          "{0} (chunk {1} of {2})",
+                          start.getReason().value_or("a redistribute"),
+                          index + 1, count)));
     }
   };
 
@@ -333,13 +359,12 @@ static void build(const Pipeline &pipeline) {
   }
 
   for (auto [op, chunking] : ops) {
-    if (!pipeline.isNeededWhole(op))
+    if (!joined.contains(op))
       continue;
-    Value whole = op->getResult(0);
-    auto parts = llvm::map_to_vector(
-        chunks, [&](IRMapping &chunk) { return chunk.lookup(whole); });
     b.setLoc(op->getLoc());
-    whole.replaceAllUsesWith(joinChunks(b, parts, chunking));
+    Value whole = chunks.back().finish(joined[op], chunking);
+    op->getResult(0).replaceAllUsesWith(
+        b.createOrFold<tensor::CastOp>(op->getResultTypes().front(), whole));
   }
   for (auto [op, chunking] : llvm::reverse(ops))
     op->erase();

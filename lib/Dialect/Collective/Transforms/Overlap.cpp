@@ -7,11 +7,12 @@
 //   y = wait(f)             ->    b = matmul(...)
 //   b = matmul(...)               y = wait(f)
 //
-// It takes two steps, and both only postpone ops. `startEarly` moves work that
-// a start does not need from before it to after it. `WaitSinker` moves a wait,
-// with the ops that depend on it, past later work. Neither crosses an op with
-// effects, so checks and fallbacks keep their places, and collectives start in
-// their original order.
+// It takes three steps, which only postpone ops. `startEarly` moves work that a
+// start does not need from before it to after it. `WaitSinker` moves a wait,
+// with the ops that depend on it, past later work. `GapFiller` then shares out
+// the matmuls that nothing waits for among the collectives that are still
+// exposed. None crosses an op with effects, so checks and fallbacks keep their
+// places, and collectives start in their original order.
 //
 //===----------------------------------------------------------------------===//
 
@@ -34,6 +35,11 @@ static constexpr double margin = 2;
 
 /// The most ops that one start is moved past, which keeps the pass linear.
 static constexpr size_t mostPassed = 256;
+
+/// A spare matmul is moved past at most this many waits, which is about one
+/// layer's, and only to where this share of its time hides a collective.
+static constexpr size_t mostWaitsPassed = 6;
+static constexpr double leastHiddenShare = 0.25;
 
 static bool isMovableWait(Operation *op) {
   auto wait = dyn_cast<WaitOp>(op);
@@ -165,6 +171,111 @@ void WaitSinker::visit(Operation *op) {
 }
 
 namespace {
+/// Hides collectives behind "spare" matmuls: those that only the function's
+/// results need, such as weights' gradients. It simulates the program as if
+/// they took no time. Each wait that would block then takes the latest of them
+/// that it needs, which may come from before other collectives.
+class GapFiller {
+public:
+  GapFiller(Block &body, Estimates &estimates);
+
+  void visit(Operation *op);
+
+private:
+  /// A spare matmul, or a set of ops that was postponed.
+  struct Work {
+    Operation *matmul;
+    /// How many waits had come before its place.
+    size_t numWaits;
+    SmallVector<Operation *> ops = {};
+  };
+
+  void fill(WaitOp wait);
+  LogicalResult postpone(Work work, WaitOp wait);
+
+  Estimates &estimates;
+  /// The ops that a collective, a heavy op or an op with effects depends on.
+  DenseSet<Operation *> urgent;
+  SmallVector<Work> spare, postponed;
+  DenseMap<Operation *, double> ends;
+  double lastEnd = 0, now = 0;
+  size_t numWaits = 0;
+};
+} // namespace
+
+GapFiller::GapFiller(Block &body, Estimates &estimates) : estimates(estimates) {
+  for (Operation &op : llvm::reverse(body.without_terminator()))
+    if (urgent.contains(&op) || isHeavy(&op) || !isMemoryEffectFree(&op))
+      for (Value input : getValuesUsed(&op))
+        urgent.insert(input.getDefiningOp());
+}
+
+/// Moves a spare matmul, and the light ops that use it, in front of `wait`.
+/// Fails if that would keep too much memory alive.
+LogicalResult GapFiller::postpone(Work work, WaitOp wait) {
+  DenseSet<Operation *> moving;
+  for (Operation *op = work.matmul; op != wait; op = op->getNextNode()) {
+    if (op == work.matmul || llvm::any_of(getValuesUsed(op), [&](Value input) {
+          return moving.contains(input.getDefiningOp());
+        })) {
+      moving.insert(op);
+      work.ops.push_back(op);
+    }
+  }
+  HeldMemory held(estimates);
+  auto fits = [&](const Work &other) {
+    return other.numWaits < work.numWaits ||
+           llvm::all_of(other.ops,
+                        [&](Operation *op) { return succeeded(held.hold(op)); });
+  };
+  if (!fits(work) || !llvm::all_of(postponed, fits))
+    return failure();
+  for (Operation *op : work.ops)
+    op->moveBefore(wait);
+  work.numWaits = numWaits;
+  postponed.push_back(std::move(work));
+  return success();
+}
+
+void GapFiller::fill(WaitOp wait) {
+  auto isOld = [&](const Work &work) {
+    return work.numWaits + mostWaitsPassed < numWaits;
+  };
+  llvm::erase_if(spare, isOld);
+  llvm::erase_if(postponed, isOld);
+  double end = ends.lookup(wait.getStart());
+  for (size_t index : llvm::reverse(llvm::seq(spare.size()))) {
+    Work work = spare[index];
+    double seconds = estimates.getSeconds(work.matmul);
+    // Leave a matmul for a later wait if it would mostly run beyond this one.
+    if (end - now <= seconds * leastHiddenShare ||
+        (work.matmul->isBeforeInBlock(wait.getStart()) &&
+         failed(postpone(work, wait))))
+      continue;
+    now += seconds;
+    spare.erase(spare.begin() + index);
+  }
+  now = std::max(now, end);
+  ++numWaits;
+}
+
+void GapFiller::visit(Operation *op) {
+  if (auto start = dyn_cast<StartOpInterface>(op)) {
+    // Nothing can hide a collective over peer memory.
+    if (Delay delay = estimates.getDelay(start); !delay.isOverPeers)
+      ends[op] = lastEnd = std::max(now, lastEnd) + delay.total();
+  } else if (isMovableWait(op)) {
+    fill(cast<WaitOp>(op));
+  } else if (!isMemoryEffectFree(op)) {
+    spare.clear();
+  } else if (isHeavy(op) && !urgent.contains(op)) {
+    spare.push_back({op, numWaits});
+  } else {
+    now += estimates.getSeconds(op);
+  }
+}
+
+namespace {
 struct Overlap : collective::impl::OverlapPassBase<Overlap> {
   using Base::Base;
 
@@ -185,6 +296,9 @@ struct Overlap : collective::impl::OverlapPassBase<Overlap> {
     WaitSinker sinker(*estimates);
     for (Operation &op : function.front())
       sinker.visit(&op);
+    GapFiller filler(function.front(), *estimates);
+    for (Operation &op : function.front())
+      filler.visit(&op);
   }
 };
 } // namespace

@@ -5,9 +5,11 @@
 #include "dtensor/Dialect/Utils/Elementwise.h"
 #include "dtensor/Dialect/Utils/Generics.h"
 #include "dtensor/Support/ElementBytes.h"
+#include "mlir/IR/Dominance.h"
 #include "mlir/IR/Matchers.h"
 #include "mlir/IR/PatternMatch.h"
 #include "mlir/IR/TypeUtilities.h"
+#include "mlir/Transforms/RegionUtils.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
@@ -115,6 +117,34 @@ static void foldRoundedSum(RewriterBase &rewriter, GenericOp op) {
   rewriter.replaceOp(op, second.getResults());
 }
 
+/// If `copy` puts what matmuls have accumulated into a slice of an empty
+/// tensor, as the padding for a collective does, they accumulate there instead.
+/// Fusion cannot merge a copy into an op that reads its init.
+static void accumulateInSlice(RewriterBase &rewriter, GenericOp copy,
+                              DominanceInfo &dominance) {
+  if (!copy.hasPureTensorSemantics() || !linalg::isaCopyOpInterface(copy))
+    return;
+  Value sums = copy.getInputs().front();
+  auto slice = copy.getOutputs().front().getDefiningOp<tensor::ExtractSliceOp>();
+  auto last = sums.getDefiningOp<GenericOp>();
+  if (!slice || !slice->hasOneUse() || slice.getType() != sums.getType() ||
+      !slice.getSource().getDefiningOp<tensor::EmptyOp>() || !last ||
+      !(isMatmul(last) || roundsMatmul(last)))
+    return;
+  GenericOp first;
+  for (Value value = sums; !value.getDefiningOp<tensor::EmptyOp>();
+       value = first.getOutputs().front()) {
+    first = value.getDefiningOp<GenericOp>();
+    if (!first || first.getNumResults() != 1 || !value.hasOneUse())
+      return;
+  }
+  if (first == last ||
+      failed(moveValueDefinitions(rewriter, slice.getResult(), first, dominance)))
+    return;
+  first.getDpsInitOperand(0)->set(slice);
+  rewriter.replaceOp(copy, sums);
+}
+
 void dtensor::foldSumsOfMatmuls(func::FuncOp function, bool foldsRounded) {
   IRRewriter rewriter(function.getContext());
   for (auto op : llvm::make_early_inc_range(function.getOps<GenericOp>()))
@@ -122,4 +152,7 @@ void dtensor::foldSumsOfMatmuls(func::FuncOp function, bool foldsRounded) {
   if (foldsRounded)
     for (auto op : llvm::make_early_inc_range(function.getOps<GenericOp>()))
       foldRoundedSum(rewriter, op);
+  DominanceInfo dominance;
+  for (auto op : llvm::make_early_inc_range(function.getOps<GenericOp>()))
+    accumulateInSlice(rewriter, op, dominance);
 }

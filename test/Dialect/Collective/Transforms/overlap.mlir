@@ -115,3 +115,25 @@ func.func @an_uneven_shard_counts_as_the_largest(%a: tensor<9xf32>, %b: !M) -> !
   %1 = linalg.matmul ins(%b, %b : !M, !M) outs(%b : !M) -> !M
   return %1 : !M
 }
+
+// Either gradient is enough for the first sum, so one is left for the second.
+// CHECK-LABEL: @spare_matmuls_are_shared_out
+// CHECK:      collective.reduce_scatter
+// CHECK-NEXT: linalg.matmul
+// CHECK-NEXT: collective.wait
+// CHECK-NEXT: math.exp
+// CHECK-NEXT: collective.all_gather
+// CHECK-NEXT: linalg.matmul
+// CHECK-NEXT: collective.wait
+!Stack = tensor<2x1024x1024xf32>
+func.func @spare_matmuls_are_shared_out(%dx: !Stack, %a: !M, %b: !M) -> (!Stack, !M, !M)
+    attributes {dtensor.mesh = #mesh, collective.uniform} {
+  %da = linalg.matmul ins(%a, %a : !M, !M) outs(%a : !M) -> !M
+  %db = linalg.matmul ins(%b, %b : !M, !M) outs(%b : !M) -> !M
+  %f = collective.reduce_scatter <sum> %dx over ["tp"] : !Stack -> !M
+  %0 = collective.wait %f : !M
+  %1 = math.exp %0 : !M
+  %g = collective.all_gather %1 over ["tp"] : !M -> !Stack
+  %2 = collective.wait %g : !Stack
+  return %2, %da, %db : !Stack, !M, !M
+}

@@ -12,7 +12,9 @@
 //
 // If the shards are even, stacking is a reshape and a transpose. Otherwise the
 // blocks are padded to the largest, and a `linalg.generic` finds each element
-// by its global index.
+// by its global index. But shards of the leading dimension are short only at
+// the end of the tensor. So there the stack is the tensor with some more rows,
+// which are never read, and no element moves.
 //
 //===----------------------------------------------------------------------===//
 
@@ -121,6 +123,9 @@ private:
   Value lowerLocal(Value shard);
   Value rebalance(Value shard);
 
+  std::optional<unsigned> findPaddedDim(const Layout &coarse,
+                                        const Layout &fine);
+  Value extend(Value shard, const Layout &layout, OpFoldResult length);
   std::optional<StackViews> findViews(const Layout &coarse, const Layout &fine);
   Value transpose(Value value, ArrayRef<OpFoldResult> before,
                   ArrayRef<OpFoldResult> after, ArrayRef<int64_t> permutation);
@@ -129,7 +134,7 @@ private:
   Value stack(Value shard);
   Value unstack(Value stack);
   Value crop(Value padded) {
-    if (isEvenIn(to))
+    if (!paddedDim && isEvenIn(to))
       return padded;
     return slice(padded,
                  SmallVector<OpFoldResult>(sizes.size(), b.getIndexAttr(0)));
@@ -169,6 +174,8 @@ private:
   StringAttr reason;
   Type element;
   SmallVector<OpFoldResult> block;
+  /// The dimension that is padded only at its end, if there is one.
+  std::optional<unsigned> paddedDim;
 };
 
 } // namespace
@@ -264,11 +271,39 @@ Value StepLowering::lowerLocal(Value shard) {
   });
 }
 
+/// If only the leading dimension is uneven, and one more axis splits it in
+/// `fine` than in `coarse`, returns it. Dimensions of size 1 may come first.
+std::optional<unsigned> StepLowering::findPaddedDim(const Layout &coarse,
+                                                    const Layout &fine) {
+  std::optional<unsigned> found = fine.dimOf(step.axes.front());
+  if (step.axes.size() != 1 || !found || isEvenIn(fine) ||
+      fine.dims[*found].outer != 1 ||
+      (ShapedType::isStatic(tensor.shape[*found]) && !isEvenIn(coarse)))
+    return std::nullopt;
+  for (auto [dim, split] : llvm::enumerate(fine.dims))
+    if (dim != *found &&
+        (!isEvenIn(split, dim) || (dim < *found && !isOneInteger(block[dim]))))
+      return std::nullopt;
+  return found;
+}
+
+/// Lengthens `paddedDim` of a `shard` of `layout` with undefined elements.
+Value StepLowering::extend(Value shard, const Layout &layout,
+                           OpFoldResult length) {
+  SmallVector<OpFoldResult> shape = shapeOf(layout), padded = shape;
+  padded[paddedDim.value_or(0)] = length;
+  return tensor::InsertSliceOp::create(
+      b, b.createOrFold<tensor::CastOp>(typeOf(shape), shard),
+      tensor::EmptyOp::create(b, padded, element),
+      SmallVector<OpFoldResult>(shape.size(), b.getIndexAttr(0)), shape,
+      SmallVector<OpFoldResult>(shape.size(), b.getIndexAttr(1)));
+}
+
 /// The views between a shard of `coarse` and a stack of shards of `fine`.
-/// Returns nothing unless both layouts are even.
+/// Returns nothing unless both layouts are even, or padding makes them so.
 std::optional<StackViews> StepLowering::findViews(const Layout &coarse,
                                                   const Layout &fine) {
-  if (!isEvenIn(coarse) || !isEvenIn(fine))
+  if (!paddedDim && (!isEvenIn(coarse) || !isEvenIn(fine)))
     return std::nullopt;
   StackViews views;
   views.permutation.resize(step.axes.size());
@@ -359,6 +394,8 @@ Value StepLowering::rearrange(Value value, const StackViews &views,
 Value StepLowering::pad(Value shard, bool stacked) {
   if (!stacked && isEvenIn(from))
     return shard;
+  if (paddedDim)
+    return extend(shard, from, block[*paddedDim]);
   return gather(
       shard, stacked ? stackShape() : block, b.getZeroAttr(element),
       [&](ValueRange at) {
@@ -382,6 +419,17 @@ Value StepLowering::pad(Value shard, bool stacked) {
 }
 
 Value StepLowering::stack(Value shard) {
+  if (paddedDim) {
+    OpFoldResult length = block[*paddedDim];
+    int64_t ranks = groupSize(tensor.mesh, step.axes);
+    if (auto value = dyn_cast<Value>(length))
+      length = arith::MulIOp::create(b, value,
+                                     arith::ConstantIndexOp::create(b, ranks))
+                   .getResult();
+    else
+      length = b.getIndexAttr(getConstantIntValue(length).value_or(0) * ranks);
+    shard = extend(shard, from, length);
+  }
   if (std::optional<StackViews> views = findViews(from, to))
     return rearrange(shard, *views, /*toStack=*/true);
   return pad(shard, /*stacked=*/true);
@@ -389,7 +437,7 @@ Value StepLowering::stack(Value shard) {
 
 Value StepLowering::unstack(Value stack) {
   if (std::optional<StackViews> views = findViews(to, from))
-    return rearrange(stack, *views, /*toStack=*/false);
+    return crop(rearrange(stack, *views, /*toStack=*/false));
   return gather(stack, shapeOf(to), TypedAttr(), [&](ValueRange at) {
     ShardBuilder me = self(), sender = self();
     Source source = {at};
@@ -472,6 +520,16 @@ Value StepLowering::lower(Value shard) {
             ? after
             : before,
         size));
+  if (step.kind == StepKind::AllGather || step.kind == StepKind::ReduceScatter) {
+    auto [coarse, fine] = step.kind == StepKind::AllGather
+                              ? std::pair<Layout, Layout>(to, from)
+                              : std::pair<Layout, Layout>(from, to);
+    // The blocks are then as long as the group's largest shard, not the mesh's.
+    if ((paddedDim = findPaddedDim(coarse, fine)))
+      block[*paddedDim] =
+          self().largestExtent({step.axes, 1, fine.dims[*paddedDim].unit},
+                               shapeOf(coarse)[*paddedDim]);
+  }
   switch (step.kind) {
   case StepKind::Local:
     return lowerLocal(shard);
