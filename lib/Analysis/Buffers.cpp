@@ -70,6 +70,7 @@ Value dtensor::getWrittenArgument(OpOperand &use) {
 
 bool dtensor::isDense(MemRefType type) {
   return type.getLayout().isIdentity() ||
+         type.areTrailingDimsContiguous(type.getRank()) ||
          memref::isStaticShapeAndContiguousRowMajor(type);
 }
 

@@ -24,6 +24,7 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/TypeUtilities.h"
 #include "llvm/ADT/MapVector.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -236,6 +237,16 @@ SmallVector<Pipeline> PipelineFinder::findBeforeScatter(StartOpInterface start,
   return found;
 }
 
+/// Whether the chunks of `op` are padded, though the function returns them.
+static bool isPaddedResult(Operation *op, Chunking chunking) {
+  return chunking.unpadded &&
+         llvm::any_of(op->getUsers(), [&](Operation *user) {
+           return isa<tensor::CollapseShapeOp, tensor::ExpandShapeOp>(user)
+                      ? isPaddedResult(user, chunking)
+                      : isa<func::ReturnOp>(user);
+         });
+}
+
 /// The pipeline's estimated time, divided by the time of its ops run whole, one
 /// after another.
 double PipelineFinder::getTimeRatio(const Pipeline &pipeline) {
@@ -244,7 +255,8 @@ double PipelineFinder::getTimeRatio(const Pipeline &pipeline) {
     work += estimates.getSeconds(op);
     // A generic writes its chunks in place, unless it is the matmul itself.
     if (pipeline.isNeededWhole(op) &&
-        (isHeavy(op) || !isa<linalg::LinalgOp>(op)))
+        (isHeavy(op) || !isa<linalg::LinalgOp>(op) ||
+         isPaddedResult(op, chunking)))
       copiedBytes += estimates.getBytes(op->getResult(0));
     if (isHeavy(op))
       for (OpOperand &operand : op->getOpOperands())
@@ -363,6 +375,14 @@ static void build(const Pipeline &pipeline) {
       continue;
     b.setLoc(op->getLoc());
     Value whole = chunks.back().finish(joined[op], chunking);
+    // Bufferization would copy it too, but only when the function returns.
+    if (isPaddedResult(op, chunking))
+      whole = linalg::CopyOp::create(
+                  b, whole,
+                  Value(tensor::EmptyOp::create(
+                      b, tensor::getMixedSizes(b, b.getLoc(), whole),
+                      getElementTypeOrSelf(whole))))
+                  .getResult(0);
     op->getResult(0).replaceAllUsesWith(
         b.createOrFold<tensor::CastOp>(op->getResultTypes().front(), whole));
   }

@@ -39,7 +39,7 @@ static constexpr size_t mostPassed = 256;
 /// A spare matmul is moved past at most this many waits, which is about one
 /// layer's, and only to where this share of its time hides a collective.
 static constexpr size_t mostWaitsPassed = 6;
-static constexpr double leastHiddenShare = 0.25;
+static constexpr double leastHiddenShare = 0.5;
 
 static bool isMovableWait(Operation *op) {
   auto wait = dyn_cast<WaitOp>(op);

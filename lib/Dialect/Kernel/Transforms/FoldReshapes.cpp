@@ -14,6 +14,8 @@
 
 #include "PassDetail.h"
 #include "dtensor/Analysis/Shapes.h"
+#include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "dtensor/Dialect/Utils/Generics.h"
 #include "dtensor/Dialect/Utils/LocalSizes.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 
@@ -174,9 +176,40 @@ void ReshapeFolder::exchange(GenericOp op, SetVector<Operation *> &pending) {
   }
 }
 
+/// Whether `tensor` is made by inserting slices into an empty tensor, as a
+/// collective's padding and the join of its chunks are.
+static bool isAssembled(Value tensor) {
+  auto insert = tensor.getDefiningOp<tensor::InsertSliceOp>();
+  while (insert && insert.getDest().getDefiningOp<tensor::InsertSliceOp>())
+    insert = insert.getDest().getDefiningOp<tensor::InsertSliceOp>();
+  return insert && insert.getDest().getDefiningOp<tensor::EmptyOp>();
+}
+
+/// The matmuls whose sum `insert` pads, with the generics in between. They can
+/// write into the padded tensor only if no reshape follows them.
+static void findPaddedMatmuls(tensor::InsertSliceOp insert,
+                              DenseSet<Operation *> &found) {
+  SmallVector<Value> pending = {insert.getSource()};
+  while (!pending.empty()) {
+    auto op = pending.pop_back_val().getDefiningOp<GenericOp>();
+    if (op && op->hasOneUse() && found.insert(op).second && !isMatmul(op))
+      llvm::append_range(pending, op.getInputs());
+  }
+}
+
 void ReshapeFolder::findCuts() {
+  DenseSet<Operation *> unsplit;
+  for (auto insert : function.getOps<tensor::InsertSliceOp>())
+    if (isAssembled(insert))
+      findPaddedMatmuls(insert, unsplit);
   SetVector<Operation *> pending;
   auto addOwnCuts = [&](Value tensor) {
+    // Nothing fuses across a collective, so its stack of blocks is no reason to
+    // split loops. That could part them from slices, as those of RoPE.
+    if (tensor.getDefiningOp<collective::WaitOp>() || isAssembled(tensor) ||
+        llvm::all_of(tensor.getUsers(),
+                     llvm::IsaPred<collective::StartOpInterface>))
+      return;
     Cuts &cuts = families[stripReshapes(tensor)].cuts;
     SmallVector<Extent> extents = getExtents(tensor);
     Extent inner;
@@ -188,6 +221,9 @@ void ReshapeFolder::findCuts() {
       addOwnCuts(next.getOperand(0));
       addOwnCuts(next.getResult(0));
     } else if (auto op = dyn_cast<GenericOp>(next); op && hasPlainMaps(op)) {
+      loopCuts.try_emplace(op);
+      if (unsplit.contains(op))
+        continue;
       pending.insert(op);
       for (OpOperand &operand : op->getOpOperands())
         families[stripReshapes(getLinked(op, operand))].generics.push_back(op);

@@ -89,7 +89,8 @@ private:
   void findCandidates(const Rows &rows);
   double getSavedSeconds(Operation *op);
   double getMatmulSeconds(LinalgOp matmul);
-  void priceGathers(OpResult result, MinCut::Node node);
+  double getBackwardSeconds();
+  void priceGathers(OpResult result, MinCut::Node node, double hidden);
   void addMatmuls(RowOps &chosen, const Rows &rows);
 
   func::FuncOp function;
@@ -221,13 +222,24 @@ double Chooser::getMatmulSeconds(LinalgOp matmul) {
       getElementBytes(getElementTypeOrSelf(matmul->getOperand(0))));
 }
 
+/// The time of the backward's matmuls, for each of its large all-reduces.
+double Chooser::getBackwardSeconds() {
+  double seconds = 0, count = 0;
+  for (Operation &op : function.front()) {
+    if (forward.contains(&op))
+      continue;
+    if (multipliesMatrices(&op))
+      seconds += getMatmulSeconds(cast<LinalgOp>(op));
+    count += isLargeAllReduce(&op);
+  }
+  return seconds / std::max(count, 1.0);
+}
+
 /// Adds the cost of gathering `result` for the users that are not sharded. The
-/// backward gathers a forward's value again, since only its shard is saved. If
-/// that is for a weight's gradient, then the input's gradient, which takes as
-/// long, can hide it.
-void Chooser::priceGathers(OpResult result, MinCut::Node node) {
+/// backward gathers a forward's value again, since only its shard is saved.
+/// That needs no gradient, so `hidden` seconds of other work can run beside it.
+void Chooser::priceGathers(OpResult result, MinCut::Node node, double hidden) {
   SmallVector<MinCut::Node> users, laterUsers;
-  double hidden = 0;
   for (OpOperand &use : result.getUses()) {
     Operation *user = function.front().findAncestorOpInBlock(*use.getOwner());
     auto *found = candidates.find(user);
@@ -237,8 +249,6 @@ void Chooser::priceGathers(OpResult result, MinCut::Node node) {
                    !forward.contains(user) && !isa<func::ReturnOp>(user);
     (isLater ? laterUsers : users)
         .push_back(takesShard ? found->second.node : MinCut::never);
-    if (isLater && model.overlaps && multipliesMatrices(user))
-      hidden += getMatmulSeconds(cast<LinalgOp>(user));
   }
   double seconds = getDelay(StepKind::AllGather, result).total();
   cut.addEdges(node, users, seconds);
@@ -286,11 +296,12 @@ void Chooser::addMatmuls(RowOps &chosen, const Rows &rows) {
 
 RowOps Chooser::choose(const Rows &rows) {
   findCandidates(rows);
+  double hidden = model.overlaps ? getBackwardSeconds() : 0;
   for (auto &[op, candidate] : candidates) {
     cut.addEdge(MinCut::always, candidate.node, getSavedSeconds(op));
     for (OpResult result : op->getResults()) {
       if (candidate.match.keepsRows(result)) {
-        priceGathers(result, candidate.node);
+        priceGathers(result, candidate.node, hidden);
         continue;
       }
       // Gradients share a bucket, and so its latency.

@@ -136,16 +136,25 @@ std::pair<Value, AffineMap> SweepsBuilder::prepareTiles(const Member &member,
   llvm::append_range(order, group.sort(member.axes & ~rows));
 
   ImplicitLocOpBuilder builder(member.op.getLoc(), end);
-  SizeBuilder sizeBuilder(builder, builder.getLoc(), *group.shapes);
+  // A size that differs between ranks is read from where it comes from.
+  auto resolve = [&](AffineDimExpr identifier) -> Value {
+    auto [value, dim] = group.shapes->getUnknown(identifier);
+    return dim ? tensor::DimOp::create(builder, value, *dim) : value;
+  };
+  SizeBuilder sizeBuilder(builder, builder.getLoc(), *group.shapes,
+                          group.shapes->getArguments(), resolve);
   SmallVector<OpFoldResult> sizes;
   SmallVector<AffineExpr> indices;
   for (unsigned axis : order) {
     int64_t step = axis == tiled ? tileRows : 1;
     AffineExpr size = group.axes[axis].size.ceilDiv(step);
     auto constant = dyn_cast<AffineConstantExpr>(size);
-    sizes.push_back(
-        constant ? OpFoldResult(builder.getIndexAttr(constant.getValue()))
-                 : sizeBuilder.build(size));
+    if (constant)
+      sizes.push_back(builder.getIndexAttr(constant.getValue()));
+    else // Memory planning can bound this division for any rank.
+      sizes.push_back(builder.createOrFold<arith::DivUIOp>(
+          sizeBuilder.build(group.axes[axis].size + (step - 1)),
+          arith::ConstantIndexOp::create(builder, step)));
     indices.push_back(builder.getAffineDimExpr(axis).floorDiv(step));
   }
   Operation *combiner =

@@ -69,12 +69,7 @@ const char *LoopGroup::checkSingle() const {
 
 const char *LoopGroup::checkColumnSum(const Member &member,
                                       AxisSet candidate) const {
-  // The tensor of partial sums needs a shape that memory planning knows.
-  bool hasKnownShape = llvm::all_of(sort(member.axes), [&](unsigned axis) {
-    return Shapes::dependsOnlyOnSizes(axes[axis].size);
-  });
-  if (!options->isForGpu || !hasKnownShape ||
-      count(candidate) < minRowsForColumnSums ||
+  if (!options->isForGpu || count(candidate) < minRowsForColumnSums ||
       count(member.axes & ~candidate) > maxResidentColumns)
     return "one reduces across rows";
   return nullptr;

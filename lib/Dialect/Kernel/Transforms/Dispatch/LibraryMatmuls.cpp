@@ -11,9 +11,17 @@ using namespace mlir;
 using namespace mlir::dtensor;
 using linalg::GenericOp;
 
+/// Whether `slice` takes whole consecutive rows, which lie as in a dense tensor.
+static bool takesWholeRows(tensor::ExtractSliceOp slice) {
+  ArrayRef<int64_t> row = slice.getStaticSizes().drop_front();
+  return slice.hasUnitStride() && ShapedType::isStaticShape(row) &&
+         row == slice.getSourceType().getShape().drop_front();
+}
+
 static bool isInSlice(Value tensor) {
   while (OpOperand *source = kernel::getDestination(tensor)) {
-    if (isa<tensor::ExtractSliceOp>(source->getOwner()))
+    if (auto slice = dyn_cast<tensor::ExtractSliceOp>(source->getOwner());
+        slice && slice.getSourceType().getRank() > 0 && !takesWholeRows(slice))
       return true;
     tensor = source->get();
   }
