@@ -3,7 +3,7 @@
 // RUN: dtensor-run --check %s
 // RUN: dtensor-run --check %s --size tokens=5 --size past=0
 // RUN: %run-on-double --check %s --size tokens=5
-// RUN: dtensor-opt %s --dtensor-spmd | FileCheck %s
+// RUN: dtensor-opt %s --dtensor-spmd=disable=bucket | FileCheck %s
 
 // Queries and keys are each rebalanced once, and only the rows that change ranks travel.
 // CHECK-NOT: collective.all

@@ -84,6 +84,10 @@ bool BucketFinder::isSmall(StartOpInterface start) {
     return false;
   double bytes = estimates.getBytes(start.getInput());
   Delay delay = estimates.getDelay(start);
+  // Only a static slot can be written in place, and the launch of a copy takes
+  // as long as a collective over peer memory.
+  if (delay.isOverPeers && !start.getInput().getType().hasStaticShape())
+    return false;
   double copies =
       estimates.getCopySeconds(bytes + estimates.getBytes(wait.getResult()));
   return bytes > 0 && std::max(delay.transfer, copies) < delay.latency;

@@ -114,8 +114,8 @@ static SmallVector<Value> getValuesForChunks(Operation *op) {
 /// Adds the owner of `use` to `pipeline`, if the chunking of that operand
 /// carries over to its result.
 static bool addUser(Pipeline &pipeline, OpOperand &use) {
-  std::optional<Chunking> chunking = followChunking(
-      use, pipeline.chunkings.lookup(use.get().getDefiningOp()));
+  std::optional<Chunking> chunking =
+      followChunking(use, pipeline.chunkings.lookup(use.get().getDefiningOp()));
   return chunking &&
          pipeline.chunkings.insert({use.getOwner(), *chunking}).second;
 }

@@ -16,11 +16,13 @@ std::optional<Chunking> Chunking::get(ShapedType type, unsigned dim,
                                       int64_t outer, int64_t count) {
   int64_t size = type.getDimSize(dim);
   bool isStatic = ShapedType::isStatic(size);
-  if (llvm::is_contained(type.getShape(), 0) || (isStatic && size < count))
+  if (llvm::is_contained(type.getShape(), 0))
     return std::nullopt;
   if (isStatic && size % (outer * count) == 0)
     return Chunking{dim, outer, count, size / (outer * count), count};
-  if (outer == 1 && dim + 1 < type.getRank())
+  // What is left over must not make the last chunk twice as long.
+  if (outer == 1 && dim + 1 < type.getRank() &&
+      (!isStatic || size >= count * count))
     return Chunking{dim, 1, size, 1, count};
   return std::nullopt;
 }
@@ -205,9 +207,9 @@ ChunkBuilder::ChunkBuilder(ImplicitLocOpBuilder &b, OpFoldResult blocks,
     size = b.getIndexAttr(isLast ? all - each * index : each);
     return;
   }
-  size = arith::DivUIOp::create(b, asValue(blocks),
-                                asValue(b.getIndexAttr(count)))
-             .getResult();
+  size =
+      arith::DivUIOp::create(b, asValue(blocks), asValue(b.getIndexAttr(count)))
+          .getResult();
   offset = index == 0 ? b.getIndexAttr(0) : multiply(size, index);
   if (isLast)
     size =
@@ -349,21 +351,21 @@ Value ChunkBuilder::clone(Operation *op, Chunking chunking) {
                                             collapse.getReassociationIndices());
   } else if (auto expand = dyn_cast<tensor::ExpandShapeOp>(op)) {
     SmallVector<OpFoldResult> sizes = withExtent(expand.getMixedOutputShape());
-    chunk = tensor::ExpandShapeOp::create(b, withSizes(source, sizes), source,
-                                          expand.getReassociationIndices(),
-                                          sizes);
+    chunk =
+        tensor::ExpandShapeOp::create(b, withSizes(source, sizes), source,
+                                      expand.getReassociationIndices(), sizes);
   } else if (auto pad = dyn_cast<tensor::InsertSliceOp>(op)) {
     Value empty = tensor::EmptyOp::create(
         b,
         withExtent(
             pad.getDest().getDefiningOp<tensor::EmptyOp>().getMixedSizes()),
         getElementTypeOrSelf(source));
-    chunk = tensor::InsertSliceOp::create(b, source, empty,
-                                          pad.getMixedOffsets(),
-                                          withExtent(pad.getMixedSizes()),
-                                          pad.getMixedStrides());
+    chunk = tensor::InsertSliceOp::create(
+        b, source, empty, pad.getMixedOffsets(),
+        withExtent(pad.getMixedSizes()), pad.getMixedStrides());
   } else if (isa<WaitOp>(op)) {
-    chunk = cloneWith(source, cast<FutureType>(source.getType()).getValueType());
+    chunk =
+        cloneWith(source, cast<FutureType>(source.getType()).getValueType());
   } else if (auto future = dyn_cast<FutureType>(result.getType())) {
     if (isa<AllGatherOp>(op))
       source = take(source, moveTo(chunking.dim - 1, chunking));
@@ -371,8 +373,8 @@ Value ChunkBuilder::clone(Operation *op, Chunking chunking) {
     auto sent = cast<ShapedType>(source.getType());
     shape[chunking.dim] =
         sent.getDimSize(chunking.dim + sent.getRank() - std::ssize(shape));
-    chunk = cloneWith(source,
-                      FutureType::get(future.getValueType().clone(shape)));
+    chunk =
+        cloneWith(source, FutureType::get(future.getValueType().clone(shape)));
   } else {
     SmallVector<Value> operands;
     for (OpOperand &use : op->getOpOperands()) {

@@ -225,8 +225,9 @@ LogicalResult GapFiller::postpone(Work work, WaitOp wait) {
   HeldMemory held(estimates);
   auto fits = [&](const Work &other) {
     return other.numWaits < work.numWaits ||
-           llvm::all_of(other.ops,
-                        [&](Operation *op) { return succeeded(held.hold(op)); });
+           llvm::all_of(
+               other.ops,
+               [&](Operation *op) { return succeeded(held.hold(op)); });
   };
   if (!fits(work) || !llvm::all_of(postponed, fits))
     return failure();

@@ -125,7 +125,8 @@ static void accumulateInSlice(RewriterBase &rewriter, GenericOp copy,
   if (!copy.hasPureTensorSemantics() || !linalg::isaCopyOpInterface(copy))
     return;
   Value sums = copy.getInputs().front();
-  auto slice = copy.getOutputs().front().getDefiningOp<tensor::ExtractSliceOp>();
+  auto slice =
+      copy.getOutputs().front().getDefiningOp<tensor::ExtractSliceOp>();
   auto last = sums.getDefiningOp<GenericOp>();
   if (!slice || !slice->hasOneUse() || slice.getType() != sums.getType() ||
       !slice.getSource().getDefiningOp<tensor::EmptyOp>() || !last ||
@@ -138,8 +139,8 @@ static void accumulateInSlice(RewriterBase &rewriter, GenericOp copy,
     if (!first || first.getNumResults() != 1 || !value.hasOneUse())
       return;
   }
-  if (first == last ||
-      failed(moveValueDefinitions(rewriter, slice.getResult(), first, dominance)))
+  if (first == last || failed(moveValueDefinitions(rewriter, slice.getResult(),
+                                                   first, dominance)))
     return;
   first.getDpsInitOperand(0)->set(slice);
   rewriter.replaceOp(copy, sums);

@@ -9,7 +9,8 @@ namespace mlir::dtensor {
 
 /// Rewrites `a @ b + c @ d` so that the second matmul accumulates into the
 /// result of the first, if neither has another user.
-/// With `foldsRounded`, so do matmuls whose results are rounded first.
+/// With `foldsRounded`, so do matmuls whose results are rounded first. Sums
+/// that are then padded accumulate in the padded tensor.
 void foldSumsOfMatmuls(func::FuncOp function, bool foldsRounded);
 
 } // namespace mlir::dtensor

@@ -19,7 +19,7 @@
 // CHECK:      linalg.matmul {{.*}} -> tensor<6x7xf32>
 // CHECK:      collective.wait %[[F1]]
 // CHECK:      linalg.matmul {{.*}} -> tensor<6x7xf32>
-// CHECK:      tensor.concat dim(1) {{.*}} -> tensor<2x6x7xf32>
+// CHECK:      tensor.insert_slice {{.*}} into tensor<2x6x7xf32>
 // CHECK:      linalg.matmul {{.*}} -> tensor<6x5xf32>
 // CHECK:      collective.reduce_scatter <sum> {{.*}} for "sum (chunk 1 of 2)"
 // CHECK-NOT:  collective

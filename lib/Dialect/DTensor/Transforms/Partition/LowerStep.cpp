@@ -520,7 +520,8 @@ Value StepLowering::lower(Value shard) {
             ? after
             : before,
         size));
-  if (step.kind == StepKind::AllGather || step.kind == StepKind::ReduceScatter) {
+  if (step.kind == StepKind::AllGather ||
+      step.kind == StepKind::ReduceScatter) {
     auto [coarse, fine] = step.kind == StepKind::AllGather
                               ? std::pair<Layout, Layout>(to, from)
                               : std::pair<Layout, Layout>(from, to);

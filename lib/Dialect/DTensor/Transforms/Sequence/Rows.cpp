@@ -52,7 +52,8 @@ std::optional<Rows> Rows::of(Value tensor, unsigned rank, Shapes &shapes) {
 unsigned Rows::getRank(Value tensor, Shapes &shapes) const {
   if (!isPlaced(tensor.getType()))
     return 0;
-  for (unsigned rank : llvm::seq_inclusive<unsigned>(1, getShape(tensor).size()))
+  for (unsigned rank :
+       llvm::seq_inclusive<unsigned>(1, getShape(tensor).size()))
     if (std::optional<Rows> its = of(tensor, rank, shapes);
         its && its->size == size && its->split == split &&
         shapes.areEqual(its->count, count))
@@ -130,9 +131,8 @@ static unsigned countRowGroups(OpT reshape, const Rows &rows, Shapes &shapes) {
   if (groups == 0 || rank == 0)
     return 0;
   int64_t end = reshape.getReassociationIndices()[groups - 1].back() + 1;
-  return rank <= end &&
-                 llvm::all_of(getShape(expanded).slice(rank, end - rank),
-                              [](int64_t size) { return size == 1; })
+  return rank <= end && llvm::all_of(getShape(expanded).slice(rank, end - rank),
+                                     [](int64_t size) { return size == 1; })
              ? groups
              : 0;
 }
@@ -395,8 +395,9 @@ void Flattener::flattenLoops(LinalgOp op, const RowOp &match) {
     if (match.keepsRows(old))
       flats[old] = result;
     else
-      wholes[old] = redistribute(result, old.getType(),
-                                 "a sum over all rows, in sequence parallelism");
+      wholes[old] =
+          redistribute(result, old.getType(),
+                       "a sum over all rows, in sequence parallelism");
   }
 }
 

@@ -260,11 +260,11 @@ void Chooser::priceGathers(OpResult result, MinCut::Node node, double hidden) {
 /// collective, or from writing into the collective's buffer.
 void Chooser::addMatmuls(RowOps &chosen, const Rows &rows) {
   auto add = [&](Operation *op, Value known) {
-    std::optional<RowOp> match =
-        op && op->getBlock() == &function.front() && op->getNumResults() == 1 &&
-                !isa<RedistributeOp>(op)
-            ? RowOp::match(op, known, rows, shapes)
-            : std::nullopt;
+    std::optional<RowOp> match = op && op->getBlock() == &function.front() &&
+                                         op->getNumResults() == 1 &&
+                                         !isa<RedistributeOp>(op)
+                                     ? RowOp::match(op, known, rows, shapes)
+                                     : std::nullopt;
     if (!match || !match->keepsRows(op->getResult(0)))
       return false;
     match->isSharded = false;

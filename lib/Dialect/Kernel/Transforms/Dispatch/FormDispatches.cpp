@@ -3,6 +3,7 @@
 #include "LibraryMatmuls.h"
 #include "LoopGroup.h"
 #include "dtensor/Dialect/Utils/Elementwise.h"
+#include "dtensor/Dialect/Utils/LocalSizes.h"
 
 namespace mlir::dtensor {
 #define GEN_PASS_DEF_FORMDISPATCHESPASS
@@ -199,6 +200,9 @@ struct FormDispatches : dtensor::impl::FormDispatchesPassBase<FormDispatches> {
     }
     cursor->erase();
     eraseDeadOps(function);
+    // The tiles of column sums may have asked for the sizes of shards.
+    if (failed(resolveSizes(function)))
+      signalPassFailure();
   }
 };
 } // namespace

@@ -11,7 +11,8 @@ using namespace mlir;
 using namespace mlir::dtensor;
 using linalg::GenericOp;
 
-/// Whether `slice` takes whole consecutive rows, which lie as in a dense tensor.
+/// Whether `slice` takes whole consecutive rows, which lie as in a dense
+/// tensor.
 static bool takesWholeRows(tensor::ExtractSliceOp slice) {
   ArrayRef<int64_t> row = slice.getStaticSizes().drop_front();
   return slice.hasUnitStride() && ShapedType::isStaticShape(row) &&

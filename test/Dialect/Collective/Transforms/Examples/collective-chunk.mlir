@@ -18,6 +18,7 @@ func.func @main(%x: tensor<6x4xf32>, %w: tensor<4x8xf32>) -> !Y
 // CHECK-NEXT: collective.wait %[[F0]]
 // CHECK:      %[[F1:.*]] = collective.all_gather {{.*}} (chunk 2 of 2)" : tensor<3x4xf32>
 // CHECK:      linalg.matmul {{.*}} -> tensor<6x8xf32>
+// CHECK:      tensor.insert_slice {{.*}}[0, 0, 0] [2, 3, 8]
 // CHECK-NEXT: collective.wait %[[F1]]
 // CHECK:      linalg.matmul {{.*}} -> tensor<6x8xf32>
-// CHECK:      tensor.concat
+// CHECK:      tensor.insert_slice {{.*}}[0, 3, 0] [2, 3, 8]
