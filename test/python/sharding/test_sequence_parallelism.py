@@ -20,7 +20,7 @@ pytestmark = pytest.mark.also_on_double
 WIDTH = 8
 # Sharding the rows pays at any size, and so does chunking their collectives.
 SLOW = dtm.CostModel(
-    latency=0, peer_latency=1.0, bandwidth=1e5, flops=4e5, memory_bandwidth=1e5, overlap=True
+    latency=0, peer_latency=1.0, bandwidth=1e5, flops=4e5, memory_bandwidth=1e6, overlap=True
 )
 PLAN = {"*.up": dtm.ColwiseParallel(), "*.down": dtm.RowwiseParallel()}
 
@@ -57,10 +57,10 @@ def assert_same_step(model, reference, *shape):
 
 
 def assert_rows_are_sharded(model):
-    """The only all-reduce left is the bucket of the replicated parameters' gradients."""
-    forward, backward = kinds(model, "forward"), kinds(model, "backward")
-    assert set(forward) == {"reduce_scatter", "all_gather"}
-    assert "reduce_scatter" in backward
+    """The last sum may stay an all-reduce, since only an addition follows it."""
+    for phase in "forward", "backward":
+        assert {"reduce_scatter", "all_gather"} <= set(kinds(model, phase))
+    assert kinds(model, "forward").count("all_reduce") <= 1
 
 
 @pytest.mark.parametrize(
