@@ -1,7 +1,9 @@
 """`report.launches`: what it lists, and how close its estimates are to times from an H100."""
 
 import collections
+import os
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -42,8 +44,10 @@ def test_each_launch_has_its_place_and_work():
     assert [(e.kind, e.name, e.module, e.bytes) for e in forward if e.kind != "kernel"] == [
         ("matmul", "matmul", "0", 4 * (32 * 64 + 64 * 128 + 32 * 128)),
         ("matmul", "matmul", "2", 4 * (32 * 128 + 128 * 64 + 32 * 64)),
-        ("collective", "all_reduce", "2", 4 * 2 * 32 * 64),
+        # It writes to both ranks' inboxes, and reads from its own.
+        ("collective", forward[-1].name, "2", 4 * 2 * 2 * 32 * 64),
     ]
+    assert forward[-1].name.startswith("all_reduce_")
     assert sum(each.flops for each in forward) == 2 * 2 * 32 * 64 * 128 + 4 * 32 * 128
     backward = launches[len(forward) :]
     assert {each.phase for each in backward} == {"backward"}
@@ -100,13 +104,23 @@ def count_listed(compiled):
     return {"matmul": 0, "collective": 0, **kinds}
 
 
+@pytest.mark.parametrize("transport", ["nccl", pytest.param("peer", marks=pytest.mark.variation)])
 @on("two_doubles")
-def test_they_are_the_calls_that_a_run_makes():
+def test_they_are_the_calls_that_a_run_makes(transport):
     model = dtm.parallelize_module(mlp().append(nn.LayerNorm(64)), mesh_of(tp=2), PLAN)
-    counts = count_on_double(lambda: model(torch.randn(32, 64)).sum().backward())
+
+    def step():
+        model(torch.randn(32, 64)).sum().backward()
+
+    with mock.patch.dict(os.environ, DTENSOR_MLIR_DISABLE="" if transport == "peer" else "peers"):
+        step()  # This one may prove the peer memory.
+        counts = count_on_double(step)
+    assert {each.transport for each in dtm.explain(model).collectives} == {transport}
     # The runtime adds a kernel that takes the replicas' fingerprints, forward and backward.
     counts["kernel"] -= 2
-    assert counts == count_listed(model) and min(counts.values()) > 0
+    assert counts == count_listed(model)
+    assert counts["kernel"] and counts["matmul"]
+    assert bool(counts["collective"]) == (transport == "nccl")
 
     # A sort and a sum of long vectors take two launches each.
     compiled = dtm.compile(lambda x: (x.sort().values, x.repeat(40).sum()))
