@@ -28,7 +28,9 @@ class Site(NamedTuple):
 
 
 def find_site(device: Device) -> Site:
-    allows_peers = os.environ.get("DTENSOR_CUDA_PEERS") != "0"
+    # The runtime falls back to NCCL under each of these.
+    refusals = {"DTENSOR_CUDA_PEERS": "0", "NCCL_P2P_DISABLE": "1", "NCCL_P2P_LEVEL": "LOC"}
+    allows_peers = all(os.environ.get(name) != value for name, value in refusals.items())
     return Site(socket.gethostname(), device.neighbors(), allows_peers)
 
 
