@@ -14,6 +14,7 @@
 #include "dtensor/Analysis/Buffers.h"
 #include "dtensor/Analysis/Sizes.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "mlir/Dialect/MemRef/Utils/MemRefUtils.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/xxhash.h"
 
@@ -61,12 +62,6 @@ private:
 };
 } // namespace
 
-static bool isViewOf(Value buffer, Value region) {
-  while (auto view = buffer.getDefiningOp<ViewLikeOpInterface>())
-    buffer = view.getViewSource();
-  return buffer == region;
-}
-
 /// Returns nothing if ranks with this very program could have different
 /// offsets.
 static std::optional<std::string> digestOffsets(memref::AllocOp region) {
@@ -83,7 +78,8 @@ static std::optional<std::string> digestOffsets(memref::AllocOp region) {
         {start.getOutput(), isa<ReduceScatterOp>(*start)}};
     for (auto [buffer, isOwnBlock] : buffers) {
       text += ' ';
-      if (!buffer || !isViewOf(buffer, region))
+      auto memory = dyn_cast_if_present<MemrefValue>(buffer);
+      if (!memory || memref::skipViewLikeOps(memory).getDefiningOp() != region)
         continue;
       Digest digest = digester.get(buffer);
       if (digest.mayDifferByRank && !isOwnBlock)

@@ -41,7 +41,7 @@ GpuInstance::GpuInstance(const Program &program, World *givenWorld)
       return;
     NcclCommunicators &nccl = device->getCommunicators();
     communicators = nccl.getTable(getManifest());
-    if (communicators && world->getSize() > 1)
+    if (world->getSize() > 1)
       registered.emplace(device->getRegisteredMemory(), getManifest(), regions,
                          communicators);
     loaded->peers = device->getPeerGroups().prepare(

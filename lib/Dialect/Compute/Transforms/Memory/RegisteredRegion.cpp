@@ -122,13 +122,20 @@ SmallVector<Temporary> dtensor::takeRegisteredBuffers(
     Temporary *input = findOwner(start.getInput());
     Temporary *output = findOwner(start.getOutput());
     if (!input || !output || !hasSymmetricKernel(start) ||
-        getGroupSize(start) < 2 || ExchangeOp::find(start))
+        getGroupSize(start) < 2)
       continue;
+    // A collective in an exchange goes through NCCL only once it outgrows that.
+    int64_t least = minBytes;
+    if (auto exchange = ExchangeOp::find(start))
+      least = std::max(
+          least, std::min(exchange.getLimitAttr().getInt(), maxBufferBytes) *
+                         getGroupSize(start) +
+                     1);
     auto getBytes = [&](Sizes::Sample sample) {
       return std::max(shapes.evaluate(input->bytes, sample),
                       shapes.evaluate(output->bytes, sample));
     };
-    if (getBytes(Sizes::Sample::Large) < minBytes ||
+    if (getBytes(Sizes::Sample::Large) < least ||
         getBytes(Sizes::Sample::Typical) > maxBufferBytes)
       continue;
     transfers.push_back({start, input, output});
