@@ -100,15 +100,15 @@ def test_rows_in_no_group_go_through_the_epilogue_too(function):
 @long
 @torch.no_grad()
 def test_a_symbolic_count_of_tokens_is_fused_too():
-    router = torch.eye(4, 16).bfloat16()
+    router = torch.eye(20, 24).bfloat16()
 
     def layer(multiply, x, *weights):
         return mixture(multiply, 2, x, F.linear(x, router), *weights)
 
     compiled = dtm.compile(partial(layer, F.grouped_mm))
     for tokens in 3, 5, 16, 2:
-        x, scores, *weights = mixture_operands(tokens, 4, 16, 8, torch.bfloat16)
-        x[:, :4] = scores
+        x, scores, *weights = mixture_operands(tokens, 20, 24, 8, torch.bfloat16)
+        x[:, :20] = scores
         assert_rounds_alike(compiled(x, *weights), layer(looped, x, *weights))
     names = [each.name for each in dtm.explain(compiled).launches]
     assert sum(name.startswith("grouped_matmul_gather") for name in names) == 1

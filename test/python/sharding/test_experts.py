@@ -19,7 +19,9 @@ BY_EXPERT, BY_COLUMN = (Shard(0), Shard(0)), (Shard(1), Shard(2))
 
 
 def sent_bytes(report, phase):
-    return sum(each.bytes for each in report.collectives if each.phase == phase)
+    """A reduce-scatter and an all-gather together count as one all-reduce."""
+    collectives = [each for each in report.collectives if each.phase == phase]
+    return sum(each.bytes / (1 if each.kind == "all_reduce" else 2) for each in collectives)
 
 
 @pytest.mark.parametrize(
