@@ -232,6 +232,9 @@ Progress Launch::advance() {
     hasAdvanced = runBlocks();
     if (!links.isEmpty() && (!hasAdvanced || getRandom()() % 4 == 0)) {
       links.deliverSome();
+      // The other ranks should see that some stores have come and others not.
+      if (!links.isEmpty())
+        getGlobal<Turns>().giveWay();
       hasAdvanced = true;
     }
   } else {

@@ -38,6 +38,21 @@ void *Memory::allocate(size_t bytes, Kind kind) {
   return std::memset(range.as<void>(), 0xff, bytes);
 }
 
+std::vector<void *> Memory::list(size_t bytes) const {
+  std::vector<void *> found;
+  for (const auto &[begin, allocation] : allocations)
+    if (allocation.kind == Kind::Device &&
+        allocation.range.end - begin == bytes)
+      found.push_back(allocation.range.as<void>());
+  return found;
+}
+
+void *cudaDoubleFindAllocation(size_t bytes, size_t index) {
+  std::lock_guard lock(getGlobal<std::mutex>());
+  std::vector<void *> found = getGlobal<Memory>().list(bytes);
+  return index < found.size() ? found[index] : nullptr;
+}
+
 Memory::Export Memory::share(void *data) {
   auto found = allocations.find(reinterpret_cast<uintptr_t>(data));
   require(found != allocations.end() && found->second.kind == Kind::Device,

@@ -66,6 +66,9 @@ public:
   void add(Range range, Kind kind);
   void remove(void *data, Kind kind);
 
+  /// Returns the device allocations of exactly `bytes` bytes.
+  std::vector<void *> list(size_t bytes) const;
+
   Export share(void *data);
   void *open(const Export &exported);
   /// Returns false if it was enabled already.
@@ -115,5 +118,9 @@ private:
 };
 
 } // namespace cuda_double
+
+/// Returns one of the device allocations of exactly `bytes` bytes, or null. It
+/// lets a test reach state that the runtime keeps on the device.
+extern "C" void *cudaDoubleFindAllocation(size_t bytes, size_t index);
 
 #endif // DTENSOR_TEST_CUDADOUBLE_MEMORY_H

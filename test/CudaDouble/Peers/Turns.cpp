@@ -148,7 +148,9 @@ void Turns::endStep(Progress progress, bool hasWorkLeft) {
     for (Board::Rank &state : board->getRanks())
       state.vainTurns = 0;
     board->ranks[rank].isIdle = !hasWorkLeft;
-    if (hasWorkLeft && --board->stepsLeft > 0)
+    if (std::exchange(givesWay, false))
+      board->ranks[rank].vainTurns = 1;
+    else if (hasWorkLeft && --board->stepsLeft > 0)
       return;
   }
   board->passTurn();

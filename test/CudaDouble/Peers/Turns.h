@@ -28,6 +28,8 @@ public:
   /// Returns whether this rank may take a step. If so, `endStep` must follow.
   /// Refuses once there is a deadlock.
   bool beginStep();
+  /// Lets the other ranks go first after this step.
+  void giveWay() { givesWay = true; }
   void endStep(Progress progress, bool hasWorkLeft);
 
 private:
@@ -39,6 +41,7 @@ private:
   dtensor::runtime::Descriptor file{-1};
   Board *board = nullptr;
   int rank = 0;
+  bool givesWay = false;
 };
 
 } // namespace cuda_double
