@@ -67,6 +67,7 @@ test-long: wheel gpu-bundle
 	$(BIN)/pytest -m long test/install
 	$(BIN)/pytest -m long test/faults
 	DTENSOR_MLIR_SEEDS=0:500 $(BIN)/pytest test/python/sharding/test_property.py
+	DTENSOR_CUDA_PEERS=0 $(BIN)/pytest --double=all test/python/sharding/test_property*.py
 	$(BIN)/python scripts/break_rules.py
 	$(BIN)/pytest -m "long or variation"
 	$(PYTEST_ON_TWO) --double=all

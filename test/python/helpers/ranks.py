@@ -114,6 +114,12 @@ class Pool:
         self.size, self._on_double = size, on_double
         self._ranks = []
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
     def _start(self):
         # Ranks fork from a server that has done the slow imports and nothing else. An import
         # may start CUDA, which does not survive a fork.

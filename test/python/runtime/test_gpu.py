@@ -1,8 +1,5 @@
 """What is particular to the GPU target, on the test double for CUDA. No GPU runs these."""
 
-import os
-import re
-import subprocess
 import threading
 from unittest import mock
 
@@ -12,9 +9,9 @@ from torch import nn
 
 import cuda_double
 import dtensor_mlir as dtm
-from dtensor_mlir._runtime import device_waits, devices, native
+from dtensor_mlir._runtime import device_waits, devices
+from mutants import Mutants
 from ranks import on
-from seals import resealed
 
 pytestmark = pytest.mark.no_gpu
 
@@ -89,41 +86,12 @@ def test_matmuls_follow_pytorchs_tf32_setting():
     assert dtm.explain(compiled).compilations == 1
 
 
-class Mutants:
-    """A program for the double, and runs of it with one thing taken out."""
-
-    def __init__(self, folder, model, x, plan):
-        self.graph, self.path = folder / "graph.mlir", folder / "program.so"
-        self.reference = folder / "reference.so"
-        with torch.no_grad():
-            dtm.export(model, (x,), mesh={"tp": 2}, plan=plan).save(self.graph)
-        command = [native.find("bin/dtensor-compile"), self.graph, "-o"]
-        flags = "--target=gpu", "--device-code=llvm"
-        subprocess.run([*command, self.path, *flags], check=True)
-        subprocess.run([*command, self.reference, "--unsharded"], check=True)
-        self.binary = self.path.read_bytes()
-        assert self.run() == ""
-
-    def run(self, **settings):
-        """What went wrong, if anything."""
-        command = [native.find("bin/dtensor-run"), self.path, "--reference", self.reference]
-        settings |= os.environ | cuda_double.environment()
-        run = subprocess.run(command, env=settings, capture_output=True, text=True)
-        assert bool(run.returncode) == bool(run.stderr)
-        return run.stderr
-
-    def replacing(self, pattern, replacement):
-        """The kernels are text, so an edit of the same length leaves a valid program."""
-        mutant, count = re.subn(pattern, lambda m: replacement(m).ljust(len(m[0])), self.binary)
-        assert count > 0 and len(mutant) == len(self.binary)
-        self.path.write_bytes(resealed(mutant))
-        return self.run()
-
-
 @pytest.mark.parametrize("wait", [1, 2])
 def test_removing_an_event_wait_is_caught(tmp_path, wait):
     mutants = Mutants(tmp_path, mlp(), torch.ones(16, 24), PLAN)
-    assert "no event orders them" in mutants.run(CUDA_DOUBLE_DROP=f"cudaStreamWaitEvent:{wait}")
+    # Only NCCL's calls are on a stream of their own.
+    failure = mutants.run(CUDA_DOUBLE_DROP=f"cudaStreamWaitEvent:{wait}", DTENSOR_CUDA_PEERS="0")
+    assert "no event orders them" in failure
 
 
 def chain_of_kernels(x):
