@@ -145,17 +145,20 @@ int64_t CostModel::getPeerLimit(StepKind kind, ArrayRef<unsigned> group) const {
 }
 
 double CostModel::seconds(StepKind kind, ArrayRef<unsigned> group,
-                          double blockBytes) const {
-  return Group(*this, kind, group).overFastest(blockBytes).total();
+                          double blockBytes, bool isRelayed) const {
+  // This is about what LaunchTimes.cpp gives for an exchange by itself.
+  constexpr double relayLaunch = 5e-6;
+  Delay delay = Group(*this, kind, group).overFastest(blockBytes);
+  return delay.total() + (isRelayed && delay.isOverPeers ? relayLaunch : 0);
 }
 
 double CostModel::seconds(const Layout &from, const Step &step,
-                          TensorOnMesh tensor) const {
+                          TensorOnMesh tensor, bool isRelayed) const {
   auto bytes = static_cast<double>(tensor.elementBytes);
   tensor.shape = tensor.getTypicalShape();
   for (int64_t extent : getBlockShape(from, step, tensor))
     bytes *= static_cast<double>(extent);
-  return seconds(step.kind, step.axes, bytes);
+  return seconds(step.kind, step.axes, bytes, isRelayed);
 }
 
 } // namespace mlir::dtensor

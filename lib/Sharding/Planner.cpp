@@ -93,6 +93,7 @@ private:
     double seconds;
     unsigned parent;
     bool done = false;
+    bool hasCommunicated = false;
   };
   using Extents = SmallVector<int64_t, 8>;
 
@@ -272,8 +273,9 @@ void Search::relax(StepKind kind, ArrayRef<unsigned> group, State next) {
   // shorter wins.
   constexpr double tieBreak = 1e-15;
   double bytes = block * static_cast<double>(tensor.elementBytes);
-  double seconds =
-      nodes[currentNode].seconds + tieBreak + model.seconds(kind, group, bytes);
+  bool isRelayed = nodes[currentNode].hasCommunicated;
+  double seconds = nodes[currentNode].seconds + tieBreak +
+                   model.seconds(kind, group, bytes, isRelayed);
   if (found == nodeOf.end()) {
     found = nodeOf.try_emplace(next.key(), nodes.size()).first;
     nodes.push_back({next, unlimited, 0});
@@ -283,6 +285,7 @@ void Search::relax(StepKind kind, ArrayRef<unsigned> group, State next) {
     return;
   node.seconds = seconds;
   node.parent = currentNode;
+  node.hasCommunicated = isRelayed || kind != StepKind::Local;
   unsigned misplaced = exact ? 0 : count_if(active, [&](unsigned axis) {
     return next.slots[axis] != goal.slots[axis];
   });
@@ -521,7 +524,8 @@ std::optional<ReshardPlan> planReshard(const Layout &source,
     std::optional<Step> step = identifyStep(from, (*path)[i], tensor);
     if (!step)
       return std::nullopt;
-    plan.seconds += model.seconds(from, *step, tensor);
+    plan.seconds +=
+        model.seconds(from, *step, tensor, /*isRelayed=*/plan.seconds > 0);
     from = step->to;
     plan.steps.push_back(std::move(*step));
   }

@@ -65,11 +65,13 @@ struct CostModel {
   int64_t getPeerLimit(StepKind kind, llvm::ArrayRef<unsigned> group) const;
 
   /// The total of `getDelay`, given the bytes of a block; see `getBlockShape`.
+  /// A step `isRelayed` if it sends what another collective has just received.
+  /// Over peer memory that takes a launch, since no kernel lies between them.
   double seconds(StepKind kind, llvm::ArrayRef<unsigned> group,
-                 double blockBytes) const;
+                 double blockBytes, bool isRelayed = false) const;
   /// The time of `step`, at the tensor's typical shape.
-  double seconds(const Layout &from, const Step &step,
-                 TensorOnMesh tensor) const;
+  double seconds(const Layout &from, const Step &step, TensorOnMesh tensor,
+                 bool isRelayed = false) const;
 
   /// The operations a second of a matmul whose inputs have `elementBytes`.
   double getFlops(int64_t elementBytes) const {

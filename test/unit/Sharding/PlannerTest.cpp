@@ -168,6 +168,18 @@ TEST(Planner, SendsFewBytesOverASlowAxis) {
               ElementsAre("reduce_scatter 1", "all_reduce 0", "all_gather 1"));
 }
 
+TEST(Planner, SplitsAnAllReduceOverPeersOnlyIfThatPaysForALaunch) {
+  const Sizes mesh = {8};
+  auto steps = [&](int64_t kibibytes) {
+    const Sizes shape = {kibibytes, 256};
+    return describe(checkedPlan(layoutOf({sum}), layoutOf({replicate}),
+                                {shape, mesh}, CostModel(mesh, true)));
+  };
+  EXPECT_THAT(steps(256), ElementsAre("all_reduce 0"));
+  EXPECT_THAT(steps(512), ElementsAre("reduce_scatter 0", "all_gather 0"));
+  EXPECT_THAT(steps(4096), ElementsAre("all_reduce 0"));
+}
+
 TEST(Planner, KeepsToAMemoryLimitOrSaysThatItCannot) {
   const Sizes mesh = {2, 3}, matrix = {12, 12}, vector = {10};
   CostModel model(mesh);
