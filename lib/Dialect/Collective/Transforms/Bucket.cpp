@@ -17,6 +17,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "Estimates.h"
+#include "dtensor/Analysis/CostModels.h"
 #include "dtensor/Dialect/Collective/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/Utils/Remarks.h"
@@ -51,6 +52,7 @@ struct Bucket {
   HeldMemory held;
   /// The latency of one collective, and the transfer time of them all.
   double latency = 0, transfer = 0;
+  double bytes = 0;
   bool isOpen = true;
 };
 
@@ -100,13 +102,19 @@ void BucketFinder::add(StartOpInterface start) {
       latest[{start->getName(), settings.getDictionary(start.getContext()),
               start.getInput().getType().getElementType()}];
   Delay delay = estimates.getDelay(start);
-  if (bucket && bucket->transfer + delay.transfer > fullBucket * delay.latency)
+  double bytes = estimates.getBytes(start.getInput());
+  // A bucket that outgrows peer memory has the latency of NCCL.
+  Delay merged = estimates.getModel().getDelay(
+      dtensor::getStepKind(start), getGroupAxes(start),
+      bytes + (bucket ? bucket->bytes : 0));
+  if (bucket && merged.transfer > fullBucket * merged.latency)
     bucket->isOpen = false;
   if (!bucket || !bucket->isOpen)
     bucket = &buckets.emplace_back(estimates);
   bucket->starts.push_back(start);
   bucket->latency = delay.latency;
   bucket->transfer += delay.transfer;
+  bucket->bytes += bytes;
   bucket->numPostponed = bucket->postponed.size();
   awaited[start] = {bucket};
 }
