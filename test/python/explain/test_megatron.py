@@ -141,4 +141,4 @@ def test_at_most_a_third_of_the_communication_is_exposed_by_estimate(step):
 def test_the_gradients_of_all_norms_share_one_all_reduce(step):
     backward = [each for each in explain(step).collectives if each.phase == "backward"]
     (bucket,) = (each for each in backward if each.kind == "all_reduce")
-    assert bucket.bytes == (2 * step.layers + 1) * step.width * F32
+    assert bucket.bytes == (2 * step.layers + 1) * step.width * BF16

@@ -46,7 +46,8 @@ def random_costs(seed):
         flops=rng.choice([1e5, 4e5]),
         overlap=rng.random() < 0.9,
         schedule_memory=rng.choice([None, None, 4000]),
-        memory_bandwidth=rng.choice([None, 1e5, 1e5]),
+        # Slow memory makes sequence parallelism pay, and fast memory the copies of chunks.
+        memory_bandwidth=1e5 if seed % 2 else 1e7,
     )
 
 

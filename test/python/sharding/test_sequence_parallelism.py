@@ -167,20 +167,18 @@ def test_hooks_and_local_maps_see_the_layouts_of_the_plan():
 
     class Observed(nn.Sequential):
         def forward(self, x):
-            first = self[0](x)
+            normed = self[1].norm(self[0](x))
             # It would give another answer on a shard of the rows.
-            summed = dtm.local_map(lambda rows: rows.cumsum(1), whole, (whole,))(first)
-            return self[1](summed), first
+            return dtm.local_map(lambda rows: rows.cumsum(1), whole, (whole,))(normed), normed
 
-    reference, x = blocks(), torch.randn(3, 5, WIDTH, dtype=torch.float64)
-    model, seen = planned(Observed(*reference)), []
+    reference, x = blocks(), torch.randn(3, 6, WIDTH, dtype=torch.float64)
+    model = planned(Observed(*reference))
     with torch.no_grad():
-        first = reference[0](x)
-        for ours, theirs in zip(model(x), (reference[1](first.cumsum(1)), first), strict=True):
+        normed = reference[1].norm(reference[0](x))
+        for ours, theirs in zip(model(x), (normed.cumsum(1), normed), strict=True):
             assert_matches(ours, theirs)
         assert "reduce_scatter" in kinds(model, "forward")
 
-        model = planned(reference)
-        model[0].down.register_forward_hook(lambda _, __, output: seen.append(output))
-        assert_close(model(x), reference(x))
-        assert_close(seen, [first - x])
+        # Each rank would sum only its own rows if the hook saw a shard.
+        reference[0].down.register_forward_hook(lambda _, __, output: output + output.sum(1, True))
+        assert_close(planned(reference)(x), reference(x))
