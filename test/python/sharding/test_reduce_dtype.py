@@ -189,7 +189,9 @@ def test_a_llama_layer_takes_two_all_reduces_each_way(reduce_dtype, wire):
     ]
 
 
-def test_the_cost_model_prices_the_bytes_that_are_sent():
+def test_the_cost_model_prices_the_bytes_that_are_sent(monkeypatch):
+    # Otherwise the sums would be scattered in f32, and gathered in bf16.
+    monkeypatch.setenv("DTENSOR_MLIR_DISABLE", "sequence-parallel")
     model = nn.Linear(128, 96, bias=False).bfloat16()
     x = torch.zeros(64, 128, dtype=BF16)
     plan = dtm.RowwiseParallel()
