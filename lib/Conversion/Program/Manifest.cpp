@@ -289,8 +289,13 @@ void Manifest::addCollective(collective::StartOpInterface start,
   record["axes"] = json::Array(
       llvm::map_range(start.getAxes().getAsValueRange<StringAttr>(), text));
   record["bytes"] = bytes;
-  if (auto exchange = collective::ExchangeOp::find(start))
+  if (auto exchange = collective::ExchangeOp::find(start)) {
     record["peer_limit"] = exchange.getLimitAttr().getInt();
+    record["peer_step"] = std::count_if(
+        exchange->getBlock()->begin(), exchange->getIterator(),
+        llvm::IsaPred<collective::StartOpInterface, collective::WaitOp,
+                      collective::ExchangeOp>);
+  }
   record["dtype"] =
       describeElement(start.getInput().getType().getElementType());
   record["reason"] = text(start.getReason().value_or(""));

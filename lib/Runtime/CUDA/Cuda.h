@@ -79,6 +79,7 @@ private:
       name(#name)
 
 DTENSOR_FUNCTION(cudaDeviceCanAccessPeer);
+DTENSOR_FUNCTION(cudaDeviceGetP2PAttribute);
 DTENSOR_FUNCTION(cudaDeviceEnablePeerAccess);
 DTENSOR_FUNCTION(cudaDeviceGetAttribute);
 DTENSOR_FUNCTION(cudaDeviceGetByPCIBusId);

@@ -37,7 +37,8 @@ void dtensor::runtime::requireSameCollectives(World &world,
     list += concat(collective.site.what, " of ", collective.bytes,
                    " bytes along ", collective.axes);
     if (collective.peerLimit)
-      list += concat(" over peer memory up to ", *collective.peerLimit);
+      list += concat(" in step ", collective.peerStep,
+                     " over peer memory up to ", *collective.peerLimit);
     list += "\n";
   }
   std::span<const std::string> all = agree(world, "starts a program", list);

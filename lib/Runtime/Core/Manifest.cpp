@@ -196,6 +196,8 @@ static Manifest read(const json &root) {
     if (each.contains("peer_limit"))
       manifest.collectives.back().peerLimit =
           toSize(each.at("peer_limit"), "the limit of an exchange");
+    manifest.collectives.back().peerStep =
+        toSize(each.value("peer_step", json(0U)), "the step of an exchange");
   }
   manifest.sites = readSites(root.at("sites"));
   manifest.sizeChecks = readSites(root.value("size_checks", json::array()));

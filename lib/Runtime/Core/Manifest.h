@@ -79,6 +79,8 @@ struct CollectiveRecord {
   size_t bytes;
   /// If it may go over peer memory, the most bytes that its exchange sends.
   std::optional<size_t> peerLimit = std::nullopt;
+  /// How many starts, waits and exchanges come before that exchange.
+  size_t peerStep = 0;
 };
 
 struct Manifest {

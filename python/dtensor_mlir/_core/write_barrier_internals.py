@@ -8,8 +8,10 @@ A pointer that was taken before that is not noticed, so a storage that has anoth
 a NumPy array or a DLPack capsule, is never armed.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -21,6 +23,8 @@ address_of: Callable[[torch.Tensor], int] = torch._C._data_address  # type: igno
 _ARMED_AT = "_dtensor_mlir_armed_at"
 _clock = itertools.count(1)
 _latest = 0
+_PLAIN = torch.Tensor, torch.nn.Parameter
+_MULTI_TENSOR_OPS = "aten::_foreach_", "aten::_fused_ada", "aten::_fused_sgd", "aten::_amp_foreach_"
 
 
 def _count_holders(tensor: torch.Tensor) -> tuple[int, int]:
@@ -45,11 +49,35 @@ def can_arm(tensor: torch.Tensor) -> bool:
     return _is_whole_storage(tensor) and _count_holders(tensor) == _ALONE
 
 
+def _disarm_and_run(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    for declared, given in zip(op._schema.arguments, args, strict=False):
+        if declared.alias_info and declared.alias_info.is_write:
+            for each in given if isinstance(given, list | tuple) else [given]:
+                if type(each) in _PLAIN and each.layout == torch.strided and is_armed(each):
+                    each.data_ptr()
+    return op.redispatch(keys.remove(torch._C.DispatchKey.BackendSelect), *args, **kwargs)
+
+
+@functools.cache
+def watch_multi_tensor_ops() -> torch.library.Library:
+    """CUDA's foreach and fused kernels write through read-only pointers, so ask for them first."""
+    library = torch.library.Library("aten", "IMPL")
+    for name in torch._C._dispatch_get_all_op_names():
+        base, _, overload = name.removeprefix("aten::").partition(".")
+        if name.startswith(_MULTI_TENSOR_OPS) and base.endswith("_"):
+            op = getattr(getattr(torch.ops.aten, base), overload or "default")
+            run = functools.partial(_disarm_and_run, op)
+            library.impl(op, run, "BackendSelect", with_keyset=True)
+    return library
+
+
 def arm(tensor: torch.Tensor) -> None:
     """Arms the storage of `tensor`, if that is possible."""
     global _latest
     if armed_at(tensor) or not can_arm(tensor):
         return
+    if tensor.is_cuda:
+        watch_multi_tensor_ops()
     try:
         with torch.no_grad():
             torch._lazy_clone(tensor)

@@ -44,6 +44,7 @@ class KeepingPolicy:
 
     def __init__(self) -> None:
         self.refreshes_in_a_row = 0
+        self.users: weakref.WeakSet[KeptWeights] = weakref.WeakSet()
 
     def holds(self) -> bool:
         return self.refreshes_in_a_row < _PATIENCE
@@ -56,6 +57,9 @@ class KeepingPolicy:
 
         It could not under FSDP, for example, whose parameters are views of other tensors.
         """
+        # Their programs will never run again.
+        for user in () if self.holds() else self.users:
+            user.release()
         parameters = [each for each in arguments if each.paths]
         if not self.holds() or not all(isinstance(each.origin, Slot) for each in parameters):
             return False
@@ -131,6 +135,13 @@ class KeptWeights:
         # The latest arming and the device's epoch when the copies were last found fresh.
         self._fresh_at: Hashable = None
         self._calls = 0
+        self._was_captured = False
+        policy.users.add(self)
+
+    def release(self) -> None:
+        """Lets go of the copies, unless a CUDA graph of the caller's may still use them."""
+        if not self._was_captured:
+            self._copies = []
 
     def _are_fresh(self, epoch: Hashable) -> bool:
         # A parameter that was replaced has since been bound by `Feed`, which disarms it.
@@ -189,6 +200,7 @@ class KeptWeights:
         """Brings the copies up to date. All ranks call it together, after `Feed.bind`."""
         device = self._world.device
         epoch, is_captured = device.epoch(), device.is_capturing()
+        self._was_captured |= is_captured
         # The caller's CUDA graph must make the copies itself, since its replays run no Python.
         is_stale = is_captured or not self._are_fresh(epoch)
         is_stale = any(self._world.gather_bytes(bytes([is_stale])))

@@ -29,8 +29,12 @@ class Site(NamedTuple):
 
 def find_site(device: Device) -> Site:
     # The runtime falls back to NCCL under each of these.
-    refusals = {"DTENSOR_CUDA_PEERS": "0", "NCCL_P2P_DISABLE": "1", "NCCL_P2P_LEVEL": "LOC"}
-    allows_peers = all(os.environ.get(name) != value for name, value in refusals.items())
+    refusals = {
+        "DTENSOR_CUDA_PEERS": ["0"],
+        "NCCL_P2P_DISABLE": ["1"],
+        "NCCL_P2P_LEVEL": ["LOC", "0"],
+    }
+    allows_peers = all(os.environ.get(name) not in values for name, values in refusals.items())
     return Site(socket.gethostname(), device.neighbors(), allows_peers)
 
 

@@ -116,6 +116,8 @@ def _layers_inside(module: Any) -> list[nn.Module]:
 
 
 def _on_whole_layer(original: Callable[..., Any], layer: Any, *args: Any, **kwargs: Any) -> Any:
+    if region_of(layer.get_base_layer()) is None:
+        return original(layer, *args, **kwargs)
     with whole_parameters(layer):
         return original(layer, *args, **kwargs)
 

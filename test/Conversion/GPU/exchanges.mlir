@@ -62,12 +62,11 @@ func.func @main(%x: tensor<2x128xbf16> {dtensor.global = tensor<2x128xbf16, #who
 
 // -----
 
-// A kernel that polls might keep another rank from the NCCL call that this rank waits for. So
-// the exchange does not move past that wait.
+// The exchange does not move past the start of another collective, so it gets a launch.
 // CHECK-LABEL: func.func @dtensor_main
 // CHECK:         collective.wait
 // CHECK:         gpu.launch_func {{.*}}@all_reduce
-// CHECK:         collective.wait
+// CHECK:         collective.permute
 // CHECK-NOT:     after_all_reduce
 #mesh = #dtensor.mesh<tp = 2>
 #whole = #dtensor.layout<#mesh, [replicate]>
@@ -76,8 +75,8 @@ func.func @main(%x: !row {dtensor.global = tensor<1000xf32, #whole>})
     -> (!row {dtensor.global = tensor<1000xf32, #whole>})
     attributes {dtensor.per_rank, dtensor.mesh = #mesh, collective.scheduled} {
   %f = collective.all_reduce <sum> %x over ["tp"] : !row -> !row
-  %g = collective.permute [1, 0] %x over ["tp"] : !row -> !row
   %s = collective.wait %f : !row
+  %g = collective.permute [1, 0] %x over ["tp"] : !row -> !row
   %t = collective.wait %g : !row
   %n = arith.addf %s, %t : !row
   return %n : !row

@@ -14,6 +14,7 @@ from torch.distributed.tensor import Shard
 from torch.testing import assert_close
 
 import dtensor_mlir as dtm
+from dtensor_mlir._core import write_barrier_internals as barrier
 from dtensor_mlir._execution import kept_weights
 from dtensor_mlir._runtime import devices, replays
 from ranks import mesh_of, on
@@ -219,3 +220,26 @@ def test_replicas_of_a_kept_weight_are_still_compared():
         local(pair.model[0].q.weight).add_(mesh["dp"].get_local_rank())
         with pytest.raises(dtm.Error, match=r"0\.q\.weight"):
             pair.model(pair.x)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("options", [{"foreach": True}, {"fused": True}], ids=["foreach", "fused"])
+def test_multi_tensor_ops_ask_for_what_they_write_before_they_run(options):
+    """CUDA's own kernels do not. The CPU's do, so the test looks in between."""
+    barrier.watch_multi_tensor_ops()
+    weights = [nn.Parameter(torch.ones(4)) for _ in range(2)]
+    optimizers = (torch.optim.AdamW([w], **o) for w, o in zip(weights, (options, {}), strict=True))
+    armed, redispatch = [], torch._ops.OpOverload.redispatch
+
+    def spy(op, keys, written, *args, **kwargs):
+        armed.extend(barrier.is_armed(each) for each in written if each is weights[0])
+        return redispatch(op, keys, written, *args, **kwargs)
+
+    for weight, optimizer in zip(weights, optimizers, strict=True):
+        weight.grad = torch.arange(4.0)
+        torch._lazy_clone(weight.detach())
+        assert barrier.is_armed(weight)
+        with mock.patch.object(torch._ops.OpOverload, "redispatch", spy):
+            optimizer.step()
+    assert armed and not any(armed)
+    assert_close(*weights)

@@ -91,6 +91,7 @@ def own_folder(tmp_path):
 def train_alone(model, folder, **changes):
     with as_one_device():
         trainer = trainer_of(model, folder, **changes)
+        trainer.evaluate()
         trainer.train()
         return history(trainer), trainer.evaluate()
 
@@ -108,6 +109,7 @@ def assert_trains_and_resumes(make, reference, tmp_path, replicas=1, **changes):
     for model, checkpoint in zip(models, (None, str(tmp_path / "checkpoint-2")), strict=True):
         with as_under_torchrun():
             trainer = trainer_of(model, tmp_path, **changes)
+            trainer.evaluate()  # This leaves FSDP's root with gathered parameters.
             trainer.train(checkpoint)
             assert_close(history(trainer), expected, rtol=1e-3, atol=1e-4)
             assert_same_parameters(model, reference)
@@ -175,9 +177,13 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 @long
-@pytest.mark.parametrize("changes", [{"data": Stream()}, {"bf16": True}], ids=["stream", "bf16"])
+@pytest.mark.parametrize(
+    "changes",
+    [{"data": Stream()}, {"bf16": True}, {"average_tokens_across_devices": False}],
+    ids=["stream", "bf16", "own_tokens"],
+)
 @on("two_ranks")
-def test_trainer_takes_a_stream_and_mixed_precision(changes, tmp_path):
+def test_other_settings_of_trainer_follow_one_device(changes, tmp_path):
     reference = small("llama", num_hidden_layers=1)
     model = planned(reference)
     expected, _ = train_alone(reference, own_folder(tmp_path), **changes)

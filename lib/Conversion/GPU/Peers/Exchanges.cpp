@@ -81,11 +81,8 @@ static Operation *getNextStep(Operation *op) {
 /// alone. A handler of the caller's may fail, or run another program.
 static bool isNextToReceive(ExchangeOp exchange, StartOpInterface start) {
   return std::none_of(
-      start->getIterator(), exchange->getIterator(), [&](Operation &op) {
-        auto other = dyn_cast<ExchangeOp>(op);
-        return other ? other.getStarts().front().getAxes() == start.getAxes()
-                     : isa<compute::FallbackOp, memref::DeallocOp>(op);
-      });
+      start->getIterator(), exchange->getIterator(),
+      llvm::IsaPred<ExchangeOp, compute::FallbackOp, memref::DeallocOp>);
 }
 
 std::optional<Exchanges::EarlySend>

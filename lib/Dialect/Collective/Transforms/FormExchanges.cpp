@@ -64,12 +64,18 @@ static LogicalResult formExchanges(func::FuncOp function) {
   Shapes shapes(function);
   BufferBounds bounds(function, shapes);
   SmallVector<Candidate> open;
+  // A kernel that polls could keep these from starting, while another rank
+  // needs them to go on.
+  DenseSet<Operation *> overNccl;
   for (Operation &op : function.front()) {
     if (auto wait = dyn_cast<WaitOp>(op)) {
       auto *own = llvm::find_if(
           open, [&](Candidate &each) { return each.start == wait.getStart(); });
-      if (own != open.end())
+      overNccl.erase(wait.getStart());
+      if (own != open.end() && overNccl.empty())
         formExchange(wait, *own, open);
+      else if (own != open.end())
+        open.erase(own);
     }
     auto start = dyn_cast<StartOpInterface>(op);
     if (!start || ExchangeOp::find(start))
@@ -89,6 +95,8 @@ static LogicalResult formExchanges(func::FuncOp function) {
     int64_t perPeer = isa<AllReduceOp>(op) ? *bytes : *bytes / ranks;
     if (limit > 0 && perPeer <= limit && op.hasOneUse())
       open.push_back({start, perPeer, limit});
+    else
+      overNccl.insert(&op);
   }
   return success();
 }

@@ -43,6 +43,9 @@ bool RegisteredMemory::holdsOnAllRanks(bool holds) {
 std::optional<RegisteredMemory::Windows>
 RegisteredMemory::addWindows(void *memory, size_t size,
                              std::span<const ncclComm_t> communicators) {
+  // A second try would skip the part of NCCL's set-up that has failed.
+  if (refusedBytes == 0)
+    return std::nullopt;
   Windows added;
   bool succeeded = true;
   // Go on after a failure, since the ranks of the next group wait for this one.
@@ -56,6 +59,7 @@ RegisteredMemory::addWindows(void *memory, size_t size,
   }
   if (holdsOnAllRanks(succeeded))
     return added;
+  refusedBytes = 0;
   deregister(added);
   return std::nullopt;
 }
@@ -82,7 +86,7 @@ void RegisteredMemory::prepare(size_t needed, bool mayGrow,
   if (holdsOnAllRanks(larger != nullptr))
     added = addWindows(larger.get(), size, communicators);
   if (!added) {
-    refusedBytes = needed;
+    refusedBytes = std::min(refusedBytes, needed);
     return;
   }
   // `stream` comes after all earlier runs. A symmetric kernel ends only when

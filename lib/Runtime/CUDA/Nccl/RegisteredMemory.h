@@ -51,7 +51,8 @@ private:
 
   cuda::NcclMemory block;
   Windows windows;
-  /// `refusedBytes` is the least size for which a rank has got no block.
+  /// `refusedBytes` is the least size for which a rank has got no block, or
+  /// 0 once NCCL has refused a window.
   size_t bytes = 0, refusedBytes = std::numeric_limits<size_t>::max();
   /// Counts the blocks. Their addresses will not do, since one may recur.
   int64_t version = 0;

@@ -37,7 +37,7 @@ void dtensor::runtime::checkPeersAllowed(World &world,
   // Users set these on machines where a write to a peer can hang the GPU.
   if (isSetTo("NCCL_P2P_DISABLE", "1"))
     fail("NCCL_P2P_DISABLE is 1");
-  if (isSetTo("NCCL_P2P_LEVEL", "LOC"))
+  if (isSetTo("NCCL_P2P_LEVEL", "LOC") || isSetTo("NCCL_P2P_LEVEL", "0"))
     fail("NCCL_P2P_LEVEL is LOC");
   if (groupRanks.size() > DTENSOR_MAX_PEERS)
     fail("its group has more than ", DTENSOR_MAX_PEERS, " ranks");
@@ -65,6 +65,11 @@ void dtensor::runtime::checkPeersReachable(World &world,
       continue;
     cuda::cudaDeviceCanAccessPeer(&canAccess, static_cast<int>(ours.ordinal),
                                   theirs);
+    // Native atomics tell NVLink from PCIe.
+    if (canAccess && isSetTo("NCCL_P2P_LEVEL", "NVL"))
+      cuda::cudaDeviceGetP2PAttribute(&canAccess,
+                                      cudaDevP2PAttrNativeAtomicSupported,
+                                      static_cast<int>(ours.ordinal), theirs);
     if (!canAccess)
       fail("its GPU has no peer access to that of ",
            world.getPeers().nameOf(rank));

@@ -7,6 +7,7 @@ their results once. If there are more ranks, the replicas are data-parallel.
 import contextlib
 import functools
 import importlib
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -22,13 +23,13 @@ from . import internals, optimizer_shards
 from .replicas import Replicas
 
 _Original = Callable[..., Any]
-_REPLICAS = "_dtensor_mlir_replicas"
+_adopters: "weakref.WeakKeyDictionary[Any, Replicas]" = weakref.WeakKeyDictionary()
+ONE_WRITER = "only rank 0 gets a planned model whole; unset save_on_each_node, and share a folder"
 
 
 def replicas_of(accelerator: Any) -> Replicas | None:
     """None unless `accelerator` has adopted a planned model."""
-    replicas: Replicas | None = vars(accelerator).get(_REPLICAS)
-    return replicas
+    return _adopters.get(accelerator)
 
 
 def _is_planned(model: object) -> bool:
@@ -55,12 +56,14 @@ def adopt(accelerator: Any, model: object) -> None:
             "start them with torchrun, and on CPUs pass use_cpu=True to TrainingArguments or "
             "cpu=True to Accelerator"
         )
+    if accelerator.project_configuration.save_on_each_node:
+        raise Error(ONE_WRITER)
     if internals.prepared(accelerator, "dataloaders") and region.mesh.size() > 1:
         raise Error(
             "a data loader was prepared before the planned model, and would give each rank of the "
             "mesh another batch; prepare the model first, or both in one call"
         )
-    vars(accelerator)[_REPLICAS] = Replicas(region.mesh)
+    _adopters[accelerator] = Replicas(region.mesh)
     # A dispatcher would give each rank a part of the batch.
     accelerator.dataloader_config.dispatch_batches = False
 
@@ -170,7 +173,7 @@ def _with_shards(context: Any) -> Callable[..., Any]:
         original: _Original, folder: Any, models: Any, optimizers: Any, *rest: Any, **named: Any
     ) -> Any:
         with contextlib.ExitStack() as stack:
-            for number, optimizer in enumerate(optimizers):
+            for number, optimizer in enumerate(optimizers if _adopters else ()):
                 stack.enter_context(context(optimizer, folder, number))
             return original(folder, models, optimizers, *rest, **named)
 

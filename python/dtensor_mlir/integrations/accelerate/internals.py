@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 
 MESH_FOR_BATCHES = "_prepare_device_mesh"
+COUNT_ITEMS = "_get_num_items_in_batch"
 SAVE_OPTIMIZER, LOAD_OPTIMIZER = "_save_optimizer_and_scheduler", "_load_optimizer_and_scheduler"
 
 

@@ -70,6 +70,18 @@ func.func @permute(%x: !Row, %y: !Row)
   return
 }
 
+// A kernel that polls could keep NCCL's from starting.
+// CHECK-LABEL: @beside_nccl
+// CHECK-NOT:   collective.exchange
+func.func @beside_nccl(%x: !Row, %y: !Row, %z: !Row)
+    attributes {dtensor.mesh = #dtensor.mesh<tp = 2>, dtensor.per_rank, collective.scheduled} {
+  %f = collective.permute [1, 0] %x into %y over ["tp"] : !Row -> !Row
+  %g = collective.all_reduce <sum> %z into %z over ["tp"] : !Row -> !Row
+  collective.wait %g : !Row
+  collective.wait %f : !Row
+  return
+}
+
 // CHECK-LABEL: @not_scheduled
 // CHECK-NOT:   collective.exchange
 func.func @not_scheduled(%x: !Row) attributes {dtensor.mesh = #dtensor.mesh<tp = 2>, dtensor.per_rank} {
