@@ -29,7 +29,7 @@ dtensor.plan #dtensor.mesh<tp = 2> {
 // CHECK: remark: {{.*}} Layout=shard(1), Module=, Name=0, Role=result, Shape=4x5
 
 // The first rank has 3 of the 5 columns. The matmul's 48 bytes of workspace are rounded up to 256.
-// CHECK: remark: [Analysis] memory {{.*}} Gradients=0, Inputs=128, Parameters=96, Peak=528, Phase=forward, Results=48, Saved=0, Workspace=256
+// CHECK: remark: [Analysis] memory {{.*}} Gradients=0, Inputs=128, Kept=0, Parameters=96, Peak=528, Phase=forward, Results=48, Saved=0, Workspace=256
 
 // YAML: Name: axis
 // YAML: DebugLoc: { File: model.py, Line: 1, Column: 2 }

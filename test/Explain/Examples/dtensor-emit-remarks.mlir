@@ -12,4 +12,4 @@ func.func @forward(%x: tensor<32xf32, #partial>) -> tensor<32xf32, #replicate> {
 // CHECK:      remark: [Analysis] layout {{.*}} Layout=partial(sum), {{.*}} Role=input, Shape=32
 // CHECK:      remark: [Analysis] layout {{.*}} Layout=replicate, {{.*}} Role=result, Shape=32
 // CHECK:      remark: [Analysis] collective {{.*}} Axis=tp, Bytes=128, {{.*}} Kind=all_reduce, {{.*}} Reason="the loss"
-// CHECK:      remark: [Analysis] memory {{.*}} Inputs=128, Parameters=0, Peak=256,
+// CHECK:      remark: [Analysis] memory {{.*}} Inputs=128, Kept=0, Parameters=0, Peak=256,
