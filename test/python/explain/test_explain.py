@@ -65,7 +65,9 @@ def test_the_table_shows_repeated_layers_once():
     assert lines.count("up replicate shard(0) shard(1)") == 1
     assert "experts.{0..3} replicate replicate" in lines
     (row,) = (line for line in lines if "all_reduce" in line)
-    assert row.startswith("3 all_reduce tp host f32 384 B layers.{0..2}.experts.0.down explained.py:")
+    assert row.startswith(
+        "3 all_reduce tp host f32 384 B layers.{0..2}.experts.0.down explained.py:"
+    )
 
 
 def test_a_layer_that_differs_is_shown_apart():

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 from unittest import mock
 
 import torch
@@ -74,8 +75,15 @@ def held_bytes(report):
 
 
 def holds_all_logits(model):
-    """Whether the programs that ran last had room for one of two ranks' logits in f32."""
+    """Whether any step of the programs that ran last takes one of two ranks' logits in f32.
+
+    Chunks this small may be alive together, so it looks at a GPU's launches and not at the memory.
+    """
+
+    def for_gpu(graph):
+        kept = (flag for flag in graph.flags if flag.startswith(("--entry", "--disable", "--loss")))
+        return graph._replace(flags=(*kept, "--target=gpu"))
+
     report = dtm.explain(model)
-    # On a GPU, cuBLASLt's workspace is larger than such logits, so look at each launch instead.
-    most = max(each.bytes for each in report.launches) if report.launches else held_bytes(report)
-    return most >= BATCH * LENGTH * (WORDS // 2) * 4
+    launches = dataclasses.replace(report, _graphs=list(map(for_gpu, report._graphs))).launches
+    return max(each.bytes for each in launches) >= BATCH * LENGTH * (WORDS // 2) * 4

@@ -111,9 +111,13 @@ def test_explain_reports_on_a_config_and_on_its_graph_under_another_mesh(capsys)
     assert capsys.readouterr().out.count("all_reduce") == report.count("all_reduce")
 
 
-def test_explain_says_that_heads_do_not_divide(capsys):
+def test_explain_says_that_heads_do_not_divide(capsys, monkeypatch):
     heads = {"num_attention_heads": 9, "num_key_value_heads": 9, "head_dim": 4, "hidden_size": 36}
     save_config("llama", num_hidden_layers=1, **heads)
+    assert command("explain config --mesh tp=2 --length 4") == 0
+    report = " ".join(capsys.readouterr().out.split())
+    assert "q_proj.weight', whose shards would cut through heads" in report
+    monkeypatch.setenv("DTENSOR_MLIR_DISABLE", "reshard-weights")
     assert command("explain config --mesh tp=2 --length 4") == 0
     report = " ".join(capsys.readouterr().out.split())
     assert "9 heads (or blocks) of 4 do not divide among 2 ranks" in report

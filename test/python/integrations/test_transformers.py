@@ -69,12 +69,13 @@ def randomized(model):
         ("bert", 3, 3),
         # The gradients of the norms that heads share join the next one's bucket.
         ("qwen3", 3, 3),
-        pytest.param("mixtral", 3, 3, marks=pytest.mark.variation),
-        ("qwen3_moe", 3, 3),
+        # The gradients of the router's weights take one more.
+        pytest.param("mixtral", 3, 4, marks=pytest.mark.variation),
+        ("qwen3_moe", 3, 4),
         # Each attention's backward has two: for its compressed keys and for its queries.
         # Before transformers 5.26, the experts index their rows after weighting them, and their
         # all-reduce then does not share a bucket with the shared expert's.
-        ("deepseek_v3", 5 if transformers_version() >= (5, 26) else 6, 3 + 2 * 2),
+        ("deepseek_v3", 5 if transformers_version() >= (5, 26) else 6, 4 + 2 * 2),
     ],
 )
 @on("two_ranks")
@@ -86,7 +87,8 @@ def test_a_model_has_the_single_device_loss_and_gradients(name, forward, backwar
     model = spread(reference)
     head = "cls.predictions.decoder" if name == "bert" else "lm_head"
     expected = {"forward": forward, "backward": backward, f"all_gather of {head}": 1}
-    assert assert_same_step(model, reference) == expected
+    counts = assert_same_step(model, reference)
+    assert counts == expected, counts
 
 
 @on("two_ranks")
@@ -97,7 +99,7 @@ def test_experts_may_be_split_inside_and_the_routers_loss_counts():
     model = spread(reference, {**inside, experts: "moe_tp_experts"}, expert_parallel=False)
     assert model.model.layers[0].mlp.experts.gate_up_proj.to_local().shape == (3, 12, 32)
     counts = assert_same_step(model, reference, output_router_logits=True)
-    assert counts == {"forward": 3, "backward": 3, "all_gather of lm_head": 1}
+    assert counts == {"forward": 3, "backward": 4, "all_gather of lm_head": 1}
 
 
 @on("two_ranks")

@@ -72,7 +72,7 @@ def test_a_training_step_has_no_spills_and_all_its_calls_resolve(tmp_path, famil
         libraries = dict(re.findall(r"(\w+) => .*/lib(\w+)\.so", resolved))
         assert libraries["cudaEventRecord"] == "cudart"
         assert libraries["dtensorMatmul"] == "cublasLt"
-        assert libraries["ncclAllReduce"] == "nccl"
+        assert {library for name, library in libraries.items() if "nccl" in name} == {"nccl"}
         assert "dtensorFallback" not in libraries and "double" not in resolved.lower()
 
 

@@ -40,7 +40,8 @@ def test_layers_share_their_kernels_and_ranks_their_code(target, entry, folder):
     (kernels, calls), (deep_kernels, deep_calls) = count(2, 8), count(4, 8)
     assert deep_kernels == kernels > 0
     assert calls.total() < deep_calls.total() <= 2.2 * calls.total()
-    assert count(2, 1024)[1].total() <= 1.1 * calls.total()
+    # On 8 ranks other layouts are the fastest, which take other calls.
+    assert count(2, 1024)[1].total() <= 1.1 * count(2, 256)[1].total()
 
 
 def test_tensors_that_every_layer_reads_keep_their_values():

@@ -52,7 +52,10 @@ static DenseSet<Operation *> findMembers(ScatterOp scatter,
       return members.contains(use.getOwner()) &&
              !(user && user.isDpsInit(&use) && !isPlainView(op));
     };
-    if (op->use_empty() || !llvm::all_of(op->getUses(), isOnlyRead) ||
+    // The dispatch would have to yield a result that nothing uses.
+    if (op->use_empty() ||
+        llvm::any_of(op->getResults(), std::mem_fn(&Value::use_empty)) ||
+        !llvm::all_of(op->getUses(), isOnlyRead) ||
         !canJoin(op, scatter, sizes))
       continue;
     members.insert(op);

@@ -223,7 +223,9 @@ const Element *Tracer::trace(Value tensor, Indices indices) {
     return each.result == tensor;
   });
   bool isSum = matmul != plan.matmuls.end();
-  if (!isSum && !members.contains(source))
+  // A dispatch gets its own copy of an empty tensor, which has no memory.
+  if (!isSum && !members.contains(source) &&
+      !isa_and_present<tensor::EmptyOp>(source))
     return known[key] = add(Element::Kind::Load, tensor, indices);
   auto op = dyn_cast_if_present<GenericOp>(source);
   if (!isSum && (!op || !isTraceable(op, /*mayGather=*/true))) {
