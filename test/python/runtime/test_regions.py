@@ -99,8 +99,8 @@ def test_a_large_collective_works_in_place_on_registered_memory(kind):
 @on("two_doubles")
 def test_registered_memory_follows_a_symbolic_length(kind):
     before = cuda_double.count_calls("ncclMemAlloc")
-    counts = list(run_between_ops(*COLLECTIVES[kind], 2, 4, 128, 1100, 130))
-    # The region is too small to register at 4 rows, and outgrows any earlier block at 1100.
+    counts = list(run_between_ops(*COLLECTIVES[kind], 2, 4, 200, 1100, 202))
+    # Peer memory takes 4 rows, and the region outgrows any earlier block at 1100.
     assert [sum(each) for each in counts] == [0, 0, 1, 1, 1]
     assert cuda_double.count_calls("ncclMemAlloc") > before
 

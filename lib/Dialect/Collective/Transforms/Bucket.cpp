@@ -24,6 +24,7 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringExtras.h"
 
 #include <cmath>
@@ -218,7 +219,14 @@ static void merge(Bucket &bucket) {
   Side sent = {isa<ReduceScatterOp, AllToAllOp>(*last)};
   Side received = {isa<AllGatherOp, AllToAllOp>(*last)};
   ImplicitLocOpBuilder b(bucket.starts.front().getLoc(), last);
-  auto rows = llvm::map_to_vector(bucket.starts, [&](StartOpInterface start) {
+  // Neighbours of one shape can be written by one kernel.
+  llvm::MapVector<Type, SmallVector<StartOpInterface>> byType;
+  for (StartOpInterface start : bucket.starts)
+    byType[start.getInput().getType()].push_back(start);
+  SmallVector<StartOpInterface> members;
+  for (auto &alike : llvm::make_second_range(byType))
+    members.append(alike);
+  auto rows = llvm::map_to_vector(members, [&](StartOpInterface start) {
     return sent.toRow(b, start.getInput());
   });
   auto packed = tensor::ConcatOp::create(b, sent.isStack ? 1 : 0, rows);
@@ -241,7 +249,7 @@ static void merge(Bucket &bucket) {
   auto sizes = getAsIndexOpFoldResult(b.getContext(), type.getShape());
   SmallVector<OpFoldResult> offsets(sizes.size(), b.getIndexAttr(0));
   SmallVector<OpFoldResult> strides(sizes.size(), b.getIndexAttr(1));
-  for (auto [start, row] : llvm::zip_equal(bucket.starts, rows)) {
+  for (auto [start, row] : llvm::zip_equal(members, rows)) {
     sizes.back() = tensor::getMixedSizes(b, b.getLoc(), row).back();
     Value slice =
         tensor::ExtractSliceOp::create(b, all, offsets, sizes, strides);
