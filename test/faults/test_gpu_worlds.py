@@ -53,9 +53,9 @@ class Model(nn.Module):
         return self.down(StallsInBackward.apply(self.up(self.first(x))))
 
 
-def planned(mesh):
+def planned(mesh, **options):
     plan = {"up": dtm.ColwiseParallel(), "down": dtm.RowwiseParallel()}
-    return dtm.parallelize_module(Model(), mesh, plan)
+    return dtm.parallelize_module(Model(), mesh, plan, **options)
 
 
 def resources():
@@ -95,7 +95,8 @@ def start_on(transport):
     if transport == "nccl" and dist.get_rank() == 1:
         os.environ["NCCL_P2P_DISABLE"] = "1"
     double = use_double()
-    model = planned(init_device_mesh("cpu", (2,)))
+    # With this field the compiler counts on peer memory, so it is the runtime that falls back.
+    model = planned(init_device_mesh("cpu", (2,)), cost_model=dtm.CostModel(peer_latency=3e-6))
     model(torch.ones(3, 4)).sum().backward()
     report = dtm.explain(model)
     assert [each.transport for each in report.collectives] == [transport] * 3
