@@ -105,9 +105,11 @@ bool Scheduler::step() {
       return false;
     llvm::scope_exit endStep([&] { turns.endStep(most, !done.all()); });
     std::ranges::shuffle(ready, getRandom());
-    for (unsigned index : ready)
-      if ((most = std::max(most, advance(index))) >= Progress::Advances)
+    for (unsigned index : ready) {
+      most = std::max(most, advance(index));
+      if (most >= Progress::Advances)
         break;
+    }
   } catch (const Refusal &refusal) {
     fault = refusal;
     throw;

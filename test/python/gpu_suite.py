@@ -28,7 +28,7 @@ LEFT_OUT_MODULE = re.compile(rf"^pytestmark = .*\bmark\.({'|'.join(LEFT_OUT)})\b
 
 # What a GPU machine or the bundle may lack. A test that needs it is skipped, with that reason.
 ABSENT = re.compile(
-    r"No module named '(transformers|torchtitan|spmd_types|safetensors|accelerate|ml_dtypes)'"
+    r"No module named '(transformers|torchtitan|spmd_types|safetensors|accelerate|peft|ml_dtypes)'"
     r"|(bin/dtensor-(opt|run)|lib/libCudaDouble\.so) is missing"
 )
 

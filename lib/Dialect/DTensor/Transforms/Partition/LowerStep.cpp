@@ -526,7 +526,8 @@ Value StepLowering::lower(Value shard) {
                               ? std::pair<Layout, Layout>(to, from)
                               : std::pair<Layout, Layout>(from, to);
     // The blocks are then as long as the group's largest shard, not the mesh's.
-    if ((paddedDim = findPaddedDim(coarse, fine)))
+    paddedDim = findPaddedDim(coarse, fine);
+    if (paddedDim)
       block[*paddedDim] =
           self().largestExtent({step.axes, 1, fine.dims[*paddedDim].unit},
                                shapeOf(coarse)[*paddedDim]);

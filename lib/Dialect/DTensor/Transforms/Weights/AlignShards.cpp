@@ -276,7 +276,7 @@ private:
 /// `option` lacks are replicated.
 double Aligner::countHeld(const Cuts &family, const Cuts &option) {
   double held = 0;
-  for (auto [value, cut] : family) {
+  for (const auto &[value, cut] : family) {
     RankedTensorType type = graph.getWeights().lookup(value);
     if (!type)
       continue;
@@ -305,7 +305,7 @@ void Aligner::align(Value weight, unsigned dim) {
   Spread planned = followPlan(weight, dim);
   Cuts family = planned.placed;
   auto decide = [&] {
-    for (auto [value, cut] : family)
+    for (const auto &[value, cut] : family)
       decided.insert({value, cut.dim});
   };
   if (planned.isVisible || !planned.cutsBlocks)
@@ -332,7 +332,7 @@ void Aligner::align(Value weight, unsigned dim) {
       *llvm::min_element(options, [&](const Cuts &lhs, const Cuts &rhs) {
         return countHeld(family, lhs) < countHeld(family, rhs);
       });
-  for (auto [value, cut] : family)
+  for (const auto &[value, cut] : family)
     setSplit(value, {cut.dim, best.lookup(value).split});
   decide();
 }
