@@ -53,5 +53,12 @@ def draw_alike(loader: Any, replica: int, replicas: int) -> None:
         loader.rng_types = ["torch", *["generator"] * (base.generator is not None)]
 
 
+def loading_to_plain_cpu(trainer: Any) -> contextlib.AbstractContextManager[Any]:
+    """transformers 5.17 loads an optimizer to "cpu:0" on CPU ranks, which PyTorch refuses."""
+    device = trainer.args.device
+    device = torch.device("cpu") if device.type == "cpu" else device
+    return mock.patch.dict(vars(trainer.args), _setup_devices=device)
+
+
 def write_model(trainer: Any, folder: str, state: dict[str, Any]) -> None:
     trainer._save(folder, state_dict=state)

@@ -93,7 +93,10 @@ def _load_optimizer(original: _Original, trainer: Any, checkpoint: str | None) -
     if replicas_of(trainer.accelerator) is None or checkpoint is None:
         original(trainer, checkpoint)
         return
-    with optimizer_shards.loading(trainer.optimizer, checkpoint):
+    with (
+        optimizer_shards.loading(trainer.optimizer, checkpoint),
+        internals.loading_to_plain_cpu(trainer),
+    ):
         original(trainer, checkpoint)
 
 
