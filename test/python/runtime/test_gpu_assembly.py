@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.distributed.tensor import Replicate, Shard
 
 import dtensor_mlir as dtm
 from dtensor_mlir._runtime import native
@@ -120,8 +119,7 @@ def test_skinny_matmuls_have_no_spills(tmp_path, family, batch, ranks):
         ids = torch.zeros(batch, 1, dtype=torch.int64)
     graph, program = tmp_path / "graph.mlir", tmp_path / "program.so"
     # On several ranks these kernels also carry the all-reduces.
-    plan = {"transformer.h.*.mlp.c_proj": dtm.Boundary({"weight": Shard(0)}, outputs=Replicate())}
-    plan = plan if family == "GPT2" else dtm.transformers_plan(model)
+    plan = dtm.transformers_plan(model)
     dtm.export(model, (ids,), mesh={"tp": ranks}, plan=plan).save(graph)
     flags = "--target=gpu", "--device-code=ptx"
     output_of(native.find("bin/dtensor-compile"), graph, *flags, "-o", program)

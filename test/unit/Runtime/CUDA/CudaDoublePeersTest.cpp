@@ -169,14 +169,15 @@ TEST(Links, CanBeMadeToFail) {
 std::set<int> passMessages(const std::string &between) {
   std::string data = "%data = getelementptr i32, ptr %p, i32 1\n";
   std::set<int> seen;
+  std::string sender = data + "store volatile i32 7, ptr %data\n" + between +
+                       "\nstore volatile i32 1, ptr %p";
   for (int seed = 0; seed < 24; ++seed) {
     TakingTurns turns(2, seed);
     seen.insert(runOnTwoRanks(
         {data + await("%p", 1) + R"(%value = load volatile i32, ptr %data
            %result = getelementptr i32, ptr %p, i32 2
            store i32 %value, ptr %result)",
-         data + "store volatile i32 7, ptr %data\n" + between +
-             "\nstore volatile i32 1, ptr %p"})[2]);
+         sender})[2]);
   }
   return seen;
 }
