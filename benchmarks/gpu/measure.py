@@ -186,7 +186,7 @@ def _measure(workload: Workload, system: str, ranks: Ranks) -> Figures:
 def _estimate(workload: Workload) -> Figures:
     launches = estimates.list_launches(workload)
     rows = _summarize((each.name, estimates.part_of(each), each.seconds) for each in launches)
-    figures = {"seconds": sum(each.seconds for each in launches), "profile": rows}
+    figures: Figures = {"seconds": sum(each.seconds for each in launches), "profile": rows}
     if workload.ranks > 1:
         figures["together"] = estimates.estimate_together(workload)
     return figures
