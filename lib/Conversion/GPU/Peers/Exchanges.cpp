@@ -69,11 +69,11 @@ Exchanges::Member &Exchanges::getMember(ExchangeOp exchange,
   return round.members.emplace_back(Member{start, message, usesNccl});
 }
 
-/// The first op after `op` that is no view and no arithmetic.
+/// The first op after `op` that is no view, no arithmetic and no allocation.
 static Operation *getNextStep(Operation *op) {
   do
     op = op->getNextNode();
-  while (op && isMemoryEffectFree(op));
+  while (op && (isMemoryEffectFree(op) || isa<memref::AllocOp>(op)));
   return op;
 }
 
@@ -88,8 +88,6 @@ static bool isNextToReceive(ExchangeOp exchange, StartOpInterface start) {
 std::optional<Exchanges::EarlySend>
 Exchanges::sendEarly(Operation *producer, Value buffer, Value isLaunched) {
   Operation *next = getNextStep(producer);
-  while (isa_and_present<memref::AllocOp>(next))
-    next = getNextStep(next);
   if (!isa_and_present<AllReduceOp, AllGatherOp>(next))
     return std::nullopt;
   auto start = cast<StartOpInterface>(next);
@@ -139,7 +137,7 @@ void Exchanges::outlineExchange(ExchangeOp op) {
   }
   Size bytes = Size(round.lines) * lineBytes;
   work.bytes = {bytes * 2 * round.group.ranks};
-  work.details = {{"Peers", {round.group.ranks}}, {"PeerBytes", {bytes}}};
+  work.details = {{"Peers", {round.group.ranks}}};
 
   // A kernel that polls may keep NCCL's from starting. So no rank may wait for
   // NCCL before its round while another polls first. Only the first wait is

@@ -30,9 +30,6 @@ thread_local const DTensorPeers *seenPeers = nullptr;
 /// Sums the argument over two ranks, `sumsPerRun` times and in place. Like a
 /// compiled program, it uses peer memory if it has some and the size fits.
 int32_t sumInPlace(DTensorFrame *frame, void *const *imports) {
-#define CALL(import, function, ...)                                            \
-  if (reinterpret_cast<decltype(&(function))>(imports[import])(__VA_ARGS__))   \
-  return frame->failedSite = import, 1
   auto *compute = static_cast<cudaStream_t>(frame->computeStream);
   auto *collective = static_cast<cudaStream_t>(frame->collectiveStream);
   auto *event = static_cast<cudaEvent_t>(frame->events[0]);
@@ -43,18 +40,18 @@ int32_t sumInPlace(DTensorFrame *frame, void *const *imports) {
       uint64_t arguments[] = {reinterpret_cast<uintptr_t>(seenPeers),
                               reinterpret_cast<uintptr_t>(value),
                               static_cast<uint64_t>(frame->firstSite)};
-      CALL(Launch, dtensorLaunchKernel, frame->runtime, 0, 1, 1, arguments, 3);
+      CALL_IMPORT(Launch, dtensorLaunchKernel, frame->runtime, 0, 1, 1,
+                  arguments, 3);
       continue;
     }
-    CALL(Record, cudaEventRecord, event, compute);
-    CALL(Wait, cudaStreamWaitEvent, collective, event, 0);
-    CALL(AllReduce, ncclAllReduce, value, value, 1, ncclInt32, ncclSum,
-         static_cast<ncclComm_t>(frame->communicators[0]), collective);
-    CALL(Record, cudaEventRecord, event, collective);
-    CALL(Wait, cudaStreamWaitEvent, compute, event, 0);
+    CALL_IMPORT(Record, cudaEventRecord, event, compute);
+    CALL_IMPORT(Wait, cudaStreamWaitEvent, collective, event, 0);
+    CALL_IMPORT(AllReduce, ncclAllReduce, value, value, 1, ncclInt32, ncclSum,
+                static_cast<ncclComm_t>(frame->communicators[0]), collective);
+    CALL_IMPORT(Record, cudaEventRecord, event, collective);
+    CALL_IMPORT(Wait, cudaStreamWaitEvent, compute, event, 0);
   }
   return 0;
-#undef CALL
 }
 
 std::string describeTransport(const DTensorInstance *instance) {
@@ -218,12 +215,7 @@ TEST_F(PeerMemory, IsProvedWithTheCallersCommunicator) {
   onRanks(2, [&](const char *id, int rank) {
     prepareRank(rank);
     ASSERT_EQ(dtensorWorldCreate(id, 2, rank, timeout, &world), 0);
-    ncclUniqueId ours, all[2];
-    ncclGetUniqueId(&ours);
-    dtensorWorldAllGather(world, &ours, all, sizeof(ours));
-    DTensorLoan external = {};
-    ncclCommInitRank(&external.communicator, 2, all[0], rank);
-    ASSERT_EQ(dtensorWorldLendCommunicator(world, &external), 0);
+    ASSERT_EQ(lendCommunicatorOfTwo(rank), 0);
     ASSERT_EQ(dtensorInstanceCreate(program, world, &instance), 0);
     EXPECT_EQ(describeTransport(instance), "peer");
     expectSums();

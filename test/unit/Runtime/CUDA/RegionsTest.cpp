@@ -21,10 +21,6 @@ std::array<void *, 2> seen;
 /// Sums the argument over the mesh's second axis, in place in region 0. The
 /// handler is called while the argument lies there.
 int32_t sumInRegion(DTensorFrame *frame, void *const *imports) {
-#define CALL(import, function, ...)                                            \
-  if (frame->currentSite = import;                                             \
-      reinterpret_cast<decltype(&(function))>(imports[import])(__VA_ARGS__))   \
-  return frame->failedSite = import, 1
   auto *compute = static_cast<cudaStream_t>(frame->computeStream);
   auto *collective = static_cast<cudaStream_t>(frame->collectiveStream);
   auto *event = static_cast<cudaEvent_t>(frame->events[0]);
@@ -32,22 +28,21 @@ int32_t sumInRegion(DTensorFrame *frame, void *const *imports) {
   float *slot = static_cast<float *>(frame->regions[0]) + offset;
   seen = {frame->regions[0], frame->regions[1]};
   // A maximum of equal values copies, and unlike a copy it can be replayed.
-  CALL(Record, cudaEventRecord, event, compute);
-  CALL(Wait, cudaStreamWaitEvent, collective, event, 0);
-  CALL(AllReduce, ncclAllReduce, frame->buffers[1], slot, 1, ncclFloat32,
-       ncclMax, communicator, collective);
+  CALL_IMPORT(Record, cudaEventRecord, event, compute);
+  CALL_IMPORT(Wait, cudaStreamWaitEvent, collective, event, 0);
+  CALL_IMPORT(AllReduce, ncclAllReduce, frame->buffers[1], slot, 1, ncclFloat32,
+              ncclMax, communicator, collective);
   int64_t shape[] = {1};
   DTensorBuffer operand{slot, DTENSOR_F32, 1, shape};
   if (std::exchange(callsHandler, false))
-    CALL(Fallback, dtensorFallback, frame->runtime, 0, &operand, 1);
-  CALL(AllReduce, ncclAllReduce, slot, slot, 1, ncclFloat32, ncclSum,
-       communicator, collective);
-  CALL(AllReduce, ncclAllReduce, slot, frame->buffers[3], 1, ncclFloat32,
-       ncclMax, communicator, collective);
-  CALL(Record, cudaEventRecord, event, collective);
-  CALL(Wait, cudaStreamWaitEvent, compute, event, 0);
+    CALL_IMPORT(Fallback, dtensorFallback, frame->runtime, 0, &operand, 1);
+  CALL_IMPORT(AllReduce, ncclAllReduce, slot, slot, 1, ncclFloat32, ncclSum,
+              communicator, collective);
+  CALL_IMPORT(AllReduce, ncclAllReduce, slot, frame->buffers[3], 1, ncclFloat32,
+              ncclMax, communicator, collective);
+  CALL_IMPORT(Record, cudaEventRecord, event, collective);
+  CALL_IMPORT(Wait, cudaStreamWaitEvent, compute, event, 0);
   return 0;
-#undef CALL
 }
 
 class Regions : public GpuProgram {
@@ -264,12 +259,7 @@ TEST_F(Regions, AreNotRegisteredWithAnExternalCommunicator) {
   onRanks(2, [&](const char *id, int rank) {
     prepareRank(rank);
     ASSERT_EQ(dtensorWorldCreate(id, 2, rank, timeout, &world), 0);
-    ncclUniqueId ours, all[2];
-    ncclGetUniqueId(&ours);
-    dtensorWorldAllGather(world, &ours, all, sizeof(ours));
-    DTensorLoan external = {};
-    ncclCommInitRank(&external.communicator, 2, all[0], rank);
-    ASSERT_EQ(dtensorWorldLendCommunicator(world, &external), 0);
+    ASSERT_EQ(lendCommunicatorOfTwo(rank), 0);
     ASSERT_EQ(dtensorInstanceCreate(program, world, &instance), 0);
     EXPECT_FALSE(runIsSymmetric());
     EXPECT_EQ(cudaDoubleCountCalls("ncclMemAlloc"), 0);

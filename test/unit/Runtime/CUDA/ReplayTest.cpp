@@ -28,10 +28,6 @@ struct Additions {
 /// Each layer copies a number a few times and sums it over the ranks. Only the
 /// first and the last call touch the caller's buffers.
 int32_t runLayers(DTensorFrame *frame, void *const *imports) {
-#define CALL(import, function, ...)                                            \
-  if (frame->currentSite = import;                                             \
-      reinterpret_cast<decltype(&(function))>(imports[import])(__VA_ARGS__))   \
-  return frame->failedSite = import, 1
   auto *compute = static_cast<cudaStream_t>(frame->computeStream);
   auto *collective = static_cast<cudaStream_t>(frame->collectiveStream);
   auto *event = static_cast<cudaEvent_t>(frame->events[0]);
@@ -55,32 +51,31 @@ int32_t runLayers(DTensorFrame *frame, void *const *imports) {
   for (int layer = 0; layer < numLayers; ++layer) {
     for (int i = 0; i < copiesPerLayer; ++i) {
       DTensorMatmul copy = copyTo(&slots[i % 2]);
-      CALL(Matmul, dtensorMatmul, frame->runtime, &copy);
+      CALL_IMPORT(Matmul, dtensorMatmul, frame->runtime, &copy);
     }
     uint64_t arguments[] = {reinterpret_cast<uintptr_t>(additions.totals),
                             static_cast<uint64_t>(additions.amount)};
     for (int i = 0; i < additions.perLayer; ++i)
-      CALL(Launch, dtensorLaunchKernel, frame->runtime, 0, additions.blocks, 1,
-           arguments, 2);
+      CALL_IMPORT(Launch, dtensorLaunchKernel, frame->runtime, 0,
+                  additions.blocks, 1, arguments, 2);
     bool isLast = sumsIntoResult && layer == numLayers - 1;
     void *sum = isLast ? frame->buffers[3] : from;
-    CALL(Record, cudaEventRecord, event, compute);
-    CALL(Wait, cudaStreamWaitEvent, collective, event, 0);
-    CALL(AllReduce, ncclAllReduce, from, sum, 1, ncclFloat32, ncclSum,
-         static_cast<ncclComm_t>(frame->communicators[0]), collective);
-    CALL(Record, cudaEventRecord, event, collective);
+    CALL_IMPORT(Record, cudaEventRecord, event, compute);
+    CALL_IMPORT(Wait, cudaStreamWaitEvent, collective, event, 0);
+    CALL_IMPORT(AllReduce, ncclAllReduce, from, sum, 1, ncclFloat32, ncclSum,
+                static_cast<ncclComm_t>(frame->communicators[0]), collective);
+    CALL_IMPORT(Record, cudaEventRecord, event, collective);
     int64_t shape[] = {5};
     DTensorBuffer operand{one, DTENSOR_F32, 1, shape};
     if (callsHandler && layer == 1)
-      CALL(Fallback, dtensorFallback, frame->runtime, 7, &operand, 1);
-    CALL(Wait, cudaStreamWaitEvent, compute, event, 0);
+      CALL_IMPORT(Fallback, dtensorFallback, frame->runtime, 7, &operand, 1);
+    CALL_IMPORT(Wait, cudaStreamWaitEvent, compute, event, 0);
     if (isLast)
       return 0;
   }
   DTensorMatmul copy = copyTo(frame->buffers[3]);
-  CALL(Matmul, dtensorMatmul, frame->runtime, &copy);
+  CALL_IMPORT(Matmul, dtensorMatmul, frame->runtime, &copy);
   return 0;
-#undef CALL
 }
 
 class Replays : public GpuProgram {

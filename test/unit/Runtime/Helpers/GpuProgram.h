@@ -10,6 +10,13 @@
 
 #include "Helpers/BlankProgram.h"
 #include "Helpers/OnDouble.h"
+#include "dtensor/Runtime/Nccl.h"
+
+/// In a body with `frame` and `imports`, calls an import as a program does.
+#define CALL_IMPORT(import, function, ...)                                     \
+  if (frame->currentSite = import;                                             \
+      reinterpret_cast<decltype(&(function))>(imports[import])(__VA_ARGS__))   \
+  return frame->failedSite = import, 1
 
 class GpuProgram : public BlankProgram {
 protected:
@@ -47,6 +54,17 @@ protected:
                                   &launch)
                ? dtensorLastError()
                : "";
+  }
+
+  /// Gives `world`, which has two ranks, an external communicator. Returns the
+  /// status.
+  int lendCommunicatorOfTwo(int rank) {
+    ncclUniqueId ours, all[2];
+    ncclGetUniqueId(&ours);
+    dtensorWorldAllGather(world, &ours, all, sizeof(ours));
+    DTensorLoan external = {};
+    ncclCommInitRank(&external.communicator, 2, all[0], rank);
+    return dtensorWorldLendCommunicator(world, &external);
   }
 
   /// Sets a fallback handler that adds 1 to `*calls`, and fails unless the sum
