@@ -110,8 +110,8 @@ def _serve(rank, size, store, connection, on_double):
 
 
 class Pool:
-    def __init__(self, size, on_double=False):
-        self.size, self._on_double = size, on_double
+    def __init__(self, size, on_double=False, timeout=TIMEOUT_SECONDS):
+        self.size, self._on_double, self._timeout = size, on_double, timeout
         self._ranks = []
 
     def __enter__(self):
@@ -165,7 +165,7 @@ class Pool:
         for connection in pending:
             connection.send_bytes(pickle.dumps((function, args, kwargs)))
         results, failures = [None] * self.size, {}
-        deadline = time.monotonic() + TIMEOUT_SECONDS
+        deadline = time.monotonic() + self._timeout
         while pending and (ready := wait(pending, max(deadline - time.monotonic(), 0))):
             for connection in ready:
                 rank = pending.pop(connection)

@@ -1,0 +1,37 @@
+"""Runs the architectures that have no result in a folder yet."""
+
+import argparse
+import fnmatch
+from pathlib import Path
+
+from .architectures import NAMES
+from .comparison import examine
+from .results import Outcome, Result
+from .runner import run
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m zoo", description=__doc__)
+    parser.add_argument("folder", type=Path, help="holds a file for each result")
+    parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'causal/qwen*'")
+    parser.add_argument(
+        "--again", nargs="+", default=[], choices=list(Outcome), help="outcomes to run again"
+    )
+    parser.add_argument("--one-device", action="store_true", help="only check configs and inputs")
+    options = parser.parse_args()
+
+    def is_due(name):
+        earlier = Result.load(options.folder, name)
+        if earlier is None or earlier.outcome in options.again:
+            return True
+        return earlier.outcome is Outcome.RUNS and not options.one_device
+
+    chosen = (name for each in options.patterns for name in fnmatch.filter(NAMES, each))
+    names = filter(is_due, dict.fromkeys(chosen))
+    for result in (examine(name, False) for name in names) if options.one_device else run(names):
+        result.save(options.folder)
+        print(result, flush=True)
+
+
+if __name__ == "__main__":
+    main()

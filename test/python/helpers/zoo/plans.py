@@ -1,0 +1,39 @@
+"""The plan under which an architecture is tested."""
+
+import contextlib
+import re
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+import dtensor_mlir as dtm
+
+# The second matmul of an attention or of an MLP.
+_SECOND = re.compile(
+    r".*\.(o|wo|o_proj|out|out_proj|out_lin|c_proj|(attention|attn|output)\.dense|down_proj"
+    r"|fc2|fc_out|lin2|linear2|w2|w_out|dense_4h_to_h)"
+)
+
+
+def _is_in_a_layer(path):
+    return any(part == "*" or part.isdecimal() for part in path.split("."))
+
+
+def _generic(model):
+    """Megatron's plan, guessed from the modules' names. A wrong guess only costs time."""
+    plan = {}
+    for path, module in model.named_modules():
+        if isinstance(module, nn.Linear | Conv1D):
+            inner = "rowwise" if _SECOND.fullmatch(path) else "colwise"
+            plan[path] = inner if _is_in_a_layer(path) else "colwise_gather_output"
+        elif type(module) is nn.Embedding and not _is_in_a_layer(path):
+            plan[path] = "embedding_rowwise"
+    return plan
+
+
+def plan_for(model):
+    """Returns "own" and the model's plan if that shards its layers, or else a generic one."""
+    with contextlib.suppress(dtm.Error):
+        if any(map(_is_in_a_layer, plan := dtm.transformers_plan(model))):
+            return "own", plan
+    return "generic", _generic(model)
