@@ -31,6 +31,11 @@ _CPU_DIFFERS = (aten._embedding_bag.default, aten._embedding_bag_forward_only.de
 # These ops accept a source on any device. The result is on the device of their first operand.
 _COPIES = (aten.copy.default, aten.fill.Tensor)
 
+# The answers for fixed sizes outlive a trace, since every call is traced twice and most meta kernels
+# are slow Python.
+_lasting_answers: dict[Hashable, Inferred] = {}
+_MAX_LASTING_ANSWERS = 4096
+
 
 class BadCall(Error):
     """PyTorch refuses an op's arguments, as it would on one device."""
@@ -129,6 +134,11 @@ class Inference:
         key = op, structure, device, *(each.key if self._symbols else each for each in given)
         if key not in self._answers:
             symbolic += [n for each in given for n in each.numbers if sizes.is_symbolic(n)]
+            # A custom op's fake kernel is the user's code, which may read anything.
+            is_lasting = not symbolic and op.namespace in ("aten", "prims")
+            lasting_key = key, torch.get_default_dtype()
+            if is_lasting and (known := _lasting_answers.get(lasting_key)):
+                return self._answers.setdefault(key, known)
             with self._symbols.environment.fake_tensors() if symbolic else contextlib.nullcontext():
                 result = _run(op, args, kwargs, given, None if symbolic else device)
             results = trees.tensors(result)
@@ -138,4 +148,8 @@ class Inference:
             devices = [CPU if each.is_cpu else device for each in results]
             geometry = list(map(Geometry.of, results))
             self._answers[key] = Inferred(trees.template(result), geometry, devices)
+            if is_lasting:
+                if len(_lasting_answers) >= _MAX_LASTING_ANSWERS:
+                    _lasting_answers.clear()
+                _lasting_answers[lasting_key] = self._answers[key]
         return self._answers[key]
