@@ -62,6 +62,8 @@ def build(name):
     except Exception:  # Some have no default for a part.
         default = config_class(**changes)
     config = _shallowest_config(model_class, default)
+    if kind == "causal" and hasattr(config, "is_decoder"):
+        config.is_decoder = True
     with torch.device("meta"):
         size = sum(each.numel() for each in model_class(config).parameters())
     if size > 5_000_000:

@@ -144,7 +144,7 @@ def _examine(name, has_mesh):
     result.warnings = [str(each.message) for each in caught if each.category is dtm.PlanWarning]
     if result.outcome is Outcome.RUNS:
         # A report describes only the last call, and an earlier one may have been eager.
-        is_eager = result.eager_modules or any("eagerly" in each for each in result.warnings)
+        is_eager = result.eager_modules or any("run eagerly" in each for each in result.warnings)
         result.outcome = Outcome.EAGER if is_eager else Outcome.WHOLE
     return result
 

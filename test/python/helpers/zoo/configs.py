@@ -20,6 +20,8 @@ SIZES = {
     r".*(window|window_size|window_len|chunk_size|chunk_length)|local_attention": 4,
     r"index(er)?_(topk|budget)": 4,
     r".*(key_value|kv|key)_heads|num_query_groups": HEADS // 2,
+    r"mamba_(d_head|head_?dim)": 2 * WIDTH // HEADS,
+    r"mamba_d_ssm": 2 * WIDTH,
     r"qk_(rope|nope)_head_dim|rotary_dim": HEAD // 2,
     r".*(head_dim|head_size|headdim)|(.*_)?(d|dim)_head|d_kv|kv_channels": HEAD,
     r".*heads?": HEADS,
@@ -28,6 +30,7 @@ SIZES = {
     r".*(hidden_size|hidden_dim|embed_dim|embedding_(size|dim))|d_model|n_embd|emb_dim": WIDTH,
     r"word_embed_proj_dim|lru_width": WIDTH,
     r".*experts_per_tok(en)?|moe_(top_?)?k": 2,
+    r".*_shared_experts": 1,
     r".*_experts|zero_expert_num": 4,
     r"n_groups?|num_expert_group|.*_n_groups|o_groups": 2,
     r"topk_groups?": 1,
@@ -39,6 +42,8 @@ SIZES = {
 }
 _DEPTH = r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(en|de)coder_layers|num_blocks|depth"
 _LAYER_INDICES = r"(moe|mlp_only|cross_attention|index)_layers|full_attn_idxs|.*_layer_ids"
+# Some configs leave these None, and their models then fail.
+_REQUIRED = r"head_dim|num_key_value_heads|num_experts_per_tok|n_(routed|shared)_experts"
 _TOKEN = r".*_token_(id|index)"
 
 
@@ -99,10 +104,14 @@ def shrink(
             given[name] = shrink(value, rules, depth, tokens)
         elif re.fullmatch(_TOKEN, name):
             given[name] = token(value)
+        elif isinstance(value, list) and name in given and name.endswith("intermediate_size"):
+            given[name] = [_size(name, values, rules.sizes)] * len(given[name])
         elif name in given:
             continue
         elif type(value) is int and (limit := _size(name, values, rules.sizes)) is not None:
             (derived if fields[name] is None else given)[name] = min(value, limit)
+        elif value is None and re.fullmatch(_REQUIRED, name):
+            given[name] = _size(name, values, rules.sizes)
         elif isinstance(value, int | float | str) and fields[name] not in (None, value):
             given[name] = value  # The config that holds this one has chosen it.
     changes = rules.changes.get(kind.__name__, {})
