@@ -224,6 +224,11 @@ INDEXING = {
     "index by a list": (lambda x: x[[2, 0], 1], X),
     "no indices": (lambda x, i: (x[i], x.index_select(1, i)), X, ROWS[:0]),
     "scatter": (lambda x, i: (x.scatter(2, i, x), x.scatter(2, i, 2.0)), X, X.argsort()[..., :2]),
+    "masked_scatter": (lambda x, y: x.masked_scatter(x > 0, y.mT), X, floats(20, 4)),
+    "masked_scatter of rows": (
+        lambda x, m, y: (x.masked_scatter(m, y), (x + 1).masked_scatter_(m.expand_as(x), y)),
+        *(X, TRUTHS[:, None], floats(2, 6, 4)),
+    ),
     "scatter_add": (lambda x, i: (x.scatter_add(1, i, x), x.scatter_add(1, i[:2], x)), X, PICKS),
     "index_add": (lambda x, i: x.index_add(1, i % 2, x[:, :3], alpha=2), X, COLUMNS),
     "index_copy": (lambda x, i: x.index_copy(2, i + 1, x[..., :3]), X, COLUMNS),

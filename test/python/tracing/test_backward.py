@@ -333,6 +333,20 @@ def test_the_derivatives_of_ops_that_stay_whole():
     assert_close(gradients(dtm.compile(run)), gradients(run), equal_nan=True)
 
 
+def test_masked_scatter_gives_gradients_to_the_part_of_the_source_that_it_takes():
+    x, source = (torch.randn(shape, requires_grad=True) for shape in [(2, 3, 4), (7, 4)])
+
+    def run(x, source):
+        masks = x > 0, x[..., :1] > 0, x[..., :1] > 9
+        return sum(x.masked_scatter(mask, source).sin().sum() for mask in masks)
+
+    compiled = dtm.compile(run)
+    assert_close(*(torch.autograd.grad(each(x, source), (x, source)) for each in (compiled, run)))
+    assert dtm.explain(compiled).fallbacks == []
+    with pytest.raises(dtm.Error, match="out of range"):
+        compiled(x.detach().abs(), source[:5].detach())
+
+
 def test_a_tensor_from_an_enclosing_scope_gets_its_gradient():
     weight, x = torch.randn(4, 4, requires_grad=True), torch.randn(3, 4)
     dtm.compile(lambda x: (x @ weight).sum() + weight.sum())(x).backward()

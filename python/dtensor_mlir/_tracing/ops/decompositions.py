@@ -80,6 +80,41 @@ def _index_fill(
     return define(x, dim, torch.where(index < 0, index + size, index), value)
 
 
+def _masked_rows(
+    mask: torch.Tensor, shape: Sequence[int], source: Sequence[int]
+) -> tuple[torch.Tensor, torch.Tensor, int]:
+    """Views a `masked_scatter` as one of rows, which are single elements unless `mask` is uniform.
+
+    Returns the mask of the rows, the position of each selected one in the source, and their width.
+    """
+    mask = mask.expand(shape)
+    is_uniform = mask.ndim and source and mask.stride(-1) == 0 and source[-1] == shape[-1] != 0
+    rows, width = (mask[..., 0], shape[-1]) if is_uniform else (mask, 1)
+    return rows.reshape(-1), rows.reshape(-1).cumsum(0) - 1, width
+
+
+def _masked_scatter(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> Any:
+    """A gather, whose check of its indices fails if the source has too few elements."""
+    if source.numel() == 0:
+        return NotImplemented
+    x, mask = torch.broadcast_tensors(x, mask)
+    rows, positions, width = _masked_rows(mask, x.shape, source.shape)
+    taken = source.reshape(-1, width).index_select(0, torch.where(rows, positions, 0))
+    return torch.where(mask, taken.view(x.shape), x)
+
+
+def _masked_scatter_backward(
+    gradient: torch.Tensor, mask: torch.Tensor, source: Sequence[int]
+) -> torch.Tensor:
+    """PyTorch's version has `masked_select`, whose shape depends on values."""
+    rows, positions, width = _masked_rows(mask, gradient.shape, source)
+    summed = gradient.new_zeros(source).view(-1, width)
+    if summed.numel() != 0:
+        terms = torch.where(rows.unsqueeze(1), gradient.reshape(-1, width), 0)
+        summed = summed.index_add(0, torch.where(rows, positions, 0), terms)
+    return summed.view(source)
+
+
 def bincount(x: torch.Tensor, weights: torch.Tensor | None, bins: int) -> torch.Tensor:
     """`bincount(x, weights, minlength=bins)`, with a check at run time that all `x < bins`.
 
@@ -117,6 +152,8 @@ def table() -> dict[Any, Callable[..., Any]]:
         aten.roll.default: _roll,
         aten.nll_loss_backward.default: _nll_loss_backward,
         aten.nll_loss2d_backward.default: _nll_loss_backward,
+        aten.masked_scatter.default: _masked_scatter,
+        aten.masked_scatter_backward.default: _masked_scatter_backward,
         aten._is_all_true.default: torch.all,
         aten._is_any_true.default: torch.any,
         aten.take.default: lambda x, index: x.reshape(-1)[index],
