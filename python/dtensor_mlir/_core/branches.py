@@ -15,7 +15,10 @@ from typing import Any, NamedTuple
 import torch
 
 # Stands in a message for a value that is not known while tracing.
-_BLANK = "..."
+BLANK = "..."
+# Integrations add to this. Each names, by its module and its name, a function that does nothing
+# with its arguments but test one and raise with the other as the message.
+CHECKS_WITH_MESSAGES: set[tuple[str, str]] = {("torch", "_assert"), ("torch", "_check")}
 _UNKNOWN, _NULL = object(), object()
 
 _NO_OPS = {"NOP", "RESUME", "EXTENDED_ARG", "PRECALL", "KW_NAMES", "COPY_FREE_VARS"}
@@ -106,7 +109,7 @@ def _text(value: Any, convert: Callable[[Any], Any] | None = None, spec: str = "
     parts = value if type(value) in (tuple, list, torch.Size) else [value]
     if all(type(part) in (str, int, float, bool, type(None), torch.dtype) for part in parts):
         return format(convert(value) if convert else value, spec)
-    return _BLANK
+    return BLANK
 
 
 class _Stack:
@@ -171,7 +174,7 @@ def message_of(message: Any) -> str:
     *steps, last = _code_of(message.__code__).steps
     if last.opname == "RETURN_CONST":
         return _text(last.argval)
-    return _text(*stack.pop(1)) if all(map(stack.run, steps)) else _BLANK
+    return _text(*stack.pop(1)) if all(map(stack.run, steps)) else BLANK
 
 
 def _failure(raised: Any) -> Failure | None:
@@ -243,6 +246,28 @@ def is_only_tested(frame: FrameType, checks: Collection[Any]) -> bool:
             above = 0
         elif (above := above + code.effect(at)) <= 0 or (above == 1 and _is_method(step, code, at)):
             return _is_call_of(code, at, frame, checks)
+    return False
+
+
+def is_only_a_message(frame: FrameType) -> bool:
+    """Whether `frame` is formatting a part of an f-string that it then passes to a check."""
+    code = _code_of(frame.f_code)
+    if code.steps[start := code.running(frame)].opname != "FORMAT_VALUE":
+        return False
+    above = 0  # The number of values on the stack above the text.
+    for at in range(start + 1, len(code.steps)):
+        step = code.steps[at]
+        if step.opcode in dis.hasjrel or step.opname == "SWAP" or step.opname == "COPY":
+            return False
+        if step.opname == "BUILD_STRING" and step.argval > above:
+            above = 0
+        elif (above := above + code.effect(at)) <= 0 or (above == 1 and _is_method(step, code, at)):
+            call = code.value_of(at, frame) if step.opname == "CALL" else None
+            return (
+                type(call) is _Call
+                and isinstance(check := call.function, FunctionType)
+                and (check.__module__, check.__name__) in CHECKS_WITH_MESSAGES
+            )
     return False
 
 

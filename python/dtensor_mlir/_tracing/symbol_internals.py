@@ -13,6 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, DimDynamic, ShapeEnv
 from torch.utils._sympy.printers import PythonPrinter
 
+from .._core import branches
 from .._core.sizes import NotSymbolic
 from ..errors import is_library
 
@@ -132,6 +133,8 @@ def printing_value(method: Callable[..., str]) -> Callable[..., str]:
     def text(size: Any, *options: Any) -> str:
         if not _is_called_by_user():
             return method(size, *options)
+        if branches.is_only_a_message(sys._getframe(1)):
+            return branches.BLANK
         return str(getattr(_number_type(size)(size), method.__name__)(*options))
 
     return text

@@ -365,6 +365,8 @@ class Traced(torch.Tensor):
     def __repr__(self, *_: Any, **__: Any) -> str:  # type: ignore[override]
         if is_library(sys._getframe(1).f_code.co_filename) or not self.context.is_current():
             return f"Traced(shape={tuple(self.shape)}, dtype={self.dtype})"
+        if branches.is_only_a_message(sys._getframe(1)):
+            return branches.BLANK
         raise needs_values("a tensor's text")
 
     __format__ = __repr__

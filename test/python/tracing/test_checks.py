@@ -69,6 +69,20 @@ def test_each_form_of_check_raises_what_eager_pytorch_does():
     assert dtm.explain(compiled).compilations == 1
 
 
+def formats_a_message(x):
+    torch._assert(x.sum() > 0, f"{x.sum():.1f} is the sum of {x.shape[0]} in {x!r}")
+    return x * 2
+
+
+def test_a_value_or_a_size_in_the_message_of_a_check_needs_no_compilation():
+    compiled = dtm.compile(formats_a_message)
+    for size in range(2, 5):
+        assert_close(compiled(GOOD[:size].clone()), GOOD[:size] * 2)
+    with pytest.raises(AssertionError, match=r"\.\.\. is the sum of \.\.\. in \.\.\."):
+        compiled(-GOOD)
+    assert dtm.explain(compiled).compilations == 2
+
+
 class Guarded(nn.Module):
     def __init__(self):
         super().__init__()
@@ -151,11 +165,21 @@ def keeps_the_value(x):
     return x / least
 
 
+def reads_the_text(x):
+    torch._assert(f"{x.sum()}".endswith("0"), "round")
+    return x
+
+
+def keeps_the_text(x):
+    torch._assert(x.sum() > 0, text := f"{x.sum()}")
+    return x * len(text)
+
+
 @pytest.mark.parametrize(
     "function",
     [
         *(caught_by_a_caller, caught_by_any_handler, suppressed),
-        *(has_an_effect, follows_a_write, keeps_the_value),
+        *(has_an_effect, follows_a_write, keeps_the_value, reads_the_text, keeps_the_text),
     ],
 )
 def test_a_branch_that_does_more_than_raise_is_no_check(function):
