@@ -7,18 +7,27 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from . import configs, multimodal, text
+from . import configs, multimodal, multimodal_configs, text
 
 KINDS = {
     "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "encoder-decoder": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     "vision-language": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 }
+# The mapping of speech models repeats some of those above.
+KINDS["speech"] = {
+    model_type: name
+    for model_type, name in modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES.items()
+    if KINDS["encoder-decoder"].get(model_type) != name
+}
 NAMES = [f"{kind}/{model_type}" for kind, classes in KINDS.items() for model_type in classes]
 
-_RULES = configs.Rules(
-    multimodal.SIZES | {k: v for k, v in configs.SIZES.items() if k not in multimodal.SIZES},
-    text.CHANGES | multimodal.CHANGES,
+_CAUSAL_RULES = configs.Rules(configs.SIZES, text.CHANGES, {})
+_OTHER_RULES = configs.Rules(
+    multimodal_configs.SIZES
+    | {k: v for k, v in configs.SIZES.items() if k not in multimodal_configs.SIZES},
+    text.CHANGES | multimodal_configs.CHANGES,
+    multimodal_configs.VALUES,
 )
 _MAX_DEPTH = 4
 
@@ -28,15 +37,15 @@ def _parts(model):
     return {(re.sub(r"\d+", "", path), type(module)) for path, module in model.named_modules()}
 
 
-def _shallowest_config(model_class, default):
+def _shallowest_config(model_class, default, rules):
     """The config with the fewest layers that still has every kind of module."""
     found = {}
     for depth in range(1, _MAX_DEPTH + 1):
         with contextlib.suppress(Exception):
-            config = configs.shrink(default, _RULES, depth)
+            config = configs.shrink(default, rules, depth)
             with torch.device("meta"):
                 found[depth] = len(_parts(model_class(config)))
-    return configs.shrink(default, _RULES, max(found, key=found.get, default=_MAX_DEPTH))
+    return configs.shrink(default, rules, max(found, key=found.get, default=_MAX_DEPTH))
 
 
 def _randomize(model):
@@ -56,12 +65,13 @@ def build(name):
     kind, model_type = name.split("/")
     model_class = getattr(transformers, KINDS[kind][model_type])
     config_class = model_class.config_class
-    changes = _RULES.changes.get(config_class.__name__, {})
+    rules = _CAUSAL_RULES if kind == "causal" else _OTHER_RULES
+    changes = rules.changes.get(config_class.__name__, {})
     try:
         default = config_class()
     except Exception:  # Some have no default for a part.
         default = config_class(**changes)
-    config = _shallowest_config(model_class, default)
+    config = _shallowest_config(model_class, default, rules)
     if kind == "causal" and hasattr(config, "is_decoder"):
         config.is_decoder = True
     with torch.device("meta"):

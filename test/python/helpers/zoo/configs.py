@@ -1,5 +1,6 @@
 """Shrinks a default config, by the names of its fields."""
 
+import copy
 import dataclasses
 import re
 from collections.abc import Mapping
@@ -40,8 +41,10 @@ SIZES = {
     r".*(_layer_period|_every_n_layers|_layer_interval)|layer_group_size": 2,
     r"num_nextn_predict_layers|num_kv_shared_layers": 0,
 }
-_DEPTH = r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(en|de)coder_layers|num_blocks|depth"
-_LAYER_INDICES = r"(moe|mlp_only|cross_attention|index)_layers|full_attn_idxs|.*_layer_ids"
+_DEPTH = r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(en|de)coder_layers|num_blocks|depth|layers"
+_LAYER_INDICES = (
+    r"(moe|mlp_only|cross_attention|index|rope_scaling)_layers|full_attn_idxs|.*_layer_ids"
+)
 # Some configs leave these None, and their models then fail.
 _REQUIRED = r"head_dim|num_key_value_heads|num_experts_per_tok|n_(routed|shared)_experts"
 _TOKEN = r".*_token_(id|index)"
@@ -52,6 +55,8 @@ class Rules(NamedTuple):
 
     sizes: Mapping[str, int]
     changes: Mapping[str, Mapping[str, Any]]
+    # By a pattern for its name, the value of a field that is not just a size.
+    values: Mapping[str, Any]
 
 
 def _layers(values: dict[str, Any], depth: int) -> dict[str, Any]:
@@ -114,7 +119,8 @@ def shrink(
             given[name] = _size(name, values, rules.sizes)
         elif isinstance(value, int | float | str) and fields[name] not in (None, value):
             given[name] = value  # The config that holds this one has chosen it.
-    changes = rules.changes.get(kind.__name__, {})
+    changes = {k: v for each, v in rules.values.items() for k in values if re.fullmatch(each, k)}
+    changes = copy.deepcopy(changes | rules.changes.get(kind.__name__, {}))
     config = kind(**given | changes)
     # A field that defaults to None usually follows from the others. Some get a constant instead.
     constants = {k: v for k, v in derived.items() if vars(config).get(k) == values[k] != v}
