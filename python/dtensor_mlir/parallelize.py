@@ -145,6 +145,12 @@ class Region:
             return self._global.call_outermost(result, self.uncompiled, args, kwargs)
         return result
 
+    def call_method(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a method that computes with the module's parameters, as an eager module would."""
+        if current() or this_thread.view is not None or self._has_local_view():
+            return method(*args, **kwargs)
+        return self._global.call_method(method, args, kwargs)
+
     def _call_in_view(self, view: View, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A call from an eager module."""
         if self.mesh != view.session.mesh or self._local:

@@ -24,7 +24,7 @@ from .._tracing.recording.holding import holds_symbol, holds_traced
 from .._tracing.recording.log import Change, Recording, redo, undo
 from .._tracing.recording.places import Item
 from .._tracing.refusals import Culprit, not_compilable
-from .._tracing.restarts import FoundGrowth, FoundModule, FoundShard, Restart
+from .._tracing.restarts import FoundGrowth, FoundModule, FoundSetup, FoundShard, Restart
 from .._tracing.results import Capture
 from .._tracing.symbols import History
 from .._tracing.tensors import Geometry
@@ -135,6 +135,8 @@ class Tracer:
                 self._history = {**(self._history or {}), **grown}
             except FoundModule as found:
                 self._modules.append(found.module)
+            except FoundSetup as found:
+                found.run()
             except FoundShard as found:
                 self._take_as_shard(found)
             except BadCall as error:

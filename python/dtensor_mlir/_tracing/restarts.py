@@ -1,5 +1,7 @@
 """Exceptions that make the caller start the trace again, with what the last attempt learned."""
 
+from collections.abc import Callable
+
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -36,3 +38,10 @@ class FoundModule(Restart):
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
+
+
+class FoundSetup(Restart):
+    """The code sets a module up at its first use. `run` does that, and is called untraced."""
+
+    def __init__(self, run: Callable[[], None]) -> None:
+        self.run = run

@@ -255,6 +255,28 @@ def masked_attention_shares_its_key_heads():
     assert re.search(r"compute\.attention .*1x2x6x8", graph)
 
 
+@checks("transformers.utils.import_utils:is_tracing")
+def a_check_of_transformers_keeps_its_message():
+    def function(x):
+        transformers.utils.torch_compilable_check(x.sum() > 0, f"{x.sum()} is no count")
+        return x
+
+    assert "... is no count" in graph_of(function, torch.ones(2))
+
+
+@checks("transformers.utils.output_capturing:install_all_output_capturing_hooks")
+def hooks_for_hidden_states_are_added_before_tracing():
+    def stop(*_):
+        raise Stop(hooks_at_start[-1])
+
+    model = dtm.parallelize_module(small("llama", num_hidden_layers=1), mesh_of(tp=2), {})
+    hooks, hooks_at_start = model.model.layers[0]._forward_hooks, []
+    model.model.register_forward_pre_hook(lambda *_: hooks_at_start.append(len(hooks)))
+    model.model.embed_tokens.register_forward_pre_hook(stop)
+    with pytest.raises(Stop, match="1"):
+        model(torch.tensor([[1]]), output_hidden_states=True)
+
+
 @checks("transformers.modeling_utils:convert_and_load_state_dict_in_model")
 def loading_is_checked():
     with tempfile.TemporaryDirectory() as folder:

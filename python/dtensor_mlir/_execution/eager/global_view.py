@@ -1,7 +1,7 @@
 """Calls a module whose own code cannot be compiled, and the regions that such code calls."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -105,14 +105,7 @@ class GlobalView:
         self, verdict: Verdict, forward: Callable[..., Any], args: Args, kwargs: Kwargs
     ) -> Any:
         """Makes a call from outside the view, which takes and gives tensors as a compiled one."""
-        world = world_of(self._mesh)
-        session = Session(self._mesh, world, self._module, self._warned)
-        with contextlib.ExitStack() as stack:
-            if world.size > 1:
-                streams = generators.default_streams(world)
-                state = stack.enter_context(generators.borrowed(streams, world, "eager code"))
-                session.later_draws = generators.SeededStreams(streams, state + world.num_exchanges)
-            view = stack.enter_context(View(session, self.crossings))
+        with self._new_view() as view:
             for position, tensor in enumerate(Operands(args, kwargs).tensors):
                 if layout := verdict.shards.get(position):
                     view.whole(tensor, Spread(self._mesh, layout, is_local=True))
@@ -121,13 +114,31 @@ class GlobalView:
             self._require_equal("{}", calls.Parameters(forward).tensors(args, kwargs), view)
             # These are gathered here, so that they outlive the call and `_deliver` knows them.
             origins.in_tuples((*args, *kwargs.values()), view.whole)
-            try:
-                with view.shapes.checked():
-                    result = self.call(view, verdict.refusal, forward, args, kwargs)
-                self._require_equal("result {}", calls.named_outputs(result), view)
-                return self._deliver(view, result, trees.tensors((args, kwargs)))
-            finally:
-                view.wholes.keep_oldest(0)
+            with view.shapes.checked():
+                result = self.call(view, verdict.refusal, forward, args, kwargs)
+            self._require_equal("result {}", calls.named_outputs(result), view)
+            return self._deliver(view, result, trees.tensors((args, kwargs)))
+
+    def call_method(self, method: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
+        """Calls a method other than `forward` from outside the view. Its results are whole."""
+        with self._new_view() as view:
+            with view.shapes.checked(), view.running(self.crossings):
+                result = method(*args, **kwargs)
+            kept.restore(self._module, view.wholes.parameters())
+            return result
+
+    @contextlib.contextmanager
+    def _new_view(self) -> Iterator[View]:
+        world = world_of(self._mesh)
+        session = Session(self._mesh, world, self._module, self._warned)
+        with contextlib.ExitStack() as stack:
+            if world.size > 1:
+                streams = generators.default_streams(world)
+                state = stack.enter_context(generators.borrowed(streams, world, "eager code"))
+                session.later_draws = generators.SeededStreams(streams, state + world.num_exchanges)
+            view = stack.enter_context(View(session, self.crossings))
+            stack.callback(view.wholes.keep_oldest, 0)
+            yield view
 
     def _require_equal(
         self, kind: str, named: Iterable[tuple[str, torch.Tensor]], view: View

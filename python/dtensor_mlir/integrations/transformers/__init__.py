@@ -8,12 +8,13 @@ from torch import nn
 
 from ..._core.late_imports import when_imported
 from ...parallelize import Integration, register_integration
-from . import masks, padding, resizing, results, sampling, saving  # noqa: F401
+from . import masks, multimodal, padding, resizing, results, sampling, saving  # noqa: F401
 
 
 def _after_planning(module: nn.Module) -> None:
     saving.enable(module)
     masks.enable(module)
+    multimodal.enable(module)
     sampling.enable(module)
     when_imported("transformers.modeling_utils", resizing.PATCHES.install)
 
