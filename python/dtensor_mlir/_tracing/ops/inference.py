@@ -31,8 +31,8 @@ _CPU_DIFFERS = (aten._embedding_bag.default, aten._embedding_bag_forward_only.de
 # These ops accept a source on any device. The result is on the device of their first operand.
 _COPIES = (aten.copy.default, aten.fill.Tensor)
 
-# The answers for fixed sizes outlive a trace, since every call is traced twice and most meta kernels
-# are slow Python.
+# The answers for fixed sizes outlive a trace, since every call is traced twice and most meta
+# kernels are slow Python.
 _lasting_answers: dict[Hashable, Inferred] = {}
 _MAX_LASTING_ANSWERS = 4096
 
