@@ -150,6 +150,13 @@ def test_what_lies_between_split_layers_is_under_no_parallel():
     assert unsplit(small("qwen3")) == {"q_norm", "k_norm"}
 
 
+def test_our_plans_cover_nested_models():
+    encoder, decoder = small("bert").bert, small("gpt2", add_cross_attention=True)
+    plan = dtm.transformers_plan(transformers.EncoderDecoderModel(None, encoder, decoder))
+    for path, part in ("encoder", encoder), ("decoder", decoder):
+        assert {f"{path}.{key}" for key in dtm.transformers_plan(part)} <= plan.keys()
+
+
 def test_a_model_with_no_plan_is_refused():
     with torch.device("meta"):
         model = transformers.DistilBertModel(transformers.DistilBertConfig(n_layers=1))

@@ -52,13 +52,16 @@ _OUR_PLANS: dict[str, dict[str, Style]] = {
 _LATENT = ("q_a_proj", "q_a_layernorm", "kv_a_proj_with_mqa", "kv_a_layernorm")
 
 
-def _our_plan(model: Any, modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, Style]]:
-    ours = _OUR_PLANS.get(model.config.model_type, {})
+def _our_plan(modules: Mapping[str, nn.Module]) -> Iterator[tuple[str, Style]]:
+    """Covers nested models too, such as the two halves of an `EncoderDecoderModel`."""
     paths = {module: escape(path) for path, module in reversed(list(modules.items()))}
-    for key, style in ours.items():
-        yield join(paths[model.base_model], key), style
-    if ours and (head := model.get_output_embeddings()) is not None:
-        yield paths[head], "colwise_gather_output"
+    models: list[Any] = list(filter(is_model, modules.values()))
+    for model in models:
+        ours = _OUR_PLANS.get(model.config.model_type, {})
+        for key, style in ours.items():
+            yield join(paths[model.base_model], key), style
+        if ours and (head := model.get_output_embeddings()) is not None:
+            yield paths[head], "colwise_gather_output"
 
 
 def _unsplit(plan: Mapping[str, Style]) -> Iterator[tuple[str, Style]]:
@@ -108,7 +111,7 @@ def transformers_plan(model: nn.Module, *, expert_parallel: bool = True) -> dict
                 "tp_plan or distributed_config, and plan it once, before fully_shard"
             )
     targets = Targets(model)
-    plan = dict(_our_plan(model, targets.modules))
+    plan = dict(_our_plan(targets.modules))
     plan |= tensor_parallel_plan(model)
     if expert_parallel and (experts := expert_parallel_plan(model)):
         below = tuple(f"{key}." for key in experts)
