@@ -33,6 +33,7 @@ from ...errors import Error, is_library, user_source
 from ..context import current_context
 from ..locality import LocalDim, Locality
 from ..ops.inference import BadCall
+from ..recording.events import resting
 from ..tensors import Traced
 from . import local_dims, stated_sizes
 from .local_dims import shape_of
@@ -288,7 +289,8 @@ class LocalShapes(ShapeCheck, TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         if self._graph.local_map is None and current_context() is not None:
-            self.observe(func, args, kwargs, result, sys._getframe(1))
+            with resting():
+                self.observe(func, args, kwargs, result, sys._getframe(1))
         return result
 
 
