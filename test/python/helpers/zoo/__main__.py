@@ -4,6 +4,7 @@ import argparse
 import fnmatch
 from pathlib import Path
 
+from . import table
 from .architectures import NAMES
 from .comparison import examine
 from .results import Outcome, Result
@@ -18,6 +19,7 @@ def main():
         "--again", nargs="+", default=[], choices=list(Outcome), help="outcomes to run again"
     )
     parser.add_argument("--one-device", action="store_true", help="only check configs and inputs")
+    parser.add_argument("--write-docs", action="store_true", help="once all have a result")
     options = parser.parse_args()
 
     def is_due(name):
@@ -31,6 +33,11 @@ def main():
     for result in (examine(name, False) for name in names) if options.one_device else run(names):
         result.save(options.folder)
         print(result, flush=True)
+    if options.write_docs:
+        results = {name: Result.load(options.folder, name) for name in NAMES}
+        if missing := [k for k, v in results.items() if v is None or v.outcome is Outcome.RUNS]:
+            parser.error(f"these have not run on the ranks: {', '.join(missing)}")
+        table.write(list(results.values()))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,13 @@ KINDS["speech"] = {
     for model_type, name in modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES.items()
     if KINDS["encoder-decoder"].get(model_type) != name
 }
-NAMES = [f"{kind}/{model_type}" for kind, classes in KINDS.items() for model_type in classes]
+# Some classes are listed under two model types.
+NAMES = [
+    f"{kind}/{model_type}"
+    for kind, classes in KINDS.items()
+    for model_type, name in classes.items()
+    if model_type == min(each for each in classes if classes[each] == name)
+]
 
 _CAUSAL_RULES = configs.Rules(configs.SIZES, text.CHANGES, {})
 _OTHER_RULES = configs.Rules(

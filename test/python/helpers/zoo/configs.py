@@ -36,6 +36,7 @@ SIZES = {
     r"n_groups?|num_expert_group|.*_n_groups|o_groups": 2,
     r"topk_groups?": 1,
     r".*rank|.*(state_size|d_state)": 8,
+    r".*sinkhorn_iters": 2,
     # Where the kind of layer changes.
     r"first_k_dense_replace|num_dense_layers|max_window_layers|.*_layer_offset": 1,
     r".*(_layer_period|_every_n_layers|_layer_interval)|layer_group_size": 2,

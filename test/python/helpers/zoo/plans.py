@@ -13,6 +13,9 @@ _SECOND = re.compile(
     r".*\.(o|wo|o_proj|out|out_proj|out_lin|c_proj|(attention|attn|output)\.dense|down_proj"
     r"|fc2|fc_out|lin2|linear2|w2|w_out|dense_4h_to_h)"
 )
+# These reshape to a width of -1. After a local output that is refused, since a script may have
+# divided the head count, and the message asks for `use_local_output=False`.
+_INFER_WIDTHS = {"moshi", "openai-gpt", "pp_formulanet", "prophetnet", "xlstm"}
 
 
 def _is_in_a_layer(path):
@@ -21,10 +24,12 @@ def _is_in_a_layer(path):
 
 def _generic(model):
     """Megatron's plan, guessed from the modules' names. A wrong guess only costs time."""
-    plan = {}
+    plan, first = {}, "colwise"
+    if model.config.model_type in _INFER_WIDTHS:
+        first = dtm.ColwiseParallel(use_local_output=False)
     for path, module in model.named_modules():
         if isinstance(module, nn.Linear | Conv1D):
-            inner = "rowwise" if _SECOND.fullmatch(path) else "colwise"
+            inner = "rowwise" if _SECOND.fullmatch(path) else first
             plan[path] = inner if _is_in_a_layer(path) else "colwise_gather_output"
         elif type(module) is nn.Embedding and not _is_in_a_layer(path):
             plan[path] = "embedding_rowwise"

@@ -37,6 +37,14 @@ class Result:
     fallbacks: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def kind(self):
+        return self.name.partition("/")[0]
+
+    @property
+    def model_type(self):
+        return self.name.partition("/")[2]
+
     def save(self, folder):
         path = folder / f"{self.name}.json"
         path.parent.mkdir(parents=True, exist_ok=True)

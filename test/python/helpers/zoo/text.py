@@ -86,6 +86,10 @@ _WITHOUT_CACHE = "rwkv", "xlstm"
 def inputs(model):
     """The arguments of a training step and of `generate`. In both, one row is padded."""
     tokens = torch.randint(3, ORDINARY_TOKENS, (2, 7))
+    options = {}
+    if model.config.model_type == "doge":
+        # Its `topk` of the keys would tie on a repeated token, and PyTorch leaves ties open.
+        tokens, options = 3 + torch.randperm(14).view(2, 7), {"no_repeat_ngram_size": 1}
     mask = (torch.arange(7) < torch.tensor([[7], [5]])).long()
     labels = tokens.masked_fill(mask == 0, -100)
     step = {"input_ids": tokens, "attention_mask": mask, "labels": labels}
@@ -93,4 +97,4 @@ def inputs(model):
         del step["labels"]
     if model.config.model_type in _WITHOUT_CACHE:
         step["use_cache"] = False
-    return step, {"input_ids": tokens, "attention_mask": mask.flip(1)}
+    return step, {"input_ids": tokens, "attention_mask": mask.flip(1), **options}
