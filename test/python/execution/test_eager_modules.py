@@ -163,6 +163,13 @@ def assigns_data(m, x):
     return feed_forward(m, x) + m.up.weight.sum()
 
 
+def converts_a_child(m, x):
+    m.up = m.up.to(x.dtype)
+    for parameter in m.down.parameters():
+        parameter.data = parameter.data * 0.5
+    return feed_forward(m, x)
+
+
 def checkpoints(m, x, reentrant=False):
     def inner(x):
         h = m.up(read(x))
@@ -215,6 +222,7 @@ def transforms(m, x):
         pytest.param(passes_a_weight_to_a_function, marks=pytest.mark.long),
         writes_weights,
         pytest.param(assigns_data, marks=pytest.mark.long),
+        pytest.param(converts_a_child, marks=pytest.mark.variation),
         checkpoints,
         checkpoints_reentrantly,
         pytest.param(nests_checkpoints, marks=pytest.mark.long),
@@ -429,6 +437,7 @@ def test_each_patch_is_needed(target):
         "Function.apply": passes_a_weight_to_a_function,
         "BackwardCFunction.__init__": checkpoints_reentrantly,
         "_CheckpointFrame.__init__": checkpoints,
+        "DTensor.data": converts_a_child,
         "DTensor.from_local": wraps,
         "ProcessGroup.size": asks_for_the_size,
         "DeviceMesh.size": asks_for_the_size,

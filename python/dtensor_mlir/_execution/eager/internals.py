@@ -31,6 +31,9 @@ class Listener(Protocol):
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         """The plain tensor with all the values of `tensor`."""
 
+    def assign_data(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        """`tensor.data = value`."""
+
     def call_method(self, name: str, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         """Calls one of `DTENSOR_METHODS` as compiled code would."""
 
@@ -104,6 +107,15 @@ def _calling_on_whole(method: Function, _: None) -> Function:
 
 
 @functools.cache
+def _assigning_in_view(data: property, _: None) -> property:
+    def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
+        view: Listener | None = this_thread.view
+        return view.assign_data(tensor, value) if view else data.__set__(tensor, value)
+
+    return property(data.fget, assign)
+
+
+@functools.cache
 def _refusing_shards(from_local: Function, _: None) -> Any:
     @functools.wraps(from_local)
     def refuse(*args: Any, **kwargs: Any) -> Any:
@@ -164,6 +176,11 @@ EAGER.add(
     *(f"torch.distributed.tensor:DTensor.{name}" for name in DTENSOR_METHODS),
     replace=_calling_on_whole,
     reason="On a DTensor that eager code reaches through a closure, these would give a shard.",
+)
+EAGER.add(
+    "torch.distributed.tensor:DTensor.data",
+    replace=_assigning_in_view,
+    reason="An assignment, as in `module.to(...)`, would try to shard its value within the view.",
 )
 EAGER.add(
     "torch.distributed.tensor:DTensor.from_local",

@@ -253,6 +253,21 @@ class View:
                 if not is_kept and (origin := origins.after_function(name, operands, result)):
                     self.origins[result] = origin
 
+    def _source(self, tensor: torch.Tensor) -> torch.Tensor:
+        known = self.wholes.of_tensor(tensor)
+        return known.source if known and known.source.is_leaf else tensor
+
+    def assign_data(self, tensor: torch.Tensor, value: torch.Tensor) -> None:
+        with paused():
+            value, target = self.whole(value), self._source(tensor)
+            if known := self.wholes.of_source(target):
+                # A `module.to(...)` with nothing to convert must leave the programs valid.
+                if value is known.tensor:
+                    return
+                known.tensor.data = value
+                self.wholes.forget_source(target)
+            target.data = value
+
     def _call_on_sources(
         self,
         function: Callable[..., Any],
@@ -260,22 +275,14 @@ class View:
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> Any:
-        def source(tensor: torch.Tensor) -> torch.Tensor:
-            known = self.wholes.of_tensor(tensor)
-            return known.source if known and known.source.is_leaf else tensor
-
+        source = self._source
         if function == _T.register_hook:
             tensor, hook = tensors[0], args[1]
             if isinstance(source(tensor), DTensor):
                 return function(source(tensor), self._hook_on_whole(hook))
             return function(tensor, self.resuming(hook))
         if function == _T.data.__set__:
-            value, target = self.whole(args[1]), source(tensors[0])
-            if known := self.wholes.of_source(target):
-                known.tensor.data = value
-                self.wholes.forget_source(target)
-            target.data = value
-            return None
+            return self.assign_data(tensors[0], args[1])
         args, kwargs = trees.replace((args, kwargs), map(source, tensors))
         results = function(*args, **kwargs)
         if function in (_T.requires_grad.__set__, _T.requires_grad_):
