@@ -20,7 +20,7 @@ from ..._tracing.restarts import FoundSetup
 from ...parallelize import region_of
 from .masks import is_model
 
-_ENCODING_METHOD = re.compile(r"get_\w+_features")
+_ENCODING_METHOD = re.compile(r"get_\w+_features|\w*prepare\w*_encoder_\w*for_generation")
 
 # It checks that a prompt has a token for each of an image's features, and formats their number.
 _CHECK_MODULE, _CHECK = "transformers.utils.import_utils", "torch_compilable_check"
@@ -75,6 +75,7 @@ def _wrap_method(kind: type, name: str) -> None:
 def enable(module: nn.Module) -> None:
     """Wraps the methods on their classes, so that copies of a planned model have them too."""
     for kind in {kind for each in filter(is_model, module.modules()) for kind in type(each).mro()}:
-        for name, value in list(vars(kind).items()):
+        # The mixin's own methods only pass tensors on, and every language model calls them.
+        for name, value in list(vars(kind).items()) if kind.__name__ != "GenerationMixin" else ():
             if inspect.isfunction(value) and _ENCODING_METHOD.fullmatch(name):
                 _wrap_method(kind, name)
