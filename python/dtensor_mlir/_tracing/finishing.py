@@ -289,6 +289,8 @@ class Finisher:
         """Unread state is left out of the signature, except for an exported graph's parameters."""
         return (
             argument.cell.was_read
+            # The graph has split a complex argument into its parts, read or not.
+            or argument.distribution.geometry.dtype.is_complex
             or isinstance(argument.origin, Input)
             or (self._context.exported and bool(argument.paths))
         )

@@ -140,3 +140,9 @@ def test_a_shape_error_says_how_the_arguments_were_taken():
     dtm.parallelize_module(scaled, mesh_of(tp=2), {"1": dtm.RowwiseParallel()})
     with pytest.raises(dtm.Error, match="unless it goes straight into a boundary"):
         scaled(torch.randn(2, 10).chunk(2, 1)[dist.get_rank()])
+
+
+def test_a_complex_buffer_may_go_unread():
+    model, x = nn.Linear(2, 2), torch.randn(3, 2)
+    model.register_buffer("angles", torch.ones(4, dtype=torch.complex64))
+    assert_close(dtm.compile(model)(x), model(x))
