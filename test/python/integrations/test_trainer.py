@@ -11,6 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
+from safetensors.torch import load_file
 from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 
@@ -274,6 +275,19 @@ def test_accelerate_shuffles_schedules_saves_and_resumes_as_on_one_device(tmp_pa
         assert_close(run_epoch(*second), expected[1])
     for ours, theirs in zip(models[1].parameters(), reference.parameters(), strict=True):
         assert_matches(ours.detach(), theirs.detach())
+
+
+@on("two_ranks")
+def test_save_model_writes_any_module_and_fails_on_all_ranks(tmp_path):
+    reference = mlp()
+    model = dtm.parallelize_module(copy.deepcopy(reference), mesh_of(tp=2), PLAN)
+    (blocked := tmp_path / "file").touch()
+    with as_under_torchrun():
+        trainer_of(model, tmp_path).save_model()
+        assert_close(load_file(tmp_path / "model.safetensors"), reference.state_dict())
+        # The first rank fails before it calls `save_pretrained`, in which the other one waits.
+        with pytest.raises((OSError, dtm.Error), match="Not a directory"):
+            trainer_of(planned(small("llama")), tmp_path).save_model(blocked / "below")
 
 
 @on("two_ranks")

@@ -24,7 +24,7 @@ from .replicas import Replicas
 
 _Original = Callable[..., Any]
 _adopters: "weakref.WeakKeyDictionary[Any, Replicas]" = weakref.WeakKeyDictionary()
-ONE_WRITER = "only rank 0 gets a planned model whole; unset save_on_each_node, and share a folder"
+ONE_WRITER = "only rank 0 writes a planned model; unset save_on_each_node, and share a folder"
 
 
 def replicas_of(accelerator: Any) -> Replicas | None:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
 from ..._core.patching import LastingPatches, wrapping
-from ..._ranks.writers import WRITER, written_by_one_rank
+from ..._ranks.writers import written_by_one_rank
 from ...errors import Error
+from ..transformers.saving import save_state
 from . import internals, optimizer_shards
 from .accelerator import ONE_WRITER, adopt, replicas_of
 
@@ -66,16 +66,15 @@ def _save_model(
         original(trainer, output_dir, _internal_call)
         return
     folder, model = output_dir or trainer.args.output_dir, trainer.model
-    if not hasattr(model, "save_pretrained"):
-        state = trainer.accelerator.get_state_dict(model)
-        with written_by_one_rank("save_model"):
-            if dist.get_rank() == WRITER:
-                internals.write_model(trainer, folder, state)
-    elif trainer.args.should_save:
-        original(trainer, output_dir, True)
-    else:
-        # This rank only sends its shards.
-        model.save_pretrained(folder, is_main_process=False)
+    with written_by_one_rank("save_model"):
+        if not hasattr(model, "save_pretrained"):
+            write = functools.partial(internals.write_model, trainer)
+            save_state(model, model.state_dict(), folder, write, "save_model")
+        elif trainer.args.should_save:
+            original(trainer, output_dir, True)
+        else:
+            # This rank only sends its shards.
+            model.save_pretrained(folder, is_main_process=False)
     # Pushing saves again, so all ranks must do it.
     if trainer.args.push_to_hub and not _internal_call:
         trainer.push_to_hub(commit_message="Model save", revision=trainer.args.hub_revision)

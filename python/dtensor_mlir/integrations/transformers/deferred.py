@@ -1,7 +1,8 @@
 """Lazy tensors of a checkpoint, of which only the parts that a rank needs are ever computed.
 
 transformers casts, stacks and concatenates whole weights as it loads them. On a `Deferred` those
-ops are only recorded, and each rank later reads its own shard of the result.
+ops are only recorded, and each rank later reads its own shard of the result. Saving reverses those
+ops, and reads the results one at a time.
 """
 
 import itertools
@@ -49,15 +50,15 @@ class Deferred(torch.Tensor):
             return op(*given, **{k: changes.get(k, value) for k, value in options.items()})
 
         if torch_internals.schema(op).is_mutable:
-            raise Error(f"the model writes to a weight while it is loaded ({op})")
+            raise Error(f"the model writes to a weight while it is loaded or saved ({op})")
         if op is aten.equal.default:  # transformers compares the two copies of a tied weight.
-            return run(_whole)
+            return run(values_of)
         results = run(lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"), device="meta")
         if read := _partial_read(op, args, kwargs or {}):
             return Deferred(results, read)
 
         def read_from_whole(index: int) -> Read:
-            convert = _whole if op.is_view else lambda tensor: _whole(tensor).to(tensor.dtype)
+            convert = values_of if op.is_view else lambda tensor: values_of(tensor).to(tensor.dtype)
             return lambda box: trees.tensors(run(convert))[index][box]
 
         deferred = (Deferred(r, read_from_whole(i)) for i, r in enumerate(trees.tensors(results)))
@@ -68,7 +69,7 @@ def reader(tensor: torch.Tensor) -> Read:
     return tensor.read if isinstance(tensor, Deferred) else tensor.detach().__getitem__
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
+def values_of(tensor: torch.Tensor) -> torch.Tensor:
     """All values of `tensor`. An unconverted one needs no memory, since the file is mapped."""
     return reader(tensor)(whole_box(tensor.shape))
 
@@ -79,7 +80,7 @@ def _partial_read(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Read 
     if kind in _KEEP_VALUES:
         return reader(args[0])
     if kind in (aten.view, aten._unsafe_view) and op is not aten.view.dtype:
-        return lambda box: _whole(args[0]).reshape(args[1])[box]
+        return lambda box: values_of(args[0]).reshape(args[1])[box]
     if kind is aten.transpose:
         return _transposed(*args)
     if kind in (aten.cat, aten.stack):

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..._core.patching import Patches
+from ..._core.patching import Patches, wrapping
 from ...errors import Error
+from .deferred import Deferred
+from .weight_files import write_safetensors
 
 
 class Problems(NamedTuple):
@@ -68,4 +70,46 @@ LOADING.add(
     "transformers.modeling_utils:convert_and_load_state_dict_in_model",
     replace=_loading_through,
     reason="Each rank would read and convert every weight, and not only its own shards.",
+)
+
+
+def _with_stand_ins(state: dict[str, Any], make: Callable[[Deferred], Any]) -> dict[str, Any]:
+    made = {id(each): make(each) for each in state.values() if isinstance(each, Deferred)}
+    return {name: made.get(id(each), each) for name, each in state.items()}
+
+
+def _without_tied(original: Callable[..., Any], state: dict[str, Any], model: Any) -> Any:
+    kept = original(_with_stand_ins(state, lambda _: torch.empty(1, device="cpu")), model)
+    return {name: state[name] if isinstance(state[name], Deferred) else kept[name] for name in kept}
+
+
+def split_into_files(original: Callable[..., Any], state: dict[str, Any], **options: Any) -> Any:
+    sized = _with_stand_ins(state, lambda t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
+    return original(sized, **options)
+
+
+def _write_file(original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> None:
+    is_lazy = any(isinstance(each, Deferred) for each in tensors.values())
+    (write_safetensors if is_lazy else original)(tensors, *args, **kwargs)
+
+
+SAVING: Patches[None] = Patches("while the first rank saves a planned model")
+SAVING.add(
+    "transformers.modeling_utils:remove_tied_weights_from_state_dict",
+    replace=wrapping(_without_tied),
+    reason="It finds tied weights by their addresses, which lazy tensors lack.",
+    optional=True,
+)
+SAVING.add(
+    "transformers.modeling_utils:split_torch_state_dict_into_shards",
+    replace=wrapping(split_into_files),
+    reason="It would take all lazy tensors for views of one storage, and put them in one file.",
+    optional=True,
+)
+SAVING.add(
+    "transformers.modeling_utils:safe_save_file",
+    "safetensors.torch:save_file",
+    replace=wrapping(_write_file),
+    reason="It needs the values of all the tensors of a file at once.",
+    optional=True,
 )

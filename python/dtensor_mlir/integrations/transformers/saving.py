@@ -1,8 +1,13 @@
-"""Makes a planned Hugging Face model's `save_pretrained` work on its DTensors."""
+"""Saves a planned Hugging Face model, with no rank holding more than a tensor or two of it whole.
+
+The first rank runs the library's own `save_pretrained`, on `Deferred` tensors. When it needs one's
+values for a file, it asks the other ranks for their shards. They answer until it has finished.
+"""
 
 import functools
 import inspect
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,27 +16,36 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ..._core import torch_internals
-from ..._core.boxes import boxes_of, shard_shape
+from ..._core.boxes import Box, boxes_of, shard_shape
 from ..._core.layouts import Mesh
-from ..._ranks.writers import WRITER, written_by_one_rank
+from ..._ranks.writers import WRITER, from_writer, written_by_one_rank
 from ...errors import Error
+from .deferred import Deferred
+from .internals import SAVING
 from .masks import is_model
+from .weight_files import staged
+
+State = Mapping[str, Any]
 
 
-def _gather(tensor: DTensor) -> torch.Tensor | None:
-    """Returns the whole tensor on the writing rank, and None on the others."""
+def _gather(tensor: DTensor, what: str) -> torch.Tensor | None:
+    """Returns the whole tensor on the writing rank, and None on the others. All ranks call this."""
     ranks, shard = tensor.device_mesh.mesh, torch_internals.local_of(tensor).detach().contiguous()
-    if WRITER not in ranks:
-        return None
-    rank = dist.get_rank()
-    whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu") if rank == WRITER else None
-    for at in Mesh.of(tensor.device_mesh).coordinates():
-        sender, shape = int(ranks[at]), shard_shape(tensor, at)
-        is_replica = any(c and p.is_replicate() for c, p in zip(at, tensor.placements, strict=True))
-        if is_replica or 0 in shape:
-            continue
+    rank, whole = dist.get_rank(), None
+    parts = [
+        (int(ranks[at]), at, shape)
+        for at in (Mesh.of(tensor.device_mesh).coordinates() if WRITER in ranks else ())
+        if 0 not in (shape := torch.Size(shard_shape(tensor, at)))
+        and not any(c and p.is_replicate() for c, p in zip(at, tensor.placements, strict=True))
+    ]
+    if rank == WRITER:
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        inbox = shard.new_empty(max((s.numel() for r, _, s in parts if r != rank), default=0))
+    # A rank that has run out of memory says so here, before another waits for it.
+    from_writer(None, what)
+    for sender, at, shape in parts:
         if whole is not None:
-            received = shard if sender == rank else shard.new_empty(shape)
+            received = shard if sender == rank else inbox[: shape.numel()].view(shape)
             if sender != rank:
                 dist.recv(received.view(-1).view(torch.uint8), sender)
             for in_whole, in_shard in boxes_of(tensor, at):
@@ -41,10 +55,10 @@ def _gather(tensor: DTensor) -> torch.Tensor | None:
     return whole
 
 
-def gather_state(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
-    """Gathers a state dict. Tied names share one tensor, so that transformers saves it once."""
+def _converted(model: nn.Module, state: State, convert: Callable[[str], Any]) -> dict[str, Any]:
+    """`state` with `convert(name)` for each DTensor. Tied names share it, and are saved once."""
     ids = {name: id(p) for name, p in model.named_parameters(remove_duplicate=False)}
-    wholes: dict[int | str, torch.Tensor | None] = {}
+    made: dict[int | str, Any] = {}
     result = dict(state)
     for name, tensor in state.items():
         if isinstance(tensor, DTensor):
@@ -52,10 +66,59 @@ def gather_state(model: nn.Module, state: Mapping[str, Any]) -> dict[str, Any]:
                 raise Error(f"{name!r} is on the meta device, and has no values to save")
             if any(placement.is_partial() for placement in tensor.placements):
                 raise Error(f"{name!r} is partial; redistribute it before saving")
-            if (key := ids.get(name, name)) not in wholes:
-                wholes[key] = _gather(tensor)
-            result[name] = wholes[key]
+            if (key := ids.get(name, name)) not in made:
+                made[key] = convert(name)
+            result[name] = made[key]
     return result
+
+
+def gather_state(model: nn.Module, state: State) -> dict[str, Any]:
+    """A state dict whose DTensors are whole on the writing rank, and None on the others."""
+    with written_by_one_rank(what := "gathering the model"):
+        return _converted(model, state, lambda name: _gather(state[name], what))
+
+
+class _Requests:
+    """The writer's access to the values of a state dict.
+
+    It keeps the last tensor, which may be saved as many, such as one for each expert.
+    """
+
+    def __init__(self, state: State, what: str) -> None:
+        self._state, self._what = state, what
+        self._last: dict[str, Any] = {}
+
+    def deferred(self, name: str) -> Deferred:
+        return Deferred(self._state[name], functools.partial(self._read, name))
+
+    def _read(self, name: str, box: Box) -> Any:
+        if name not in self._last:
+            self._last.clear()
+            from_writer(name, self._what)
+            self._last[name] = _gather(self._state[name], self._what)
+        return self._last[name][box]
+
+
+def save_state(
+    model: nn.Module,
+    state: State,
+    folder: str | os.PathLike[str],
+    write: Callable[[str, dict[str, Any]], object],
+    what: str,
+) -> None:
+    """Has the writing rank call `write(folder, state)`, with lazy tensors in place of DTensors.
+
+    All ranks call this. If any fails, all raise, and `folder` keeps the files that it had.
+    """
+    with written_by_one_rank(what):
+        if dist.get_rank() == WRITER:
+            lazy = _converted(model, state, _Requests(state, what).deferred)
+            with staged(folder) as stage, SAVING.applied(None):
+                write(stage, lazy)
+            from_writer(None, what)
+        else:
+            while (name := from_writer(None, what)) is not None:
+                _gather(state[name], what)
 
 
 def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -66,10 +129,12 @@ def _save_pretrained(model: Any, /, *args: Any, **kwargs: Any) -> None:
     if not any(isinstance(tensor, DTensor) for tensor in state.values()):
         save(*call.args, **call.kwargs)
         return
-    call.arguments["state_dict"] = gather_state(model, state)
-    with written_by_one_rank("save_pretrained"):
-        if dist.get_rank() == WRITER:
-            save(*call.args, **call.kwargs)
+
+    def write(folder: str, lazy: dict[str, Any]) -> None:
+        call.arguments.update(save_directory=folder, state_dict=lazy)
+        save(*call.args, **call.kwargs)
+
+    save_state(model, state, call.arguments["save_directory"], write, "save_pretrained")
 
 
 def enable(module: nn.Module) -> None:
