@@ -21,7 +21,9 @@ from .errors import Error, PlanWarning
 from .exporting import Exported, export
 from .functions import compile, explain, local_map, redistribute
 from .integrations import accelerate as _accelerate  # noqa: F401
+from .integrations import comm_debug_internals as _comm_debug  # noqa: F401
 from .integrations import peft as _peft  # noqa: F401
+from .integrations.diffusers_internals import diffusers_plan
 from .integrations.torch_export.programs import export_program
 from .integrations.torchtitan import parallelize_torchtitan
 from .integrations.transformers.loading import from_pretrained, load_pretrained
@@ -55,6 +57,7 @@ __all__ = [
     "backend",
     "clip_grad_norm_",
     "compile",
+    "diffusers_plan",
     "explain",
     "export",
     "export_program",

@@ -77,7 +77,11 @@ def without_observers() -> Iterator[None]:
             for number, hook in list(hooks.items()):
                 if _is_observer(hook):
                     stack.callback(hooks.__setitem__, number, hook)
-                    hooks[number] = lambda *_: None
+                    if any(hooks is each for each in GLOBAL_HOOKS[2:]):
+                        # Even an idle backward hook puts autograd nodes around each module.
+                        del hooks[number]
+                    else:
+                        hooks[number] = lambda *_: None
         yield
 
 

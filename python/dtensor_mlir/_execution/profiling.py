@@ -1,7 +1,7 @@
-"""Shows a run and its collectives to `torch.profiler`, by their modules' names."""
+"""Shows a run and its collectives to `torch.profiler` and other tools, by their modules' names."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .._plans.matching import join
@@ -9,6 +9,9 @@ from .._ranks.agreement import this_thread
 from .._runtime import extension, internals
 
 _PREFIX = "dtensor_mlir::"
+
+# Each is called after every run, with the manifest's records of the program's collectives.
+RUN_HOOKS: list[Callable[[Sequence[Mapping[str, Any]]], None]] = []
 
 
 @contextlib.contextmanager

@@ -136,6 +136,8 @@ class Program(Instance):
             self.world.settle(f"runs its program {self.number}", str(found), sizes)
         if call := this_thread.call:
             call.has_run = True
+        for hook in profiling.RUN_HOOKS:
+            hook(self.manifest["collectives"])
 
     def synchronize(self) -> None:
         try:

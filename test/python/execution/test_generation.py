@@ -10,6 +10,8 @@ from torch.testing import assert_close
 from transformers import StaticCache
 
 import dtensor_mlir as dtm
+from dtensor_mlir._core.growing import GrowingTensor
+from dtensor_mlir._core.torch_internals import local_of
 from hugging_face import VOCABULARY, small
 from ranks import mesh_of, on
 
@@ -23,7 +25,11 @@ def planned(name="llama", **changes):
     reference = small(name, initializer_range=0.5, **changes)
     reference.generation_config.eos_token_id = None
     model = copy.deepcopy(reference)
-    return dtm.parallelize_module(model, mesh_of(tp=2), dtm.transformers_plan(model)), reference
+    plan = dtm.transformers_plan(model)
+    if name == "gpt_oss":  # Its own plan leaves attention whole.
+        attention = "model.layers.*.self_attn"
+        plan |= {f"{attention}.{x}_proj": "rowwise" if x == "o" else "colwise" for x in "qkvo"}
+    return dtm.parallelize_module(model, mesh_of(tp=2), plan), reference
 
 
 def prompt(batch, length):
@@ -44,9 +50,8 @@ def generate_both(models, inputs, caches=(None, None), **options):
     ours, theirs = (
         model.generate(
             **inputs,
-            **options,
+            **{"max_new_tokens": 6} | options,
             **({"past_key_values": cache} if cache else {}),
-            max_new_tokens=6,
             return_dict_in_generate=True,
         )
         for model, cache in zip(models, caches, strict=True)
@@ -103,14 +108,43 @@ def test_a_static_cache_may_be_reordered_reset_and_used_again():
     assert dtm.explain(models[0]).compilations <= 3
 
 
-@pytest.mark.variation
+def case(name, cache, compilations, mark=pytest.mark.long):
+    return pytest.param(name, cache, compilations, marks=mark)
+
+
+@pytest.mark.parametrize(
+    ("name", "cache", "compilations"),
+    [
+        case("mistral", None, 6, pytest.mark.variation),
+        case("mistral", "static", 5),
+        *(case(name, None, 6) for name in ("gemma2", "gemma3", "gpt_oss")),
+        *(case(name, "static", 7) for name in ("gemma2", "gemma3", "gpt_oss")),
+    ],
+)
 @on("two_ranks")
-def test_a_sliding_window_fills_and_slides():
-    models = planned("mixtral", sliding_window=6)
-    generate_both(models, prompt(1, 3))
-    compiled = dtm.explain(models[0]).compilations
-    generate_both(models, prompt(1, 3))
-    assert dtm.explain(models[0]).compilations == compiled <= 5
+def test_a_sliding_window_takes_no_program_for_each_length(name, cache, compilations):
+    """The window is 8 tokens. Every call decodes past it, from a prompt before, at or past it."""
+    models, counts = planned(name), []
+    for length in 3, 4, 12, 5, 6, 7, 8, 9, 21:
+        generate_both(models, prompt(2, length), cache_implementation=cache, max_new_tokens=9)
+        counts.append(dtm.explain(models[0]).compilations)
+    assert counts[2] == counts[-1] <= compilations
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("cache", [None, "static"])
+@on("two_ranks")
+def test_a_window_that_is_never_reached_costs_nothing(cache):
+    models = planned("mistral", sliding_window=4096)
+    for length in 3, 5, 9, 14:
+        ours, _ = generate_both(models, prompt(2, length), cache_implementation=cache)
+    assert dtm.explain(models[0]).compilations <= 4
+    if cache is None:
+        # The cache grows in place, as one with no window does.
+        with torch.no_grad():
+            step = {"input_ids": ours.sequences[:, -1:], "past_key_values": ours.past_key_values}
+            models[0](**step)
+        assert type(local_of(ours.past_key_values.layers[0].keys)) is GrowingTensor
 
 
 @pytest.mark.variation

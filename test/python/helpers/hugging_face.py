@@ -12,6 +12,12 @@ _DENSE = {
     "num_key_value_heads": 2,
 }
 _EXPERTS = {**_DENSE, "num_hidden_layers": 1, "num_experts_per_tok": 2}
+_HALF_SLIDING = {
+    "num_hidden_layers": 2,
+    "head_dim": 8,
+    "sliding_window": 8,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 
 MODELS = {
     "llama": ("LlamaForCausalLM", _DENSE),
@@ -42,6 +48,13 @@ MODELS = {
             "qk_nope_head_dim": 6,
             "v_head_dim": 6,
         },
+    ),
+    "mistral": ("MistralForCausalLM", {**_DENSE, "num_hidden_layers": 1, "sliding_window": 8}),
+    "gemma2": ("Gemma2ForCausalLM", {**_DENSE, **_HALF_SLIDING, "attn_implementation": "eager"}),
+    "gemma3": ("Gemma3ForCausalLM", {**_DENSE, **_HALF_SLIDING}),
+    "gpt_oss": (
+        "GptOssForCausalLM",
+        {**_EXPERTS, **_HALF_SLIDING, "intermediate_size": 12, "num_local_experts": 2},
     ),
     "gpt2": (
         "GPT2LMHeadModel",

@@ -16,6 +16,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
@@ -29,6 +30,8 @@ import attention_calls
 import dtensor_mlir as dtm
 from dtensor_mlir._compat.pytorch import VALIDATION_HELPERS
 from dtensor_mlir._core import patching
+from dtensor_mlir.integrations.transformers.deferred import Deferred, reader
+from dtensor_mlir.integrations.transformers.internals import SAVING
 from hugging_face import small
 from ranks import mesh_of, on
 
@@ -277,6 +280,24 @@ def hooks_for_hidden_states_are_added_before_tracing():
         model(torch.tensor([[1]]), output_hidden_states=True)
 
 
+@checks(
+    "transformers.cache_utils:DynamicSlidingWindowLayer.get_mask_sizes",
+    "transformers.cache_utils:StaticSlidingWindowLayer.get_mask_sizes",
+)
+def one_graph_serves_every_length_below_a_window():
+    def sizes(x):
+        dynamic = transformers.cache_utils.DynamicSlidingWindowLayer(sliding_window=8)
+        static = transformers.cache_utils.StaticSlidingWindowLayer(20, sliding_window=8)
+        dynamic.cumulative_length = static.cumulative_length_int = x.shape[0]
+        return x + sum(dynamic.get_mask_sizes(1) + static.get_mask_sizes(1))
+
+    # A branch on the size narrows its range, which the function's signature states.
+    options = {"mesh": {"tp": 2}, "symbolic": {"x.0": dtm.Size("n", most=7)}}
+    graphs = (str(dtm.export(f, (torch.ones(4),), **options)) for f in (sizes, lambda x: x + 1))
+    ours, plain = (re.search(r": index \{.*?\}", graph)[0] for graph in graphs)
+    assert ours == plain
+
+
 @checks("transformers.modeling_utils:convert_and_load_state_dict_in_model")
 def loading_is_checked():
     with tempfile.TemporaryDirectory() as folder:
@@ -284,6 +305,22 @@ def loading_is_checked():
             small("llama").save_pretrained(folder)
         with pytest.raises(dtm.Error, match=r"'score\.weight' is missing"):
             dtm.from_pretrained(transformers.LlamaForSequenceClassification, folder, mesh_of(tp=2))
+
+
+@checks(
+    "transformers.modeling_utils:remove_tied_weights_from_state_dict",
+    "transformers.modeling_utils:split_torch_state_dict_into_shards",
+    "transformers.modeling_utils:safe_save_file",
+    "safetensors.torch:save_file",
+)
+def lazy_tensors_are_saved():
+    model = small("llama", num_hidden_layers=1)
+    lazy = {name: Deferred(each, reader(each)) for name, each in model.state_dict().items()}
+    with tempfile.TemporaryDirectory() as folder, SAVING.applied(None):
+        with mock.patch.object(dist, "get_rank", return_value=0):
+            model.save_pretrained(folder, state_dict=dict(lazy), max_shard_size="1KB")
+        assert len(list(Path(folder).glob("*.safetensors"))) > 8
+        safetensors.torch.save_file(lazy, f"{folder}/all")
 
 
 Pair = collections.namedtuple("Pair", "x y")

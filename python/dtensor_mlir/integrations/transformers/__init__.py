@@ -8,7 +8,17 @@ from torch import nn
 
 from ..._core.late_imports import when_imported
 from ...parallelize import Integration, register_integration
-from . import masks, multimodal, padding, resizing, results, sampling, saving  # noqa: F401
+from . import (
+    batching_internals,
+    masks,
+    multimodal,
+    padding,
+    resizing,
+    results,  # noqa: F401
+    sampling,
+    saving,
+    windows,  # noqa: F401
+)
 
 
 def _after_planning(module: nn.Module) -> None:
@@ -17,6 +27,7 @@ def _after_planning(module: nn.Module) -> None:
     multimodal.enable(module)
     sampling.enable(module)
     when_imported("transformers.modeling_utils", resizing.PATCHES.install)
+    when_imported(batching_internals.LIBRARY, batching_internals.PATCHES.install)
 
 
 register_integration(Integration(_after_planning, padding.specializer))

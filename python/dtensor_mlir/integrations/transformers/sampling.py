@@ -40,7 +40,7 @@ def _input_axes(module: nn.Module) -> Iterator[int]:
             )
 
 
-def _meshes(models: Iterable[nn.Module]) -> dict[DeviceMesh, set[int]]:
+def meshes_of(models: Iterable[nn.Module]) -> dict[DeviceMesh, set[int]]:
     """The meshes that `models` are planned on, each with its data-parallel axes.
 
     An axis is data-parallel if the ranks along it pass different tokens. The plan says so on a
@@ -65,14 +65,17 @@ def _sampling_together(
     return borrowed(torch_streams(world), world, "generate()", rank)
 
 
-def _generate(model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def generate_together(
+    model: nn.Module, generate: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Calls `generate`, with the same random numbers on the ranks of each mesh of `model`."""
     # An assistant's `generate` runs once for every few tokens, within that of the main model.
     if _thread.is_generating or current():
         return generate(*args, **kwargs)
     assistants = [each for each in (*args, *kwargs.values()) if isinstance(each, nn.Module)]
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, _thread, "is_generating", False)
-        meshes = _meshes([model, *assistants])
+        meshes = meshes_of([model, *assistants])
         for mesh, data_axes in meshes.items():
             stack.enter_context(_sampling_together(mesh, data_axes))
             _thread.is_generating = True
@@ -88,7 +91,7 @@ def _wrap_method(kind: Any) -> None:
 
     @functools.wraps(original)
     def generate(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return _generate(self, functools.partial(original, self), *args, **kwargs)
+        return generate_together(self, functools.partial(original, self), *args, **kwargs)
 
     kind.generate = generate
 
@@ -108,5 +111,5 @@ def enable(module: nn.Module) -> None:
                 _wrap_method(kind)
         # A checkpoint that has its own decoding loop puts it on the instance.
         own = vars(model).get("generate")
-        if own is not None and getattr(own, "func", None) is not _generate:
-            vars(model)["generate"] = functools.partial(_generate, model, own)
+        if own is not None and getattr(own, "func", None) is not generate_together:
+            vars(model)["generate"] = functools.partial(generate_together, model, own)
