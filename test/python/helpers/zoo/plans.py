@@ -15,7 +15,7 @@ _SECOND = re.compile(
 )
 # These reshape to a width of -1. After a local output that is refused, since a script may have
 # divided the head count, and the message asks for `use_local_output=False`.
-_INFER_WIDTHS = {"moshi", "openai-gpt", "pp_formulanet", "prophetnet", "xlstm"}
+_INFER_WIDTHS = {"gpt_neox_japanese", "moshi", "openai-gpt", "pp_formulanet", "prophetnet", "xlstm"}
 
 
 def _is_in_a_layer(path):
@@ -30,7 +30,9 @@ def _generic(model):
     for path, module in model.named_modules():
         if isinstance(module, nn.Linear | Conv1D):
             inner = "rowwise" if _SECOND.fullmatch(path) else first
-            plan[path] = inner if _is_in_a_layer(path) else "colwise_gather_output"
+            # Some models have a list of heads, whose logits must be whole.
+            is_inner = _is_in_a_layer(path) and not re.search(r"heads\.\d+$", path)
+            plan[path] = inner if is_inner else "colwise_gather_output"
         elif type(module) is nn.Embedding and not _is_in_a_layer(path):
             plan[path] = "embedding_rowwise"
     return plan
