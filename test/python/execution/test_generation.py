@@ -26,9 +26,6 @@ def planned(name="llama", **changes):
     reference.generation_config.eos_token_id = None
     model = copy.deepcopy(reference)
     plan = dtm.transformers_plan(model)
-    if name == "gpt_oss":  # Its own plan leaves attention whole.
-        attention = "model.layers.*.self_attn"
-        plan |= {f"{attention}.{x}_proj": "rowwise" if x == "o" else "colwise" for x in "qkvo"}
     return dtm.parallelize_module(model, mesh_of(tp=2), plan), reference
 
 

@@ -46,6 +46,13 @@ _OUR_PLANS: dict[str, dict[str, Style]] = {
         "encoder.layer.*.intermediate.dense": "colwise",
         "encoder.layer.*.output.dense": "rowwise",
     },
+    # Its own plan leaves attention, and so the cache, whole on every rank.
+    "gpt_oss": {
+        "layers.*.self_attn.q_proj": "colwise",
+        "layers.*.self_attn.k_proj": "colwise",
+        "layers.*.self_attn.v_proj": "colwise",
+        "layers.*.self_attn.o_proj": "rowwise",
+    },
 }
 
 # The modules of multi-head latent attention that run before there are heads to shard.
@@ -77,7 +84,8 @@ def _unsplit(plan: Mapping[str, Style]) -> Iterator[tuple[str, Style]]:
 def transformers_plan(model: nn.Module, *, expert_parallel: bool = True) -> dict[str, Style]:
     """Returns the tensor-parallel plan of a Hugging Face model.
 
-    That is the model's own `tp_plan`. GPT-2 and BERT have none, and get one of ours.
+    That is the model's own `tp_plan`. GPT-2 and BERT have none, and get one of ours, as does
+    gpt-oss's attention.
 
     Args:
         model: a `PreTrainedModel` that is not sharded yet, or a `PeftModel` around one. Its weights
