@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -66,6 +66,12 @@ class Rule:
     outputs: Settings
 
 
+Rules = Sequence[tuple[nn.Module, Rule]]
+# A library may also add modules that no plan names. Each of these is given a root, the rules of
+# its plan and the mesh, and gives the rules for such modules.
+completers: list[Callable[[nn.Module, Rules, Mesh], Iterable[tuple[nn.Module, Rule]]]] = []
+
+
 def rules_of(module: nn.Module) -> tuple[Rule, ...]:
     rules: tuple[Rule, ...] = vars(module).get(_RULES, ())
     return rules
@@ -73,6 +79,27 @@ def rules_of(module: nn.Module) -> tuple[Rule, ...]:
 
 def attach(module: nn.Module, rule: Rule) -> None:
     vars(module)[_RULES] = (*rules_of(module), rule)
+
+
+def wanted_layouts(rules: Rules) -> dict[int, Layout]:
+    """Returns the layout that the plan gives each parameter, by the parameter's id.
+
+    An entry that names a parameter wins over "*", and otherwise the first entry wins. Any choice
+    gives the same results, since the compiler reshards a parameter wherever a use needs that.
+    """
+    named: dict[int, Layout] = {}
+    others: dict[int, Layout] = {}
+    for module, rule in rules:
+        # A replicated "*" is ignored. That is the default anyway, and a later plan can then still
+        # shard the parameter.
+        rest = rule.parameters.get("*")
+        rest = None if rest is None or layouts.is_replicated(rest) else rest
+        for name, parameter in module.named_parameters(remove_duplicate=False):
+            if name in rule.parameters:
+                named.setdefault(id(parameter), rule.parameters[name])
+            elif rest and not layouts.misfit(rest, parameter.shape, parameter.dtype):
+                others.setdefault(id(parameter), rest)
+    return others | named
 
 
 def join(path: str, name: str) -> str:
@@ -201,14 +228,9 @@ def _boundary(style: Style, target: Target) -> Boundary:
     return style_names.for_parameter(style, module, parameter)
 
 
-def resolve(
-    root: nn.Module, plan: Plan, mesh: Mesh, to_layout: ToLayout = layouts.from_placements
+def _matched(
+    root: nn.Module, plan: Plan, mesh: Mesh, to_layout: ToLayout
 ) -> Iterator[tuple[nn.Module, Rule]]:
-    """Yields each module that an entry of `plan` matches, with its rule, in the plan's order.
-
-    `to_layout` reads the placements of the styles that a plan file can hold: names and `Boundary`.
-    PyTorch's styles always need one placement for each axis, as they do in PyTorch.
-    """
     if not isinstance(root, nn.Module):
         raise Error(f"a plan applies to a torch.nn.Module, not to {type(root).__name__}")
     targets = Targets(root)
@@ -230,3 +252,18 @@ def resolve(
                 raise Error(f"the plan entry {key!r} for the module {path!r}: {error}") from None
             module_key = key if parameter is None else key.rpartition(".")[0]
             yield module, Rule(module_key, parameters, inputs, outputs)
+
+
+def resolve(
+    root: nn.Module, plan: Plan, mesh: Mesh, to_layout: ToLayout = layouts.from_placements
+) -> Iterator[tuple[nn.Module, Rule]]:
+    """Yields each module that an entry of `plan` matches, with its rule, in the plan's order.
+
+    The rules of the `completers` follow.
+
+    `to_layout` reads the placements of the styles that a plan file can hold: names and `Boundary`.
+    PyTorch's styles always need one placement for each axis, as they do in PyTorch.
+    """
+    yield from (rules := list(_matched(root, plan, mesh, to_layout)))
+    for complete in completers:
+        yield from complete(root, rules, mesh)

@@ -41,27 +41,6 @@ def _distribute(whole: torch.Tensor, layout: Layout, mesh: DeviceMesh) -> DTenso
     return torch_internals.make_dtensor(shard, spec)
 
 
-def _wanted(rules: Sequence[tuple[nn.Module, Rule]]) -> dict[int, Layout]:
-    """Returns the layout that the plan gives each parameter, by the parameter's id.
-
-    An entry that names a parameter wins over "*", and otherwise the first entry wins. Any choice
-    gives the same results, since the compiler reshards a parameter wherever a use needs that.
-    """
-    named: dict[int, Layout] = {}
-    others: dict[int, Layout] = {}
-    for module, rule in rules:
-        # A replicated "*" is ignored. That is the default anyway, and a later plan can then still
-        # shard the parameter.
-        rest = rule.parameters.get("*")
-        rest = None if rest is None or layouts.is_replicated(rest) else rest
-        for name, parameter in module.named_parameters(remove_duplicate=False):
-            if name in rule.parameters:
-                named.setdefault(id(parameter), rule.parameters[name])
-            elif rest and not layouts.misfit(rest, parameter.shape, parameter.dtype):
-                others.setdefault(id(parameter), rest)
-    return others | named
-
-
 def _whole(tensor: torch.Tensor, mesh: DeviceMesh, source: int | None) -> torch.Tensor:
     if isinstance(tensor, DTensor):
         return tensor.full_tensor()
@@ -247,7 +226,7 @@ class Placer:
         if source is not None and not all(0 <= source < size for size in mesh.shape if size > 1):
             raise Error(f"src_data_rank={source} is not a position in the mesh ({Mesh.of(mesh)})")
         self._modules, self._mesh, self._source = modules, mesh, source
-        self._entries = _entries(root, modules, _wanted(rules), mesh)
+        self._entries = _entries(root, modules, matching.wanted_layouts(rules), mesh)
         # Searching the heap takes a while, and most parameters are held by their modules alone.
         counts = holders.reference_counts([entry.parameter for entry in self._entries])
         for entry, count in zip(self._entries, counts, strict=True):

@@ -8,18 +8,19 @@ import collections
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch.distributed as dist
-from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from .._core import layouts, placed_parameters
 from .._core.late_imports import when_imported
+from .._core.layouts import Layout, Mesh
 from .._core.patching import LastingPatches, wrapping
-from .._plans.matching import Rule, Setting, Settings, attach, escape, join, rules_of, unwrappers
+from .._plans import matching
+from .._plans.matching import Rule, Setting, Settings, escape, join, rules_of
 from .._ranks.whole_parameters import whole_parameters
 from .._ranks.writers import WRITER, written_by_one_rank
 from ..parallelize import (
@@ -30,7 +31,6 @@ from ..parallelize import (
     register_integration,
     remove_region,
 )
-from ..styles import Boundary
 
 _TUNERS = "peft.tuners.tuners_utils"
 
@@ -58,52 +58,71 @@ def is_wrapper(module: nn.Module) -> bool:
     return _is_a(module, _TUNERS, "BaseTuner") or _is_a(module, "peft.peft_model", "PeftModel")
 
 
-def _layouts(layer: Any, mesh: DeviceMesh) -> Iterator[tuple[str, layouts.Layout]]:
-    """The layout of each adapter's parameter in `layer` that should be sharded, and is not yet.
+def _is_placed(parameter: Any) -> bool:
+    return isinstance(parameter, DTensor) and not placed_parameters.is_unplanned(parameter)
+
+
+def _layouts(layer: Any, places: Layout) -> Iterator[tuple[str, Layout]]:
+    """The layout of each adapter's parameter that follows a base weight with the layout `places`.
 
     A column-wise layer's adapter then needs no collective in the forward, and a row-wise layer's
     none in the backward.
     """
-    base = layer.get_base_layer()
-    weight = getattr(base, "weight", None)
-    if isinstance(base, nn.Embedding) or not isinstance(weight, DTensor) or weight.ndim != 2:
-        return
-    # FSDP's axes come first.
-    places = layouts.from_placements(weight.placements[-mesh.ndim :], layouts.Mesh.of(mesh), 2)
     is_transposed = getattr(layer, "fan_in_fan_out", False)
     for name, parameter in layer.named_parameters():
         dims = _DIMS.get(name.partition(".")[0])
-        is_placed = isinstance(parameter, DTensor) and not placed_parameters.is_unplanned(parameter)
-        if dims is None or is_placed:
+        if dims is None or _is_placed(parameter):
             continue
         layout = tuple(
             place._replace(dim=dim)
             if place.kind == "shard" and (dim := dims[place.dim != is_transposed]) is not None
             else layouts.Place()
-            for place in places
+            for place in layouts.normalized(places, 2)
         )
         fits = not layouts.misfit(layout, parameter.shape, parameter.dtype)
         if fits and not layouts.is_replicated(layout):
             yield name, layout
 
 
-def _plan_of_adapters(root: nn.Module, mesh: DeviceMesh) -> dict[str, Boundary]:
-    plan: dict[str, dict[str, Any]] = collections.defaultdict(dict)
-    axes = layouts.Mesh.of(mesh)
-    for path, layer in root.named_modules():
-        region = region_of(layer.get_base_layer()) if _is_adapted(layer) else None
-        for name, layout in _layouts(layer, mesh) if region and region.mesh == mesh else ():
-            owner, _, leaf = join(path, name).rpartition(".")
-            plan[escape(owner)][leaf] = layouts.to_placements(layout, axes)
-    return {key: Boundary(placements) for key, placements in plan.items()}
+def _weight_layout(base: nn.Module, wanted: dict[int, Layout], mesh: Mesh) -> Layout | None:
+    """The layout on `mesh` that a linear layer's weight has, or is about to get."""
+    weight = getattr(base, "weight", None)
+    if isinstance(base, nn.Embedding) or not isinstance(weight, Tensor) or weight.ndim != 2:
+        return None
+    if not (isinstance(weight, DTensor) and _is_placed(weight)):
+        return wanted.get(id(weight))
+    if (region := region_of(base)) is None or Mesh.of(region.mesh) != mesh:
+        return None
+    # FSDP's axes come first.
+    return layouts.from_placements(weight.placements[-len(mesh.shape) :], mesh, 2)
 
 
-def _give_results_like_base(layer: Any) -> None:
-    """Otherwise a sharded adapter would make DTensors of the results, and of all that follows."""
-    rules = [each for each in rules_of(layer.get_base_layer()) if any(each.outputs)]
-    if rules and not rules_of(layer) and (every := rules[-1].outputs.every):
-        outputs = Settings(Setting(wanted=every.wanted, local=every.local))
-        attach(layer, Rule(rules[-1].key, {}, Settings(), outputs))
+def _rules_of_adapters(
+    root: nn.Module, rules: matching.Rules, mesh: Mesh
+) -> Iterator[tuple[nn.Module, Rule]]:
+    """Makes each adapted layer follow its base layer, whether `rules` plan that or it is planned."""
+    if not (layers := [each for each in root.modules() if _is_adapted(each)]):
+        return
+    wanted, new = matching.wanted_layouts(rules), collections.defaultdict(list)
+    for module, rule in rules:
+        new[module].append(rule)
+    for layer in layers:
+        base = cast(Any, layer).get_base_layer()
+        known = [*rules_of(base), *new[base]]
+        key = known[-1].key if known else "*"
+        places = _weight_layout(base, wanted, mesh)
+        for name, layout in _layouts(layer, places) if places else ():
+            owner, _, leaf = name.rpartition(".")
+            if id(layer.get_parameter(name)) not in wanted:
+                rule = Rule(join(key, escape(owner)), {leaf: layout}, Settings(), Settings())
+                yield layer.get_submodule(owner), rule
+        # Otherwise a sharded adapter would make DTensors of the results, and of all that follows.
+        region = region_of(base)
+        is_on_mesh = new[base] or (region and Mesh.of(region.mesh) == mesh)
+        last = next((each.outputs.every for each in reversed(known) if any(each.outputs)), None)
+        if last and is_on_mesh and not (rules_of(layer) or new[layer]):
+            outputs = Settings(Setting(wanted=last.wanted, local=last.local))
+            yield layer, Rule(key, {}, Settings(), outputs)
 
 
 def _layers_inside(module: Any) -> list[nn.Module]:
@@ -184,18 +203,15 @@ PATCHES.add(
 
 def _after_planning(module: nn.Module) -> None:
     when_imported("peft", PATCHES.install)
-    region = region_of(module)
-    if region is None or _TUNERS not in sys.modules:
+    if _TUNERS not in sys.modules:
         return
     for layer in filter(_is_adapted, module.modules()):
         _merge_on_whole_layers(type(layer))
-        _give_results_like_base(layer)
-    if plan := _plan_of_adapters(module, region.mesh):
-        parallelize_module(module, region.mesh, plan)
     # The model inside is compiled, just as if PEFT had wrapped it after planning.
     for wrapper in filter(is_wrapper, module.modules()):
         remove_region(wrapper)
 
 
 register_integration(Integration(_after_planning))
-unwrappers.append(_layers_inside)
+matching.unwrappers.append(_layers_inside)
+matching.completers.append(_rules_of_adapters)
