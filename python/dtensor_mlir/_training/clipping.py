@@ -40,7 +40,7 @@ def clip_grad_norm_(
 
     Args:
         parameters: the tensor or tensors whose gradients to clip.
-        max_norm: the largest total norm to allow.
+        max_norm: the largest total norm to allow. With `inf`, the norm is only computed.
         norm_type: the order of the norm. It is positive, and can be `inf`.
         error_if_nonfinite: whether to raise an error if the total norm is NaN or infinite.
         foreach: whether to compute norms with PyTorch's foreach kernels. Default: where supported.
@@ -89,6 +89,6 @@ def clip_grad_norm_(
     if error_if_nonfinite and not math.isfinite(total):
         raise Error(f"the gradients' norm of order {order} is {float(total)}, so cannot be clipped")
     scale = (max_norm / (total + 1e-6)).clamp(max=1)
-    for gradient in gradients:
+    for gradient in gradients if max_norm < math.inf else ():
         torch_internals.local_of(gradient).mul_(scale)
     return total if any(g.dtype == torch.float64 for g in gradients) else total.float()

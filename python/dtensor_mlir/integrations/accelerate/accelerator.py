@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 from ..._core.patching import LastingPatches, wrapping
+from ..._training.clipping import clip_grad_norm_
 from ...errors import Error
 from ...parallelize import outermost_regions
 from ..transformers.saving import gather_state
@@ -123,6 +124,15 @@ def _backward(original: _Original, accelerator: Any, *args: Any, **kwargs: Any) 
             replicas.average_gradients(model)
 
 
+def _clip(
+    original: _Original, accelerator: Any, parameters: Any, max_norm: float, norm_type: float = 2
+) -> Any:
+    if replicas_of(accelerator) is None or not float(norm_type) > 0:
+        return original(accelerator, parameters, max_norm, norm_type)
+    accelerator.unscale_gradients()
+    return clip_grad_norm_(parameters, max_norm, norm_type)
+
+
 def _gather_for_metrics(
     original: _Original, accelerator: Any, input_data: Any, use_gather_object: bool = False
 ) -> Any:
@@ -188,6 +198,7 @@ _METHODS: list[tuple[str, _Original, str]] = [
     ("prepare_data_loader", _prepare_loader, "Each rank would draw its own random numbers."),
     ("prepare_scheduler", _prepare_scheduler, "The schedule would take a step for each rank."),
     ("backward", _backward, "Nothing else averages the gradients of replicas."),
+    ("clip_grad_norm_", _clip, "Each sharded gradient's norm would take a collective."),
     ("gather_for_metrics", _gather_for_metrics, "Each sample would count once for each rank."),
     ("get_state_dict", _get_state_dict, "The rank that saves has only its own shards."),
 ]
