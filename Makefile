@@ -102,6 +102,7 @@ bench: build python
 	@$(TWO_RANKS) benchmarks/step.py --json build/steps.json
 	@$(BIN)/python benchmarks/plot.py build/steps.json build/steps.svg
 	@$(TWO_RANKS) benchmarks/generation.py
+	@$(TWO_RANKS) benchmarks/finetuning.py
 
 bench-parts: build python
 	@$(TWO_RANKS) benchmarks/ablations.py

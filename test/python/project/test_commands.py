@@ -62,6 +62,16 @@ def test_benchmark_checks_each_system_and_states_each_target(rivals):
     assert all(float(cells[system]) > 0 for system in ("dtensor-mlir", *rivals))
 
 
+@pytest.mark.example
+@pytest.mark.parametrize(
+    ("script", "size", "tables"), [("generation", "--tokens=3", 3), ("finetuning", "--rows=2", 2)]
+)
+def test_benchmarks_of_a_pretrained_model_compare_with_transformers(script, size, tables):
+    output = torchrun(f"benchmarks/{script}.py", "--layers=1", "--rounds=1", size)
+    assert "transformers' TP cannot run" in output and "padded to 12 heads" in output
+    assert len(re.findall(r"\| transformers' TP.*\| [\d.]+x ", output)) == tables
+
+
 @pytest.mark.long
 def test_ablations_show_only_the_switches_that_change_a_program():
     switches = "--disable", "merge-reductions", "chunk"
