@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 
@@ -156,3 +157,13 @@ def test_longrope_chooses_its_frequencies_by_the_length(capsys):
         tokens = torch.randint(VOCABULARY, (1, length))
         results = run_graph("--input=llama/model.safetensors", input_ids=tokens)
         assert_results(results, {"logits": model(tokens).logits})
+
+
+@pytest.mark.variation
+def test_an_adapter_gives_the_graph_of_its_base_model_with_the_adapter_laid_out():
+    save_config("llama")
+    adapter = peft.LoraConfig(target_modules=["q_proj"], base_model_name_or_path="config")
+    adapter.save_pretrained("adapter")
+    text = export("adapter --mesh tp=2 --length 5 --backward")
+    assert 'q_proj.lora_B.default" parameters {"weight" = [shard(0)]}' in text
+    assert text.count("dtensor.gradient_of") == 4

@@ -1,5 +1,6 @@
 """Exports a Hugging Face model from its config alone, with no weights and no remote code."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -64,6 +65,31 @@ def _model_on_meta(name: str, dtype: torch.dtype | None) -> Any:
         raise Error(f"cannot build a Hugging Face model from {name!r}: {error}") from error
 
 
+def _adapted_on_meta(name: str, dtype: torch.dtype | None) -> Any:
+    """The model `name`. If that is one of PEFT's adapters, its base model with the adapter."""
+    try:
+        from transformers.utils.peft_utils import find_adapter_config_file
+
+        is_adapter = not os.path.isfile(name) and find_adapter_config_file(name) is not None
+    except (ImportError, OSError, ValueError):  # Reading it as a model gives the clearer error.
+        is_adapter = False
+    if not is_adapter:
+        return _model_on_meta(name, dtype)
+    try:
+        import peft
+
+        config = peft.PeftConfig.from_pretrained(name)
+        config.inference_mode = False
+        is_beside_base = os.path.isfile(os.path.join(name, "config.json"))
+        if not (base := name if is_beside_base else config.base_model_name_or_path):
+            raise Error("it names no base model")
+        model = _model_on_meta(base, dtype)
+        with torch.device("meta"):
+            return peft.get_peft_model(model, config).eval()
+    except Exception as error:
+        raise Error(f"cannot build a model with the adapter {name!r}: {error}") from error
+
+
 def export_config(
     name: str,
     *,
@@ -78,7 +104,7 @@ def export_config(
 
     `symbolic` may name "batch" and "length".
     """
-    model = _model_on_meta(name, dtype)
+    model = _adapted_on_meta(name, dtype)
     if model.main_input_name != "input_ids":
         raise Error(
             f"a {type(model).__name__} takes {model.main_input_name!r}, not tokens; build it in "
