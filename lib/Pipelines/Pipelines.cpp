@@ -68,6 +68,8 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
     pm.addPass(createCountUnoptimizedPass({options.entry}));
   if (options.isEnabled(Switch::KeepRowsLocal))
     pm.addNestedPass<func::FuncOp>(createKeepRowsLocalPass());
+  if (options.isEnabled(Switch::MergeReductions))
+    pm.addNestedPass<func::FuncOp>(createMergeLowRankSumsPass());
   if (options.isEnabled(Switch::ChunkLoss))
     pm.addNestedPass<func::FuncOp>(createPrepareLossesPass(
         {.defer = options.isEnabled(Switch::DeferLogits),

@@ -100,7 +100,7 @@ def _weight_layout(base: nn.Module, wanted: dict[int, Layout], mesh: Mesh) -> La
 def _rules_of_adapters(
     root: nn.Module, rules: matching.Rules, mesh: Mesh
 ) -> Iterator[tuple[nn.Module, Rule]]:
-    """Makes each adapted layer follow its base layer, whether `rules` plan that or it is planned."""
+    """Makes each adapted layer follow its base layer, which is planned or which `rules` plan."""
     if not (layers := [each for each in root.modules() if _is_adapted(each)]):
         return
     wanted, new = matching.wanted_layouts(rules), collections.defaultdict(list)

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import pytest
 import torch
 import transformers
-from torch import nn
 
 import dtensor_mlir as dtm
+from hugging_face import Loss
 
 pytestmark = pytest.mark.no_gpu
 
@@ -44,15 +44,6 @@ WHOLE_MODELS = [
     pytest.param(step, id=name, marks=pytest.mark.long) for name, step in LONG_STEPS.items()
 ]
 STEPS = [pytest.param(LLAMA_8B._replace(layers=2), id="two layers of 8B"), *WHOLE_MODELS]
-
-
-class Loss(nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, ids):
-        return self.model(ids, labels=ids, use_cache=False).loss
 
 
 @functools.cache

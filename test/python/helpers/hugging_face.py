@@ -1,6 +1,7 @@
 """Hugging Face models at small configs, with sizes that two ranks do not always split evenly."""
 
 import transformers
+from torch import nn
 
 VOCABULARY = 51
 _DENSE = {
@@ -77,3 +78,12 @@ def small(name, **changes):
     kind, sizes = MODELS[name]
     kind = getattr(transformers, kind)
     return kind(kind.config_class(**{**sizes, **changes})).eval()
+
+
+class Loss(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids):
+        return self.model(ids, labels=ids, use_cache=False).loss

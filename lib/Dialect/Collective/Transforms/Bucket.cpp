@@ -14,6 +14,10 @@
 // collectives only while all those users are light ops (see `isHeavy`). That
 // way, merging creates no cycle and delays no real work.
 //
+// A collective whose result is only returned, as a gradient's is, can wait for
+// all the others. Those are merged up to larger sizes, since each collective
+// also makes a rank wait for the slowest one.
+//
 //===----------------------------------------------------------------------===//
 
 #include "Estimates.h"
@@ -27,6 +31,7 @@
 #include "llvm/ADT/MapVector.h"
 #include "llvm/ADT/StringExtras.h"
 
+#include <array>
 #include <cmath>
 #include <deque>
 
@@ -40,6 +45,9 @@ using namespace mlir::collective;
 
 /// A bucket is full when sending its bytes takes this many times its latency.
 static constexpr double fullBucket = 16;
+/// The most bytes of one result that is merged though it is not small, and of a
+/// bucket of such results. The latter is DDP's.
+static constexpr double maxResultBytes = 1 << 20, maxResultsBytes = 25 << 20;
 
 namespace {
 struct Bucket {
@@ -55,6 +63,7 @@ struct Bucket {
   double latency = 0, transfer = 0;
   double bytes = 0;
   bool isOpen = true;
+  bool hasOnlyResults = true;
 };
 
 class BucketFinder {
@@ -66,13 +75,15 @@ public:
 
 private:
   bool isSmall(StartOpInterface start);
+  bool isModestResult(StartOpInterface start);
   void add(StartOpInterface start);
 
   Estimates &estimates;
   std::deque<Bucket> buckets;
   /// The latest bucket for each kind of collective, attributes and element
-  /// type.
-  DenseMap<std::tuple<OperationName, Attribute, Type>, Bucket *> latest;
+  /// type: first for the small collectives, and then for the others.
+  std::array<DenseMap<std::tuple<OperationName, Attribute, Type>, Bucket *>, 2>
+      latest;
   /// For each op, the buckets that it depends on and that were open when it was
   /// visited.
   DenseMap<Operation *, SmallVector<Bucket *, 1>> awaited;
@@ -96,11 +107,25 @@ bool BucketFinder::isSmall(StartOpInterface start) {
   return bytes > 0 && std::max(delay.transfer, copies) < delay.latency;
 }
 
+/// Whether `start` is an all-reduce of a modest size that is only returned.
+bool BucketFinder::isModestResult(StartOpInterface start) {
+  WaitOp wait = getOnlyWait(start);
+  if (!wait || !isa<AllReduceOp>(*start) ||
+      !start.getInput().getType().hasStaticShape())
+    return false;
+  Operation *last = wait;
+  while (last->hasOneUse() && !isHeavy(last))
+    last = *last->user_begin();
+  double bytes = estimates.getBytes(start.getInput());
+  return isa<func::ReturnOp>(last) && bytes > 0 && bytes <= maxResultBytes;
+}
+
 void BucketFinder::add(StartOpInterface start) {
   NamedAttrList settings(start->getAttrDictionary());
   settings.erase("reason");
   Bucket *&bucket =
-      latest[{start->getName(), settings.getDictionary(start.getContext()),
+      latest[!isSmall(start)]
+            [{start->getName(), settings.getDictionary(start.getContext()),
               start.getInput().getType().getElementType()}];
   Delay delay = estimates.getDelay(start);
   double bytes = estimates.getBytes(start.getInput());
@@ -108,7 +133,10 @@ void BucketFinder::add(StartOpInterface start) {
   Delay merged = estimates.getModel().getDelay(
       dtensor::getStepKind(start), getGroupAxes(start),
       bytes + (bucket ? bucket->bytes : 0));
-  if (bucket && merged.transfer > fullBucket * merged.latency)
+  bool isResult = isModestResult(start);
+  if (bucket && merged.transfer > fullBucket * merged.latency &&
+      !(isResult && bucket->hasOnlyResults &&
+        bucket->bytes + bytes <= maxResultsBytes))
     bucket->isOpen = false;
   if (!bucket || !bucket->isOpen)
     bucket = &buckets.emplace_back(estimates);
@@ -116,6 +144,7 @@ void BucketFinder::add(StartOpInterface start) {
   bucket->latency = delay.latency;
   bucket->transfer += delay.transfer;
   bucket->bytes += bytes;
+  bucket->hasOnlyResults &= isResult;
   bucket->numPostponed = bucket->postponed.size();
   awaited[start] = {bucket};
 }
@@ -129,10 +158,12 @@ void BucketFinder::visit(Operation *op) {
       if (bucket->isOpen && !llvm::is_contained(needed, bucket))
         needed.push_back(bucket);
   for (Bucket *bucket : needed) {
-    bucket->isOpen = isLight && succeeded(bucket->held.hold(op));
+    // Results have a limit of their own.
+    bucket->isOpen =
+        isLight && (bucket->hasOnlyResults || succeeded(bucket->held.hold(op)));
     bucket->postponed.push_back(op);
   }
-  if (start && isSmall(start))
+  if (start && (isSmall(start) || isModestResult(start)))
     add(start);
   else if (!needed.empty())
     awaited[op] = needed;

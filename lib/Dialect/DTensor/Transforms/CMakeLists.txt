@@ -42,6 +42,7 @@ dtensor_library(DTensorTransforms
   Loss/HeadGradients.cpp
   Loss/PrepareLosses.cpp
   Optimize/KeepRowsLocal.cpp
+  Optimize/MergeLowRankSums.cpp
   Optimize/PostponeReductions.cpp
   Optimize/Simplify.cpp
   Optimize/SplitReductions.cpp

@@ -3,6 +3,8 @@
 #mesh = #dtensor.mesh<dp = 2, tp = 2>
 !V = tensor<8xf32>
 !M = tensor<8x8xf32>
+!Modest = tensor<512x512xf32>
+!Large = tensor<1024x1024xf32>
 
 // CHECK-LABEL: @light_users_are_postponed
 // CHECK-NEXT: %[[MATMUL:.*]] = linalg.matmul
@@ -113,4 +115,19 @@ func.func @other_ranks_may_have_other_functions(%a: !V, %b: !V) -> (!V, !V)
   %g = collective.all_reduce <sum> %b over ["tp"] : !V -> !V
   %1 = collective.wait %g : !V
   return %0, %1 : !V, !V
+}
+
+// Each takes far longer to send than its latency.
+// CHECK-LABEL: @modest_results_wait_for_each_other
+// CHECK: collective.all_reduce {{.*}} (a bucket of 2)
+// CHECK: collective.all_reduce {{.*}} : tensor<1024x1024xf32>
+func.func @modest_results_wait_for_each_other(%a: !Modest, %b: !Modest, %c: !Large)
+    -> (!Modest, !Modest, !Large) attributes {dtensor.mesh = #mesh, collective.uniform} {
+  %f = collective.all_reduce <sum> %a over ["tp"] : !Modest -> !Modest
+  %0 = collective.wait %f : !Modest
+  %g = collective.all_reduce <sum> %b over ["tp"] : !Modest -> !Modest
+  %1 = collective.wait %g : !Modest
+  %h = collective.all_reduce <sum> %c over ["tp"] : !Large -> !Large
+  %2 = collective.wait %h : !Large
+  return %0, %1, %2 : !Modest, !Modest, !Large
 }

@@ -19,6 +19,9 @@ def BucketPass : SchedulePass<"collective-bucket"> {
     time is mostly latency. The merged collective runs where the last of them
     did. Only cheap ops, such as views and casts, are postponed to allow that:
     no matmul or other collective starts later than before.
+
+    All-reduces of up to 1 MiB that are only returned, as gradients are, merge
+    into buckets of up to 25 MiB whatever their time.
   }];
   let dependentDialects = ["::mlir::tensor::TensorDialect"];
 }

@@ -144,6 +144,26 @@ def KeepRowsLocalPass : Pass<"dtensor-keep-rows-local", "::mlir::func::FuncOp"> 
   let dependentDialects = ["::mlir::dtensor::DTensorDialect"];
 }
 
+def MergeLowRankSumsPass
+    : Pass<"dtensor-merge-low-rank-sums", "::mlir::func::FuncOp"> {
+  let summary = "Lets a low-rank branch share the reduction of the matmul beside it";
+  let description = [{
+    A branch such as LoRA's has a partial sum in its middle, at most 256 wide,
+    which only matmuls read. The pass moves the reduction after those matmuls,
+    if each leads to a parameter's gradient or is added to a sum that is reduced
+    anyway. `--dtensor-simplify` then merges the two reductions. A cast on the
+    way may round each term, if the other sum's terms have its type.
+
+    In a forward, the matmul's other operand must be a parameter, and the
+    program checks that it is not huge or infinite. A gradient is not checked,
+    and may be NaN where it would be infinite.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+      "::mlir::cf::ControlFlowDialect", "::mlir::dtensor::DTensorDialect",
+      "::mlir::linalg::LinalgDialect", "::mlir::math::MathDialect",
+      "::mlir::tensor::TensorDialect"];
+}
+
 def PrepareLossesPass : Pass<"dtensor-prepare-losses", "::mlir::func::FuncOp"> {
   let summary = "Frees a large loss from needing all its logits at once";
   let description = [{

@@ -3,6 +3,7 @@
 #include "Autodiff/Recomputation.h"
 
 #include "Graph.h"
+#include "Rules/Matmuls.h"
 #include "dtensor/Dialect/Compute/IR/LibraryOps.h"
 #include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -161,10 +162,12 @@ double Chooser::weigh(Value tensor, unsigned depthLeft) {
   Operation *op = tensor.getDefiningOp();
   bool isRepeated = op && isAlwaysRepeated(op);
   Choice best = {isRepeated ? impossible : getBytes(tensor), false};
-  // Never add a collective to save memory: repeat a redistribute only if the
-  // backward runs it anyway.
-  bool canCompute = isRepeated ? !isa<RedistributeOp>(op) || run.contains(op)
-                               : op && isCheap(op);
+  // Repeat a gather only if the backward runs it anyway, or would if the weight
+  // of a matmul that reads it were not frozen.
+  bool canCompute = isRepeated
+                        ? !isa<RedistributeOp>(op) || run.contains(op) ||
+                              llvm::any_of(op->getUsers(), multipliesMatrices)
+                        : op && isCheap(op);
   if (canCompute && depthLeft > 0) {
     double bytes = 0;
     for (Value input : getTensorInputs(op))

@@ -42,17 +42,14 @@ private:
 
 Splitter::Splitter(func::FuncOp function, JointSignature signature,
                    Shapes &shapes)
-    : body(function.front()), shapes(shapes) {
+    : body(function.front()), shapes(shapes),
+      backward(findGradientOps(function, signature)) {
   // The ops whose results are pending sums of such rows.
   DenseSet<Operation *> pending;
   for (Operation &op : body) {
     bool readsRows = false;
-    for (Value input : getInputs(&op)) {
+    for (Value input : getInputs(&op))
       readsRows |= pending.contains(input.getDefiningOp());
-      if (backward.contains(input.getDefiningOp()) ||
-          llvm::is_contained(signature.getTangents(function), input))
-        backward.insert(&op);
-    }
     auto matmul = dyn_cast<compute::GroupedMatmulOp>(op);
     if ((!readsRows && !(matmul && groupsRows(matmul))) ||
         op.getNumResults() != 1 || !isPlaced(op.getResultTypes().front()))

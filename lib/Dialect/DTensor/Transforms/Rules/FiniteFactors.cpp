@@ -283,3 +283,16 @@ bool dtensor::mayChangeInfinities(Operation *operation,
   };
   return op.getBlock()->walk(check).wasInterrupted();
 }
+
+DenseSet<Operation *> dtensor::findGradientOps(func::FuncOp function,
+                                               JointSignature signature) {
+  DenseSet<Operation *> found;
+  auto isGradient = [&](Value input) {
+    return found.contains(input.getDefiningOp()) ||
+           llvm::is_contained(signature.getTangents(function), input);
+  };
+  for (Operation &op : function.front())
+    if (llvm::any_of(getInputs(&op), isGradient))
+      found.insert(&op);
+  return found;
+}

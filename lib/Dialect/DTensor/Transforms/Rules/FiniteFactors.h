@@ -20,6 +20,7 @@
 #ifndef DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_RULES_FINITEFACTORS_H
 #define DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_RULES_FINITEFACTORS_H
 
+#include "Graph.h"
 #include "Rules/Rules.h"
 
 namespace mlir::dtensor {
@@ -30,6 +31,11 @@ namespace mlir::dtensor {
 bool mayChangeInfinities(Operation *op, const ShardingRule &rule,
                          const OpSharding &sharding,
                          bool trustsFactors = false);
+
+/// The ops of the joint `function` that depend on a tangent. Only their factors
+/// are ever trusted, since a gradient that is not finite is of no use anyway.
+DenseSet<Operation *> findGradientOps(func::FuncOp function,
+                                      JointSignature signature);
 
 } // namespace mlir::dtensor
 

@@ -16,6 +16,7 @@
 //===----------------------------------------------------------------------===//
 
 #include "PlacedGraph.h"
+#include "Rules/Matmuls.h"
 #include "Sequence/MinCut.h"
 #include "Sequence/Rows.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
@@ -39,12 +40,6 @@ using linalg::LinalgOp;
 /// The share of the bytes that ops read and write which still goes to memory
 /// once they are fused. It is about right for a residual and an RMS norm.
 static constexpr double unfusedShare = 0.25;
-
-static bool multipliesMatrices(Operation *op) {
-  auto generic = dyn_cast_or_null<linalg::GenericOp>(op);
-  return generic ? isMatmul(generic)
-                 : isa_and_present<linalg::ContractionOpInterface>(op);
-}
 
 /// If `value` only leads to one gradient that the function returns, through no
 /// matmul, returns the number of the argument whose gradient that is.
@@ -90,6 +85,7 @@ private:
   double getSavedSeconds(Operation *op);
   double getMatmulSeconds(LinalgOp matmul);
   double getBackwardSeconds();
+  bool leadsToLaterMatmul(Value value, unsigned opsLeft);
   void priceGathers(OpResult result, MinCut::Node node, double hidden);
   void addMatmuls(RowOps &chosen, const Rows &rows);
 
@@ -235,6 +231,18 @@ double Chooser::getBackwardSeconds() {
   return seconds / std::max(count, 1.0);
 }
 
+/// Whether a matmul of the backward reads `value`, perhaps through a few ops of
+/// the forward that it can run again, such as a cast and a dropout.
+bool Chooser::leadsToLaterMatmul(Value value, unsigned opsLeft) {
+  return llvm::any_of(value.getUsers(), [&](Operation *user) {
+    if (multipliesMatrices(user))
+      return !forward.contains(user);
+    return opsLeft > 0 && forward.contains(user) &&
+           user->getNumResults() == 1 &&
+           leadsToLaterMatmul(user->getResult(0), opsLeft - 1);
+  });
+}
+
 /// Adds the cost of gathering `result` for the users that are not sharded. The
 /// backward gathers a forward's value again, since only its shard is saved.
 /// That needs no gradient, so `hidden` seconds of other work can run beside it.
@@ -250,6 +258,11 @@ void Chooser::priceGathers(OpResult result, MinCut::Node node, double hidden) {
     (isLater ? laterUsers : users)
         .push_back(takesShard ? found->second.node : MinCut::never);
   }
+  // A frozen matmul's input is gathered again too; see Recomputation.cpp.
+  if (forward.contains(result.getOwner()) &&
+      llvm::any_of(result.getUsers(), multipliesMatrices) &&
+      leadsToLaterMatmul(result, /*opsLeft=*/3))
+    laterUsers.push_back(MinCut::never);
   double seconds = getDelay(StepKind::AllGather, result).total();
   cut.addEdges(node, users, seconds);
   cut.addEdges(node, laterUsers, seconds - hidden);
