@@ -76,7 +76,7 @@ def _save_with_more_heads(name: str, config: Any, ranks: int, folder: str) -> No
 
 
 def models(options: argparse.Namespace, mesh: DeviceMesh) -> Iterator[Models]:
-    """The model under each system, and then a padded one if transformers cannot split its heads."""
+    """The model under each system, and then a wider one if transformers cannot split its heads."""
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     transformers.utils.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
 
@@ -108,7 +108,7 @@ def models(options: argparse.Namespace, mesh: DeviceMesh) -> Iterator[Models]:
         config = AutoConfig.from_pretrained(folder)
         heads = f"{config.num_attention_heads} heads and {config.num_key_value_heads} key heads"
         systems = {OURS: ours(folder, config), THEIR_PLAN: _theirs(folder, config, ranks)}
-        yield Models(f"{name}, padded to {heads}", systems)
+        yield Models(f"{name}, widened to {heads}", systems)
 
 
 def _alone(step: Step, threads: int) -> Step:

@@ -68,7 +68,7 @@ def test_benchmark_checks_each_system_and_states_each_target(rivals):
 )
 def test_benchmarks_of_a_pretrained_model_compare_with_transformers(script, size, tables):
     output = torchrun(f"benchmarks/{script}.py", "--layers=1", "--rounds=1", size)
-    assert "transformers' TP cannot run" in output and "padded to 12 heads" in output
+    assert "transformers' TP cannot run" in output and "widened to 12 heads" in output
     assert len(re.findall(r"\| transformers' TP.*\| [\d.]+x ", output)) == tables
 
 
