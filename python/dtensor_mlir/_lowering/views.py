@@ -24,13 +24,40 @@ def reshape(b: Context, x: Value, *_: Any, **options: Any) -> Value:
     return b.reshape(x, b.shape)
 
 
+_INTEGERS = {each.itemsize: each for each in (torch.int8, torch.int16, torch.int32, torch.int64)}
+
+
+def _same_bits(x: Scalar, dtype: torch.dtype) -> Scalar:
+    return x.to(dtype) if x.type == element_type(dtype) else x.convert("bitcast", dtype)
+
+
 @lowers(aten.view.dtype)
 def bitcast(b: Context, x: Value, dtype: torch.dtype) -> Value:
-    if x.dtype.itemsize != dtype.itemsize or torch.bool in (x.dtype, dtype):
+    """Between types of two sizes, the first of the narrow elements has the lowest bits."""
+    if torch.bool in (x.dtype, dtype):
         raise Unsupported
-    if element_type(x.dtype) == element_type(dtype):
-        return b.cast(x, dtype)
-    return b.generic(x.shape, dtype, [(x, range(x.rank))], lambda _, e: e.convert("bitcast", dtype))
+    old, new = (_INTEGERS[each.itemsize] for each in (x.dtype, dtype))
+    loops = range(x.rank)
+    if old == new:
+        return b.generic(x.shape, dtype, [(x, loops)], lambda _, e: _same_bits(e, dtype))
+
+    def part(ops: Body, element: Scalar) -> Scalar:
+        shift = (ops.position(x.rank) * (8 * new.itemsize)).to(old)
+        return _same_bits(_same_bits(element, old).apply("arith.shrui", shift).to(new), dtype)
+
+    def joined(_: Body, *elements: Scalar) -> Scalar:
+        word, *rest = (_same_bits(each, old).convert("extui", new) for each in elements)
+        for index, each in enumerate(rest, 1):
+            word = word | each.apply("arith.shli", 8 * old.itemsize * index)
+        return _same_bits(word, dtype)
+
+    if old.itemsize > new.itemsize:
+        shape = (*x.shape, old.itemsize // new.itemsize)
+        return b.reshape(b.generic(shape, dtype, [(x, loops)], part), b.shape)
+    count = new.itemsize // old.itemsize
+    groups = b.reshape(x, (*b.shape, count))
+    parts = [(b.select(groups, x.rank, index), loops) for index in range(count)]
+    return b.generic(b.shape, dtype, parts, joined)
 
 
 @lowers(aten.expand, rearranges=True)

@@ -74,6 +74,15 @@ TYPES = {
         EDGES,
     ),
     "bit patterns": (lambda x: x.view(torch.int32), X),
+    "bit patterns of other sizes": (
+        lambda x: (
+            x.view(torch.int16),
+            x.view(torch.uint8).view(torch.float32),
+            x[..., :2].contiguous().bfloat16().view(torch.int32),
+            x.double().view(torch.int32).view(torch.int64),
+        ),
+        X,
+    ),
     "f64": (lambda x: ((x @ x.mT).softmax(-1), x.tanh(), x.var(0)), X.double()),
     **{
         f"{what} in {dtype}": (function, tensor.to(dtype))
