@@ -12,6 +12,7 @@ from .context import TraceContext
 from .flex import internals as flex
 from .global_view import ranks
 from .lifting import Lifter
+from .ops import varlen
 from .ops.checks import Checks
 from .ops.draws import Draws
 from .refusals import not_compilable
@@ -198,6 +199,15 @@ TRACING.add(
     f"{_FLEX}:_create_sparse_block_from_block_mask",
     replace=lambda create, _: flex.noting_origin(create),
     reason="A mask that the code creates is equal to its `mask_mod`, so its blocks can be ignored.",
+)
+
+TRACING.add(
+    "torch.nn.attention.varlen:torch.ops.torch_attn._varlen_attn",
+    replace=lambda op, trace: (
+        lambda *args: varlen.attend(op, *args) if trace.context.is_current() else op(*args)
+    ),
+    reason="As a fallback, `varlen_attn` would run for all heads on every rank, and only on a GPU.",
+    optional=True,
 )
 
 # A symbolic size behaves in the user's code as the number that it would be in eager PyTorch.
