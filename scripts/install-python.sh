@@ -18,7 +18,7 @@ if ! .venv/bin/pip --version &>/dev/null; then
 fi
 .venv/bin/pip install --quiet --editable ".[$extra]"
 if [[ $extra == dev ]]; then
-  # Its trainer needs datasets, wandb and more, but the models that we test do not.
+  # It asks for wandb, which we do not use, and for an older datasets than TRL's.
   .venv/bin/pip install --quiet --no-deps torchtitan==0.3.0
 fi
 echo "$wanted" | tee .venv/installed-demo >"$stamp"

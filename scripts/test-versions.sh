@@ -12,7 +12,14 @@ home=$PWD/build/versions
 python_version=3.12
 declare -A overrides=(
   [oldest]='torch==2.11.* transformers==5.17.*'
-  [newest]='torch==2.16.* transformers>=5.27'
+  [newest]='torch==2.16.* spmd_types==0.3.1 transformers>=5.27'
+)
+titan=$(grep -o 'torchtitan==.*' scripts/install-python.sh)
+declare -A titans=([oldest]=$titan [newest]=torchtitan==0.5.0)
+# torchtitan is installed without its requirements. These are the ones that 0.5's trainer imports.
+declare -A extras=(
+  [oldest]=''
+  [newest]='grain==0.2.18 httpx==0.28.1 renderers==0.1.12 torch_remat==0.2.2'
 )
 
 is_short=false names=() pytest_arguments=()
@@ -53,12 +60,12 @@ if ! "$uv" python find --no-project --system $python_version &>/dev/null &&
 fi
 
 install() {
-  local environment=$home/$1
+  local environment=$home/$1 packages
+  read -ra packages <<<"${extras[$1]}"
   [[ -x $environment/bin/python ]] || "$uv" venv --quiet --clear --python "$python" "$environment"
   "$uv" pip install --quiet --python "$environment" --editable '.[dev]' "${upgrade[@]}" \
-    --overrides <(tr ' ' '\n' <<<"${overrides[$1]}")
-  "$uv" pip install --quiet --python "$environment" --no-deps \
-    "$(grep -o 'torchtitan==.*' scripts/install-python.sh)"
+    "${packages[@]}" --overrides <(tr ' ' '\n' <<<"${overrides[$1]}")
+  "$uv" pip install --quiet --python "$environment" --no-deps "${titans[$1]}"
 }
 
 # uv leaves it to the first import to compile a module, and every rank would do that again.

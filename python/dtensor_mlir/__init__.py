@@ -25,7 +25,7 @@ from .integrations import comm_debug_internals as _comm_debug  # noqa: F401
 from .integrations import peft as _peft  # noqa: F401
 from .integrations.diffusers_internals import diffusers_plan
 from .integrations.torch_export.programs import export_program
-from .integrations.torchtitan import parallelize_torchtitan
+from .integrations.torchtitan import configure_torchtitan, parallelize_torchtitan
 from .integrations.transformers.loading import from_pretrained, load_pretrained
 from .integrations.transformers.plans import transformers_plan
 from .options import CostModel
@@ -57,6 +57,7 @@ __all__ = [
     "backend",
     "clip_grad_norm_",
     "compile",
+    "configure_torchtitan",
     "diffusers_plan",
     "explain",
     "export",

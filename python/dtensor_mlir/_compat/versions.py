@@ -14,6 +14,7 @@ Version = tuple[int, ...]
 OLDEST_PYTHON, NEWEST_PYTHON = (3, 11), (3, 12)
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 OLDEST_TRANSFORMERS = (5, 17)
+TORCHTITANS = (0, 3), (0, 5)
 CUDA = 13
 
 
@@ -79,3 +80,16 @@ def require_transformers() -> None:
             f"dtensor_mlir needs transformers {oldest} or later, but this is "
             f"{_spell(found)}; run pip install 'transformers>={oldest}'"
         )
+
+
+def torchtitan_version() -> Version:
+    """Raises for any release that we have not tested, since each one changes its interfaces."""
+    import torchtitan
+
+    if (found := parse(torchtitan.__version__)) not in TORCHTITANS:
+        known = " and ".join(map(_spell, TORCHTITANS))
+        raise Error(
+            f"dtensor_mlir knows torchtitan {known}, but this is {torchtitan.__version__}; run pip "
+            f"install 'torchtitan=={_spell(TORCHTITANS[-1])}.*'"
+        )
+    return found

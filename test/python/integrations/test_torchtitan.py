@@ -1,4 +1,4 @@
-"""torchtitan's models, unmodified, spread as their `ShardingConfig`s say."""
+"""The models of torchtitan 0.3, unmodified, spread as their `ShardingConfig`s say."""
 
 import collections
 import copy
@@ -14,10 +14,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing import assert_close
 
-from dtensor_mlir._compat.versions import TORCH
+from dtensor_mlir._compat.versions import TORCH, torchtitan_version
 
 if TORCH < (2, 12):
     pytest.skip("torchtitan 0.3 cannot be imported with this PyTorch", allow_module_level=True)
+if torchtitan_version() != (0, 3):
+    pytest.skip("test_torchtitan_trainer.py has the tests of 0.5", allow_module_level=True)
 
 from torchtitan.distributed import ParallelDims, parallel_dims, utils
 from torchtitan.distributed.tensor_parallel import NoParallel
@@ -217,3 +219,20 @@ def test_what_cannot_be_parallelized_is_an_error():
     model.router.gate._sharding_config.state_shardings.clear()
     with pytest.raises(dtm.Error, match=r"'router\.gate' does not place its parameter 'weight'"):
         dtm.parallelize_torchtitan(model, mesh_of(tp=2))
+    with pytest.raises(
+        dtm.Error, match=r"give a Trainer\.Config that has a model_spec, not a dict"
+    ):
+        dtm.configure_torchtitan({})
+
+
+@pytest.mark.parametrize("version", ["0.2.2", "0.4.0", "0.6.0", "0.0.0+unknown"])
+def test_a_release_that_we_do_not_know_is_an_error(version):
+    with mock.patch("torchtitan.__version__", version):
+        for use in (
+            dtm.configure_torchtitan,
+            lambda model: dtm.parallelize_torchtitan(model, None),
+        ):
+            with pytest.raises(
+                dtm.Error, match=rf"knows torchtitan 0.3 and 0.5, but this is {version[:5]}"
+            ):
+                use(nn.Linear(2, 2))
