@@ -9,6 +9,8 @@
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/Import/Passes.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
+#include "dtensor/Dialect/Flow/Transforms/Passes.h"
 #include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "dtensor/Dialect/Kernel/Transforms/Passes.h"
 #include "dtensor/Dialect/Program/IR/Program.h"
@@ -21,19 +23,21 @@ namespace mlir::dtensor {
 
 void registerDialects(DialectRegistry &registry) {
   registry.insert<DTensorDialect, collective::CollectiveDialect,
-                  compute::ComputeDialect, kernel::KernelDialect,
-                  program::ProgramDialect>();
+                  compute::ComputeDialect, flow::FlowDialect,
+                  kernel::KernelDialect, program::ProgramDialect>();
   // Bytecode does not load a dialect for the names of attributes, and those of
   // ours on a function would go unverified.
   registry.addExtension(+[](MLIRContext *context, func::FuncDialect *) {
     context->loadDialect<DTensorDialect>();
   });
   registerBufferizationModels(registry);
+  flow::registerBufferizationModel(registry);
   registerTmTensorSyntax(registry);
 }
 
 void registerPasses() {
   registerImportPasses();
+  flow::registerFlowPasses();
   registerShardingPasses();
   collective::registerSchedulePasses();
   registerBufferPasses();

@@ -23,10 +23,11 @@ LAYERS = {
         "Pipelines",
         "Explain Conversion",
         "Dialect/DTensor/Import Dialect/DTensor/Transforms Dialect/Collective/Transforms"
-        " Dialect/Compute/Transforms Dialect/Kernel/Transforms",
+        " Dialect/Compute/Transforms Dialect/Flow/Transforms Dialect/Kernel/Transforms",
         "Dialect/Utils",
         "Analysis",
-        "Dialect/Collective/IR Dialect/Compute/IR Dialect/Kernel/IR Dialect/Program/IR",
+        "Dialect/Collective/IR Dialect/Compute/IR Dialect/Flow/IR Dialect/Kernel/IR"
+        " Dialect/Program/IR",
         "Dialect/DTensor/IR",
         "Sharding",
         "Support",

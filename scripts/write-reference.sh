@@ -12,6 +12,7 @@ export LC_ALL=C
 sections=(
   'Dialect/DTensor/Import:Importing graphs from other tools'
   'Dialect/DTensor/Transforms:From a global graph to a per-rank program'
+  'Dialect/Flow/Transforms:Loops and branches'
   'Dialect/Collective/Transforms:Scheduling collectives'
   'Dialect/Compute/Transforms:From tensors to planned buffers'
   'Dialect/Kernel/Transforms:Forming kernels'

@@ -22,6 +22,15 @@ dtensor_tablegen(Dialect/Compute/IR/ComputeOps.td
   Dialect/Compute/IR/ComputeOps.h.inc "-gen-op-decls"
   Dialect/Compute/IR/ComputeOps.cpp.inc "-gen-op-defs")
 
+dtensor_tablegen(Dialect/Flow/IR/FlowOps.td
+  Dialect/Flow/IR/FlowDialect.h.inc "-gen-dialect-decls -dialect=flow"
+  Dialect/Flow/IR/FlowDialect.cpp.inc "-gen-dialect-defs -dialect=flow"
+  Dialect/Flow/IR/FlowOps.h.inc "-gen-op-decls"
+  Dialect/Flow/IR/FlowOps.cpp.inc "-gen-op-defs")
+
+dtensor_tablegen(Dialect/Flow/Transforms/Passes.td
+  Dialect/Flow/Transforms/Passes.h.inc "-gen-pass-decls -name Flow")
+
 dtensor_tablegen(Dialect/DTensor/Import/Passes.td
   Dialect/DTensor/Import/Passes.h.inc "-gen-pass-decls -name Import")
 

@@ -155,6 +155,8 @@ FailureOr<AffineExpr> BufferBounds::getMaxBytes(Value buffer) {
     dynamicSizes = alloc.getDynamicSizes();
   else if (auto view = buffer.getDefiningOp<memref::ViewOp>())
     dynamicSizes = view.getSizes();
+  else if (auto reshaped = buffer.getDefiningOp<memref::ReinterpretCastOp>())
+    dynamicSizes = reshaped.getSizes();
 
   // The constant `scale` is multiplied in last, because affine expressions keep
   // their constant on the right.

@@ -4,6 +4,7 @@
 
 #include "dtensor/Analysis/StrictVerifier.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "mlir/Dialect/MemRef/Utils/MemRefUtils.h"
 
@@ -40,6 +41,8 @@ LogicalResult dtensor::verifyStraightLine(func::FuncOp function) {
                            "but recursive and external ones");
     if (op == function ||
         isa<func::FuncOp, kernel::DispatchOp>(op->getParentOp()) ||
+        (flow::isRegion(op->getParentOp()) &&
+         llvm::none_of(op->getResultTypes(), llvm::IsaPred<TensorType>)) ||
         llvm::none_of(op->getResultTypes(), llvm::IsaPred<ShapedType>))
       return WalkResult::advance();
     return op->emitError("cannot compile '")
@@ -99,17 +102,17 @@ memref::AllocOp dtensor::getWholeAllocation(Value buffer) {
   return getWholeSource(buffer).getDefiningOp<memref::AllocOp>();
 }
 
-DenseMap<Value, Lifetime> dtensor::findLifetimes(func::FuncOp function) {
-  DenseMap<Value, Lifetime> lifetimes;
+/// Adds the lifetimes of the buffers that `block` takes or allocates.
+static void addLifetimes(Block &block, DenseMap<Value, Lifetime> &lifetimes) {
   DenseMap<Value, Value> owners;
   auto addOwner = [&](Value buffer) {
     owners[buffer] = buffer;
     lifetimes.try_emplace(buffer);
   };
-  for (Value argument : function.getArguments())
+  for (Value argument : block.getArguments())
     if (isa<MemRefType>(argument.getType()))
       addOwner(argument);
-  for (Operation &op : function.front()) {
+  for (Operation &op : block) {
     if (auto alloc = dyn_cast<memref::AllocOp>(op)) {
       addOwner(alloc);
     } else if (auto view = dyn_cast<ViewLikeOpInterface>(op)) {
@@ -126,5 +129,11 @@ DenseMap<Value, Lifetime> dtensor::findLifetimes(func::FuncOp function) {
       });
     }
   }
+}
+
+DenseMap<Value, Lifetime> dtensor::findLifetimes(func::FuncOp function) {
+  DenseMap<Value, Lifetime> lifetimes;
+  for (Block *block : flow::getHostBlocks(function))
+    addLifetimes(*block, lifetimes);
   return lifetimes;
 }

@@ -7,4 +7,5 @@ dtensor_library(DTensorAnalysis
   ShardBytes.cpp
   Sizes.cpp
   StrictVerifier.cpp
-  LINK DTensorCollectiveDialect DTensorComputeDialect DTensorKernelDialect)
+  LINK DTensorCollectiveDialect DTensorComputeDialect DTensorFlowDialect
+    DTensorKernelDialect)

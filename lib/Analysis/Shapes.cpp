@@ -3,8 +3,10 @@
 #include "dtensor/Analysis/Shapes.h"
 
 #include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -196,6 +198,15 @@ AffineExpr Shapes::deriveArgument(BlockArgument argument, int64_t dim) {
     return getLayout(shard.getType()).dims[dim].isWhole() ? getSize(shard, dim)
                                                           : nullptr;
   }
+  // A tensor that a loop carries keeps its shape, which --flow-outline checks.
+  Operation *parent = argument.getOwner()->getParentOp();
+  if (auto loop = dyn_cast<scf::ForOp>(parent))
+    return getSize(loop.getTiedLoopInit(argument)->get(), dim);
+  if (auto loop = dyn_cast<scf::WhileOp>(parent))
+    return getSize(argument.getOwner() == loop.getBeforeBody()
+                       ? loop.getInits()[index]
+                       : loop.getConditionOp().getArgs()[index],
+                   dim);
   if (argument.getOwner() != &function.front())
     return nullptr;
 
@@ -242,6 +253,7 @@ AffineExpr Shapes::deriveMapped(OpResult shard, int64_t dim) {
 AffineExpr Shapes::deriveResult(OpResult result, int64_t dim) {
   auto type = cast<ShapedType>(result.getType());
   unsigned position = type.getDynamicDimIndex(dim);
+  unsigned number = result.getResultNumber();
   auto sizeOf = [&](Value operand) {
     auto shaped = dyn_cast<ShapedType>(operand.getType());
     return shaped && shaped.hasRank() ? getSize(operand, dim) : nullptr;
@@ -290,6 +302,14 @@ AffineExpr Shapes::deriveResult(OpResult result, int64_t dim) {
         auto shape = op->getAttrOfType<AffineMapAttr>(attr_names::shape);
         return shape ? shape.getValue().getResult(dim) : sizeOf(op.getInput());
       })
+      .Case([&](scf::ForOp op) { return sizeOf(op.getInitArgs()[number]); })
+      .Case([&](scf::WhileOp op) {
+        return sizeOf(op.getConditionOp().getArgs()[number]);
+      })
+      .Case([&](scf::IfOp op) {
+        return sizeOf(op.thenYield().getOperand(number));
+      })
+      .Case([&](flow::RunOp op) { return sizeOf(op.getOutputs()[number]); })
       .Case([&](LocalMapOp) { return deriveMapped(result, dim); })
       .Case<tensor::CastOp, memref::CastOp, ToLocalOp, RedistributeOp>(
           [&](Operation *op) { return sizeOf(op->getOperand(0)); })

@@ -45,6 +45,8 @@ dtensor_library(DTensorConversion
   GPU/TransposeKernel.cpp
   GPU/Variants.cpp
   Outline/FusedMatmul.cpp
+  Outline/Constants.cpp
+  Outline/ControlFlow.cpp
   Outline/Dispatches.cpp
   Outline/HostBuilder.cpp
   Outline/KernelTable.cpp

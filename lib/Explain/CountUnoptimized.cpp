@@ -8,6 +8,7 @@
 #include "MemoryUse.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "dtensor/Dialect/Utils/Remarks.h"
 #include "dtensor/Explain/Passes.h"
 #include "mlir/Pass/PassManager.h"
@@ -20,6 +21,18 @@ namespace mlir::dtensor {
 
 using namespace mlir;
 using namespace mlir::dtensor;
+
+/// A collective in a loop or a branch counts once.
+static int64_t countCollectives(Operation *function, SymbolTable &symbols) {
+  int64_t count = 0;
+  function->walk([&](Operation *op) {
+    count += isa<collective::StartOpInterface>(op);
+    if (auto run = dyn_cast<flow::RunOp>(op))
+      for (StringAttr callee : run.getCallees())
+        count += countCollectives(symbols.lookup(callee), symbols);
+  });
+  return count;
+}
 
 namespace {
 struct CountUnoptimized
@@ -50,17 +63,16 @@ struct CountUnoptimized
     for (auto function : copy.getOps<func::FuncOp>())
       function->removeAttr(explainedAttrName);
     OpPassManager pm = buildPipeline();
-    if (failed(runPipeline(pm, copy)))
+    if (failed(runPipeline(pm, copy)) || failed(flow::verifyNesting(copy)))
       return signalPassFailure();
 
+    SymbolTable symbols(copy);
     for (auto function : copy.getOps<func::FuncOp>()) {
-      if (!function->hasAttr(attr_names::perRank))
+      if (!function->hasAttr(attr_names::perRank) || flow::isRegion(function))
         continue;
-      int64_t count = 0;
-      function.walk([&](collective::StartOpInterface) { ++count; });
       startRemark("dtensor-unoptimized", function.getLoc(), function)
           << remark::metric("Phase", getPhase(function))
-          << remark::metric("Collectives", count);
+          << remark::metric("Collectives", countCollectives(function, symbols));
     }
     markAllAnalysesPreserved();
   }

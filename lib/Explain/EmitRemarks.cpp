@@ -71,7 +71,10 @@ static void remarkOnSignature(func::FuncOp function, Sizes &sizes) {
 static LogicalResult remarkOnCollectives(func::FuncOp function,
                                          Shapes &shapes) {
   BufferBounds bounds(function, shapes);
-  for (auto start : function.getOps<collective::StartOpInterface>()) {
+  SmallVector<collective::StartOpInterface> starts;
+  function.walk(
+      [&](collective::StartOpInterface start) { starts.push_back(start); });
+  for (collective::StartOpInterface start : starts) {
     if (!start.getOutput())
       return start.emitError("this is on tensors; run --dtensor-to-buffers "
                              "before --dtensor-emit-remarks");
@@ -100,10 +103,11 @@ static LogicalResult remarkOnCollectives(func::FuncOp function,
 }
 
 static void remarkOnFallbacks(func::FuncOp function) {
-  for (auto op : function.getOps<compute::FallbackOp>())
+  function.walk([&](compute::FallbackOp op) {
     startRemark("dtensor-fallback", op.getLoc(), function)
         << metric("Phase", getPhase(function)) << metric("Op", op.getCallee())
         << metric("Module", getModulePath(op.getLoc()).value_or(""));
+  });
 }
 
 static void remarkOnMemory(func::FuncOp function, const MemoryUse &peak) {

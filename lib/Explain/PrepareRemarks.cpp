@@ -3,6 +3,7 @@
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/Utils/Remarks.h"
 #include "dtensor/Explain/Passes.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 namespace mlir::dtensor {
@@ -31,6 +32,10 @@ static void addProbes(OpBuilder &builder, CallOp call, StringRef role,
 /// and on those that its caller gets back. The root module needs none, since
 /// the function's signature gives its layouts.
 static void probeCalls(Block &block) {
+  for (Operation &op : block)
+    if (isa<scf::ForOp, scf::WhileOp, scf::IfOp>(op))
+      for (Region &region : op.getRegions())
+        llvm::for_each(region, probeCalls);
   for (CallOp call : block.getOps<CallOp>()) {
     probeCalls(*call.getBody());
     if (call.getPath().empty())

@@ -3,4 +3,4 @@ dtensor_library(DTensorPipelines
   Switches.cpp
   Targets.cpp
   LINK DTensorCollectiveTransforms DTensorComputeTransforms DTensorConversion
-    DTensorExplain DTensorImport DTensorTransforms)
+    DTensorExplain DTensorFlowTransforms DTensorImport DTensorTransforms)

@@ -6,6 +6,7 @@
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
 #include "dtensor/Dialect/DTensor/Import/Passes.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/Dialect/Flow/Transforms/Passes.h"
 #include "dtensor/Explain/Passes.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Pass/PassRegistry.h"
@@ -39,11 +40,15 @@ void buildImportPipeline(OpPassManager &pm) {
   pm.addPass(createSymbolDCEPass());
   pm.addPass(createImportShardPass());
   pm.addPass(createImportGlobalsPass());
+  pm.addNestedPass<func::FuncOp>(createImportConstantsPass());
+  pm.addNestedPass<func::FuncOp>(createImportTosaPass());
   pm.addNestedPass<func::FuncOp>(createImportLinalgPass());
 }
 
 void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
   buildImportPipeline(pm);
+  if (options.needsSupportedOps)
+    pm.addNestedPass<func::FuncOp>(createVerifySupportedPass());
   if (options.explains)
     pm.addNestedPass<func::FuncOp>(createPrepareRemarksPass());
   pm.addPass(createInsertBoundariesPass());
@@ -52,6 +57,7 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
        .hasPeers = options.isEnabled(Switch::Peers),
        .file = options.costFile,
        .links = {options.links.begin(), options.links.end()}}));
+  pm.addPass(flow::createOutlinePass());
   if (!options.isForGpu())
     pm.addNestedPass<func::FuncOp>(
         createDecomposeAttentionPass({.onlyDropout = true}));
@@ -63,6 +69,7 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
   if (options.isEnabled(Switch::ReshardWeights))
     pm.addNestedPass<func::FuncOp>(createReshardWeightsPass(
         {options.keepsWeights && options.isEnabled(Switch::KeepWeights)}));
+  pm.addPass(createPropagateRegionsPass());
   pm.addNestedPass<func::FuncOp>(createPropagatePass());
   if (options.explains)
     pm.addPass(createCountUnoptimizedPass({options.entry}));
@@ -84,8 +91,9 @@ void buildSpmdPipeline(OpPassManager &pm, const PipelineOptions &options) {
         {simplify.postpone, simplify.widen, simplify.hoist, simplify.share}));
   pm.addPass(createSplitBackwardPass(
       {options.entry, options.isEnabled(Switch::Recompute)}));
+  pm.addNestedPass<func::FuncOp>(createSimplifyPass(simplify));
+  pm.addPass(createShardConstantsPass());
   OpPassManager &graph = pm.nest<func::FuncOp>();
-  graph.addPass(createSimplifyPass(simplify));
   graph.addPass(createPlanMovesPass());
   graph.addPass(createPartitionPass());
   graph.addPass(createCSEPass());

@@ -5,6 +5,7 @@
 #include "dtensor/Conversion/Passes.h"
 #include "dtensor/Dialect/Collective/Transforms/Passes.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
+#include "dtensor/Dialect/Flow/Transforms/Passes.h"
 #include "dtensor/Dialect/Kernel/Transforms/Passes.h"
 #include "dtensor/Explain/Passes.h"
 #include "dtensor/Runtime/ProgramABI.h"
@@ -89,6 +90,7 @@ static void buildBufferPipeline(OpPassManager &pm,
   if (options.isEnabled(Switch::ReleaseSaved))
     pm.addNestedPass<func::FuncOp>(
         createReleaseSavedPass({/*maxStages=*/options.isForGpu() ? 4U : 0U}));
+  pm.addPass(flow::createInlinePass());
   if (options.isForGpu() && options.isEnabled(Switch::Peers))
     pm.addNestedPass<func::FuncOp>(collective::createFormExchangesPass());
   bool registers =
@@ -100,7 +102,9 @@ static void buildBufferPipeline(OpPassManager &pm,
 /// Builds all the passes that come before code generation.
 static void buildPlanningPipeline(OpPassManager &pm,
                                   const PipelineOptions &options) {
-  buildSpmdPipeline(pm, options);
+  PipelineOptions compiled = options;
+  compiled.needsSupportedOps = true;
+  buildSpmdPipeline(pm, compiled);
   if (options.isForGpu())
     pm.addNestedPass<func::FuncOp>(createDecomposeAttentionPass(
         {/*onlyF64=*/!options.decomposeAttention}));

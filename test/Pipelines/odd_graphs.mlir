@@ -191,7 +191,6 @@ func.func @loop_that_carries_a_layout(%x: !Terms) -> !Terms {
   %zero = arith.constant 0 : index
   %one = arith.constant 1 : index
   %y = scf.for %i = %zero to %one step %one iter_args(%carried = %x) -> !Terms {
-    // expected-error @+1 {{a layout cannot be asked for inside scf.for}}
     scf.yield %carried : !Terms
   }
   return %y : !Terms

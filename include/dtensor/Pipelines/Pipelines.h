@@ -27,6 +27,8 @@ struct PipelineOptions {
   std::vector<std::string> disabled = {};
   /// Whether to gather what remarks need; see buildExplainPipeline.
   bool explains = false;
+  /// Whether to refuse the ops for which there is no code generation.
+  bool needsSupportedOps = false;
   /// The tokens in a chunk of any head and its loss, or 0 to choose by size.
   unsigned lossChunk = 0;
   /// Whether the caller can keep redistributed weights; see `dtensor.kept`.
@@ -64,7 +66,7 @@ struct EitherTargetFlags : SwitchFlags<EitherTargetFlags> {
   Option<bool> isForGpu{*this, "gpu", llvm::cl::desc("Compile for the GPU")};
 };
 
-/// Inlines functions, and converts the ops of torch-mlir and of upstream's
+/// Inlines functions, and converts the ops of torch-mlir, TOSA and upstream's
 /// shard dialect to ours. The SPMD pipeline starts with this one.
 void buildImportPipeline(OpPassManager &pm);
 

@@ -130,6 +130,15 @@ bool HostValues::bindView(Operation *op) {
                 type.getElementType(),
                 getSizes(type.getShape(), bytes.getSizes()));
           })
+          .Case([&](memref::ReinterpretCastOp reshape) -> std::optional<View> {
+            auto from = dyn_cast<MemRefType>(reshape.getSource().getType());
+            if (!from || !from.getLayout().isIdentity() ||
+                !reshape.getType().getLayout().isIdentity())
+              return std::nullopt;
+            return View::dense(
+                source().pointer, from.getElementType(),
+                getSizes(reshape.getStaticSizes(), reshape.getSizes()));
+          })
           .Case([&](memref::SubViewOp part) {
             return slice(source(), part, findDroppedDims(part));
           })

@@ -6,6 +6,7 @@
 #include "GPU/Skinny/GroupedKernel.h"
 #include "Outline/LaunchWork.h"
 #include "dtensor/Conversion/Passes.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -52,7 +53,9 @@ public:
       : Outliner(function, "gpu", chip),
         launcher(module, targets, host, *this, launches),
         exchanges(*this, launcher),
-        dispatches(addGpuDispatchPatterns(*this, launcher, exchanges)) {
+        dispatches(addGpuDispatchPatterns(*this, launcher, exchanges)),
+        hasControlFlow(llvm::any_of(llvm::make_pointer_range(function.front()),
+                                    flow::isRegion)) {
     using namespace compute;
     addRowPattern<TopKOp>([this](TopKOp op) { launchTopK(launcher, op); });
     addRowPattern<ScanOp>([this](ScanOp op) {
@@ -123,20 +126,43 @@ private:
              return WalkResult::interrupt();
            }).wasInterrupted())
       return success();
+    // A condition or a bound may come from a tensor.
+    if (hasControlFlow) {
+      launcher.flushPrelude();
+      return success();
+    }
     return op->emitError(
         "the host of a GPU program cannot read a tensor's elements; "
         "run --dtensor-sink-scalars before --dtensor-bufferize");
   }
 
-  void finishBody() override { launcher.flushPrelude(); }
+  void finishBlock() override { launcher.flushPrelude(); }
+
+  /// The host's only loads so far are those of scalar code, from buffers.
+  void finishBody() override {
+    host.getFunction().walk([](LLVM::LoadOp load) {
+      OpBuilder builder(load);
+      load->replaceAllUsesWith(flow::ReadOp::create(
+          builder, load.getLoc(), load.getType(), load.getAddr()));
+      load.erase();
+    });
+  }
+
+  Value buildIsMeasuring() override { return flow::MeasuringOp::create(host); }
 
   Launcher launcher;
   Exchanges exchanges;
   std::unique_ptr<DispatchOutliner> dispatches;
+  bool hasControlFlow;
 };
 
 struct OutlineGpu : dtensor::impl::OutlineGpuPassBase<OutlineGpu> {
   using Base::Base;
+
+  void getDependentDialects(DialectRegistry &registry) const override {
+    Base::getDependentDialects(registry);
+    registry.insert<flow::FlowDialect>();
+  }
 
   void runOnOperation() override {
     SetVector<Attribute> targets;
@@ -163,6 +189,11 @@ struct OutlineGpu : dtensor::impl::OutlineGpuPassBase<OutlineGpu> {
 };
 
 struct ListLaunches : dtensor::impl::ListLaunchesPassBase<ListLaunches> {
+  void getDependentDialects(DialectRegistry &registry) const override {
+    Base::getDependentDialects(registry);
+    registry.insert<flow::FlowDialect>();
+  }
+
   /// Works on a copy with one public function, because outlining replaces the
   /// module and accepts no others.
   LogicalResult listLaunchesOf(func::FuncOp planned) {

@@ -5,6 +5,7 @@
 #include "dtensor/Analysis/CostModels.h"
 #include "dtensor/Analysis/LaunchTimes.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "dtensor/Dialect/Program/IR/Program.h"
 #include "dtensor/Dialect/Utils/Remarks.h"
 #include "dtensor/Runtime/GpuABI.h"
@@ -69,6 +70,7 @@ private:
   void evaluate(Operation *op);
   void runBranch(scf::IfOp op);
   void runLoop(scf::ForOp op);
+  void runLoop(scf::WhileOp op);
   void visit(program::LaunchInfoOp op);
   SmallVector<int64_t> getShape(program::MatmulOp op) const;
   bool canBatch(ArrayRef<program::MatmulOp> members) const;
@@ -77,6 +79,11 @@ private:
   void skip(collective::SkipOp op);
 
   DenseMap<Value, Attribute> values;
+  /// The values that come from tensors. A branch on one takes both its sides,
+  /// and a loop on one runs once.
+  DenseSet<Value> data;
+  /// How many more iterations the program's own loops may take in all.
+  int64_t iterationsLeft = 1 << 14;
   /// The index of each collective's visit, by its future.
   DenseMap<Value, size_t> started;
 };
@@ -95,6 +102,10 @@ int64_t Interpreter::getInteger(Value value) const {
 }
 
 void Interpreter::evaluate(Operation *op) {
+  if (isa<flow::ReadOp>(op) ||
+      llvm::any_of(op->getOperands(),
+                   [&](Value operand) { return data.contains(operand); }))
+    data.insert_range(op->getResults());
   if (op->getNumResults() != 1 || op->getNumRegions() > 0 ||
       !op->getResultTypes().front().isIntOrIndex() || !isMemoryEffectFree(op))
     return;
@@ -114,13 +125,21 @@ void Interpreter::evaluate(Operation *op) {
 void Interpreter::assign(ValueRange targets, ValueRange sources) {
   auto passed = llvm::map_to_vector(
       sources, [&](Value source) { return lookup(source); });
-  for (auto [target, value] : llvm::zip_equal(targets, passed))
+  for (auto [target, source, value] :
+       llvm::zip_equal(targets, sources, passed)) {
     values[target] = value;
+    if (data.contains(source))
+      data.insert(target);
+  }
 }
 
 void Interpreter::runBranch(scf::IfOp op) {
-  if (Block *taken =
-          getInteger(op.getCondition()) ? op.thenBlock() : op.elseBlock()) {
+  bool isUnknown = data.contains(op.getCondition());
+  if (isUnknown)
+    data.insert_range(op.getResults());
+  if (Block *taken = isUnknown || getInteger(op.getCondition())
+                         ? op.thenBlock()
+                         : op.elseBlock()) {
     run(*taken);
     assign(op.getResults(), taken->getTerminator()->getOperands());
   }
@@ -137,6 +156,23 @@ void Interpreter::runLoop(scf::ForOp op) {
     assign(op.getRegionIterArgs(), op.getYieldedValues());
   }
   assign(op.getResults(), op.getRegionIterArgs());
+}
+
+void Interpreter::runLoop(scf::WhileOp op) {
+  scf::ConditionOp test = op.getConditionOp();
+  assign(op.getBeforeArguments(), op.getInits());
+  for (bool isFirst = true; iterationsLeft > 0; isFirst = false) {
+    if (data.contains(test.getCondition()) ? !isFirst
+                                           : !getInteger(test.getCondition()))
+      break;
+    --iterationsLeft;
+    assign(op.getAfterArguments(), test.getArgs());
+    run(*op.getAfterBody());
+    assign(op.getBeforeArguments(), op.getYieldOp().getOperands());
+  }
+  assign(op.getResults(), test.getArgs());
+  if (data.contains(test.getCondition()))
+    data.insert_range(op.getResults());
 }
 
 void Interpreter::visit(program::LaunchInfoOp op) {
@@ -264,7 +300,7 @@ void Interpreter::run(Block &block) {
         })
         .Case([&](LLVM::ICmpOp comparison) { compare(comparison); })
         .Case([&](scf::IfOp branch) { runBranch(branch); })
-        .Case([&](scf::ForOp loop) { runLoop(loop); })
+        .Case<scf::ForOp, scf::WhileOp>([&](auto loop) { runLoop(loop); })
         .Default([&](Operation *other) { evaluate(other); });
 }
 

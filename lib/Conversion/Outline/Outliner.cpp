@@ -6,15 +6,15 @@
 #include "Outline/Regions.h"
 #include "Program/Symbols.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/DTensor/IR/ConstantAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/Limits.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "dtensor/Dialect/Utils/Generics.h"
 #include "dtensor/Dialect/Utils/LocalSizes.h"
 #include "dtensor/Dialect/Utils/ShardBuilder.h"
-#include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
-#include "mlir/IR/DialectResourceBlobManager.h"
 #include "mlir/IR/Dominance.h"
 #include "mlir/IR/IRMapping.h"
 #include "mlir/IR/Matchers.h"
@@ -49,8 +49,13 @@ Outliner::Outliner(func::FuncOp function, StringRef target, StringRef chip)
       shapes(function), bounds(function, shapes) {
   using namespace collective;
   addPattern<memref::AllocOp>(std::bind_front(&Outliner::bindAllocation, this));
-  addPattern<memref::GetGlobalOp>(
-      std::bind_front(&Outliner::bindConstant, this));
+  addPattern<memref::GetGlobalOp>(std::bind_front(&Outliner::bindGlobal, this));
+  addPattern<scf::WhileOp>([this](scf::WhileOp op) {
+    return flow::isRegion(op) ? outlineLoop(op) : outlineScalar(op);
+  });
+  addPattern<scf::IfOp>([this](scf::IfOp op) {
+    return flow::isRegion(op) ? outlineBranch(op) : outlineScalar(op);
+  });
   addPattern<memref::DeallocOp>(
       std::bind_front(&Outliner::outlineRelease, this));
   addPattern<CoordinateOp>(std::bind_front(&Outliner::bindCoordinate, this));
@@ -69,7 +74,8 @@ LogicalResult Outliner::run() {
     return failure();
   normalizeLinalgOps(function);
 
-  int64_t position = function.getNumArguments() - getNumSizes(function);
+  int64_t position = function.getNumArguments() - getNumSizes(function) -
+                     getNumConstants(function);
   for (Value result : function.front().getTerminator()->getOperands()) {
     memref::AllocOp alloc = getWholeAllocation(result);
     if (!alloc || !resultBuffers.try_emplace(alloc, position++).second)
@@ -84,8 +90,9 @@ LogicalResult Outliner::run() {
     if (failed(outline(&op)))
       return failure();
   }
-  finishBody();
+  finishBlock();
   eraseTriviallyDeadOps(host.getFunction().getBody());
+  finishBody();
   // Each launch has computed its own sizes, most of which it shares.
   IRRewriter rewriter(module.getContext());
   DominanceInfo dominance;
@@ -98,9 +105,9 @@ LogicalResult Outliner::run() {
   for (Operation &op : llvm::make_early_inc_range(module))
     if (isa<func::FuncOp, memref::GlobalOp>(op) && &op != host.getFunction())
       op.erase();
-  manifest.set("constant_bytes", constants.size());
-  if (!constants.empty())
-    exportBytes(host.getFunction(), "dtensor_constants", constants);
+  manifest.set("constant_bytes", constants.getBytes().size());
+  if (!constants.getBytes().empty())
+    exportBytes(host.getFunction(), "dtensor_constants", constants.getBytes());
   host.setInsertionPointToEnd(module.getBody());
   program::ManifestOp::create(host, module.getLoc(),
                               manifest.getAttribute(module.getContext()));
@@ -135,8 +142,12 @@ LogicalResult Outliner::bindArguments() {
          llvm::make_range(function.front().begin(), bodyStart->getIterator()))
       if (failed(outline(&op)))
         return failure();
-    values.bindDense(argument, program::BufferOp::create(host, index),
-                     dynamicSizes);
+    Attribute contents = function.getArgAttr(index, attr_names::constant);
+    if (!contents)
+      values.bindDense(argument, program::BufferOp::create(host, index),
+                       dynamicSizes);
+    else if (failed(bindConstant(argument, contents, placed, dynamicSizes)))
+      return failure();
   }
   return success();
 }
@@ -164,7 +175,7 @@ bool Outliner::isMeasurable(Value index) {
 /// `dtensor_measure`, which rejects bad sizes before anything runs.
 bool Outliner::addToMeasure(Operation *op) {
   auto check = dyn_cast<cf::AssertOp>(op);
-  if (!check || measures.sizes.empty())
+  if (!check || measures.sizes.empty() || op->getParentOp() != function)
     return false;
   auto compare = check.getArg().getDefiningOp<arith::CmpIOp>();
   if (!matchPattern(check.getArg(), m_Constant()) &&
@@ -181,7 +192,8 @@ LogicalResult Outliner::bindAllocation(memref::AllocOp alloc) {
   Value pointer;
   if (auto it = resultBuffers.find(alloc); it != resultBuffers.end()) {
     pointer = program::BufferOp::create(host, it->second);
-  } else if (type.getRank() == 1 && type.getElementType().isInteger(8) &&
+  } else if (alloc->getParentOp() == function && type.getRank() == 1 &&
+             type.getElementType().isInteger(8) &&
              (type.hasStaticShape() || isMeasurable(alloc.getOperand(0)))) {
     int64_t typical =
         shapes.evaluate(shapes.getSize(alloc, 0), Sizes::Sample::Typical);
@@ -209,37 +221,36 @@ LogicalResult Outliner::bindAllocation(memref::AllocOp alloc) {
   return success();
 }
 
-LogicalResult Outliner::bindConstant(memref::GetGlobalOp op) {
+LogicalResult Outliner::bindConstant(Value buffer, Attribute contents,
+                                     ShapedType type, ValueRange dynamicSizes) {
+  if (!isSupportedElement(type.getElementType()))
+    return emitError(buffer.getLoc(),
+                     "cannot generate code for elements of type ")
+           << type.getElementType();
+  FailureOr<Constants::Place> place =
+      constants.add(contents, type, buffer.getLoc());
+  if (failed(place))
+    return failure();
+  Value shard = host.i64(0);
+  for (unsigned axis : place->axes)
+    shard = host.add(
+        host.mul(shard, host.i64(getEnclosingMesh(function).getShape()[axis])),
+        program::CoordinateOp::create(host, axis));
+  Value offset = host.add(host.i64(place->offset),
+                          host.mul(shard, host.i64(place->stride)));
+  values.bindDense(buffer,
+                   host.address(program::ConstantsOp::create(host),
+                                host.getI8Type(), offset),
+                   dynamicSizes);
+  return success();
+}
+
+LogicalResult Outliner::bindGlobal(memref::GetGlobalOp op) {
   auto global =
       symbols.lookupSymbolIn<memref::GlobalOp>(module, op.getNameAttr());
-  Attribute contents = global.getConstantInitValue();
-  MemRefType type = op.getType();
-  int64_t elementBytes = getElementBytes(type.getElementType());
-  size_t offset = llvm::alignTo(constants.size(), DTENSOR_WORKSPACE_ALIGNMENT);
-  constants.resize(offset);
-  auto append = [&](const APInt &bits) {
-    for (int64_t byte : llvm::seq(elementBytes))
-      constants.push_back(static_cast<char>(bits.getZExtValue() >> (8 * byte)));
-  };
-  if (auto integers = dyn_cast_or_null<DenseIntElementsAttr>(contents)) {
-    llvm::for_each(integers, append);
-  } else if (auto reals = dyn_cast_or_null<DenseFPElementsAttr>(contents)) {
-    for (const APFloat &real : reals)
-      append(real.bitcastToAPInt());
-  } else if (auto resource =
-                 dyn_cast_or_null<DenseResourceElementsAttr>(contents)) {
-    llvm::append_range(constants, resource.getData());
-  }
-  if (constants.size() - offset !=
-          static_cast<size_t>(type.getNumElements() * elementBytes) ||
-      !type.getLayout().isIdentity())
-    return op.emitError("this constant has no dense data that fits ") << type;
-  values.bindDense(op,
-                   host.address(program::ConstantsOp::create(host),
-                                host.getI8Type(),
-                                host.i64(static_cast<int64_t>(offset))),
-                   {});
-  return success();
+  bool isDense = op.getType().getLayout().isIdentity();
+  return bindConstant(op, isDense ? global.getConstantInitValue() : nullptr,
+                      op.getType(), {});
 }
 
 LogicalResult Outliner::outline(Operation *op) {
@@ -282,8 +293,9 @@ void Outliner::bindCoordinate(collective::CoordinateOp op) {
 
 LogicalResult Outliner::outlineRelease(memref::DeallocOp op) {
   auto alloc = op.getMemref().getDefiningOp<memref::AllocOp>();
-  if (alloc ? resultBuffers.contains(alloc)
-            : !isa<BlockArgument>(op.getMemref()))
+  if (op->getParentOp() != function ||
+      (alloc ? resultBuffers.contains(alloc)
+             : !isa<BlockArgument>(op.getMemref())))
     return op.emitError("a program can release only its arguments and regions");
   if (!isa<memref::DeallocOp>(op->getNextNode()))
     program::BeginStageOp::create(host, ++stage);

@@ -11,6 +11,7 @@
 #define DTENSOR_LIB_CONVERSION_OUTLINE_OUTLINER_H
 
 #include "Codegen/BodyTranslator.h"
+#include "Outline/Constants.h"
 #include "Outline/HostBuilder.h"
 #include "Outline/LaunchLog.h"
 #include "Outline/Measure.h"
@@ -18,6 +19,7 @@
 #include "dtensor/Analysis/BufferBounds.h"
 #include "dtensor/Analysis/Buffers.h"
 #include "dtensor/Dialect/Kernel/IR/Kernel.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 
 namespace mlir::dtensor {
 
@@ -69,8 +71,12 @@ public:
 protected:
   /// Fails with a message if the host cannot run `op`, which is scalar code.
   virtual LogicalResult verifyHostAccess(Operation *op) = 0;
-  /// Called after the function's last op has been outlined.
+  /// Called at the end of a block, and before a loop or a branch.
+  virtual void finishBlock() {}
+  /// Called when all ops have been outlined.
   virtual void finishBody() {}
+  /// The host's value for whether this run only measures.
+  virtual Value buildIsMeasuring() { return host.zero(host.getI1Type()); }
 
   HostValues values;
 
@@ -82,8 +88,18 @@ private:
   bool addToMeasure(Operation *op);
   LogicalResult outline(Operation *op);
 
+  // These are in ControlFlow.cpp.
+  Values getScalars(ValueRange originals) const;
+  void bindScalars(ValueRange originals, ValueRange scalars);
+  /// Outlines the ops of `planned` before `terminator`, which gets its results.
+  LogicalResult outlineBlock(Block &planned, Operation *terminator);
+  LogicalResult outlineLoop(scf::WhileOp op);
+  LogicalResult outlineBranch(scf::IfOp op);
+
   LogicalResult bindAllocation(memref::AllocOp alloc);
-  LogicalResult bindConstant(memref::GetGlobalOp op);
+  LogicalResult bindConstant(Value buffer, Attribute contents, ShapedType type,
+                             ValueRange dynamicSizes);
+  LogicalResult bindGlobal(memref::GetGlobalOp op);
   void bindCoordinate(collective::CoordinateOp op);
   LogicalResult outlineRelease(memref::DeallocOp op);
   LogicalResult outlineScalar(Operation *op);
@@ -105,7 +121,7 @@ private:
   /// How many stages have begun so far.
   int64_t stage = 0;
   int64_t collectives = 0;
-  std::string constants;
+  Constants constants{manifest};
 };
 
 } // namespace mlir::dtensor

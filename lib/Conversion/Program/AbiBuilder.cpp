@@ -19,10 +19,12 @@ AbiBuilder::AbiBuilder(OutlinedProgram outlined)
 /// Splitting a block moves the ops after the split. So this and `checkStatuses`
 /// go from the last op to the first, which moves each op only once.
 static void lowerToBranches(Region &body) {
-  SmallVector<Operation *> structured;
+  SmallVector<Operation *> structured, loops;
   body.walk<WalkOrder::PreOrder>([&](Operation *op) {
     if (isa<scf::IfOp, scf::ForOp>(op))
       structured.push_back(op);
+    else if (isa<scf::WhileOp>(op))
+      loops.push_back(op);
   });
   RewritePatternSet patterns(body.getContext());
   populateSCFToControlFlowConversionPatterns(patterns);
@@ -30,6 +32,10 @@ static void lowerToBranches(Region &body) {
   PatternApplicator applicator(frozen);
   applicator.applyDefaultCostModel();
   PatternRewriter rewriter(body.getContext());
+  // Upstream's pattern for an scf.while needs each region to be one block
+  // still.
+  for (Operation *op : loops)
+    (void)applicator.matchAndRewrite(op, rewriter);
   for (Operation *op : llvm::reverse(structured))
     (void)applicator.matchAndRewrite(op, rewriter);
 }

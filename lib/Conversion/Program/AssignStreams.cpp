@@ -21,6 +21,7 @@
 #include "Program/Symbols.h"
 #include "dtensor/Conversion/Passes.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 
 namespace mlir::dtensor {
@@ -34,7 +35,8 @@ using collective::StartOpInterface;
 
 /// The collective that could share an NCCL group with `op`, or null.
 static Operation *getNextInGroup(Operation *op) {
-  if (op->getParentOp()->hasAttr(collective::attr_names::scheduled))
+  if (op->getParentOfType<func::FuncOp>()->hasAttr(
+          collective::attr_names::scheduled))
     return nullptr;
   do
     op = op->getNextNode();
@@ -134,9 +136,13 @@ namespace {
 struct AssignStreams : dtensor::impl::AssignStreamsPassBase<AssignStreams> {
   void runOnOperation() override {
     FailureOr<OutlinedProgram> outlined = OutlinedProgram::find(getOperation());
-    if (failed(outlined) ||
-        failed(StreamAssigner().run(outlined->function.front())))
-      signalPassFailure();
+    if (failed(outlined))
+      return signalPassFailure();
+    // No collective is in flight across a loop or a branch, so the blocks can
+    // use the same events.
+    for (Block *block : flow::getHostBlocks(outlined->function))
+      if (failed(StreamAssigner().run(*block)))
+        return signalPassFailure();
   }
 };
 } // namespace

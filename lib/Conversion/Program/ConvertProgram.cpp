@@ -6,6 +6,7 @@
 #include "dtensor/Conversion/Passes.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
 #include "dtensor/Dialect/DTensor/IR/Limits.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlow.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -165,6 +166,9 @@ static LogicalResult verifyFits(Operation *op, DictionaryAttr entries,
     if (failed(verifyIndex(axes.back(), "mesh axes", {"mesh"})))
       return failure();
   }
+  if (auto read = dyn_cast<flow::ReadOp>(op);
+      read && !isa<LLVM::LLVMPointerType>(read.getAddress().getType()))
+    return op->emitOpError("must read through a pointer");
   if (auto view = dyn_cast<ViewOp>(op)) {
     if (!isSupportedElement(view.getType().getElementType()))
       return op->emitOpError("has elements that a program cannot hold");
@@ -175,7 +179,7 @@ static LogicalResult verifyFits(Operation *op, DictionaryAttr entries,
   if (isForGpu ? isa<ParallelCallOp>(op)
                : isa<gpu::LaunchFuncOp, ScratchOp, ArrivalsOp, FailedCheckOp,
                      PeersOp, FirstSiteOp, RecordEventOp, WaitEventOp,
-                     OnCollectiveStreamOp>(op))
+                     OnCollectiveStreamOp, flow::ReadOp, flow::MeasuringOp>(op))
     return op->emitOpError("cannot be in a program for ")
            << (isForGpu ? "a GPU" : "the CPU");
   return success();
@@ -184,7 +188,8 @@ static LogicalResult verifyFits(Operation *op, DictionaryAttr entries,
 /// Fails with a message if `function` has an op that is not plain scalar code.
 static LogicalResult verifyConverted(func::FuncOp function) {
   WalkResult walked = function.getBody().walk([](Operation *op) -> WalkResult {
-    if (isa<func::ReturnOp, scf::IfOp, scf::ForOp, scf::YieldOp>(op) ||
+    if (isa<func::ReturnOp, scf::IfOp, scf::ForOp, scf::WhileOp,
+            scf::ConditionOp, scf::YieldOp>(op) ||
         isa_and_present<arith::ArithDialect, math::MathDialect,
                         LLVM::LLVMDialect>(op->getDialect()))
       return WalkResult::advance();

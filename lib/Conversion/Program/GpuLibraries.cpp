@@ -4,7 +4,9 @@
 #include "Program/Patterns.h"
 #include "dtensor/Analysis/Buffers.h"
 #include "dtensor/Dialect/Compute/IR/LibraryOps.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "dtensor/Runtime/GpuABI.h"
+#include "dtensor/Support/ElementBytes.h"
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
@@ -80,8 +82,24 @@ static Value convertArrivals(AbiBuilder &host, program::ArrivalsOp) {
   return LLVM::LoadOp::create(host, host.getPointerType(), address);
 }
 
+static Value convertRead(AbiBuilder &host, flow::ReadOp op) {
+  Value copy = host.getArgumentArea(sizeof(int64_t));
+  host.callRuntime(
+      "dtensorRead",
+      {op.getAddress(), host.i64(getElementBytes(op.getType())), copy});
+  return LLVM::LoadOp::create(host, op.getType(), copy);
+}
+
+static Value convertMeasuring(AbiBuilder &host, flow::MeasuringOp) {
+  Value answer = host.getArgumentArea(sizeof(int64_t));
+  host.callRuntime("dtensorIsMeasuring", answer);
+  return host.less(host.i64(0), host.load(answer, host.getI64Type()));
+}
+
 void dtensor::addGpuLibraryPatterns(ProgramPatterns &patterns) {
   patterns.add(convertConvolution);
   patterns.add(convertRadixSort);
   patterns.add(convertArrivals);
+  patterns.add(convertRead);
+  patterns.add(convertMeasuring);
 }

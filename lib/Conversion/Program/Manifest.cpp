@@ -5,6 +5,7 @@
 #include "Program/Stages.h"
 #include "dtensor/Analysis/Buffers.h"
 #include "dtensor/Analysis/Sizes.h"
+#include "dtensor/Dialect/DTensor/IR/ConstantAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/DeferralAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/GrowthAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
@@ -212,8 +213,9 @@ LogicalResult Manifest::describe(func::FuncOp function) {
                                  {"typical", typical}});
 
   Stages stages(function);
-  for (auto [index, type] : llvm::enumerate(
-           function.getArgumentTypes().drop_back(getNumSizes(function)))) {
+  for (auto [index, type] :
+       llvm::enumerate(function.getArgumentTypes().drop_back(
+           getNumSizes(function) + getNumConstants(function)))) {
     FailureOr<json::Object> record =
         describeTensor(function, "argument " + Twine(index), type,
                        function.getArgAttrDict(index));

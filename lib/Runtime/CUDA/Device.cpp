@@ -108,6 +108,44 @@ static void loadKernels(const Program &program, DeviceProgram &loaded) {
   }
 }
 
+/// Copies the constants of `program` to the device, without the shards of other
+/// ranks than `rank`.
+static cuda::Memory copyConstants(const Program &program, int rank,
+                                  cudaStream_t stream) {
+  const Manifest &manifest = program.getManifest();
+  std::vector<int64_t> coordinates = coordinatesIn(manifest.mesh, rank);
+  std::span all(static_cast<const std::byte *>(program.getConstants()),
+                manifest.constantBytes);
+  std::vector<std::span<const std::byte>> parts;
+  size_t next = 0;
+  for (const ConstantShards &shards : manifest.constantShards) {
+    size_t own = 0, count = 1;
+    for (size_t axis : shards.axes) {
+      own = (own * manifest.mesh[axis]) + coordinates[axis];
+      count *= manifest.mesh[axis];
+    }
+    parts.push_back(all.subspan(next, shards.offset - next));
+    parts.push_back(
+        all.subspan(shards.offset + (own * shards.bytes), shards.bytes));
+    next = shards.offset + (count * shards.bytes);
+  }
+  parts.push_back(all.subspan(next));
+  std::erase_if(parts, [](auto part) { return part.empty(); });
+
+  size_t bytes = 0;
+  for (auto part : parts)
+    bytes += part.size();
+  auto memory = cuda::make<cuda::Memory>(cuda::cudaMalloc, bytes);
+  auto *to = static_cast<std::byte *>(memory.get());
+  for (auto part : parts) {
+    cuda::cudaMemcpyAsync(to, part.data(), part.size(), cudaMemcpyHostToDevice,
+                          stream);
+    to += part.size();
+  }
+  cuda::cudaStreamSynchronize(stream);
+  return memory;
+}
+
 DeviceProgram &Device::load(const Program &program) {
   const Manifest &manifest = program.getManifest();
   checkChip(manifest);
@@ -120,12 +158,9 @@ DeviceProgram &Device::load(const Program &program) {
   if (manifest.calls("dtensorAttention") ||
       manifest.calls("dtensorGetArrivals"))
     loaded.arrivalBytes = Queue::arrivalBytes;
-  if (size_t bytes = manifest.constantBytes) {
-    loaded.constants = cuda::make<cuda::Memory>(cuda::cudaMalloc, bytes);
-    cuda::cudaMemcpyAsync(loaded.constants.get(), program.getConstants(), bytes,
-                          cudaMemcpyHostToDevice, streams.recording.get());
-    cuda::cudaStreamSynchronize(streams.recording.get());
-  }
+  if (manifest.constantBytes > 0)
+    loaded.constants =
+        copyConstants(program, world.getRank(), streams.recording.get());
   while (loaded.events.size() < manifest.numEvents)
     loaded.eventHandles.push_back(
         loaded.events.emplace_back(cuda::makeEvent()).get());

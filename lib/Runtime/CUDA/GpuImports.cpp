@@ -2,6 +2,7 @@
 
 #include "CUDA/GpuImports.h"
 
+#include "CUDA/Device.h"
 #include "CUDA/Libraries/Convolution.h"
 #include "CUDA/Libraries/GpuAttention.h"
 #include "CUDA/Libraries/Matmul.h"
@@ -9,6 +10,7 @@
 #include "CUDA/Nccl/GuardedNccl.h"
 #include "Core/ImportTable.h"
 #include "Core/Instance.h"
+#include "dtensor/Runtime/ControlFlowABI.h"
 
 using namespace dtensor::runtime;
 using Kind = Command::Kind;
@@ -67,6 +69,31 @@ static int32_t queueAttention(void *runtime, const DTensorAttention *call) {
   return withQueue([&](Queue &queue) {
     attend(queue, static_cast<Instance *>(runtime)->upgrade(call));
   });
+}
+
+//===----------------------------------------------------------------------===//
+// Loops and branches
+//===----------------------------------------------------------------------===//
+
+/// It makes no command, because a run that reads is never deferred.
+static int32_t readDevice(void *runtime, const void *device, int64_t bytes,
+                          void *host) {
+  return withQueue([&](Queue &queue) {
+    std::memset(host, 0, bytes);
+    if (queue.getMode() == Queue::Mode::Measure)
+      return;
+    queue.stopOverlap();
+    auto *stream = static_cast<cudaStream_t>(queue.getFrame().computeStream);
+    cuda::cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, stream);
+    cuda::cudaStreamSynchronize(stream);
+    // An abort ends the wait too, and the value could then keep a loop going.
+    Device::of(*static_cast<Instance *>(runtime)->getWorld()).checkNotAborted();
+  });
+}
+
+static int32_t isMeasuring(void *, int64_t *answer) {
+  return withQueue(
+      [&](Queue &queue) { *answer = queue.getMode() == Queue::Mode::Measure; });
 }
 
 //===----------------------------------------------------------------------===//
@@ -206,6 +233,8 @@ static void *findQueuedImport(const std::string &name) {
       DTENSOR_IMPORT(dtensorAttention, queueAttention),
       DTENSOR_IMPORT(dtensorConvolution, queueConvolution),
       DTENSOR_IMPORT(dtensorRadixSort, queueRadixSort),
+      DTENSOR_IMPORT(dtensorRead, readDevice),
+      DTENSOR_IMPORT(dtensorIsMeasuring, isMeasuring),
       DTENSOR_IMPORT(dtensorFallback, queueFallback),
       DTENSOR_IMPORT(dtensorBeginStage, beginStage),
       DTENSOR_IMPORT(cudaEventRecord, queueRecord),

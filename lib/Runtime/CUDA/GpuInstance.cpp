@@ -214,7 +214,11 @@ void GpuInstance::enqueue(std::span<void *const> buffers,
   cuda::DeviceScope scope(device->getOrdinal());
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
   cuda::cudaStreamIsCapturing(stream, &status);
+  bool readsDevice = getManifest().calls("dtensorRead");
   if (status != cudaStreamCaptureStatusNone) {
+    if (readsDevice)
+      refuse("a CUDA graph cannot capture this program, because a loop or a "
+             "branch in it depends on a tensor");
     agreeOnRun(buffers, /*isCapturing=*/true, {}, place);
     loaded->wasCaptured = true;
     frame.collectiveStream = device->getStreams().callersCapture.get();
@@ -227,7 +231,7 @@ void GpuInstance::enqueue(std::span<void *const> buffers,
   DTensorFrame deferred = frame;
   bool isDeferred =
       options.allowsReplay && getManifest().format > 1 && !hasStageHandler() &&
-      !program.isObserved() && place != Place::Undecided &&
+      !program.isObserved() && !readsDevice && place != Place::Undecided &&
       call(deferred, Queue::Mode::Defer) && deferred.failedSite == -1;
   Agreed agreed = agreeOnRun(
       buffers, /*isCapturing=*/false,

@@ -26,6 +26,7 @@ public:
   virtual ~Instance() = default;
 
   const Manifest &getManifest() const { return program.getManifest(); }
+  World *getWorld() const { return world; }
 
   void setFallbackHandler(DTensorFallbackHandler newHandler, void *data) {
     handler = newHandler;

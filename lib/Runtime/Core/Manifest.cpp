@@ -121,6 +121,24 @@ static std::vector<size_t> readGroup(const json &group, size_t numAxes) {
   return axes;
 }
 
+static void readConstantShards(const json &list, Manifest &manifest) {
+  size_t end = 0;
+  for (const json &each : list) {
+    const ConstantShards &shards = manifest.constantShards.emplace_back(
+        toSize(each.at("offset"), "the offset of a constant"),
+        toSize(each.at("bytes"), "the size of a constant"),
+        readGroup(each.at("axes"), manifest.mesh.size()));
+    size_t bytes = shards.bytes;
+    bool overflows = false;
+    for (size_t axis : shards.axes)
+      overflows |= __builtin_mul_overflow(bytes, manifest.mesh[axis], &bytes);
+    if (overflows || shards.offset < end ||
+        __builtin_add_overflow(shards.offset, bytes, &end) ||
+        end > manifest.constantBytes)
+      fail("its sharded constants overlap, or do not fit in its constants");
+  }
+}
+
 static void checkFormat(size_t format) {
   if (format > DTENSOR_PROGRAM_FORMAT)
     fail("it has format ", format, " and this runtime reads up to format ",
@@ -180,6 +198,7 @@ static Manifest read(const json &root) {
                                 region.contains("stage"),
                                 region.value("registered", "")});
   manifest.constantBytes = toSize(root.at("constant_bytes"), "the constants");
+  readConstantShards(root.value("constant_shards", json::array()), manifest);
   root.at("imports").get_to(manifest.imports);
   for (const json &group : root.at("groups").get_ref<const json::array_t &>())
     manifest.groups.push_back(readGroup(group, manifest.mesh.size()));

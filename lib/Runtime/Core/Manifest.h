@@ -72,6 +72,13 @@ struct RegionRecord {
   std::string offsets;
 };
 
+/// A sharded constant. From `offset` on, the constants have `bytes` for each
+/// rank of a group along `axes`, in row-major order.
+struct ConstantShards {
+  size_t offset, bytes;
+  std::vector<size_t> axes;
+};
+
 struct CollectiveRecord {
   /// `site.what` is the kind of collective, such as "all_reduce".
   Site site;
@@ -109,6 +116,8 @@ struct Manifest {
   /// How many extents of the arguments and results depend on `sizes`.
   size_t numSymbolicExtents = 0;
   size_t workspaceBytes = 0, constantBytes = 0, numEvents = 0;
+  /// In the order of their offsets. A GPU gets only its own shard of each.
+  std::vector<ConstantShards> constantShards;
   std::vector<RegionRecord> regions;
   /// For each communicator that the program needs, the mesh axes that it spans.
   std::vector<std::vector<size_t>> groups;

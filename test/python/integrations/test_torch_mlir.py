@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -67,6 +68,19 @@ def collectives():
 def test_a_graph_gives_pytorchs_results(name, mesh, layouts):
     write_graph(name, mesh, layouts)
     model = MODELS[name]()
+    arguments = model.example()
+    assert_matches(model, arguments, run(arguments))
+
+
+@pytest.mark.variation
+def test_a_plan_shards_a_constant_by_the_name_of_its_resource():
+    Path("plan.json").write_text('{"torch_tensor_4_12_torch.float32": "rowwise"}')
+    planning = "--dtensor-apply-plan=mesh=tp=2 plan=plan.json"
+    tool("dtensor-opt", SAMPLES / "classifier.mlir", planning, "-o", "graph.mlir")
+    assert "tensor<4x6xf32> {dtensor.constant" in tool(
+        "dtensor-opt", "graph.mlir", "--dtensor-spmd"
+    )
+    model = MODELS["classifier"]()
     arguments = model.example()
     assert_matches(model, arguments, run(arguments))
 

@@ -10,6 +10,7 @@
 #include "dtensor/Analysis/Buffers.h"
 #include "dtensor/Analysis/CostModels.h"
 #include "dtensor/Dialect/Collective/Transforms/Passes.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "dtensor/Runtime/PeerABI.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 
@@ -57,17 +58,13 @@ static void formExchange(WaitOp wait, Candidate own,
   ExchangeOp::create(builder, own.start.getLoc(), futures, limit);
 }
 
-static LogicalResult formExchanges(func::FuncOp function) {
-  FailureOr<CostModel> model = getCostModel(function, /*isForGpu=*/true);
-  if (failed(model) || failed(verifyStraightLine(function)))
-    return failure();
-  Shapes shapes(function);
-  BufferBounds bounds(function, shapes);
+static LogicalResult formExchanges(Block &block, const CostModel &model,
+                                   BufferBounds &bounds) {
   SmallVector<Candidate> open;
   // A kernel that polls could keep these from starting, while another rank
   // needs them to go on.
   DenseSet<Operation *> overNccl;
-  for (Operation &op : function.front()) {
+  for (Operation &op : block) {
     if (auto wait = dyn_cast<WaitOp>(op)) {
       auto *own = llvm::find_if(
           open, [&](Candidate &each) { return each.start == wait.getStart(); });
@@ -87,8 +84,7 @@ static LogicalResult formExchanges(func::FuncOp function) {
     if (failed(bytes))
       return failure();
     int64_t ranks = getGroupSize(start);
-    int64_t limit =
-        model->getPeerLimit(getStepKind(start), getGroupAxes(start));
+    int64_t limit = model.getPeerLimit(getStepKind(start), getGroupAxes(start));
     if (isa<ReduceScatterOp, AllToAllOp>(op))
       limit /= ranks;
     limit -= limit % DTENSOR_LINE_BYTES;
@@ -99,6 +95,17 @@ static LogicalResult formExchanges(func::FuncOp function) {
       overNccl.insert(&op);
   }
   return success();
+}
+
+static LogicalResult formExchanges(func::FuncOp function) {
+  FailureOr<CostModel> model = getCostModel(function, /*isForGpu=*/true);
+  if (failed(model) || failed(verifyStraightLine(function)))
+    return failure();
+  Shapes shapes(function);
+  BufferBounds bounds(function, shapes);
+  return success(llvm::all_of(flow::getHostBlocks(function), [&](Block *block) {
+    return succeeded(formExchanges(*block, *model, bounds));
+  }));
 }
 
 namespace {

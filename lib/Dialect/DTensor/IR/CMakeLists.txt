@@ -1,4 +1,5 @@
 dtensor_library(DTensorDialect
+  ConstantAttrs.cpp
   DTensorAttrs.cpp
   DTensorDialect.cpp
   DTensorOps.cpp

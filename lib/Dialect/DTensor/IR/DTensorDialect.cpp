@@ -2,6 +2,7 @@
 
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
 
+#include "dtensor/Dialect/DTensor/IR/ConstantAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/DeferralAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/GraphFile.h"
 #include "dtensor/Dialect/DTensor/IR/GrowthAttrs.h"
@@ -116,6 +117,33 @@ static std::string checkShape(Operation *function, Attribute value, Type type) {
   return "";
 }
 
+static std::string checkFit(LayoutAttr layout, RankedTensorType tensor) {
+  ArrayRef<Placement> placements = layout.getPlacements().getValue();
+  auto misfit =
+      explainMisfit(placements, tensor.getShape(), tensor.getElementType());
+  return misfit ? "cannot be " + toString(placements) + ": " + *misfit : "";
+}
+
+static std::string checkPaths(Attribute value) {
+  auto paths = dyn_cast<ArrayAttr>(value);
+  bool valid =
+      paths && !paths.empty() && llvm::all_of(paths, llvm::IsaPred<StringAttr>);
+  return valid ? "" : "must be a list of one or more paths";
+}
+
+/// Checks the `dtensor.layout` or the `dtensor.parameter` of `op`.
+static std::string checkAnnotation(Operation *op, StringRef name,
+                                   Attribute value) {
+  ElementsAttr elements = getConstantElements(op);
+  if (!elements)
+    return "goes on an argument, or on a constant tensor with no encoding";
+  if (name == attr_names::parameter)
+    return checkPaths(value);
+  auto layout = dyn_cast<LayoutAttr>(value);
+  return layout ? checkFit(layout, cast<RankedTensorType>(elements.getType()))
+                : "must be a #dtensor.layout";
+}
+
 LogicalResult DTensorDialect::verifyOperationAttribute(Operation *op,
                                                        NamedAttribute attr) {
   StringRef name = attr.getName();
@@ -143,14 +171,17 @@ LogicalResult DTensorDialect::verifyOperationAttribute(Operation *op,
       return op->emitOpError("needs a list of strings in '") << name << "'";
     return success();
   }
-  // MLIR verifies attributes before their op, but the checks of `dtensor.shape`
-  // and `dtensor.minima` read the op's types. So verify the op first.
-  if ((name == attr_names::shape || name == attr_names::minima) &&
+  // MLIR verifies attributes before their op, but the checks below read the
+  // op's types. So verify the op first.
+  bool annotates = name == attr_names::layout || name == attr_names::parameter;
+  if ((annotates || name == attr_names::shape || name == attr_names::minima) &&
       failed(op->getName().verifyInvariants(op)))
     return failure();
-  if (name == attr_names::shape && isa<FromLocalOp>(op)) {
-    std::string problem = checkShape(op->getParentOfType<FunctionOpInterface>(),
-                                     attr.getValue(), op->getResultTypes()[0]);
+  if (annotates || (name == attr_names::shape && isa<FromLocalOp>(op))) {
+    std::string problem =
+        annotates ? checkAnnotation(op, name, attr.getValue())
+                  : checkShape(op->getParentOfType<FunctionOpInterface>(),
+                               attr.getValue(), op->getResultTypes()[0]);
     if (problem.empty())
       return success();
     return op->emitOpError("'") << name << "' " << problem;
@@ -178,13 +209,6 @@ std::optional<unsigned> dtensor::getIndex(Attribute attr) {
   if (!index || !index.getValue().isIntN(31))
     return std::nullopt;
   return index.getValue().getZExtValue();
-}
-
-static std::string checkFit(LayoutAttr layout, RankedTensorType tensor) {
-  ArrayRef<Placement> placements = layout.getPlacements().getValue();
-  auto misfit =
-      explainMisfit(placements, tensor.getShape(), tensor.getElementType());
-  return misfit ? "cannot be " + toString(placements) + ": " + *misfit : "";
 }
 
 /// Checks an attribute that both arguments and results may carry.
@@ -252,18 +276,31 @@ static std::string checkKept(FunctionOpInterface function, unsigned index,
   return checkFit(layout, tensor);
 }
 
+static std::string checkConstant(FunctionOpInterface function, unsigned index,
+                                 Attribute value) {
+  auto global = function.getArgAttrOfType<TypeAttr>(index, attr_names::global);
+  Type type = global ? global.getValue() : function.getArgumentTypes()[index];
+  auto elements = dyn_cast<ElementsAttr>(value);
+  if (!elements || !isGlobal(type) ||
+      elements.getType() != getPlainType(type) ||
+      !elements.getShapedType().hasStaticShape())
+    return "must be elements of the argument's global shape and element type";
+  bool isLast = index + 1 == function.getNumArguments() ||
+                function.getArgAttr(index + 1, attr_names::constant) ||
+                function.getArgAttr(index + 1, attr_names::typical);
+  return isLast ? "" : "may be followed only by other constants and by sizes";
+}
+
 static std::string checkArgumentAttribute(FunctionOpInterface function,
                                           unsigned index, StringRef name,
                                           Attribute value) {
   Type type = function.getArgumentTypes()[index];
   if (name == attr_names::typical)
     return checkTypical(function, index, value);
-  if (name == attr_names::parameter) {
-    auto paths = dyn_cast<ArrayAttr>(value);
-    bool valid = paths && !paths.empty() &&
-                 llvm::all_of(paths, llvm::IsaPred<StringAttr>);
-    return valid ? "" : "must be a list of one or more paths";
-  }
+  if (name == attr_names::parameter)
+    return checkPaths(value);
+  if (name == attr_names::constant)
+    return checkConstant(function, index, value);
   if (name == attr_names::tangentOf || name == attr_names::primal ||
       name == attr_names::saved)
     return getIndex(value) ? "" : "must be an index";
@@ -284,6 +321,8 @@ static std::string checkWrites(FunctionOpInterface function, Attribute value,
   std::optional<unsigned> index = getIndex(value);
   if (!index || *index >= function.getNumArguments())
     return "must be the index of an argument";
+  if (function.getArgAttr(*index, attr_names::constant))
+    return "names a constant";
   Type written = function.getArgumentTypes()[*index];
   if (!isa<ShapedType>(written) || !isa<ShapedType>(type))
     return "must tie a tensor to a tensor";
@@ -299,6 +338,8 @@ static std::string checkExtends(FunctionOpInterface function, Attribute value,
   std::optional<unsigned> index = getIndex(value);
   if (!index || *index >= function.getNumArguments())
     return "must be the index of an argument";
+  if (function.getArgAttr(*index, attr_names::constant))
+    return "names a constant";
   bool areTensors = isa<ShapedType>(function.getArgumentTypes()[*index]) &&
                     isa<ShapedType>(type);
   return areTensors ? "" : "must tie a tensor to a tensor";

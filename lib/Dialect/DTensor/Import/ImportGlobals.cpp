@@ -1,5 +1,6 @@
 //===- ImportGlobals.cpp - Globals as constants, arguments and results ----===//
 
+#include "dtensor/Dialect/DTensor/IR/ConstantAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
 #include "dtensor/Dialect/DTensor/Import/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -27,14 +28,22 @@ static LogicalResult importGlobal(GlobalOp global, func::FuncOp function,
     return emitError(global.getLoc(), "a global must be a tensor with no '?'");
   OpBuilder builder(function.getBody());
   NamedAttribute name(attr_names::name, global.getSymNameAttr());
-  unsigned index = function.getNumArguments() - getNumSizes(function);
+  unsigned index = function.getNumArguments() - getNumSizes(function) -
+                   getNumConstants(function);
   Value current;
   if (auto value = dyn_cast_if_present<ElementsAttr>(global.getValueAttr());
-      value && value.getType() == type && !isWritten)
-    current = arith::ConstantOp::create(builder, global.getLoc(), value);
-  else if (succeeded(function.insertArgument(
-               index, type, builder.getDictionaryAttr(name), global.getLoc())))
+      value && value.getType() == type && !isWritten) {
+    auto constant = arith::ConstantOp::create(builder, global.getLoc(), value);
+    if (ArrayAttr paths = getConstantPaths(global))
+      constant->setAttr(attr_names::parameter, paths);
+    if (Attribute layout = global->getAttr(attr_names::layout))
+      constant->setAttr(attr_names::layout, layout);
+    current = constant;
+  } else if (succeeded(function.insertArgument(index, type,
+                                               builder.getDictionaryAttr(name),
+                                               global.getLoc()))) {
     current = function.getArgument(index);
+  }
 
   for (Operation *access : accesses) {
     if (auto store = dyn_cast<GlobalStoreOp>(access))

@@ -6,6 +6,7 @@
 #include "mlir/Dialect/Affine/Utils.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Iterators.h"
 #include "mlir/IR/Matchers.h"
@@ -215,21 +216,29 @@ static void rebuildFromSizes(Operation *op, Shapes &shapes) {
       getValueOrCreateCastToIndexLike(b, b.getLoc(), value.getType(), index));
 }
 
-/// Simplifies the function's reshapes, broadcasts and size computations. It
+/// Simplifies the reshapes, broadcasts and size computations of `region`. It
 /// erases no op, so the cache in `shapes` stays valid.
-static LogicalResult simplifySizes(func::FuncOp function) {
-  Shapes shapes(function);
-  function.walk([&](arith::SelectOp op) { dropBroadcast(op, shapes); });
-  for (Operation &op : function.front()) {
+static LogicalResult simplifySizes(Region &region, Shapes &shapes) {
+  for (Operation &op : region.getOps()) {
     if (auto reshape = dyn_cast<tensor::ReshapeOp>(op);
         reshape && failed(splitReshape(reshape, shapes)))
       return failure();
+    if (isa<scf::ForOp, scf::WhileOp, scf::IfOp>(op))
+      for (Region &nested : op.getRegions())
+        if (failed(simplifySizes(nested, shapes)))
+          return failure();
     if (auto generic = dyn_cast<linalg::GenericOp>(op))
       dropCopy(generic, shapes);
     else if (isa<arith::IndexCastOp, arith::SelectOp, arith::ExtUIOp>(op))
       rebuildFromSizes(&op, shapes);
   }
   return success();
+}
+
+static LogicalResult simplifySizes(func::FuncOp function) {
+  Shapes shapes(function);
+  function.walk([&](arith::SelectOp op) { dropBroadcast(op, shapes); });
+  return simplifySizes(function.getBody(), shapes);
 }
 
 /// Erases dead arith, linalg and tensor ops. A dead module call stays, since

@@ -25,8 +25,10 @@ dtensor_library(DTensorTransforms
   Rules/StatedRules.cpp
   Rules/TensorRule.cpp
   Rules/VerifyLayouts.cpp
+  Propagation/Invariants.cpp
   Propagation/Probes.cpp
   Propagation/Propagate.cpp
+  Propagation/PropagateRegions.cpp
   Propagation/RunnersUp.cpp
   Propagation/SignatureLayouts.cpp
   Weights/AlignShards.cpp
@@ -44,6 +46,7 @@ dtensor_library(DTensorTransforms
   Optimize/KeepRowsLocal.cpp
   Optimize/MergeLowRankSums.cpp
   Optimize/PostponeReductions.cpp
+  Optimize/ShardConstants.cpp
   Optimize/Simplify.cpp
   Optimize/SplitReductions.cpp
   Optimize/WidenSums.cpp

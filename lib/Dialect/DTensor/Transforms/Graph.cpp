@@ -4,6 +4,7 @@
 
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/DTensor/IR/Limits.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/IR/Matchers.h"
 #include "mlir/Transforms/RegionUtils.h"
@@ -11,8 +12,8 @@
 namespace mlir::dtensor {
 
 bool isGlobalGraph(func::FuncOp function) {
-  return function.isPublic() && !function.isExternal() &&
-         !function->hasAttr(attr_names::perRank);
+  return (function.isPublic() || flow::isRegion(function)) &&
+         !function.isExternal() && !function->hasAttr(attr_names::perRank);
 }
 
 static LogicalResult verifyOneBlock(func::FuncOp function) {

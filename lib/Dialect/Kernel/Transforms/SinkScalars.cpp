@@ -1,6 +1,7 @@
 //===- SinkScalars.cpp - Reading elements only inside generics ------------===//
 
 #include "PassDetail.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "dtensor/Dialect/Utils/Elementwise.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/IR/IRMapping.h"
@@ -152,6 +153,9 @@ void Sinker::wrapCheck(Operation *op) {
 void Sinker::visit(Operation *op) {
   if (auto generic = dyn_cast<linalg::GenericOp>(op))
     return sinkInto(generic);
+  // The host runs it, and so needs its scalars.
+  if (isa<flow::RunOp>(op))
+    return;
   if (isa<OffsetSizeAndStrideOpInterface>(op)) {
     if (!usesData(op))
       return;

@@ -8,7 +8,7 @@ ml_program.global private @weight(#ml_program.extern<!T>) : !T
 // CHECK:      func.func @main(%[[COUNT:.*]]: tensor<2xi64> {dtensor.name = "count"},
 // CHECK-SAME:   %[[WEIGHT:.*]]: tensor<2xi64> {dtensor.name = "weight"})
 // CHECK-SAME:   -> (tensor<2xi64>, tensor<2xi64> {dtensor.name = "count", dtensor.writes = 0 : i64})
-// CHECK:      %[[STEP:.*]] = arith.constant dense<[1, 2]>
+// CHECK:      %[[STEP:.*]] = arith.constant {dtensor.parameter = ["step"]} dense<[1, 2]>
 // CHECK:      %[[NEXT:.*]] = arith.addi %[[COUNT]], %[[STEP]]
 // CHECK:      %[[Y:.*]] = arith.muli %[[NEXT]], %[[WEIGHT]]
 // CHECK:      return %[[Y]], %[[NEXT]]

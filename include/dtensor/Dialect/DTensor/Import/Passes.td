@@ -62,6 +62,43 @@ def ImportGlobalsPass : Pass<"dtensor-import-globals", "::mlir::ModuleOp"> {
                            "::mlir::dtensor::DTensorDialect"];
 }
 
+def ImportConstantsPass
+    : Pass<"dtensor-import-constants", "::mlir::func::FuncOp"> {
+  let summary = "Makes constant weights arguments, so that they can be sharded";
+  let description = [{
+    It takes each constant that has a `dtensor.layout` or a `dtensor.parameter`,
+    each `dense_resource` of several elements, and each dense constant of at
+    least 4096 floats that are not all equal. The argument's `dtensor.constant`
+    has the value, and no caller passes it. Unless the constant has a
+    `dtensor.parameter`, the name of its resource is its path in a plan.
+
+    The constants of a joint graph stay as they are.
+  }];
+  let dependentDialects = ["::mlir::dtensor::DTensorDialect"];
+}
+
+def ImportTosaPass : Pass<"dtensor-import-tosa", "::mlir::func::FuncOp"> {
+  let summary = "Converts TOSA to linalg and scf, with upstream's passes";
+  let description = [{
+    `tosa.cond_if` becomes an `scf.if`, and `tosa.while_loop` an `scf.while`. The
+    graph is not canonicalized, and not validated against a profile of TOSA.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+      "::mlir::index::IndexDialect", "::mlir::linalg::LinalgDialect",
+      "::mlir::math::MathDialect", "::mlir::scf::SCFDialect",
+      "::mlir::tensor::TensorDialect"];
+}
+
+def VerifySupportedPass
+    : Pass<"dtensor-verify-supported", "::mlir::func::FuncOp"> {
+  let summary = "Refuses the ops for which there is no code generation";
+  let description = [{
+    It names each kind of op once, where it first occurs. The pipelines that
+    compile or explain a graph run it straight after `--dtensor-import`.
+    `--dtensor-spmd` does not, because other passes may lower its result.
+  }];
+}
+
 def ImportLinalgPass : Pass<"dtensor-import-linalg", "::mlir::func::FuncOp"> {
   let summary = "Rewrites the idioms of torch-mlir's linalg that shard badly";
   let description = [{

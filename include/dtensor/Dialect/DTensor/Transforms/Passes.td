@@ -124,6 +124,33 @@ def PropagatePass : Pass<"dtensor-propagate", "::mlir::func::FuncOp"> {
       "::mlir::tensor::TensorDialect"];
 }
 
+def PropagateRegionsPass
+    : Pass<"dtensor-propagate-regions", "::mlir::ModuleOp"> {
+  let summary = "Propagates layouts in a function that has loops or branches";
+  let description = [{
+    It does the work of `--dtensor-propagate`, which leaves such functions and
+    their region functions alone. A region gets the values from outside it in the
+    layouts that they have.
+
+    Each tensor that a loop carries gets the layout with which the whole loop
+    communicates least, among its initial one and those that the body suggests.
+    A redistribute that is the same in every iteration moves before the loop.
+    Each result of a branch gets the cheaper of its two sides' layouts. Scalars,
+    and so all conditions, are the same on every rank.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+      "::mlir::collective::CollectiveDialect", "::mlir::linalg::LinalgDialect",
+      "::mlir::tensor::TensorDialect"];
+}
+
+def ShardConstantsPass : Pass<"dtensor-shard-constants", "::mlir::ModuleOp"> {
+  let summary = "Shards a constant weight of which each rank uses only a shard";
+  let description = [{
+    If every use of a `dtensor.constant` argument slices it to the same layout,
+    the argument gets that layout. The uses may be in loops and branches.
+  }];
+}
+
 def KeepRowsLocalPass : Pass<"dtensor-keep-rows-local", "::mlir::func::FuncOp"> {
   let summary = "Drops the all-reduces between the matmuls of sharded experts";
   let description = [{

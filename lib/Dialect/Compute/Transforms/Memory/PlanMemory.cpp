@@ -8,6 +8,7 @@
 #include "dtensor/Analysis/Buffers.h"
 #include "dtensor/Analysis/Shapes.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "dtensor/Runtime/ProgramABI.h"
 
 namespace mlir::dtensor {
@@ -24,15 +25,17 @@ static bool isUsedFirst(const Temporary &a, const Temporary &b) {
              : a.alloc->isBeforeInBlock(b.alloc);
 }
 
-/// The allocations that are not results, in the order of their first use.
-static SmallVector<Temporary> findTemporaries(func::FuncOp function) {
+/// The allocations of `block` that are not results, in the order of their first
+/// use.
+static SmallVector<Temporary> findTemporaries(func::FuncOp function,
+                                              Block &block) {
   DenseSet<Operation *> results;
   for (Value result : function.front().getTerminator()->getOperands())
     results.insert(getWholeAllocation(result));
 
   DenseMap<Value, Lifetime> lifetimes = findLifetimes(function);
   SmallVector<Temporary> temporaries;
-  for (auto alloc : function.getOps<memref::AllocOp>()) {
+  for (auto alloc : block.getOps<memref::AllocOp>()) {
     Lifetime lifetime = lifetimes.lookup(alloc);
     if (!results.contains(alloc))
       temporaries.push_back(
@@ -71,25 +74,33 @@ struct PlanMemory : dtensor::impl::PlanMemoryPassBase<PlanMemory> {
   using Base::Base;
 
   void runOnOperation() override {
-    func::FuncOp function = getOperation();
-    if (failed(verifyStraightLine(function)))
+    if (failed(verifyStraightLine(getOperation())))
       return signalPassFailure();
-    SmallVector<Temporary> temporaries = findTemporaries(function);
+    for (Block *block : flow::getHostBlocks(getOperation()))
+      if (failed(plan(getOperation(), *block)))
+        return signalPassFailure();
+  }
+
+  /// The buffers of a loop's or a branch's block become one allocation, which
+  /// is a temporary of the block around it.
+  LogicalResult plan(func::FuncOp function, Block &block) {
+    SmallVector<Temporary> temporaries = findTemporaries(function, block);
     if (temporaries.empty())
-      return;
+      return success();
     Shapes shapes(function);
     BufferBounds bounds(function, shapes);
     for (Temporary &temporary : temporaries) {
       FailureOr<AffineExpr> bytes = bounds.getMaxBytes(temporary.alloc);
       if (failed(bytes))
-        return signalPassFailure();
+        return failure();
       int64_t step = isForGpu && !isa<AffineConstantExpr>(*bytes)
                          ? 64 << 10
                          : DTENSOR_WORKSPACE_ALIGNMENT;
       temporary.bytes = bytes->ceilDiv(step) * step;
     }
+    bool isNested = &block != &function.front();
     Arena registered(shapes), workspace(shapes);
-    if (minRegisteredBytes > 0) {
+    if (minRegisteredBytes > 0 && !isNested) {
       SmallVector<Temporary> taken = takeRegisteredBuffers(
           function, temporaries, shapes, bounds, minRegisteredBytes);
       llvm::sort(taken, isUsedFirst);
@@ -101,12 +112,14 @@ struct PlanMemory : dtensor::impl::PlanMemoryPassBase<PlanMemory> {
       workspace.add(each);
     // All of a process's CPU programs share one workspace, which stays.
     std::optional<EarlyRegion> early;
-    if (isForGpu)
+    if (isForGpu && !isNested)
       early = splitOffEarlyRegion(function, temporaries, workspace, shapes);
 
     OpBuilder builder(function.getBody());
     Location loc = function.getLoc();
     Operation *last = workspace.build(builder, loc);
+    if (isNested)
+      last->moveBefore(block.getParentOp());
     if (early) {
       builder.setInsertionPointAfter(last);
       last = early->arena.build(builder, loc);
@@ -119,6 +132,7 @@ struct PlanMemory : dtensor::impl::PlanMemoryPassBase<PlanMemory> {
       registered.build(builder, loc)
           ->setAttr(registeredAttrName, builder.getUnitAttr());
     }
+    return success();
   }
 };
 } // namespace

@@ -14,6 +14,7 @@
 #include "Rules/Resharding.h"
 #include "Rules/Rules.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
@@ -31,8 +32,10 @@ static void foldRedistributes(Block &body, Shapes &shapes) {
   auto eraseDeadOps = [&] {
     for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
       // All ranks must erase the same ops, and a `local_map`'s body may differ
-      // between ranks. So its body's effects are not considered.
-      if (isa<LocalMapOp>(op) ? op.use_empty() : isOpTriviallyDead(&op))
+      // between ranks. So its body's effects are not considered. A loop or a
+      // branch is the same on all ranks, and may hold a check.
+      if (isa<LocalMapOp>(op) ? op.use_empty() && !flow::containsRun(&op)
+                              : isOpTriviallyDead(&op))
         shapes.erase(&op);
   };
   eraseDeadOps();

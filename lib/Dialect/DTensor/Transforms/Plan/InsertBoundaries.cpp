@@ -15,6 +15,7 @@
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "dtensor/Dialect/Utils/FunctionCalls.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Interfaces/LoopLikeInterface.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -340,6 +341,10 @@ LogicalResult BoundaryInserter::processBlock(Block &block) {
         return failure();
       continue;
     }
+    if (auto loop = dyn_cast<LoopLikeOpInterface>(op))
+      for (auto [carried, init] :
+           llvm::zip(loop.getRegionIterArgs(), loop.getInits()))
+        kinds[carried] = kinds.lookup(init);
     for (Region &region : op.getRegions())
       for (Block &nested : region)
         if (failed(processBlock(nested)))

@@ -2,6 +2,7 @@
 
 #include "Plan/ModuleTree.h"
 
+#include "dtensor/Dialect/DTensor/IR/ConstantAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/ModuleAttrs.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 
@@ -25,19 +26,16 @@ static SmallVector<StringRef> getPaths(Attribute list) {
                : SmallVector<StringRef>();
 }
 
-static void addParameters(func::FuncOp function, ModuleTree &modules) {
-  for (auto [index, type] : llvm::enumerate(function.getArgumentTypes())) {
-    if (!isGlobal(type))
-      continue;
-    for (StringRef path :
-         getPaths(function.getArgAttr(index, attr_names::parameter))) {
-      for (StringRef owner = path; !owner.empty();) {
-        owner = splitPath(owner).first;
-        StringRef name = owner.empty() ? path : path.substr(owner.size() + 1);
-        if (!name.empty())
-          modules[owner.str()].parameters[name.str()] =
-              cast<RankedTensorType>(type);
-      }
+static void addParameter(Attribute paths, Type type, ModuleTree &modules) {
+  if (!isGlobal(type))
+    return;
+  for (StringRef path : getPaths(paths)) {
+    for (StringRef owner = path; !owner.empty();) {
+      owner = splitPath(owner).first;
+      StringRef name = owner.empty() ? path : path.substr(owner.size() + 1);
+      if (!name.empty())
+        modules[owner.str()].parameters[name.str()] =
+            cast<RankedTensorType>(type);
     }
   }
 }
@@ -48,8 +46,14 @@ ModuleTree findModules(ModuleOp graph) {
     if (!isUnwrapping(call.getPath()))
       modules[call.getPath().str()].calls.push_back(call);
   });
+  graph.walk([&](Operation *op) {
+    if (ArrayAttr paths = getConstantPaths(op))
+      addParameter(paths, getConstantElements(op).getType(), modules);
+  });
   for (func::FuncOp function : graph.getOps<func::FuncOp>()) {
-    addParameters(function, modules);
+    for (auto [index, type] : llvm::enumerate(function.getArgumentTypes()))
+      addParameter(function.getArgAttr(index, attr_names::parameter), type,
+                   modules);
     for (auto [name, flag] :
          {std::pair(attr_names::embeddings, &ModelModule::isEmbedding),
           std::pair(attr_names::transposed, &ModelModule::isTransposed),

@@ -35,6 +35,7 @@
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -63,12 +64,12 @@ struct Price {
 class Propagator {
 public:
   Propagator(func::FuncOp function, JointSignature signature, MeshAttr mesh,
-             Shapes &shapes, ReshardPlanner &planner)
+             Shapes &shapes, ReshardPlanner &planner, RegionOptions regions)
       : function(function), signature(signature), mesh(mesh), shapes(shapes),
-        planner(planner), builder(function),
+        planner(planner), regions(regions), builder(function),
         signatureLayouts(function, signature, mesh), probes(function, shapes),
         rebalancer(function.front(), shapes) {
-    if (areRemarksEnabled(function))
+    if (areRemarksEnabled(function) && !regions.isTrial)
       runnersUp.emplace(planner, shapes);
   }
 
@@ -100,6 +101,7 @@ private:
   MeshAttr mesh;
   Shapes &shapes;
   ReshardPlanner &planner;
+  RegionOptions regions;
   OpBuilder builder;
   SignatureLayouts signatureLayouts;
   Probes probes;
@@ -405,12 +407,19 @@ void Propagator::applyRule(Operation *op, const ShardingRule &rule) {
   }
 }
 
+static bool comesFromRegion(Value value) {
+  auto whole = value.getDefiningOp<FromLocalOp>();
+  auto map = whole ? whole.getInput().getDefiningOp<LocalMapOp>() : nullptr;
+  return map && flow::containsRun(map);
+}
+
 /// Compares the layout that the plan declares in `op` with the one that
 /// propagation found. A mismatch is a warning, or an error if the plan is
 /// strict.
 LogicalResult Propagator::checkDeclaredLayout(FromLocalOp op) {
   // Accept the differences that a plan's author cannot foresee: a `unit`, a
-  // resharding that the compiler chose, and a fill, which can take any layout.
+  // resharding that the compiler chose, its layout for the result of a loop or
+  // a branch, and a fill, which can take any layout.
   auto withoutUnits = [](Type type) {
     Layout layout = getLayout(type);
     for (DimSplit &split : layout.dims)
@@ -419,7 +428,7 @@ LogicalResult Propagator::checkDeclaredLayout(FromLocalOp op) {
   };
   Type actual = op.getInput().getType();
   if (withoutUnits(actual) == withoutUnits(canonical(op.getType())) ||
-      rearranged.contains(op.getInput()) ||
+      rearranged.contains(op.getInput()) || comesFromRegion(op.getInput()) ||
       op.getInput().getDefiningOp<linalg::FillOp>())
     return success();
   bool isStrict = function->hasAttr(attr_names::strict);
@@ -499,6 +508,13 @@ LogicalResult Propagator::place(Operation *op, bool &expanded) {
     if (request.getInput().getType() == canonical(request.getType()))
       rearranged.erase(request.getInput());
     replaceByRedistribute(op, request.getReason().value_or(""));
+  } else if (isa<flow::RunOp>(op)) {
+    if (!regions.expand)
+      return emitError(op->getLoc())
+             << "this is a loop or a branch; run --dtensor-propagate-regions";
+    expanded = true;
+    return failed(verifyNoShards(op)) ? failure()
+                                      : regions.expand(op, shapes, planner);
   } else if (!isa<LocalMapOp>(op) && touchesTensors(op)) {
     if (failed(verifyNoShards(op)))
       return failure();
@@ -551,7 +567,8 @@ LogicalResult Propagator::run() {
     op = next;
   }
   updateSignature(function);
-  probes.report();
+  if (!regions.isTrial)
+    probes.report();
   // Erase the destinations and fills that were rebuilt in another layout.
   for (Operation &op : llvm::make_early_inc_range(llvm::reverse(body)))
     if (isa<tensor::EmptyOp, linalg::FillOp>(op) && isOpTriviallyDead(&op))
@@ -559,7 +576,7 @@ LogicalResult Propagator::run() {
   return success();
 }
 
-LogicalResult dtensor::propagate(func::FuncOp function) {
+LogicalResult dtensor::propagate(func::FuncOp function, RegionOptions regions) {
   FailureOr<MeshAttr> mesh = resolveMesh(function);
   if (failed(mesh))
     return failure();
@@ -571,13 +588,20 @@ LogicalResult dtensor::propagate(func::FuncOp function) {
   FailureOr<JointSignature> signature = getJointSignature(function);
   if (failed(planner) || failed(signature))
     return failure();
-  return Propagator(function, *signature, *mesh, shapes, *planner).run();
+  return Propagator(function, *signature, *mesh, shapes, *planner, regions)
+      .run();
 }
 
 namespace {
 struct PropagatePass : dtensor::impl::PropagatePassBase<PropagatePass> {
   void runOnOperation() override {
-    if (isGlobalGraph(getOperation()) && failed(propagate(getOperation())))
+    func::FuncOp function = getOperation();
+    // Once --dtensor-propagate-regions has run, each flow.run is in a
+    // local_map.
+    bool isDone =
+        flow::isRegion(function) ||
+        llvm::any_of(function.getOps<LocalMapOp>(), flow::containsRun);
+    if (isGlobalGraph(function) && !isDone && failed(propagate(function)))
       signalPassFailure();
   }
 };

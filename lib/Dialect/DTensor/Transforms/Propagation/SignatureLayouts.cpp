@@ -4,6 +4,7 @@
 
 #include "Rules/Resharding.h"
 #include "SignatureAttrs.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
@@ -37,6 +38,8 @@ void SignatureLayouts::placeArguments(
 }
 
 std::string SignatureLayouts::describeResult(unsigned index) {
+  if (flow::isRegion(function))
+    return "the next iteration of a loop";
   std::optional<unsigned> argument =
       getIndex(function.getResultAttr(index, attr_names::gradientOf));
   auto name = function.getResultAttrOfType<StringAttr>(index, attr_names::name);
@@ -61,6 +64,9 @@ RankedTensorType SignatureLayouts::chooseResultType(unsigned index, Value value,
   if (auto written =
           getIndex(function.getResultAttr(index, attr_names::writes)))
     return likeArgument(*written);
+  // The two sides of a branch agree on its layouts afterwards.
+  if (flow::isRegion(function))
+    return type;
   if (index >= signature.numOutputs)
     return getReducedType(likeArgument(
         *getIndex(function.getResultAttr(index, attr_names::gradientOf))));

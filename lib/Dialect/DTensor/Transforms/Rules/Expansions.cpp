@@ -62,6 +62,15 @@ static void replaceWith(ImplicitLocOpBuilder &b, Operation *op,
   shapes.erase(op);
 }
 
+/// Like `replaceWith`, for the results of `mapShards`.
+static void replaceWithMapped(ImplicitLocOpBuilder &b, Operation *op,
+                              ValueRange results, Shapes &shapes) {
+  for (auto [result, original] : llvm::zip_equal(results, op->getResults()))
+    if (isPlaced(result.getType()))
+      setShape(result, shapes.getShape(original), shapes);
+  replaceWith(b, op, results, shapes);
+}
+
 FailureOr<SmallVector<Value>>
 dtensor::runReplicated(Operation *op, MeshAttr mesh, Shapes &shapes) {
   WalkResult walk = op->walk([&](Operation *nested) -> WalkResult {
@@ -113,11 +122,27 @@ dtensor::runReplicated(Operation *op, MeshAttr mesh, Shapes &shapes) {
             result.setType(getPlainType(result.getType()));
         return SmallVector<Value>(clone->getResults());
       });
-  for (auto [result, original] : llvm::zip_equal(results, op->getResults()))
-    if (isPlaced(result.getType()))
-      setShape(result, shapes.getShape(original), shapes);
-  replaceWith(b, op, results, shapes);
+  replaceWithMapped(b, op, results, shapes);
   return results;
+}
+
+void dtensor::runOnShards(Operation *op, TypeRange resultTypes,
+                          Shapes &shapes) {
+  SetVector<Value> tensors(op->operand_begin(), op->operand_end());
+  tensors.remove_if([](Value v) { return !isa<TensorType>(v.getType()); });
+  ImplicitLocOpBuilder b(op->getLoc(), op);
+  auto buildBody = [&](ValueRange shards) {
+    IRMapping mapping;
+    mapping.map(tensors.getArrayRef(), shards);
+    SmallVector<Value> results(b.clone(*op, mapping)->getResults());
+    for (auto [result, type] : llvm::zip_equal(results, resultTypes))
+      if (isPlaced(type))
+        result.setType(getPlainType(getShardType(type)));
+    return results;
+  };
+  replaceWithMapped(b, op,
+                    mapShards(b, tensors.getArrayRef(), resultTypes, buildBody),
+                    shapes);
 }
 
 void dtensor::passShardsOn(RedistributeOp redistribute, Shapes &shapes) {

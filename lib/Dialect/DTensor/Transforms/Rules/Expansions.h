@@ -21,6 +21,10 @@ namespace mlir::dtensor {
 FailureOr<SmallVector<Value>> runReplicated(Operation *op, MeshAttr mesh,
                                             Shapes &shapes);
 
+/// Runs `op` on the local shards of its operands, in a `local_map` whose
+/// results become `resultTypes`.
+void runOnShards(Operation *op, TypeRange resultTypes, Shapes &shapes);
+
 /// Replaces `redistribute` by a `local_map` that returns each rank's shard
 /// unchanged, so the layout changes with no communication.
 void passShardsOn(RedistributeOp redistribute, Shapes &shapes);

@@ -6,6 +6,7 @@
 #include "Rules/Rules.h"
 #include "Rules/StatedRules.h"
 #include "dtensor/Dialect/Compute/IR/Compute.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -91,9 +92,26 @@ void SizeChecker::checkFactors(Operation *op) {
   });
 }
 
+/// If `index` counts the iterations of a loop with constant bounds, returns its
+/// largest value.
+static std::optional<int64_t> findLastCount(Value index) {
+  if (auto cast = index.getDefiningOp<arith::IndexCastOp>())
+    index = cast.getIn();
+  auto counter = dyn_cast<BlockArgument>(index);
+  auto body = dyn_cast<func::FuncOp>(index.getParentBlock()->getParentOp());
+  if (!counter || !body || !flow::isRegion(body))
+    return std::nullopt;
+  auto range = body.getArgAttrOfType<DenseI64ArrayAttr>(counter.getArgNumber(),
+                                                        attr_names::range);
+  return range && range[0] >= 0 ? std::optional(range[1] - 1) : std::nullopt;
+}
+
 /// Clamps `offset` to [0, last], so that the access is safe, and makes the
 /// program fail if the offset was outside that range.
 void SizeChecker::guardOffset(OpOperand &offset, AffineExpr last) {
+  if (std::optional<int64_t> count = findLastCount(offset.get());
+      count && shapes.isNonNegative(last - *count))
+    return;
   Value clamped = arith::MinUIOp::create(
       b, offset.get(), SizeBuilder(b, b.getLoc(), shapes).build(last));
   Value empty = tensor::EmptyOp::create(b, ArrayRef<int64_t>(), b.getI1Type());

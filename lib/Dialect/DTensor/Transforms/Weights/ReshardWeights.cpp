@@ -19,6 +19,7 @@
 #include "dtensor/Analysis/ShardBytes.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -108,7 +109,9 @@ struct ReshardWeightsPass
 
   void runOnOperation() override {
     func::FuncOp function = getOperation();
-    if (!isGlobalGraph(function) || !hasShardedParameter(function))
+    // A trial could not follow a weight into a loop or a branch.
+    if (!isGlobalGraph(function) || !hasShardedParameter(function) ||
+        flow::containsRun(function))
       return;
     std::optional<Trial> given, best;
     bool bestRepeats = false;

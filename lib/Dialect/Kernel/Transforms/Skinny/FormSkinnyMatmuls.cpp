@@ -3,6 +3,7 @@
 #include "SkinnyGroup.h"
 #include "ViewIndices.h"
 #include "dtensor/Analysis/Buffers.h"
+#include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "dtensor/Dialect/Kernel/IR/Kernel.h"
 #include "dtensor/Dialect/Kernel/Transforms/Passes.h"
 #include "dtensor/Dialect/Kernel/Transforms/SkinnyExperts.h"
@@ -240,6 +241,10 @@ struct FormSkinnyMatmuls
     DenseSet<Value> written;
     for (OpOperand &use : function.front().getTerminator()->getOpOperands())
       written.insert(getWrittenArgument(use));
+    if (flow::isRegion(function))
+      for (BlockArgument argument : function.getArguments())
+        if (!function.getArgAttr(argument.getArgNumber(), flow::inputAttrName))
+          written.insert(argument);
 
     SkinnySizes sizes(function);
     SmallVector<Operation *> matmuls;

@@ -1,0 +1,1 @@
+dtensor_library(DTensorFlowDialect FlowOps.cpp LINK DTensorDialect)
