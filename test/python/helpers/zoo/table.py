@@ -30,7 +30,7 @@ def _table(heading, rows):
 
 def _label(result):
     marks = "†" * (result.plan == "generic") + "‡" * bool(result.no_generation)
-    return f"`{result.model_type}`{marks}"
+    return f"`{result.model_type}`{marks}{'§' * bool(result.fallbacks)}"
 
 
 def _eager_modules(result):

@@ -21,6 +21,9 @@ CHANGES = {
         "layer_types": [_SLIDING, "full_attention", _SLIDING],
         "n_input_layers": 1,
         "n_output_layers": 1,
+        # It divides its scales by this. The default makes random ones so large that float32's
+        # rounding changes the gradients by 5%.
+        "initializer_range": 1.0,
     },
     "Dots3NoteTextConfig": {
         "swa_num_attention_heads": HEADS,
