@@ -24,6 +24,7 @@ from ..parallelize import Integration, region_of, register_integration
 
 _LIBRARY = "torch.distributed.tensor.debug._comm_mode"
 _TOP = "Global"
+_PHASES = "forward", "backward"
 # The functional collective that each of ours counts as.
 _OPS = {
     "all_reduce": "all_reduce",
@@ -95,9 +96,9 @@ def _count_in(mode: Any, collectives: Sequence[Mapping[str, Any]]) -> None:
         while name and name not in parents:
             name = name.rpartition(".")[0]
         for owner in {name or _TOP, _TOP, *parents.get(name, ())}:
-            phases = {phase: collections.defaultdict(int) for phase in ("forward", "backward")}
+            phases = {phase: collections.defaultdict[Any, int](int) for phase in _PHASES}
             counts = mode.comm_module_counts.setdefault(owner, phases)
-            counts["backward" if tracker.is_bw else "forward"][op] += 1
+            counts[_PHASES[tracker.is_bw]][op] += 1
 
 
 def _count(collectives: Sequence[Mapping[str, Any]]) -> None:

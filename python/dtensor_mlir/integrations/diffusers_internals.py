@@ -126,7 +126,7 @@ def _wrap_call(kind: Any) -> None:
     kind.__call__ = call
 
 
-def _wrap_calls_below(kind: type) -> None:
+def _wrap_calls_below(kind: Any) -> None:
     _wrap_call(kind)
     for subclass in kind.__subclasses__():
         _wrap_calls_below(subclass)

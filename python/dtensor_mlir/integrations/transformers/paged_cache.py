@@ -42,8 +42,8 @@ class PagedCache:
     def update(self, keys: Tensor, values: Tensor, layer: int, *_: Any, **__: Any) -> Any:
         """Stores the step's keys and values, and returns all that the step attends to."""
         at = self._group_of(layer)
-        layers, page, _, is_latent = self.groups[at]
-        if is_latent:
+        layers, page = self.groups[at].layers, self.groups[at].page_size
+        if self.groups[at].is_latent:
             both = self._exchange(torch.cat([keys, values], -1), at, layers.index(layer) * page)
             return both.split([keys.shape[-1], values.shape[-1]], -1)
         offset = 2 * layers.index(layer) * page
