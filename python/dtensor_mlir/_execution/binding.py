@@ -27,7 +27,7 @@ from .bound_arguments import Inputs, find
 from .deferral import Deferral, DeferralPolicy, Pending
 from .feed import Feed
 from .growth import Extension, Growth
-from .kept_weights import KeepingPolicy, KeptWeights
+from .kept_weights import KeepingPolicy, KeptWeights, free_stale_copies
 from .outputs import Extents, Output, ResultSpec
 from .program import Program
 from .replicas import ArgumentReplicas
@@ -160,8 +160,7 @@ class Binding:
         self.guards: list[Guard] = [state, self._feed, *([policy] if policy and deferred else [])]
         self._kept = None
         if kept and keeping:
-            self._kept = KeptWeights(list(kept.items()), program, world, keeping)
-            self._kept.store_addresses(self._buffers)
+            self._kept = KeptWeights(list(kept.items()), program, self._buffers, world, keeping)
             self.guards.append(keeping)
 
     def check_arguments(self, inputs: Inputs, sizes: Sizes) -> None:
@@ -201,6 +200,8 @@ class Binding:
             given, data = self._feed.bind(inputs), {}
         if self._kept:
             self._kept.update()
+        elif isinstance(self._backward, Backward):
+            free_stale_copies(self._arguments)
         outputs, first = self._extents.outputs, len(self._arguments)
         for index in allocated:
             result = data[index] = outputs[index].allocate()

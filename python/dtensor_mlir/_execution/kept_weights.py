@@ -76,12 +76,41 @@ class _Copy:
 
     # Its key in `_copies` has the id of this slot's table.
     origin: Slot
-    data: torch.Tensor
+    # None until a call needs it, and again once it has been freed.
+    data: torch.Tensor | None = None
     # When the parameter's storage was armed, and the device's epoch, as it was last made.
     made_at: tuple[int, Hashable] = 0, None
+    # Whether a CUDA graph of the caller's has its address.
+    was_captured: bool = False
 
 
 _copies: "weakref.WeakValueDictionary[Hashable, _Copy]" = weakref.WeakValueDictionary()
+# The copies that have memory, and how many times some have lost it.
+_allocated: "weakref.WeakSet[_Copy]" = weakref.WeakSet()
+_times_freed = 0
+
+
+def free_stale_copies(arguments: Sequence[Argument]) -> None:
+    """Makes room for a training step on `arguments`.
+
+    It frees the copies that are stale, and those of the weights that the step is about to change.
+    """
+    global _times_freed
+    if not _allocated:
+        return
+    trained = {(id(a.origin.table), a.origin.key) for a in arguments if isinstance(a.origin, Slot)}
+    for copy in list(_allocated):
+        table, key = copy.origin
+        if copy.was_captured:
+            continue
+        if isinstance(weight := table.get(key), torch.Tensor):
+            will_change = weight.requires_grad and (id(table), key) in trained
+            armed_at = barrier.armed_at(internals.local_of(weight))
+            if not will_change and armed_at and armed_at == copy.made_at[0]:
+                continue
+        copy.data, copy.made_at = None, (0, None)
+        _allocated.discard(copy)
+        _times_freed += 1
 
 
 def _find_copy(argument: Argument, layout: Layout, world: World) -> _Copy:
@@ -89,10 +118,7 @@ def _find_copy(argument: Argument, layout: Layout, world: World) -> _Copy:
     assert isinstance(origin, Slot)
     shape = tuple(geometry.shape)
     key = world, id(origin.table), origin.key, shape, geometry.dtype, own, layout
-    if (copy := _copies.get(key)) is None:
-        held = layouts.shard_shape(shape, layout, world.mesh, world.coordinates)
-        copy = _copies[key] = _Copy(origin, world.device.empty(held, geometry.dtype))
-    return copy
+    return _copies.setdefault(key, _Copy(origin))
 
 
 def _render(arguments: Sequence[Argument], wanted: Sequence[Layout], world: World) -> Code:
@@ -119,19 +145,32 @@ def _aside_from_call() -> Iterator[None]:
 
 
 class KeptWeights:
-    """The copies that `program` takes for the arguments `kept`. All ranks construct it together."""
+    """The copies that `program` takes for the arguments `kept`, whose addresses go in `buffers`.
 
-    def __init__(self, kept: Chosen, program: Program, world: World, policy: KeepingPolicy) -> None:
+    All ranks construct it together.
+    """
+
+    def __init__(
+        self, kept: Chosen, program: Program, buffers: Buffers, world: World, policy: KeepingPolicy
+    ) -> None:
         self._kept, self._world, self._policy = kept, world, policy
+        self._programs_buffers = buffers
         arguments = [argument for _, argument in kept]
         wanted = [layout_in(program.manifest["arguments"][index], world) for index, _ in kept]
         self._find = finder(arguments)
         self._copies = [_find_copy(*pair, world) for pair in zip(arguments, wanted, strict=True)]
+        self._types = [
+            (layouts.shard_shape(shape, layout, world.mesh, world.coordinates), dtype)
+            for (shape, dtype), layout in zip(
+                (each.distribution.geometry.type for each in arguments), wanted, strict=True
+            )
+        ]
         with _aside_from_call():
             self._program = mover = Program(_render(arguments, wanted, world), (), world)
         self._replicas = ArgumentReplicas(mover, mover.number, world, arguments, (), 0)
         self._buffers = (ctypes.c_void_p * (2 * len(kept)))()
-        self._buffers[len(kept) :] = [each.data.data_ptr() for each in self._copies]
+        # The value of `_times_freed` when the copies' addresses were stored.
+        self._stored_at = -1
         # The latest arming and the device's epoch when the copies were last found fresh.
         self._fresh_at: Hashable = None
         self._calls = 0
@@ -175,7 +214,7 @@ class KeptWeights:
 
     def _add_up_bits(self) -> torch.Tensor:
         """A checksum of each copy."""
-        words = (each.data.flatten().view(torch.uint8) for each in self._copies)
+        words = (c.data.flatten().view(torch.uint8) for c in self._copies if c.data is not None)
         return torch.stack(
             [w.view(torch.int32 if len(w) % 4 == 0 else w.dtype).sum() for w in words]
         )
@@ -192,15 +231,25 @@ class KeptWeights:
                 f"data_ptr() again for each write, or set {DISABLE}=keep-weights"
             )
 
-    def store_addresses(self, buffers: Buffers) -> None:
-        for (index, _), copy in zip(self._kept, self._copies, strict=True):
-            buffers[index] = copy.data.data_ptr()
+    def _allocate(self) -> None:
+        """Gives memory to the copies that have none, and stores all addresses."""
+        entries = zip(self._kept, self._copies, self._types, strict=True)
+        for at, ((index, _), copy, kind) in enumerate(entries, len(self._kept)):
+            if copy.data is None:
+                copy.data = self._world.device.empty(*kind)
+                _allocated.add(copy)
+            self._programs_buffers[index] = self._buffers[at] = copy.data.data_ptr()
+        self._stored_at, self._fresh_at = _times_freed, None
 
     def update(self) -> None:
         """Brings the copies up to date. All ranks call it together, after `Feed.bind`."""
         device = self._world.device
         epoch, is_captured = device.epoch(), device.is_capturing()
+        if self._stored_at != _times_freed:
+            self._allocate()
         self._was_captured |= is_captured
+        for copy in self._copies if is_captured else ():
+            copy.was_captured = True
         # The caller's CUDA graph must make the copies itself, since its replays run no Python.
         is_stale = is_captured or not self._are_fresh(epoch)
         is_stale = any(self._world.gather_bytes(bytes([is_stale])))

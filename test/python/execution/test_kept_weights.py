@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import weakref
 from unittest import mock
 
 import pytest
@@ -192,6 +193,29 @@ def test_programs_share_the_copies_and_training_between_calls_is_seen():
         pair.model(pair.x).square().mean().backward()
         optimizer.step()
         assert (pair.check(), pair.check()) == (1, 0)
+
+
+@pytest.mark.variation
+@on("two_ranks")
+def test_training_frees_the_copies_of_its_weights_and_those_that_are_stale():
+    def copies_of(pair):
+        pair.settle()
+        tables = {id(each._parameters) for each in pair.model.modules()}
+        return [
+            weakref.ref(c.data) for c in kept_weights._allocated if id(c.origin.table) in tables
+        ]
+
+    def alive_after_a_forward():
+        student.model(student.x)
+        return [sum(copy() is not None for copy in each) for each in copies]
+
+    student, teacher = Pair(), Pair()
+    copies = [copies_of(student), copies_of(teacher)]
+    assert list(map(len, copies)) == [14, 14]
+    assert alive_after_a_forward() == [0, 14]
+    local(teacher.model[0].q.weight).data.mul_(2)
+    assert alive_after_a_forward() == [0, 13]
+    assert [each.check() for each in (student, student, teacher, teacher)] == [1, 0, 1, 0]
 
 
 @pytest.mark.long
