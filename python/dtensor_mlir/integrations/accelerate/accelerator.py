@@ -176,6 +176,11 @@ def _load_model(
     return model.load_state_dict(state, strict)
 
 
+def _is_adopted(optimizer: Any) -> bool:
+    """Whether the accelerator that has prepared `optimizer` has a planned model."""
+    return any(optimizer in internals.prepared(each, "optimizers") for each in _adopters)
+
+
 def _with_shards(context: Any) -> Callable[..., Any]:
     """A wrapper for a function that saves or loads the models and optimizers in a folder."""
 
@@ -183,8 +188,9 @@ def _with_shards(context: Any) -> Callable[..., Any]:
         original: _Original, folder: Any, models: Any, optimizers: Any, *rest: Any, **named: Any
     ) -> Any:
         with contextlib.ExitStack() as stack:
-            for number, optimizer in enumerate(optimizers if _adopters else ()):
-                stack.enter_context(context(optimizer, folder, number))
+            for number, optimizer in enumerate(optimizers):
+                if _is_adopted(optimizer):
+                    stack.enter_context(context(optimizer, folder, number))
             return original(folder, models, optimizers, *rest, **named)
 
     return wrapper

@@ -15,7 +15,7 @@ SAVE_OPTIMIZER, LOAD_OPTIMIZER = "_save_optimizer_and_scheduler", "_load_optimiz
 
 
 def prepared(accelerator: Any, kind: str) -> list[Any]:
-    """The "models" or the "dataloaders" that `accelerator` has prepared."""
+    """The "models", "optimizers" or "dataloaders" that `accelerator` has prepared."""
     found: list[Any] = getattr(accelerator, f"_{kind}")
     return found
 
