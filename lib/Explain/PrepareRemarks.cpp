@@ -1,6 +1,7 @@
 //===- PrepareRemarks.cpp - Marks a function for remarks ------------------===//
 
 #include "dtensor/Dialect/DTensor/IR/Locations.h"
+#include "dtensor/Dialect/DTensor/IR/RecomputationAttrs.h"
 #include "dtensor/Dialect/Utils/Remarks.h"
 #include "dtensor/Explain/Passes.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -37,6 +38,8 @@ static void probeCalls(Block &block) {
       for (Region &region : op.getRegions())
         llvm::for_each(region, probeCalls);
   for (CallOp call : block.getOps<CallOp>()) {
+    if (call->hasAttr(attr_names::recomputation))
+      continue;
     probeCalls(*call.getBody());
     if (call.getPath().empty())
       continue;

@@ -143,9 +143,10 @@ class Builder:
         maps = commas(self.graph.alias("map", f"affine_map<({domain}) -> ({r})>") for r in ranges)
         kinds = commas('"parallel"' if n in loops else '"reduction"' for n in range(count))
         ins = f" ins({typed([value for value, _ in inputs])})" if inputs else ""
+        marks = "".join(f", {mark}" for mark in self.graph.marks)
         loc = self.graph.loc
         lines = [
-            f"linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]}}"
+            f"linalg.generic {{indexing_maps = [{maps}], iterator_types = [{kinds}]{marks}}}"
             f"{ins} outs({typed([init])}) {{",
             f"^bb0({commas(f'{scalar}: {scalar.type}' for scalar in (*arguments, out))}):",
             *(f"  {line} {loc}" for line in body.lines),
@@ -263,6 +264,8 @@ class Builder:
         """An op of the `compute` dialect. An output given as a type starts uninitialized."""
         inits = [out if isinstance(out, Value) else self.empty(*out) for out in outputs]
         results = [self.graph.value(init.shape, init.dtype) for init in inits]
+        if marks := self.graph.marks:
+            op = f"{op} {{{commas(marks)}}}"
         text = f"compute.{op} ins({typed(inputs)})" if inputs else f"compute.{op}"
         if results:
             types = commas(result.type for result in results)

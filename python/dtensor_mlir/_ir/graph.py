@@ -1,5 +1,6 @@
 """A function under construction: its values, its nested regions and its text."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -91,6 +92,7 @@ class Call(Block):
     interior: dict[Value, Value] = field(default_factory=dict)
     # For "input" and "output", the name at each position, whether or not a tensor is there.
     orders: dict[str, list[str]] = field(default_factory=dict)
+    marks: list[str] = field(default_factory=list)
 
     def lines(self, bodies: bool) -> Iterator[str]:
         results = [outside for _, outside, _ in self.outputs] + list(self.interior.values())
@@ -99,6 +101,7 @@ class Call(Block):
         attributes = [
             f"input_names = [{commas(quote(name) for name, _, _ in self.inputs)}]",
             f"output_names = [{commas(quote(name) for name, _, _ in self.outputs)}]",
+            *self.marks,
         ]
         if self.interior:
             attributes.append(f"interior = {len(self.interior)}")
@@ -156,6 +159,13 @@ class Concatenation(NamedTuple):
     source: Source
 
 
+class Recomputation(NamedTuple):
+    """One run of a checkpoint's function in the backward, and the path of the module around it."""
+
+    number: int
+    module: str | None
+
+
 class Graph:
     """The function being built. Ops are appended to `block`, with the location `source`."""
 
@@ -164,9 +174,11 @@ class Graph:
         self.coordinates = coordinates
         self.body = self.block = Block()
         self.source = Source("", 0, 0)
-        # The path of the module that new ops belong to. Only the backward needs it, since it has no
-        # `dtensor.call` regions.
+        # The path of the module that new ops belong to. Only the backward needs it, where ops are
+        # outside the `dtensor.call` regions of their modules.
         self.module: str | None = None
+        self.recomputation: Recomputation | None = None
+        self._recomputations = itertools.count()
         self.local_map: LocalMap | None = None
         # The concatenations by their results. Those that extend a cache are rewritten after
         # tracing.
@@ -192,6 +204,22 @@ class Graph:
         if self.module is not None:
             position = f"fused<{quote(self.module)}>[{position}]"
         return f"loc({self.alias('loc', f'loc({position})')})"
+
+    @contextlib.contextmanager
+    def recomputing(self, module: str | None) -> Iterator[None]:
+        """Marks the enclosed ops, so that the compiler does not merge them with equal ones."""
+        outer = self.recomputation
+        self.recomputation = Recomputation(next(self._recomputations), module)
+        try:
+            yield
+        finally:
+            self.recomputation = outer
+
+    @property
+    def marks(self) -> list[str]:
+        """The attributes of a new op that computes something, or that calls a module."""
+        current = self.recomputation
+        return [] if current is None else [f"dtensor.recomputation = {current.number}"]
 
     def layout(self, layout: Layout) -> str:
         return self.alias("layout", f"#dtensor.layout<#mesh, {layouts.spell(layout)}>")
@@ -231,7 +259,7 @@ class Graph:
         return region.captured[value]
 
     def open_call(self, path: str, inputs: Sequence[tuple[str, Value]]) -> Call:
-        call = Call(self.block, self.loc, path=path)
+        call = Call(self.block, self.loc, path=path, marks=self.marks)
         call.inputs = [(name, v, self.value(v.shape, v.dtype, call)) for name, v in inputs]
         self.block = call
         return call

@@ -269,11 +269,9 @@ class Calls:
         kwargs: dict[str, Any],
     ) -> Any:
         """Traces `forward` inside a `dtensor.call` region for the module at `path`."""
-        if self._context.in_backward:
-            # An activation checkpoint is recomputing the module. The backward has no regions.
-            return forward(*args, **kwargs)
         self._paths.add(path)
-        self._graph.source = source = user_source()
+        source = user_source()
+        self._graph.source, self._graph.module = source, None
         whats = [f"the module {path!r}, planned by the entry {rule.key!r}," for rule in rules]
         sides = [self._sides_of(path, rule) for rule in rules]
 
@@ -297,7 +295,7 @@ class Calls:
         for (original, copy), contents in zip(copies, before, strict=True):
             if trees.contents(copy) != contents:
                 trees.assign(original, copy)
-        self._graph.source = source
+        self._graph.source, self._graph.module = source, None
         leaves = [(name, self._lifter.traced(tensor)) for name, tensor in named_outputs(result)]
         for rule, what, (_, side) in zip(rules, whats, sides, strict=True):
             side.learn(output_names(rule.outputs, result, what), (name for name, _ in leaves))

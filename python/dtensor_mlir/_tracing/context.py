@@ -67,7 +67,7 @@ class ModuleStack:
         self._nodes_made.append(op_internals.autograd_nodes_made())
 
     @contextlib.contextmanager
-    def inside(self, module: nn.Module) -> Iterator[None]:
+    def inside(self, module: nn.Module | None) -> Iterator[None]:
         outer = self._innermost
         if self._outermost is None:
             self._outermost = module

@@ -34,7 +34,7 @@ class Lineage(NamedTuple):
     is_twin: bool = False
 
 
-def _edge_of(tensor: torch.Tensor, traced: Traced) -> _Edge:
+def edge_of(tensor: torch.Tensor, traced: Traced) -> _Edge:
     """Where the gradient of `tensor` is summed, which is before any boundary's alias of it."""
     node: Any = tensor.grad_fn
     edge, cell = (node, tensor.output_nr), traced.cell
@@ -82,7 +82,7 @@ class Cuts:
         at: dict[_Edge, list[int]] = {}
         for index, tensor in outputs.items():
             traced = lifter.traced(tensor)
-            at.setdefault(_edge_of(tensor, traced), []).append(index)
+            at.setdefault(edge_of(tensor, traced), []).append(index)
         self._find_lineage(at)
         inner = {parent for each in self.lineage.values() for parent in each.parents}
         with contextlib.ExitStack() as hooks:

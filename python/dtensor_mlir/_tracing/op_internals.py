@@ -13,6 +13,7 @@ from torch.utils._mode_utils import no_dispatch
 
 _Key = torch._C.DispatchKey
 
+GROUPED_MATMUL: OpOverload = torch.ops.aten._grouped_mm.default
 NO_MEMORY = "a tensor has no memory while it is traced for compiling"
 
 
@@ -90,6 +91,11 @@ def autograd_nodes_made() -> int:
 def sequence_number(node: Any) -> int:
     """How many autograd nodes its thread had made before `node`."""
     return int(node._sequence_nr())
+
+
+def function_of(node: Any) -> type | None:
+    """The `autograd.Function` whose backward `node` runs, if it is not one of PyTorch's C++."""
+    return getattr(node, "_forward_cls", None)
 
 
 def running_autograd_node() -> int | None:

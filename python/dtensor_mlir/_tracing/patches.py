@@ -1,6 +1,7 @@
 """The attributes of PyTorch that are replaced while tracing, each with the reason."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -8,7 +9,8 @@ from typing import Any, NamedTuple
 from .._compat.pytorch import HAS_COMPILING_FLAG, VALIDATION_HELPERS
 from .._core.patching import Patches
 from . import symbol_internals
-from .context import TraceContext
+from .checkpoints import internals as checkpoints
+from .context import TraceContext, current_context
 from .flex import internals as flex
 from .global_view import ranks
 from .lifting import Lifter
@@ -31,9 +33,12 @@ class Listeners(NamedTuple):
 
 TRACING: Patches[Listeners] = Patches("while tracing")
 SYMBOLIC_SIZES: Patches[None] = Patches("while tracing with symbolic sizes")
+# Its argument traces a call of `torch.autograd.backward`, given the original function.
+BACKWARD: Patches[Callable[..., None]] = Patches("while autograd appends the backward to a trace")
 
 _MESH = "torch.distributed.device_mesh:DeviceMesh"
 _DTENSOR = "torch.distributed.tensor:DTensor"
+_CHECKPOINT = "torch.utils.checkpoint"
 _FLEX = "torch.nn.attention.flex_attention"
 
 
@@ -115,6 +120,40 @@ if HAS_COMPILING_FLAG:
         replace=_by(True),
         reason="Libraries avoid branching on a tensor's values when `is_compiling()` is true.",
     )
+
+# Activation checkpoints.
+
+TRACING.add(
+    f"{_CHECKPOINT}:_CheckpointFrame.__init__",
+    replace=lambda initialize, trace: checkpoints.marking_frames(initialize, trace.context),
+    reason="The compiler would merge the recomputations of nested checkpoints into one.",
+)
+TRACING.add(
+    f"{_CHECKPOINT}:CheckpointFunction.forward",
+    replace=lambda forward, trace: checkpoints.marking_functions(forward, trace.context),
+    reason="The same holds for reentrant ones, whose results must also be open to writes.",
+)
+TRACING.add(
+    f"{_CHECKPOINT}:_CachingTorchDispatchMode.__torch_dispatch__",
+    f"{_CHECKPOINT}:_CachedTorchDispatchMode.__torch_dispatch__",
+    replace=lambda run, trace: checkpoints.following_policy(run, trace.context, trace.draws),
+    reason="A selective policy would not know our ops, and a saved random op would shift the rest.",
+)
+BACKWARD.add(
+    f"{_CHECKPOINT}:detach_variable",
+    replace=lambda detach, _: checkpoints.keeping_layouts(detach),
+    reason="`to_local()` of a reentrant checkpoint's input needs its layout in the second run too.",
+)
+BACKWARD.add(
+    "torch.autograd:backward",
+    replace=lambda backward, nested: functools.partial(nested, backward),
+    reason="A reentrant checkpoint would leave the parameters' gradients in their `.grad`.",
+)
+BACKWARD.add(
+    "torch.autograd:_is_checkpoint_valid",
+    replace=lambda is_valid, _: lambda: current_context() is not None or is_valid(),
+    reason="A reentrant checkpoint refuses to run under the tracer's `torch.autograd.grad`.",
+)
 
 # The global view.
 

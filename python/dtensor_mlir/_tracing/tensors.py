@@ -231,7 +231,10 @@ def _is_inference(tensor: "Traced") -> bool:
 def _require_grad(tensor: "Traced", wanted: bool = True) -> "Traced":
     if tensor.stands_for is not None and wanted != tensor.requires_grad:
         raise _changes(tensor.stands_for, "requires_grad")
-    tensor.requires_grad_(wanted)
+    # Autograd does not connect a view to a base that requires grad only later.
+    aliases = (each for each in tensor.context.alive.values() if each.same_as is tensor)
+    for each in [tensor, *(each for each in aliases if each.is_leaf)]:
+        each.requires_grad_(wanted)
     return tensor
 
 

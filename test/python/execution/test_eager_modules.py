@@ -186,10 +186,6 @@ def nests_checkpoints(m, x):
     return checkpoint(lambda x: checkpoints(m, checkpoints(m, x)), x, use_reentrant=False)
 
 
-def only_checkpoints_reentrantly(m, x):
-    return checkpoint(feed_forward, m, x, use_reentrant=True)
-
-
 def hooks_a_gradient(m, x):
     h = m.up(x)
     h.register_hook(lambda g: g * m.up.bias * g.abs().max().item())
@@ -226,7 +222,6 @@ def transforms(m, x):
         checkpoints,
         checkpoints_reentrantly,
         pytest.param(nests_checkpoints, marks=pytest.mark.long),
-        pytest.param(only_checkpoints_reentrantly, marks=pytest.mark.long),
         pytest.param(hooks_a_gradient, marks=pytest.mark.long),
         draws_in_python,
         pytest.param(transforms, marks=pytest.mark.long),

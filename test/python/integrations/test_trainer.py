@@ -4,15 +4,18 @@ import copy
 import re
 import subprocess
 import sys
-import warnings
+from unittest import mock
 
 import accelerate
+import huggingface_hub
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.testing import assert_close
 
 import dtensor_mlir as dtm
@@ -116,6 +119,7 @@ def assert_trains_and_resumes(make, reference, tmp_path, replicas=1, **changes):
             assert_same_parameters(model, reference)
             ours = trainer.evaluate()
         assert (ours["eval_rows"], ours["eval_sum"]) == (5, metrics["eval_sum"])
+        assert not dtm.explain(model).eager_modules
         if replicas == 1:  # With more, the loss is a mean over other batches.
             assert ours["eval_loss"] == pytest.approx(metrics["eval_loss"], rel=1e-4)
 
@@ -134,7 +138,6 @@ def test_trainer_accumulates_clips_evaluates_saves_and_resumes(tmp_path):
 @on("two_ranks")
 def test_so_it_does_with_lora_and_gradient_checkpointing(use_reentrant, tmp_path):
     base = small("llama")
-    warnings.filterwarnings("ignore", "a checkpoint inside compiled code needs use_reentrant=False")
     assert_trains_and_resumes(
         lambda: with_lora(planned(base)),
         with_lora(copy.deepcopy(base)),
@@ -275,6 +278,49 @@ def test_accelerate_shuffles_schedules_saves_and_resumes_as_on_one_device(tmp_pa
         assert_close(run_epoch(*second), expected[1])
     for ours, theirs in zip(models[1].parameters(), reference.parameters(), strict=True):
         assert_matches(ours.detach(), theirs.detach())
+
+
+@variation
+@on("two_ranks")
+def test_another_accelerator_saves_its_dtensors_in_its_own_format(tmp_path):
+    def save(model, folder):
+        accelerator = accelerate.Accelerator(cpu=True)
+        if model is not None:
+            accelerator.prepare(model)
+        weight = torch.nn.Parameter(distribute_tensor(torch.ones(4), mesh_of(tp=2), [Shard(0)]))
+        optimizer = accelerator.prepare(torch.optim.Adam([weight]))
+        weight.grad = weight.detach().clone()
+        optimizer.step()
+        accelerator.save_state(folder)
+        accelerator.wait_for_everyone()
+        return accelerator
+
+    with as_under_torchrun():
+        _alive = save(dtm.parallelize_module(mlp(), mesh_of(tp=2), PLAN), tmp_path / "ours")
+        save(None, tmp_path / "other")
+    assert (tmp_path / "ours/optimizer_shards_0").exists()
+    assert (tmp_path / "other/optimizer.bin").exists()
+    assert not (tmp_path / "other/optimizer_shards_0").exists()
+
+
+@variation
+@on("two_ranks")
+def test_saving_with_push_to_hub_uploads_the_whole_model_once(tmp_path):
+    reference, uploaded = small("llama", num_hidden_layers=1), []
+
+    def upload(*_, folder_path, **__):
+        uploaded.append(safetensors.torch.load_file(f"{folder_path}/model.safetensors"))
+
+    hub = {"create_repo": mock.Mock(return_value=mock.Mock(repo_id="a/b")), "upload_folder": upload}
+    with (
+        as_under_torchrun(),
+        mock.patch.object(huggingface_hub.constants, "HF_HUB_OFFLINE", True),
+        mock.patch.multiple(huggingface_hub.HfApi, **hub),
+    ):
+        trainer = trainer_of(planned(reference), tmp_path, push_to_hub=True)
+        with mock.patch.object(trainer, "create_model_card"):
+            trainer.save_model()
+    assert_close(uploaded, [] if dist.get_rank() else [dict(reference.state_dict())])
 
 
 @on("two_ranks")

@@ -407,7 +407,6 @@ def test_what_has_no_backward_still_runs_forward():
     functions = {
         "runs through PyTorch": sharded(lambda x: x.sin() + 0 * x.sum().item()),
         "encloses": lambda x: sharded(lambda shard: shard.sin() + 0 * x[0])(x),
-        "use_reentrant=False": lambda x: checkpoint(torch.sin, x, use_reentrant=True),
         "has a history": lambda _: computed.sin(),
         "keeps a gradient|backward changes a list": hooked,
     }

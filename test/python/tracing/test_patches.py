@@ -24,12 +24,14 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, experimental
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils import _pytree
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import attention_calls
 import dtensor_mlir as dtm
 from dtensor_mlir._compat.pytorch import VALIDATION_HELPERS
 from dtensor_mlir._core import patching
+from dtensor_mlir._lowering import random
 from dtensor_mlir.integrations.transformers.deferred import Deferred, reader
 from dtensor_mlir.integrations.transformers.internals import SAVING
 from hugging_face import small
@@ -42,6 +44,7 @@ SECTIONS = [each for each in patching.TABLE if "eager module" not in each.when]
 PATCHES = {patch.target: (each, patch) for each in SECTIONS for patch in each.entries}
 MESH = "torch.distributed.device_mesh:DeviceMesh"
 DTENSOR = "torch.distributed.tensor:DTensor"
+CHECKPOINT = "torch.utils.checkpoint"
 FLEX = "torch.nn.attention.flex_attention"
 CHECKS = {}
 
@@ -321,6 +324,51 @@ def lazy_tensors_are_saved():
             model.save_pretrained(folder, state_dict=dict(lazy), max_shard_size="1KB")
         assert len(list(Path(folder).glob("*.safetensors"))) > 8
         safetensors.torch.save_file(lazy, f"{folder}/all")
+
+
+def joint_graph_of(function, **options):
+    weight = torch.ones(4, 4, requires_grad=True)
+
+    def run(x, weight):
+        rows = dtm.redistribute(x, Shard(0))
+        return checkpoint(lambda x: function(x, weight).sin(), rows, **options)
+
+    x = torch.ones(4, 4, requires_grad=True)
+    return str(dtm.export(run, (x, weight), mesh={"tp": 2}, backward=True))
+
+
+@checks(f"{CHECKPOINT}:_CheckpointFrame.__init__")
+def a_recomputation_is_marked():
+    assert "dtensor.recomputation" in joint_graph_of(torch.mm, use_reentrant=False)
+
+
+@checks(
+    f"{CHECKPOINT}:CheckpointFunction.forward",
+    f"{CHECKPOINT}:detach_variable",
+    "torch.autograd:backward",
+    "torch.autograd:_is_checkpoint_valid",
+)
+def a_reentrant_checkpoint_is_differentiated():
+    graph = joint_graph_of(lambda x, weight: x.to_local() @ weight, use_reentrant=True)
+    assert "dtensor.recomputation" in graph and "dtensor.gradient_of = 1" in graph
+
+
+@checks(
+    f"{CHECKPOINT}:_CachingTorchDispatchMode.__torch_dispatch__",
+    f"{CHECKPOINT}:_CachedTorchDispatchMode.__torch_dispatch__",
+)
+def a_selective_checkpoint_saves_what_it_names():
+    def function(x, weight):
+        return (x @ weight * torch.rand(4, 4)).sin() * torch.rand_like(x)
+
+    def count(*ops):
+        """How often the second draw is made, and the matmuls."""
+        contexts = functools.partial(create_selective_checkpoint_contexts, list(ops))
+        graph = joint_graph_of(function, use_reentrant=False, context_fn=contexts)
+        return graph.count(f"constant {2 * random._GAMMA % 2**64} "), graph.count('"reduction"')
+
+    assert count() == (2, 4)
+    assert count(torch.ops.aten.mm.default, torch.ops.aten.rand.default) == (2, 3)
 
 
 Pair = collections.namedtuple("Pair", "x y")

@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import dtensor_mlir as dtm
 from gpu import estimates
@@ -108,6 +109,20 @@ def test_a_loss_matches_one_device(name):
     model, reference = planned_and_reference(LanguageModel(**(CHUNKED | LEFT_ALONE)[name]))
     compare_step(model, reference, *batch())
     assert holds_all_logits(model) == (name in LEFT_ALONE)
+
+
+class Checkpointed(LanguageModel):
+    def forward(self, *inputs):
+        return checkpoint(super().forward, *inputs, use_reentrant=False)
+
+
+@pytest.mark.long
+@on("two_ranks")
+@small_chunks()
+def test_a_loss_inside_a_checkpoint_is_chunked_too():
+    model, reference = planned_and_reference(Checkpointed(bias=True))
+    compare_step(model, reference, *batch())
+    assert not holds_all_logits(model)
 
 
 @on("two_ranks")

@@ -8,6 +8,7 @@
 #include "SumsOfMatmuls.h"
 #include "dtensor/Analysis/Buffers.h"
 #include "dtensor/Dialect/Compute/Transforms/Passes.h"
+#include "dtensor/Dialect/DTensor/IR/RecomputationAttrs.h"
 #include "dtensor/Dialect/Utils/Generics.h"
 #include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
@@ -202,6 +203,8 @@ static GenericOp fuse(RewriterBase &rewriter, OpOperand *use) {
   if (linalg::getPreservedProducerResults(producer, consumer, use).empty())
     fused = linalg::fuseElementwiseOps(rewriter, use);
   if (succeeded(fused)) {
+    if (Attribute number = consumer->getAttr(attr_names::recomputation))
+      fused->fusedOp->setAttr(attr_names::recomputation, number);
     for (auto [from, to] : fused->replacements)
       rewriter.replaceAllUsesWith(from, to);
     rewriter.eraseOp(consumer);
@@ -214,8 +217,37 @@ static GenericOp fuse(RewriterBase &rewriter, OpOperand *use) {
   return succeeded(fused) ? cast<GenericOp>(fused->fusedOp) : nullptr;
 }
 
-/// Fuses one producer into `op`. Returns the new op, or null if none was fused.
-static GenericOp fuseOneProducer(RewriterBase &rewriter, GenericOp op) {
+namespace {
+/// Follows a walk through a backward from one checkpoint's recomputation to the
+/// next. A sum over the layers, such as a shared tensor's gradient, must not
+/// be fused across them, since all its terms would then stay alive to the end.
+class Recomputations {
+public:
+  void enter(Operation *op) {
+    if (Attribute number = op->getAttr(attr_names::recomputation))
+      current = number;
+  }
+  void leave(Operation *op) { latest[op] = current; }
+
+  /// Whether fusing the producer of `use` into the op that was entered last
+  /// would keep more bytes alive during a recomputation.
+  bool wouldHoldMore(OpOperand *use) const {
+    auto producer = use->get().getDefiningOp<GenericOp>();
+    return latest.lookup(producer) != current &&
+           countBytesRead(producer) > countBytesWritten(producer);
+  }
+
+private:
+  Attribute current;
+  /// For each op, the last recomputation that had begun there.
+  DenseMap<Operation *, Attribute> latest;
+};
+} // namespace
+
+/// Fuses one producer into `op`, and sets `op` to the op that replaces it.
+/// Returns whether there was one to fuse.
+static bool fuseOneProducer(RewriterBase &rewriter, GenericOp &op,
+                            const Recomputations &recomputations) {
   // Deduplicate operands first: in `x * x`, that may leave `x` with one use.
   rewriter.setInsertionPoint(op);
   if (!isMatmul(op))
@@ -223,10 +255,12 @@ static GenericOp fuseOneProducer(RewriterBase &rewriter, GenericOp op) {
              rewriter, op, /*removeOutputs=*/false)
              .value_or(op);
   for (OpOperand *use : op.getDpsInputOperands())
-    if (isWorthFusing(use))
-      if (GenericOp fused = fuse(rewriter, use))
-        return fused;
-  return nullptr;
+    if (isWorthFusing(use) && !recomputations.wouldHoldMore(use))
+      if (GenericOp fused = fuse(rewriter, use)) {
+        op = fused;
+        return true;
+      }
+  return false;
 }
 
 namespace {
@@ -241,9 +275,14 @@ struct Fuse : dtensor::impl::FusePassBase<Fuse> {
     // each fusion invalidates.
     foldSumsOfMatmuls(function, isForGpu);
     IRRewriter rewriter(&getContext());
-    for (auto op : llvm::make_early_inc_range(function.getOps<GenericOp>()))
-      while (op && op.hasPureTensorSemantics())
-        op = fuseOneProducer(rewriter, op);
+    Recomputations recomputations;
+    for (auto op : llvm::make_early_inc_range(function.getOps<GenericOp>())) {
+      recomputations.enter(op);
+      while (op.hasPureTensorSemantics() &&
+             fuseOneProducer(rewriter, op, recomputations))
+        ;
+      recomputations.leave(op);
+    }
     eraseDeadOps(function);
   }
 };

@@ -7,6 +7,7 @@
 #include "dtensor/Dialect/DTensor/IR/GraphFile.h"
 #include "dtensor/Dialect/DTensor/IR/GrowthAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/ModuleAttrs.h"
+#include "dtensor/Dialect/DTensor/IR/RecomputationAttrs.h"
 #include "dtensor/Dialect/DTensor/IR/ReduceType.h"
 #include "dtensor/Dialect/DTensor/IR/ShardingRule.h"
 #include "mlir/IR/BuiltinOps.h"
@@ -155,6 +156,11 @@ LogicalResult DTensorDialect::verifyOperationAttribute(Operation *op,
     if (!isa<ModuleOp>(op) || !isa<UnitAttr>(attr.getValue()))
       return op->emitOpError("has '")
              << name << "', which goes on a module and takes no value";
+    return success();
+  }
+  if (name == attr_names::recomputation) {
+    if (!getIndex(attr.getValue()))
+      return op->emitOpError("needs a number from 0 up in '") << name << "'";
     return success();
   }
   if (name == attr_names::costModel) {

@@ -97,7 +97,8 @@ class Checks:
         self, condition: Any, passes_if: bool, failure: Failure, callers: Sequence[FrameType]
     ) -> None:
         context, source = self._context, user_source()
-        if context.in_backward and source in self._sources and torch.is_grad_enabled():
+        is_repeated = context.graph.recomputation or torch.is_grad_enabled()
+        if context.in_backward and is_repeated and source in self._sources:
             return  # An activation checkpoint is repeating the forward.
         if self._has_stored is None or context.graph.local_map or condition.is_complex():
             raise needs_values("this check")

@@ -274,7 +274,8 @@ class Dispatcher(torch_internals.TorchDispatchMode):
         self, op: OpOverload, args: Args, kwargs: Kwargs, operands: list[Lowered]
     ) -> None:
         """Traces an op with no result, such as an assertion, and gives it one to keep it alive."""
-        if op is aten._assert_tensor_metadata.default:
+        is_repeated = self.graph.recomputation and op.name().startswith("aten::_assert")
+        if op is aten._assert_tensor_metadata.default or is_repeated:
             return
         run, outcome = fallbacks.operator_call(op, args, kwargs), Geometry.dense((), torch.bool)
         values = self._lower(op, trees.template((args, kwargs)), operands, [outcome.type])

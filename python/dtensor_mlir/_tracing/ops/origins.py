@@ -23,9 +23,12 @@ class Origins:
         """Tells the graph where the op that is being traced comes from."""
         graph = self._graph
         graph.source, graph.module = user_source(), None
-        if not in_backward:
+        if not in_backward or graph.recomputation:
+            module = module_of(graph.block)
+            if module is None and graph.recomputation:
+                module = graph.module = graph.recomputation.module
             self._nodes_made.append(op_internals.autograd_nodes_made())
-            self._origins.append((graph.source, _module_of(graph.block)))
+            self._origins.append((graph.source, module))
         elif (node := op_internals.running_autograd_node()) is not None:
             graph.source, graph.module = self._origin_of(node) or (graph.source, None)
 
@@ -33,13 +36,9 @@ class Origins:
         index = bisect.bisect_right(self._nodes_made, node)
         return self._origins[index] if index < len(self._origins) else None
 
-    def source_of(self, node: int) -> Source | None:
-        """The line that made the autograd node whose sequence number is `node`."""
-        origin = self._origin_of(node)
-        return origin and origin[0]
 
-
-def _module_of(block: Block | None) -> str | None:
+def module_of(block: Block | None) -> str | None:
+    """The path of the innermost `dtensor.call` that is, or is around, `block`."""
     while block is not None and not isinstance(block, Call):
         block = block.parent
     return None if block is None else block.path

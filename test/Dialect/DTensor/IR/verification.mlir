@@ -207,3 +207,8 @@ dtensor.plan #dtensor.mesh<tp = 2> {
   // expected-error @+1 {{expected declared, wanted, local or gradient, in that order and at most once each, not 'want'}}
   dtensor.boundary "gate" outputs <want [replicate]>
 }
+
+// -----
+
+// expected-error @+1 {{needs a number from 0 up in 'dtensor.recomputation'}}
+%0 = tensor.empty() {dtensor.recomputation = -1} : tensor<4xf32>

@@ -196,6 +196,8 @@ def FusePass : Pass<"dtensor-fuse", "::mlir::func::FuncOp"> {
       may put it in one consumer's kernel, which stores it for the others.
     - Matmuls whose results are only added accumulate into one tensor. On a GPU,
       that holds for results that are rounded to bf16 or f16 too.
+    - A producer that reads more than it writes is not fused into a consumer
+      beyond the start of a `dtensor.recomputation`.
   }];
   let options = [Option<"isForGpu", "gpu", "bool", "false", "Fuse for a GPU">];
 }

@@ -67,7 +67,8 @@ def NormalizePass : Pass<"dtensor-normalize", "::mlir::func::FuncOp"> {
     values of those sizes or of a computed offset, a runtime check is added.
 
     A matmul, a reduction or a scatter that sums bf16 or f16 values is changed
-    to accumulate in f32, and to round its result once.
+    to accumulate in f32, and to round its result once. Unused ops that are
+    marked `dtensor.recomputation`, or that depend on such ops, are erased.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect",
       "::mlir::cf::ControlFlowDialect", "::mlir::linalg::LinalgDialect",

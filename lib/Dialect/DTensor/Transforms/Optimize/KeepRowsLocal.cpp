@@ -57,7 +57,8 @@ static bool areEquivalent(Value lhs, Value rhs, unsigned depth) {
         return success(paired.lookup(a) == b || areEquivalent(a, b, depth - 1));
       },
       [&](Value a, Value b) { paired[a] = b; },
-      OperationEquivalence::IgnoreLocations);
+      OperationEquivalence::IgnoreLocations |
+          OperationEquivalence::IgnoreDiscardableAttrs);
 }
 
 namespace {

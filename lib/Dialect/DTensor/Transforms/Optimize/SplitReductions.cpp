@@ -116,8 +116,12 @@ void Splitter::split(RedistributeOp reduction) {
   while (rows.hasOneUse() && takesTerms(*rows.use_begin(), reduction)) {
     shared.push_back(getReader(*rows.use_begin()));
     rows = shared.back()->getResult(0);
-    if (countSentBytes(rows) < countSentBytes(reduction))
-      return;
+    if (countSentBytes(rows) >= countSentBytes(reduction))
+      continue;
+    // Only the gradient reads rows that a checkpoint has recomputed.
+    if (backward.contains(shared.back()))
+      reduction->setAttr(forGradientAttrName, UnitAttr::get(rows.getContext()));
+    return;
   }
   SmallVector<OpOperand *> uses(llvm::make_pointer_range(rows.getUses()));
   double bytes = 0;

@@ -116,6 +116,8 @@ private:
   /// For a partial value in the backward, the location of the op that first
   /// made it partial.
   DenseMap<Value, Location> origins;
+  /// The wrong declarations so far, each with the layout that was found.
+  DenseSet<std::tuple<Location, StringAttr, Type>> warned;
   bool isInBackward = false;
   Rebalancer rebalancer;
   DropoutLayouts dropouts;
@@ -430,6 +432,9 @@ LogicalResult Propagator::checkDeclaredLayout(FromLocalOp op) {
   if (withoutUnits(actual) == withoutUnits(canonical(op.getType())) ||
       rearranged.contains(op.getInput()) || comesFromRegion(op.getInput()) ||
       op.getInput().getDefiningOp<linalg::FillOp>())
+    return success();
+  // A checkpoint calls its modules again, which needs no second warning.
+  if (!warned.insert({op.getLoc(), op.getReasonAttr(), actual}).second)
     return success();
   bool isStrict = function->hasAttr(attr_names::strict);
   InFlightDiagnostic diagnostic =

@@ -4,6 +4,7 @@
 #include "Rules/Accumulators.h"
 #include "Rules/SizeChecks.h"
 #include "dtensor/Analysis/StrictVerifier.h"
+#include "dtensor/Dialect/DTensor/IR/RecomputationAttrs.h"
 #include "dtensor/Dialect/DTensor/Transforms/Passes.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/ControlFlow/IR/ControlFlowOps.h"
@@ -131,6 +132,21 @@ static void detachDestinations(linalg::LinalgOp op, Shapes &shapes) {
   }
 }
 
+/// Erases what a checkpoint repeats in vain, such as a layer's last matmul. An
+/// op with effects goes too, since the forward has had those.
+static void eraseUnusedRecomputation(Block &body) {
+  SetVector<Operation *> recomputed;
+  for (Operation &op : body)
+    if (op.hasAttr(attr_names::recomputation) ||
+        llvm::any_of(getInputs(&op), [&](Value input) {
+          return recomputed.contains(input.getDefiningOp());
+        }))
+      recomputed.insert(&op);
+  for (Operation *op : llvm::reverse(recomputed))
+    if (op->getNumResults() > 0 && op->use_empty())
+      op->erase();
+}
+
 namespace {
 struct NormalizePass : dtensor::impl::NormalizePassBase<NormalizePass> {
   LogicalResult initialize(MLIRContext *context) override {
@@ -150,6 +166,7 @@ struct NormalizePass : dtensor::impl::NormalizePassBase<NormalizePass> {
       return signalPassFailure();
     if (!isGlobalGraph(function))
       return;
+    eraseUnusedRecomputation(function.front());
     function.walk(detachLayout);
     walkAndApplyPatterns(function, patterns);
     function.walk(dropEmptyInsertion);

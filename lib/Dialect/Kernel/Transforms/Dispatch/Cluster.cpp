@@ -6,6 +6,7 @@
 #include "dtensor/Analysis/BufferBounds.h"
 #include "dtensor/Dialect/Collective/IR/Collective.h"
 #include "dtensor/Dialect/DTensor/IR/DTensor.h"
+#include "dtensor/Dialect/DTensor/IR/RecomputationAttrs.h"
 #include "dtensor/Support/ElementBytes.h"
 #include "mlir/IR/Remarks.h"
 #include "mlir/IR/TypeUtilities.h"
@@ -192,6 +193,26 @@ static bool hasReader(Value tensor, Block *block,
   });
 }
 
+/// The number of the checkpoint's run that `op`, or an op within it, is part
+/// of.
+static Attribute getRecomputation(Operation *op) {
+  Attribute number;
+  op->walk([&](Operation *nested) {
+    if (Attribute own = nested->getAttr(attr_names::recomputation))
+      number = own;
+  });
+  return number;
+}
+
+/// Whether `first` would pass a checkpoint's run on its way down to `last`.
+static bool passesRecomputation(Operation *first, Operation *last) {
+  Attribute own = getRecomputation(first);
+  for (Operation *op = first; op != last; op = op->getNextNode())
+    if (Attribute number = getRecomputation(op); number && number != own)
+      return true;
+  return false;
+}
+
 // This compares what is alive while the last member runs, before and after. The
 // results of the deferred ops count as alive in both, since those ops run next.
 bool Gap::holdsTooMuch(Shapes &shapes, double savedBytes) const {
@@ -232,9 +253,13 @@ bool Gap::holdsTooMuch(Shapes &shapes, double savedBytes) const {
     if (wasAlive != isAlive)
       (isAlive ? held : freed).push_back(tensor);
   }
-  return countBytes(held, shapes) >
-         countBytes(freed, shapes) +
-             std::max(maxBytesKeptAlive, maxHeldPerSavedByte * savedBytes);
+  double heldBytes = countBytes(held, shapes);
+  double freedBytes = countBytes(freed, shapes);
+  if (heldBytes <= freedBytes + maxBytesKeptAlive)
+    return false;
+  // A checkpoint asks to spend time for the sake of memory.
+  return heldBytes > freedBytes + maxHeldPerSavedByte * savedBytes ||
+         passesRecomputation(ordered.front(), last);
 }
 
 Operation *Gap::makeRoom() const {
