@@ -19,8 +19,11 @@ def main():
         "--again", nargs="+", default=[], choices=list(Outcome), help="outcomes to run again"
     )
     parser.add_argument("--one-device", action="store_true", help="only check configs and inputs")
-    parser.add_argument("--write-docs", action="store_true", help="once all have a result")
+    parser.add_argument("--write-docs", action="store_true", help="only write the docs' table")
     options = parser.parse_args()
+    if options.write_docs:
+        table.write([Result.load(options.folder, name) or Result(name) for name in NAMES])
+        return
 
     def is_due(name):
         earlier = Result.load(options.folder, name)
@@ -33,11 +36,6 @@ def main():
     for result in (examine(name, False) for name in names) if options.one_device else run(names):
         result.save(options.folder)
         print(result, flush=True)
-    if options.write_docs:
-        results = {name: Result.load(options.folder, name) for name in NAMES}
-        if missing := [k for k, v in results.items() if v is None or v.outcome is Outcome.RUNS]:
-            parser.error(f"these have not run on the ranks: {', '.join(missing)}")
-        table.write(list(results.values()))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ class Outcome(enum.StrEnum):
 
     WHOLE = "whole"
     EAGER = "eager"
-    # It runs on one device, and no more was tried.
+    # It has not been tried on the ranks.
     RUNS = "runs"
     DOES_NOT_RUN = "does-not-run"
     ERROR = "error"

@@ -19,7 +19,8 @@ _HEADINGS = {
     Outcome.ERROR: "Refused",
     Outcome.CRASH: "Crashed",
     Outcome.WRONG: "Wrong",
-    Outcome.DOES_NOT_RUN: "Not run",
+    Outcome.DOES_NOT_RUN: "Fails on one device",
+    Outcome.RUNS: "Not tried",
 }
 
 
@@ -53,11 +54,12 @@ def _section(kind, results):
 def render(results):
     by_kind = {kind: [each for each in results if each.kind == kind] for kind in KINDS}
     counts = {k: collections.Counter(each.outcome for each in v) for k, v in by_kind.items()}
-    rows = [(kind.capitalize(), *(n[each] for each in _HEADINGS)) for kind, n in counts.items()]
+    shown = [k for k in _HEADINGS if k is not Outcome.RUNS or any(n[k] for n in counts.values())]
+    rows = [(kind.capitalize(), *(n[each] for each in shown)) for kind, n in counts.items()]
     version = re.sub(r"\+.*", "", torch.__version__)
     parts = [
         f"## Results\n\nWith transformers {transformers.__version__} and PyTorch {version}:",
-        _table(("Kind", *_HEADINGS.values()), rows),
+        _table(("Kind", *map(_HEADINGS.get, shown)), rows),
         *(part for kind, some in by_kind.items() for part in _section(kind, some)),
     ]
     return "\n\n".join(parts) + "\n"
