@@ -84,3 +84,14 @@ def test_image_features_may_use_a_parameter_outside_forward():
     assert_close(actual, expected)
     (actual.sum() + expected.sum()).backward()
     assert_close(model.model.image_newline.grad.full_tensor(), reference.model.image_newline.grad)
+
+
+class Preparing(transformers.LlamaForCausalLM):
+    def _prepare_encoder_kwargs_for_generation(self, x):
+        return x * self.model.norm.weight
+
+
+@on("two_ranks")
+def test_a_models_own_preparation_for_generate_sees_plain_tensors():
+    model, x = planned(Preparing(small("llama").config)), torch.randn(32)
+    assert_close(model._prepare_encoder_kwargs_for_generation(x), x)
