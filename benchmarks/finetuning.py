@@ -1,11 +1,10 @@
 """Times the LoRA step of examples/finetune.py. Run it under torchrun, as `make bench` does.
 
 The step is Trainer's, written out, since Accelerate refuses transformers' own tensor parallelism
-on CPUs.
+on CPUs. All systems clip with our function, which takes a mix of plain tensors and DTensors.
 """
 
 import functools
-import itertools
 from typing import Any
 
 import peft
@@ -21,8 +20,8 @@ from systems import OURS
 from timing import Step
 
 
-def _batches(name: str, rows: int) -> list[Any]:
-    """Two of the example's batches. Both are padded, to different lengths."""
+def _batch(name: str, rows: int) -> Any:
+    """A batch like the example's. Every other row is shorter, and is padded."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     collate = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
 
@@ -31,7 +30,7 @@ def _batches(name: str, rows: int) -> list[Any]:
         messages = [{"role": role, "content": content} for role, content in turns.items()]
         return tokenizer.apply_chat_template(messages, return_dict=True)
 
-    return [collate([chat(row % 2 * 12, b) for row in range(rows)]) for b in (3, 11)]
+    return collate([chat(row % 2 * 12, 3) for row in range(rows)])
 
 
 def _save_adapters(model: Any, folder: str) -> None:
@@ -43,17 +42,15 @@ def _save_adapters(model: Any, folder: str) -> None:
     dist.barrier()
 
 
-def _trainer(batches: list[Any], adapters: str, model: Any) -> Step:
+def _trainer(batch: Any, adapters: str, model: Any) -> Step:
     model = peft.PeftModel.from_pretrained(model, adapters, is_trainable=True).train()
     trained = [each for each in model.parameters() if each.requires_grad]
     # Under transformers' plan, only some adapters are DTensors, and Trainer keeps those apart.
     groups = [[p for p in trained if isinstance(p, DTensor) == kind] for kind in (False, True)]
     groups = [group for group in groups if group]
     optimizer = torch.optim.AdamW([{"params": g} for g in groups], 1e-3, weight_decay=0, fused=True)
-    stream = itertools.cycle(batches)
 
     def step() -> float:
-        batch = next(stream)
         labelled = (batch["labels"] != -100).sum()
         loss = model(**batch, num_items_in_batch=labelled, use_cache=False).loss
         loss.backward()
@@ -70,19 +67,18 @@ def main() -> None:
     parser.add_argument("--rows", type=timing.positive, default=8, help="those of a batch")
     options = parser.parse_args()
 
-    batches = _batches(options.model, options.rows)
-    tokens = sum(batch["input_ids"].numel() for batch in batches) // len(batches)
+    batch = _batch(options.model, options.rows)
     with timing.cold_mesh() as mesh:
         for models in pretrained.models(options, mesh):
             with pretrained.shared_folder() as adapters:
                 _save_adapters(models.by_system[OURS], adapters)
-                steps = pretrained.steps(models, functools.partial(_trainer, batches, adapters))
+                steps = pretrained.steps(models, functools.partial(_trainer, batch, adapters))
             # The second loss depends on the first step's gradients.
-            for _ in batches:
+            for _ in range(2):
                 pretrained.check(steps, tolerance=1e-3)
             rounds = timing.take_turns(steps, options.rounds, steps_a_round=1)
             title = f"{models.title}, a LoRA step on {options.rows} padded rows"
-            pretrained.say_rates(title, rounds, tokens)
+            pretrained.say_rates(title, rounds, batch["input_ids"].numel())
 
 
 if __name__ == "__main__":

@@ -21,6 +21,8 @@ from systems import OURS
 from timing import Rounds, Spread, Step
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# The widened model is cut short, since most of a benchmark's time goes to compiling.
+WIDENED_LAYERS = 8
 
 THEIR_PLAN = "transformers' TP"
 THEIR_PLAN_BUT_ATTENTION = "transformers' TP, attention not split"
@@ -101,6 +103,7 @@ def models(options: argparse.Namespace, mesh: DeviceMesh) -> Iterator[Models]:
         return
 
     systems.clear()
+    config.num_hidden_layers = layers = min(config.num_hidden_layers, WIDENED_LAYERS)
     with shared_folder() as folder:
         if dist.get_rank() == 0:
             _save_with_more_heads(name, config, ranks, folder)
@@ -108,7 +111,7 @@ def models(options: argparse.Namespace, mesh: DeviceMesh) -> Iterator[Models]:
         config = AutoConfig.from_pretrained(folder)
         heads = f"{config.num_attention_heads} heads and {config.num_key_value_heads} key heads"
         systems = {OURS: ours(folder, config), THEIR_PLAN: _theirs(folder, config, ranks)}
-        yield Models(f"{name}, widened to {heads}", systems)
+        yield Models(f"{layers} layers of {name}, widened to {heads}", systems)
 
 
 def _alone(step: Step, threads: int) -> Step:

@@ -150,7 +150,8 @@ def explained(case, has_adapters):
         ids = torch.zeros(1, length, dtype=torch.int64)
         config = peft.LoraConfig(**ALL | {"r": rank, "lora_dropout": case.dropout})
         if has_adapters:
-            model = peft.get_peft_model(model, config, autocast_adapter_dtype=case.has_f32_adapters)
+            model = peft.get_peft_model(model, config)
+    model = model if case.has_f32_adapters else model.to(case.dtype)
     plan = {f"model.{key}": style for key, style in dtm.transformers_plan(model).items()}
     options = {"plan": plan, "backward": True, "symbolic": case.symbolic}
     graph = dtm.export(Loss(model).train(), (ids,), mesh={"tp": ranks}, **options)

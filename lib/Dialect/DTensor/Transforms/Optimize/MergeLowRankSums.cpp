@@ -101,6 +101,16 @@ static void checkFactor(OpOperand &factor, Shapes &shapes) {
   factor.set(buildElementwise(b, factor.get(), empty, check).getResult(0));
 }
 
+/// The ops that some result depends on. A checkpoint leaves others behind.
+static DenseSet<Operation *> findLiveOps(Block &body) {
+  DenseSet<Operation *> live = {body.getTerminator()};
+  for (Operation &op : llvm::reverse(body))
+    if (live.contains(&op))
+      for (Value input : getInputs(&op))
+        live.insert(input.getDefiningOp());
+  return live;
+}
+
 namespace {
 /// A matmul that can take the terms of a reduction that it reads.
 struct Reader {
@@ -125,7 +135,8 @@ public:
         function(reduction->getParentOfType<func::FuncOp>()),
         backward(backward), shapes(shapes), planner(planner) {}
 
-  void run();
+  /// Looks only at the readers that are `live`.
+  void run(const DenseSet<Operation *> &live);
 
 private:
   RankedTensorType getTermsType(Value value);
@@ -268,7 +279,7 @@ std::optional<Reader> Merger::match(OpOperand &use) {
   return needsNoCollective(reader) ? std::optional(reader) : std::nullopt;
 }
 
-void Merger::run() {
+void Merger::run(const DenseSet<Operation *> &live) {
   ArrayRef<int64_t> shape = reduction.getType().getShape();
   if (!isReduction(reduction) || shape.empty() || shape.back() < 1 ||
       shape.back() > maxRank ||
@@ -277,6 +288,8 @@ void Merger::run() {
     return;
   SmallVector<Reader> readers;
   for (OpOperand &use : reduction->getUses()) {
+    if (!live.contains(function.front().findAncestorOpInBlock(*use.getOwner())))
+      continue;
     std::optional<Reader> reader = match(use);
     if (!reader)
       return;
@@ -296,7 +309,8 @@ void Merger::run() {
     for (arith::TruncFOp cast : reader.casts)
       cast.setFastmath(arith::FastMathFlags::contract);
   }
-  shapes.erase(reduction);
+  if (reduction->use_empty())
+    shapes.erase(reduction);
 }
 
 namespace {
@@ -309,9 +323,10 @@ struct MergeLowRankSumsPass
       if (failed(signature))
         return failure();
       DenseSet<Operation *> backward = findGradientOps(function, *signature);
+      DenseSet<Operation *> live = findLiveOps(function.front());
       for (RedistributeOp reduction :
            llvm::to_vector(function.getOps<RedistributeOp>()))
-        Merger(reduction, backward, shapes, planner).run();
+        Merger(reduction, backward, shapes, planner).run(live);
       return success();
     };
     if (failed(rewritePlacedGraph(function, rewrite)))

@@ -67,3 +67,18 @@ func.func @a_gradient_is_reduced_after_its_matmul_with_no_check(
   %db = linalg.matmul ins(%h, %dy : tensor<2x6xf32>, !Y) outs(%zeros : !B) -> !B
   return %y, %db : !Y, !B
 }
+
+// CHECK-LABEL: @a_dead_reader_does_not_count
+// CHECK: linalg.matmul
+// CHECK-NEXT: tensor<2x16xf32, #partial> to #replicate
+func.func @a_dead_reader_does_not_count(
+    %b: !B {dtensor.parameter = ["b"]}, %y: !Y,
+    %h: tensor<2x6xf32> {dtensor.layout = #partial}, %dy: !Y {dtensor.tangent_of = 0})
+    -> (!Y, !B {dtensor.gradient_of = 0}) {
+  %c = arith.constant 0.0 : f32
+  %empty = tensor.empty() : !B
+  %zeros = linalg.fill ins(%c : f32) outs(%empty : !B) -> !B
+  %db = linalg.matmul ins(%h, %dy : tensor<2x6xf32>, !Y) outs(%zeros : !B) -> !B
+  %dead = math.exp %h : tensor<2x6xf32>
+  return %y, %db : !Y, !B
+}
