@@ -136,6 +136,8 @@ AffineExpr Shapes::deriveIndex(Value index) {
     return lhs * rhs;
   if (isa<MinSIOp, MaxSIOp>(op))
     return isa<MinSIOp>(op) ? min(lhs, rhs) : max(lhs, rhs);
+  if (isa<MinUIOp, MaxUIOp>(op) && isNonNegative(lhs) && isNonNegative(rhs))
+    return isa<MinUIOp>(op) ? min(lhs, rhs) : max(lhs, rhs);
 
   if (auto divisor = dyn_cast<AffineConstantExpr>(rhs);
       divisor && divisor.getValue() < 1)

@@ -50,9 +50,9 @@ AffineExpr Sizes::min(AffineExpr lhs, AffineExpr rhs) {
     return known;
   if (AffineExpr known = minimumSymbols.lookup({rhs, lhs}))
     return known;
-  if (isNonNegative(rhs - lhs))
+  if (llvm::is_contained(getMinimum(lhs), rhs) || isNonNegative(rhs - lhs))
     return lhs;
-  if (isNonNegative(lhs - rhs))
+  if (llvm::is_contained(getMinimum(rhs), lhs) || isNonNegative(lhs - rhs))
     return rhs;
   AffineExpr symbol = getAffineSymbolExpr(getNumSymbols(), lhs.getContext());
   minima.push_back({lhs, rhs});

@@ -171,6 +171,33 @@ static void dropBroadcast(arith::SelectOp op, Shapes &shapes) {
     op.replaceAllUsesWith(loop.getResult());
 }
 
+/// TOSA's conversion lets any `?` broadcast by a branch, which copies the
+/// tensor if that size is 1. If the copy has the tensor's shape, this replaces
+/// the branch by the tensor.
+static void dropBroadcast(scf::IfOp op, Shapes &shapes) {
+  auto compare = op.getCondition().getDefiningOp<arith::CmpIOp>();
+  if (op.getNumResults() != 1 || !compare ||
+      compare.getPredicate() != arith::CmpIPredicate::eq ||
+      !matchPattern(compare.getRhs(), m_One()))
+    return;
+  Value tensor = op.elseYield().getOperand(0);
+  auto copy = op.thenYield().getOperand(0).getDefiningOp<linalg::GenericOp>();
+  if (!copy || copy->getNumOperands() != 2 || copy->getOperand(0) != tensor ||
+      copy.getBody()->back().getOperand(0) != copy.getBody()->getArgument(0) ||
+      !copy.getIndexingMapsArray().back().isIdentity())
+    return;
+  AffineExpr unit = shapes.lift(compare.getLhs());
+  for (auto [dim, index] :
+       llvm::enumerate(copy.getIndexingMapsArray().front().getResults())) {
+    AffineExpr size = shapes.getSize(tensor, dim);
+    if (!shapes.areEqual(size, shapes.getSize(copy.getResult(0), dim)) ||
+        (index != getAffineDimExpr(dim, op.getContext()) &&
+         (index != 0 || !shapes.areEqual(size, unit))))
+      return;
+  }
+  op.getResult(0).replaceAllUsesWith(tensor);
+}
+
 /// If `op` only copies a tensor element by element with `tensor.extract`,
 /// replaces its result by that tensor.
 static void dropCopy(linalg::GenericOp op, Shapes &shapes) {
@@ -229,6 +256,8 @@ static LogicalResult simplifySizes(Region &region, Shapes &shapes) {
           return failure();
     if (auto generic = dyn_cast<linalg::GenericOp>(op))
       dropCopy(generic, shapes);
+    else if (auto branch = dyn_cast<scf::IfOp>(op))
+      dropBroadcast(branch, shapes);
     else if (isa<arith::IndexCastOp, arith::SelectOp, arith::ExtUIOp>(op))
       rebuildFromSizes(&op, shapes);
   }

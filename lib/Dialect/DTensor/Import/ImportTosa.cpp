@@ -8,7 +8,6 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Index/IR/IndexDialect.h"
-#include "mlir/Dialect/Index/IR/IndexOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -43,21 +42,6 @@ static OpPassManager buildPipeline() {
   return pm;
 }
 
-/// The conversion of a broadcast along a `?` compares sizes in the index
-/// dialect, which no later pass knows.
-static void convertToArith(Operation *op) {
-  ImplicitLocOpBuilder b(op->getLoc(), op);
-  Value result;
-  if (auto constant = dyn_cast<index::ConstantOp>(op))
-    result = arith::ConstantOp::create(b, constant.getValueAttr());
-  else if (isa<index::MaxUOp>(op))
-    result = arith::MaxSIOp::create(b, op->getOperand(0), op->getOperand(1));
-  if (result) {
-    op->getResult(0).replaceAllUsesWith(result);
-    op->erase();
-  }
-}
-
 namespace {
 struct ImportTosaPass : dtensor::impl::ImportTosaPassBase<ImportTosaPass> {
   void runOnOperation() override {
@@ -73,8 +57,6 @@ struct ImportTosaPass : dtensor::impl::ImportTosaPassBase<ImportTosaPass> {
     function.walk<WalkOrder::PostOrder, ReverseIterator>([](Operation *op) {
       if (isTosa(op) && isOpTriviallyDead(op))
         op->erase();
-      else
-        convertToArith(op);
     });
   }
 };
