@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import importlib
+import os
 import runpy
 from typing import NamedTuple
 from unittest import mock
@@ -55,7 +56,8 @@ def pools():
     with contextlib.ExitStack() as stack:
         imports = [*ranks.SLOW_IMPORTS, "torchtitan.trainer"]
         stack.enter_context(mock.patch.object(ranks, "SLOW_IMPORTS", imports))
-        yield {size: stack.enter_context(ranks.Pool(size)) for size in (1, 2, 4)}
+        # Six layers of DeepSeek in bfloat16 take minutes on a busy CPU.
+        yield {size: stack.enter_context(ranks.Pool(size, timeout=900)) for size in (1, 2, 4)}
 
 
 @pytest.fixture(scope="module")
@@ -139,15 +141,17 @@ def test_with_dtensors_the_embedding_and_the_head_are_compiled_too(follows):
     assert follows(LLAMA, 4, **TP | DTENSORS) == ["layers.0", "lm_head", "norm", "tok_embeddings"]
 
 
-def from_the_example(name, _):
+def from_the_example(name, cache, _):
+    # As for a user, blocks that are alike are compiled once.
+    os.environ.update(DTENSOR_MLIR_CACHE=str(cache), DTENSOR_MLIR_CACHE_MB="256")
     return runpy.run_path(ROOT / "examples/titan_recipes.py")[name]()
 
 
 @LONG
 @only_new
 @pytest.mark.parametrize(("name", "model"), [("llama", "llama3"), ("deepseek", "deepseek_v3")])
-def test_the_example_with_all_layers_and_the_recipes_defaults(follows, name, model):
-    configure = functools.partial(from_the_example, name)
+def test_the_example_with_all_layers_and_the_recipes_defaults(follows, tmp_path, name, model):
+    configure = functools.partial(from_the_example, name, tmp_path / "cache")
     assert len(follows(Job(model, 6, "bfloat16", "varlen"), 2, configure=configure)) == 6
 
 
