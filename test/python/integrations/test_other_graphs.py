@@ -1,13 +1,20 @@
 """Hand-written graphs with loops, branches, TOSA and constant weights, against PyTorch."""
 
+import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import cuda_double
+import replaying
 from command_line import empty_folder, run_graph  # noqa: F401
+from dtensor_mlir._runtime.native import find
 from random_control_flow import Graph
 
 pytestmark = pytest.mark.no_gpu
@@ -149,3 +156,33 @@ def test_random_nests_give_numpys_results(flags, seed):
         {name: torch.from_numpy(each) for name, each in side.items()} for side in graph.example()
     )
     torch.testing.assert_close(run_graph(*flags, "--tolerance=1e-7", **inputs), expected)
+
+
+def enqueue_often(function, *inputs):
+    """The number of replays of the unsharded graph, and why it cannot be captured."""
+    graph, expected = GRAPHS / f"{function.__name__}.mlir", function(*inputs)
+    flags = "--unsharded", "--target=gpu", "--device-code=llvm", "-o", "a.so"
+    subprocess.run([find("bin/dtensor-compile"), graph, *flags], check=True)
+    np.savez("buffers.npz", *inputs, *map(torch.zeros_like, expected))
+    runtime = find("lib/libDTensorRuntime.so")
+    printed = subprocess.check_output(
+        [sys.executable, replaying.__file__, runtime, "./a.so", "buffers.npz"],
+        env=os.environ | cuda_double.environment(),
+    )
+    results = list(map(torch.from_numpy, np.load("buffers.npz").values()))[len(inputs) :]
+    torch.testing.assert_close(results, list(expected))
+    return json.loads(printed)
+
+
+@variation
+def test_a_loop_of_known_length_is_replayed_and_captured():
+    replays, refusal = enqueue_often(constants, floats(x=(2, 3))["x"])
+    assert replays > 0
+    assert refusal is None
+
+
+@variation
+def test_a_loop_on_data_is_neither_replayed_nor_captured():
+    replays, refusal = enqueue_often(halving, floats(x=(7, 4))["x"])
+    assert replays == 0
+    assert "a loop or a branch in it depends on a tensor" in refusal
