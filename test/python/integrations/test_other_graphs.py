@@ -12,14 +12,14 @@ import torch
 import torch.nn.functional as F
 
 import cuda_double
-import replaying
 from command_line import empty_folder, run_graph  # noqa: F401
 from dtensor_mlir._runtime.native import find
-from random_control_flow import Graph
+from other_graphs import replaying
+from other_graphs.random_control_flow import Graph
 
 pytestmark = pytest.mark.no_gpu
 
-GRAPHS = Path(cuda_double.__file__).parent / "other_graphs"
+GRAPHS = Path(replaying.__file__).parent
 variation = pytest.mark.variation
 
 
