@@ -165,7 +165,7 @@ def explained(case, has_adapters):
         pytest.param(Export(is_large=True), marks=variation),
         pytest.param(Export(is_large=False), marks=variation),
         pytest.param(Export(is_large=True, has_f32_adapters=False, dropout=0), marks=long),
-        pytest.param(Export(is_large=True, dtype=torch.float32), marks=long),
+        pytest.param(Export(is_large=True, dtype=torch.float32, dropout=0), marks=long),
         pytest.param(Export(is_large=True, symbolic=("ids.1",)), marks=long),
     ],
     ids=str,
