@@ -90,8 +90,11 @@ class Preparing(transformers.LlamaForCausalLM):
     def _prepare_encoder_kwargs_for_generation(self, x):
         return x * self.model.norm.weight
 
+    _sample = _prepare_encoder_kwargs_for_generation
+
 
 @on("two_ranks")
-def test_a_models_own_preparation_for_generate_sees_plain_tensors():
+def test_a_models_own_parts_of_generate_see_plain_tensors():
     model, x = planned(Preparing(small("llama").config)), torch.randn(32)
     assert_close(model._prepare_encoder_kwargs_for_generation(x), x)
+    assert_close(model._sample(x), x)

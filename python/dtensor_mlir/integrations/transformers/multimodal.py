@@ -20,7 +20,8 @@ from ..._tracing.restarts import FoundSetup
 from ...parallelize import region_of
 from .masks import is_model
 
-_ENCODING_METHOD = re.compile(r"get_\w+_features|\w*prepare\w*_encoder_\w*for_generation")
+# The last is a model's own decoding loop, which may also run a codec.
+_COMPUTING_METHOD = re.compile(r"get_\w+_features|\w*prepare\w*_encoder_\w*for_generation|_sample")
 
 # It checks that a prompt has a token for each of an image's features, and formats their number.
 _CHECK_MODULE, _CHECK = "transformers.utils.import_utils", "torch_compilable_check"
@@ -28,8 +29,8 @@ CHECKS_WITH_MESSAGES.add((_CHECK_MODULE, _CHECK))
 
 
 def _hiding_from_checks(is_tracing: Callable[..., bool], _: object) -> Callable[..., bool]:
-    def answer(*args: Any) -> bool:
-        return sys._getframe(1).f_code.co_name != _CHECK and is_tracing(*args)
+    def answer(*args: Any, **kwargs: Any) -> bool:
+        return sys._getframe(1).f_code.co_name != _CHECK and is_tracing(*args, **kwargs)
 
     return answer
 
@@ -75,7 +76,7 @@ def _wrap_method(kind: type, name: str) -> None:
 def enable(module: nn.Module) -> None:
     """Wraps the methods on their classes, so that copies of a planned model have them too."""
     for kind in {kind for each in filter(is_model, module.modules()) for kind in type(each).mro()}:
-        # The mixin's own methods only pass tensors on, and every language model calls them.
+        # The mixin's own methods use no parameter, and every language model calls them.
         for name, value in list(vars(kind).items()) if kind.__name__ != "GenerationMixin" else ():
-            if inspect.isfunction(value) and _ENCODING_METHOD.fullmatch(name):
+            if inspect.isfunction(value) and _COMPUTING_METHOD.fullmatch(name):
                 _wrap_method(kind, name)

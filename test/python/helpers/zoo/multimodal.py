@@ -79,6 +79,8 @@ _SPECIAL = {
     "cohere_asr_v2": {"decoder_input_ids": _rows(5, 6, 7, 8, 9, 10)},
     "pi0": _ACTIONS | {"state": _ACTIONS["noise"][:, 0]},
     "pi05": _ACTIONS,
+    # Compiled code would draw other noise for its latents.
+    "vibevoice": {"sample": False},
     "granite_docling": {"pixel_attention_mask": _rows(True)},
 }
 

@@ -93,7 +93,8 @@ CHANGES = {
         {"rope_parameters": _MROPE},
     ),
     "Glm4vMoeTextConfig": {"rope_parameters": _MROPE | {"partial_rotary_factor": 1.0}},
-    "HYV4VLTextConfig": {"rope_parameters": _MROPE, "qk_rope_head_dim": HEAD},
+    # With few heads, the indexer's `relu` gives `topk` ties at zero, which PyTorch leaves open.
+    "HYV4VLTextConfig": {"rope_parameters": _MROPE, "qk_rope_head_dim": HEAD, "index_n_heads": 32},
     "HunYuanVLTextConfig": {"rope_parameters": _MROPE, "head_dim": HEAD},
     "CohereCompassTextConfig": {"rope_parameters": {"full_attention": _MROPE}},
     "Ernie4_5_VLMoeTextConfig": {"rope_parameters": _MROPE, "moe_intermediate_size": [16, 8]},
