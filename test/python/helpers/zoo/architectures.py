@@ -20,13 +20,20 @@ KINDS["speech"] = {
     for model_type, name in modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES.items()
     if KINDS["encoder-decoder"].get(model_type) != name
 }
-# Some classes are listed under two model types.
-NAMES = [
-    f"{kind}/{model_type}"
-    for kind, classes in KINDS.items()
-    for model_type, name in classes.items()
-    if model_type == min(each for each in classes if classes[each] == name)
-]
+
+
+def _distinct(classes):
+    """One model type for each class. Of several, it is the one that the class is named after."""
+
+    def rank(model_type):
+        letters = (re.sub(r"[-_]", "", each).lower() for each in (classes[model_type], model_type))
+        return not str.startswith(*letters), model_type
+
+    chosen = {classes[each]: each for each in sorted(classes, key=rank, reverse=True)}
+    return sorted(chosen.values())
+
+
+NAMES = [f"{kind}/{each}" for kind, classes in KINDS.items() for each in _distinct(classes)]
 
 _CAUSAL_RULES = configs.Rules(configs.SIZES, text.CHANGES, {})
 _OTHER_RULES = configs.Rules(
