@@ -217,3 +217,14 @@ def test_a_function_mode_applies_to_the_calls_that_it_encloses():
         with Shifting(shift) if shift else torch.enable_grad():
             assert_close(compiled(X), X.sin() + shift)
     assert dtm.explain(compiled).compilations == 3
+
+
+def test_a_later_trace_follows_the_default_dtype():
+    """The inferred types of ops outlive a trace."""
+    halve = dtm.compile(lambda x: x / 2)
+    assert halve(torch.arange(3)).dtype == torch.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_close(halve(torch.arange(3)), torch.arange(3) / 2)
+    finally:
+        torch.set_default_dtype(torch.float32)
