@@ -79,7 +79,9 @@ _SPECIAL = {
     "cohere_asr_v2": {"decoder_input_ids": _rows(5, 6, 7, 8, 9, 10)},
     "pi0": _ACTIONS | {"state": _ACTIONS["noise"][:, 0]},
     "pi05": _ACTIONS,
-    # Compiled code would draw other noise for its latents.
+    "evolla": {"protein_input_ids": _rows(5, 6, 7), "protein_attention_mask": _rows(1, 1, 1)},
+    # These would draw noise and a canvas, and compiled code has another random stream.
+    "diffusion_gemma": {"decoder_input_ids": _rows(5, 6, 7, 8, 9, 10), "labels": None},
     "vibevoice": {"sample": False},
     "granite_docling": {"pixel_attention_mask": _rows(True)},
 }
@@ -150,9 +152,15 @@ def _text_inputs(model, has_prompt):
     return (step, prompt) if has_prompt else ({"labels": step["labels"]}, {})
 
 
+def _arguments_of(model):
+    # DiffusionGemma passes its images on in `**kwargs`.
+    owner = model.model.encoder if model.config.model_type == "diffusion_gemma" else model
+    return inspect.signature(owner.forward).parameters
+
+
 def _attempt(model, name, media, count):
     """The inputs with `media` as the argument `name`. Raises if the model does not take them."""
-    taken, is_sound = inspect.signature(model.forward).parameters, name.startswith("input_")
+    taken, is_sound = _arguments_of(model), name.startswith("input_")
     placeholder = _placeholder(model.config, "audio" if is_sound else "image")
     described = {name: media} | (_beside_a_sound if is_sound else _beside_an_image)(media)
     both = []
@@ -178,14 +186,15 @@ def _attempt(model, name, media, count):
 
 def inputs(model):
     """The arguments of a training step and of `generate`."""
-    taken = inspect.signature(model.forward).parameters
+    taken = _arguments_of(model)
     # These have no default for the tokens that start and pad the decoder's input.
     if isinstance(model.config, _PAIRS):
         model.config.update({"decoder_start_token_id": 0, "pad_token_id": 0})
         model.generation_config.decoder_start_token_id = 0
     name = next((each for each in _SHAPES if each in taken), None)
     if name is None:
-        return _text_inputs(model, has_prompt=True)
+        special = _SPECIAL.get(model.config.model_type, {})
+        return [each | special for each in _text_inputs(model, has_prompt=True)]
     # The test must make the model's first call, in which some set themselves up.
     probe, errors = copy.deepcopy(model), []
     for shape in _SHAPES[name]:

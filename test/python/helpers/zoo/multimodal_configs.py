@@ -66,6 +66,8 @@ _MOLMO_TOKENS = [
     "seg_mask",
     "center_patch",
 ]
+# With few heads, an indexer's `relu` gives `topk` ties at zero, which PyTorch leaves open.
+_INDEXER = {"index_n_heads": 32}
 _LAYER = {
     "hidden_size": WIDTH,
     "intermediate_size": 48,
@@ -93,8 +95,7 @@ CHANGES = {
         {"rope_parameters": _MROPE},
     ),
     "Glm4vMoeTextConfig": {"rope_parameters": _MROPE | {"partial_rotary_factor": 1.0}},
-    # With few heads, the indexer's `relu` gives `topk` ties at zero, which PyTorch leaves open.
-    "HYV4VLTextConfig": {"rope_parameters": _MROPE, "qk_rope_head_dim": HEAD, "index_n_heads": 32},
+    "HYV4VLTextConfig": {"rope_parameters": _MROPE, "qk_rope_head_dim": HEAD} | _INDEXER,
     "HunYuanVLTextConfig": {"rope_parameters": _MROPE, "head_dim": HEAD},
     "CohereCompassTextConfig": {"rope_parameters": {"full_attention": _MROPE}},
     "Ernie4_5_VLMoeTextConfig": {"rope_parameters": _MROPE, "moe_intermediate_size": [16, 8]},
@@ -137,7 +138,7 @@ CHANGES = {
         "vision_config": {"patch_size": PATCH, "pooling_kernel_size": 1, "mm_posemb_size": SIDE}
         | {"mm_embed_dim": WIDTH, "output_proj_dims": WIDTH}
     },
-    "Glm5NextTextConfig": {"index_kpool": 2},
+    "Glm5NextTextConfig": {"index_kpool": 2} | _INDEXER,
     "Granite4VisionConfig": {
         "vision_config": _LAYER | {"hidden_size": 64, "image_size": IMAGE, "patch_size": PATCH},
         "downsample_rate": "1/2",
@@ -159,7 +160,7 @@ CHANGES = {
     **_each("GraniteSpeech GraniteSpeechPlus", {"window_size": 15}),
     "Apertus1p5Config": {"image_token_offset": 80, "audio_token_offset": 96},
     "Qwen4ExpTextConfig": {
-        "indexer_n_heads": 2,
+        "indexer_n_heads": _INDEXER["index_n_heads"],
         "indexer_kv_heads": 1,
         "indexer_head_dim": HEAD,
         "indexer_budget": 4,
