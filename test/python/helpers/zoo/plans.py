@@ -15,7 +15,15 @@ _SECOND = re.compile(
 )
 # These reshape to a width of -1. After a local output that is refused, since a script may have
 # divided the head count, and the message asks for `use_local_output=False`.
-_INFER_WIDTHS = {"gpt_neox_japanese", "moshi", "openai-gpt", "pp_formulanet", "prophetnet", "xlstm"}
+_INFER_WIDTHS = {
+    "evolla",
+    "gpt_neox_japanese",
+    "moshi",
+    "openai-gpt",
+    "pp_formulanet",
+    "prophetnet",
+    "xlstm",
+}
 
 
 def _is_in_a_layer(path):
