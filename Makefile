@@ -107,6 +107,7 @@ bench: build python
 bench-parts: build python
 	@$(TWO_RANKS) benchmarks/ablations.py
 	@$(TWO_RANKS) benchmarks/memory.py
+	@$(TWO_RANKS) benchmarks/plans.py
 	@$(BIN)/python benchmarks/scaling.py
 	@$(BIN)/python benchmarks/transport.py
 	@$(BIN)/python benchmarks/resharding.py

@@ -32,7 +32,7 @@ LAYERS = {
         "Sharding",
         "Support",
     ],
-    TRANSFORMS: ["Partition", "Optimize Autodiff", "Propagation", "Plan Rules", "Graph"],
+    TRANSFORMS: ["Partition AutoPlan", "Optimize Autodiff", "Propagation", "Plan Rules", "Graph"],
     "Conversion": ["CPU GPU", "Outline", "Program", "Codegen"],
     "Runtime": ["Runtime", "CPU CUDA", "Core", "Transport", "Support"],
 }

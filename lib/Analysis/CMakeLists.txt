@@ -2,6 +2,7 @@ dtensor_library(DTensorAnalysis
   BufferBounds.cpp
   Buffers.cpp
   CostModels.cpp
+  Flops.cpp
   LaunchTimes.cpp
   Shapes.cpp
   ShardBytes.cpp

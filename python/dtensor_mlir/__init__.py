@@ -13,10 +13,11 @@ from torch.distributed.tensor.parallel import (
 )
 
 from . import backend
-from ._plans.files import load_cost_model, load_plan
+from ._plans.files import load_cost_model, load_plan, save_plan
 from ._tracing.symbols import Size
 from ._training.clipping import clip_grad_norm_
 from ._training.initialization import single_device_rng
+from .auto_planning import auto_plan
 from .errors import Error, PlanWarning
 from .exporting import Exported, export
 from .functions import compile, explain, local_map, redistribute
@@ -55,6 +56,7 @@ __all__ = [
     "SequenceParallel",
     "Size",
     "backend",
+    "auto_plan",
     "clip_grad_norm_",
     "compile",
     "configure_torchtitan",
@@ -71,6 +73,7 @@ __all__ = [
     "parallelize_torchtitan",
     "redistribute",
     "register_stateful",
+    "save_plan",
     "single_device_rng",
     "transformers_plan",
 ]

@@ -1,7 +1,6 @@
-"""The `export`, `explain` and `measure` commands of `python -m dtensor_mlir`.
+"""The `plan`, `export`, `explain` and `measure` commands of `python -m dtensor_mlir`.
 
-The first two take a plan file and a model: a torch.export program, a Hugging Face config or a
-graph.
+The first three take a model: a torch.export program, a Hugging Face config or a graph.
 """
 
 import argparse
@@ -16,7 +15,9 @@ from typing import Any
 import torch
 
 from . import _measuring
-from ._plans.files import load_cost_model, load_plan
+from ._plans.files import load_cost_model, load_plan, save_plan
+from ._plans.spelling import spell_plan
+from ._searching.graphs import Entries, Goal, find_entries
 from .errors import Error, Source, run_at
 from .exporting import Exported, run_opt
 from .functions import explain
@@ -37,6 +38,15 @@ def _positive(text: str) -> int:
     if not re.fullmatch("[0-9]{1,9}", text) or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
+
+
+def _bytes(text: str) -> int:
+    found = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([KMGT])(i?))?B?", text.strip())
+    base = 1024 if found and found[3] else 1000
+    size = found and int(float(found[1]) * base ** " KMGT".index(found[2] or " "))
+    if not size or size >= 2**63:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 80GB or 70GiB")
+    return int(size)
 
 
 def _mesh(text: str) -> dict[str, int]:
@@ -73,7 +83,13 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     parser = argparse.ArgumentParser(prog="python -m dtensor_mlir")
+    parser.set_defaults(is_searching=False)
     commands = parser.add_subparsers(required=True)
+    plan = commands.add_parser("plan", parents=[shared], help="find a plan, beside that of --plan")
+    plan.add_argument("-o", "--output", default="-", help="default: the standard output")
+    plan.add_argument("--memory-limit", type=_bytes, help="for each rank, such as 70GiB")
+    plan.add_argument("--target", choices=("cpu", "gpu"), default="gpu", help="default: gpu")
+    plan.set_defaults(run=_plan, is_searching=True)
     export = commands.add_parser("export", parents=[shared], help="write the model as MLIR")
     export.add_argument("-o", "--output", default="-", help="default: the standard output")
     export.add_argument(
@@ -127,17 +143,20 @@ def _replanned(options: argparse.Namespace) -> Exported:
     settings = {"strict": "true"} if options.strict else {}
     if options.plan:
         settings["plan"] = options.plan
+    elif options.is_searching:
+        settings["plan"] = "-"  # The plan on the standard input is empty.
     if options.mesh:
         settings["mesh"] = ",".join(f"{name}={size}" for name, size in options.mesh.items())
     replanning = ["--dtensor-import-calls", _pass_flag("dtensor-apply-plan", settings)]
     passes = replanning if settings else []
-    text = run_opt([*passes, "--mlir-print-debuginfo", "--", options.model]).decode()
+    text = run_opt([*passes, "--mlir-print-debuginfo", "--", options.model], "{}").decode()
     if not re.search(r"^\s*func\.func (?!private )", text, re.MULTILINE):
         raise Error(f"{options.model!r} holds no graph: it has no public func.func")
     return Exported(text)
 
 
-def _planned(options: argparse.Namespace) -> Exported:
+def _planned(options: argparse.Namespace, found: Entries | None = None) -> Exported:
+    """`found` are entries to add to the plan."""
     kind = _kind_of(options.model)
     given = {f: getattr(options, f) for fs in _FLAGS.values() for f in fs if hasattr(options, f)}
     for flag in given:
@@ -147,11 +166,13 @@ def _planned(options: argparse.Namespace) -> Exported:
         return _replanned(options)
     if options.mesh is None:
         raise Error("give a mesh, as in --mesh tp=2")
-    if kind == _PROGRAM and options.plan is None:
+    if kind == _PROGRAM and options.plan is None and not options.is_searching:
         raise Error("a saved program has no plan of its own; give one with --plan")
     if "dtype" in given:
         given["dtype"] = getattr(torch, given["dtype"])
     plan = None if options.plan is None else load_plan(options.plan)
+    if options.is_searching:
+        plan = (plan or {}) | (found or {})
     read: Any = export_program if kind == _PROGRAM else export_config
     given |= {"mesh": options.mesh, "plan": plan, "strict": options.strict}
     exported: Exported = run_at(Source(options.model, 1, 1), read, options.model, **given)
@@ -176,6 +197,21 @@ def _graph(options: argparse.Namespace) -> Exported:
 def _refuse_replacing(output: str | None, *inputs: str | None) -> None:
     if output and os.path.realpath(output) in map(os.path.realpath, filter(None, inputs)):
         raise Error(f"the output {output!r} would replace an input")
+
+
+def _plan(options: argparse.Namespace) -> None:
+    _refuse_replacing(options.output, options.plan, options.cost_model, options.model)
+    given = load_plan(options.plan) if options.plan else {}
+    goal = Goal(options.target, options.memory_limit or 0)
+
+    def retrace(found: Entries) -> object:
+        return _kind_of(options.model) == _CONFIG and _planned(options, found)
+
+    plan = given | find_entries(_graph(options), goal, retrace)
+    if options.output == "-":
+        print(spell_plan(plan), end="")
+    else:
+        save_plan(plan, options.output)
 
 
 def _export(options: argparse.Namespace) -> None:

@@ -139,14 +139,17 @@ class Options(NamedTuple):
         """Returns these options, with each one that is not set taken from `earlier`."""
         return Options._make(ours or theirs for ours, theirs in zip(self, earlier, strict=True))
 
-    def function_attributes(self, mesh: Mesh, found: CostModel | None = None) -> list[str]:
+    def costs(self, found: CostModel | None) -> CostModel | None:
         """`found` is what the ranks know of their machine. The fields that the user gives win."""
-        attributes, costs = [], self.cost_model
-        if not isinstance(costs, CostModel | None):
-            raise Error(f"cost_model takes a dtm.CostModel, not {costs!r}")
-        if found:
-            given = vars(costs or found)
-            costs = replace(found, **{k: v for k, v in given.items() if v is not None})
+        if not isinstance(self.cost_model, CostModel | None):
+            raise Error(f"cost_model takes a dtm.CostModel, not {self.cost_model!r}")
+        if not found:
+            return self.cost_model
+        given = vars(self.cost_model or found)
+        return replace(found, **{k: v for k, v in given.items() if v is not None})
+
+    def function_attributes(self, mesh: Mesh, found: CostModel | None = None) -> list[str]:
+        attributes, costs = [], self.costs(found)
         if costs is not None:
             attributes.append(f"dtensor.cost_model = {costs.attribute(mesh)}")
         if self.reduce_dtype is not None:

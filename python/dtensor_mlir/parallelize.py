@@ -1,5 +1,6 @@
 """`parallelize_module`, and the `forward` that it leaves on a model's modules."""
 
+import contextlib
 import functools
 import inspect
 import types
@@ -26,6 +27,9 @@ from ._ranks import parameters
 from ._ranks.planning import planning_together
 from ._ranks.worlds import device_of
 from ._runtime.internals import is_transforming
+from ._searching.graphs import Entries, Goal
+from ._searching.models import Search
+from ._searching.rehearsal import Example
 from ._tracing.lifting import Lifter
 from ._tracing.refusals import not_compilable
 from ._tracing.trace import current
@@ -56,10 +60,12 @@ class Integration(NamedTuple):
     Attributes:
         after_planning: called with each module that `parallelize_module` is about to return.
         specializer: given a module and its `forward`, makes a specializer if the module needs one.
+        example: a typical training call of a model, if the library knows one.
     """
 
     after_planning: Callable[[nn.Module], None]
     specializer: Callable[[nn.Module, Callable[..., Any]], Specializer | None] = lambda *_: None
+    example: Callable[[nn.Module], Example | None] = lambda _: None
 
 
 _integrations: list[Integration] = []
@@ -73,6 +79,8 @@ class Region:
     """Replaces a planned module's `forward`. The outermost one called compiles all below it."""
 
     _specializers: Sequence[Specializer] = ()
+    # Whether the next call is the example for which a plan is found.
+    awaits_plan = False
 
     def __init__(self, module: nn.Module, mesh: DeviceMesh, options: Options) -> None:
         self.module, self.mesh, self.options = module, mesh, options
@@ -140,6 +148,8 @@ class Region:
         if (view := this_thread.view) is not None:
             with paused():
                 return self._call_in_view(view, args, kwargs)
+        if self.awaits_plan:
+            return self._plan_and_call(args, kwargs)
         result = self._call(args, kwargs)
         if type(result) is Verdict:
             return self._global.call_outermost(result, self.uncompiled, args, kwargs)
@@ -150,6 +160,16 @@ class Region:
         if current() or this_thread.view is not None or self._has_local_view():
             return method(*args, **kwargs)
         return self._global.call_method(method, args, kwargs)
+
+    def _plan_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        example, trains = Example(args, kwargs), torch.is_grad_enabled()
+        plan = _find_plan(self.module, example, self.mesh, self.options, trains)
+        forward = vars(self.module)["forward"]
+        parallelize_module(self.module, self.mesh, plan, src_data_rank=None)
+        # The new region would replace what a library has wrapped this one in.
+        vars(self).update(vars(region_of(self.module)), awaits_plan=False)
+        vars(self.module)["forward"] = forward
+        return self(*args, **kwargs)
 
     def _call_in_view(self, view: View, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """A call from an eager module."""
@@ -267,6 +287,24 @@ def _modules_on(
             yield from _modules_on(child, mesh, planned)
 
 
+def _find_plan(
+    module: nn.Module, example: Example, mesh: DeviceMesh, options: Options, trains: bool
+) -> Entries:
+    device = device_of(mesh)
+    goal = Goal(device.target, device.usable_bytes() or 0, settles=True)
+    return Search(mesh, goal, trains, options, remove_region).run(module, example)
+
+
+def _plan_by_example(module: nn.Module, mesh: DeviceMesh, options: Options) -> Entries | None:
+    """The plan for a library's example, or None if only a call can tell what the model takes."""
+    for integration in _integrations:
+        if example := integration.example(module):
+            # The model may need more than the example gives it.
+            with contextlib.suppress(Error):
+                return _find_plan(module, example, mesh, options, trains=True)
+    return None
+
+
 def parallelize_module(
     module: _M,
     device_mesh: DeviceMesh | None = None,
@@ -292,7 +330,9 @@ def parallelize_module(
         module: a model that is written for one device.
         device_mesh: the mesh. By default it is that of the enclosing `with mesh:`.
         parallelize_plan: a style for `module` itself, or a dict of styles by submodule path. A
-            path may have wildcards, as in "layers.*.up".
+            path may have wildcards, as in "layers.*.up". With "auto", the compiler finds the plan,
+            as `auto_plan` does. It plans a Hugging Face language model at once, for a typical
+            training step, and any other model at its first call.
         src_data_rank: the position, along each mesh axis, of the rank whose parameters and
             buffers all ranks start from. With None, each rank shards its own.
         strict: makes a wrongly declared layout or code that cannot be compiled an error, and
@@ -320,6 +360,10 @@ def parallelize_module(
     device_of(mesh)
     repair_strided_shards()
     options = Options(strict, cost_model, reduce_dtype)
+    awaits_plan = False
+    if isinstance(parallelize_plan, str) and parallelize_plan == "auto":
+        parallelize_plan = _plan_by_example(module, mesh, options)
+        awaits_plan = parallelize_plan is None
     with planning_together(module, mesh, src_data_rank, strict) as compare:
         # All checks come first, so that an error leaves the model as it was.
         options.function_attributes(Mesh.of(mesh))
@@ -349,6 +393,8 @@ def parallelize_module(
         if submodule is module or holds_plan or next(submodule.parameters(), None) is not None:
             earlier = region.options if region and region.mesh == mesh else Options()
             _make_region(submodule, mesh, options.over(earlier))
+    if awaits_plan:
+        vars(module)["forward"].awaits_plan = True
     for integration in _integrations:
         integration.after_planning(module)
     return module

@@ -1,22 +1,29 @@
-"""Loads a plan or a cost model from a JSON file, through the compiler's reader."""
+"""Plans and cost models as JSON files, which the compiler's reader reads."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal
 
 from ..errors import Error
 from ..options import CostModel
 from ..styles import Style
 from . import queries
+from .spelling import spell_plan
 
 
-def _read(path: str | os.PathLike[str], query: Literal["plan", "costs"], what: str) -> Any:
-    name = os.fspath(path)
+def _read(path: str | os.PathLike[str], what: str) -> bytes:
     try:
-        data = Path(path).read_bytes()
+        return Path(path).read_bytes()
     except OSError as error:
-        raise Error(f"cannot read the {what} {name!r}: {error.strerror}") from None
-    return queries.ask(query, data, name)
+        raise Error(f"cannot read the {what} {os.fspath(path)!r}: {error.strerror}") from None
+
+
+def read_plan(data: bytes, name: str = "") -> dict[str, Style]:
+    """Reads the contents of a plan file, which errors call `name`."""
+    return {
+        key: style if isinstance(style, str) else queries.boundary(style)
+        for key, style in queries.ask("plan", data, name)
+    }
 
 
 def load_plan(path: str | os.PathLike[str]) -> dict[str, Style]:
@@ -40,10 +47,29 @@ def load_plan(path: str | os.PathLike[str]) -> dict[str, Style]:
         >>> Path("plan.json").write_text('{"up": "colwise", "down": "rowwise"}')
         >>> model = dtm.parallelize_module(model, mesh, dtm.load_plan("plan.json"))
     """
-    return {
-        key: style if isinstance(style, str) else queries.boundary(style)
-        for key, style in _read(path, "plan", "plan")
-    }
+    return read_plan(_read(path, "plan"), os.fspath(path))
+
+
+def save_plan(plan: Mapping[str, Style], path: str | os.PathLike[str]) -> None:
+    """Writes a plan to a JSON file, which `load_plan` and the tools read.
+
+    Args:
+        plan: a dict whose values are names of styles or `Boundary`s, such as `auto_plan` returns.
+        path: the file to write.
+
+    Raises:
+        Error: if the plan has one of PyTorch's style objects, which a file cannot hold.
+
+    Example::
+
+        >>> dtm.save_plan(dtm.auto_plan(model, (x,), mesh={"tp": 8}), "plan.json")
+    """
+    data = spell_plan(plan).encode()
+    read_plan(data, os.fspath(path))  # Write nothing that could not be read.
+    try:
+        Path(path).write_bytes(data)
+    except OSError as error:
+        raise Error(f"cannot write the plan {os.fspath(path)!r}: {error.strerror}") from None
 
 
 def load_cost_model(path: str | os.PathLike[str]) -> CostModel:
@@ -64,4 +90,4 @@ def load_cost_model(path: str | os.PathLike[str]) -> CostModel:
         >>> costs = dtm.load_cost_model("costs.json")
         >>> model = dtm.parallelize_module(model, mesh, plan, cost_model=costs)
     """
-    return CostModel(**_read(path, "costs", "cost model"))
+    return CostModel(**queries.ask("costs", _read(path, "cost model"), os.fspath(path)))

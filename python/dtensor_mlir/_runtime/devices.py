@@ -46,6 +46,10 @@ class Device:
     def neighbors(self) -> Neighbors | None:
         return None
 
+    def usable_bytes(self) -> int | None:
+        """The memory that a plan may count on, if this rank has memory of its own."""
+        return None
+
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cpu
 
@@ -111,6 +115,10 @@ class Gpu(Device):
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.device == self.where
+
+    def usable_bytes(self) -> int | None:
+        # The rest is for CUDA's context, NCCL's buffers and the allocator's gaps.
+        return int(0.9 * torch.cuda.get_device_properties(self.where).total_memory)
 
     def _capability(self) -> tuple[int, int]:
         return torch.cuda.get_device_capability(self.where)

@@ -29,6 +29,14 @@ def test_the_zoo(tmp_path):
     assert_share([each for each in ran if each.kind == "causal"], {Outcome.WHOLE}, 0.85)
 
 
+@pytest.mark.long
+def test_every_architecture_matches_under_a_plan_that_the_compiler_finds():
+    results = runner.run(NAMES, finds_plans=True)
+    ran = [each for each in results if each.outcome is not Outcome.DOES_NOT_RUN]
+    assert_share(ran, set(Outcome) - {Outcome.WRONG}, 1)
+    assert_share(ran, {Outcome.WHOLE, Outcome.EAGER}, 0.95)
+
+
 def examine_with_swapped_shards(name, parameter):
     """Each rank gets the other's shard of one parameter."""
     parallelize = comparison.dtm.parallelize_module

@@ -73,6 +73,14 @@ def test_benchmarks_of_a_pretrained_model_compare_with_transformers(script, size
 
 
 @pytest.mark.long
+def test_the_benchmark_of_plans_checks_and_estimates_twelve():
+    options = "--only=moe-small", "--estimates=train-small", "--rounds=1"
+    output = torchrun("benchmarks/plans.py", *options)
+    assert re.search(r"moe-small *(\| [\d.]+ *){3}", output)
+    assert len(re.findall(r"^\| [A-Z][^|]*(\| [\d.]+ *){2}\|$", output, re.MULTILINE)) == 12
+
+
+@pytest.mark.long
 def test_ablations_show_only_the_switches_that_change_a_program():
     switches = "--disable", "merge-reductions", "chunk"
     workloads = "--only", "moe", "train, sequence"

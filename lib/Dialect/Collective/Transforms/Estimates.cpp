@@ -3,8 +3,8 @@
 #include "Estimates.h"
 
 #include "dtensor/Analysis/CostModels.h"
-#include "dtensor/Dialect/Compute/IR/LibraryOps.h"
-#include "dtensor/Dialect/Utils/Generics.h"
+#include "dtensor/Analysis/Flops.h"
+#include "dtensor/Dialect/Compute/IR/Compute.h"
 #include "dtensor/Support/ElementBytes.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -78,33 +78,8 @@ Delay Estimates::getDelay(StartOpInterface start) {
 }
 
 double Estimates::countFlops(Operation *op) {
-  if (auto structured = dyn_cast<linalg::LinalgOp>(op)) {
-    double flops = 2;
-    for (unsigned loop : llvm::seq(structured.getNumLoops())) {
-      auto [operand, dim] = dtensor::getIndexedDim(structured, loop);
-      flops *= getExtent(operand, dim);
-    }
-    return flops;
-  }
-  if (auto convolution = dyn_cast<compute::ConvolutionOp>(op)) {
-    // Each element of the output meets all the weights of its channel.
-    compute::ConvolutionOperands operands(convolution);
-    Value weight = operands.weight.get();
-    return 2 * getElements(operands.output.get()) * getElements(weight) /
-           std::max(getExtent(weight, 0) * getExtent(weight, 1), 1.0);
-  }
-  if (!isa<compute::GroupedMatmulOp, compute::AttentionOp,
-           compute::AttentionBackwardOp>(op))
-    return 0;
-  // A grouped matmul multiplies each left element with each right column.
-  // Attention multiplies each query element with each key, in two matmuls for
-  // the forward and five for the backward.
-  Value right = op->getOperand(1);
-  double left = getElements(op->getOperand(0));
-  if (isa<compute::GroupedMatmulOp>(op))
-    return 2 * left *
-           getExtent(right, cast<ShapedType>(right.getType()).getRank() - 1);
-  return (isa<compute::AttentionOp>(op) ? 4 : 10) * left * getExtent(right, 2);
+  return dtensor::countFlops(
+      op, [&](Value tensor, int64_t dim) { return getExtent(tensor, dim); });
 }
 
 double Estimates::getSeconds(Operation *op) {

@@ -6,8 +6,10 @@ dtensor_library(DTensorTransforms
   Plan/InsertBoundaries.cpp
   Plan/JsonFile.cpp
   Plan/ModuleTree.cpp
+  Plan/PlanEntries.cpp
   Plan/PlanFile.cpp
   Plan/PlanIndex.cpp
+  Plan/PlanWriter.cpp
   Plan/Remesh.cpp
   Plan/SetCosts.cpp
   Plan/StripPlan.cpp
@@ -18,6 +20,7 @@ dtensor_library(DTensorTransforms
   Rules/FiniteFactors.cpp
   Rules/LinalgRule.cpp
   Rules/Normalize.cpp
+  Rules/OpTimes.cpp
   Rules/Resharding.cpp
   Rules/Rules.cpp
   Rules/ShardGranularity.cpp
@@ -53,6 +56,18 @@ dtensor_library(DTensorTransforms
   Sequence/MinCut.cpp
   Sequence/Rows.cpp
   Sequence/ShardSequences.cpp
+  AutoPlan/AutoPlan.cpp
+  AutoPlan/Candidates.cpp
+  AutoPlan/ChoiceGraph.cpp
+  AutoPlan/Draft.cpp
+  AutoPlan/Elimination.cpp
+  AutoPlan/Estimate.cpp
+  AutoPlan/Excerpt.cpp
+  AutoPlan/LocalShards.cpp
+  AutoPlan/Prices.cpp
+  AutoPlan/Relaxation.cpp
+  AutoPlan/Search.cpp
+  AutoPlan/Wildcards.cpp
   Partition/LowerStep.cpp
   Partition/Partition.cpp
   Partition/PlanMoves.cpp

@@ -6,6 +6,7 @@
 #include "dtensor/Dialect/DTensor/IR/Limits.h"
 #include "dtensor/Dialect/Flow/IR/Flow.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/Matchers.h"
 #include "mlir/Transforms/RegionUtils.h"
 
@@ -237,6 +238,11 @@ SetVector<Value> getInputs(Operation *op) {
 OpOperand &skipToLocal(OpOperand &use) {
   auto shard = use.get().getDefiningOp<ToLocalOp>();
   return shard ? shard->getOpOperand(0) : use;
+}
+
+bool isBlank(Value value) {
+  return isa_and_present<tensor::EmptyOp, linalg::FillOp>(
+      value.getDefiningOp());
 }
 
 bool isZeroFill(Value value) {

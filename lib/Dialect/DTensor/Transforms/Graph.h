@@ -74,6 +74,10 @@ SetVector<Value> getInputs(Operation *op);
 /// `to_local` which it reads, if any, or else `use` itself.
 OpOperand &skipToLocal(OpOperand &use);
 
+/// Whether `value` is an empty or a filled tensor, which can be made again in
+/// any shape or layout.
+bool isBlank(Value value);
+
 /// Whether `value` is a `linalg.fill` of zeros.
 bool isZeroFill(Value value);
 

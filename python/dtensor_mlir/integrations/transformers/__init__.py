@@ -10,6 +10,7 @@ from ..._core.late_imports import when_imported
 from ...parallelize import Integration, register_integration
 from . import (
     batching_internals,
+    examples,
     masks,
     multimodal,
     padding,
@@ -30,4 +31,4 @@ def _after_planning(module: nn.Module) -> None:
     when_imported(batching_internals.LIBRARY, batching_internals.PATCHES.install)
 
 
-register_integration(Integration(_after_planning, padding.specializer))
+register_integration(Integration(_after_planning, padding.specializer, examples.typical_call))

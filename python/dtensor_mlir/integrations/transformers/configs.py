@@ -10,6 +10,7 @@ from ..._plans.matching import Plan
 from ..._tracing.symbols import Size
 from ...errors import Error
 from ...exporting import Exported, export
+from .examples import token_arguments
 from .plans import transformers_plan
 
 
@@ -121,16 +122,16 @@ def export_config(
     # inputs.
     tokens = torch.zeros(batch, length, dtype=torch.int64)
     tokens[-1, -1] = text.vocab_size - 1
-    names = ["input_ids", "decoder_input_ids"] if model.config.is_encoder_decoder else ["input_ids"]
     sizes = Size("batch"), Size("length", most=longest)
-    kwargs: dict[str, Any] = {each: tokens.clone() for each in names}
+    kwargs = token_arguments(model, tokens)
     return export(
         model,
-        kwargs=kwargs | ({"use_cache": False} if hasattr(text, "use_cache") else {}),
+        kwargs=kwargs,
         plan=transformers_plan(model) if plan is None else plan,
         symbolic={
             f"{each}.{dim}": size
-            for each in names
+            for each, value in kwargs.items()
+            if isinstance(value, torch.Tensor)
             for dim, size in enumerate(sizes)
             if size.name in symbolic
         },

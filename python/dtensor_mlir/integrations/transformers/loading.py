@@ -127,7 +127,7 @@ def from_pretrained(
         model_class: a class of transformers, such as `AutoModelForCausalLM`.
         checkpoint: a folder, or a model's name on the Hugging Face Hub.
         device_mesh: the mesh. By default it is that of the enclosing `with mesh:`.
-        plan: the plan. By default it is `transformers_plan` of the model.
+        plan: the plan, or "auto". By default it is `transformers_plan` of the model.
         allow_missing: initializes the weights that the checkpoint lacks, instead of raising.
         strict: as for `parallelize_module`.
         cost_model: as for `parallelize_module`.

@@ -129,7 +129,7 @@ def transformers_plan(model: nn.Module, *, expert_parallel: bool = True) -> dict
     plan = {key: style for key, style in plan.items() if targets.of(key)}
     if not plan:
         raise Error(
-            f"a {kind} has no tensor-parallel plan; give parallelize_module one of your own, "
-            "such as {'layers.*.up': 'colwise', 'layers.*.down': 'rowwise'}"
+            f"a {kind} has no tensor-parallel plan; give parallelize_module the plan 'auto', or "
+            "one of your own, such as {'layers.*.up': 'colwise', 'layers.*.down': 'rowwise'}"
         )
     return plan

@@ -19,6 +19,7 @@ def main():
         "--again", nargs="+", default=[], choices=list(Outcome), help="outcomes to run again"
     )
     parser.add_argument("--one-device", action="store_true", help="only check configs and inputs")
+    parser.add_argument("--auto", action="store_true", help="let the compiler find each plan")
     parser.add_argument("--write-docs", action="store_true", help="only write the docs' table")
     options = parser.parse_args()
     if options.write_docs:
@@ -33,7 +34,8 @@ def main():
 
     chosen = (name for each in options.patterns for name in fnmatch.filter(NAMES, each))
     names = filter(is_due, dict.fromkeys(chosen))
-    for result in (examine(name, False) for name in names) if options.one_device else run(names):
+    alone = (examine(name, False) for name in names)
+    for result in alone if options.one_device else run(names, options.auto):
         result.save(options.folder)
         print(result, flush=True)
 

@@ -13,7 +13,7 @@ import dtensor_mlir as dtm
 from ranks import mesh_of
 
 from .architectures import build
-from .plans import plan_for
+from .plans import found_plan, plan_for
 from .results import Outcome, Result
 
 NEW_TOKENS = 3
@@ -106,8 +106,10 @@ def _on_one_device(name, result):
     return model, phases
 
 
-def _on_the_mesh(model, phases, result):
+def _on_the_mesh(model, phases, result, finds_plan):
     result.plan, plan = plan_for(model)
+    if finds_plan:
+        result.plan, plan = "found", found_plan(model, inputs=phases[0][1])
     dtm.parallelize_module(model, mesh_of(tp=2), plan)
     sharded = [
         each
@@ -125,7 +127,7 @@ def _on_the_mesh(model, phases, result):
             result.eager_modules[each.module] = f"{each.source}: {each.reason}"
 
 
-def _examine(name, has_mesh):
+def _examine(name, has_mesh, finds_plan):
     result = Result(name)
     try:
         model, phases = _on_one_device(name, result)
@@ -136,7 +138,7 @@ def _examine(name, has_mesh):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", dtm.PlanWarning)
         try:
-            _on_the_mesh(model, phases, result)
+            _on_the_mesh(model, phases, result, finds_plan)
         except _Mismatch as error:
             _ended(Outcome.WRONG, error, result)
         except Exception as error:
@@ -149,11 +151,11 @@ def _examine(name, has_mesh):
     return result
 
 
-def examine(name, has_mesh=True):
+def examine(name, has_mesh=True, finds_plan=False):
     """On each of two ranks: the `Result` of an architecture. With no mesh, only one device runs."""
     transformers.logging.set_verbosity_error()
     with warnings.catch_warnings(action="ignore"):
-        result = _examine(name, has_mesh)
+        result = _examine(name, has_mesh, finds_plan)
     # Planning searches all live objects, and the imported models pile up.
     gc.collect()
     gc.freeze()

@@ -7,6 +7,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 import dtensor_mlir as dtm
+from ranks import mesh_of
 
 # The second matmul of an attention or of an MLP.
 _SECOND = re.compile(
@@ -52,3 +53,9 @@ def plan_for(model):
         if any(map(_is_in_a_layer, plan := dtm.transformers_plan(model))):
             return "own", plan
     return "generic", _generic(model)
+
+
+def found_plan(model, inputs):
+    """The links are so fast that even a tiny model is worth sharding."""
+    costs = dtm.CostModel(latency=1e-8, bandwidth=1e12)
+    return dtm.auto_plan(model, (), inputs, mesh=mesh_of(tp=2), backward=True, cost_model=costs)

@@ -10,9 +10,9 @@ from .results import Outcome, Result
 TIMEOUT_SECONDS = 900
 
 
-def _on_ranks(pool, name):
+def _on_ranks(pool, name, finds_plan):
     try:
-        results = pool.run(examine, name)
+        results = pool.run(examine, name, True, finds_plan)
     except pytest.fail.Exception as failure:
         return Result(name, Outcome.CRASH, str(failure))
     worst = max(results, key=lambda each: list(Outcome).index(each.outcome))
@@ -21,8 +21,8 @@ def _on_ranks(pool, name):
     return worst
 
 
-def run(names):
+def run(names, finds_plans=False):
     """Yields the `Result` of each architecture."""
     with Pool(2, timeout=TIMEOUT_SECONDS) as pool:
         for name in names:
-            yield _on_ranks(pool, name)
+            yield _on_ranks(pool, name, finds_plans)

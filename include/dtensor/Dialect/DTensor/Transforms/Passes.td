@@ -393,6 +393,49 @@ def ApplyPlanPass : Pass<"dtensor-apply-plan", "::mlir::ModuleOp"> {
   let dependentDialects = ["::mlir::dtensor::DTensorDialect"];
 }
 
+def AutoPlanPass : Pass<"dtensor-auto-plan", "::mlir::ModuleOp"> {
+  let summary = "Finds the plan with the least estimated step time";
+  let description = [{
+    Chooses layouts for the parameters, and for the inputs and results of module
+    calls, and adds them to the graph's `dtensor.plan`. A module that has an
+    entry keeps it, and gets no other. The model still takes and returns whole
+    tensors, unless it has an entry itself.
+
+    The step includes the backward if the graph has one. Its costs are those of
+    `--dtensor-estimate-plan`, so run `--dtensor-set-costs=gpu` first to plan for
+    GPUs. If no plan fits in `memory-limit`, the error gives the least limit that
+    would do. The result depends only on the graph and the options.
+
+    The graph must be the only public function, and have no `func.call`, loop or
+    branch. Its parameters are the arguments that are marked `dtensor.parameter`.
+    If it has no call with the path `""`, its results are marked as replicated.
+  }];
+  let options = [
+    Option<"memoryLimit", "memory-limit", "int64_t", "0",
+           "The most bytes that a rank may hold; 0 for no limit">,
+    Option<"mayGiveShards", "local-shards", "bool", "true",
+           "Allow styles such as 'colwise', whose outputs are local shards">,
+    Option<"output", "output", "std::string", "",
+           "Also write the new entries to this plan file">
+  ];
+}
+
+def EstimatePlanPass : Pass<"dtensor-estimate-plan", "::mlir::ModuleOp"> {
+  let summary = "Says in a remark what time and memory a graph's plan would take";
+  let description = [{
+    This is the estimate that `--dtensor-auto-plan` minimizes. It propagates
+    the plan through the forward, and adds up the cost model's times for the
+    ops and the collectives. Their gradients are taken to be split as they are.
+    It leaves out launches and overlap, so it compares plans better than it
+    predicts a step.
+
+    The memory is that of the arguments, the results, and the results of
+    matmuls, convolutions and attention. A trained parameter counts four times:
+    with its gradient and an optimizer's two moments. If a joint graph returns a
+    scalar loss, its other results are taken to be unread.
+  }];
+}
+
 def StripPlanPass : Pass<"dtensor-strip-plan", "::mlir::ModuleOp"> {
   let summary =
       "Removes the plan and all layouts, leaving the single-device graph";

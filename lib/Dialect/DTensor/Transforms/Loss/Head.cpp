@@ -16,11 +16,6 @@ bool dtensor::couldBeHead(linalg::GenericOp op) {
          op.getRank(op.getDpsInitOperand(0)) > 1;
 }
 
-bool dtensor::isBlank(Value value) {
-  return isa_and_nonnull<tensor::EmptyOp, linalg::FillOp>(
-      value.getDefiningOp());
-}
-
 linalg::GenericOp dtensor::getOnlyRounding(Value value) {
   auto op = value.hasOneUse() ? dyn_cast<linalg::GenericOp>(*value.user_begin())
                               : nullptr;

@@ -75,10 +75,6 @@ private:
   Shapes *shapes;
 };
 
-/// Whether `value` is an empty or a filled tensor, which is made again in any
-/// shape instead of being sliced.
-bool isBlank(Value value);
-
 /// The only user of `value`, if all that it does is round each element.
 linalg::GenericOp getOnlyRounding(Value value);
 

@@ -6,6 +6,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Graph.h"
 #include "Loss/HeadGradients.h"
 #include "PlacedGraph.h"
 #include "dtensor/Dialect/DTensor/IR/DeferralAttrs.h"

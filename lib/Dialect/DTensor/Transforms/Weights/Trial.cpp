@@ -4,11 +4,9 @@
 
 #include "Graph.h"
 #include "Propagation/Propagate.h"
-#include "Rules/Resharding.h"
+#include "Rules/OpTimes.h"
 #include "Rules/StatedRules.h"
-#include "dtensor/Dialect/Compute/IR/LibraryOps.h"
 #include "dtensor/Dialect/Utils/Remarks.h"
-#include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/IR/Verifier.h"
 #include "llvm/Support/Threading.h"
 
@@ -16,13 +14,6 @@
 
 using namespace mlir;
 using namespace mlir::dtensor;
-
-static bool isHeavy(Operation *op) {
-  if (auto loops = dyn_cast<linalg::LinalgOp>(op))
-    return loops.getNumReductionLoops() > 0 && loops.getNumDpsInputs() > 1;
-  return compute::isAttention(op) ||
-         isa<compute::GroupedMatmulOp, compute::ConvolutionOp>(op);
-}
 
 namespace {
 /// Adds up the time of a propagated function on the rank with the most work.
@@ -84,47 +75,17 @@ void Clock::findWeights(func::FuncOp function) {
 }
 
 void Clock::addHeavy(Operation *op) {
-  std::optional<ShardingRule> rule = getShardingRule(op, shapes);
-  if (!rule)
-    return;
-  double operations = 2;
-  for (AffineExpr size : getFactorSizes(op, *rule, shapes))
-    if (size)
-      operations *=
-          static_cast<double>(shapes.evaluate(size, Sizes::Sample::Typical));
-  auto getWidth = [&](unsigned operand) {
-    return static_cast<double>(std::max<int64_t>(
-        shapes.getTypicalShape(op->getOperand(operand)).back(), 1));
-  };
-  // Attention's two widths are factors of different matmuls.
-  if (compute::isAttention(op))
-    operations *= 1 / getWidth(1) + 1 / getWidth(2);
-
-  double bytes = 0, share = 1;
-  forEachTensor(op, *rule, [&](Value tensor, const ShardingRule::Dims &) {
-    Type type = tensor.getType();
-    double held = planner.getShardBytes(tensor, type);
-    Type whole = getReplicatedType(type, getLayoutAttr(type).getMesh());
-    bytes += held;
-    share = std::min(
-        share, held / std::max(planner.getShardBytes(tensor, whole), 1.0));
-  });
-  auto first =
-      cast<RankedTensorType>(rule->operands.front().use->get().getType());
-  seconds += model.getMatmulSeconds(operations * share, bytes,
-                                    getTensorOnMesh(first).elementBytes);
+  if (std::optional<ShardingRule> rule = getShardingRule(op, shapes))
+    seconds +=
+        getHeavySeconds(op, *rule, getSharding(op, *rule), shapes, planner);
 }
 
 void Clock::addRedistribute(RedistributeOp op) {
   Value input = op.getInput();
-  seconds += planner.seconds(input, input.getType(), op.getType());
+  seconds += getMoveSeconds(input, input.getType(), op.getType(), planner);
   const ReshardPlan *plan = planner.plan(input, input.getType(), op.getType());
   if (!plan || isLocalReshard(input.getType(), op.getType()))
     return;
-  // The shards are packed and unpacked.
-  seconds += model.getMemorySeconds(
-      2 * (planner.getShardBytes(input, input.getType()) +
-           planner.getShardBytes(input, op.getType())));
   bool isGradient = gradients.contains(op);
   if (!isGradient && !weights.contains(op))
     return;

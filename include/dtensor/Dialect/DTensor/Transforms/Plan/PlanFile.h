@@ -30,12 +30,15 @@ using PlacementsRecord =
 
 /// A `#dtensor.leaf` whose placements are not yet tied to a mesh.
 struct LeafRecord {
+  bool operator==(const LeafRecord &) const = default;
+
   std::optional<PlacementsRecord> declared, wanted, gradient;
   bool local = false;
 };
 
 /// The settings for a module's inputs, or for its results.
 struct SideRecord {
+  bool operator==(const SideRecord &) const = default;
   bool isEmpty() const {
     return !every && byName.empty() && byPosition.empty();
   }
@@ -51,6 +54,8 @@ struct SideRecord {
 
 /// What a plan entry does to a module: the file's form of `dtm.Boundary`.
 struct BoundaryRecord {
+  bool operator==(const BoundaryRecord &) const = default;
+
   std::map<std::string, PlacementsRecord> parameters;
   SideRecord inputs, outputs;
 };
@@ -66,6 +71,9 @@ struct PlanFileEntry {
 /// diagnostic in `context`. The path "-" is the standard input.
 FailureOr<std::vector<PlanFileEntry>> readPlanFile(StringRef path,
                                                    MLIRContext *context);
+
+/// Writes `entries` as a plan file, with a line for each.
+void writePlanFile(ArrayRef<PlanFileEntry> entries, raw_ostream &os);
 
 } // namespace mlir::dtensor
 
