@@ -13,7 +13,6 @@ from ..errors import Error
 from ..exporting import Exported, run_opt
 from ..styles import Style
 
-
 Entries = dict[str, Style]
 
 
