@@ -163,11 +163,14 @@ class Region:
 
     def _plan_and_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         example, trains = Example(args, kwargs), torch.is_grad_enabled()
-        plan = _find_plan(self.module, example, self.mesh, self.options, trains)
         forward = vars(self.module)["forward"]
-        parallelize_module(self.module, self.mesh, plan, src_data_rank=None)
+        # Shards that were made in inference mode could not be trained later.
+        with torch.inference_mode(False):
+            plan = _find_plan(self.module, example, self.mesh, self.options, trains)
+            parallelize_module(self.module, self.mesh, plan, src_data_rank=None)
         # The new region would replace what a library has wrapped this one in.
-        vars(self).update(vars(region_of(self.module)), awaits_plan=False)
+        vars(self).update(vars(region_of(self.module)), awaits_plan=False, _own=self._own)
+        vars(self).pop("_global", None)
         vars(self.module)["forward"] = forward
         return self(*args, **kwargs)
 
@@ -300,7 +303,7 @@ def _plan_by_example(module: nn.Module, mesh: DeviceMesh, options: Options) -> E
     for integration in _integrations:
         if example := integration.example(module):
             # The model may need more than the example gives it.
-            with contextlib.suppress(Error):
+            with contextlib.suppress(Exception):
                 return _find_plan(module, example, mesh, options, trains=True)
     return None
 
@@ -364,6 +367,11 @@ def parallelize_module(
     if isinstance(parallelize_plan, str) and parallelize_plan == "auto":
         parallelize_plan = _plan_by_example(module, mesh, options)
         awaits_plan = parallelize_plan is None
+        if awaits_plan and mesh.size() < torch.distributed.get_world_size():
+            raise Error(
+                "'auto' would plan this model at its first call, so its replicas outside the mesh "
+                "could get other plans; call dtm.auto_plan with one example on all ranks"
+            )
     with planning_together(module, mesh, src_data_rank, strict) as compare:
         # All checks come first, so that an error leaves the model as it was.
         options.function_attributes(Mesh.of(mesh))

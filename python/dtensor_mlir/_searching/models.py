@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -27,7 +27,7 @@ def _bytes_of(module: nn.Module) -> int:
     return sum(each.numel() * each.element_size() for each in module.parameters())
 
 
-def _kind_of(module: nn.Module, example: Example) -> Hashable:
+def _kind_of(module: nn.Module, example: Example) -> tuple[object, ...]:
     """Equal for parts that are alike, and so need only one search."""
     tensors = [*module.parameters(), *trees.tensors(tuple(example))]
     modules = [(path, type(m), matching.rules_of(m)) for path, m in module.named_modules()]
@@ -77,8 +77,8 @@ class Search:
         with world.together("finds a plan"):
             search = replace(self, options=options)
             entries = search._run(model, example, given) if world.rank == 0 else {}
-            entries = world.gather(entries, "sharing the plan")[0]
-        return entries
+            found: Entries = world.gather(entries, "sharing the plan")[0]
+        return found
 
     def _run(self, model: nn.Module, example: Example, given: matching.Plan) -> Entries:
         with borrowed(model):
@@ -116,7 +116,7 @@ class Search:
 
     def _search_parts(self, model: nn.Module, calls: dict[nn.Module, Example]) -> Entries:
         """Plans the largest modules that can be traced. Those around them run eagerly."""
-        solved: dict[Hashable, Entries | None] = {}
+        solved: dict[object, Entries | None] = {}
 
         def solve(module: nn.Module) -> Entries | None:
             if (kind := _kind_of(module, calls[module])) not in solved:

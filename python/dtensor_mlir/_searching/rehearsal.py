@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from .._core import module_internals, placed_parameters, trees
+from .._core import module_internals, placed_parameters, torch_internals, trees
 
 
 class Example(NamedTuple):
@@ -24,14 +24,20 @@ class Example(NamedTuple):
         return copy.deepcopy(self, {id(each): each.detach().clone() for each in tensors})
 
 
+def _contents(table: Any) -> list[Any]:
+    return [*table, *table.values()] if isinstance(table, dict) else list(table)
+
+
 @contextlib.contextmanager
 def _restored(table: Any) -> Iterator[None]:
-    before = copy.copy(table)
+    before = dict(table) if isinstance(table, dict) else list(table)
     try:
         yield
     finally:
-        table.clear()
-        (table.extend if isinstance(table, list) else table.update)(before)
+        # A table that has not changed may be one that refuses to, such as a frozen config.
+        if list(map(id, _contents(table))) != list(map(id, _contents(before))):
+            table.clear()
+            (table.extend if isinstance(table, list) else table.update)(before)
 
 
 @contextlib.contextmanager
@@ -49,7 +55,9 @@ def borrowed(model: nn.Module) -> Iterator[None]:
             parameters = module_internals.module_tables(module).parameters
             for name, each in parameters.items():
                 if isinstance(each, DTensor) and placed_parameters.is_unplanned(each):
-                    local = nn.Parameter(each.detach().to_local(), each.requires_grad)
+                    local = nn.Parameter(
+                        torch_internals.local_of(each).detach(), each.requires_grad
+                    )
                     parameters[name] = plain.setdefault(id(each), local)
         yield
 
@@ -68,6 +76,9 @@ def record_calls(model: nn.Module, example: Example) -> dict[nn.Module, Example]
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.enter_context(torch.no_grad())
         stack.callback(functools.partial(random.setstate, random.getstate()))
+        # The model may write to its parameters too. Their copies wait in the host's memory.
+        for each in model.parameters():
+            stack.callback(each.data.copy_, each.detach().to("cpu", copy=True))
         for module in model.modules():
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.clone())

@@ -18,6 +18,11 @@ from ranks import mesh_of, on
 FAST_LINKS = dtm.CostModel(latency=1e-9, bandwidth=1e14)
 
 
+class FrozenDict(dict):
+    def update(self, *_):
+        raise TypeError("it is frozen")
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -28,7 +33,7 @@ class Block(nn.Module):
 
 
 class Branching(nn.Module):
-    """Its own code reads a value, counts its calls and draws random numbers."""
+    """Its own code reads a value, counts its calls, writes a weight and draws random numbers."""
 
     def __init__(self):
         super().__init__()
@@ -36,6 +41,7 @@ class Branching(nn.Module):
 
     def forward(self, x):
         self.calls += 1
+        self.layers[0].norm.bias.data.add_(0.1)
         x = x + torch.rand(()).item()
         for layer in self.layers:
             x = layer(x if x.sum() > 0 else -x)
@@ -89,6 +95,7 @@ def test_the_parts_around_eager_code_are_planned_and_the_search_leaves_no_trace(
     plan = dtm.auto_plan(ours, (x,), mesh=mesh_of(tp=2), backward=True, cost_model=FAST_LINKS)
     assert plan["layers.*.up"] == "colwise"
     assert ours.calls == 0
+    assert_close(ours.state_dict(), reference.state_dict(), rtol=0, atol=0)
     assert torch.equal(state, torch.get_rng_state())
     dtm.parallelize_module(ours, mesh_of(tp=2), plan)
     with warnings.catch_warnings(action="ignore", category=dtm.PlanWarning):
@@ -122,6 +129,29 @@ def test_a_plan_on_two_axes():
     ours = dtm.parallelize_module(copy.deepcopy(reference), mesh, plan)
     assert_same_step(ours, reference, lambda model: model(x))
     assert {axis for each in dtm.explain(ours).collectives for axis in each.axes} == {"dp", "tp"}
+
+
+@pytest.mark.variation
+@on("two_ranks")
+def test_the_first_call_may_be_in_inference_mode_and_through_a_wrapper():
+    torch.manual_seed(0)
+    reference, x = nn.Sequential(Block(), Block()), torch.randn(4, 32)
+    ours = copy.deepcopy(reference)
+    ours.config = FrozenDict(width=32)
+    dtm.parallelize_module(ours, mesh_of(tp=2), "auto", cost_model=FAST_LINKS)
+    ours.forward = wrapper = torch.autocast("cpu", enabled=False)(ours.forward)
+    with torch.inference_mode():
+        assert_close(ours(x), reference(x))
+    assert sharded(ours) and ours.forward is wrapper and ours.config == {"width": 32}
+    assert_same_step(ours, reference, lambda model: model(x))
+    torch.optim.SGD(ours.parameters()).step()
+
+
+@pytest.mark.variation
+@on("four_ranks")
+def test_replicas_may_not_plan_at_their_first_calls():
+    with pytest.raises(dtm.Error, match="replicas outside the mesh"):
+        dtm.parallelize_module(Block(), mesh_of(dp=2, tp=2)["tp"], "auto")
 
 
 def load_with_auto(folder):

@@ -59,6 +59,18 @@ def test_layers_that_differ_get_ranges_of_numbers():
     assert list(plan) == ["[2-9].up", "1[0-2].up", "[2-9].down", "1[0-2].down", ""]
 
 
+def test_layers_may_be_called_again_in_another_order():
+    class ThereAndBack(nn.Sequential):
+        def forward(self, x):
+            x = super().forward(x)[:4]
+            for layer in reversed(self):
+                x = layer(x)
+            return x
+
+    plan = dtm.auto_plan(ThereAndBack(*blocks(16384, 16384)), tokens(8), mesh=MESH)
+    assert plan == {"*.up": "colwise", "*.down": "rowwise", "": WHOLE}
+
+
 def test_every_repeated_layer_counts():
     plan = {"*.up": "colwise", "*.down": "rowwise"}
     one, two, nine = (
@@ -159,9 +171,9 @@ def test_the_command_plans_from_a_config_alone(capsys):
     assert command("plan llama --mesh tp=4 --length 4 -o found.json", {"lm_head": "replicate"}) == 0
     plan = json.loads(Path("found.json").read_text())
     assert plan["lm_head"] == "replicate"
-    assert plan["model.layers.*.self_attn.o_proj"] == "rowwise"
+    assert plan["model.layers.*.mlp.down_proj"] == "rowwise"
     assert command("explain llama --mesh tp=4 --length 4", plan) == 0
-    assert re.search(r"forward +6 +all_reduce|6 collectives", capsys.readouterr().out)
+    assert re.search(r"all_reduce .*layers.*down_proj", capsys.readouterr().out)
     assert command("plan llama --mesh tp=4 --memory-limit 0.1GiB -o none.json") == 1
     assert "no plan fits in 107374182 bytes" in capsys.readouterr().err
     assert not Path("none.json").exists()

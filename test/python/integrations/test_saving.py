@@ -139,3 +139,15 @@ def test_files_hold_any_type_and_shape(tmp_path):
     }
     weight_files.write_safetensors(tensors, tmp_path / "file")
     assert_close(load_file(tmp_path / "file"), tensors, rtol=0, atol=0)
+
+
+def test_new_weights_are_kept_if_they_cannot_replace_the_old(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    (tmp_path / "model.safetensors").write_text("old")
+    with pytest.raises(KeyboardInterrupt) as error, weight_files.staged(tmp_path) as stage:
+        Path(stage, "model.safetensors").write_text("new")
+        monkeypatch.setattr(Path, "replace", interrupt)
+    assert Path(stage, "model.safetensors").read_text() == "new"
+    assert stage in error.value.__notes__[0]

@@ -50,6 +50,25 @@ static bool isWorthRepeating(Operation *op) {
           llvm::none_of(op->getResults(), isTensor));
 }
 
+/// A scalar from a `local_map` may differ between ranks, and so may all that
+/// follows from it. The ranks would then part ways at a loop or a branch.
+static LogicalResult verifySameOnAllRanks(func::FuncOp function) {
+  DenseSet<Value> varying;
+  for (Operation &op : function.front()) {
+    SetVector<Value> inputs(llvm::from_range, op.getOperands());
+    getUsedValuesDefinedAbove(op.getRegions(), inputs);
+    bool varies = llvm::any_of(
+        inputs, [&](Value input) { return varying.contains(input); });
+    if (varies && needsOutlining(op))
+      return op.emitOpError("uses a scalar from a local_map, which may differ "
+                            "between ranks; return it as a tensor");
+    if (varies || isa<LocalMapOp>(op))
+      varying.insert_range(
+          llvm::make_filter_range(op.getResults(), std::not_fn(isTensor)));
+  }
+  return success();
+}
+
 namespace {
 
 /// How the regions of one op get the values that they use from above.
@@ -347,6 +366,8 @@ LogicalResult Outliner::outlineBranch(scf::IfOp op) {
 }
 
 FailureOr<SmallVector<func::FuncOp>> Outliner::run() {
+  if (failed(verifySameOnAllRanks(function)))
+    return failure();
   // Rotating a loop copies its test before it, and the test may hold another.
   while (true) {
     auto ops = llvm::to_vector(llvm::make_pointer_range(

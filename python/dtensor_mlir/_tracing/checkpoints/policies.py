@@ -58,7 +58,7 @@ def _on_one_device(context: TraceContext, call: _Call) -> list[_Call]:
             args, kwargs = trees.replace((args, kwargs), map(_example, trees.tensors(call[1:])))
             with _MatmulLog() as log:
                 op.decompose(*args, **kwargs)
-        return log.calls
+        return list(log.calls)
     if op in (attention.fused, aten.scaled_dot_product_attention.default):
         names = (f"_scaled_dot_product_{each}" for each in _ATTENTION_KERNELS[context.device.type])
         return [(getattr(aten, name).default, args[:3], {}) for name in names]

@@ -39,6 +39,8 @@ def _gather(tensor: DTensor, what: str) -> torch.Tensor | None:
         and not any(c and p.is_replicate() for c, p in zip(at, tensor.placements, strict=True))
     ]
     if rank == WRITER:
+        if WRITER not in ranks:
+            raise Error(f"rank {WRITER} writes the model, but is not in the mesh of a weight")
         whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         inbox = shard.new_empty(max((s.numel() for r, _, s in parts if r != rank), default=0))
     # A rank that has run out of memory says so here, before another waits for it.

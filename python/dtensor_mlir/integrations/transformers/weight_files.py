@@ -89,14 +89,20 @@ def staged(folder: str | os.PathLike[str]) -> Iterator[str]:
     """Gives an empty folder, whose files go into `folder` unless writing them fails."""
     target = Path(folder).absolute()
     target.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=target) as hidden:
-        # `push_to_hub` names the repository after the folder.
-        (stage := Path(hidden, target.resolve().name)).mkdir()
-        try:
-            yield str(stage)
-        except Exception:
-            # The model card is the last file before an upload, whose failure must lose nothing.
-            if (stage / "README.md").exists():
+    hidden = tempfile.mkdtemp(prefix=".saving-", dir=target)
+    # `push_to_hub` names the repository after the folder.
+    (stage := Path(hidden, target.resolve().name)).mkdir()
+    is_complete = False
+    try:
+        yield str(stage)
+        is_complete = True
+    finally:
+        # The model card is the last file before an upload, whose failure must lose nothing.
+        if is_complete or (stage / "README.md").exists():
+            try:
                 _publish(stage, target)
-            raise
-        _publish(stage, target)
+            except BaseException as error:
+                # The old weights may be gone, so the new ones must stay.
+                error.add_note(f"the files that were not moved to {target} are in {stage}")
+                raise
+        shutil.rmtree(hidden)

@@ -64,11 +64,16 @@ void PlanSpace::addSite(Site::Kind kind, Type type,
   if (!isUnplaced(type))
     return;
   Site site = {kind, cast<RankedTensorType>(type), {}};
-  for (auto [module, name] : names)
-    if (std::string first = excerpt.getFirstPath(module);
-        !name.empty() &&
-        numbers.try_emplace({kind, first, name.str()}, sites.size()).second)
+  for (auto [module, name] : names) {
+    std::string first = excerpt.getFirstPath(module);
+    // Layers that are alike may differ in a parameter that they do not use.
+    auto owner = excerpt.modules.find(first);
+    if (name.empty() || owner == excerpt.modules.end() ||
+        (site.isParameter() && !owner->second.parameters.contains(name)))
+      continue;
+    if (numbers.try_emplace({kind, first, name.str()}, sites.size()).second)
       site.names.emplace_back(first, name);
+  }
   if (!site.names.empty())
     sites.push_back(std::move(site));
 }

@@ -162,7 +162,9 @@ void RepeatFolder::fold(Block &block, double repeats) {
       run.parameters = layer.parameters;
       continue;
     }
+    // Layers may be called again in another order, which must make no cycle.
     if (call.getPath() == run.first.getPath() ||
+        call.getPath() == excerpt.getFirstPath(run.first.getPath()) ||
         !excerpt.firsts.try_emplace(call.getPath(), run.first.getPath()).second)
       continue;
     if (run.last) {

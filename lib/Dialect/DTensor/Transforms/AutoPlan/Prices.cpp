@@ -158,13 +158,35 @@ StepCost Pricer::priceResult(Value result, Type placed) {
   return {0, planner.getShardBytes(result, placed)};
 }
 
+/// Whether each shard of `placed` is one run of the whole tensor's elements.
+static bool isContiguous(Type placed) {
+  Layout layout = getLayout(placed);
+  bool isOutermost = true;
+  for (auto [split, size] :
+       llvm::zip_equal(layout.dims, cast<ShapedType>(placed).getShape())) {
+    if (!split.isWhole() && (!isOutermost || split.outer != 1))
+      return false;
+    isOutermost &= size == 1;
+  }
+  return true;
+}
+
+static bool packs(const Step &step, Type from, Type to) {
+  if (step.kind == StepKind::AllGather || step.kind == StepKind::ReduceScatter)
+    return !isContiguous(from) || !isContiguous(to);
+  return step.kind != StepKind::Local && step.kind != StepKind::AllReduce;
+}
+
 double Pricer::price(Value value, Type from, Type to, bool mayHideGathers) {
   if (from == to)
     return 0;
-  double seconds = getMoveSeconds(value, from, to, planner);
+  double seconds = planner.seconds(value, from, to);
   const ReshardPlan *plan = planner.plan(value, from, to);
   if (!plan)
     return seconds;
+  if (llvm::any_of(plan->steps,
+                   [&](const Step &step) { return packs(step, from, to); }))
+    seconds += getPackingSeconds(value, from, to, planner);
   if (isTensorParallel) {
     constexpr double forbidden = 1e3;
     bool isMatrix =

@@ -65,7 +65,9 @@ bool Uses::add(BlockArgument argument) {
   return isPlaced(argument.getType()) &&
          llvm::all_of(argument.getUsers(), [&](Operation *user) {
            if (auto move = dyn_cast<RedistributeOp>(user)) {
-             moves.push_back(move);
+             // A region may get one constant through several operands.
+             if (!llvm::is_contained(moves, move))
+               moves.push_back(move);
              return true;
            }
            auto shard = dyn_cast<ToLocalOp>(user);

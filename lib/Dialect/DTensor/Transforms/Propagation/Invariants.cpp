@@ -5,18 +5,33 @@
 #include "Graph.h"
 #include "Rules/Resharding.h"
 #include "mlir/IR/IRMapping.h"
+#include "mlir/Interfaces/ViewLikeInterface.h"
 
 using namespace mlir;
 using namespace mlir::dtensor;
 
 static size_t countCarried(flow::RunOp loop) { return loop.getNumResults(); }
 
+/// Whether `op` may rely on a check of sizes, which would stay in the loop.
+static bool mayBeChecked(Operation *op) {
+  auto isDynamic = [](Type type) {
+    auto shaped = dyn_cast<ShapedType>(type);
+    return shaped && !shaped.hasStaticShape();
+  };
+  if (auto slice = dyn_cast<OffsetSizeAndStrideOpInterface>(op))
+    if (!slice.getOffsets().empty() || !slice.getStrides().empty())
+      return true;
+  return !isa<RedistributeOp>(op) &&
+         (llvm::any_of(op->getOperandTypes(), isDynamic) ||
+          llvm::any_of(op->getResultTypes(), isDynamic));
+}
+
 DenseSet<Value> dtensor::findInvariants(flow::RunOp loop, func::FuncOp body) {
   DenseSet<Value> invariants(
       llvm::from_range, body.getArguments().drop_front(countCarried(loop)));
   auto isInvariant = [&](Value value) { return invariants.contains(value); };
   for (Operation &op : body.front().without_terminator())
-    if (!isa<ToLocalOp, FromLocalOp, LocalMapOp>(op) &&
+    if (!isa<ToLocalOp, FromLocalOp, LocalMapOp>(op) && !mayBeChecked(&op) &&
         isMemoryEffectFree(&op) && llvm::all_of(getInputs(&op), isInvariant))
       invariants.insert_range(op.getResults());
   return invariants;

@@ -55,35 +55,11 @@ double getHeavySeconds(Operation *op, const ShardingRule &rule,
                                              elementBytes);
 }
 
-/// Whether each shard of `placed` is one run of the whole tensor's elements.
-static bool isContiguous(Type placed) {
-  Layout layout = getLayout(placed);
-  bool isOutermost = true;
-  for (auto [split, size] :
-       llvm::zip_equal(layout.dims, cast<ShapedType>(placed).getShape())) {
-    if (!split.isWhole() && (!isOutermost || split.outer != 1))
-      return false;
-    isOutermost &= size == 1;
-  }
-  return true;
-}
-
-double getMoveSeconds(Value tensor, Type from, Type to,
-                      ReshardPlanner &planner) {
-  double seconds = planner.seconds(tensor, from, to);
-  const ReshardPlan *plan =
-      from == to ? nullptr : planner.plan(tensor, from, to);
-  auto packs = [&](const Step &step) {
-    if (step.kind == StepKind::AllGather ||
-        step.kind == StepKind::ReduceScatter)
-      return !isContiguous(from) || !isContiguous(to);
-    return step.kind != StepKind::Local && step.kind != StepKind::AllReduce;
-  };
-  if (!plan || llvm::none_of(plan->steps, packs))
-    return seconds;
-  return seconds + planner.getModel().getMemorySeconds(
-                       2 * (planner.getShardBytes(tensor, from) +
-                            planner.getShardBytes(tensor, to)));
+double getPackingSeconds(Value tensor, Type from, Type to,
+                         ReshardPlanner &planner) {
+  return planner.getModel().getMemorySeconds(
+      2 * (planner.getShardBytes(tensor, from) +
+           planner.getShardBytes(tensor, to)));
 }
 
 } // namespace mlir::dtensor

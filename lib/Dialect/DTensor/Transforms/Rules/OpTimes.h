@@ -22,10 +22,9 @@ double getHeavySeconds(Operation *op, const ShardingRule &rule,
                        const OpSharding &sharding, Shapes &shapes,
                        ReshardPlanner &planner);
 
-/// The time to redistribute `tensor`, with the packing and unpacking of its
-/// shards.
-double getMoveSeconds(Value tensor, Type from, Type to,
-                      ReshardPlanner &planner);
+/// The time to pack and unpack the shards of `tensor` around a collective.
+double getPackingSeconds(Value tensor, Type from, Type to,
+                         ReshardPlanner &planner);
 
 } // namespace mlir::dtensor
 

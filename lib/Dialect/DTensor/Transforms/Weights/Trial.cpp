@@ -82,10 +82,11 @@ void Clock::addHeavy(Operation *op) {
 
 void Clock::addRedistribute(RedistributeOp op) {
   Value input = op.getInput();
-  seconds += getMoveSeconds(input, input.getType(), op.getType(), planner);
+  seconds += planner.seconds(input, input.getType(), op.getType());
   const ReshardPlan *plan = planner.plan(input, input.getType(), op.getType());
   if (!plan || isLocalReshard(input.getType(), op.getType()))
     return;
+  seconds += getPackingSeconds(input, input.getType(), op.getType(), planner);
   bool isGradient = gradients.contains(op);
   if (!isGradient && !weights.contains(op))
     return;
