@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import importlib
 import inspect
 import logging
 import operator
@@ -23,6 +24,7 @@ import transformers
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor, experimental
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.varlen import varlen_attn
 from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -394,10 +396,22 @@ def a_program_loads_without_its_classes():
             assert '"pair.x"' in str(dtm.export_program(file.name, mesh={"tp": 2}))
 
 
+@checks("torch.nn.attention.varlen:torch.ops.torch_attn._varlen_attn")
+def packed_attention_is_compiled():
+    def attend(x, starts):
+        return varlen_attn(x, x, x, starts, starts, 4, 4)
+
+    starts = torch.tensor([0, 4, 6], dtype=torch.int32)
+    assert "compute.attention" in str(
+        dtm.export(attend, (torch.ones(6, 2, 8), starts), mesh={"tp": 2})
+    )
+
+
 @pytest.mark.parametrize("target", PATCHES)
 @on("two_ranks")
 def test_each_patch_has_its_target_and_is_needed(target):
     section, patch = PATCHES[target]
+    importlib.import_module(target.partition(":")[0])
     assert patch.locate() is not None
     CHECKS[target]()
     others = [each for each in section.entries if each is not patch]
@@ -425,6 +439,9 @@ def test_everything_is_restored_after_a_trace(failure):
             raise failure
         return x + 1
 
+    # An optional patch applies only once its module has been imported.
+    for target in PATCHES:
+        importlib.import_module(target.partition(":")[0])
     before, during = attributes(), {}
     # A cached function is not recorded, so what it does is not taken back.
     look = functools.cache(lambda: during.update(attributes()))

@@ -135,9 +135,9 @@ def test_a_loss_over_sharded_logits_never_gathers_them(where):
     expected.backward()
     assert_matches(actual.detach(), expected.detach())
     assert_same_gradients(model, reference)
-    assert {str(op) for op in eager.get_comm_counts() if "functional" in str(op)} == (
-        {"c10d_functional.all_reduce"} if where == "eager" else set()
-    )
+    assert {str(op) for op in eager.get_comm_counts() if "functional" in str(op)} == {
+        "c10d_functional.all_reduce"
+    }
     collectives = dtm.explain(model if where == "eager" else step).collectives
     assert {c.kind for c in collectives} == {"all_reduce"}
     assert max(c.bytes for c in collectives) == x.nbytes
