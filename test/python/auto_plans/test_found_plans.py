@@ -168,12 +168,14 @@ def test_a_saved_plan_loads_as_it_was():
 @pytest.mark.variation
 def test_the_command_plans_from_a_config_alone(capsys):
     transformers.LlamaConfig(num_hidden_layers=3, dtype="bfloat16").save_pretrained("llama")
-    assert command("plan llama --mesh tp=4 --length 4 -o found.json", {"lm_head": "replicate"}) == 0
+    given = {"lm_head": "colwise_gather_output"}
+    assert command("plan llama --mesh tp=4 --length 4 -o found.json", given) == 0
     plan = json.loads(Path("found.json").read_text())
-    assert plan["lm_head"] == "replicate"
+    assert plan["lm_head"] == "colwise_gather_output"
+    assert plan["model.layers.*.self_attn.o_proj"] == "rowwise"
     assert plan["model.layers.*.mlp.down_proj"] == "rowwise"
-    assert command("explain llama --mesh tp=4 --length 4", plan) == 0
-    assert re.search(r"all_reduce .*layers.*down_proj", capsys.readouterr().out)
+    assert command("explain llama --mesh tp=4 --length 4 --target gpu", plan) == 0
+    assert "\n7 collectives" in capsys.readouterr().out
     assert command("plan llama --mesh tp=4 --memory-limit 0.1GiB -o none.json") == 1
     assert "no plan fits in 107374182 bytes" in capsys.readouterr().err
     assert not Path("none.json").exists()
