@@ -12,6 +12,7 @@
 #define DTENSOR_LIB_DIALECT_DTENSOR_TRANSFORMS_AUTOPLAN_ELIMINATION_H
 
 #include "mlir/Support/LLVM.h"
+#include "llvm/ADT/ArrayRef.h"
 #include "llvm/ADT/SmallVector.h"
 
 #include <vector>
