@@ -111,8 +111,14 @@ class Search:
                     backward=backward,
                 )
 
-        trains = self.backward and any(each.requires_grad for each in module.parameters())
-        return find_entries(trace({}, trains), goal, trace)
+        try:
+            graph = trace({}, self.backward)
+        except NotCompilable:
+            raise
+        except Error:
+            # A frozen part has no backward. Any other error comes again.
+            graph = trace({})
+        return find_entries(graph, goal, trace)
 
     def _search_parts(self, model: nn.Module, calls: dict[nn.Module, Example]) -> Entries:
         """Plans the largest modules that can be traced. Those around them run eagerly."""

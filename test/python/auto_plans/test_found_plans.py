@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from full_size_models import MODELS, build, own_plan
 from torch import nn
 from torch.distributed.tensor import Partial, Replicate, Shard
 
 import dtensor_mlir as dtm
 from command_line import command, empty_folder  # noqa: F401
-from full_size_models import MODELS, build, own_plan
 from plan_estimates import estimates
 
 pytestmark = [pytest.mark.no_gpu, pytest.mark.cpu_only]
@@ -69,6 +69,11 @@ def test_layers_may_be_called_again_in_another_order():
 
     plan = dtm.auto_plan(ThereAndBack(*blocks(16384, 16384)), tokens(8), mesh=MESH)
     assert plan == {"*.up": "colwise", "*.down": "rowwise", "": WHOLE}
+
+
+def test_a_model_with_no_backward_is_planned_for_its_forward():
+    model = blocks(16384).requires_grad_(False)
+    assert dtm.auto_plan(model, tokens(8), mesh=MESH, backward=True)["0.down"] == "rowwise"
 
 
 def test_every_repeated_layer_counts():
