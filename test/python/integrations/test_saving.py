@@ -80,6 +80,7 @@ def test_a_failure_is_an_error_everywhere_and_keeps_the_old_checkpoint(culprit, 
     model, _ = planned()
     model.save_pretrained(tmp_path, max_shard_size="10KB")
     before = files_in(tmp_path)
+    dist.barrier()  # Or the writer could begin the next save while the other rank still looks.
     with torch.no_grad():
         for each in model.parameters():
             each.add_(1)
