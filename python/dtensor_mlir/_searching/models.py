@@ -123,11 +123,12 @@ class Search:
     def _search_parts(self, model: nn.Module, calls: dict[nn.Module, Example]) -> Entries:
         """Plans the largest modules that can be traced. Those around them run eagerly."""
         solved: dict[object, Entries | None] = {}
+        total = max(_bytes_of(model), 1)
 
         def solve(module: nn.Module) -> Entries | None:
             if (kind := _kind_of(module, calls[module])) not in solved:
                 # A part's share of the limit is only a guess, so it is no reason to fail.
-                share = _bytes_of(module) / max(_bytes_of(model), 1)
+                share = _bytes_of(module) / total
                 limit = math.ceil(self.goal.memory_limit * share)
                 try:
                     goal = Goal(self.goal.target, limit, settles=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import functools
 import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -75,7 +74,7 @@ def record_calls(model: nn.Module, example: Example) -> dict[nn.Module, Example]
         stack.enter_context(borrowed(model))
         stack.enter_context(torch.random.fork_rng(gpus))
         stack.enter_context(torch.no_grad())
-        stack.callback(functools.partial(random.setstate, random.getstate()))
+        stack.callback(random.setstate, random.getstate())
         # The model may write to its parameters too. Their copies wait in the host's memory.
         for each in model.parameters():
             stack.callback(each.data.copy_, each.detach().to("cpu", copy=True))
